@@ -1,0 +1,250 @@
+//! A connection, its waits, and statements that run one at a time.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::os::fd::BorrowedFd;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use pq_sys::{ExecStatusType, PGcancelConn, PGresult};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::connect::{Handle, c_string, check_conninfo, connect};
+use crate::interrupt::SLICE;
+use crate::rows::{c_bytes, diagnose};
+use crate::{Diagnostic, Error, Interrupt, Params, Rows};
+
+/// Notices kept until someone takes them; later ones are dropped.
+const MAX_NOTICES: usize = 64;
+
+#[derive(Debug, Default)]
+struct Notices {
+    any: AtomicBool,
+    list: Mutex<Vec<Diagnostic>>,
+}
+
+/// One connection to a server.
+#[derive(Debug)]
+pub struct Connection {
+    // Declared first, so that it closes before the notices that it points to are freed.
+    pub(crate) handle: Handle,
+    notices: Arc<Notices>,
+    interrupt: Interrupt,
+    cancel: Interrupt,
+}
+
+impl Connection {
+    /// Connects. The string overrides `defaults`, and `overrides` override the string.
+    pub fn open(
+        conninfo: &str,
+        defaults: &[(&str, &str)],
+        overrides: &[(&str, &str)],
+        interrupt: &Interrupt,
+    ) -> Result<Self, Error> {
+        if !check_conninfo(conninfo) {
+            return Err(Error::Connection("the connection string is malformed".into()));
+        }
+        let given = [("dbname", conninfo)];
+        let options = defaults.iter().chain(&given).chain(overrides);
+        let options = options.map(|&(key, value)| (key.to_owned(), value.to_owned())).collect();
+        let handle = interrupt.detach(move || connect(options))??;
+        let notices = Arc::<Notices>::default();
+        // SAFETY: the connection is live, and `notices` outlives it.
+        let blocking = unsafe {
+            pq_sys::PQsetNoticeReceiver(handle.raw(), Some(keep_notice), Arc::as_ptr(&notices).cast_mut().cast());
+            pq_sys::PQsetnonblocking(handle.raw(), 1) != 0
+        };
+        if blocking {
+            return Err(handle.error());
+        }
+        Ok(Self { handle, notices, interrupt: interrupt.clone(), cancel: Interrupt::default() })
+    }
+
+    /// While `cancel` is raised, a long wait asks the server to cancel the running statement.
+    pub fn cancel_on(&mut self, cancel: Interrupt) {
+        self.cancel = cancel;
+    }
+
+    /// Replaces the interrupt that was given to [`open`](Self::open).
+    pub fn interrupt_on(&mut self, interrupt: Interrupt) {
+        self.interrupt = interrupt;
+    }
+
+    /// The server's version, such as 180006.
+    pub fn server_version(&self) -> u32 {
+        // SAFETY: the connection is live.
+        unsafe { pq_sys::PQserverVersion(self.handle.raw()) as u32 }
+    }
+
+    /// The process id of the backend.
+    pub fn backend_pid(&self) -> i32 {
+        // SAFETY: the connection is live.
+        unsafe { pq_sys::PQbackendPID(self.handle.raw()) }
+    }
+
+    /// A setting that the server reports by itself, such as `server_encoding`; empty if unknown.
+    pub fn reported(&self, setting: &CStr) -> String {
+        // SAFETY: the connection is live, and the value is copied at once.
+        String::from_utf8_lossy(unsafe { c_bytes(pq_sys::PQparameterStatus(self.handle.raw(), setting.as_ptr())) })
+            .into_owned()
+    }
+
+    /// The socket, for waiting on it together with something else.
+    pub fn socket(&self) -> Result<BorrowedFd<'_>, Error> {
+        // SAFETY: only calls that take `&mut self` can close the socket.
+        unsafe {
+            match pq_sys::PQsocket(self.handle.raw()) {
+                ..0 => Err(self.handle.error()),
+                socket => Ok(BorrowedFd::borrow_raw(socket)),
+            }
+        }
+    }
+
+    /// Takes the notices and warnings received so far. It is cheap when there are none.
+    pub fn take_notices(&mut self) -> Vec<Diagnostic> {
+        if !self.notices.any.load(Ordering::Relaxed) {
+            return Vec::new();
+        }
+        self.notices.any.store(false, Ordering::Relaxed);
+        std::mem::take(&mut self.notices.list.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// Runs statements without parameters and returns the last result. It also starts a COPY.
+    pub fn execute(&mut self, sql: impl Into<Vec<u8>>) -> Result<Rows, Error> {
+        let sql = c_string(sql)?;
+        // SAFETY: the connection is live and the text is a C string.
+        self.sent(unsafe { pq_sys::PQsendQuery(self.handle.raw(), sql.as_ptr()) })?;
+        self.last_result()
+    }
+
+    /// Runs one statement with parameters.
+    pub fn query(&mut self, sql: impl Into<Vec<u8>>, params: &Params) -> Result<Rows, Error> {
+        self.send_query(sql, params)?;
+        self.last_result()
+    }
+
+    /// Queues one statement with parameters, for a pipeline.
+    pub fn send_query(&mut self, sql: impl Into<Vec<u8>>, params: &Params) -> Result<(), Error> {
+        let (sql, values) = (c_string(sql)?, params.pointers());
+        // SAFETY: the three arrays have `count` elements, and libpq copies what they point to.
+        self.sent(unsafe {
+            pq_sys::PQsendQueryParams(
+                self.handle.raw(),
+                sql.as_ptr(),
+                params.count(),
+                ptr::null(),
+                values.as_ptr(),
+                params.lengths.as_ptr(),
+                params.formats.as_ptr(),
+                0,
+            )
+        })
+    }
+
+    pub(crate) fn sent(&self, status: c_int) -> Result<(), Error> {
+        if status == 1 { Ok(()) } else { Err(self.handle.error()) }
+    }
+
+    /// Reads results until the command ends or a COPY starts. The first error wins.
+    pub(crate) fn last_result(&mut self) -> Result<Rows, Error> {
+        use ExecStatusType::{PGRES_COPY_BOTH, PGRES_COPY_IN, PGRES_COPY_OUT};
+        let mut last = None;
+        loop {
+            let rows = match (self.next_result(), &last) {
+                (Ok(Some(rows)), _) => rows,
+                (Ok(None), _) | (Err(Error::Connection(_)), Some(Err(_))) => break,
+                (Err(error), _) => return Err(error),
+            };
+            if matches!(rows.status(), PGRES_COPY_IN | PGRES_COPY_OUT | PGRES_COPY_BOTH) {
+                return Ok(rows);
+            }
+            if !matches!(last, Some(Err(_))) {
+                last = Some(rows.checked());
+            }
+        }
+        last.unwrap_or_else(|| Err(self.handle.error()))
+    }
+
+    pub(crate) fn next_result(&mut self) -> Result<Option<Rows>, Error> {
+        // SAFETY: the connection is live.
+        while unsafe { pq_sys::PQisBusy(self.handle.raw()) } == 1 {
+            let unsent = self.try_flush()?;
+            // Flushing may have read the answer.
+            // SAFETY: the connection is live.
+            if unsafe { pq_sys::PQisBusy(self.handle.raw()) } == 1 {
+                self.wait(unsent)?;
+            }
+        }
+        // SAFETY: the connection is live, and the result becomes ours.
+        Ok(NonNull::new(unsafe { pq_sys::PQgetResult(self.handle.raw()) }).map(Rows))
+    }
+
+    /// Sends what the socket takes now, and says whether more is left.
+    pub fn try_flush(&mut self) -> Result<bool, Error> {
+        // SAFETY: the connection is live.
+        match unsafe { pq_sys::PQflush(self.handle.raw()) } {
+            ..0 => Err(self.handle.error()),
+            left => Ok(left == 1),
+        }
+    }
+
+    /// Sends everything that is queued.
+    pub fn flush(&mut self) -> Result<(), Error> {
+        while self.try_flush()? {
+            self.wait(true)?;
+        }
+        Ok(())
+    }
+
+    /// Reads what the socket holds now, without waiting.
+    pub fn receive(&mut self) -> Result<(), Error> {
+        // SAFETY: the connection is live.
+        self.sent(unsafe { pq_sys::PQconsumeInput(self.handle.raw()) })
+    }
+
+    /// Waits until there is input, and reads it; or, with `to_write`, until there is room for output.
+    pub(crate) fn wait(&mut self, to_write: bool) -> Result<(), Error> {
+        let flags = if to_write { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
+        let slice = Timespec { tv_sec: 0, tv_nsec: SLICE.subsec_nanos().into() };
+        loop {
+            if self.interrupt.is_raised() {
+                return Err(Error::Interrupted);
+            }
+            match poll(&mut [PollFd::from_borrowed_fd(self.socket()?, flags)], Some(&slice)) {
+                Ok(0) if self.cancel.is_raised() => self.request_cancel()?,
+                Ok(0) | Err(rustix::io::Errno::INTR) => {}
+                Ok(_) => return self.receive(),
+                Err(error) => return Err(Error::Connection(format!("cannot wait for the server: {error}"))),
+            }
+        }
+    }
+
+    /// Returns once the server has taken the request, so that it cannot hit a later statement.
+    fn request_cancel(&mut self) -> Result<(), Error> {
+        struct Request(*mut PGcancelConn);
+        // SAFETY: a cancel connection shares nothing with the connection that it was made from.
+        unsafe impl Send for Request {}
+        impl Request {
+            fn send(self) {
+                // SAFETY: we own it, and libpq accepts null in both calls.
+                unsafe {
+                    pq_sys::PQcancelBlocking(self.0);
+                    pq_sys::PQcancelFinish(self.0);
+                }
+            }
+        }
+        // SAFETY: the connection is live.
+        let request = Request(unsafe { pq_sys::PQcancelCreate(self.handle.raw()) });
+        self.interrupt.detach(move || request.send())
+    }
+}
+
+unsafe extern "C" fn keep_notice(notices: *mut c_void, result: *const PGresult) {
+    // SAFETY: libpq passes the pointer registered in `open`, and a live result.
+    let (notices, notice) = unsafe { (&*notices.cast::<Notices>(), diagnose(result)) };
+    let mut list = notices.list.lock().unwrap_or_else(PoisonError::into_inner);
+    if list.len() < MAX_NOTICES {
+        list.push(notice);
+    }
+    notices.any.store(true, Ordering::Relaxed);
+}

@@ -1,0 +1,24 @@
+//! A safe wrapper around libpq, and the only unsafe code in pgbraid.
+//!
+//! Connections are non-blocking inside and blocking outside: every wait also watches an
+//! [`Interrupt`], so a dead server never keeps a thread from stopping. Queries and values are bytes
+//! in the connection's client encoding; this crate converts nothing.
+#![allow(unsafe_code)]
+
+mod connect;
+mod connection;
+mod copy;
+mod error;
+mod interrupt;
+mod params;
+mod pipeline;
+mod rows;
+
+pub use connect::check_conninfo;
+pub use connection::Connection;
+pub use copy::{CopyData, CopyRead};
+pub use error::{Diagnostic, Error};
+pub use interrupt::Interrupt;
+pub use params::Params;
+pub use pipeline::Reply;
+pub use rows::Rows;
