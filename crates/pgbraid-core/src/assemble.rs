@@ -1,0 +1,325 @@
+//! Turns messages into changes that are bound to their tables.
+//!
+//! A layout is bound at its first change, not when it is announced: a partition published through
+//! its root is announced and never used, and a table's changes before its start LSN are already in
+//! its copy. A change keeps the binding that it was parsed with.
+
+use std::sync::Arc;
+
+use bytes::BytesMut;
+use hashbrown::HashMap;
+
+use crate::bind::{Misfit, Origin, Policy, bind};
+use crate::catalog::TargetTable;
+use crate::change::{Change, Effect, Row, Skipped, Truncate, describe_key, operation};
+use crate::charset::Charset;
+use crate::pgoutput::{Cell, DecodeError, Format, Message, RawTuple, Relation};
+use crate::sql::TableName;
+use crate::table::{Locator, Strategy, Table};
+use crate::{Lsn, Problem, types};
+
+/// The schema of pgbraid's own state. It is never replicated, even if a publication holds it.
+pub const STATE_SCHEMA: &str = "pgbraid";
+/// The prefix of the logical messages that ask for progress to be written at once.
+pub const MARKER_PREFIX: &str = "pgbraid";
+/// How many conflicts and skipped changes the target remembers for a subscription.
+pub const MAX_RECORDED: usize = 10_000;
+
+/// The target cannot be asked now. The stream ends and is started again.
+#[derive(Debug)]
+pub struct Unavailable;
+
+/// The way to the target's catalog.
+pub trait Catalog {
+    /// The table of this name, if there is one.
+    fn describe(&mut self, name: &TableName) -> Result<Option<TargetTable>, Unavailable>;
+}
+
+/// What the stream does with a source table.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Membership {
+    /// Applies the transactions that commit at or after `start`.
+    Applied {
+        /// The position of the snapshot that the table was copied under.
+        start: Lsn,
+        /// Whether the publication leaves out some kinds of change.
+        partial: bool,
+    },
+    /// Passes over its changes.
+    Ignored,
+}
+
+/// What an assembler works with.
+#[derive(Debug, Clone)]
+pub struct Rules {
+    /// The format that the stream was asked for.
+    pub format: Format,
+    /// The encoding of names.
+    pub charset: Charset,
+    /// The user's choices.
+    pub policy: Policy,
+    /// The known tables, by their OID on the source.
+    pub tables: HashMap<u32, Membership>,
+    /// What to do with any other table. With `None`, a change to one ends the stream.
+    pub others: Option<Membership>,
+    /// The commit LSN of a transaction to record and not apply. It needs text format.
+    pub skip: Option<Lsn>,
+}
+
+/// Why the current transaction cannot be assembled.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Obstacle {
+    /// It changes a table that the subscription does not know yet.
+    NewTable(Arc<Relation>),
+    /// A table's types need text format.
+    NeedsText(TableName),
+    /// A table does not fit the target.
+    Misfit(Arc<Relation>, Misfit),
+    /// The source left out something that the change cannot be applied without.
+    Incomplete(Problem),
+    /// The catalog could not be read.
+    Unavailable,
+    /// The stream breaks the protocol.
+    Malformed(DecodeError),
+}
+
+impl From<DecodeError> for Obstacle {
+    fn from(error: DecodeError) -> Self {
+        Self::Malformed(error)
+    }
+}
+
+/// What a message amounts to.
+#[derive(Debug)]
+pub enum Item {
+    /// A transaction starts; it committed at this time, in microseconds since 2000.
+    Begin(i64),
+    /// A change to apply.
+    Change(Change),
+    /// The transaction is complete.
+    Commit {
+        /// Where its commit record ends.
+        end: Lsn,
+        /// Whether someone is waiting for progress to pass it.
+        marked: bool,
+    },
+    /// Nothing to do.
+    Nothing,
+}
+
+#[derive(Debug)]
+struct Known {
+    relation: Arc<Relation>,
+    membership: Option<Membership>,
+    bound: Option<Arc<Table>>,
+}
+
+#[derive(Debug)]
+struct Open {
+    commit: Lsn,
+    marked: bool,
+    recorded: usize,
+}
+
+/// The state of one stream.
+#[derive(Debug)]
+pub struct Assembler {
+    rules: Rules,
+    relations: HashMap<u32, Known>,
+    domains: HashMap<u32, u32>,
+    /// The source table last bound to each target table.
+    bound_to: HashMap<u32, u32>,
+    bindings: u32,
+    /// A target table was bound again, so changes under the two layouts must not be mixed.
+    rebound: bool,
+    open: Option<Open>,
+    block: BytesMut,
+}
+
+impl Assembler {
+    /// An assembler at the start of a stream.
+    pub fn new(rules: Rules) -> Self {
+        let (relations, domains, bound_to) = Default::default();
+        Self { rules, relations, domains, bound_to, bindings: 0, rebound: false, open: None, block: BytesMut::new() }
+    }
+
+    /// The commit LSN of the transaction that is being received.
+    pub fn open_transaction(&self) -> Option<Lsn> {
+        self.open.as_ref().map(|open| open.commit)
+    }
+
+    /// Takes the next message.
+    pub fn feed(&mut self, message: &[u8], catalog: &mut dyn Catalog) -> Result<Item, Obstacle> {
+        let effect = match Message::decode(message, self.rules.charset)? {
+            Message::Begin { commit, committed_at } => {
+                return match self.open.replace(Open { commit, marked: false, recorded: 0 }) {
+                    None => Ok(Item::Begin(committed_at)),
+                    Some(_) => Err(DecodeError::Inconsistent("a transaction begins inside another").into()),
+                };
+            }
+            Message::Commit { end } => {
+                let open = self.open.take().ok_or(DecodeError::Inconsistent("a commit has no begin"))?;
+                return Ok(Item::Commit { end, marked: open.marked });
+            }
+            Message::Row { relation, old, new, insert } => self.row(relation, old, new, insert, catalog)?,
+            Message::Truncate { relations, restart_identity } => self.truncate(&relations, restart_identity, catalog)?,
+            Message::Relation(relation) => {
+                self.announce(relation);
+                None
+            }
+            Message::Type { oid, built_in_name } => {
+                self.domains.extend(built_in_name.and_then(types::binary_type_named).map(|base| (oid, base)));
+                None
+            }
+            Message::Logical { prefix } => {
+                if let Some(open) = &mut self.open {
+                    open.marked |= prefix == MARKER_PREFIX.as_bytes();
+                }
+                None
+            }
+            Message::Origin => None,
+        };
+        let Some(effect) = effect else { return Ok(Item::Nothing) };
+        let plain = matches!(&effect, Effect::Row(table, _) if table.strategy != Strategy::Observed);
+        let barrier = std::mem::take(&mut self.rebound) || !plain;
+        Ok(Item::Change(Change { commit: self.commit()?, barrier, effect }))
+    }
+
+    fn commit(&self) -> Result<Lsn, DecodeError> {
+        self.open_transaction().ok_or(DecodeError::Inconsistent("a change is outside any transaction"))
+    }
+
+    /// The source repeats a layout after every VACUUM or ANALYZE; only a different one matters.
+    fn announce(&mut self, relation: Relation) {
+        if self.relations.get(&relation.oid).is_none_or(|known| *known.relation != relation) {
+            let membership = match relation.name.schema.as_str() {
+                STATE_SCHEMA => Some(Membership::Ignored),
+                _ => self.rules.tables.get(&relation.oid).copied().or(self.rules.others),
+            };
+            self.relations.insert(relation.oid, Known { relation: Arc::new(relation), membership, bound: None });
+        }
+    }
+
+    /// The table, if the open transaction's changes to it are wanted.
+    fn wanted(&self, oid: u32) -> Result<Option<&Known>, Obstacle> {
+        let known = self.relations.get(&oid).ok_or(DecodeError::Inconsistent("a change precedes its layout"))?;
+        match known.membership {
+            Some(Membership::Applied { start, .. }) => Ok((self.commit()? >= start).then_some(known)),
+            Some(Membership::Ignored) => Ok(None),
+            None if self.is_skipping() => Ok(Some(known)),
+            None => Err(Obstacle::NewTable(Arc::clone(&known.relation))),
+        }
+    }
+
+    fn is_skipping(&self) -> bool {
+        self.rules.skip.is_some() && self.rules.skip == self.open_transaction()
+    }
+
+    fn skipped(&mut self, table: TableName, operation: &'static str, key: String) -> Option<Effect> {
+        let open = self.open.as_mut()?;
+        open.recorded += 1;
+        (open.recorded <= MAX_RECORDED).then(|| Effect::Skipped(Arc::new(Skipped { table, operation, key })))
+    }
+
+    fn bind(&mut self, oid: u32, catalog: &mut dyn Catalog) -> Result<Arc<Table>, Obstacle> {
+        let Known { relation, membership, bound } = &self.relations[&oid];
+        if let Some(table) = bound {
+            return Ok(Arc::clone(table));
+        }
+        let target = catalog.describe(&relation.name).map_err(|Unavailable| Obstacle::Unavailable)?;
+        let origin = Origin {
+            relation,
+            base_type: &|oid| self.domains.get(&oid).copied().unwrap_or(oid),
+            partial: matches!(membership, Some(Membership::Applied { partial: true, .. })),
+        };
+        self.bindings += 1;
+        let mut table = bind(self.bindings, &origin, target.as_ref(), self.rules.policy)
+            .map_err(|misfit| Obstacle::Misfit(Arc::clone(relation), misfit))?;
+        if (table.format, self.rules.format) == (Format::Text, Format::Binary) {
+            return Err(Obstacle::NeedsText(table.name));
+        }
+        table.format = self.rules.format;
+        let table = Arc::new(table);
+        if let Some(previous) = self.bound_to.insert(table.oid, oid) {
+            self.rebound = true;
+            self.relations.entry(previous).and_modify(|known| known.bound = None);
+        }
+        self.relations.entry(oid).and_modify(|known| known.bound = Some(Arc::clone(&table)));
+        Ok(table)
+    }
+
+    fn row(
+        &mut self,
+        oid: u32,
+        old: Option<RawTuple<'_>>,
+        new: Option<RawTuple<'_>>,
+        insert: bool,
+        catalog: &mut dyn Catalog,
+    ) -> Result<Option<Effect>, Obstacle> {
+        let Some(Known { relation, bound, .. }) = self.wanted(oid)? else { return Ok(None) };
+        if old.iter().chain(&new).any(|tuple| tuple.width != relation.columns.len()) {
+            return Err(DecodeError::Inconsistent("a row does not have its table's number of columns").into());
+        }
+        if self.is_skipping() {
+            let keyless = !relation.columns.iter().any(|column| column.key);
+            let cells = relation.columns.iter().zip(old.or(new).iter().flat_map(RawTuple::cells).collect::<Vec<_>>());
+            let key = cells.filter(|(column, _)| keyless || column.key).map(|(column, cell)| (&*column.name, cell));
+            let (name, key) = (relation.name.clone(), describe_key(key, self.rules.charset));
+            return Ok(self.skipped(name, operation(insert, new.is_some()), key));
+        }
+        let table = match bound {
+            Some(table) => Arc::clone(table),
+            None => self.bind(oid, catalog)?,
+        };
+        if !insert && (table.locator == Locator::Nothing || (table.full && old.is_none())) {
+            return Err(Obstacle::Incomplete(lacks_old_row(&table)));
+        }
+        let partial = new.is_some_and(|new| new.partial);
+        let (old, mut new) = (old.map(|old| old.keep(&mut self.block)), new.map(|new| new.keep(&mut self.block)));
+        if let (true, Some(new)) = (partial, &mut new) {
+            if insert {
+                return Err(Obstacle::Incomplete(lacks_value(&table)));
+            }
+            if new.pick(&table.key).any(|cell| cell == Cell::Unchanged) {
+                let old = old.as_ref().ok_or_else(|| Obstacle::Incomplete(lacks_old_row(&table)))?;
+                *new = new.filled_from(old, table.format, |at| table.is_key(at));
+            }
+        }
+        let old = if insert { None } else { old.or_else(|| new.clone()) };
+        Ok(Some(Effect::Row(table, Row { old, new })))
+    }
+
+    fn truncate(
+        &mut self,
+        oids: &[u32],
+        restart_identity: bool,
+        catalog: &mut dyn Catalog,
+    ) -> Result<Option<Effect>, Obstacle> {
+        let (mut tables, mut names) = (Vec::new(), Vec::new());
+        for &oid in oids {
+            let Some(known) = self.wanted(oid)? else { continue };
+            names.push(known.relation.name.clone());
+            if !self.is_skipping() {
+                tables.push(self.bind(oid, catalog)?);
+            }
+        }
+        Ok(match names.first() {
+            None => None,
+            Some(first) if self.is_skipping() => self.skipped(first.clone(), "truncate", crate::problem::list(&names)),
+            Some(_) => Some(Effect::Truncate(Arc::new(Truncate { tables, restart_identity }))),
+        })
+    }
+}
+
+fn lacks_old_row(table: &Table) -> Problem {
+    Problem::new(format!("cannot apply changes to {}: the source did not say which row it changed", table.name))
+        .detail("This happens when a partition's replica identity differs from that of the table it is published as.")
+        .hint("Give the table and all its partitions the same replica identity on the source.")
+}
+
+fn lacks_value(table: &Table) -> Problem {
+    Problem::new(format!("cannot apply changes to {}: the source left a large value out of a new row", table.name))
+        .detail("This happens when an update moves a row into a row filter and leaves a TOASTed column unchanged.")
+        .hint("To have such values sent from now on, run this on the source:")
+        .run(format!("ALTER TABLE {} REPLICA IDENTITY FULL;", table.name))
+}

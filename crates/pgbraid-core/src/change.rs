@@ -1,0 +1,143 @@
+//! Changes bound to their tables, and the steps that apply them.
+
+use std::sync::Arc;
+
+use crate::Lsn;
+use crate::charset::Charset;
+use crate::pgoutput::{Cell, Tuple};
+use crate::problem::excerpt;
+use crate::sql::{TableName, join};
+use crate::table::Table;
+
+/// What a change costs in memory beyond its values: itself, its entries in the collapse and
+/// dependency tables, and the growth of the vectors that hold them.
+const OVERHEAD: usize = 160;
+
+/// A row before and after. An insert has no `old` and a delete no `new`.
+///
+/// Only the key columns of `old` are meaningful, unless the table is under FULL.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Row {
+    /// Identifies the row to change.
+    pub old: Option<Tuple>,
+    /// The row afterwards. Its key is never [`Cell::Unchanged`].
+    pub new: Option<Tuple>,
+}
+
+impl Row {
+    /// The tuple that holds the key which the change is about.
+    pub fn keyed(&self) -> &Tuple {
+        self.old.as_ref().or(self.new.as_ref()).expect("a row has an old or a new version")
+    }
+
+    /// `insert`, `update` or `delete`.
+    pub fn operation(&self) -> &'static str {
+        operation(self.old.is_none(), self.new.is_some())
+    }
+}
+
+pub(crate) fn operation(insert: bool, has_new: bool) -> &'static str {
+    match (insert, has_new) {
+        (true, _) => "insert",
+        (false, true) => "update",
+        (false, false) => "delete",
+    }
+}
+
+/// Tables emptied by one statement.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Truncate {
+    /// The tables.
+    pub tables: Vec<Arc<Table>>,
+    /// Whether the source restarted their sequences.
+    pub restart_identity: bool,
+}
+
+/// A change that the user told pgbraid to skip.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Skipped {
+    /// Its table.
+    pub table: TableName,
+    /// `insert`, `update`, `delete` or `truncate`.
+    pub operation: &'static str,
+    /// Its key, for people.
+    pub key: String,
+}
+
+/// What a change does.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Effect {
+    /// Inserts, updates or deletes a row.
+    Row(Arc<Table>, Row),
+    /// Empties tables.
+    Truncate(Arc<Truncate>),
+    /// Nothing, but it is recorded.
+    Skipped(Arc<Skipped>),
+}
+
+/// One change of a source transaction.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Change {
+    /// Where its transaction's commit record starts.
+    pub commit: Lsn,
+    /// Whether no change may be moved across it, in either direction.
+    pub barrier: bool,
+    /// What it does.
+    pub effect: Effect,
+}
+
+impl Change {
+    /// The memory that it holds.
+    pub fn size(&self) -> usize {
+        let length = |tuple: &Tuple| tuple.as_bytes().len();
+        OVERHEAD
+            + match &self.effect {
+                Effect::Row(_, Row { old: Some(old), new: Some(new) }) if !old.is(new) => length(old) + length(new),
+                Effect::Row(_, row) => length(row.keyed()),
+                Effect::Truncate(truncate) => truncate.tables.len() * 8,
+                Effect::Skipped(skipped) => skipped.key.len() + OVERHEAD,
+            }
+    }
+}
+
+/// What a set-based step does to its rows. Within a table, steps run in this order.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Verb {
+    /// Requires that no row has the key: it was inserted and removed again within the batch.
+    Absent,
+    /// Deletes each row.
+    Delete,
+    /// Updates each row. No row takes a key that another of them gives up.
+    Update,
+    /// Deletes all the rows and then inserts their new versions, so that they may swap unique values.
+    Rewrite,
+    /// Inserts each row.
+    Insert,
+}
+
+/// A unit of work for a writer.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Step {
+    /// Distinct rows of one table, in any order. Each must be found.
+    Set {
+        /// The table.
+        table: Arc<Table>,
+        /// What to do.
+        verb: Verb,
+        /// The rows.
+        rows: Vec<Row>,
+    },
+    /// Changes one by one, in source order.
+    InOrder(Vec<Change>),
+}
+
+/// A key for people, as PostgreSQL writes it: `(id, kind)=(7, a)`. The values must be in text format.
+pub fn describe_key<'a>(columns: impl Iterator<Item = (&'a str, Cell<'a>)>, charset: Charset) -> String {
+    let value = |cell| match cell {
+        Cell::Value(bytes) => excerpt(&charset.decode(&bytes[..bytes.len().min(1000)])),
+        Cell::Null => "null".into(),
+        Cell::Unchanged => "unchanged".into(),
+    };
+    let (names, values): (Vec<&str>, Vec<String>) = columns.map(|(name, cell)| (name, value(cell))).unzip();
+    format!("({})=({})", excerpt(&join(names)), excerpt(&join(values)))
+}

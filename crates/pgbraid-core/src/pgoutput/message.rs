@@ -1,0 +1,154 @@
+//! The messages of `pgoutput`.
+
+use super::reader::{DecodeError, Reader};
+use super::tuple::RawTuple;
+use crate::Lsn;
+use crate::charset::Charset;
+use crate::sql::TableName;
+
+/// How the source identifies the rows of a table.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Deserialize)]
+pub enum Identity {
+    /// By the columns marked as key. With none marked, only inserts arrive.
+    Key,
+    /// By the whole old row.
+    Full,
+}
+
+/// A source column.
+#[derive(Debug, Clone, PartialEq, Eq, serde::Deserialize)]
+pub struct RelationColumn {
+    /// Its name.
+    pub name: String,
+    /// Whether it is part of the replica identity.
+    pub key: bool,
+    /// Its type on the source.
+    pub type_oid: u32,
+    /// Its length or precision, or -1.
+    pub typmod: i32,
+}
+
+/// The layout of a source table's rows.
+#[derive(Debug, Clone, PartialEq, Eq, serde::Deserialize)]
+pub struct Relation {
+    /// The table's OID on the source.
+    pub oid: u32,
+    /// Its name on both sides.
+    pub name: TableName,
+    /// How its rows are identified.
+    pub identity: Identity,
+    /// The published columns, in the order of a tuple.
+    pub columns: Vec<RelationColumn>,
+}
+
+/// One message.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Message<'a> {
+    /// A committed transaction starts.
+    Begin {
+        /// Where its commit record starts.
+        commit: Lsn,
+        /// When it committed, in microseconds since 2000.
+        committed_at: i64,
+    },
+    /// The transaction is complete.
+    Commit {
+        /// Where its commit record ends: the position to restart from.
+        end: Lsn,
+    },
+    /// The layout for this table's changes from now on.
+    Relation(Relation),
+    /// A type that is not built in. For a domain, the name is that of its base type.
+    Type {
+        /// The type on the source.
+        oid: u32,
+        /// The name, if it is in `pg_catalog`.
+        built_in_name: Option<&'a [u8]>,
+    },
+    /// An insert, update or delete.
+    Row {
+        /// The table's OID on the source.
+        relation: u32,
+        /// The old key or row. An update sends it only if the key may have changed, or under FULL.
+        old: Option<RawTuple<'a>>,
+        /// The new row, unless it is a delete.
+        new: Option<RawTuple<'a>>,
+        /// Whether it is an insert.
+        insert: bool,
+    },
+    /// Tables emptied by one statement.
+    Truncate {
+        /// Their OIDs on the source.
+        relations: Vec<u32>,
+        /// Whether their sequences were restarted.
+        restart_identity: bool,
+    },
+    /// The output of `pg_logical_emit_message`.
+    Logical {
+        /// The prefix given to it.
+        prefix: &'a [u8],
+    },
+    /// The transaction was itself replicated from elsewhere.
+    Origin,
+}
+
+impl<'a> Message<'a> {
+    /// Decodes one message. `charset` is that of the connection.
+    pub fn decode(bytes: &'a [u8], charset: Charset) -> Result<Self, DecodeError> {
+        let mut reader = Reader(bytes);
+        Ok(match reader.u8("message type")? {
+            b'B' => Self::Begin { commit: reader.lsn("commit LSN")?, committed_at: reader.i64("commit time")? },
+            b'C' => {
+                reader.take(9, "commit LSN")?;
+                Self::Commit { end: reader.lsn("end LSN")? }
+            }
+            b'R' => Self::Relation(relation(&mut reader, charset)?),
+            b'Y' => {
+                let (oid, schema) = (reader.u32("type OID")?, reader.string("type's schema")?);
+                Self::Type { oid, built_in_name: Some(reader.string("type name")?).filter(|_| schema.is_empty()) }
+            }
+            kind @ (b'I' | b'U' | b'D') => row(&mut reader, kind)?,
+            b'T' => {
+                let (count, options) = (reader.u32("table count")?, reader.u8("truncate options")?);
+                let relations = (0..count).map(|_| reader.u32("table OID")).collect::<Result<_, _>>()?;
+                Self::Truncate { relations, restart_identity: options & 2 != 0 }
+            }
+            b'M' => {
+                reader.take(9, "message LSN")?;
+                Self::Logical { prefix: reader.string("message prefix")? }
+            }
+            b'O' => Self::Origin,
+            other => return Err(DecodeError::Unexpected("message type", other)),
+        })
+    }
+}
+
+fn row<'a>(reader: &mut Reader<'a>, kind: u8) -> Result<Message<'a>, DecodeError> {
+    let relation = reader.u32("table OID")?;
+    let (old, new) = match (kind, reader.u8("tuple tag")?) {
+        (b'I' | b'U', b'N') => (None, Some(RawTuple::decode(reader)?)),
+        (b'D', b'K' | b'O') => (Some(RawTuple::decode(reader)?), None),
+        (b'U', b'K' | b'O') => match (RawTuple::decode(reader)?, reader.u8("tuple tag")?) {
+            (old, b'N') => (Some(old), Some(RawTuple::decode(reader)?)),
+            (_, tag) => return Err(DecodeError::Unexpected("tuple tag", tag)),
+        },
+        (_, tag) => return Err(DecodeError::Unexpected("tuple tag", tag)),
+    };
+    Ok(Message::Row { relation, old, new, insert: kind == b'I' })
+}
+
+fn relation(reader: &mut Reader<'_>, charset: Charset) -> Result<Relation, DecodeError> {
+    let oid = reader.u32("table OID")?;
+    let name = TableName::new(charset.decode(reader.string("schema")?), charset.decode(reader.string("table name")?));
+    let identity = if reader.u8("replica identity")? == b'f' { Identity::Full } else { Identity::Key };
+    let count = reader.u16("column count")?;
+    let column = |_| {
+        Ok(RelationColumn {
+            key: reader.u8("column flags")? & 1 != 0,
+            name: charset.decode(reader.string("column name")?),
+            type_oid: reader.u32("column type")?,
+            typmod: reader.u32("column type modifier")? as i32,
+        })
+    };
+    Ok(Relation { oid, name, identity, columns: (0..count).map(column).collect::<Result<_, _>>()? })
+}

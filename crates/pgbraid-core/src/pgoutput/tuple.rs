@@ -1,0 +1,142 @@
+//! Rows as `pgoutput` sends them.
+
+use bytes::{Bytes, BytesMut};
+
+use super::Format;
+use super::reader::{DecodeError, Reader};
+
+/// The size of the blocks that tuples are kept in. A block is freed with its last tuple.
+const BLOCK: usize = 32 * 1024;
+
+/// One column of a row.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Cell<'a> {
+    /// SQL NULL.
+    Null,
+    /// A TOASTed value that an update left alone. It is not in the stream.
+    Unchanged,
+    /// A value in the stream's format.
+    Value(&'a [u8]),
+}
+
+/// A checked tuple inside its message.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct RawTuple<'a> {
+    cells: &'a [u8],
+    /// The number of columns.
+    pub width: usize,
+    /// Whether any column is [`Cell::Unchanged`].
+    pub partial: bool,
+}
+
+impl<'a> RawTuple<'a> {
+    pub(super) fn decode(reader: &mut Reader<'a>) -> Result<Self, DecodeError> {
+        let width = reader.u16("column count")?.into();
+        let (start, mut partial) = (reader.0, false);
+        for _ in 0..width {
+            match reader.u8("column kind")? {
+                b'n' => {}
+                b'u' => partial = true,
+                b't' | b'b' => drop(reader.counted("column value")?),
+                other => return Err(DecodeError::Unexpected("column kind", other)),
+            }
+        }
+        Ok(Self { cells: &start[..start.len() - reader.0.len()], width, partial })
+    }
+
+    /// Its columns in order.
+    pub fn cells(&self) -> Cells<'a> {
+        Cells(self.cells)
+    }
+
+    /// Moves it into `block`, which many tuples share, so that a row costs no allocation of its own.
+    pub fn keep(&self, block: &mut BytesMut) -> Tuple {
+        if self.cells.len() > BLOCK / 8 {
+            return Tuple(Bytes::copy_from_slice(self.cells));
+        }
+        if block.capacity() < self.cells.len() {
+            *block = BytesMut::with_capacity(BLOCK);
+        }
+        block.extend_from_slice(self.cells);
+        Tuple(block.split().freeze())
+    }
+}
+
+/// A row that outlives its message. Clones share the bytes.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Tuple(Bytes);
+
+impl Tuple {
+    /// Builds a row from its columns.
+    pub fn new<'a>(cells: impl IntoIterator<Item = Cell<'a>>, format: Format) -> Self {
+        let mut bytes = Vec::new();
+        for cell in cells {
+            match cell {
+                Cell::Null => bytes.push(b'n'),
+                Cell::Unchanged => bytes.push(b'u'),
+                Cell::Value(value) => {
+                    bytes.push(if format == Format::Binary { b'b' } else { b't' });
+                    bytes.extend_from_slice(&(value.len() as u32).to_be_bytes());
+                    bytes.extend_from_slice(value);
+                }
+            }
+        }
+        Self(bytes.into_boxed_slice().into())
+    }
+
+    /// Its columns in order.
+    pub fn cells(&self) -> Cells<'_> {
+        Cells(&self.0)
+    }
+
+    /// The columns at these positions, which must ascend.
+    pub fn pick<'a>(&'a self, positions: &[usize]) -> impl Iterator<Item = Cell<'a>> {
+        let (mut cells, mut next) = (self.cells(), 0);
+        positions.iter().map_while(move |&position| cells.nth(position - std::mem::replace(&mut next, position + 1)))
+    }
+
+    /// Whether any column is [`Cell::Unchanged`].
+    pub fn is_partial(&self) -> bool {
+        self.cells().any(|cell| cell == Cell::Unchanged)
+    }
+
+    /// The row with its unchanged columns taken from `older`, at the positions that `wanted` accepts.
+    pub fn filled_from(&self, older: &Self, format: Format, wanted: impl Fn(usize) -> bool) -> Self {
+        let pairs = self.cells().zip(older.cells()).enumerate();
+        Self::new(pairs.map(|(at, (new, old))| if new == Cell::Unchanged && wanted(at) { old } else { new }), format)
+    }
+
+    /// The columns as they are on the wire.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    /// Whether both are the very same bytes in memory.
+    pub fn is(&self, other: &Self) -> bool {
+        std::ptr::eq(self.as_bytes(), other.as_bytes())
+    }
+}
+
+/// The columns of a checked tuple.
+#[derive(Debug, Clone)]
+pub struct Cells<'a>(&'a [u8]);
+
+impl<'a> Iterator for Cells<'a> {
+    type Item = Cell<'a>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Cell<'a>> {
+        let (&kind, rest) = self.0.split_first()?;
+        self.0 = rest;
+        Some(match kind {
+            b'n' => Cell::Null,
+            b'u' => Cell::Unchanged,
+            _ => {
+                let (length, rest) = rest.split_first_chunk()?;
+                let (value, rest) = rest.split_at_checked(u32::from_be_bytes(*length) as usize)?;
+                self.0 = rest;
+                Cell::Value(value)
+            }
+        })
+    }
+}

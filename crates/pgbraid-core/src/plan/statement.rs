@@ -1,0 +1,183 @@
+//! Writes the statement for a shape.
+
+use crate::change::Verb;
+use crate::pgoutput::Format;
+use crate::sql::{ident, join, literal};
+use crate::table::{Strategy, Table};
+
+use super::find::{finder, value};
+use super::{Field, Resolution, Shape};
+
+/// A statement under construction. The expression `c` ends up with a row for each row found.
+struct Builder<'a> {
+    table: &'a Table,
+    shape: &'a Shape,
+    ctes: Vec<String>,
+    condition: String,
+}
+
+/// The text of the statement with this shape. It returns a row only if it recorded a conflict.
+pub fn statement(table: &Table, shape: &Shape) -> String {
+    let fields: Vec<Field> = shape.fields(table).collect();
+    let given = join(fields.iter().enumerate().map(|(index, &field)| parameter(table, shape, field, index + 1)));
+    let inline = if shape.many { "" } else { "NOT MATERIALIZED " };
+    let ctes = vec![format!("given AS {inline}(SELECT {given})")];
+    let mut builder = Builder { table, shape, ctes, condition: String::new() };
+    let query = builder.build(&format!("${}", fields.len() + 1));
+    format!("WITH {}\n{query}", builder.ctes.join(",\n"))
+}
+
+fn parameter(table: &Table, shape: &Shape, field: Field, number: usize) -> String {
+    let (name, sql_type, is_text) = match field {
+        Field::Old(at) => (format!("o{at}"), &*table.columns[at].base_type, table.format == Format::Text),
+        Field::New(at) => (format!("n{at}"), &*table.columns[at].base_type, table.format == Format::Text),
+        Field::Keeps(at) => (format!("k{at}"), "boolean", false),
+    };
+    match (shape.many, is_text) {
+        (false, _) => format!("${number}::{sql_type} AS {name}"),
+        (true, false) => format!("unnest(${number}::{sql_type}[]) AS {name}"),
+        // An array of arrays or of composites would be flattened, so each element is cast by itself.
+        (true, true) => format!("unnest(${number}::text[])::{sql_type} AS {name}"),
+    }
+}
+
+impl Builder<'_> {
+    fn define(&mut self, name: &str, query: String) {
+        self.ctes.push(format!("{name} AS ({query})"));
+    }
+
+    fn sets(&self) -> impl Iterator<Item = usize> {
+        self.shape.sets.iter().map(|&at| usize::from(at))
+    }
+
+    fn name(&self, at: usize) -> String {
+        ident(&self.table.columns[at].name)
+    }
+
+    /// Adds the expressions that do the work, and returns the query that checks it.
+    fn build(&mut self, last_parameter: &str) -> String {
+        let (table, shape) = (self.table, self.shape);
+        // A trigger may cancel a change, so under one the rows are counted as found, not as changed.
+        let observed = table.strategy == Strategy::Observed;
+        if shape.verb == Verb::Insert && shape.resolution.is_none() {
+            let insert = self.insert("");
+            if observed {
+                return insert;
+            }
+            self.define("c", format!("{insert} RETURNING 1"));
+        } else {
+            let finder = finder(table, shape);
+            self.ctes.extend(finder.ctes);
+            self.condition = finder.condition;
+            let changed = match (shape.verb, shape.resolution) {
+                (Verb::Absent, _) | (Verb::Insert, Some(Resolution::TargetWins)) => self.select(""),
+                (Verb::Delete, _) => self.delete("", "1"),
+                (Verb::Rewrite, _) => self.rewrite(""),
+                (Verb::Update | Verb::Insert, _) => self.update(),
+            };
+            if observed {
+                self.define("changed", changed);
+                self.define("c", self.select(""));
+            } else {
+                self.define("c", changed);
+            }
+        }
+        match shape.resolution {
+            Some(resolution) => self.resolve(resolution, last_parameter),
+            None => {
+                let wanted = match (shape.many, shape.verb) {
+                    (true, _) => format!("{last_parameter}::int8"),
+                    (false, Verb::Absent) => "0".into(),
+                    (false, _) => "1".into(),
+                };
+                format!("SELECT pgbraid.miscount(count(*), {wanted}) FROM c HAVING count(*) <> {wanted}")
+            }
+        }
+    }
+
+    fn resolve(&mut self, resolution: Resolution, commit: &str) -> String {
+        if resolution != Resolution::Skip {
+            self.define("added", self.insert(" WHERE NOT EXISTS (SELECT FROM c)"));
+        }
+        let (operation, conflicts) = match self.shape.verb {
+            Verb::Insert => ("insert", "> 0"),
+            Verb::Delete => ("delete", "= 0"),
+            _ => ("update", "= 0"),
+        };
+        let names = format!("({})=", join(self.table.key.iter().map(|&at| &self.table.columns[at].name)));
+        let values = join(self.table.key.iter().map(|at| format!("o{at}")));
+        format!(
+            "SELECT pgbraid.record({commit}::pg_lsn, {}, '{operation}', '{}', {} || (SELECT ROW({values})::text FROM given)) \
+             FROM c HAVING count(*) {conflicts}",
+            literal(&self.table.name.to_string()),
+            resolution.word(),
+            literal(&names),
+        )
+    }
+
+    fn insert_into(&self, columns: Vec<String>) -> String {
+        match columns[..] {
+            [] => format!("INSERT INTO {}", self.table.name),
+            _ => format!("INSERT INTO {} ({}) OVERRIDING SYSTEM VALUE", self.table.name, join(columns)),
+        }
+    }
+
+    fn insert(&self, filter: &str) -> String {
+        let into = self.insert_into(self.sets().map(|at| self.name(at)).collect());
+        format!("{into} SELECT {} FROM given{filter}", join(self.sets().map(|at| format!("n{at}"))))
+    }
+
+    fn select(&self, also: &str) -> String {
+        let table = self.table.own_rows();
+        format!("SELECT 1 FROM u, LATERAL (SELECT FROM {table} AS t WHERE {}{also} OFFSET 0) found", self.condition)
+    }
+
+    fn delete(&self, also: &str, returning: &str) -> String {
+        format!("DELETE FROM {} AS t USING u WHERE {}{also} RETURNING {returning}", self.table.own_rows(), self.condition)
+    }
+
+    /// No UPDATE may set a `GENERATED ALWAYS` identity, so rows in which one changes are rewritten.
+    fn update(&mut self) -> String {
+        let (identities, plain): (Vec<usize>, Vec<usize>) =
+            self.sets().partition(|&at| self.table.columns[at].always_identity);
+        let same: Vec<String> = identities.iter().map(|&at| format!("t.{} = u.n{at}", self.name(at))).collect();
+        let also: String = same.iter().map(|same| format!(" AND {same}")).collect();
+        let update = match plain[..] {
+            [] => self.select(&also),
+            _ => format!(
+                "UPDATE {} AS t SET {} FROM u WHERE {}{also} RETURNING 1",
+                self.table.own_rows(),
+                join(plain.iter().map(|&at| format!("{} = u.n{at}", self.name(at)))),
+                self.condition,
+            ),
+        };
+        if identities.is_empty() {
+            return update;
+        }
+        self.define("updated", update);
+        let rewrite = self.rewrite(&format!(" AND ({}) IS NOT TRUE", same.join(" AND ")));
+        self.define("rewritten", rewrite);
+        "SELECT FROM updated UNION ALL SELECT FROM rewritten".into()
+    }
+
+    /// Whatever the change does not give is taken from the deleted row, the target's own columns included.
+    fn rewrite(&mut self, also: &str) -> String {
+        let (table, shape) = (self.table, self.shape);
+        let stored = table.columns.iter().enumerate().filter(|(_, column)| !column.generated);
+        let sent = stored.map(|(at, column)| {
+            let position = at as u16;
+            let new = match (shape.sets.contains(&position), shape.keeps.contains(&position)) {
+                (true, true) => format!("CASE WHEN u.k{at} THEN {} ELSE u.n{at} END", value(column)),
+                (true, false) => format!("u.n{at}"),
+                (false, _) => value(column),
+            };
+            (ident(&column.name), new)
+        });
+        let own = table.own_columns.iter().map(|name| (ident(name), format!("t.{}", ident(name))));
+        let (columns, values): (Vec<String>, Vec<String>) = sent.chain(own).unzip();
+        let returning = join(values.iter().enumerate().map(|(index, value)| format!("{value} AS v{index}")));
+        self.define("removed", self.delete(also, &returning));
+        // Counting them makes every delete happen before the first insert.
+        format!("{} SELECT * FROM removed WHERE (SELECT count(*) FROM removed) > 0 RETURNING 1", self.insert_into(columns))
+    }
+}

@@ -1,0 +1,108 @@
+//! Divides the initial copy into loads, each of which is one target transaction.
+
+use std::ops::Range;
+
+/// A table is split only into ranges at least this large.
+const SMALLEST_RANGE: u64 = 16 << 20;
+/// No range is larger, so that no worker is left with a long one at the end.
+const LARGEST_RANGE: u64 = 1 << 30;
+/// Ranges for each worker, so that those who finish early find more to do.
+const RANGES_PER_WORKER: u64 = 2;
+
+/// The size of a table or partition that holds rows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Deserialize)]
+pub struct Extent {
+    /// The pages of its heap.
+    pub pages: u32,
+    /// Its bytes, TOAST included: a few heap pages can point to gigabytes.
+    pub bytes: u64,
+}
+
+/// Some pages of one extent.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Part {
+    /// The extent's place among those of its table.
+    pub extent: usize,
+    /// The pages, or `None` for all. The last range of an extent ends at `u32::MAX`.
+    pub pages: Option<Range<u32>>,
+}
+
+/// What one target transaction copies.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Load {
+    /// The table's place in the list given to [`split`].
+    pub table: usize,
+    /// Its parts.
+    pub parts: Vec<Part>,
+    /// Their size on the source.
+    pub bytes: u64,
+}
+
+/// The loads for these tables, those of the largest table first. With `whole`, each table is one load.
+pub fn split(tables: &[Vec<Extent>], workers: usize, whole: bool) -> Vec<Load> {
+    let size = |extents: &[Extent]| extents.iter().map(|extent| extent.bytes).sum::<u64>();
+    let total: u64 = tables.iter().map(|extents| size(extents)).sum();
+    let limit = match whole || workers == 1 {
+        true => u64::MAX,
+        false => (total / (workers as u64 * RANGES_PER_WORKER)).clamp(SMALLEST_RANGE, LARGEST_RANGE),
+    };
+    let mut order: Vec<usize> = (0..tables.len()).collect();
+    order.sort_by_cached_key(|&table| std::cmp::Reverse(size(&tables[table])));
+    let mut loads = Vec::new();
+    for table in order {
+        let mut load = Load { table, parts: Vec::new(), bytes: 0 };
+        for (extent, &Extent { pages, bytes }) in tables[table].iter().enumerate() {
+            let (pages, ranges) = (u64::from(pages), bytes.div_ceil(limit).min(pages.into()).max(1));
+            let edge = |index: u64| if index == ranges { u32::MAX } else { (pages * index / ranges) as u32 };
+            for index in 0..ranges {
+                if !load.parts.is_empty() && load.bytes + bytes / ranges > limit {
+                    loads.push(std::mem::replace(&mut load, Load { table, parts: Vec::new(), bytes: 0 }));
+                }
+                load.parts.push(Part { extent, pages: (ranges > 1).then(|| edge(index)..edge(index + 1)) });
+                load.bytes += bytes / ranges;
+            }
+        }
+        loads.push(load);
+    }
+    loads
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_small_heap_with_much_toast_is_split_and_goes_first() {
+        let tables = [vec![Extent { pages: 100, bytes: 819_200 }], vec![Extent { pages: 16, bytes: 800 << 20 }]];
+        let loads = split(&tables, 4, false);
+        assert_eq!(loads.iter().map(|load| load.table).collect::<Vec<_>>(), [1, 1, 1, 1, 1, 1, 1, 1, 0]);
+        assert_eq!(split(&tables, 4, true).len(), 2);
+    }
+
+    proptest! {
+        #[test]
+        fn every_page_is_in_exactly_one_load(
+            sizes in prop::collection::vec(prop::collection::vec((0..500_000u32, 0..5u64 << 30), 0..4), 0..5),
+            workers in 1..9usize,
+        ) {
+            let extents = |table: &Vec<(u32, u64)>| table.iter().map(|&(pages, bytes)| Extent { pages, bytes }).collect();
+            let tables: Vec<Vec<Extent>> = sizes.iter().map(extents).collect();
+            let loads = split(&tables, workers, false);
+            for (table, extents) in tables.iter().enumerate() {
+                prop_assert!(loads.iter().any(|load| load.table == table));
+                for extent in 0..extents.len() {
+                    let parts = loads.iter().filter(|load| load.table == table).flat_map(|load| &load.parts);
+                    let mut next = 0;
+                    for part in parts.filter(|part| part.extent == extent) {
+                        let pages = part.pages.clone().unwrap_or(0..u32::MAX);
+                        prop_assert_eq!(pages.start, next);
+                        next = pages.end;
+                    }
+                    prop_assert_eq!(next, u32::MAX);
+                }
+            }
+        }
+    }
+}
