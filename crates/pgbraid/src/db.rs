@@ -1,0 +1,233 @@
+//! Connections with pinned settings, and queries that return Rust values.
+//!
+//! A database's own defaults can change how a value is written or read, or end a long statement,
+//! so every connection overrides them. All connections speak the source's encoding.
+
+use std::fmt;
+
+use pgbraid_core::Problem;
+use pgbraid_core::charset::Charset;
+use pgbraid_core::sql::{join, literal};
+use pgbraid_pq::{Connection, Diagnostic, Interrupt, Params, Rows};
+use serde::de::DeserializeOwned;
+
+use crate::error::{Error, Kind, Result};
+
+const OLDEST_SERVER: u32 = 140_000;
+/// SQLSTATE `connection_failure` and `sqlserver_rejected_establishment_of_sqlconnection`.
+pub const UNREACHABLE: &str = "08006";
+pub const REJECTED: &str = "08004";
+
+const PINNED: [(&str, &str); 20] = [
+    ("search_path", ""),
+    ("DateStyle", "ISO, MDY"),
+    ("IntervalStyle", "postgres"),
+    ("TimeZone", "UTC"),
+    ("extra_float_digits", "3"),
+    ("bytea_output", "hex"),
+    ("lc_monetary", "C"),
+    ("xmloption", "content"),
+    ("array_nulls", "on"),
+    ("standard_conforming_strings", "on"),
+    ("quote_all_identifiers", "off"),
+    ("row_security", "off"),
+    ("default_transaction_isolation", "read committed"),
+    ("default_transaction_read_only", "off"),
+    ("statement_timeout", "0"),
+    ("lock_timeout", "0"),
+    ("idle_in_transaction_session_timeout", "0"),
+    ("idle_session_timeout", "0"),
+    ("client_min_messages", "warning"),
+    ("jit", "off"),
+];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Side {
+    Source,
+    Target,
+}
+
+impl fmt::Display for Side {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Source { "source" } else { "target" })
+    }
+}
+
+/// Where to connect. It has no `Debug`, since the string may hold a password.
+#[derive(Clone)]
+pub struct Server {
+    side: Side,
+    conninfo: String,
+    /// The client encoding; by default the server's own.
+    encoding: Option<String>,
+}
+
+impl Server {
+    pub fn new(side: Side, conninfo: String) -> Self {
+        Self { side, conninfo, encoding: None }
+    }
+
+    /// The same server, speaking the encoding of the database that `source` is connected to.
+    pub fn speaking_as(&self, source: &Db) -> Self {
+        Self { encoding: Some(source.connection.reported(c"server_encoding")), ..self.clone() }
+    }
+
+    /// Opens a connection whose `application_name` is `pgbraid <purpose>`.
+    pub fn connect(&self, purpose: &str, interrupt: &Interrupt) -> Result<Db> {
+        self.open(&[("application_name", &format!("pgbraid {purpose}")), ("replication", "false")], interrupt)
+    }
+
+    /// Opens a logical replication connection. It takes only statements without parameters.
+    pub fn connect_for_replication(&self, application_name: &str, interrupt: &Interrupt) -> Result<Db> {
+        self.open(&[("application_name", application_name), ("replication", "database")], interrupt)
+    }
+
+    fn open(&self, overrides: &[(&str, &str)], interrupt: &Interrupt) -> Result<Db> {
+        let side = self.side;
+        let mut defaults = vec![("keepalives_idle", "15"), ("keepalives_interval", "5"), ("keepalives_count", "3")];
+        defaults.extend(std::env::var_os("PGCONNECT_TIMEOUT").is_none().then_some(("connect_timeout", "10")));
+        let connection = Connection::open(&self.conninfo, &defaults, overrides, interrupt)
+            .map_err(|error| connect_error(side, &error))?;
+        let version = connection.server_version();
+        if version < OLDEST_SERVER {
+            let problem = Problem::new(format!("the {side} runs PostgreSQL {}", version / 10_000));
+            return Err(Kind::Refused.because(problem.hint("pgbraid needs PostgreSQL 14 or later on both sides.")));
+        }
+        let encoding = self.encoding.clone().unwrap_or_else(|| connection.reported(c"server_encoding"));
+        let mut db = Db { connection, charset: Charset::named(&encoding), side };
+        let mut settings = PINNED.to_vec();
+        settings.push(("client_encoding", &encoding));
+        settings.extend((version >= 170_000).then_some(("transaction_timeout", "0")));
+        // As a synchronous standby of the source, pgbraid would otherwise wait for itself.
+        settings.extend((side == Side::Source).then_some(("synchronous_commit", "local")));
+        db.set(&settings)?;
+        Ok(db)
+    }
+}
+
+fn connect_error(side: Side, error: &pgbraid_pq::Error) -> Error {
+    if matches!(error, pgbraid_pq::Error::Interrupted) {
+        return Error::interrupted();
+    }
+    // libpq gives no SQLSTATE for a failed connection, so only its words tell a refusal from an outage.
+    let text = error.to_string();
+    let says = |words: &[&str]| words.iter().any(|words| text.contains(words));
+    let is_rejected = says(&["FATAL", "fe_sendauth", "certificate", "invalid ", "service"])
+        && !says(&["the database system is", "too many", "connection slots", "max_wal_senders", "terminating"]);
+    let problem = Problem::new(format!("cannot connect to the {side}: {text}"))
+        .hint(format!("Check --{side}, and that the server is running and lets this role in."));
+    Error { code: Some(if is_rejected { REJECTED } else { UNREACHABLE }.into()), ..Kind::Transient.because(problem) }
+}
+
+/// Whether an error with this SQLSTATE may pass with nobody's help.
+pub fn is_transient(code: &str) -> bool {
+    ["08", "40", "57"].iter().any(|class| code.starts_with(class)) || matches!(code, "55P03" | "55006" | "53300")
+}
+
+/// A connection that takes and gives strings.
+#[derive(Debug)]
+pub struct Db {
+    pub connection: Connection,
+    pub charset: Charset,
+    side: Side,
+}
+
+impl Db {
+    pub fn version(&self) -> u32 {
+        self.connection.server_version()
+    }
+
+    /// Changes settings for the session.
+    pub fn set(&mut self, settings: &[(&str, &str)]) -> Result<()> {
+        let each = |(name, value): &(&str, &str)| format!("pg_catalog.set_config('{name}', {}, false)", literal(value));
+        self.execute(&format!("SELECT {}", join(settings.iter().map(each)))).map(drop)
+    }
+
+    /// Runs statements without parameters.
+    pub fn execute(&mut self, sql: &str) -> Result<Rows> {
+        self.connection.execute(self.charset.encode(sql)).map_err(|error| self.error(error))
+    }
+
+    pub fn query(&mut self, sql: &str, values: &[&str]) -> Result<Rows> {
+        if values.is_empty() {
+            return self.execute(sql);
+        }
+        let mut params = Params::default();
+        values.iter().for_each(|value| params.text(Some(&self.charset.encode(value))));
+        self.connection.query(self.charset.encode(sql), &params).map_err(|error| self.error(error))
+    }
+
+    /// The rows of a query, each read into a struct by column name.
+    pub fn rows<T: DeserializeOwned>(&mut self, sql: &str, values: &[&str]) -> Result<Vec<T>> {
+        self.parsed(&format!("WITH answer AS ({sql}\n) SELECT pg_catalog.to_json(answer) FROM answer"), values)
+    }
+
+    /// The first row of a query.
+    pub fn row<T: DeserializeOwned>(&mut self, sql: &str, values: &[&str]) -> Result<Option<T>> {
+        Ok(self.rows(sql, values)?.into_iter().next())
+    }
+
+    /// The values of a query that has one column.
+    pub fn column<T: DeserializeOwned>(&mut self, sql: &str, values: &[&str]) -> Result<Vec<T>> {
+        let sql = format!("WITH answer(value) AS ({sql}\n) SELECT pg_catalog.to_json(value) FROM answer");
+        self.parsed(&sql, values)
+    }
+
+    /// The value of a query that has one column and one row.
+    pub fn value<T: DeserializeOwned>(&mut self, sql: &str, values: &[&str]) -> Result<T> {
+        self.column(sql, values)?.into_iter().next().ok_or_else(|| self.unexpected("no row"))
+    }
+
+    fn parsed<T: DeserializeOwned>(&mut self, sql: &str, values: &[&str]) -> Result<Vec<T>> {
+        let rows = self.query(sql, values)?;
+        let each = |row| serde_json::from_str(&self.charset.decode(rows.get(row, 0).unwrap_or(b"null")));
+        (0..rows.len()).map(each).collect::<Result<_, _>>().map_err(|error| self.unexpected(error))
+    }
+
+    /// A value of a replication command's only row.
+    pub fn field<T: std::str::FromStr>(&self, rows: &Rows, column: usize) -> Result<T> {
+        let text = self.charset.decode(rows.get(0, column).unwrap_or_default());
+        text.parse().map_err(|_| self.unexpected(format!("\"{text}\" in column {column}")))
+    }
+
+    /// Runs `work` in a transaction, which is rolled back if it fails.
+    pub fn transaction<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        self.execute("BEGIN")?;
+        match work(self) {
+            Ok(value) => self.commit().map(|()| value),
+            Err(error) => self.execute("ROLLBACK").and(Err(error.clone())).or(Err(error)),
+        }
+    }
+
+    /// COMMIT of a failed transaction succeeds, with the tag ROLLBACK.
+    pub fn commit(&mut self) -> Result<()> {
+        match self.execute("COMMIT")?.tag() {
+            b"COMMIT" => Ok(()),
+            _ => Err(self.unexpected("a rollback for a commit")),
+        }
+    }
+
+    pub fn unexpected(&self, what: impl fmt::Display) -> Error {
+        Kind::Blocked.because(Problem::new(format!("the {} gave an unexpected answer: {what}", self.side)))
+    }
+
+    pub fn error(&self, error: pgbraid_pq::Error) -> Error {
+        match error {
+            pgbraid_pq::Error::Interrupted => Error::interrupted(),
+            pgbraid_pq::Error::Connection(text) => {
+                Kind::Transient.because(Problem::new(format!("lost the connection to the {}: {text}", self.side)))
+            }
+            pgbraid_pq::Error::Server(diagnostic) => self.refusal(&diagnostic),
+        }
+    }
+
+    pub fn refusal(&self, diagnostic: &Diagnostic) -> Error {
+        // The server quotes row data in its messages, so they are cut short.
+        let text = |bytes: &[u8]| pgbraid_core::problem::excerpt(&self.charset.decode(bytes));
+        let problem = Problem::new(format!("the {} says: {}", self.side, text(&diagnostic.message)))
+            .detail(text(&diagnostic.detail))
+            .hint(text(&diagnostic.hint));
+        let kind = if is_transient(&diagnostic.code) { Kind::Transient } else { Kind::Blocked };
+        Error { code: Some(diagnostic.code.as_str().into()), ..kind.because(problem) }
+    }
+}

@@ -1,0 +1,19 @@
+//! Parallel, ordered, exactly-once replication from one PostgreSQL database into another.
+//!
+//! This crate is the I/O around `pgbraid-core`. `source` and `target` each speak to one server and
+//! never import each other; `copy` and `daemon` join them; `cli` has a file for each command.
+
+mod cli;
+mod copy;
+mod daemon;
+mod db;
+mod error;
+mod report;
+mod source;
+mod target;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    cli::main()
+}

@@ -1,0 +1,103 @@
+//! The columns, rows and files of source tables, read from the catalog in bulk.
+
+use pgbraid_core::Problem;
+use pgbraid_core::pgoutput::Relation;
+use pgbraid_core::problem::list;
+use pgbraid_core::split::Extent;
+use pgbraid_core::sql::{TableName, array};
+use serde::Deserialize;
+
+use super::publication::for_version;
+use crate::db::Db;
+use crate::error::Result;
+
+/// What the publications send of a table.
+#[derive(Debug, Deserialize)]
+pub struct Layout {
+    pub relation: Relation,
+    /// Each column's type as SQL.
+    pub types: Vec<String>,
+    /// Each domain among them, with its base type.
+    bases: Vec<(u32, u32)>,
+    /// The row filter as SQL.
+    pub filter: Option<String>,
+    lists_differ: bool,
+    key_is_unsent: bool,
+    /// Partitions whose changes would lack columns of the table's replica identity.
+    odd_partitions: Vec<String>,
+}
+
+impl Layout {
+    pub fn base_type(&self, oid: u32) -> u32 {
+        self.bases.iter().find(|(domain, _)| *domain == oid).map_or(oid, |&(_, base)| base)
+    }
+
+    /// Why the source's changes to this table could not be applied exactly, whatever the target.
+    pub fn fault(&self) -> Option<Problem> {
+        let problem = |cause: &str| Problem::new(format!("cannot replicate {}: {cause}", self.relation.name));
+        if self.lists_differ {
+            return Some(problem("its publications send different columns").hint("Give it the same column list in each."));
+        }
+        if self.key_is_unsent {
+            return Some(problem("a column of its replica identity is not published").hint(
+                "Add the column to the column list, or choose a replica identity without generated columns.",
+            ));
+        }
+        (!self.odd_partitions.is_empty()).then(|| {
+            problem("its replica identity differs from that of its partitions")
+                .detail(format!("Changes to {} would not say which row they mean.", list(&self.odd_partitions)))
+                .hint("Give the table and all its partitions the same replica identity on the source.")
+        })
+    }
+}
+
+/// The layouts of those of the tables that exist.
+///
+/// With `generated`, a table that is not published yet is described with its stored generated columns.
+pub fn layouts(db: &mut Db, oids: &[u32], publications: &[String], generated: bool) -> Result<Vec<Layout>> {
+    let (filter, columns) = match db.version() >= 150_000 {
+        true => ("r.prqual", "r.prattrs::int2[]"),
+        false => ("NULL", "NULL::int2[]"),
+    };
+    let sql = for_version(include_str!("layout.sql"), db).replace("{filter}", filter).replace("{list}", columns);
+    db.rows(&sql, &[&array(oids), &array(publications), &generated.to_string()])
+}
+
+/// The types of a layout's columns as SQL, as far as they still exist.
+pub fn type_names(db: &mut Db, relation: &Relation) -> Result<Vec<String>> {
+    let types = array(relation.columns.iter().map(|column| column.type_oid));
+    let typmods = array(relation.columns.iter().map(|column| column.typmod));
+    db.column("SELECT format_type(t, m) FROM unnest($1::oid[], $2::int[]) c(t, m)", &[&types, &typmods])
+}
+
+/// A table or partition that holds rows.
+#[derive(Debug, Deserialize)]
+pub struct Leaf {
+    /// The published table that it belongs to.
+    pub root: u32,
+    pub oid: u32,
+    pub name: TableName,
+    pub extent: Extent,
+    /// Whether it was rewritten, truncated or dropped after the snapshot, and so reads as empty.
+    pub rewritten: bool,
+}
+
+/// The leaves of these tables. Call it under the snapshot: `pg_class` then shows each one's file at that time.
+pub fn leaves(db: &mut Db, oids: &[u32]) -> Result<Vec<Leaf>> {
+    let sql = "WITH RECURSIVE tree(root, oid) AS (
+                   SELECT oid, oid FROM unnest($1::oid[]) oid
+                   UNION ALL
+                   SELECT t.root, c.oid FROM tree t JOIN pg_inherits i ON i.inhparent = t.oid
+                   JOIN pg_class c ON c.oid = i.inhrelid AND c.relispartition
+               ), sized AS MATERIALIZED (
+                   SELECT t.root, c.oid, n.nspname, c.relname, c.relfilenode, coalesce(pg_relation_size(c.oid), 0) AS heap,
+                          coalesce(pg_relation_size(nullif(c.reltoastrelid, 0)), 0) AS toast
+                   FROM tree t JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = c.relnamespace
+                   WHERE c.relkind = 'r' AND c.relpersistence = 'p'
+               )
+               SELECT root::int8, oid::int8, json_build_object('schema', nspname, 'table', relname) AS name,
+                      json_build_object('pages', heap / current_setting('block_size')::int, 'bytes', heap + toast) AS extent,
+                      relfilenode IS DISTINCT FROM pg_relation_filenode(oid) AS rewritten
+               FROM sized";
+    db.rows(sql, &[&array(oids)])
+}

@@ -1,0 +1,9 @@
+//! Everything that is said to the source.
+
+pub mod layout;
+pub mod own_publication;
+pub mod publication;
+pub mod server;
+pub mod slot;
+pub mod snapshot;
+pub mod stream;

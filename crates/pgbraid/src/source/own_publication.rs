@@ -1,0 +1,179 @@
+//! The publication that pgbraid makes when the user names none.
+//!
+//! It lists tables by name, which needs no superuser. Publishing a table that has no replica
+//! identity makes the application's UPDATEs fail, so such a table is never added as it is.
+
+use pgbraid_core::Problem;
+use pgbraid_core::pattern::Pattern;
+use pgbraid_core::problem::list;
+use pgbraid_core::sql::{TableName, ident, join, literal};
+use serde::Deserialize;
+
+use crate::db::Db;
+use crate::error::{Kind, Result};
+
+/// Tables added in one transaction. Each takes a place in the server's lock table.
+const TABLES_AT_ONCE: usize = 50;
+/// While a request for a lock waits, the application's statements queue behind it.
+const LOCK_TIMEOUT: &str = "SET LOCAL lock_timeout = '1s'";
+
+/// What to do with a table that has no replica identity.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Keyless {
+    /// Set its replica identity to FULL
+    Full,
+    /// Leave it out
+    Exclude,
+}
+
+/// Which tables the publication is to hold.
+#[derive(Debug, Clone, Default)]
+pub struct Selection {
+    pub tables: Vec<Pattern>,
+    pub excluded: Vec<Pattern>,
+    pub keyless: Option<Keyless>,
+}
+
+#[derive(Debug, Deserialize)]
+struct Alias {
+    name: TableName,
+    on_search_path: bool,
+}
+
+/// A table that could be published.
+#[derive(Debug, Deserialize)]
+pub struct Candidate {
+    pub oid: u32,
+    pub name: TableName,
+    /// Itself and the partitioned tables above it: a pattern may name any of them.
+    aliases: Vec<Alias>,
+    has_identity: bool,
+    is_full: bool,
+    /// Under FULL, the source refuses to update a published table that has a virtual column.
+    has_virtual_column: bool,
+    is_published: bool,
+}
+
+impl Candidate {
+    fn matches(&self, pattern: &Pattern) -> bool {
+        self.aliases.iter().any(|alias| pattern.matches(&alias.name, alias.on_search_path))
+    }
+}
+
+/// The selected tables that the publication does not hold yet.
+#[derive(Debug, Default)]
+pub struct Additions {
+    pub tables: Vec<Candidate>,
+    /// Those that cannot be added without harm, and that the user has not chosen to leave out.
+    pub keyless: Vec<TableName>,
+    /// The patterns that match no table.
+    unmatched: Vec<String>,
+}
+
+impl Additions {
+    pub fn keyless_problem(&self) -> Option<Problem> {
+        (!self.keyless.is_empty()).then(|| {
+            Problem::new(format!("these tables have no usable replica identity: {}", list(&self.keyless)))
+                .detail("Publishing them as they are would make the application's UPDATEs and DELETEs on them fail.")
+                .hint("Give each a primary key, or pass --keyless full to identify rows by all their columns,")
+                .hint("or pass --keyless exclude to leave them out. FULL cannot serve a table with virtual columns.")
+        })
+    }
+
+    /// Refuses a selection that a new subscription should not start with.
+    pub fn require_sound(&self) -> Result<()> {
+        let unmatched = (!self.unmatched.is_empty()).then(|| {
+            Problem::new(format!("no table on the source matches --table {}", list(&self.unmatched)))
+                .hint("Write schema.table for a table outside the search path, and quote capital letters as in SQL.")
+        });
+        unmatched.or_else(|| self.keyless_problem()).map_or(Ok(()), |problem| Err(Kind::Refused.because(problem)))
+    }
+}
+
+pub fn additions(db: &mut Db, publication: &str, selection: &Selection) -> Result<Additions> {
+    let path: Vec<String> = db.transaction(|db| {
+        db.execute("SET LOCAL search_path TO DEFAULT")?;
+        db.column("SELECT pg_catalog.unnest(pg_catalog.current_schemas(false))", &[])
+    })?;
+    let sql = "SELECT c.oid::int8, json_build_object('schema', n.nspname, 'table', c.relname) AS name,
+                      (SELECT json_agg(json_build_object(
+                                  'name', json_build_object('schema', an.nspname, 'table', a.relname),
+                                  'on_search_path', an.nspname IS NOT DISTINCT FROM (
+                                      SELECT s.nspname FROM pg_class same JOIN pg_namespace s ON s.oid = same.relnamespace
+                                      WHERE same.relname = a.relname AND s.nspname = ANY ($2::name[])
+                                      ORDER BY array_position($2::name[], s.nspname) LIMIT 1)))
+                       FROM pg_class a JOIN pg_namespace an ON an.oid = a.relnamespace
+                       WHERE a.oid = ANY (c.oid || ARRAY(SELECT relid::oid FROM pg_partition_ancestors(c.oid)))) AS aliases,
+                      EXISTS (SELECT FROM pg_index i WHERE i.indrelid = c.oid AND i.indimmediate AND i.indisvalid
+                              AND CASE c.relreplident WHEN 'd' THEN i.indisprimary WHEN 'i' THEN i.indisreplident END)
+                          AS has_identity,
+                      c.relreplident = 'f' AS is_full,
+                      EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v' AND NOT attisdropped)
+                          AS has_virtual_column,
+                      EXISTS (SELECT FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
+                              WHERE r.prrelid = c.oid AND p.pubname = $1) AS is_published
+               FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+               WHERE c.oid >= 16384 AND c.relkind = 'r' AND c.relpersistence = 'p'
+                 AND n.nspname NOT IN ('pgbraid', 'information_schema')
+                 AND NOT EXISTS (SELECT FROM pg_depend d WHERE d.classid = 'pg_class'::regclass AND d.objid = c.oid
+                                 AND d.deptype = 'e')
+               ORDER BY c.oid";
+    let candidates: Vec<Candidate> = db.rows(sql, &[publication, &pgbraid_core::sql::array(path)])?;
+    let unmatched = selection.tables.iter().filter(|pattern| !candidates.iter().any(|table| table.matches(pattern)));
+    let mut additions = Additions { unmatched: unmatched.map(|pattern| pattern.as_str().into()).collect(), ..Additions::default() };
+    for table in candidates {
+        let any = |patterns: &[Pattern]| patterns.iter().any(|pattern| table.matches(pattern));
+        if table.is_published || any(&selection.excluded) || !(selection.tables.is_empty() || any(&selection.tables)) {
+            continue;
+        }
+        let takes_full = !table.has_virtual_column && (table.is_full || selection.keyless == Some(Keyless::Full));
+        if table.has_identity || takes_full {
+            additions.tables.push(table);
+        } else if selection.keyless != Some(Keyless::Exclude) {
+            additions.keyless.push(table.name);
+        }
+    }
+    Ok(additions)
+}
+
+/// Whether the publication sends stored generated columns. Under FULL, 18 refuses UPDATEs otherwise.
+pub fn sends_generated(db: &Db) -> bool {
+    db.version() >= 180_000
+}
+
+fn comment(token: &str) -> String {
+    format!("Kept by pgbraid for subscription {token}")
+}
+
+/// Creates the publication, empty and marked as that of the subscription with this token.
+pub fn create(db: &mut Db, name: &str, token: &str) -> Result<()> {
+    let options = if sends_generated(db) { " WITH (publish_generated_columns = stored)" } else { "" };
+    let (name, comment) = (ident(name), literal(&comment(token)));
+    let created = db.execute(&format!("CREATE PUBLICATION {name}{options}; COMMENT ON PUBLICATION {name} IS {comment}"));
+    created.map(drop).map_err(|error| error.context("cannot create a publication"))
+}
+
+pub fn add(db: &mut Db, name: &str, tables: &[Candidate]) -> Result<()> {
+    for table in tables.iter().filter(|table| !table.has_identity && !table.is_full) {
+        db.execute(&format!("{LOCK_TIMEOUT}; ALTER TABLE ONLY {} REPLICA IDENTITY FULL", table.name))
+            .map_err(|error| error.context(format!("cannot set the replica identity of {}", table.name)))?;
+    }
+    for tables in tables.chunks(TABLES_AT_ONCE) {
+        let tables = join(tables.iter().map(|table| table.name.own_rows(false)));
+        db.execute(&format!("{LOCK_TIMEOUT}; ALTER PUBLICATION {} ADD TABLE {tables}", ident(name))).map_err(|error| {
+            let hint = "The role must own the tables. Otherwise have their owner make a publication, and pass --publication.";
+            let lacks_privilege = error.has_code("42501");
+            error.context("cannot add tables to the publication").map(|problem| problem.hint(if lacks_privilege { hint } else { "" }))
+        })?;
+    }
+    Ok(())
+}
+
+/// Drops the publication, if it is the one that was created for this token.
+pub fn remove(db: &mut Db, name: &str, token: &str) -> Result<()> {
+    let sql = "SELECT EXISTS (SELECT FROM pg_publication WHERE pubname = $1 AND obj_description(oid, 'pg_publication') = $2)";
+    if db.value(sql, &[name, &comment(token)])? {
+        db.execute(&format!("DROP PUBLICATION {}", ident(name)))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,34 @@
+-- The tables that the publications in $1 send changes under.
+--
+-- pg_publication_tables would say the same, but it locks each table, and so would wait behind
+-- any DDL. {schemas} stands for pg_publication_namespace, which PostgreSQL 14 lacks.
+WITH RECURSIVE candidate AS (
+    SELECT c.oid, c.relkind, c.relname, n.nspname
+    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+    WHERE c.oid >= 16384 AND c.relkind IN ('r', 'p') AND c.relpersistence = 'p'
+      AND n.nspname NOT IN ('pgbraid', 'information_schema')
+), lineage(relid, ancestor) AS (
+    SELECT oid, oid FROM candidate
+    UNION ALL
+    SELECT l.relid, i.inhparent
+    FROM lineage l JOIN pg_inherits i ON i.inhrelid = l.ancestor JOIN pg_class c ON c.oid = i.inhrelid AND c.relispartition
+), chosen AS (
+    SELECT * FROM pg_publication WHERE pubname = ANY ($1::name[])
+), entry(relid, pubid, entry) AS (
+    SELECT c.oid, p.oid, p.oid FROM candidate c, chosen p WHERE p.puballtables
+    UNION ALL
+    SELECT l.relid, r.prpubid, r.oid FROM lineage l JOIN pg_publication_rel r ON r.prrelid = l.ancestor
+    UNION ALL
+    SELECT l.relid, s.pnpubid, s.oid
+    FROM lineage l JOIN pg_class c ON c.oid = l.ancestor JOIN {schemas} s ON s.pnnspid = c.relnamespace
+), sent AS (
+    SELECT c.oid, c.nspname, c.relname, array_agg(e.entry::int8 ORDER BY e.entry) AS entries,
+           NOT (bool_or(pubinsert) AND bool_or(pubupdate) AND bool_or(pubdelete) AND bool_or(pubtruncate)) AS partial
+    FROM entry e JOIN chosen p ON p.oid = e.pubid JOIN candidate c ON c.oid = e.relid
+    WHERE p.pubviaroot OR c.relkind = 'r'
+    GROUP BY c.oid, c.nspname, c.relname
+)
+SELECT oid::int8, json_build_object('schema', nspname, 'table', relname) AS name, entries, partial
+FROM sent
+WHERE oid NOT IN (SELECT relid FROM lineage WHERE ancestor <> relid AND (ancestor IN (SELECT oid FROM sent)) IS TRUE)
+ORDER BY oid

@@ -1,0 +1,51 @@
+//! Which server the source is, and how far its WAL has come.
+
+use pgbraid_core::assemble::MARKER_PREFIX;
+use pgbraid_core::continuity::{SourceIdentity, SourceNow, parse_history};
+use pgbraid_core::{Lsn, Problem};
+
+use crate::db::Db;
+use crate::error::{Kind, Result};
+
+const DATABASE: &str = "SELECT oid::int8 FROM pg_database WHERE datname = current_database()";
+
+/// Asks over a replication connection.
+pub fn identify(replication: &mut Db) -> Result<SourceNow> {
+    let system = replication.execute("IDENTIFY_SYSTEM")?;
+    let timeline = replication.field(&system, 1)?;
+    let mut history = Vec::new();
+    if timeline > 1 {
+        let file = replication.execute(&format!("TIMELINE_HISTORY {timeline}"))?;
+        history = parse_history(&replication.field::<String>(&file, 1)?);
+    }
+    let identity = SourceIdentity { system: replication.field(&system, 0)?, database: replication.value(DATABASE, &[])?, timeline };
+    Ok(SourceNow { identity, wal_end: replication.field(&system, 2)?, history })
+}
+
+/// Whether an ordinary connection leads to this cluster and database.
+pub fn is_same(db: &mut Db, identity: &SourceIdentity) -> Result<bool> {
+    let sql = format!("SELECT system_identifier::text = $1 AND ({DATABASE}) = $2::int8 FROM pg_control_system()");
+    db.value(&sql, &[&identity.system, &identity.database.to_string()])
+}
+
+/// Refuses a source that cannot decode its WAL.
+pub fn require_logical(db: &mut Db) -> Result<()> {
+    match db.value::<String>("SELECT current_setting('wal_level')", &[])?.as_str() {
+        "logical" => Ok(()),
+        level => Err(Kind::Blocked.because(
+            Problem::new(format!("the source has wal_level = {level}, and replication needs logical"))
+                .hint("Run this on the source, then restart it:")
+                .run("ALTER SYSTEM SET wal_level = logical;"),
+        )),
+    }
+}
+
+/// A position past everything that has committed, which the stream reaches without delay.
+///
+/// The message is transactional so that it is flushed, and makes the daemon write its progress. A
+/// standby cannot write one, and is followed by keepalives instead.
+pub fn mark(db: &mut Db) -> Result<Lsn> {
+    let sql = "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() \
+               ELSE pg_logical_emit_message(true, $1, '') END";
+    db.value(sql, &[MARKER_PREFIX])
+}

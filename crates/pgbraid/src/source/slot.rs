@@ -1,0 +1,61 @@
+//! Replication slots, through SQL.
+
+use std::time::{Duration, Instant};
+
+use pgbraid_core::Lsn;
+use pgbraid_core::continuity::Slot;
+use pgbraid_pq::Interrupt;
+
+use crate::db::Db;
+use crate::error::{Error, Result};
+
+/// How long a walsender gets to notice that its client has gone.
+const RELEASE_TIME: Duration = Duration::from_secs(5);
+
+pub fn find(db: &mut Db, name: &str) -> Result<Option<Slot>> {
+    // The columns that report invalidation differ by version.
+    let sql = "SELECT coalesce(plugin = 'pgoutput' AND database = current_database(), false) AS fits, two_phase,
+                      coalesce(wal_status = 'lost' OR to_jsonb(s) ->> 'invalidation_reason' IS NOT NULL
+                               OR to_jsonb(s) ->> 'conflicting' = 'true', false) AS invalidated,
+                      active_pid, confirmed_flush_lsn AS confirmed
+               FROM pg_replication_slots s WHERE slot_name = $1";
+    db.row(sql, &[name])
+}
+
+/// Makes a lasting slot at the position of a temporary one.
+pub fn keep(db: &mut Db, temporary: &str, name: &str) -> Result<()> {
+    db.query("SELECT pg_copy_logical_replication_slot($1, $2, false)", &[temporary, name]).map(drop).map_err(creation_failed)
+}
+
+pub fn creation_failed(error: Error) -> Error {
+    let is_full = error.has_code("53400");
+    let error = error.context("cannot create a replication slot");
+    if is_full { error.map(|problem| problem.hint("pgbraid needs two free slots while it starts a copy.")) } else { error }
+}
+
+/// Drops the slot if it exists.
+pub fn remove(db: &mut Db, name: &str, interrupt: &Interrupt) -> Result<()> {
+    let sql = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = $1";
+    once_released(interrupt, || db.query(sql, &[name]).map(drop))
+}
+
+/// Moves the slot forward to `position`, unless it is there already.
+pub fn advance(db: &mut Db, name: &str, position: Lsn, interrupt: &Interrupt) -> Result<()> {
+    let sql = "SELECT pg_replication_slot_advance(slot_name, $2) FROM pg_replication_slots \
+               WHERE slot_name = $1 AND confirmed_flush_lsn < $2";
+    once_released(interrupt, || db.query(sql, &[name, &position.to_string()]).map(drop))
+}
+
+/// Repeats a call for a while, as long as it fails because the slot is in use.
+pub fn once_released<T>(interrupt: &Interrupt, mut call: impl FnMut() -> Result<T>) -> Result<T> {
+    let (started, mut pause) = (Instant::now(), Duration::from_millis(5));
+    loop {
+        match call() {
+            Err(error) if error.has_code("55006") && started.elapsed() < RELEASE_TIME => {
+                interrupt.sleep(pause).map_err(|_| Error::interrupted())?;
+                pause = (2 * pause).min(Duration::from_millis(500));
+            }
+            outcome => return outcome,
+        }
+    }
+}

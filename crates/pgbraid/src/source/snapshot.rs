@@ -1,0 +1,74 @@
+//! A snapshot of the source that matches a position in the stream.
+//!
+//! Only the creation of a slot gives one. The slot is temporary, so that no failure can leave it behind.
+
+use std::time::Duration;
+
+use pgbraid_core::Lsn;
+use pgbraid_core::continuity::SourceNow;
+use pgbraid_core::problem::printable;
+use pgbraid_core::sql::literal;
+use pgbraid_pq::Interrupt;
+
+use super::{server, slot};
+use crate::db::{Db, Server};
+use crate::error::Result;
+
+const FIRST_REPORT: Duration = Duration::from_secs(2);
+const REPORT_EVERY: Duration = Duration::from_secs(30);
+
+/// It can be imported for as long as this value lives.
+pub struct Snapshot {
+    /// Every transaction that commits before this is in the snapshot, and no other.
+    pub position: Lsn,
+    /// The name of the temporary slot at that position.
+    pub slot: String,
+    /// The server that it was taken on.
+    pub source: SourceNow,
+    name: String,
+    _exporter: Db,
+}
+
+impl Snapshot {
+    /// Waits for the source's open transactions to end, saying which.
+    pub fn take(source: &Server, interrupt: &Interrupt) -> Result<Self> {
+        let mut exporter = source.connect_for_replication("pgbraid snapshot", interrupt)?;
+        let now = server::identify(&mut exporter)?;
+        let slot = format!("pgbraid_snapshot_{:016x}", fastrand::u64(..));
+        let (pid, created) = (exporter.connection.backend_pid(), interrupt.child());
+        let rows = std::thread::scope(|scope| {
+            scope.spawn(|| report_waits(source, pid, &created));
+            let rows = exporter.execute(&format!("CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT"));
+            created.raise();
+            rows.map_err(slot::creation_failed)
+        })?;
+        Ok(Self { position: exporter.field(&rows, 1)?, name: exporter.field(&rows, 2)?, slot, source: now, _exporter: exporter })
+    }
+
+    /// Starts a transaction that sees the snapshot.
+    pub fn import(&self, db: &mut Db) -> Result<()> {
+        let begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
+        db.execute(&format!("{begin}; SET TRANSACTION SNAPSHOT {}", literal(&self.name))).map(drop)
+    }
+}
+
+fn report_waits(source: &Server, pid: i32, created: &Interrupt) {
+    let sql = "SELECT format('transaction %s (%s)', l.transactionid, coalesce(
+                   (SELECT format('prepared as %L in database %I', gid, database)
+                    FROM pg_prepared_xacts WHERE transaction = l.transactionid),
+                   (SELECT format('process %s of role %s in database %s, open since %s', pid, usename, datname,
+                                  coalesce(date_trunc('second', xact_start)::text, 'a time this role may not see'))
+                    FROM pg_stat_activity WHERE backend_xid = l.transactionid LIMIT 1),
+                   'on the primary'))
+               FROM pg_locks l WHERE pid = $1::int AND NOT granted AND locktype = 'transactionid'";
+    let mut pause = FIRST_REPORT;
+    while created.sleep(pause).is_ok() {
+        let blockers = source.connect("lookout", created).and_then(|mut db| db.column::<String>(sql, &[&pid.to_string()]));
+        match blockers.as_deref() {
+            Ok([blocker, ..]) => tracing::info!("creating a replication slot waits for the end of {}", printable(blocker)),
+            Ok([]) => tracing::info!("creating a replication slot waits for the source to log its running transactions"),
+            Err(_) => {}
+        }
+        pause = (2 * pause).min(REPORT_EVERY);
+    }
+}

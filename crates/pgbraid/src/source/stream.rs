@@ -1,0 +1,81 @@
+//! The replication connection: frames in, status updates out.
+
+use std::os::fd::BorrowedFd;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use pgbraid_core::pgoutput::{Format, status_update};
+use pgbraid_core::progress::DurableLsn;
+use pgbraid_core::sql::{ident, join};
+use pgbraid_core::{Lsn, Problem};
+use pgbraid_pq::{CopyData, CopyRead, Interrupt};
+
+use super::{publication, slot};
+use crate::db::Db;
+use crate::error::{Error, Kind, Result};
+
+/// PostgreSQL counts time from 2000, in microseconds.
+const POSTGRES_EPOCH: i64 = 946_684_800_000_000;
+
+pub struct Stream {
+    db: Db,
+}
+
+impl Stream {
+    /// Starts streaming the transactions that commit at or after `position`.
+    pub fn start(
+        mut db: Db,
+        slot: &str,
+        position: Lsn,
+        publications: &[String],
+        format: Format,
+        interrupt: &Interrupt,
+    ) -> Result<Self> {
+        // The replication grammar has no E'' strings, and takes a backslash as it is.
+        let names = join(publications.iter().map(|name| ident(name))).replace('\'', "''");
+        let command = format!(
+            "START_REPLICATION SLOT {} LOGICAL {position} (proto_version '1', publication_names '{names}', \
+             messages 'true', binary '{}')",
+            ident(slot),
+            format == Format::Binary,
+        );
+        slot::once_released(interrupt, || db.execute(&command))?;
+        Ok(Self { db })
+    }
+
+    /// The next frame that has been received whole.
+    pub fn next(&mut self) -> Result<Option<CopyData>> {
+        let read = self.db.connection.try_read_copy();
+        for notice in self.db.connection.take_notices() {
+            let notice = self.db.refusal(&notice);
+            // PostgreSQL 18 only warns of a missing publication, and goes on without its changes.
+            if notice.has_code("55000") {
+                return Err(publication::missing_in_stream(notice));
+            }
+            tracing::warn!("{}", notice.problem);
+        }
+        match read.map_err(|error| self.db.error(error)) {
+            Ok(CopyRead::Data(frame)) => Ok(Some(frame)),
+            Ok(CopyRead::Pending) => Ok(None),
+            Ok(CopyRead::Ended(_)) => Err(Kind::Transient.because(Problem::new("the source ended the stream"))),
+            Err(error) if error.has_code("42704") => Err(publication::missing_in_stream(error)),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Reads what the socket holds, without waiting.
+    pub fn fill(&mut self) -> Result<()> {
+        self.db.connection.receive().map_err(|error| self.db.error(error))
+    }
+
+    pub fn socket(&self) -> Result<BorrowedFd<'_>> {
+        self.db.connection.socket().map_err(|error| self.db.error(error))
+    }
+
+    /// Never waits: what does not fit the socket goes with the next update.
+    pub fn confirm(&mut self, durable: DurableLsn) -> Result<(), Error> {
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_micros() as i64 - POSTGRES_EPOCH);
+        let connection = &mut self.db.connection;
+        let sent = connection.queue_copy(&status_update(durable, now)).and_then(|()| connection.try_flush());
+        sent.map(drop).map_err(|error| self.db.error(error))
+    }
+}

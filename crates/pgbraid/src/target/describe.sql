@@ -1,0 +1,127 @@
+-- Describes the tables named by $1 (schemas) and $2 (names), each together with its partitions.
+-- It reads only catalogs and locks no table, so it never waits for DDL.
+SELECT wanted.place, json_build_object(
+    'oid', c.oid::int8,
+    'kind', CASE WHEN family.has_foreign THEN 'f' ELSE c.relkind END,
+    'unlogged', family.unlogged,
+    'owned', pg_has_role(c.relowner, 'USAGE'),
+    'columns', ARRAY(
+        SELECT json_build_object(
+            'name', a.attname, 'type_oid', a.atttypid::int8, 'base_oid', t.oid::int8, 'typmod', base.typmod,
+            'base_type', format_type(t.oid, -1), 'stored_type', format_type(t.oid, base.typmod),
+            'is_enum', t.typtype = 'e', 'scalar', t.typarray <> 0 AND t.typtype <> 'c' AND t.typcategory <> 'A',
+            'not_null', a.attnotnull, 'generated', a.attgenerated <> '', 'always_identity', a.attidentity = 'a')
+        FROM pg_attribute a
+        CROSS JOIN LATERAL (
+            WITH RECURSIVE chain(oid, typmod, depth) AS (
+                SELECT a.atttypid, a.atttypmod, 0
+                UNION ALL
+                SELECT d.typbasetype, d.typtypmod, depth + 1 FROM chain JOIN pg_type d USING (oid) WHERE d.typtype = 'd')
+            SELECT * FROM chain ORDER BY depth DESC LIMIT 1) base
+        JOIN pg_type t ON t.oid = base.oid
+        WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
+        ORDER BY a.attnum),
+    'indexes', ARRAY(
+        -- An index of a partition finds rows only if every partition has one like it.
+        SELECT json_build_object(
+            'constrains', constrains, 'identifies', identifies, 'primary', is_primary,
+            'keys', CASE WHEN on_root OR count(DISTINCT indrelid) = family.leaves THEN keys ELSE '[]' END)
+        FROM (
+            SELECT i.indrelid, i.indrelid = c.oid AS on_root, i.indisunique OR i.indisexclusion AS constrains,
+                   i.indisprimary AS is_primary,
+                   i.indrelid = c.oid AND i.indisunique AND i.indimmediate AND usable AND i.indexprs IS NULL AS identifies,
+                   (SELECT coalesce(jsonb_agg(jsonb_build_object(
+                        'column', a.attname,
+                        'operator', format('OPERATOR(%s.%s)', op.oprnamespace::regnamespace, op.oprname),
+                        'collation', CASE WHEN coll.oid IS NOT NULL
+                                     THEN format('%s.%I', coll.collnamespace::regnamespace, coll.collname) END,
+                        'plain', oc.opcnamespace = 'pg_catalog'::regnamespace AND coll.collisdeterministic IS NOT FALSE)
+                        ORDER BY k), '[]')
+                    FROM generate_series(0, i.indnkeyatts - 1) k
+                    JOIN pg_attribute a ON a.attrelid = i.indrelid AND a.attnum = i.indkey[k]
+                    JOIN pg_opclass oc ON oc.oid = i.indclass[k]
+                    JOIN pg_amop ao ON ao.amopfamily = oc.opcfamily AND ao.amoplefttype = oc.opcintype
+                         AND ao.amoprighttype = oc.opcintype AND ao.amopstrategy = CASE am.amname WHEN 'btree' THEN 3 ELSE 1 END
+                    JOIN pg_operator op ON op.oid = ao.amopopr
+                    LEFT JOIN pg_collation coll ON coll.oid = i.indcollation[k]
+                    WHERE usable AND 0 <> ALL (i.indkey[0:k])) AS keys
+            FROM pg_index i JOIN pg_class ic ON ic.oid = i.indexrelid JOIN pg_am am ON am.oid = ic.relam
+            CROSS JOIN LATERAL (SELECT i.indisvalid AND i.indpred IS NULL AND am.amname IN ('btree', 'hash') AS usable) u
+            WHERE i.indrelid = ANY (family.oids) AND (i.indrelid = c.oid OR NOT ic.relispartition)) i
+        GROUP BY on_root, constrains, identifies, is_primary, keys
+        ORDER BY on_root, constrains, identifies, is_primary, keys),
+    'triggers', triggers.firing,
+    'rules', ARRAY(
+        SELECT rulename FROM pg_rewrite
+        WHERE ev_class = c.oid AND (ev_enabled = 'A' OR (ev_enabled = 'R' AND role.is_replica)) ORDER BY 1),
+    'needs_replica_role', triggers.role_dependent || ARRAY(
+        SELECT format('rule %I', rulename) FROM pg_rewrite
+        WHERE ev_class = c.oid AND ev_enabled IN ('O', 'R') AND NOT role.is_replica ORDER BY 1),
+    'referenced_by', ARRAY(
+        SELECT DISTINCT g.tgconstrrelid::int8 FROM pg_trigger g JOIN pg_constraint k ON k.oid = g.tgconstraint
+        WHERE g.tgrelid = ANY (family.oids) AND k.confrelid = g.tgrelid AND g.tgconstrrelid <> ALL (family.oids) ORDER BY 1),
+    'foreign_code', CASE WHEN family.owners_are_peers THEN '{}' ELSE ARRAY(
+        SELECT json_build_object('what', what, 'default_of', default_of)
+        FROM (
+            SELECT what, NULL::name, NULL FROM unnest(triggers.names) what
+            UNION
+            SELECT format('the expression of column %I', a.attname), CASE a.attgenerated WHEN '' THEN a.attname END, d.adbin::text
+            FROM pg_attrdef d JOIN pg_attribute a ON a.attrelid = d.adrelid AND a.attnum = d.adnum
+            WHERE d.adrelid = ANY (family.oids)
+            UNION
+            SELECT format('constraint %I', conname), NULL, conbin::text FROM pg_constraint
+            WHERE conrelid = ANY (family.oids) AND conbin IS NOT NULL
+            UNION
+            SELECT format('index %s', indexrelid::regclass), NULL, concat(indexprs, indpred) FROM pg_index
+            WHERE indrelid = ANY (family.oids)
+            UNION
+            SELECT 'the partition key', NULL, partexprs::text FROM pg_partitioned_table
+            WHERE partrelid = ANY (family.oids) AND partexprs IS NOT NULL
+            UNION
+            SELECT format('domain %s', t.oid::regtype), NULL, concat(t.typdefaultbin, k.conbin)
+            FROM (WITH RECURSIVE used(oid) AS (
+                      SELECT atttypid FROM pg_attribute WHERE attrelid = c.oid AND atttypid >= 16384
+                      UNION
+                      SELECT part FROM used JOIN pg_type t USING (oid), LATERAL (
+                          VALUES (t.typbasetype), (t.typelem)
+                          UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = t.typrelid
+                          UNION ALL SELECT rngsubtype FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid)) parts(part)
+                      WHERE part >= 16384)
+                  SELECT * FROM used) used
+            JOIN pg_type t ON t.oid = used.oid AND t.typtype = 'd' LEFT JOIN pg_constraint k ON k.contypid = t.oid
+        ) code(what, default_of, tree)
+        -- An expression is harmless if it calls only functions that came with the server or an
+        -- extension and that change nothing, or the usual generators.
+        WHERE tree IS NULL OR EXISTS (
+            SELECT FROM regexp_matches(tree, ':(?:op)?funcid (\d+)', 'g') called JOIN pg_proc p ON p.oid = called[1]::oid
+            WHERE (p.oid >= 16384 AND NOT EXISTS (
+                       SELECT FROM pg_depend WHERE classid = 'pg_proc'::regclass AND objid = p.oid AND deptype = 'e'))
+               OR p.proname ~ '_to_xml'
+               OR (p.provolatile = 'v' AND p.proname !~ '^(nextval|random|clock_timestamp|gen_random_uuid|uuid_generate_v.*|uuidv.)$'))
+        GROUP BY what, default_of ORDER BY what) END
+) AS description
+FROM unnest($1::name[], $2::name[]) WITH ORDINALITY wanted(schema, name, place)
+JOIN pg_namespace n ON n.nspname = wanted.schema
+JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = wanted.name
+CROSS JOIN (SELECT current_setting('session_replication_role') = 'replica' AS is_replica) role
+CROSS JOIN LATERAL (
+    WITH RECURSIVE tree(oid) AS (
+        SELECT c.oid
+        UNION ALL
+        SELECT i.inhrelid FROM tree JOIN pg_inherits i ON i.inhparent = tree.oid WHERE c.relkind = 'p')
+    SELECT array_agg(oid) AS oids, count(*) FILTER (WHERE m.relkind = 'r') AS leaves,
+           bool_or(m.relkind = 'r' AND m.relpersistence <> 'p') AS unlogged, bool_or(m.relkind = 'f') AS has_foreign,
+           bool_and(pg_has_role(m.relowner, current_user, 'MEMBER')) AS owners_are_peers
+    FROM tree, LATERAL (SELECT relkind, relpersistence, relowner FROM pg_class WHERE oid = tree.oid OFFSET 0) m
+) family
+CROSS JOIN LATERAL (
+    SELECT coalesce(jsonb_agg(DISTINCT jsonb_build_object('deferrable', g.tgdeferrable)) FILTER (WHERE fires), '[]') AS firing,
+           coalesce(array_agg(DISTINCT what) FILTER (WHERE fires AND NOT g.tgisinternal), '{}') AS names,
+           coalesce(array_agg(DISTINCT what) FILTER (WHERE g.tgenabled IN ('O', 'R') AND NOT role.is_replica), '{}') AS role_dependent
+    FROM pg_trigger g LEFT JOIN pg_constraint k ON k.oid = g.tgconstraint
+    CROSS JOIN LATERAL (
+        SELECT g.tgenabled = 'A' OR g.tgenabled = CASE WHEN role.is_replica THEN 'R' ELSE 'O' END::"char" AS fires,
+               CASE k.contype WHEN 'f' THEN format('foreign key %I', k.conname) ELSE format('trigger %I', g.tgname) END AS what) t
+    -- The triggers of deferrable unique constraints only check.
+    WHERE g.tgrelid = ANY (family.oids) AND coalesce(k.contype NOT IN ('p', 'u', 'x'), true)
+) triggers

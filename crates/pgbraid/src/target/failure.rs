@@ -1,0 +1,75 @@
+//! Explains a statement that the target refused.
+
+use std::sync::Arc;
+
+use pgbraid_core::Problem;
+use pgbraid_core::change::{Effect, Row, describe_key};
+use pgbraid_core::encode::Subject;
+use pgbraid_core::engine::Failure;
+use pgbraid_core::pgoutput::Format;
+use pgbraid_core::plan::MISCOUNT;
+use pgbraid_core::problem::list;
+use pgbraid_core::sql::ident;
+use pgbraid_core::table::{OnMissing, Table};
+use pgbraid_pq::Diagnostic;
+
+use crate::db::{Db, is_transient};
+
+const UNIQUE_VIOLATION: &str = "23505";
+const EXCLUSION_VIOLATION: &str = "23P01";
+
+/// `subject` is `None` for a statement that is about the whole transaction, such as COMMIT.
+pub(super) fn explain(db: &Db, diagnostic: &Diagnostic, subject: Option<Subject<'_>>) -> Box<Failure> {
+    let error = db.refusal(diagnostic);
+    let (commit, table, error) = match subject {
+        None => (None, None, error.context("cannot commit")),
+        Some(Subject::Set(table)) => (None, Some(table), error.context(format!("cannot apply changes to {}", table.name))),
+        Some(Subject::Change(change)) => match &change.effect {
+            Effect::Row(table, row) => {
+                (Some(change.commit), Some(table), error.map(|said| row_problem(db, diagnostic, table, row, said)))
+            }
+            Effect::Truncate(truncate) => {
+                let tables = list(truncate.tables.iter().map(|table| &table.name));
+                (Some(change.commit), None, error.context(format!("cannot truncate {tables}")))
+            }
+            Effect::Skipped(_) => (Some(change.commit), None, error.context("cannot record a skipped change")),
+        },
+    };
+    let clashes = matches!(diagnostic.code.as_str(), UNIQUE_VIOLATION | EXCLUSION_VIOLATION);
+    let clash = table.filter(|_| clashes).map(Arc::clone);
+    Box::new(Failure { commit, clash, transient: is_transient(&diagnostic.code), problem: *error.problem })
+}
+
+fn row_problem(db: &Db, diagnostic: &Diagnostic, table: &Table, row: &Row, said: Problem) -> Problem {
+    let doing = match row.operation() {
+        "insert" => format!("cannot insert into {}", table.name),
+        "update" => format!("cannot update {}", table.name),
+        _ => format!("cannot delete from {}", table.name),
+    };
+    let is_missing = diagnostic.code == MISCOUNT && row.old.is_some();
+    let mut problem = match is_missing {
+        true => Problem::new(format!("{doing}: the row is missing on the target")),
+        false => Problem { message: format!("{doing}: {}", said.message), ..said },
+    };
+    if table.format == Format::Text {
+        let cells = table.columns.iter().zip(row.keyed().cells()).enumerate();
+        let key = cells.filter(|(at, _)| table.key.is_empty() || table.is_key(*at));
+        let key = describe_key(key.map(|(_, (column, cell))| (&*column.name, cell)), db.charset);
+        problem = problem.detail(format!("The source's row has {key}."));
+    }
+    if !diagnostic.constraint.is_empty() {
+        problem = problem.detail(format!("The constraint is {}.", ident(&db.charset.decode(&diagnostic.constraint))));
+    }
+    problem.hint(match diagnostic.code.as_str() {
+        _ if is_missing && table.on_missing == OnMissing::Insert => {
+            "Insert the row on the target. pgbraid cannot, since the source left a large unchanged value out."
+        }
+        _ if is_missing => "Insert the row on the target, or run with --on-missing skip or --on-missing insert.",
+        UNIQUE_VIOLATION if row.old.is_none() => {
+            "Delete or change the target's row. For a clash on the key, --on-conflict source-wins or target-wins also does."
+        }
+        UNIQUE_VIOLATION | EXCLUSION_VIOLATION => "Delete or change the target's row that is in the way.",
+        "42501" => "The role needs SELECT, INSERT, UPDATE, DELETE and TRUNCATE on the table, and BYPASSRLS under row security.",
+        _ => "Change the target's table so that it accepts the row.",
+    })
+}

@@ -1,0 +1,13 @@
+//! Everything that is said to the target.
+
+pub mod builtin;
+pub mod catalog;
+mod failure;
+pub mod lookout;
+pub mod members;
+pub mod ownership;
+mod pipeline;
+pub mod schema;
+pub mod session;
+pub mod state;
+pub mod writer;

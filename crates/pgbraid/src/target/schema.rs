@@ -1,0 +1,59 @@
+//! The versioned schema that holds every subscription's state.
+
+use pgbraid_core::Problem;
+
+use crate::db::Db;
+use crate::error::{Kind, Result};
+
+/// The version that this binary reads and writes.
+const VERSION: u32 = 1;
+/// Keeps two commands from creating or dropping the schema at once.
+const LOCK: &str = "SELECT pg_advisory_xact_lock(hashtextextended('pgbraid schema', 0))";
+
+/// Whether the schema exists. A version that this binary does not know is refused.
+pub fn exists(db: &mut Db) -> Result<bool> {
+    let sql = "SELECT EXISTS (SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace \
+               WHERE n.nspname = 'pgbraid' AND c.relname = 'version')";
+    if !db.value::<bool>(sql, &[])? {
+        return Ok(false);
+    }
+    match db.value("SELECT coalesce(max(version), 0) FROM pgbraid.version", &[])? {
+        VERSION => Ok(true),
+        other => Err(Kind::Refused.because(
+            Problem::new(format!("the state in the target has version {other}, and this pgbraid knows only version {VERSION}"))
+                .detail("Nothing was changed.")
+                .hint("Use the newer pgbraid that wrote it."),
+        )),
+    }
+}
+
+/// Creates the schema unless it exists. Call it in a transaction.
+pub fn ensure(db: &mut Db) -> Result<()> {
+    db.execute(LOCK)?;
+    if exists(db)? {
+        return Ok(());
+    }
+    // IF NOT EXISTS would need CREATE on the database even where an administrator has made the schema.
+    let is_missing: bool = db.value("SELECT to_regnamespace('pgbraid') IS NULL", &[])?;
+    let create = if is_missing { "CREATE SCHEMA pgbraid;" } else { "" };
+    db.execute(&format!("{create}{}", include_str!("schema.sql"))).map(drop).map_err(|error| {
+        let hint = "Grant the role CREATE on the target database, or create a schema pgbraid that it owns.";
+        error.context("cannot create the schema pgbraid").map(|problem| problem.hint(hint))
+    })
+}
+
+/// Drops the schema once no subscription is left, unless it holds objects of the user's. Call it in a transaction.
+pub fn remove_if_unused(db: &mut Db) -> Result<()> {
+    db.execute(LOCK)?;
+    if db.value("SELECT EXISTS (SELECT FROM pgbraid.subscription)", &[])? {
+        return Ok(());
+    }
+    let drop_all = "DROP TABLE pgbraid.version, pgbraid.subscription, pgbraid.progress, pgbraid.blocked, pgbraid.member,
+                               pgbraid.conflict;
+                    DROP FUNCTION pgbraid.miscount, pgbraid.record;
+                    DROP SCHEMA pgbraid";
+    match db.execute(&format!("SAVEPOINT unused; {drop_all}")) {
+        Err(error) if error.has_code("2BP01") || error.has_code("42501") => db.execute("ROLLBACK TO unused").map(drop),
+        outcome => outcome.map(drop),
+    }
+}

@@ -1,0 +1,80 @@
+-- Version 1 of the state. Every table has a key, so a publication on the target does not break it.
+CREATE TABLE pgbraid.version (version int PRIMARY KEY);
+INSERT INTO pgbraid.version VALUES (1);
+
+CREATE TABLE pgbraid.subscription (
+    name text PRIMARY KEY,
+    -- Marks what the subscription made on the source.
+    token text NOT NULL,
+    phase text NOT NULL CHECK (phase IN ('creating', 'copying', 'following')),
+    slot text NOT NULL,
+    publications text[] NOT NULL,
+    own_publication boolean NOT NULL,
+    tables text[] NOT NULL,
+    excluded_tables text[] NOT NULL,
+    keyless text,
+    append boolean NOT NULL,
+    source_system text NOT NULL,
+    source_database bigint NOT NULL,
+    source_timeline bigint NOT NULL,
+    -- Raised by each daemon that takes the subscription over.
+    epoch bigint NOT NULL DEFAULT 0,
+    skip_lsn pg_lsn
+);
+
+-- One row for the subscription's slot, and one for its helper slot while tables join.
+CREATE TABLE pgbraid.progress (
+    subscription text REFERENCES pgbraid.subscription,
+    lane text CHECK (lane IN ('main', 'helper')),
+    -- Every source transaction that commits before this is applied.
+    lsn pg_lsn NOT NULL,
+    -- Raised for each new set of writers.
+    epoch bigint NOT NULL DEFAULT 0,
+    PRIMARY KEY (subscription, lane)
+);
+
+CREATE TABLE pgbraid.blocked (
+    subscription text REFERENCES pgbraid.subscription,
+    lane text,
+    since timestamptz NOT NULL DEFAULT now(),
+    commit_lsn pg_lsn,
+    error text NOT NULL,
+    PRIMARY KEY (subscription, lane)
+);
+
+CREATE TABLE pgbraid.member (
+    subscription text,
+    source_oid bigint,
+    schema_name text NOT NULL,
+    table_name text NOT NULL,
+    entries bigint[] NOT NULL,
+    partial boolean NOT NULL,
+    stage text NOT NULL CHECK (stage IN ('waiting', 'loaded', 'joining', 'ready')),
+    dirty boolean NOT NULL,
+    start_lsn pg_lsn NOT NULL DEFAULT '0/0',
+    left_lsn pg_lsn,
+    resync boolean NOT NULL DEFAULT false,
+    PRIMARY KEY (subscription, source_oid)
+);
+
+CREATE TABLE pgbraid.conflict (
+    subscription text,
+    id bigint GENERATED ALWAYS AS IDENTITY,
+    at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    commit_lsn pg_lsn NOT NULL,
+    relation text NOT NULL,
+    operation text NOT NULL,
+    resolution text NOT NULL,
+    key text NOT NULL,
+    PRIMARY KEY (subscription, id)
+);
+
+CREATE FUNCTION pgbraid.miscount(found_rows bigint, wanted_rows bigint) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE 'pgbraid found % rows where it expected %', found_rows, wanted_rows USING ERRCODE = 'PB001';
+END $$;
+
+CREATE FUNCTION pgbraid.record(pg_lsn, text, text, text, text) RETURNS void LANGUAGE sql AS $$
+    INSERT INTO pgbraid.conflict (subscription, commit_lsn, relation, operation, resolution, key)
+    VALUES (pg_catalog.current_setting('pgbraid.subscription'), $1, $2, $3, $4, pg_catalog.left($5, 500))
+$$;

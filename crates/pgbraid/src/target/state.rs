@@ -1,0 +1,171 @@
+//! A subscription's own rows in the state.
+
+use pgbraid_core::continuity::SourceIdentity;
+use pgbraid_core::sql::array;
+use pgbraid_core::{Lsn, Problem};
+use serde::Deserialize;
+
+use super::schema;
+use crate::db::Db;
+use crate::error::{Error, Kind, Result};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Phase {
+    /// Its publication and slot may or may not exist. Nothing has been copied.
+    Creating,
+    /// Its first tables are being copied, and the stream has not started.
+    Copying,
+    Following,
+}
+
+/// One of the two streams that a subscription can have.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Lane {
+    Main,
+    /// Brings tables that join later up to the main one.
+    Helper,
+}
+
+impl Lane {
+    pub fn word(self) -> &'static str {
+        if self == Self::Main { "main" } else { "helper" }
+    }
+}
+
+#[derive(Debug, Clone, Deserialize)]
+pub struct Subscription {
+    pub name: String,
+    pub token: String,
+    pub phase: Phase,
+    pub slot: String,
+    pub publications: Vec<String>,
+    pub own_publication: bool,
+    pub tables: Vec<String>,
+    pub excluded_tables: Vec<String>,
+    pub keyless: Option<String>,
+    pub append: bool,
+    pub source: SourceIdentity,
+    pub epoch: i64,
+    pub skip_lsn: Option<Lsn>,
+    /// The position of the main lane, once its slot has one.
+    pub progress: Option<Lsn>,
+    pub helper_progress: Option<Lsn>,
+}
+
+impl Subscription {
+    /// The helper's name holds the token, so it can be found again and is nobody else's.
+    pub fn slot_of(&self, lane: Lane) -> String {
+        if lane == Lane::Main { self.slot.clone() } else { format!("pgbraid_helper_{}", self.token) }
+    }
+}
+
+pub fn load(db: &mut Db, name: &str) -> Result<Option<Subscription>> {
+    if !schema::exists(db)? {
+        return Ok(None);
+    }
+    let sql = "SELECT s.*,
+                      json_build_object('system', source_system, 'database', source_database, 'timeline', source_timeline) AS source,
+                      (SELECT lsn FROM pgbraid.progress WHERE subscription = s.name AND lane = 'main') AS progress,
+                      (SELECT lsn FROM pgbraid.progress WHERE subscription = s.name AND lane = 'helper') AS helper_progress
+               FROM pgbraid.subscription s WHERE name = $1";
+    db.row(sql, &[name])
+}
+
+/// The subscription, or an error that lists the ones there are.
+pub fn require(db: &mut Db, name: &str) -> Result<Subscription> {
+    if let Some(subscription) = load(db, name)? {
+        return Ok(subscription);
+    }
+    let others: Vec<String> =
+        if schema::exists(db)? { db.column("SELECT name FROM pgbraid.subscription ORDER BY 1", &[])? } else { Vec::new() };
+    let hint = match others[..] {
+        [] => "This database has no subscriptions. Check --target.".into(),
+        _ => format!("Pass --name with one of: {}.", pgbraid_core::problem::list(others)),
+    };
+    Err(Kind::Refused.because(Problem::new(format!("the target has no subscription \"{name}\"")).hint(hint)))
+}
+
+/// Records a new subscription as being created. Call it in a transaction.
+pub fn insert(db: &mut Db, new: &Subscription) -> Result<()> {
+    schema::ensure(db)?;
+    let sql = "INSERT INTO pgbraid.subscription (name, token, phase, slot, publications, own_publication, tables,
+                   excluded_tables, keyless, append, source_system, source_database, source_timeline)
+               VALUES ($1, $2, 'creating', $3, $4, $5, $6, $7, nullif($8, ''), $9, $10, $11, $12)";
+    let values = [
+        &new.name,
+        &new.token,
+        &new.slot,
+        &array(&new.publications),
+        &new.own_publication.to_string(),
+        &array(&new.tables),
+        &array(&new.excluded_tables),
+        new.keyless.as_deref().unwrap_or_default(),
+        &new.append.to_string(),
+        &new.source.system,
+        &new.source.database.to_string(),
+        &new.source.timeline.to_string(),
+    ];
+    db.query(sql, &values).map(drop)
+}
+
+pub fn set_phase(db: &mut Db, name: &str, phase: Phase) -> Result<()> {
+    let word = format!("{phase:?}").to_lowercase();
+    db.query("UPDATE pgbraid.subscription SET phase = $2 WHERE name = $1", &[name, &word]).map(drop)
+}
+
+pub fn set_timeline(db: &mut Db, name: &str, timeline: u32) -> Result<()> {
+    let sql = "UPDATE pgbraid.subscription SET source_timeline = $2 WHERE name = $1 AND source_timeline <> $2";
+    db.query(sql, &[name, &timeline.to_string()]).map(drop)
+}
+
+pub fn set_keyless(db: &mut Db, name: &str, keyless: Option<&str>) -> Result<()> {
+    let sql = "UPDATE pgbraid.subscription SET keyless = nullif($2, '') WHERE name = $1";
+    db.query(sql, &[name, keyless.unwrap_or_default()]).map(drop)
+}
+
+pub fn set_skip(db: &mut Db, name: &str, commit: Lsn) -> Result<()> {
+    db.query("UPDATE pgbraid.subscription SET skip_lsn = $2 WHERE name = $1", &[name, &commit.to_string()]).map(drop)
+}
+
+pub fn open_lane(db: &mut Db, name: &str, lane: Lane, position: Lsn) -> Result<()> {
+    let sql = "INSERT INTO pgbraid.progress (subscription, lane, lsn) VALUES ($1, $2, $3)";
+    db.query(sql, &[name, lane.word(), &position.to_string()]).map(drop)
+}
+
+pub fn close_lane(db: &mut Db, name: &str, lane: Lane) -> Result<()> {
+    unblock(db, name, lane)?;
+    db.query("DELETE FROM pgbraid.progress WHERE subscription = $1 AND lane = $2", &[name, lane.word()]).map(drop)
+}
+
+/// An error that a person must mend.
+#[derive(Debug, Deserialize)]
+pub struct Blocked {
+    pub commit_lsn: Option<Lsn>,
+    pub error: String,
+}
+
+pub fn blocked(db: &mut Db, name: &str) -> Result<Vec<Blocked>> {
+    db.rows("SELECT commit_lsn, error FROM pgbraid.blocked WHERE subscription = $1 ORDER BY lane DESC", &[name])
+}
+
+pub fn block(db: &mut Db, name: &str, lane: Lane, error: &Error) -> Result<()> {
+    let sql = "INSERT INTO pgbraid.blocked (subscription, lane, commit_lsn, error) VALUES ($1, $2, nullif($3, '')::pg_lsn, $4)
+               ON CONFLICT (subscription, lane) DO UPDATE SET commit_lsn = excluded.commit_lsn, error = excluded.error";
+    let commit = error.commit.map(|commit| commit.to_string()).unwrap_or_default();
+    db.query(sql, &[name, lane.word(), &commit, &error.problem.to_string()]).map(drop)
+}
+
+/// Says whether the lane was blocked.
+pub fn unblock(db: &mut Db, name: &str, lane: Lane) -> Result<bool> {
+    let rows = db.query("DELETE FROM pgbraid.blocked WHERE subscription = $1 AND lane = $2", &[name, lane.word()])?;
+    Ok(rows.affected() != Some(0))
+}
+
+/// Removes all of a subscription's state. Call it in a transaction.
+pub fn remove(db: &mut Db, name: &str) -> Result<()> {
+    for table in ["conflict", "member", "blocked", "progress"] {
+        db.query(&format!("DELETE FROM pgbraid.{table} WHERE subscription = $1"), &[name])?;
+    }
+    db.query("DELETE FROM pgbraid.subscription WHERE name = $1", &[name]).map(drop)
+}
