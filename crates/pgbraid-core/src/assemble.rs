@@ -47,6 +47,8 @@ pub enum Membership {
     },
     /// Passes over its changes.
     Ignored,
+    /// Ends the stream at its first change, because the target cannot take the table.
+    Unfit,
 }
 
 /// What an assembler works with.
@@ -60,8 +62,9 @@ pub struct Rules {
     pub policy: Policy,
     /// The known tables, by their OID on the source.
     pub tables: HashMap<u32, Membership>,
-    /// What to do with any other table. With `None`, a change to one ends the stream.
-    pub others: Option<Membership>,
+    /// A change to any other table ends the stream if it commits at or after this. An earlier one
+    /// is passed over: its table has left the publications since, or has yet to be copied.
+    pub surveyed: Lsn,
     /// The commit LSN of a transaction to record and not apply. It needs text format.
     pub skip: Option<Lsn>,
 }
@@ -69,7 +72,7 @@ pub struct Rules {
 /// Why the current transaction cannot be assembled.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Obstacle {
-    /// It changes a table that the subscription does not know yet.
+    /// It changes a table that is not a member: a new one, or one that is [`Membership::Unfit`].
     NewTable(Arc<Relation>),
     /// A table's types need text format.
     NeedsText(TableName),
@@ -140,7 +143,16 @@ impl Assembler {
     /// An assembler at the start of a stream.
     pub fn new(rules: Rules) -> Self {
         let (relations, domains, bound_to) = Default::default();
-        Self { rules, relations, domains, bound_to, bindings: 0, rebound: false, open: None, block: BytesMut::new() }
+        Self {
+            rules,
+            relations,
+            domains,
+            bound_to,
+            bindings: 0,
+            rebound: false,
+            open: None,
+            block: BytesMut::new(),
+        }
     }
 
     /// The commit LSN of the transaction that is being received.
@@ -162,7 +174,9 @@ impl Assembler {
                 return Ok(Item::Commit { end, marked: open.marked });
             }
             Message::Row { relation, old, new, insert } => self.row(relation, old, new, insert, catalog)?,
-            Message::Truncate { relations, restart_identity } => self.truncate(&relations, restart_identity, catalog)?,
+            Message::Truncate { relations, restart_identity } => {
+                self.truncate(&relations, restart_identity, catalog)?
+            }
             Message::Relation(relation) => {
                 self.announce(relation);
                 None
@@ -194,20 +208,23 @@ impl Assembler {
         if self.relations.get(&relation.oid).is_none_or(|known| *known.relation != relation) {
             let membership = match relation.name.schema.as_str() {
                 STATE_SCHEMA => Some(Membership::Ignored),
-                _ => self.rules.tables.get(&relation.oid).copied().or(self.rules.others),
+                _ => self.rules.tables.get(&relation.oid).copied(),
             };
-            self.relations.insert(relation.oid, Known { relation: Arc::new(relation), membership, bound: None });
+            self.relations
+                .insert(relation.oid, Known { relation: Arc::new(relation), membership, bound: None });
         }
     }
 
     /// The table, if the open transaction's changes to it are wanted.
     fn wanted(&self, oid: u32) -> Result<Option<&Known>, Obstacle> {
-        let known = self.relations.get(&oid).ok_or(DecodeError::Inconsistent("a change precedes its layout"))?;
+        let known =
+            self.relations.get(&oid).ok_or(DecodeError::Inconsistent("a change precedes its layout"))?;
         match known.membership {
             Some(Membership::Applied { start, .. }) => Ok((self.commit()? >= start).then_some(known)),
             Some(Membership::Ignored) => Ok(None),
-            None if self.is_skipping() => Ok(Some(known)),
-            None => Err(Obstacle::NewTable(Arc::clone(&known.relation))),
+            None if self.commit()? < self.rules.surveyed => Ok(None),
+            None | Some(Membership::Unfit) if self.is_skipping() => Ok(Some(known)),
+            None | Some(Membership::Unfit) => Err(Obstacle::NewTable(Arc::clone(&known.relation))),
         }
     }
 
@@ -262,8 +279,10 @@ impl Assembler {
         }
         if self.is_skipping() {
             let keyless = !relation.columns.iter().any(|column| column.key);
-            let cells = relation.columns.iter().zip(old.or(new).iter().flat_map(RawTuple::cells).collect::<Vec<_>>());
-            let key = cells.filter(|(column, _)| keyless || column.key).map(|(column, cell)| (&*column.name, cell));
+            let cells =
+                relation.columns.iter().zip(old.or(new).iter().flat_map(RawTuple::cells).collect::<Vec<_>>());
+            let key =
+                cells.filter(|(column, _)| keyless || column.key).map(|(column, cell)| (&*column.name, cell));
             let (name, key) = (relation.name.clone(), describe_key(key, self.rules.charset));
             return Ok(self.skipped(name, operation(insert, new.is_some()), key));
         }
@@ -275,7 +294,8 @@ impl Assembler {
             return Err(Obstacle::Incomplete(lacks_old_row(&table)));
         }
         let partial = new.is_some_and(|new| new.partial);
-        let (old, mut new) = (old.map(|old| old.keep(&mut self.block)), new.map(|new| new.keep(&mut self.block)));
+        let (old, mut new) =
+            (old.map(|old| old.keep(&mut self.block)), new.map(|new| new.keep(&mut self.block)));
         if let (true, Some(new)) = (partial, &mut new) {
             if insert {
                 return Err(Obstacle::Incomplete(lacks_value(&table)));
@@ -305,21 +325,44 @@ impl Assembler {
         }
         Ok(match names.first() {
             None => None,
-            Some(first) if self.is_skipping() => self.skipped(first.clone(), "truncate", crate::problem::list(&names)),
+            Some(first) if self.is_skipping() => {
+                self.skipped(first.clone(), "truncate", crate::problem::list(&names))
+            }
+            Some(_) if self.rules.policy.append => return Err(Obstacle::Incomplete(shares_tables(&names))),
             Some(_) => Some(Effect::Truncate(Arc::new(Truncate { tables, restart_identity }))),
         })
     }
 }
 
 fn lacks_old_row(table: &Table) -> Problem {
-    Problem::new(format!("cannot apply changes to {}: the source did not say which row it changed", table.name))
-        .detail("This happens when a partition's replica identity differs from that of the table it is published as.")
-        .hint("Give the table and all its partitions the same replica identity on the source.")
+    Problem::new(format!(
+        "cannot apply changes to {}: the source did not say which row it changed",
+        table.name
+    ))
+    .detail(
+        "This happens when a partition's replica identity differs from that of the table it is published as.",
+    )
+    .hint("Give the table and all its partitions the same replica identity on the source.")
+}
+
+fn shares_tables(names: &[TableName]) -> Problem {
+    Problem::new(format!(
+        "cannot truncate {}: the subscription was made with --append",
+        crate::problem::list(names)
+    ))
+    .detail("The target's rows may come from other sources too, and TRUNCATE does not say which it removed.")
+    .hint("Delete this source's rows on the target, and skip the transaction.")
+    .hint("If it also wrote rows, then run pgbraid resync --append for its tables.")
 }
 
 fn lacks_value(table: &Table) -> Problem {
-    Problem::new(format!("cannot apply changes to {}: the source left a large value out of a new row", table.name))
-        .detail("This happens when an update moves a row into a row filter and leaves a TOASTed column unchanged.")
-        .hint("To have such values sent from now on, run this on the source:")
-        .run(format!("ALTER TABLE {} REPLICA IDENTITY FULL;", table.name))
+    Problem::new(format!(
+        "cannot apply changes to {}: the source left a large value out of a new row",
+        table.name
+    ))
+    .detail(
+        "This happens when an update moves a row into a row filter and leaves a TOASTed column unchanged.",
+    )
+    .hint("To have such values sent from now on, run this on the source:")
+    .run(format!("ALTER TABLE {} REPLICA IDENTITY FULL;", table.name))
 }

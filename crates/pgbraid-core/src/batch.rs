@@ -107,11 +107,17 @@ impl Backlog {
     }
 
     /// Takes the first transaction, and those after it that fit the limits and that `joins` accepts.
-    pub fn cut(&mut self, max_changes: usize, max_bytes: usize, joins: impl Fn(&Transaction) -> bool) -> Batch {
+    pub fn cut(
+        &mut self,
+        max_changes: usize,
+        max_bytes: usize,
+        joins: impl Fn(&Transaction) -> bool,
+    ) -> Batch {
         let (mut batch, mut changes) = (Batch::default(), 0);
         while let Some(next) = self.whole.front() {
             let fits = changes + next.changes <= max_changes && batch.bytes + next.bytes <= max_bytes;
-            if batch.transactions.last().is_some_and(|last| last.alone || next.alone || !fits || !joins(next)) {
+            if batch.transactions.last().is_some_and(|last| last.alone || next.alone || !fits || !joins(next))
+            {
                 break;
             }
             changes += next.changes;
@@ -168,7 +174,8 @@ impl Pace {
     pub fn observe(&mut self, changes: usize, time: Duration) {
         if changes >= SMALL_BATCH / 2 {
             let ratio = time.as_secs_f64() / changes as f64 / self.seconds_per_change;
-            self.seconds_per_change = (self.seconds_per_change * ratio.clamp(1.0 / 16.0, 4.0).sqrt()).clamp(1e-6, 1e-2);
+            self.seconds_per_change =
+                (self.seconds_per_change * ratio.clamp(1.0 / 16.0, 4.0).sqrt()).clamp(1e-6, 1e-2);
         }
     }
 

@@ -20,6 +20,8 @@ pub struct Policy {
     pub on_missing: Option<OnMissing>,
     /// Run code attached to a table even if its owner has fewer privileges than pgbraid.
     pub trust_table_owners: bool,
+    /// The tables hold rows from elsewhere too, so they are never emptied.
+    pub append: bool,
 }
 
 /// Why changes cannot be applied to a table.
@@ -51,11 +53,13 @@ impl Misfit {
         let all = 0..relation.columns.len();
         match self {
             Self::MissingTable => {
-                let key = all.clone().filter(|&at| relation.identity == Identity::Key && relation.columns[at].key);
+                let key =
+                    all.clone().filter(|&at| relation.identity == Identity::Key && relation.columns[at].key);
                 let key = Some(join(key.map(column))).filter(|key| !key.is_empty());
                 let parts = all.map(definition).chain(key.map(|key| format!("PRIMARY KEY ({key})")));
-                let problem = problem("the table is missing on the target".into())
-                    .hint("Create it on the target from pg_dump --schema-only, or with just its columns and key:");
+                let problem = problem("the table is missing on the target".into()).hint(
+                    "Create it on the target from pg_dump --schema-only, or with just its columns and key:",
+                );
                 match name.schema.as_str() {
                     "public" => problem,
                     schema => problem.run(format!("CREATE SCHEMA IF NOT EXISTS {};", ident(schema))),
@@ -64,32 +68,42 @@ impl Misfit {
             }
             Self::NotATable => problem("on the target it is not a table, or has a foreign partition".into())
                 .hint("Replace it with an ordinary or partitioned table."),
-            Self::Unlogged => problem("it is unlogged on the target, so a crash would lose confirmed rows".into())
-                .hint("Run this on the target, for the table or its unlogged partitions:")
-                .run(format!("ALTER TABLE {name} SET LOGGED;")),
+            Self::Unlogged => {
+                problem("it is unlogged on the target, so a crash would lose confirmed rows".into())
+                    .hint("Run this on the target, for the table or its unlogged partitions:")
+                    .run(format!("ALTER TABLE {name} SET LOGGED;"))
+            }
             Self::MissingColumns(missing) => {
                 let (noun, verb) = if missing.len() == 1 { ("column", "is") } else { ("columns", "are") };
-                problem(format!("{noun} {} {verb} missing on the target", list(missing.iter().map(|&at| column(at)))))
-                    .hint("Run this on the target:")
-                    .run(format!(
-                        "ALTER TABLE {name} {};",
-                        join(missing.iter().map(|&at| format!("ADD COLUMN {}", definition(at))))
-                    ))
+                problem(format!(
+                    "{noun} {} {verb} missing on the target",
+                    list(missing.iter().map(|&at| column(at)))
+                ))
+                .hint("Run this on the target:")
+                .run(format!(
+                    "ALTER TABLE {name} {};",
+                    join(missing.iter().map(|&at| format!("ADD COLUMN {}", definition(at))))
+                ))
             }
             Self::Rules(rules) => rules.iter().fold(
                 problem(format!("rules would rewrite them: {}", list(rules.iter().map(|rule| ident(rule)))))
                     .hint("Run this on the target:"),
                 |problem, rule| problem.run(format!("ALTER TABLE {name} DISABLE RULE {};", ident(rule))),
             ),
-            Self::NeedsReplicaRole(names) => {
-                problem("pgbraid may not set session_replication_role, and the table needs it".into())
-                    .detail(format!("Without it these would not behave as under a subscription: {}.", list(names)))
-                    .hint("On PostgreSQL 14 connect as a superuser. On 15 and later, run this on the target as one:")
-                    .run(format!("GRANT SET ON PARAMETER session_replication_role TO {};", ident(role)))
+            Self::NeedsReplicaRole(names) => problem(
+                "pgbraid may not set session_replication_role, and the table needs it".into(),
+            )
+            .detail(format!("Without it these would not behave as under a subscription: {}.", list(names)))
+            .hint("On PostgreSQL 14 connect as a superuser. On 15 and later, run this on the target as one:")
+            .run(format!("GRANT SET ON PARAMETER session_replication_role TO {};", ident(role))),
+            Self::ForeignCode(code) => {
+                problem(format!("its owner would gain the privileges of {}", ident(role)))
+                    .detail(format!(
+                        "This code is attached to the table and would run as that role: {}.",
+                        list(code)
+                    ))
+                    .hint("Connect to the target as the table's owner, or pass --trust-table-owners.")
             }
-            Self::ForeignCode(code) => problem(format!("its owner would gain the privileges of {}", ident(role)))
-                .detail(format!("This code is attached to the table and would run as that role: {}.", list(code)))
-                .hint("Connect to the target as the table's owner, or pass --trust-table-owners."),
         }
     }
 }
@@ -105,19 +119,26 @@ pub struct Origin<'a> {
 }
 
 /// Binds a layout to the target table of the same name, in the fastest format that is safe for it.
-pub fn bind(id: u32, origin: &Origin<'_>, target: Option<&TargetTable>, policy: Policy) -> Result<Table, Misfit> {
+pub fn bind(
+    id: u32,
+    origin: &Origin<'_>,
+    target: Option<&TargetTable>,
+    policy: Policy,
+) -> Result<Table, Misfit> {
     let relation = origin.relation;
     let target = usable(relation, target, policy)?;
     let found = |column: &RelationColumn| target.columns.iter().find(|ours| ours.name == column.name);
-    let missing: Vec<usize> = (0..relation.columns.len()).filter(|&at| found(&relation.columns[at]).is_none()).collect();
+    let missing: Vec<usize> =
+        (0..relation.columns.len()).filter(|&at| found(&relation.columns[at]).is_none()).collect();
     if !missing.is_empty() {
         return Err(Misfit::MissingColumns(missing));
     }
     let columns: Vec<TargetColumn> = relation.columns.iter().filter_map(found).cloned().collect();
     let source_type = |at: usize| (origin.base_type)(relation.columns[at].type_oid);
-    let binary = columns.iter().enumerate().all(|(at, ours)| {
-        ours.base_oid == source_type(at) && types::travels_in_binary(ours.base_oid)
-    });
+    let binary = columns
+        .iter()
+        .enumerate()
+        .all(|(at, ours)| ours.base_oid == source_type(at) && types::travels_in_binary(ours.base_oid));
 
     let (key, locator, key_index) = locate(relation, &columns, &target.indexes);
     let compares_as_bytes = |(&at, part): (&usize, &IndexKey)| {
@@ -130,7 +151,8 @@ pub fn bind(id: u32, origin: &Origin<'_>, target: Option<&TargetTable>, policy: 
         _ => Strategy::SetBased,
     };
     let is_own = |ours: &&TargetColumn| !ours.generated && !columns.iter().any(|sent| sent.name == ours.name);
-    let is_hidden = |index: &Index| index.constrains && !key_index.is_some_and(|key| std::ptr::eq(key, index));
+    let is_hidden =
+        |index: &Index| index.constrains && !key_index.is_some_and(|key| std::ptr::eq(key, index));
     Ok(Table {
         id,
         oid: target.oid,
@@ -148,11 +170,19 @@ pub fn bind(id: u32, origin: &Origin<'_>, target: Option<&TargetTable>, policy: 
         referenced_by: target.referenced_by.clone(),
         owned: target.owned,
         on_conflict: policy.on_conflict,
-        on_missing: policy.on_missing.unwrap_or(if origin.partial { OnMissing::Skip } else { OnMissing::Stop }),
+        on_missing: policy.on_missing.unwrap_or(if origin.partial {
+            OnMissing::Skip
+        } else {
+            OnMissing::Stop
+        }),
     })
 }
 
-fn usable<'a>(relation: &Relation, target: Option<&'a TargetTable>, policy: Policy) -> Result<&'a TargetTable, Misfit> {
+fn usable<'a>(
+    relation: &Relation,
+    target: Option<&'a TargetTable>,
+    policy: Policy,
+) -> Result<&'a TargetTable, Misfit> {
     match target {
         None => Err(Misfit::MissingTable),
         Some(table) if !matches!(table.kind.as_str(), "r" | "p") => Err(Misfit::NotATable),
@@ -163,9 +193,14 @@ fn usable<'a>(relation: &Relation, target: Option<&'a TargetTable>, policy: Poli
         Some(table) if !table.rules.is_empty() => Err(Misfit::Rules(table.rules.clone())),
         Some(table) => {
             let is_sent = |name: &String| relation.columns.iter().any(|column| column.name == *name);
-            let runs = table.foreign_code.iter().filter(|code| !code.default_of.as_ref().is_some_and(is_sent));
+            let runs =
+                table.foreign_code.iter().filter(|code| !code.default_of.as_ref().is_some_and(is_sent));
             let code: Vec<String> = runs.map(|code| code.what.clone()).collect();
-            if code.is_empty() || policy.trust_table_owners { Ok(table) } else { Err(Misfit::ForeignCode(code)) }
+            if code.is_empty() || policy.trust_table_owners {
+                Ok(table)
+            } else {
+                Err(Misfit::ForeignCode(code))
+            }
         }
     }
 }
@@ -177,11 +212,16 @@ fn locate<'a>(
     indexes: &'a [Index],
 ) -> (Vec<usize>, Locator, Option<&'a Index>) {
     let full = relation.identity == Identity::Full;
-    let identity: Vec<usize> =
-        (0..columns.len()).filter(|&at| if full { !columns[at].generated } else { relation.columns[at].key }).collect();
+    let identity: Vec<usize> = (0..columns.len())
+        .filter(|&at| if full { !columns[at].generated } else { relation.columns[at].key })
+        .collect();
     let leading = |index: &Index, allowed: &dyn Fn(usize) -> bool| -> Vec<(usize, IndexKey)> {
         let position = |part: &IndexKey| columns.iter().position(|column| column.name == part.column);
-        index.keys.iter().map_while(|part| Some((position(part).filter(|&at| allowed(at))?, part.clone()))).collect()
+        index
+            .keys
+            .iter()
+            .map_while(|part| Some((position(part).filter(|&at| allowed(at))?, part.clone())))
+            .collect()
     };
 
     // A source key needs an index on exactly its columns. Without one, any index that cannot hold NULL will do.
@@ -206,7 +246,11 @@ fn locate<'a>(
     }
     let probes = indexes.iter().map(|index| (index, leading(index, &|at| identity.contains(&at))));
     let best = probes.filter(|(_, probe)| !probe.is_empty()).max_by_key(|(index, probe)| {
-        (index.constrains && probe.len() == index.keys.len(), probe.iter().all(|(at, _)| columns[*at].not_null), probe.len())
+        (
+            index.constrains && probe.len() == index.keys.len(),
+            probe.iter().all(|(at, _)| columns[*at].not_null),
+            probe.len(),
+        )
     });
     let probe = best.map(|(_, probe)| probe).unwrap_or_default();
     (identity, Locator::Image { probe }, None)

@@ -92,7 +92,9 @@ impl Change {
         let length = |tuple: &Tuple| tuple.as_bytes().len();
         OVERHEAD
             + match &self.effect {
-                Effect::Row(_, Row { old: Some(old), new: Some(new) }) if !old.is(new) => length(old) + length(new),
+                Effect::Row(_, Row { old: Some(old), new: Some(new) }) if !old.is(new) => {
+                    length(old) + length(new)
+                }
                 Effect::Row(_, row) => length(row.keyed()),
                 Effect::Truncate(truncate) => truncate.tables.len() * 8,
                 Effect::Skipped(skipped) => skipped.key.len() + OVERHEAD,

@@ -41,7 +41,9 @@ impl Charset {
                 for character in chunk.valid().chars() {
                     match escaped_byte(character) {
                         None => text.push(character),
-                        Some(_) => text.extend(character.encode_utf8(&mut [0; 4]).as_bytes().iter().map(escape)),
+                        Some(_) => {
+                            text.extend(character.encode_utf8(&mut [0; 4]).as_bytes().iter().map(escape))
+                        }
                     }
                 }
                 text.extend(chunk.invalid().iter().map(escape));

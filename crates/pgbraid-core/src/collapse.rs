@@ -100,7 +100,11 @@ pub fn collapse(
     });
     if table.strategy == Strategy::SetBased {
         if table.locator == Locator::Nothing {
-            work.early.push(Step::Set { table: Arc::clone(table), verb: Verb::Insert, rows: rows.cloned().collect() });
+            work.early.push(Step::Set {
+                table: Arc::clone(table),
+                verb: Verb::Insert,
+                rows: rows.cloned().collect(),
+            });
             return Collapsed::ByKey;
         }
         let mut net = Net {
@@ -125,7 +129,9 @@ impl<'a, D: FnMut(u64) -> bool> Net<'a, D> {
     /// The slot for a row's key, and whether the batch has not seen that key before.
     fn slot(&mut self, key: &'a Tuple) -> (usize, bool) {
         let (hash, slots) = (self.table.hash_key(key), &self.slots);
-        if let Some(&at) = self.index.find(hash, |&at| slots[at].hash == hash && self.table.same_key(slots[at].key, key)) {
+        if let Some(&at) =
+            self.index.find(hash, |&at| slots[at].hash == hash && self.table.same_key(slots[at].key, key))
+        {
             return (at, false);
         }
         let at = slots.len();
@@ -174,7 +180,11 @@ impl<'a, D: FnMut(u64) -> bool> Net<'a, D> {
     fn take(&mut self, old: &'a Tuple) -> Result<usize, Irregular> {
         let (slot, fresh) = self.slot(old);
         let Some(row) = self.slots[slot].occupant else {
-            return if fresh || !self.unique { Ok(self.add_row(Some((old, slot)), slot)) } else { Err(Irregular) };
+            return if fresh || !self.unique {
+                Ok(self.add_row(Some((old, slot)), slot))
+            } else {
+                Err(Irregular)
+            };
         };
         // Under FULL the source may hold two rows with the target's key, as in the swap of a deferrable key.
         let agrees = |(sent, known): (Cell<'_>, Cell<'_>)| sent == known || known == Cell::Unchanged;
@@ -199,14 +209,17 @@ impl<'a, D: FnMut(u64) -> bool> Net<'a, D> {
         let mut cells: Vec<Cell<'_>> = version.tuple.cells().collect();
         while let Some(older) = version.older {
             version = self.older[older];
-            let unchanged = cells.iter_mut().zip(version.tuple.cells()).filter(|(cell, _)| **cell == Cell::Unchanged);
+            let unchanged =
+                cells.iter_mut().zip(version.tuple.cells()).filter(|(cell, _)| **cell == Cell::Unchanged);
             unchanged.for_each(|(cell, older)| *cell = older);
         }
         Tuple::new(cells, self.table.format)
     }
 
     fn finish(mut self, table: &Arc<Table>, rewrite: bool, work: &mut Work) {
-        let left = |row: &NetRow<'_>| row.origin.map(|(_, from)| from).filter(|&from| row.latest.is_some() && from != row.slot);
+        let left = |row: &NetRow<'_>| {
+            row.origin.map(|(_, from)| from).filter(|&from| row.latest.is_some() && from != row.slot)
+        };
         for from in self.rows.iter().filter_map(left) {
             self.slots[from].left_by += 1;
         }
@@ -228,7 +241,10 @@ impl<'a, D: FnMut(u64) -> bool> Net<'a, D> {
                 (Some(_), Some(_)) if rewrite || (tangled && left(row).is_some()) => Verb::Rewrite,
                 (Some(_), Some(_)) => Verb::Update,
             };
-            let net = Row { old: row.origin.map(|(old, _)| old.clone()), new: row.latest.map(|new| self.merged(new)) };
+            let net = Row {
+                old: row.origin.map(|(old, _)| old.clone()),
+                new: row.latest.map(|new| self.merged(new)),
+            };
             sets[waits(&self.slots[row.slot])][verb as usize].push(net);
         }
         for (steps, sets) in [&mut work.early, &mut work.tail].into_iter().zip(sets) {

@@ -81,11 +81,17 @@ impl Gap {
     pub fn cause(&self) -> &'static str {
         match self {
             Self::OtherSource => "--source points elsewhere, or the source was rebuilt or upgraded.",
-            Self::Fork => "A standby that was behind has been promoted, or the source was recovered to an earlier time.",
+            Self::Fork => {
+                "A standby that was behind has been promoted, or the source was recovered to an earlier time."
+            }
             Self::SourceBehind(_) => "The source was restored from a backup, or this is a standby that lags.",
-            Self::SlotMissing => "The slot was dropped, or did not survive a failover. A new one would skip changes.",
+            Self::SlotMissing => {
+                "The slot was dropped, or did not survive a failover. A new one would skip changes."
+            }
             Self::SlotUnfit => "The slot was made for something else.",
-            Self::SlotInvalidated => "The slot fell further behind than max_slot_wal_keep_size, or sat idle for too long.",
+            Self::SlotInvalidated => {
+                "The slot fell further behind than max_slot_wal_keep_size, or sat idle for too long."
+            }
             Self::SlotAhead(_) => {
                 "The target was restored from a backup, or the slot was recreated, advanced or read by another client."
             }
@@ -111,7 +117,9 @@ pub fn check_slot(slot: Option<&Slot>, progress: Lsn) -> Result<(), Gap> {
         None => Err(Gap::SlotMissing),
         Some(slot) if !slot.fits || slot.two_phase => Err(Gap::SlotUnfit),
         Some(slot) if slot.invalidated => Err(Gap::SlotInvalidated),
-        Some(Slot { confirmed: Some(confirmed), .. }) if *confirmed > progress => Err(Gap::SlotAhead(*confirmed)),
+        Some(Slot { confirmed: Some(confirmed), .. }) if *confirmed > progress => {
+            Err(Gap::SlotAhead(*confirmed))
+        }
         Some(Slot { confirmed: None, .. }) => Err(Gap::SlotUnfit),
         Some(_) => Ok(()),
     }

@@ -13,6 +13,7 @@ pub mod change;
 pub mod charset;
 pub mod collapse;
 pub mod continuity;
+pub mod dump;
 pub mod encode;
 pub mod engine;
 pub mod lsn;

@@ -29,8 +29,6 @@ pub struct Published {
 pub enum Stage {
     /// It has to be copied.
     Waiting,
-    /// Its rows are copied, and its indexes and constraints may not all exist yet.
-    Loaded,
     /// It is copied, and follows the helper slot until that has caught up.
     Joining,
     /// It follows the subscription's slot.
@@ -42,7 +40,6 @@ impl Stage {
     pub fn word(self) -> &'static str {
         match self {
             Self::Waiting => "waiting",
-            Self::Loaded => "loaded",
             Self::Joining => "joining",
             Self::Ready => "ready",
         }
@@ -96,21 +93,26 @@ pub fn compare(members: &[Member], published: &[Published], progress: Lsn) -> Ch
             // A table that was dropped and created again fills the same target table.
             let successor = new_names.get(&member.table.name);
             unclaimed.extend(successor.map(|&oid| (oid, member.stage != Stage::Waiting || member.dirty)));
-            if successor.is_some() || member.stage == Stage::Waiting || member.left.is_some_and(|left| left <= progress) {
+            if successor.is_some()
+                || member.stage == Stage::Waiting
+                || member.left.is_some_and(|left| left <= progress)
+            {
                 changes.gone.push(oid);
             } else if member.left.is_none() {
                 changes.leaving.push(oid);
             }
             continue;
         };
-        let is_unbroken = member.left.is_none() && now.entries.iter().any(|entry| member.table.entries.contains(entry));
+        let is_unbroken =
+            member.left.is_none() && now.entries.iter().any(|entry| member.table.entries.contains(entry));
         if member.stage == Stage::Ready && (member.resync || !is_unbroken) {
             changes.again.push(now.clone());
         } else if is_unbroken && *now != member.table {
             changes.refreshed.push(now.clone());
         }
     }
-    changes.new = published.iter().filter_map(|table| Some((table.clone(), *unclaimed.get(&table.oid)?))).collect();
+    changes.new =
+        published.iter().filter_map(|table| Some((table.clone(), *unclaimed.get(&table.oid)?))).collect();
     changes
 }
 
@@ -128,13 +130,24 @@ mod tests {
 
     #[test]
     fn a_table_that_left_is_kept_until_its_last_changes_are_applied() {
-        let members = [ready(table(1, "a", &[9]), None), ready(table(2, "b", &[9]), Some(50)), ready(table(3, "c", &[9]), Some(51))];
-        assert_eq!(compare(&members, &[], Lsn(50)), Changes { leaving: vec![1], gone: vec![2], ..Changes::default() });
+        let members = [
+            ready(table(1, "a", &[9]), None),
+            ready(table(2, "b", &[9]), Some(50)),
+            ready(table(3, "c", &[9]), Some(51)),
+        ];
+        assert_eq!(
+            compare(&members, &[], Lsn(50)),
+            Changes { leaving: vec![1], gone: vec![2], ..Changes::default() }
+        );
     }
 
     #[test]
     fn only_a_gap_in_publication_causes_another_copy() {
-        let members = [ready(table(1, "a", &[7]), None), ready(table(2, "b", &[7]), None), ready(table(3, "c", &[7]), Some(9))];
+        let members = [
+            ready(table(1, "a", &[7]), None),
+            ready(table(2, "b", &[7]), None),
+            ready(table(3, "c", &[7]), Some(9)),
+        ];
         let now = [table(1, "renamed", &[7, 8]), table(2, "b", &[8]), table(3, "c", &[7])];
         let expected = Changes { refreshed: now[..1].into(), again: now[1..].into(), ..Changes::default() };
         assert_eq!(compare(&members, &now, Lsn(0)), expected);
@@ -144,6 +157,13 @@ mod tests {
     fn a_recreated_table_replaces_its_predecessor() {
         let now = [table(2, "a", &[9]), table(3, "b", &[9])];
         let changes = compare(&[ready(table(1, "a", &[9]), None)], &now, Lsn(0));
-        assert_eq!(changes, Changes { new: vec![(now[0].clone(), true), (now[1].clone(), false)], gone: vec![1], ..Changes::default() });
+        assert_eq!(
+            changes,
+            Changes {
+                new: vec![(now[0].clone(), true), (now[1].clone(), false)],
+                gone: vec![1],
+                ..Changes::default()
+            }
+        );
     }
 }

@@ -44,7 +44,11 @@ impl FromStr for Pattern {
                 '*' => part.push_str(".*"),
                 '?' => part.push('.'),
                 '.' if schema.is_none() => schema = Some(std::mem::take(&mut part)),
-                '.' => return Err("a pattern has at most one dot, as in sales.order*; quote a dot in a name".into()),
+                '.' => {
+                    return Err(
+                        "a pattern has at most one dot, as in sales.order*; quote a dot in a name".into()
+                    );
+                }
                 _ => part.push(character.to_ascii_lowercase()),
             }
         }
@@ -56,7 +60,11 @@ impl FromStr for Pattern {
             _ => Regex::new(&format!("(?s)^(?:{part})$"))
                 .map_err(|error| format!("{error}; put a name with special characters in double quotes")),
         };
-        Ok(Self { text: text.into(), schema: schema.as_deref().map(compile).transpose()?, table: compile(&part)? })
+        Ok(Self {
+            text: text.into(),
+            schema: schema.as_deref().map(compile).transpose()?,
+            table: compile(&part)?,
+        })
     }
 }
 

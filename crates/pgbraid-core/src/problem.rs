@@ -49,7 +49,13 @@ impl fmt::Display for Problem {
         f.write_str(&printable(&self.message))?;
         for (label, lines) in [("detail:", &self.detail), ("hint:", &self.hint)] {
             for (index, line) in lines.iter().enumerate() {
-                write!(f, "\n{:width$} {}", if index == 0 { label } else { "" }, printable(line), width = label.len())?;
+                write!(
+                    f,
+                    "\n{:width$} {}",
+                    if index == 0 { label } else { "" },
+                    printable(line),
+                    width = label.len()
+                )?;
             }
         }
         Ok(())
@@ -94,8 +100,13 @@ mod tests {
 
     #[test]
     fn a_name_cannot_forge_a_log_line() {
-        let problem = Problem::new("bad \"a\nerror: b\u{1b}[2J\"").detail("one").detail("two").hint("Run:").run("SELECT 1;");
-        let expected = "bad \"a\\nerror: b\\u{1b}[2J\"\ndetail: one\n        two\nhint: Run:\n        SELECT 1;";
+        let problem = Problem::new("bad \"a\nerror: b\u{1b}[2J\"")
+            .detail("one")
+            .detail("two")
+            .hint("Run:")
+            .run("SELECT 1;");
+        let expected =
+            "bad \"a\\nerror: b\\u{1b}[2J\"\ndetail: one\n        two\nhint: Run:\n        SELECT 1;";
         assert_eq!(problem.to_string(), expected);
     }
 

@@ -75,7 +75,8 @@ mod tests {
 
     #[test]
     fn a_small_heap_with_much_toast_is_split_and_goes_first() {
-        let tables = [vec![Extent { pages: 100, bytes: 819_200 }], vec![Extent { pages: 16, bytes: 800 << 20 }]];
+        let tables =
+            [vec![Extent { pages: 100, bytes: 819_200 }], vec![Extent { pages: 16, bytes: 800 << 20 }]];
         let loads = split(&tables, 4, false);
         assert_eq!(loads.iter().map(|load| load.table).collect::<Vec<_>>(), [1, 1, 1, 1, 1, 1, 1, 1, 0]);
         assert_eq!(split(&tables, 4, true).len(), 2);

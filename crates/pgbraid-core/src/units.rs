@@ -10,7 +10,8 @@ const MAX_SECONDS: f64 = 3650.0 * 86400.0;
 
 fn quantity(text: &str, units: &[(&str, f64)]) -> Option<f64> {
     let text = text.trim();
-    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let (number, unit) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
     let (_, factor) = units.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit.trim()))?;
     Some(number.parse::<f64>().ok()? * factor)
 }
@@ -18,7 +19,8 @@ fn quantity(text: &str, units: &[(&str, f64)]) -> Option<f64> {
 /// Reads a size such as `64MB`, in bytes.
 pub fn parse_size(text: &str) -> Result<u64, String> {
     let size = quantity(text, &SIZE_UNITS).filter(|&bytes| bytes < 2f64.powi(62));
-    size.map(|bytes| bytes as u64).ok_or_else(|| "a size is a number with B, kB, MB, GB or TB, such as 64MB".into())
+    size.map(|bytes| bytes as u64)
+        .ok_or_else(|| "a size is a number with B, kB, MB, GB or TB, such as 64MB".into())
 }
 
 /// Reads a duration such as `30s`. A bare number is seconds.

@@ -5,8 +5,8 @@ use std::ptr::{self, NonNull};
 
 use pq_sys::{ConnStatusType, PGconn};
 
-use crate::rows::{c_bytes, one_line};
 use crate::Error;
+use crate::rows::{c_bytes, one_line};
 
 /// Where distributions put the server's socket. The bundled libpq looks only in `/tmp`.
 const PACKAGED_SOCKET_FOLDER: &str = "/var/run/postgresql";
@@ -63,7 +63,10 @@ impl Drop for Handle {
 /// The reason is withheld, since libpq quotes the text and so may quote a password.
 pub fn check_conninfo(conninfo: &str) -> bool {
     let Ok(text) = CString::new(conninfo) else { return false };
-    if !conninfo.contains('=') && !conninfo.starts_with("postgres://") && !conninfo.starts_with("postgresql://") {
+    if !conninfo.contains('=')
+        && !conninfo.starts_with("postgres://")
+        && !conninfo.starts_with("postgresql://")
+    {
         return !conninfo.contains("://");
     }
     // SAFETY: the text is a C string, and freeing a null array is allowed.
@@ -73,6 +76,32 @@ pub fn check_conninfo(conninfo: &str) -> bool {
         pq_sys::PQconninfoFree(options);
         readable
     }
+}
+
+/// The connection string without its password, and the password.
+pub fn split_password(conninfo: &str) -> (String, Option<String>) {
+    let Ok(text) = CString::new(conninfo) else { return (String::new(), None) };
+    let (mut rest, mut password) = (Vec::new(), None);
+    // SAFETY: the text is a C string. The array ends with a null keyword, and is freed once.
+    unsafe {
+        let options = pq_sys::PQconninfoParse(text.as_ptr(), ptr::null_mut());
+        if options.is_null() {
+            return (conninfo.into(), None);
+        }
+        let mut option = options;
+        while !(*option).keyword.is_null() {
+            let [key, value] =
+                [(*option).keyword, (*option).val].map(|text| String::from_utf8_lossy(c_bytes(text)));
+            match &*key {
+                _ if (*option).val.is_null() => {}
+                "password" => password = Some(value.into_owned()),
+                _ => rest.push(format!("{key}='{}'", value.replace('\\', "\\\\").replace('\'', "\\'"))),
+            }
+            option = option.add(1);
+        }
+        pq_sys::PQconninfoFree(options);
+    }
+    (rest.join(" "), password)
 }
 
 pub(crate) fn c_string(text: impl Into<Vec<u8>>) -> Result<CString, Error> {
@@ -90,7 +119,11 @@ pub(crate) fn connect(mut options: Vec<(String, String)>) -> Result<Handle, Erro
     }
     options.push(("host".into(), PACKAGED_SOCKET_FOLDER.into()));
     let second = attempt(&options)?;
-    if second.is_open() { Ok(second) } else { Err(Error::Connection(format!("{}; {}", second.error(), first.error()))) }
+    if second.is_open() {
+        Ok(second)
+    } else {
+        Err(Error::Connection(format!("{}; {}", second.error(), first.error())))
+    }
 }
 
 fn attempt(options: &[(String, String)]) -> Result<Handle, Error> {

@@ -51,7 +51,11 @@ impl Connection {
         let notices = Arc::<Notices>::default();
         // SAFETY: the connection is live, and `notices` outlives it.
         let blocking = unsafe {
-            pq_sys::PQsetNoticeReceiver(handle.raw(), Some(keep_notice), Arc::as_ptr(&notices).cast_mut().cast());
+            pq_sys::PQsetNoticeReceiver(
+                handle.raw(),
+                Some(keep_notice),
+                Arc::as_ptr(&notices).cast_mut().cast(),
+            );
             pq_sys::PQsetnonblocking(handle.raw(), 1) != 0
         };
         if blocking {
@@ -85,8 +89,10 @@ impl Connection {
     /// A setting that the server reports by itself, such as `server_encoding`; empty if unknown.
     pub fn reported(&self, setting: &CStr) -> String {
         // SAFETY: the connection is live, and the value is copied at once.
-        String::from_utf8_lossy(unsafe { c_bytes(pq_sys::PQparameterStatus(self.handle.raw(), setting.as_ptr())) })
-            .into_owned()
+        String::from_utf8_lossy(unsafe {
+            c_bytes(pq_sys::PQparameterStatus(self.handle.raw(), setting.as_ptr()))
+        })
+        .into_owned()
     }
 
     /// The socket, for waiting on it together with something else.

@@ -56,7 +56,10 @@ impl Interrupt {
     }
 
     /// Runs a call that libpq offers only in blocking form, and abandons it if the flag is raised.
-    pub(crate) fn detach<T: Send + 'static>(&self, call: impl FnOnce() -> T + Send + 'static) -> Result<T, Error> {
+    pub(crate) fn detach<T: Send + 'static>(
+        &self,
+        call: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, Error> {
         let (sender, receiver) = mpsc::channel();
         std::thread::Builder::new()
             .spawn(move || drop(sender.send(call())))

@@ -14,7 +14,7 @@ mod params;
 mod pipeline;
 mod rows;
 
-pub use connect::check_conninfo;
+pub use connect::{check_conninfo, split_password};
 pub use connection::Connection;
 pub use copy::{CopyData, CopyRead};
 pub use error::{Diagnostic, Error};

@@ -45,7 +45,8 @@ impl Params {
     }
 
     pub(crate) fn pointers(&self) -> Vec<*const c_char> {
-        let pointer = |start: &Option<usize>| start.map_or(std::ptr::null(), |at| self.data[at..].as_ptr().cast());
+        let pointer =
+            |start: &Option<usize>| start.map_or(std::ptr::null(), |at| self.data[at..].as_ptr().cast());
         self.starts.iter().map(pointer).collect()
     }
 }

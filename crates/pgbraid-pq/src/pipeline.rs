@@ -33,7 +33,9 @@ impl Connection {
     pub fn send_prepare(&mut self, name: &CStr, sql: impl Into<Vec<u8>>) -> Result<(), Error> {
         let sql = c_string(sql)?;
         // SAFETY: the connection is live and both texts are C strings.
-        self.sent(unsafe { pq_sys::PQsendPrepare(self.handle.raw(), name.as_ptr(), sql.as_ptr(), 0, ptr::null()) })
+        self.sent(unsafe {
+            pq_sys::PQsendPrepare(self.handle.raw(), name.as_ptr(), sql.as_ptr(), 0, ptr::null())
+        })
     }
 
     /// Queues a run of a prepared statement.

@@ -72,6 +72,11 @@ impl Server {
         Self { encoding: Some(source.connection.reported(c"server_encoding")), ..self.clone() }
     }
 
+    /// The connection string without its password, and the password, for another program.
+    pub fn for_program(&self) -> (String, Option<String>) {
+        pgbraid_pq::split_password(&self.conninfo)
+    }
+
     /// Opens a connection whose `application_name` is `pgbraid <purpose>`.
     pub fn connect(&self, purpose: &str, interrupt: &Interrupt) -> Result<Db> {
         self.open(&[("application_name", &format!("pgbraid {purpose}")), ("replication", "false")], interrupt)
@@ -84,14 +89,17 @@ impl Server {
 
     fn open(&self, overrides: &[(&str, &str)], interrupt: &Interrupt) -> Result<Db> {
         let side = self.side;
-        let mut defaults = vec![("keepalives_idle", "15"), ("keepalives_interval", "5"), ("keepalives_count", "3")];
+        let mut defaults =
+            vec![("keepalives_idle", "15"), ("keepalives_interval", "5"), ("keepalives_count", "3")];
         defaults.extend(std::env::var_os("PGCONNECT_TIMEOUT").is_none().then_some(("connect_timeout", "10")));
         let connection = Connection::open(&self.conninfo, &defaults, overrides, interrupt)
             .map_err(|error| connect_error(side, &error))?;
         let version = connection.server_version();
         if version < OLDEST_SERVER {
             let problem = Problem::new(format!("the {side} runs PostgreSQL {}", version / 10_000));
-            return Err(Kind::Refused.because(problem.hint("pgbraid needs PostgreSQL 14 or later on both sides.")));
+            return Err(
+                Kind::Refused.because(problem.hint("pgbraid needs PostgreSQL 14 or later on both sides."))
+            );
         }
         let encoding = self.encoding.clone().unwrap_or_else(|| connection.reported(c"server_encoding"));
         let mut db = Db { connection, charset: Charset::named(&encoding), side };
@@ -113,15 +121,25 @@ fn connect_error(side: Side, error: &pgbraid_pq::Error) -> Error {
     let text = error.to_string();
     let says = |words: &[&str]| words.iter().any(|words| text.contains(words));
     let is_rejected = says(&["FATAL", "fe_sendauth", "certificate", "invalid ", "service"])
-        && !says(&["the database system is", "too many", "connection slots", "max_wal_senders", "terminating"]);
+        && !says(&[
+            "the database system is",
+            "too many",
+            "connection slots",
+            "max_wal_senders",
+            "terminating",
+        ]);
     let problem = Problem::new(format!("cannot connect to the {side}: {text}"))
         .hint(format!("Check --{side}, and that the server is running and lets this role in."));
-    Error { code: Some(if is_rejected { REJECTED } else { UNREACHABLE }.into()), ..Kind::Transient.because(problem) }
+    Error {
+        code: Some(if is_rejected { REJECTED } else { UNREACHABLE }.into()),
+        ..Kind::Transient.because(problem)
+    }
 }
 
 /// Whether an error with this SQLSTATE may pass with nobody's help.
 pub fn is_transient(code: &str) -> bool {
-    ["08", "40", "57"].iter().any(|class| code.starts_with(class)) || matches!(code, "55P03" | "55006" | "53300")
+    ["08", "40", "57"].iter().any(|class| code.starts_with(class))
+        || matches!(code, "55P03" | "55006" | "53300")
 }
 
 /// A connection that takes and gives strings.
@@ -139,7 +157,9 @@ impl Db {
 
     /// Changes settings for the session.
     pub fn set(&mut self, settings: &[(&str, &str)]) -> Result<()> {
-        let each = |(name, value): &(&str, &str)| format!("pg_catalog.set_config('{name}', {}, false)", literal(value));
+        let each = |(name, value): &(&str, &str)| {
+            format!("pg_catalog.set_config('{name}', {}, false)", literal(value))
+        };
         self.execute(&format!("SELECT {}", join(settings.iter().map(each)))).map(drop)
     }
 
@@ -159,7 +179,10 @@ impl Db {
 
     /// The rows of a query, each read into a struct by column name.
     pub fn rows<T: DeserializeOwned>(&mut self, sql: &str, values: &[&str]) -> Result<Vec<T>> {
-        self.parsed(&format!("WITH answer AS ({sql}\n) SELECT pg_catalog.to_json(answer) FROM answer"), values)
+        self.parsed(
+            &format!("WITH answer AS ({sql}\n) SELECT pg_catalog.to_json(answer) FROM answer"),
+            values,
+        )
     }
 
     /// The first row of a query.
@@ -214,9 +237,8 @@ impl Db {
     pub fn error(&self, error: pgbraid_pq::Error) -> Error {
         match error {
             pgbraid_pq::Error::Interrupted => Error::interrupted(),
-            pgbraid_pq::Error::Connection(text) => {
-                Kind::Transient.because(Problem::new(format!("lost the connection to the {}: {text}", self.side)))
-            }
+            pgbraid_pq::Error::Connection(text) => Kind::Transient
+                .because(Problem::new(format!("lost the connection to the {}: {text}", self.side))),
             pgbraid_pq::Error::Server(diagnostic) => self.refusal(&diagnostic),
         }
     }

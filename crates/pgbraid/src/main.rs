@@ -4,6 +4,7 @@
 //! never import each other; `copy` and `daemon` join them; `cli` has a file for each command.
 
 mod cli;
+mod context;
 mod copy;
 mod daemon;
 mod db;
@@ -11,6 +12,7 @@ mod error;
 mod report;
 mod source;
 mod target;
+mod teardown;
 
 use std::process::ExitCode;
 

@@ -66,7 +66,9 @@ pub fn encode<'s, E>(
     emit: &mut impl FnMut(Statement<'_>, Subject<'s>) -> Result<(), E>,
 ) -> Result<(), E> {
     match step {
-        Step::Set { table, verb, rows } => set(table, *verb, rows, &mut |statement| emit(statement, Subject::Set(table))),
+        Step::Set { table, verb, rows } => {
+            set(table, *verb, rows, &mut |statement| emit(statement, Subject::Set(table)))
+        }
         Step::InOrder(changes) => changes.iter().try_for_each(|change| {
             one_change(change, resolves, &mut |statement| emit(statement, Subject::Change(change)))
         }),
@@ -87,8 +89,12 @@ type Emit<'e, E> = dyn FnMut(Statement<'_>) -> Result<(), E> + 'e;
 fn one_change<E>(change: &Change, resolves: bool, emit: &mut Emit<'_, E>) -> Result<(), E> {
     let (table, row) = match &change.effect {
         Effect::Row(table, row) => (table, row),
-        Effect::Truncate(truncate) => return plan::truncate(truncate).into_iter().map(Statement::Plain).try_for_each(emit),
-        Effect::Skipped(skipped) => return emit(Statement::Plain(plan::record_skipped(change.commit, skipped))),
+        Effect::Truncate(truncate) => {
+            return plan::truncate(truncate).into_iter().map(Statement::Plain).try_for_each(emit);
+        }
+        Effect::Skipped(skipped) => {
+            return emit(Statement::Plain(plan::record_skipped(change.commit, skipped)));
+        }
     };
     let is_unique = matches!(table.locator, Locator::Unique(_));
     let mut row = Cow::Borrowed(row);
@@ -117,10 +123,17 @@ fn one_change<E>(change: &Change, resolves: bool, emit: &mut Emit<'_, E>) -> Res
 
 /// The statement for one row.
 fn shape_of(table: &Table, verb: Verb, row: &Row, resolution: Option<Resolution>) -> Shape {
-    let mut shape =
-        Shape { verb, many: false, sets: Default::default(), keeps: Default::default(), probes: probes(table, row), resolution };
+    let mut shape = Shape {
+        verb,
+        many: false,
+        sets: Default::default(),
+        keeps: Default::default(),
+        probes: probes(table, row),
+        resolution,
+    };
     let Some(new) = &row.new else { return shape };
-    let keeps_key = verb == Verb::Update && resolution != Some(Resolution::Insert) && table.same_key(row.keyed(), new);
+    let keeps_key =
+        verb == Verb::Update && resolution != Some(Resolution::Insert) && table.same_key(row.keyed(), new);
     for keeps_key in [keeps_key, false] {
         let is_set = |&(at, cell): &(usize, Cell<'_>)| {
             cell != Cell::Unchanged && !table.columns[at].generated && !(keeps_key && table.is_key(at))
@@ -136,7 +149,9 @@ fn shape_of(table: &Table, verb: Verb, row: &Row, resolution: Option<Resolution>
 
 fn probes(table: &Table, row: &Row) -> bool {
     match &table.locator {
-        Locator::Image { probe } => probe.iter().all(|(at, _)| row.keyed().cells().nth(*at) != Some(Cell::Null)),
+        Locator::Image { probe } => {
+            probe.iter().all(|(at, _)| row.keyed().cells().nth(*at) != Some(Cell::Null))
+        }
         _ => false,
     }
 }
@@ -151,19 +166,24 @@ fn for_fields<'r>(fields: &[Field], row: &'r Row, mut each: impl FnMut(usize, Op
             cursor = (tuple.expect("a row that is given values has a new version").cells(), 0);
         }
         let cell = cursor.0.nth(at - std::mem::replace(&mut cursor.1, at + 1));
-        each(index, match (field, cell) {
-            (Field::Keeps(_), Some(Cell::Unchanged)) => Some(&[1]),
-            (Field::Keeps(_), _) => Some(&[0]),
-            (_, Some(Cell::Value(value))) => Some(value),
-            _ => None,
-        });
+        each(
+            index,
+            match (field, cell) {
+                (Field::Keeps(_), Some(Cell::Unchanged)) => Some(&[1]),
+                (Field::Keeps(_), _) => Some(&[0]),
+                (_, Some(Cell::Value(value))) => Some(value),
+                _ => None,
+            },
+        );
     }
 }
 
 fn scalars<'r>(table: &Table, shape: &Shape, row: &'r Row) -> Vec<Value<'r>> {
     let fields: Vec<Field> = shape.fields(table).collect();
     let mut values = Vec::with_capacity(fields.len() + 1);
-    for_fields(&fields, row, |_, bytes| values.push(Value { format: table.format, bytes: bytes.map(Cow::Borrowed) }));
+    for_fields(&fields, row, |_, bytes| {
+        values.push(Value { format: table.format, bytes: bytes.map(Cow::Borrowed) })
+    });
     values
 }
 
@@ -200,7 +220,8 @@ fn updates<E>(table: &Arc<Table>, rows: Vec<&Row>, emit: &mut Emit<'_, E>) -> Re
     let (mut groups, mut places) = (Vec::<(Shape, Vec<&Row>)>::new(), HashMap::new());
     let mut usual = None;
     for row in rows {
-        let is_usual = row.new.as_ref().is_some_and(|new| !new.is_partial() && table.same_key(row.keyed(), new));
+        let is_usual =
+            row.new.as_ref().is_some_and(|new| !new.is_partial() && table.same_key(row.keyed(), new));
         let place = usual.filter(|_| is_usual).unwrap_or_else(|| {
             let shape = Shape { probes: false, ..shape_of(table, Verb::Update, row, None) };
             *places.entry(shape.clone()).or_insert_with(|| {
@@ -219,16 +240,20 @@ fn alike<E>(table: &Arc<Table>, mut shape: Shape, rows: &[&Row], emit: &mut Emit
     shape.probes = rows.iter().all(|row| probes(table, row));
     let fields: Vec<Field> = shape.fields(table).collect();
     if rows.len() == 1 || fields.is_empty() {
-        let one = |row| Statement::Shaped { table, values: scalars(table, &shape, row), shape: shape.clone() };
+        let one =
+            |row| Statement::Shaped { table, values: scalars(table, &shape, row), shape: shape.clone() };
         return rows.iter().copied().map(one).try_for_each(emit);
     }
     shape.many = true;
-    let mut arrays: Vec<array::Array> = fields.iter().map(|&field| array::Array::new(table, field, rows.len())).collect();
+    let mut arrays: Vec<array::Array> =
+        fields.iter().map(|&field| array::Array::new(table, field, rows.len())).collect();
     for row in rows {
         for_fields(&fields, row, |index, value| arrays[index].push(value));
     }
-    let arrays = arrays.into_iter().map(|array| Value { format: Format::Binary, bytes: Some(array.finish().into()) });
-    let values = arrays.chain([Value::text(if shape.verb == Verb::Absent { 0 } else { rows.len() })]).collect();
+    let arrays =
+        arrays.into_iter().map(|array| Value { format: Format::Binary, bytes: Some(array.finish().into()) });
+    let values =
+        arrays.chain([Value::text(if shape.verb == Verb::Absent { 0 } else { rows.len() })]).collect();
     emit(Statement::Shaped { table, shape, values })
 }
 

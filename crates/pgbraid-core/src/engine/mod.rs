@@ -227,7 +227,9 @@ impl Engine {
         let oldest = self.flights.front_mut().filter(|oldest| oldest.advance.is_none())?;
         let unanswered = self.unanswered[oldest.writer];
         let (steps, end) = match oldest.cargo {
-            Cargo::Batch(_) if unanswered == 0 => oldest.tail.take().map(|(steps, end)| (steps, Some(end)))?,
+            Cargo::Batch(_) if unanswered == 0 => {
+                oldest.tail.take().map(|(steps, end)| (steps, Some(end)))?
+            }
             // One piece waits behind the running one, so that the writer never idles.
             Cargo::Large(_) if unanswered < 2 => {
                 let piece = self.intake.backlog.piece(self.limits.batch_bytes / 2)?;
@@ -264,7 +266,8 @@ impl Engine {
         if self.flights.back().is_some_and(|newest| newest.exclusive) {
             return None;
         }
-        let mut flight = Flight::new(self.last_serial + 1, self.free_writer()?, Cargo::Batch(Batch::default()));
+        let mut flight =
+            Flight::new(self.last_serial + 1, self.free_writer()?, Cargo::Batch(Batch::default()));
         let is_alone = self.flights.is_empty();
         let large = self.intake.backlog.oversized(self.limits.batch_bytes);
         let first = large.or(self.intake.backlog.first().map(|first| first.commit));
@@ -296,7 +299,8 @@ impl Engine {
 
     fn is_worth_a_batch(&self, is_alone: bool) -> bool {
         let (changes, bytes) = self.intake.backlog.ready();
-        let is_full = changes >= self.pace.full_batch() || bytes >= self.limits.batch_bytes || !self.wants_input();
+        let is_full =
+            changes >= self.pace.full_batch() || bytes >= self.limits.batch_bytes || !self.wants_input();
         is_full || (self.intake.is_dry && (is_alone || changes >= self.pace.worth_a_writer()))
     }
 
@@ -379,7 +383,9 @@ impl Engine {
             &Cargo::Large(commit) => return self.stop(Halt::Refused { commit, in_order, failure }),
             Cargo::Batch(batch) => match batch.transactions[..] {
                 [] => return self.stop(Halt::Stuck(failure)),
-                [only] if in_order => return self.stop(Halt::Refused { commit: only.commit, in_order, failure }),
+                [only] if in_order => {
+                    return self.stop(Halt::Refused { commit: only.commit, in_order, failure });
+                }
                 [only] => (only.commit, only.commit),
                 [first, .., last] => (first.commit, last.commit),
             },

@@ -160,3 +160,15 @@ pub struct Counters {
     /// Times a table was demoted.
     pub demotions: u64,
 }
+
+impl std::ops::AddAssign for Counters {
+    fn add_assign(&mut self, more: Self) {
+        self.transactions += more.transactions;
+        self.batches += more.batches;
+        self.overlapped += more.overlapped;
+        self.large += more.large;
+        self.replays += more.replays;
+        self.obstructions += more.obstructions;
+        self.demotions += more.demotions;
+    }
+}

@@ -97,7 +97,9 @@ impl<'a> Message<'a> {
     pub fn decode(bytes: &'a [u8], charset: Charset) -> Result<Self, DecodeError> {
         let mut reader = Reader(bytes);
         Ok(match reader.u8("message type")? {
-            b'B' => Self::Begin { commit: reader.lsn("commit LSN")?, committed_at: reader.i64("commit time")? },
+            b'B' => {
+                Self::Begin { commit: reader.lsn("commit LSN")?, committed_at: reader.i64("commit time")? }
+            }
             b'C' => {
                 reader.take(9, "commit LSN")?;
                 Self::Commit { end: reader.lsn("end LSN")? }
@@ -105,7 +107,10 @@ impl<'a> Message<'a> {
             b'R' => Self::Relation(relation(&mut reader, charset)?),
             b'Y' => {
                 let (oid, schema) = (reader.u32("type OID")?, reader.string("type's schema")?);
-                Self::Type { oid, built_in_name: Some(reader.string("type name")?).filter(|_| schema.is_empty()) }
+                Self::Type {
+                    oid,
+                    built_in_name: Some(reader.string("type name")?).filter(|_| schema.is_empty()),
+                }
             }
             kind @ (b'I' | b'U' | b'D') => row(&mut reader, kind)?,
             b'T' => {
@@ -139,7 +144,10 @@ fn row<'a>(reader: &mut Reader<'a>, kind: u8) -> Result<Message<'a>, DecodeError
 
 fn relation(reader: &mut Reader<'_>, charset: Charset) -> Result<Relation, DecodeError> {
     let oid = reader.u32("table OID")?;
-    let name = TableName::new(charset.decode(reader.string("schema")?), charset.decode(reader.string("table name")?));
+    let name = TableName::new(
+        charset.decode(reader.string("schema")?),
+        charset.decode(reader.string("table name")?),
+    );
     let identity = if reader.u8("replica identity")? == b'f' { Identity::Full } else { Identity::Key };
     let count = reader.u16("column count")?;
     let column = |_| {

@@ -92,7 +92,9 @@ impl Tuple {
     /// The columns at these positions, which must ascend.
     pub fn pick<'a>(&'a self, positions: &[usize]) -> impl Iterator<Item = Cell<'a>> {
         let (mut cells, mut next) = (self.cells(), 0);
-        positions.iter().map_while(move |&position| cells.nth(position - std::mem::replace(&mut next, position + 1)))
+        positions
+            .iter()
+            .map_while(move |&position| cells.nth(position - std::mem::replace(&mut next, position + 1)))
     }
 
     /// Whether any column is [`Cell::Unchanged`].
@@ -103,7 +105,10 @@ impl Tuple {
     /// The row with its unchanged columns taken from `older`, at the positions that `wanted` accepts.
     pub fn filled_from(&self, older: &Self, format: Format, wanted: impl Fn(usize) -> bool) -> Self {
         let pairs = self.cells().zip(older.cells()).enumerate();
-        Self::new(pairs.map(|(at, (new, old))| if new == Cell::Unchanged && wanted(at) { old } else { new }), format)
+        Self::new(
+            pairs.map(|(at, (new, old))| if new == Cell::Unchanged && wanted(at) { old } else { new }),
+            format,
+        )
     }
 
     /// The columns as they are on the wire.

@@ -30,7 +30,8 @@ pub(super) fn value(column: &TargetColumn) -> String {
 /// With a plain `=` in a join, the planner may read a table that it thinks is empty through the
 /// whole index and loop over the changes for each row. `ANY` leaves it only the lookup.
 fn equals(column: &TargetColumn, part: &IndexKey, other: &str, in_join: bool) -> String {
-    let collate = part.collation.as_ref().map(|collation| format!(" COLLATE {collation}")).unwrap_or_default();
+    let collate =
+        part.collation.as_ref().map(|collation| format!(" COLLATE {collation}")).unwrap_or_default();
     match in_join && column.scalar {
         true => format!("{} {} ANY (ARRAY[{other}]{collate})", value(column), part.operator),
         false => format!("{} {} {other}{collate}", value(column), part.operator),
@@ -60,9 +61,13 @@ fn by_image(table: &Table, probe: &[(usize, IndexKey)], many: bool) -> Finder {
     let stored = |at: usize| format!("g.o{at}::{}", table.columns[at].stored_type);
     let (theirs, ours) = (image(&stored), image(&|at| format!("t.{}", ident(&table.columns[at].name))));
     let narrowed = |other: &dyn Fn(usize) -> String| -> String {
-        probe.iter().map(|(at, part)| format!(" AND {}", equals(&table.columns[*at], part, &other(*at), false))).collect()
+        probe
+            .iter()
+            .map(|(at, part)| format!(" AND {}", equals(&table.columns[*at], part, &other(*at), false)))
+            .collect()
     };
-    let rows = format!("SELECT t.tableoid AS rel, t.ctid AS at, {ours} AS image FROM {} AS t", table.own_rows());
+    let rows =
+        format!("SELECT t.tableoid AS rel, t.ctid AS at, {ours} AS image FROM {} AS t", table.own_rows());
     let condition = "u.wanted AND t.ctid = u.at AND t.tableoid = u.rel".into();
     if !many {
         let first = format!("{rows} WHERE {ours} = {theirs}{} LIMIT 1", narrowed(&stored));
@@ -77,11 +82,18 @@ fn by_image(table: &Table, probe: &[(usize, IndexKey)], many: bool) -> Finder {
             narrowed(&|at| format!("p.p{at}")),
         ),
     };
-    let numbered = |rows: String| format!("SELECT *, row_number() OVER (PARTITION BY image) AS twin FROM {rows}");
+    let numbered =
+        |rows: String| format!("SELECT *, row_number() OVER (PARTITION BY image) AS twin FROM {rows}");
     // IS TRUE keeps the subquery a hash lookup, and a FULL JOIN can only be hashed or merged.
     let ctes = vec![
-        format!("w AS ({})", numbered(format!("(SELECT true AS wanted, {theirs} AS image, * FROM given g) s"))),
-        format!("m AS ({})", numbered(format!("({candidates}) s WHERE (image IN (SELECT image FROM w)) IS TRUE"))),
+        format!(
+            "w AS ({})",
+            numbered(format!("(SELECT true AS wanted, {theirs} AS image, * FROM given g) s"))
+        ),
+        format!(
+            "m AS ({})",
+            numbered(format!("({candidates}) s WHERE (image IN (SELECT image FROM w)) IS TRUE"))
+        ),
         "u AS MATERIALIZED (SELECT * FROM w FULL JOIN m USING (image, twin))".into(),
     ];
     Finder { ctes, condition }

@@ -19,7 +19,8 @@ struct Builder<'a> {
 /// The text of the statement with this shape. It returns a row only if it recorded a conflict.
 pub fn statement(table: &Table, shape: &Shape) -> String {
     let fields: Vec<Field> = shape.fields(table).collect();
-    let given = join(fields.iter().enumerate().map(|(index, &field)| parameter(table, shape, field, index + 1)));
+    let given =
+        join(fields.iter().enumerate().map(|(index, &field)| parameter(table, shape, field, index + 1)));
     let inline = if shape.many { "" } else { "NOT MATERIALIZED " };
     let ctes = vec![format!("given AS {inline}(SELECT {given})")];
     let mut builder = Builder { table, shape, ctes, condition: String::new() };
@@ -129,18 +130,26 @@ impl Builder<'_> {
 
     fn select(&self, also: &str) -> String {
         let table = self.table.own_rows();
-        format!("SELECT 1 FROM u, LATERAL (SELECT FROM {table} AS t WHERE {}{also} OFFSET 0) found", self.condition)
+        format!(
+            "SELECT 1 FROM u, LATERAL (SELECT FROM {table} AS t WHERE {}{also} OFFSET 0) found",
+            self.condition
+        )
     }
 
     fn delete(&self, also: &str, returning: &str) -> String {
-        format!("DELETE FROM {} AS t USING u WHERE {}{also} RETURNING {returning}", self.table.own_rows(), self.condition)
+        format!(
+            "DELETE FROM {} AS t USING u WHERE {}{also} RETURNING {returning}",
+            self.table.own_rows(),
+            self.condition
+        )
     }
 
     /// No UPDATE may set a `GENERATED ALWAYS` identity, so rows in which one changes are rewritten.
     fn update(&mut self) -> String {
         let (identities, plain): (Vec<usize>, Vec<usize>) =
             self.sets().partition(|&at| self.table.columns[at].always_identity);
-        let same: Vec<String> = identities.iter().map(|&at| format!("t.{} = u.n{at}", self.name(at))).collect();
+        let same: Vec<String> =
+            identities.iter().map(|&at| format!("t.{} = u.n{at}", self.name(at))).collect();
         let also: String = same.iter().map(|same| format!(" AND {same}")).collect();
         let update = match plain[..] {
             [] => self.select(&also),
@@ -178,6 +187,9 @@ impl Builder<'_> {
         let returning = join(values.iter().enumerate().map(|(index, value)| format!("{value} AS v{index}")));
         self.define("removed", self.delete(also, &returning));
         // Counting them makes every delete happen before the first insert.
-        format!("{} SELECT * FROM removed WHERE (SELECT count(*) FROM removed) > 0 RETURNING 1", self.insert_into(columns))
+        format!(
+            "{} SELECT * FROM removed WHERE (SELECT count(*) FROM removed) > 0 RETURNING 1",
+            self.insert_into(columns)
+        )
     }
 }

@@ -11,7 +11,8 @@ use crate::table::Table;
 
 /// Starts a COPY into every column that the target does not compute.
 pub fn copy_in(table: &Table) -> String {
-    let columns = join(table.columns.iter().filter(|column| !column.generated).map(|column| ident(&column.name)));
+    let columns =
+        join(table.columns.iter().filter(|column| !column.generated).map(|column| ident(&column.name)));
     let format = if table.format == Format::Binary { "binary" } else { "text" };
     format!("COPY {} ({columns}) FROM STDIN (FORMAT {format})", table.name)
 }
@@ -35,7 +36,9 @@ pub fn truncate(truncate: &Truncate) -> Vec<String> {
     let mut together: Vec<&Arc<Table>> = truncate.tables.iter().collect();
     let mut statements = Vec::new();
     let is_outside = |oid: &u32, together: &[&Arc<Table>]| !together.iter().any(|table| table.oid == *oid);
-    while let Some(at) = together.iter().position(|table| table.referenced_by.iter().any(|oid| is_outside(oid, &together))) {
+    while let Some(at) =
+        together.iter().position(|table| table.referenced_by.iter().any(|oid| is_outside(oid, &together)))
+    {
         statements.push(format!("DELETE FROM {}", together.remove(at).own_rows()));
     }
     if !together.is_empty() {
@@ -49,5 +52,8 @@ pub fn truncate(truncate: &Truncate) -> Vec<String> {
 /// Records a change of a transaction that the user skipped.
 pub fn record_skipped(commit: Lsn, skipped: &Skipped) -> String {
     let (table, key) = (literal(&skipped.table.to_string()), literal(&printable(&skipped.key)));
-    format!("SELECT pgbraid.record('{commit}', {table}, '{}', 'transaction-skipped', {key})", skipped.operation)
+    format!(
+        "SELECT pgbraid.record('{commit}', {table}, '{}', 'transaction-skipped', {key})",
+        skipped.operation
+    )
 }

@@ -36,7 +36,10 @@ impl Layout {
     pub fn fault(&self) -> Option<Problem> {
         let problem = |cause: &str| Problem::new(format!("cannot replicate {}: {cause}", self.relation.name));
         if self.lists_differ {
-            return Some(problem("its publications send different columns").hint("Give it the same column list in each."));
+            return Some(
+                problem("its publications send different columns")
+                    .hint("Give it the same column list in each."),
+            );
         }
         if self.key_is_unsent {
             return Some(problem("a column of its replica identity is not published").hint(
@@ -45,7 +48,10 @@ impl Layout {
         }
         (!self.odd_partitions.is_empty()).then(|| {
             problem("its replica identity differs from that of its partitions")
-                .detail(format!("Changes to {} would not say which row they mean.", list(&self.odd_partitions)))
+                .detail(format!(
+                    "Changes to {} would not say which row they mean.",
+                    list(&self.odd_partitions)
+                ))
                 .hint("Give the table and all its partitions the same replica identity on the source.")
         })
     }
@@ -59,7 +65,8 @@ pub fn layouts(db: &mut Db, oids: &[u32], publications: &[String], generated: bo
         true => ("r.prqual", "r.prattrs::int2[]"),
         false => ("NULL", "NULL::int2[]"),
     };
-    let sql = for_version(include_str!("layout.sql"), db).replace("{filter}", filter).replace("{list}", columns);
+    let sql =
+        for_version(include_str!("layout.sql"), db).replace("{filter}", filter).replace("{list}", columns);
     db.rows(&sql, &[&array(oids), &array(publications), &generated.to_string()])
 }
 

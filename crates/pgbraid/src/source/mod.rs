@@ -1,8 +1,10 @@
 //! Everything that is said to the source.
 
+pub mod dump;
 pub mod layout;
 pub mod own_publication;
 pub mod publication;
+pub mod rows;
 pub mod server;
 pub mod slot;
 pub mod snapshot;

@@ -26,12 +26,30 @@ pub enum Keyless {
     Exclude,
 }
 
+impl Keyless {
+    /// The word for it in the state.
+    pub fn word(self) -> &'static str {
+        if self == Self::Full { "full" } else { "exclude" }
+    }
+}
+
 /// Which tables the publication is to hold.
 #[derive(Debug, Clone, Default)]
 pub struct Selection {
     pub tables: Vec<Pattern>,
     pub excluded: Vec<Pattern>,
     pub keyless: Option<Keyless>,
+}
+
+impl Selection {
+    /// Reads back what the state holds. Its patterns were checked before they were stored.
+    pub fn stored(tables: &[String], excluded: &[String], keyless: Option<&str>) -> Self {
+        let parse =
+            |patterns: &[String]| patterns.iter().filter_map(|pattern| pattern.parse().ok()).collect();
+        let keyless =
+            [Keyless::Full, Keyless::Exclude].into_iter().find(|choice| Some(choice.word()) == keyless);
+        Self { tables: parse(tables), excluded: parse(excluded), keyless }
+    }
 }
 
 #[derive(Debug, Deserialize)]
@@ -86,7 +104,9 @@ impl Additions {
             Problem::new(format!("no table on the source matches --table {}", list(&self.unmatched)))
                 .hint("Write schema.table for a table outside the search path, and quote capital letters as in SQL.")
         });
-        unmatched.or_else(|| self.keyless_problem()).map_or(Ok(()), |problem| Err(Kind::Refused.because(problem)))
+        unmatched
+            .or_else(|| self.keyless_problem())
+            .map_or(Ok(()), |problem| Err(Kind::Refused.because(problem)))
     }
 }
 
@@ -119,14 +139,22 @@ pub fn additions(db: &mut Db, publication: &str, selection: &Selection) -> Resul
                                  AND d.deptype = 'e')
                ORDER BY c.oid";
     let candidates: Vec<Candidate> = db.rows(sql, &[publication, &pgbraid_core::sql::array(path)])?;
-    let unmatched = selection.tables.iter().filter(|pattern| !candidates.iter().any(|table| table.matches(pattern)));
-    let mut additions = Additions { unmatched: unmatched.map(|pattern| pattern.as_str().into()).collect(), ..Additions::default() };
+    let unmatched =
+        selection.tables.iter().filter(|pattern| !candidates.iter().any(|table| table.matches(pattern)));
+    let mut additions = Additions {
+        unmatched: unmatched.map(|pattern| pattern.as_str().into()).collect(),
+        ..Additions::default()
+    };
     for table in candidates {
         let any = |patterns: &[Pattern]| patterns.iter().any(|pattern| table.matches(pattern));
-        if table.is_published || any(&selection.excluded) || !(selection.tables.is_empty() || any(&selection.tables)) {
+        if table.is_published
+            || any(&selection.excluded)
+            || !(selection.tables.is_empty() || any(&selection.tables))
+        {
             continue;
         }
-        let takes_full = !table.has_virtual_column && (table.is_full || selection.keyless == Some(Keyless::Full));
+        let takes_full =
+            !table.has_virtual_column && (table.is_full || selection.keyless == Some(Keyless::Full));
         if table.has_identity || takes_full {
             additions.tables.push(table);
         } else if selection.keyless != Some(Keyless::Exclude) {
@@ -149,7 +177,8 @@ fn comment(token: &str) -> String {
 pub fn create(db: &mut Db, name: &str, token: &str) -> Result<()> {
     let options = if sends_generated(db) { " WITH (publish_generated_columns = stored)" } else { "" };
     let (name, comment) = (ident(name), literal(&comment(token)));
-    let created = db.execute(&format!("CREATE PUBLICATION {name}{options}; COMMENT ON PUBLICATION {name} IS {comment}"));
+    let created = db
+        .execute(&format!("CREATE PUBLICATION {name}{options}; COMMENT ON PUBLICATION {name} IS {comment}"));
     created.map(drop).map_err(|error| error.context("cannot create a publication"))
 }
 

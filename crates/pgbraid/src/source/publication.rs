@@ -19,21 +19,31 @@ pub fn tables(db: &mut Db, publications: &[String]) -> Result<Vec<Published>> {
     db.rows(&for_version(include_str!("published.sql"), db), &[&array(publications)])
 }
 
+pub fn exists(db: &mut Db, name: &str) -> Result<bool> {
+    db.value("SELECT EXISTS (SELECT FROM pg_publication WHERE pubname = $1)", &[name])
+}
+
 /// The problem, if any of the publications does not exist.
 pub fn find_missing(db: &mut Db, publications: &[String]) -> Result<Option<Problem>> {
     let existing: Vec<String> = db.column("SELECT pubname FROM pg_publication ORDER BY 1", &[])?;
-    let missing: Vec<String> = publications.iter().filter(|name| !existing.contains(name)).map(|name| ident(name)).collect();
+    let missing: Vec<String> =
+        publications.iter().filter(|name| !existing.contains(name)).map(|name| ident(name)).collect();
     Ok((!missing.is_empty()).then(|| {
-        Problem::new(format!("publication {} does not exist on the source", list(missing))).detail(match existing[..] {
-            [] => "The source database has no publications.".into(),
-            _ => format!("The source database has: {}.", list(existing.iter().map(|name| ident(name)))),
-        })
+        Problem::new(format!("publication {} does not exist on the source", list(missing))).detail(
+            match existing[..] {
+                [] => "The source database has no publications.".into(),
+                _ => format!("The source database has: {}.", list(existing.iter().map(|name| ident(name)))),
+            },
+        )
     }))
 }
 
 /// The source decodes with the catalog of the time of each change, so creating it later does not help.
 pub(super) fn missing_in_stream(error: Error) -> Error {
-    Error { kind: Kind::Unmendable, ..error }.context("a publication was missing when the source made a change").map(|problem| {
-        Problem { hint: Vec::new(), ..problem }.detail("That change and later ones cannot be read from the slot any more.")
-    })
+    Error { kind: Kind::Unmendable, ..error }
+        .context("a publication was missing when the source made a change")
+        .map(|problem| {
+            Problem { hint: Vec::new(), ..problem }
+                .detail("That change and later ones cannot be read from the slot any more.")
+        })
 }

@@ -18,14 +18,28 @@ pub fn identify(replication: &mut Db) -> Result<SourceNow> {
         let file = replication.execute(&format!("TIMELINE_HISTORY {timeline}"))?;
         history = parse_history(&replication.field::<String>(&file, 1)?);
     }
-    let identity = SourceIdentity { system: replication.field(&system, 0)?, database: replication.value(DATABASE, &[])?, timeline };
+    let identity = SourceIdentity {
+        system: replication.field(&system, 0)?,
+        database: replication.value(DATABASE, &[])?,
+        timeline,
+    };
     Ok(SourceNow { identity, wal_end: replication.field(&system, 2)?, history })
 }
 
 /// Whether an ordinary connection leads to this cluster and database.
 pub fn is_same(db: &mut Db, identity: &SourceIdentity) -> Result<bool> {
-    let sql = format!("SELECT system_identifier::text = $1 AND ({DATABASE}) = $2::int8 FROM pg_control_system()");
+    let sql =
+        format!("SELECT system_identifier::text = $1 AND ({DATABASE}) = $2::int8 FROM pg_control_system()");
     db.value(&sql, &[&identity.system, &identity.database.to_string()])
+}
+
+pub fn system_identifier(db: &mut Db) -> Result<String> {
+    db.value("SELECT system_identifier::text FROM pg_control_system()", &[])
+}
+
+/// The end of the WAL that the stream can have sent.
+pub fn position(db: &mut Db) -> Result<Lsn> {
+    db.value("SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END", &[])
 }
 
 /// Refuses a source that cannot decode its WAL.

@@ -14,7 +14,8 @@ const RELEASE_TIME: Duration = Duration::from_secs(5);
 
 pub fn find(db: &mut Db, name: &str) -> Result<Option<Slot>> {
     // The columns that report invalidation differ by version.
-    let sql = "SELECT coalesce(plugin = 'pgoutput' AND database = current_database(), false) AS fits, two_phase,
+    let sql =
+        "SELECT coalesce(plugin = 'pgoutput' AND database = current_database(), false) AS fits, two_phase,
                       coalesce(wal_status = 'lost' OR to_jsonb(s) ->> 'invalidation_reason' IS NOT NULL
                                OR to_jsonb(s) ->> 'conflicting' = 'true', false) AS invalidated,
                       active_pid, confirmed_flush_lsn AS confirmed
@@ -24,13 +25,19 @@ pub fn find(db: &mut Db, name: &str) -> Result<Option<Slot>> {
 
 /// Makes a lasting slot at the position of a temporary one.
 pub fn keep(db: &mut Db, temporary: &str, name: &str) -> Result<()> {
-    db.query("SELECT pg_copy_logical_replication_slot($1, $2, false)", &[temporary, name]).map(drop).map_err(creation_failed)
+    db.query("SELECT pg_copy_logical_replication_slot($1, $2, false)", &[temporary, name])
+        .map(drop)
+        .map_err(creation_failed)
 }
 
 pub fn creation_failed(error: Error) -> Error {
     let is_full = error.has_code("53400");
     let error = error.context("cannot create a replication slot");
-    if is_full { error.map(|problem| problem.hint("pgbraid needs two free slots while it starts a copy.")) } else { error }
+    if is_full {
+        error.map(|problem| problem.hint("pgbraid needs two free slots while it starts a copy."))
+    } else {
+        error
+    }
 }
 
 /// Drops the slot if it exists.

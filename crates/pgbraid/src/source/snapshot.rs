@@ -2,6 +2,7 @@
 //!
 //! Only the creation of a slot gives one. The slot is temporary, so that no failure can leave it behind.
 
+use std::sync::Mutex;
 use std::time::Duration;
 
 use pgbraid_core::Lsn;
@@ -26,23 +27,33 @@ pub struct Snapshot {
     /// The server that it was taken on.
     pub source: SourceNow,
     name: String,
-    _exporter: Db,
+    /// It is never used again; the mutex lets threads share the snapshot.
+    _exporter: Mutex<Db>,
 }
 
 impl Snapshot {
     /// Waits for the source's open transactions to end, saying which.
     pub fn take(source: &Server, interrupt: &Interrupt) -> Result<Self> {
         let mut exporter = source.connect_for_replication("pgbraid snapshot", interrupt)?;
-        let now = server::identify(&mut exporter)?;
+        let mut now = server::identify(&mut exporter)?;
         let slot = format!("pgbraid_snapshot_{:016x}", fastrand::u64(..));
         let (pid, created) = (exporter.connection.backend_pid(), interrupt.child());
         let rows = std::thread::scope(|scope| {
             scope.spawn(|| report_waits(source, pid, &created));
-            let rows = exporter.execute(&format!("CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT"));
+            let rows = exporter.execute(&format!(
+                "CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT"
+            ));
             created.raise();
             rows.map_err(slot::creation_failed)
         })?;
-        Ok(Self { position: exporter.field(&rows, 1)?, name: exporter.field(&rows, 2)?, slot, source: now, _exporter: exporter })
+        let position = exporter.field(&rows, 1)?;
+        now.wal_end = now.wal_end.max(position);
+        Ok(Self { position,
+            name: exporter.field(&rows, 2)?,
+            slot,
+            source: now,
+            _exporter: Mutex::new(exporter),
+        })
     }
 
     /// Starts a transaction that sees the snapshot.
@@ -63,10 +74,16 @@ fn report_waits(source: &Server, pid: i32, created: &Interrupt) {
                FROM pg_locks l WHERE pid = $1::int AND NOT granted AND locktype = 'transactionid'";
     let mut pause = FIRST_REPORT;
     while created.sleep(pause).is_ok() {
-        let blockers = source.connect("lookout", created).and_then(|mut db| db.column::<String>(sql, &[&pid.to_string()]));
+        let blockers = source
+            .connect("lookout", created)
+            .and_then(|mut db| db.column::<String>(sql, &[&pid.to_string()]));
         match blockers.as_deref() {
-            Ok([blocker, ..]) => tracing::info!("creating a replication slot waits for the end of {}", printable(blocker)),
-            Ok([]) => tracing::info!("creating a replication slot waits for the source to log its running transactions"),
+            Ok([blocker, ..]) => {
+                tracing::info!("creating a replication slot waits for the end of {}", printable(blocker))
+            }
+            Ok([]) => tracing::info!(
+                "creating a replication slot waits for the source to log its running transactions"
+            ),
             Err(_) => {}
         }
         pause = (2 * pause).min(REPORT_EVERY);

@@ -56,7 +56,9 @@ impl Stream {
         match read.map_err(|error| self.db.error(error)) {
             Ok(CopyRead::Data(frame)) => Ok(Some(frame)),
             Ok(CopyRead::Pending) => Ok(None),
-            Ok(CopyRead::Ended(_)) => Err(Kind::Transient.because(Problem::new("the source ended the stream"))),
+            Ok(CopyRead::Ended(_)) => {
+                Err(Kind::Transient.because(Problem::new("the source ended the stream")))
+            }
             Err(error) if error.has_code("42704") => Err(publication::missing_in_stream(error)),
             Err(error) => Err(error),
         }
@@ -73,7 +75,9 @@ impl Stream {
 
     /// Never waits: what does not fit the socket goes with the next update.
     pub fn confirm(&mut self, durable: DurableLsn) -> Result<(), Error> {
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_micros() as i64 - POSTGRES_EPOCH);
+        let now = SystemTime::now()
+            .duration_since(UNIX_EPOCH)
+            .map_or(0, |time| time.as_micros() as i64 - POSTGRES_EPOCH);
         let connection = &mut self.db.connection;
         let sent = connection.queue_copy(&status_update(durable, now)).and_then(|()| connection.try_flush());
         sent.map(drop).map_err(|error| self.db.error(error))

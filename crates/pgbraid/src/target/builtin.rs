@@ -36,14 +36,18 @@ pub fn find(db: &mut Db, slot: &str) -> Result<Option<Builtin>> {
                WHERE coalesce(s.subslotname, s.subname) = $1";
     let Some(builtin) = db.row::<Builtin>(sql, &[slot])? else { return Ok(None) };
     let name = ident(&builtin.name);
-    let refuse = |cause: String| Problem::new(format!("cannot adopt slot \"{slot}\": subscription {name} {cause}"));
+    let refuse =
+        |cause: String| Problem::new(format!("cannot adopt slot \"{slot}\": subscription {name} {cause}"));
     if builtin.is_running {
-        let problem = refuse("is still running".into()).hint("Run this on the target, and let its worker exit:");
+        let problem =
+            refuse("is still running".into()).hint("Run this on the target, and let its worker exit:");
         return Err(Kind::Refused.because(problem.run(format!("ALTER SUBSCRIPTION {name} DISABLE;"))));
     }
     if let Some(table) = builtin.tables.iter().find(|table| !table.is_ready) {
         let problem = refuse(format!("has not finished copying {}", table.name));
-        return Err(Kind::Refused.because(problem.hint("Enable it until all its tables are ready, then disable it.")));
+        return Err(
+            Kind::Refused.because(problem.hint("Enable it until all its tables are ready, then disable it."))
+        );
     }
     Ok(Some(builtin))
 }

@@ -17,7 +17,8 @@ pub fn describe(db: &mut Db, names: &[&TableName]) -> Result<Vec<Option<TargetTa
     }
     let mut tables = vec![None; names.len()];
     if !names.is_empty() {
-        let (schemas, relations) = (names.iter().map(|name| &name.schema), names.iter().map(|name| &name.table));
+        let (schemas, relations) =
+            (names.iter().map(|name| &name.schema), names.iter().map(|name| &name.table));
         for found in db.rows::<Found>(include_str!("describe.sql"), &[&array(schemas), &array(relations)])? {
             tables[found.place - 1] = Some(found.description);
         }
@@ -28,7 +29,8 @@ pub fn describe(db: &mut Db, names: &[&TableName]) -> Result<Vec<Option<TargetTa
 /// The OIDs of those of the tables that hold a row.
 pub fn occupied(db: &mut Db, tables: &[&Table]) -> Result<Vec<u32>> {
     let sql = "SELECT oid::int8 FROM pg_class WHERE oid = ANY ($1::oid[]) AND (relkind = 'p' OR pg_relation_size(oid) > 0)";
-    let with_pages: hashbrown::HashSet<u32> = db.column(sql, &[&array(tables.iter().map(|table| table.oid))])?.into_iter().collect();
+    let with_pages: hashbrown::HashSet<u32> =
+        db.column(sql, &[&array(tables.iter().map(|table| table.oid))])?.into_iter().collect();
     let mut occupied = Vec::new();
     for table in tables.iter().filter(|table| with_pages.contains(&table.oid)) {
         let has_rows = db.value(&format!("SELECT EXISTS (SELECT FROM {})", table.own_rows()), &[]);

@@ -23,16 +23,22 @@ pub(super) fn explain(db: &Db, diagnostic: &Diagnostic, subject: Option<Subject<
     let error = db.refusal(diagnostic);
     let (commit, table, error) = match subject {
         None => (None, None, error.context("cannot commit")),
-        Some(Subject::Set(table)) => (None, Some(table), error.context(format!("cannot apply changes to {}", table.name))),
+        Some(Subject::Set(table)) => {
+            (None, Some(table), error.context(format!("cannot apply changes to {}", table.name)))
+        }
         Some(Subject::Change(change)) => match &change.effect {
-            Effect::Row(table, row) => {
-                (Some(change.commit), Some(table), error.map(|said| row_problem(db, diagnostic, table, row, said)))
-            }
+            Effect::Row(table, row) => (
+                Some(change.commit),
+                Some(table),
+                error.map(|said| row_problem(db, diagnostic, table, row, said)),
+            ),
             Effect::Truncate(truncate) => {
                 let tables = list(truncate.tables.iter().map(|table| &table.name));
                 (Some(change.commit), None, error.context(format!("cannot truncate {tables}")))
             }
-            Effect::Skipped(_) => (Some(change.commit), None, error.context("cannot record a skipped change")),
+            Effect::Skipped(_) => {
+                (Some(change.commit), None, error.context("cannot record a skipped change"))
+            }
         },
     };
     let clashes = matches!(diagnostic.code.as_str(), UNIQUE_VIOLATION | EXCLUSION_VIOLATION);
@@ -58,7 +64,8 @@ fn row_problem(db: &Db, diagnostic: &Diagnostic, table: &Table, row: &Row, said:
         problem = problem.detail(format!("The source's row has {key}."));
     }
     if !diagnostic.constraint.is_empty() {
-        problem = problem.detail(format!("The constraint is {}.", ident(&db.charset.decode(&diagnostic.constraint))));
+        problem = problem
+            .detail(format!("The constraint is {}.", ident(&db.charset.decode(&diagnostic.constraint))));
     }
     problem.hint(match diagnostic.code.as_str() {
         _ if is_missing && table.on_missing == OnMissing::Insert => {

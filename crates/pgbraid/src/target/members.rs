@@ -84,8 +84,18 @@ pub fn request_resync(db: &mut Db, subscription: &str, oids: &[u32]) -> Result<(
     change(db, "UPDATE pgbraid.member SET resync = true", subscription, oids, &[])
 }
 
-pub fn any_resync_requested(db: &mut Db, subscription: &str) -> Result<bool> {
-    let sql = "SELECT EXISTS (SELECT FROM pgbraid.member WHERE subscription = $1 AND resync AND stage = 'ready' AND left_lsn IS NULL)";
+/// Lets the copy of waiting tables replace the rows that it finds. A table that has just been copied stays as it is.
+pub fn allow_clearing(db: &mut Db, subscription: &str, oids: &[u32]) -> Result<()> {
+    change(db, "UPDATE pgbraid.member SET dirty = (stage = 'waiting')", subscription, oids, &[])
+}
+
+/// The user has removed what an earlier copy left in these tables.
+pub fn mark_clean(db: &mut Db, subscription: &str, oids: &[u32]) -> Result<()> {
+    change(db, "UPDATE pgbraid.member SET dirty = false", subscription, oids, &[])
+}
+
+pub fn are_all_ready(db: &mut Db, subscription: &str) -> Result<bool> {
+    let sql = "SELECT NOT EXISTS (SELECT FROM pgbraid.member WHERE subscription = $1 AND (stage <> 'ready' OR resync))";
     db.value(sql, &[subscription])
 }
 

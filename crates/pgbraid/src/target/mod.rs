@@ -3,11 +3,13 @@
 pub mod builtin;
 pub mod catalog;
 mod failure;
+pub mod load;
 pub mod lookout;
 pub mod members;
 pub mod ownership;
 mod pipeline;
 pub mod schema;
+pub mod schema_steps;
 pub mod session;
 pub mod state;
 pub mod writer;

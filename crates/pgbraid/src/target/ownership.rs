@@ -44,7 +44,10 @@ pub fn take_over(db: &mut Db, name: &str) -> Result<i64> {
         dismiss_crew(db, name, lane)?;
     }
     db.transaction(|db| {
-        let epoch = db.value("UPDATE pgbraid.subscription SET epoch = epoch + 1 WHERE name = $1 RETURNING epoch", &[name])?;
+        let epoch = db.value(
+            "UPDATE pgbraid.subscription SET epoch = epoch + 1 WHERE name = $1 RETURNING epoch",
+            &[name],
+        )?;
         db.query("UPDATE pgbraid.progress SET epoch = epoch + 1 WHERE subscription = $1", &[name])?;
         Ok(epoch)
     })
@@ -53,14 +56,26 @@ pub fn take_over(db: &mut Db, name: &str) -> Result<i64> {
 /// Fails if another daemon has taken over, and holds off a takeover until the transaction ends.
 pub fn assert_owner(db: &mut Db, subscription: &Subscription) -> Result<()> {
     let sql = "SELECT FROM pgbraid.subscription WHERE name = $1 AND token = $2 AND epoch = $3 FOR SHARE";
-    match db.query(sql, &[&subscription.name, &subscription.token, &subscription.epoch.to_string()])?.is_empty() {
+    match db
+        .query(sql, &[&subscription.name, &subscription.token, &subscription.epoch.to_string()])?
+        .is_empty()
+    {
         true => Err(superseded()),
         false => Ok(()),
     }
 }
 
+/// Ends the copy workers of an earlier attempt, and waits for a commit of theirs that is in flight.
+pub fn settle_copies(db: &mut Db, subscription: &Subscription) -> Result<()> {
+    assert_owner(db, subscription)?;
+    dismiss_crew(db, &subscription.name, Lane::Helper)?;
+    db.query("SELECT FROM pgbraid.subscription WHERE name = $1 FOR NO KEY UPDATE", &[&subscription.name])
+        .map(drop)
+}
+
 pub fn superseded() -> Error {
-    Kind::Transient.because(Problem::new("the subscription's state on the target was changed by someone else"))
+    Kind::Transient
+        .because(Problem::new("the subscription's state on the target was changed by someone else"))
 }
 
 /// The right to move a lane's progress row.

@@ -74,14 +74,24 @@ impl<'db, 'job> Pipeline<'db, 'job> {
         Stop::Broken(self.db.error(error))
     }
 
-    fn note(&mut self, sent: Result<(), pgbraid_pq::Error>, purpose: Purpose<'job>, key: Option<Key>) -> Result<(), Stop> {
+    fn note(
+        &mut self,
+        sent: Result<(), pgbraid_pq::Error>,
+        purpose: Purpose<'job>,
+        key: Option<Key>,
+    ) -> Result<(), Stop> {
         self.sent.push((purpose, key));
         let is_due = self.sent.len().is_multiple_of(FLUSH_EVERY);
-        sent.and_then(|()| if is_due { self.db.connection.flush() } else { Ok(()) }).map_err(|error| self.broken(error))
+        sent.and_then(|()| if is_due { self.db.connection.flush() } else { Ok(()) })
+            .map_err(|error| self.broken(error))
     }
 
     fn open(&mut self) -> Result<(), Stop> {
-        if self.sent.is_empty() { self.db.connection.begin_pipeline().map_err(|error| self.broken(error)) } else { Ok(()) }
+        if self.sent.is_empty() {
+            self.db.connection.begin_pipeline().map_err(|error| self.broken(error))
+        } else {
+            Ok(())
+        }
     }
 
     /// Queues a statement that is not worth preparing.
@@ -105,7 +115,11 @@ impl<'db, 'job> Pipeline<'db, 'job> {
         self.open()?;
         let Prepared { names, params, .. } = &mut *self.prepared;
         for Value { format, bytes } in values {
-            if format == Format::Binary { params.binary(bytes.as_deref()) } else { params.text(bytes.as_deref()) }
+            if format == Format::Binary {
+                params.binary(bytes.as_deref())
+            } else {
+                params.text(bytes.as_deref())
+            }
         }
         let sent = self.db.connection.send_prepared(&names[key], params);
         params.clear(KEPT_BUFFER);
@@ -138,7 +152,13 @@ impl<'db, 'job> Pipeline<'db, 'job> {
     }
 
     /// COPY cannot be pipelined, so everything before it is answered first.
-    fn copy(&mut self, table: &Arc<Table>, data: &[u8], rows: usize, subject: Subject<'job>) -> Result<(), Stop> {
+    fn copy(
+        &mut self,
+        table: &Arc<Table>,
+        data: &[u8],
+        rows: usize,
+        subject: Subject<'job>,
+    ) -> Result<(), Stop> {
         self.sync()?;
         let connection = &mut self.db.connection;
         let started = connection.execute(self.db.charset.encode(&plan::copy_in(table)));
@@ -149,11 +169,17 @@ impl<'db, 'job> Pipeline<'db, 'job> {
         match done {
             Ok(done) if done.affected() != Some(rows as u64) => {
                 let message = b"a trigger dropped copied rows".to_vec();
-                let miscount = pgbraid_pq::Diagnostic { code: plan::MISCOUNT.into(), message, ..Default::default() };
+                let miscount =
+                    pgbraid_pq::Diagnostic { code: plan::MISCOUNT.into(), message, ..Default::default() };
                 Err(Stop::Refused(failure::explain(self.db, &miscount, Some(subject))))
             }
             Ok(_) if table.format == Format::Text => Ok(()),
-            Ok(_) => self.prepared(&Key::CopyGuard(table.id), || plan::copy_guard(table), Vec::new(), Purpose::Apply(subject)),
+            Ok(_) => self.prepared(
+                &Key::CopyGuard(table.id),
+                || plan::copy_guard(table),
+                Vec::new(),
+                Purpose::Apply(subject),
+            ),
             Err(error) => Err(self.stop(error, Purpose::Apply(subject))),
         }
     }
@@ -166,7 +192,9 @@ impl<'db, 'job> Pipeline<'db, 'job> {
             (pgbraid_pq::Error::Server(said), Purpose::Apply(subject)) => {
                 Stop::Refused(failure::explain(self.db, said, Some(subject)))
             }
-            (pgbraid_pq::Error::Server(said), Purpose::Commit) => Stop::Refused(failure::explain(self.db, said, None)),
+            (pgbraid_pq::Error::Server(said), Purpose::Commit) => {
+                Stop::Refused(failure::explain(self.db, said, None))
+            }
             _ => self.broken(error),
         }
     }
@@ -182,7 +210,9 @@ impl<'db, 'job> Pipeline<'db, 'job> {
             let Some((purpose, key)) = sent.next() else { return };
             match (reply, purpose) {
                 (Reply::Done(rows), Purpose::Apply(_)) => return self.recorded += rows.len(),
-                (Reply::Done(rows), Purpose::Commit) => return is_rolled_back = key.is_none() && rows.tag() != b"COMMIT",
+                (Reply::Done(rows), Purpose::Commit) => {
+                    return is_rolled_back = key.is_none() && rows.tag() != b"COMMIT";
+                }
                 (Reply::Done(_), _) => return,
                 (Reply::Failed(error), _) => failed = Some((error, purpose)),
                 (Reply::Skipped, _) => {}

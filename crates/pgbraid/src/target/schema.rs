@@ -20,9 +20,11 @@ pub fn exists(db: &mut Db) -> Result<bool> {
     match db.value("SELECT coalesce(max(version), 0) FROM pgbraid.version", &[])? {
         VERSION => Ok(true),
         other => Err(Kind::Refused.because(
-            Problem::new(format!("the state in the target has version {other}, and this pgbraid knows only version {VERSION}"))
-                .detail("Nothing was changed.")
-                .hint("Use the newer pgbraid that wrote it."),
+            Problem::new(format!(
+                "the state in the target has version {other}, and this pgbraid knows only version {VERSION}"
+            ))
+            .detail("Nothing was changed.")
+            .hint("Use the newer pgbraid that wrote it."),
         )),
     }
 }
@@ -48,12 +50,15 @@ pub fn remove_if_unused(db: &mut Db) -> Result<()> {
     if db.value("SELECT EXISTS (SELECT FROM pgbraid.subscription)", &[])? {
         return Ok(());
     }
-    let drop_all = "DROP TABLE pgbraid.version, pgbraid.subscription, pgbraid.progress, pgbraid.blocked, pgbraid.member,
-                               pgbraid.conflict;
+    let drop_all =
+        "DROP TABLE pgbraid.version, pgbraid.subscription, pgbraid.progress, pgbraid.blocked, pgbraid.member,
+                               pgbraid.schema_step, pgbraid.conflict;
                     DROP FUNCTION pgbraid.miscount, pgbraid.record;
                     DROP SCHEMA pgbraid";
     match db.execute(&format!("SAVEPOINT unused; {drop_all}")) {
-        Err(error) if error.has_code("2BP01") || error.has_code("42501") => db.execute("ROLLBACK TO unused").map(drop),
+        Err(error) if error.has_code("2BP01") || error.has_code("42501") => {
+            db.execute("ROLLBACK TO unused").map(drop)
+        }
         outcome => outcome.map(drop),
     }
 }

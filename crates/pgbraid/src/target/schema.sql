@@ -49,12 +49,24 @@ CREATE TABLE pgbraid.member (
     table_name text NOT NULL,
     entries bigint[] NOT NULL,
     partial boolean NOT NULL,
-    stage text NOT NULL CHECK (stage IN ('waiting', 'loaded', 'joining', 'ready')),
+    stage text NOT NULL CHECK (stage IN ('waiting', 'joining', 'ready')),
     dirty boolean NOT NULL,
     start_lsn pg_lsn NOT NULL DEFAULT '0/0',
     left_lsn pg_lsn,
     resync boolean NOT NULL DEFAULT false,
     PRIMARY KEY (subscription, source_oid)
+);
+
+-- What --copy-schema has still to create.
+CREATE TABLE pgbraid.schema_step (
+    subscription text,
+    id int,
+    wave text NOT NULL,
+    object text NOT NULL,
+    sql text NOT NULL,
+    owner_sql text NOT NULL,
+    optional boolean NOT NULL,
+    PRIMARY KEY (subscription, id)
 );
 
 CREATE TABLE pgbraid.conflict (

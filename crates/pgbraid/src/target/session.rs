@@ -18,7 +18,12 @@ pub struct Target {
 
 impl Target {
     /// Connects for the first time. `source_system` is the source's system identifier, if known.
-    pub fn open(server: Server, source_system: Option<&str>, purpose: &str, interrupt: &Interrupt) -> Result<(Self, Db)> {
+    pub fn open(
+        server: Server,
+        source_system: Option<&str>,
+        purpose: &str,
+        interrupt: &Interrupt,
+    ) -> Result<(Self, Db)> {
         let mut db = server.connect(purpose, interrupt)?;
         // The target's own standbys are waited for if it is set up that way. In the source's own
         // cluster the synchronous standby may be pgbraid, which must not wait for itself.

@@ -20,7 +20,8 @@ pub enum Phase {
 }
 
 /// One of the two streams that a subscription can have.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Lane {
     Main,
     /// Brings tables that join later up to the main one.
@@ -51,6 +52,8 @@ pub struct Subscription {
     /// The position of the main lane, once its slot has one.
     pub progress: Option<Lsn>,
     pub helper_progress: Option<Lsn>,
+    /// Whether `--copy-schema` has objects left to create.
+    pub schema_pending: bool,
 }
 
 impl Subscription {
@@ -67,7 +70,8 @@ pub fn load(db: &mut Db, name: &str) -> Result<Option<Subscription>> {
     let sql = "SELECT s.*,
                       json_build_object('system', source_system, 'database', source_database, 'timeline', source_timeline) AS source,
                       (SELECT lsn FROM pgbraid.progress WHERE subscription = s.name AND lane = 'main') AS progress,
-                      (SELECT lsn FROM pgbraid.progress WHERE subscription = s.name AND lane = 'helper') AS helper_progress
+                      (SELECT lsn FROM pgbraid.progress WHERE subscription = s.name AND lane = 'helper') AS helper_progress,
+                      EXISTS (SELECT FROM pgbraid.schema_step WHERE subscription = s.name) AS schema_pending
                FROM pgbraid.subscription s WHERE name = $1";
     db.row(sql, &[name])
 }
@@ -77,8 +81,11 @@ pub fn require(db: &mut Db, name: &str) -> Result<Subscription> {
     if let Some(subscription) = load(db, name)? {
         return Ok(subscription);
     }
-    let others: Vec<String> =
-        if schema::exists(db)? { db.column("SELECT name FROM pgbraid.subscription ORDER BY 1", &[])? } else { Vec::new() };
+    let others: Vec<String> = if schema::exists(db)? {
+        db.column("SELECT name FROM pgbraid.subscription ORDER BY 1", &[])?
+    } else {
+        Vec::new()
+    };
     let hint = match others[..] {
         [] => "This database has no subscriptions. Check --target.".into(),
         _ => format!("Pass --name with one of: {}.", pgbraid_core::problem::list(others)),
@@ -89,7 +96,8 @@ pub fn require(db: &mut Db, name: &str) -> Result<Subscription> {
 /// Records a new subscription as being created. Call it in a transaction.
 pub fn insert(db: &mut Db, new: &Subscription) -> Result<()> {
     schema::ensure(db)?;
-    let sql = "INSERT INTO pgbraid.subscription (name, token, phase, slot, publications, own_publication, tables,
+    let sql =
+        "INSERT INTO pgbraid.subscription (name, token, phase, slot, publications, own_publication, tables,
                    excluded_tables, keyless, append, source_system, source_database, source_timeline)
                VALUES ($1, $2, 'creating', $3, $4, $5, $6, $7, nullif($8, ''), $9, $10, $11, $12)";
     let values = [
@@ -115,17 +123,19 @@ pub fn set_phase(db: &mut Db, name: &str, phase: Phase) -> Result<()> {
 }
 
 pub fn set_timeline(db: &mut Db, name: &str, timeline: u32) -> Result<()> {
-    let sql = "UPDATE pgbraid.subscription SET source_timeline = $2 WHERE name = $1 AND source_timeline <> $2";
+    let sql =
+        "UPDATE pgbraid.subscription SET source_timeline = $2 WHERE name = $1 AND source_timeline <> $2";
     db.query(sql, &[name, &timeline.to_string()]).map(drop)
 }
 
-pub fn set_keyless(db: &mut Db, name: &str, keyless: Option<&str>) -> Result<()> {
-    let sql = "UPDATE pgbraid.subscription SET keyless = nullif($2, '') WHERE name = $1";
-    db.query(sql, &[name, keyless.unwrap_or_default()]).map(drop)
+pub fn set_keyless(db: &mut Db, name: &str, keyless: &str) -> Result<()> {
+    let sql = "UPDATE pgbraid.subscription SET keyless = $2 WHERE name = $1";
+    db.query(sql, &[name, keyless]).map(drop)
 }
 
 pub fn set_skip(db: &mut Db, name: &str, commit: Lsn) -> Result<()> {
-    db.query("UPDATE pgbraid.subscription SET skip_lsn = $2 WHERE name = $1", &[name, &commit.to_string()]).map(drop)
+    db.query("UPDATE pgbraid.subscription SET skip_lsn = $2 WHERE name = $1", &[name, &commit.to_string()])
+        .map(drop)
 }
 
 pub fn open_lane(db: &mut Db, name: &str, lane: Lane, position: Lsn) -> Result<()> {
@@ -135,18 +145,23 @@ pub fn open_lane(db: &mut Db, name: &str, lane: Lane, position: Lsn) -> Result<(
 
 pub fn close_lane(db: &mut Db, name: &str, lane: Lane) -> Result<()> {
     unblock(db, name, lane)?;
-    db.query("DELETE FROM pgbraid.progress WHERE subscription = $1 AND lane = $2", &[name, lane.word()]).map(drop)
+    db.query("DELETE FROM pgbraid.progress WHERE subscription = $1 AND lane = $2", &[name, lane.word()])
+        .map(drop)
 }
 
 /// An error that a person must mend.
 #[derive(Debug, Deserialize)]
 pub struct Blocked {
+    pub lane: Lane,
     pub commit_lsn: Option<Lsn>,
     pub error: String,
 }
 
 pub fn blocked(db: &mut Db, name: &str) -> Result<Vec<Blocked>> {
-    db.rows("SELECT commit_lsn, error FROM pgbraid.blocked WHERE subscription = $1 ORDER BY lane DESC", &[name])
+    db.rows(
+        "SELECT lane, commit_lsn, error FROM pgbraid.blocked WHERE subscription = $1 ORDER BY lane DESC",
+        &[name],
+    )
 }
 
 pub fn block(db: &mut Db, name: &str, lane: Lane, error: &Error) -> Result<()> {
@@ -158,14 +173,22 @@ pub fn block(db: &mut Db, name: &str, lane: Lane, error: &Error) -> Result<()> {
 
 /// Says whether the lane was blocked.
 pub fn unblock(db: &mut Db, name: &str, lane: Lane) -> Result<bool> {
-    let rows = db.query("DELETE FROM pgbraid.blocked WHERE subscription = $1 AND lane = $2", &[name, lane.word()])?;
+    let rows =
+        db.query("DELETE FROM pgbraid.blocked WHERE subscription = $1 AND lane = $2", &[name, lane.word()])?;
     Ok(rows.affected() != Some(0))
 }
 
 /// Removes all of a subscription's state. Call it in a transaction.
 pub fn remove(db: &mut Db, name: &str) -> Result<()> {
-    for table in ["conflict", "member", "blocked", "progress"] {
+    for table in ["conflict", "schema_step", "member", "blocked", "progress"] {
         db.query(&format!("DELETE FROM pgbraid.{table} WHERE subscription = $1"), &[name])?;
     }
     db.query("DELETE FROM pgbraid.subscription WHERE name = $1", &[name]).map(drop)
+}
+
+/// The main lane's position, unless the subscription has been dropped.
+pub fn progress(db: &mut Db, subscription: &Subscription) -> Result<Option<Lsn>> {
+    let sql = "SELECT max(lsn) FROM pgbraid.progress JOIN pgbraid.subscription ON name = subscription
+               WHERE name = $1 AND token = $2 AND lane = 'main'";
+    db.value(sql, &[&subscription.name, &subscription.token])
 }

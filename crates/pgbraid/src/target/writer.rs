@@ -46,10 +46,19 @@ pub struct Writer<'a> {
 
 impl<'a> Writer<'a> {
     /// Connects. While `cancel` is raised, a statement that takes long is cancelled.
-    pub fn connect(crew: &'a Crew<'a>, number: usize, interrupt: &Interrupt, cancel: Interrupt) -> Result<Self> {
+    pub fn connect(
+        crew: &'a Crew<'a>,
+        number: usize,
+        interrupt: &Interrupt,
+        cancel: Interrupt,
+    ) -> Result<Self> {
         let kind = if crew.lane == Lane::Main { "writer" } else { "helper" };
-        let mut db = crew.target.connect(&format!("{kind} {} {}", number + 1, crew.subscription), interrupt)?;
-        db.set(&[&PLANNING[..], &[("synchronous_commit", "off"), ("pgbraid.subscription", crew.subscription)]].concat())?;
+        let mut db =
+            crew.target.connect(&format!("{kind} {} {}", number + 1, crew.subscription), interrupt)?;
+        db.set(
+            &[&PLANNING[..], &[("synchronous_commit", "off"), ("pgbraid.subscription", crew.subscription)]]
+                .concat(),
+        )?;
         ownership::join_crew(&mut db, crew.subscription, crew.lane)?;
         db.connection.cancel_on(cancel);
         Ok(Self { crew, db, prepared: Prepared::default(), is_open: false, recorded: 0 })
@@ -72,7 +81,9 @@ impl<'a> Writer<'a> {
                 self.is_open = job.advance.is_none();
                 if !self.is_open && self.recorded > 0 {
                     let count = std::mem::take(&mut self.recorded);
-                    tracing::warn!("resolved or skipped {count} change(s); the table pgbraid.conflict on the target lists them");
+                    tracing::warn!(
+                        "resolved or skipped {count} change(s); the table pgbraid.conflict on the target lists them"
+                    );
                 }
                 Ok(Ok(started.elapsed()))
             }

@@ -1,0 +1,10 @@
+//! Turns `pg_dump`'s output into steps that can run one by one, in parallel and again.
+//!
+//! `pg_restore` cannot serve: it reports errors only as translated text, so "exists already" cannot
+//! be told from a failure, and it cannot hold foreign keys back until the tables agree.
+
+mod archive;
+mod steps;
+
+pub use archive::{ArchiveError, Entry, entries};
+pub use steps::{SchemaStep, Wave, steps};

@@ -1,0 +1,101 @@
+//! What every command takes, and how it asks before it destroys something.
+
+use std::io::{IsTerminal, Write};
+
+use pgbraid_core::Problem;
+use pgbraid_pq::Interrupt;
+
+use crate::db::{Db, Server, Side};
+use crate::error::{Kind, Result};
+use crate::source::server;
+use crate::target::state::Subscription;
+
+const LONGEST_NAME: usize = 63;
+
+#[derive(clap::Args)]
+pub struct Common {
+    /// The source database, as a libpq connection string or URI
+    #[arg(long, env = "PGBRAID_SOURCE", hide_env_values = true, value_name = "CONNINFO")]
+    source: Option<String>,
+    /// The target database, as a libpq connection string or URI
+    #[arg(long, env = "PGBRAID_TARGET", hide_env_values = true, value_name = "CONNINFO")]
+    target: Option<String>,
+    /// The subscription; also its slot's name and its application_name on the source
+    #[arg(long, default_value = "pgbraid", value_parser = slot_name)]
+    pub name: String,
+}
+
+impl Common {
+    /// The string is checked here and not by the argument parser, whose errors would quote a password.
+    pub fn server(&self, side: Side) -> Result<Server> {
+        let example = "'host=db1 dbname=shop user=app' or postgresql://app@db1/shop";
+        let problem = match if side == Side::Source { &self.source } else { &self.target } {
+            Some(conninfo) if pgbraid_pq::check_conninfo(conninfo) => {
+                return Ok(Server::new(side, conninfo.clone()));
+            }
+            Some(_) => Problem::new(format!("--{side} is not a valid connection string")),
+            None => {
+                Problem::new(format!("--{side} or PGBRAID_{} is needed", side.to_string().to_uppercase()))
+            }
+        };
+        Err(Kind::Usage.because(problem.hint(format!("Write it as for psql: {example}."))))
+    }
+
+    pub fn connect(&self, side: Side, purpose: &str) -> Result<Db> {
+        self.server(side)?.connect(&format!("{purpose} {}", self.name), &Interrupt::default())
+    }
+}
+
+/// Accepts what PostgreSQL accepts as the name of a slot.
+pub fn slot_name(text: &str) -> Result<String, String> {
+    let is_allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'_';
+    match (1..=LONGEST_NAME).contains(&text.len()) && text.bytes().all(is_allowed) {
+        true => Ok(text.into()),
+        false => Err(format!("use 1 to {LONGEST_NAME} lower-case letters, digits and underscores")),
+    }
+}
+
+pub fn require_source(source: &mut Db, subscription: &Subscription) -> Result<()> {
+    if server::is_same(source, &subscription.source)? {
+        return Ok(());
+    }
+    let problem = Problem::new(format!(
+        "--source is not the database that subscription \"{}\" follows",
+        subscription.name
+    ));
+    Err(Kind::Refused.because(problem.hint("Correct --source.")))
+}
+
+#[derive(clap::Args)]
+pub struct Consent {
+    /// Do not ask
+    #[arg(long, short)]
+    yes: bool,
+}
+
+impl Consent {
+    /// `consequence` completes the sentence "This will".
+    pub fn obtain(&self, consequence: &str) -> Result<()> {
+        let consequence = pgbraid_core::problem::printable(consequence);
+        if self.yes {
+            return Ok(());
+        }
+        if !std::io::stdin().is_terminal() {
+            let problem =
+                Problem::new(format!("this would {consequence}, and there is no terminal to ask on"));
+            return Err(Kind::Usage.because(problem.hint("Pass --yes to go ahead.")));
+        }
+        write!(std::io::stderr(), "This will {consequence}. Go ahead? [y/N] ")?;
+        let mut answer = String::new();
+        std::io::stdin().read_line(&mut answer)?;
+        match answer.trim().to_lowercase().as_str() {
+            "y" | "yes" => Ok(()),
+            _ => Err(Kind::Refused.because(Problem::new("nothing was changed"))),
+        }
+    }
+}
+
+/// Prints a result. A reader that has gone away is no failure of the command.
+pub fn say(line: impl std::fmt::Display) {
+    writeln!(std::io::stdout(), "{}", pgbraid_core::problem::printable(&line.to_string())).ok();
+}

@@ -1,0 +1,126 @@
+//! `pgbraid drop`.
+
+use std::time::{Duration, Instant};
+
+use pgbraid_core::Problem;
+use pgbraid_core::continuity::check_slot;
+use pgbraid_core::membership::Stage;
+use pgbraid_pq::Interrupt;
+
+use super::common::{Common, Consent, require_source, say};
+use crate::db::{Db, Side};
+use crate::error::{Kind, Result};
+use crate::source::slot;
+use crate::target::session::Target;
+use crate::target::state::{self, Lane, Phase, Subscription};
+use crate::target::{members, ownership};
+use crate::teardown;
+
+/// How long the lock of a daemon that has just ended may take to go.
+const LOCK_WAIT: Duration = Duration::from_secs(2);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    common: Common,
+    /// Keep the slot, at the target's position, and the publication, for another subscriber
+    #[arg(long, conflicts_with = "force")]
+    keep_slot: bool,
+    /// Remove the state even if the source is gone
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    consent: Consent,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let (name, interrupt) = (&args.common.name, Interrupt::default());
+    let (_, mut target) =
+        Target::open(args.common.server(Side::Target)?, None, &format!("drop {name}"), &interrupt)?;
+    state::require(&mut target, name)?;
+    lock(&mut target, name)?;
+    let mut subscription = state::require(&mut target, name)?;
+    let source = args
+        .common
+        .connect(Side::Source, "drop")
+        .and_then(|mut db| require_source(&mut db, &subscription).map(|()| db));
+    let mut source = match source {
+        Ok(source) => Some(source),
+        Err(error) if args.force => {
+            let left = format!(
+                "If the source comes back, drop slot \"{}\" there: it keeps WAL for ever.",
+                subscription.slot
+            );
+            tracing::warn!("{}", Problem::new(error.problem.message).hint(left));
+            None
+        }
+        Err(error) => {
+            return Err(error.map(|problem| problem.hint("If the source is gone for good, pass --force.")));
+        }
+    };
+    let slot = if args.keep_slot || source.is_none() { "" } else { " and its slot" };
+    args.consent.obtain(&format!("remove subscription \"{name}\"{slot}, so that it cannot be resumed"))?;
+    if let Some(source) = &mut source
+        && crate::source::server::system_identifier(source)?
+            == crate::source::server::system_identifier(&mut target)?
+    {
+        // In one cluster, the synchronous standby that a commit would wait for may be this subscription.
+        target.set(&[("synchronous_commit", "local")])?;
+    }
+    subscription.epoch = ownership::take_over(&mut target, name)?;
+    match &mut source {
+        Some(source) if args.keep_slot => hand_over(source, &mut target, &subscription, &interrupt)?,
+        Some(source) => teardown::clear_source(source, &subscription, &interrupt)?,
+        None => {}
+    }
+    teardown::clear_target(&mut target, name)?;
+    say(format!("Subscription \"{name}\" is removed. The tables on the target are as they were."));
+    Ok(())
+}
+
+fn lock(target: &mut Db, name: &str) -> Result<()> {
+    let started = Instant::now();
+    while !ownership::try_lock(target, name)? {
+        if started.elapsed() > LOCK_WAIT {
+            let problem = Problem::new(format!("subscription \"{name}\" is running"))
+                .hint("Stop its pgbraid run first.");
+            return Err(Kind::Refused.because(problem));
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    Ok(())
+}
+
+/// Leaves the slot exactly where the target is. One position can describe the target only if every table is there.
+fn hand_over(
+    source: &mut Db,
+    target: &mut Db,
+    subscription: &Subscription,
+    interrupt: &Interrupt,
+) -> Result<()> {
+    let refusal =
+        |cause: String| Problem::new(format!("cannot hand slot \"{}\" over: {cause}", subscription.slot));
+    let unready = || {
+        let hint = "Run pgbraid run --until-caught-up first, or leave --keep-slot out.";
+        Kind::Refused.because(refusal("not every table has been copied and caught up".into()).hint(hint))
+    };
+    if subscription.phase != Phase::Following {
+        return Err(unready());
+    }
+    let position = ownership::claim(target, subscription, Lane::Main)?.lsn;
+    if members::load(target, &subscription.name)?
+        .iter()
+        .any(|member| member.stage != Stage::Ready || member.start > position)
+    {
+        return Err(unready());
+    }
+    check_slot(slot::find(source, &subscription.slot)?.as_ref(), position)
+        .map_err(|gap| Kind::Unmendable.because(refusal(gap.to_string()).hint("Leave --keep-slot out.")))?;
+    slot::remove(source, &subscription.slot_of(Lane::Helper), interrupt)?;
+    slot::advance(source, &subscription.slot, position, interrupt)?;
+    say(format!(
+        "Slot \"{}\" is at {position}, and keeps WAL until something reads or drops it.",
+        subscription.slot
+    ));
+    Ok(())
+}

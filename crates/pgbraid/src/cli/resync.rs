@@ -1,0 +1,94 @@
+//! `pgbraid resync`.
+
+use pgbraid_core::Problem;
+use pgbraid_core::membership::{Member, Stage};
+use pgbraid_core::pattern::Pattern;
+use pgbraid_core::problem::list;
+
+use super::common::{Common, Consent, say};
+use crate::db::Side;
+use crate::error::{Kind, Result};
+use crate::target::{members, state};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    common: Common,
+    /// The tables; patterns as in pg_dump
+    #[arg(required = true, value_name = "TABLE")]
+    tables: Vec<Pattern>,
+    /// For a subscription made with --append: you have deleted this source's rows, so add them again
+    #[arg(long)]
+    append: bool,
+    #[command(flatten)]
+    consent: Consent,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let name = &args.common.name;
+    let target = &mut args.common.connect(Side::Target, "resync")?;
+    let subscription = state::require(target, name)?;
+    let members = members::load(target, name)?;
+    let mut chosen = Vec::new();
+    for pattern in &args.tables {
+        chosen.extend(matching(&members, pattern)?);
+    }
+    let names = list(chosen.iter().map(|member| &member.table.name));
+    match (subscription.append, args.append) {
+        (false, false) => {
+            args.consent.obtain(&format!("empty {names} on the target and copy the source's rows again"))?
+        }
+        (true, true) => args.consent.obtain(&format!("add the source's rows to {names} once more"))?,
+        (true, false) => {
+            let problem =
+                Problem::new(format!("cannot empty {names}: subscription \"{name}\" was made with --append"))
+                    .detail("The target's rows may come from other sources too.")
+                    .hint("Delete this source's rows on the target, then pass --append.");
+            return Err(Kind::Refused.because(problem));
+        }
+        (false, true) => {
+            let problem = Problem::new(format!("subscription \"{name}\" was not made with --append"));
+            return Err(Kind::Refused.because(problem.hint("Leave --append out.")));
+        }
+    }
+    let oids = |is_waiting: bool| -> Vec<u32> {
+        chosen
+            .iter()
+            .filter(|member| (member.stage == Stage::Waiting) == is_waiting)
+            .map(|member| member.table.oid)
+            .collect()
+    };
+    target.transaction(|db| {
+        members::request_resync(db, name, &oids(false))?;
+        if args.append {
+            members::mark_clean(db, name, &oids(true))
+        } else {
+            members::allow_clearing(db, name, &oids(true))
+        }
+    })?;
+    say(format!("pgbraid run will copy {names} again; pgbraid wait returns when it has."));
+    Ok(())
+}
+
+/// A name without a schema means the tables of that name in `public`, or failing that in the only schema that has any.
+fn matching<'a>(members: &'a [Member], pattern: &Pattern) -> Result<Vec<&'a Member>> {
+    let matches = |in_any_schema: bool| -> Vec<&Member> {
+        let is_match = |member: &&Member| {
+            pattern.matches(&member.table.name, in_any_schema || member.table.name.schema == "public")
+        };
+        members.iter().filter(|member| member.left.is_none()).filter(is_match).collect()
+    };
+    let (in_public, anywhere) = (matches(false), matches(true));
+    let names = |members: &mut dyn Iterator<Item = &Member>| list(members.map(|member| &member.table.name));
+    let problem = match &anywhere[..] {
+        _ if !in_public.is_empty() => return Ok(in_public),
+        [first, rest @ ..] if rest.iter().all(|other| other.table.name.schema == first.table.name.schema) => {
+            return Ok(anywhere);
+        }
+        [] => Problem::new(format!("no table of the subscription matches {}", pattern.as_str()))
+            .detail(format!("Its tables are: {}.", names(&mut members.iter()))),
+        _ => Problem::new(format!("{} matches tables in several schemas", pattern.as_str()))
+            .hint(format!("Name the schema too: {}.", names(&mut anywhere.iter().copied()))),
+    };
+    Err(Kind::Refused.because(problem))
+}

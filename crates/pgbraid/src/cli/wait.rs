@@ -1,0 +1,173 @@
+//! `pgbraid wait`.
+//!
+//! It talks only to the servers, so it works from any machine and across restarts of the daemon.
+
+use std::time::{Duration, Instant};
+
+use pgbraid_core::membership::{Stage, compare};
+use pgbraid_core::problem::list;
+use pgbraid_core::units::parse_duration;
+use pgbraid_core::{Lsn, Problem};
+use pgbraid_pq::Interrupt;
+
+use super::common::{Common, require_source};
+use crate::context::{Both, selection_of};
+use crate::db::{REJECTED, Side};
+use crate::error::{Error, Kind, Result};
+use crate::source::{own_publication, publication, server};
+use crate::target::members;
+use crate::target::state::{self, Phase, Subscription};
+
+const POLL: Duration = Duration::from_millis(20);
+const RECONNECT: Duration = Duration::from_millis(200);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    common: Common,
+    /// Give up after this long, with exit status 5 [default: never]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    timeout: Option<Duration>,
+}
+
+struct Waiter<'a> {
+    common: &'a Common,
+    expired: Interrupt,
+    /// What is being waited for, in case time runs out.
+    pending: String,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let mut waiter = Waiter {
+        common: &args.common,
+        expired: Interrupt::default(),
+        pending: "No server has answered.".into(),
+    };
+    if let Some(timeout) = args.timeout {
+        let expired = waiter.expired.clone();
+        std::thread::spawn(move || {
+            std::thread::sleep(timeout);
+            expired.raise();
+        });
+    }
+    loop {
+        match waiter.attempt() {
+            Err(error) if error.kind == Kind::Transient && !error.has_code(REJECTED) => {
+                waiter.pending = error.problem.message;
+                waiter.sleep(RECONNECT).ok();
+            }
+            Err(error) if error.kind == Kind::Interrupted => return Err(waiter.timed_out()),
+            outcome => return outcome,
+        }
+    }
+}
+
+impl Waiter<'_> {
+    fn sleep(&self, time: Duration) -> Result<()> {
+        self.expired.sleep(time).map_err(|_| Error::interrupted())
+    }
+
+    fn attempt(&mut self) -> Result<()> {
+        let purpose = format!("wait {}", self.common.name);
+        let (source, target) = (self.common.server(Side::Source)?, self.common.server(Side::Target)?);
+        let source = &mut source.connect(&purpose, &self.expired)?;
+        let both =
+            &mut Both { target: &mut target.speaking_as(source).connect(&purpose, &self.expired)?, source };
+        loop {
+            let subscription = self.await_tables(both)?;
+            let mark = server::mark(both.source)?;
+            if self.await_progress(both, &subscription, mark)? {
+                return Ok(());
+            }
+        }
+    }
+
+    fn await_tables(&mut self, both: &mut Both<'_>) -> Result<Subscription> {
+        let mut is_source_checked = false;
+        loop {
+            let (started, name) = (Instant::now(), &self.common.name);
+            let subscription = state::load(both.target, name)?;
+            if let Some(subscription) = subscription.as_ref().filter(|_| !is_source_checked) {
+                is_source_checked = require_source(both.source, subscription).map(|()| true)?;
+            }
+            self.pending = match subscription {
+                None => format!("The target has no subscription \"{name}\"; pgbraid run creates it."),
+                Some(Subscription { phase: Phase::Creating | Phase::Copying, .. }) => {
+                    "The initial copy has not finished.".into()
+                }
+                Some(Subscription { schema_pending: true, .. }) => {
+                    "The schema is still being created.".into()
+                }
+                Some(subscription) => match uncopied(both, &subscription)?[..] {
+                    [] => return Ok(subscription),
+                    ref tables => format!("These tables are not copied yet: {}.", list(tables)),
+                },
+            };
+            self.sleep(POLL.max(2 * started.elapsed()))?;
+        }
+    }
+
+    /// Says whether all tables were still ready when progress passed `mark`.
+    fn await_progress(
+        &mut self,
+        both: &mut Both<'_>,
+        subscription: &Subscription,
+        mark: Lsn,
+    ) -> Result<bool> {
+        let mut pause = Duration::from_millis(1);
+        loop {
+            match state::progress(both.target, subscription)? {
+                None => return Ok(false),
+                Some(progress) if progress >= mark => {
+                    return members::are_all_ready(both.target, &subscription.name);
+                }
+                Some(progress) => {
+                    self.pending = format!("The target is at {progress}, and has to reach {mark}.")
+                }
+            }
+            self.sleep(pause)?;
+            pause = (2 * pause).min(POLL);
+        }
+    }
+
+    fn timed_out(&self) -> Error {
+        let (name, brief) = (&self.common.name, Interrupt::default());
+        let problem =
+            Problem::new(format!("timed out waiting for subscription \"{name}\"")).detail(&self.pending);
+        let (sender, receiver) = std::sync::mpsc::channel();
+        let (target, name) = (self.common.server(Side::Target), name.clone());
+        std::thread::spawn(move || {
+            sender.send(target.and_then(|target| state::blocked(&mut target.connect("wait", &brief)?, &name)))
+        });
+        let blocked =
+            receiver.recv_timeout(Duration::from_secs(1)).ok().and_then(Result::ok).unwrap_or_default();
+        Kind::TimedOut.because(match blocked.first() {
+            Some(blocked) => blocked
+                .error
+                .lines()
+                .fold(problem.detail("It is blocked:"), |problem, line| problem.detail(format!("  {line}"))),
+            None => problem.hint("Check that pgbraid run is running, and read its log."),
+        })
+    }
+}
+
+/// The tables that are or will be published, and that the main lane does not follow without a gap.
+fn uncopied(both: &mut Both<'_>, subscription: &Subscription) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    if let Some(selection) = selection_of(subscription) {
+        let additions = own_publication::additions(both.source, &subscription.name, &selection)?;
+        names.extend(additions.tables.into_iter().map(|table| table.name).chain(additions.keyless));
+    }
+    if let Some(problem) = publication::find_missing(both.source, &subscription.publications)? {
+        return Err(Kind::Unmendable.because(problem));
+    }
+    let published = publication::tables(both.source, &subscription.publications)?;
+    let members = members::load(both.target, &subscription.name)?;
+    let changes = compare(&members, &published, Lsn::default());
+    names
+        .extend(changes.new.into_iter().map(|(table, _)| table).chain(changes.again).map(|table| table.name));
+    names.extend(
+        members.into_iter().filter(|member| member.stage != Stage::Ready).map(|member| member.table.name),
+    );
+    Ok(names.iter().map(ToString::to_string).collect())
+}

@@ -1,0 +1,71 @@
+//! What the user asked of `run`, and what all the threads of one daemon share.
+
+use pgbraid_core::Lsn;
+use pgbraid_core::bind::Policy;
+
+use crate::db::{Db, Server};
+use crate::error::Result;
+use crate::source::own_publication::Selection;
+use crate::target::ownership;
+use crate::target::session::Target;
+use crate::target::state::{self, Subscription};
+
+#[derive(Clone)]
+pub struct Options {
+    pub name: String,
+    pub source: Server,
+    pub target: Server,
+    /// Empty if the subscription is to make its own.
+    pub publications: Vec<String>,
+    pub selection: Selection,
+    pub slot: Option<String>,
+    pub start_lsn: Option<Lsn>,
+    pub no_copy: bool,
+    pub copy_schema: bool,
+    pub copy_workers: usize,
+    pub writers: usize,
+    pub memory: usize,
+    pub policy: Policy,
+    pub until_caught_up: bool,
+    pub exit_on_error: bool,
+}
+
+/// A subscription that this daemon has taken over.
+#[derive(Clone)]
+pub struct Context {
+    pub options: Options,
+    pub target: Target,
+    pub subscription: Subscription,
+}
+
+impl Context {
+    pub fn name(&self) -> &str {
+        &self.subscription.name
+    }
+
+    pub fn policy(&self) -> Policy {
+        Policy { append: self.subscription.append, ..self.options.policy }
+    }
+
+    /// Reads the subscription again, and fails if it is no longer this daemon's.
+    pub fn refresh(&mut self, target: &mut Db) -> Result<()> {
+        let is_ours = |now: &Subscription| {
+            (&now.token, now.epoch) == (&self.subscription.token, self.subscription.epoch)
+        };
+        self.subscription =
+            state::load(target, self.name())?.filter(is_ours).ok_or_else(ownership::superseded)?;
+        Ok(())
+    }
+}
+
+/// Which tables the subscription's own publication is to hold, if it has one.
+pub fn selection_of(subscription: &Subscription) -> Option<Selection> {
+    let Subscription { own_publication, tables, excluded_tables, keyless, .. } = subscription;
+    own_publication.then(|| Selection::stored(tables, excluded_tables, keyless.as_deref()))
+}
+
+/// An ordinary connection to each side.
+pub struct Both<'a> {
+    pub source: &'a mut Db,
+    pub target: &'a mut Db,
+}

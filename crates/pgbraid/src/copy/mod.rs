@@ -1,0 +1,74 @@
+//! Copies the waiting tables, each under one snapshot whose position it records.
+//!
+//! A table that is one load commits together with its new stage. One that is split is marked dirty
+//! first and advanced last, so a copy that was cut short is cleared and made again.
+
+pub mod fit;
+mod plan;
+mod pool;
+pub mod schema;
+mod worker;
+
+use pgbraid_core::Problem;
+use pgbraid_core::membership::Stage;
+use pgbraid_pq::Interrupt;
+
+use crate::context::{Both, Context};
+use crate::error::{Kind, Result};
+use crate::report::meter::Meter;
+use crate::source::snapshot::Snapshot;
+use crate::target::{members, ownership};
+use plan::Plan;
+
+/// The source OIDs of the waiting tables. Fails if none of them can be copied.
+///
+/// Call it before taking the snapshot: a table admitted later may not have been published by then.
+pub fn vet(context: &Context, both: &mut Both<'_>) -> Result<Vec<u32>> {
+    ownership::settle_copies(both.target, &context.subscription)?;
+    let waiting = members::at_stage(&members::load(both.target, context.name())?, Stage::Waiting);
+    let (fitting, _) = plan::fit_waiting(context, both, &waiting)?;
+    fitting.error(Kind::Blocked).filter(|_| fitting.fit.is_empty()).map_or(Ok(waiting), Err)
+}
+
+/// Copies the waiting tables and moves them to `stage`. One that fails does not stop the others.
+pub fn copy(
+    context: &Context,
+    both: &mut Both<'_>,
+    (snapshot, waiting): (&Snapshot, &[u32]),
+    stage: Stage,
+    interrupt: &Interrupt,
+) -> Result<()> {
+    snapshot.import(both.source)?;
+    let plan = Plan::make(context, both, waiting);
+    let ended = both.source.execute("ROLLBACK");
+    let plan = plan.and_then(|plan| ended.map(|_| plan))?;
+
+    let meter =
+        Meter::start(plan.loads.iter().map(|load| load.bytes).sum(), plan.tables.len() + plan.empty.len());
+    both.target.transaction(|db| {
+        ownership::assert_owner(db, &context.subscription)?;
+        members::advance(db, context.name(), &plan.empty, stage, snapshot.position)?;
+        members::mark_dirty(
+            db,
+            context.name(),
+            &plan.split().map(|table| table.fit.source_oid()).collect::<Vec<_>>(),
+        )
+    })?;
+    meter.finish_tables(plan.empty.len());
+    for table in plan.split().filter(|table| table.is_dirty) {
+        both.target.transaction(|db| {
+            crate::target::load::clear(db, &table.fit.table)?;
+            ownership::assert_owner(db, &context.subscription)
+        })?;
+    }
+    let job = worker::Job { context, plan: &plan, snapshot, stage, meter: &meter };
+    let changed = job.run(interrupt)?;
+    meter.finish();
+    match (plan.refusal, changed.iter().chain(&plan.changed).next()) {
+        (Some(refusal), _) => Err(refusal),
+        (None, Some(name)) => Err(Kind::Transient.because(Problem::new(format!(
+            "{name} was rewritten, truncated or renamed on the source during the copy, so it needs a new snapshot"
+        )))),
+        (None, None) => Ok(()),
+    }
+}

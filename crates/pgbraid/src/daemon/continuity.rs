@@ -1,0 +1,114 @@
+//! Refuses to resume a subscription with another source, other choices, or across a gap.
+
+use pgbraid_core::continuity::{Gap, SourceNow, check_history, check_slot};
+use pgbraid_core::membership::Member;
+use pgbraid_core::pattern::Pattern;
+use pgbraid_core::problem::list;
+use pgbraid_core::{Lsn, Problem};
+
+use crate::context::Options;
+use crate::db::Db;
+use crate::error::{Error, Kind, Result};
+use crate::source::{publication, server, slot};
+use crate::target::state::{self, Subscription};
+
+/// Adds the way out of a subscription that cannot go on.
+pub fn start_over(problem: Problem, name: &str) -> Problem {
+    problem.hint(format!(
+        "To start over, run pgbraid drop --name {name}, empty the target's tables, and run pgbraid again."
+    ))
+}
+
+pub fn gap(subscription: &Subscription, gap: &Gap) -> Error {
+    let (name, slot) = (&subscription.name, &subscription.slot);
+    let position =
+        subscription.progress.map(|at| format!("The target is at {at}, and follows slot \"{slot}\"."));
+    let problem = Problem::new(format!("cannot resume subscription \"{name}\": {gap}"))
+        .detail(gap.cause())
+        .detail(position.unwrap_or_default());
+    Kind::Unmendable.because(match gap {
+        Gap::OtherSource => problem.hint(format!(
+            "Correct --source. If that source is gone, run pgbraid drop --force --name {name}."
+        )),
+        _ => start_over(problem, name),
+    })
+}
+
+pub fn require_source(source: &mut Db, subscription: &Subscription) -> Result<()> {
+    if server::is_same(source, &subscription.source)? {
+        Ok(())
+    } else {
+        Err(gap(subscription, &Gap::OtherSource))
+    }
+}
+
+pub fn require_publications(source: &mut Db, subscription: &Subscription) -> Result<()> {
+    publication::find_missing(source, &subscription.publications)?.map_or(Ok(()), |problem| {
+        let problem = problem
+            .detail("Changes made without it cannot be read from the slot, even if it is created again.");
+        Err(Kind::Unmendable.because(start_over(problem, &subscription.name)))
+    })
+}
+
+/// Checks that the slot has everything after `progress`.
+pub fn require_slot(source: &mut Db, subscription: &Subscription, name: &str, progress: Lsn) -> Result<()> {
+    check_slot(slot::find(source, name)?.as_ref(), progress).map_err(|cause| gap(subscription, &cause))
+}
+
+/// Checks that the server which is about to send data has all that the target reflects, and records its timeline.
+pub fn require_history(
+    target: &mut Db,
+    subscription: &Subscription,
+    members: &[Member],
+    now: &SourceNow,
+) -> Result<()> {
+    let positions = members
+        .iter()
+        .map(|member| member.start)
+        .chain(subscription.progress)
+        .chain(subscription.helper_progress);
+    check_history(&subscription.source, positions.max().unwrap_or_default(), now)
+        .map_err(|cause| gap(subscription, &cause))?;
+    if now.identity.timeline != subscription.source.timeline {
+        tracing::info!("following the source onto timeline {}", now.identity.timeline);
+        state::set_timeline(target, &subscription.name, now.identity.timeline)?;
+    }
+    Ok(())
+}
+
+/// A choice that is left out stays as it was made. One that is given must be the same.
+pub fn require_same_choices(options: &Options, subscription: &Subscription) -> Result<()> {
+    let texts = |patterns: &[Pattern]| patterns.iter().map(|pattern| pattern.as_str().to_owned()).collect();
+    let flag = |is_set: bool| if is_set { vec![String::new()] } else { Vec::new() };
+    let given_publications =
+        if subscription.own_publication { Vec::new() } else { subscription.publications.clone() };
+    let choices: [(&str, Vec<String>, Vec<String>); 5] = [
+        ("--publication", options.publications.clone(), given_publications),
+        ("--table", texts(&options.selection.tables), subscription.tables.clone()),
+        ("--exclude-table", texts(&options.selection.excluded), subscription.excluded_tables.clone()),
+        ("--slot", options.slot.iter().cloned().collect(), vec![subscription.slot.clone()]),
+        ("--append", flag(options.policy.append), flag(subscription.append)),
+    ];
+    for (option, mut now, mut then) in choices {
+        for values in [&mut now, &mut then] {
+            values.sort();
+            values.dedup();
+        }
+        if !now.is_empty() && now != then {
+            let made = if then.is_empty() {
+                format!("without {option}")
+            } else {
+                format!("with {option} {}", list(then))
+            };
+            let problem = Problem::new(format!(
+                "subscription \"{}\" was created {made}, and that cannot change",
+                subscription.name
+            ))
+            .hint(format!(
+                "Leave {option} out to resume it, or pass another --name for a second subscription."
+            ));
+            return Err(Kind::Refused.because(problem));
+        }
+    }
+    Ok(())
+}

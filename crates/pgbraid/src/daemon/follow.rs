@@ -1,0 +1,154 @@
+//! One stream: frames from the source into the engine, and its actions out to the writers.
+//!
+//! The walsender sends each message by itself. A reader that wakes for each one halves the source's
+//! speed, so while nobody is waiting for the newest commit the socket is left to fill between reads.
+
+use std::time::{Duration, Instant};
+
+use pgbraid_core::Lsn;
+use pgbraid_core::assemble::{Catalog, Unavailable};
+use pgbraid_core::catalog::TargetTable;
+use pgbraid_core::engine::{Action, Engine, Halt};
+use pgbraid_core::sql::TableName;
+use pgbraid_pq::Interrupt;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::crew::{Hands, Inbox, Report};
+use super::surveyor::Bound;
+use crate::db::Db;
+use crate::error::{Error, Result};
+use crate::source::stream::Stream;
+use crate::target::catalog;
+
+/// How long the socket is left to fill while a batch is in flight.
+const NAP: Duration = Duration::from_millis(1);
+/// The same, while the source is sending old commits.
+const LONG_NAP: Duration = Duration::from_millis(4);
+/// The longest wait, so that an interrupt is noticed.
+const LONGEST_WAIT: Duration = Duration::from_millis(50);
+/// Frames taken before the writers are attended to.
+const FRAMES_AT_ONCE: usize = 2048;
+/// libpq asks the socket for at least this much, so a smaller read has emptied it.
+const FULL_READ: usize = 8 * 1024;
+
+/// The target's catalog, as the engine sees it.
+pub struct LiveCatalog<'a> {
+    pub db: &'a mut Db,
+    pub bound: &'a Bound,
+    pub error: Option<Error>,
+}
+
+impl Catalog for LiveCatalog<'_> {
+    fn describe(&mut self, name: &TableName) -> Result<Option<TargetTable>, Unavailable> {
+        let described = catalog::describe(self.db, &[name]).map_err(|error| self.error = Some(error));
+        let table = described.map_err(|()| Unavailable)?.pop().flatten();
+        if let Some(table) = &table {
+            self.bound.remember(name.clone(), table.clone());
+        }
+        Ok(table)
+    }
+}
+
+/// Why reading stopped.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Input {
+    /// The engine has no room.
+    Unwanted,
+    /// More is waiting.
+    Plenty,
+    /// Some frames came, and the socket is empty.
+    Drained,
+    Nothing,
+}
+
+pub struct Follower<'a> {
+    pub engine: &'a mut Engine,
+    pub stream: Stream,
+    pub catalog: LiveCatalog<'a>,
+    pub hands: Hands,
+    pub inbox: &'a Inbox,
+    /// The stream ends at a transaction boundary once this is raised.
+    pub wind_down: &'a Interrupt,
+    pub interrupt: &'a Interrupt,
+}
+
+impl Follower<'_> {
+    pub fn run(mut self) -> Result<Halt> {
+        let started = Instant::now();
+        loop {
+            if self.interrupt.is_raised() {
+                return Err(Error::interrupted());
+            }
+            if self.wind_down.is_raised() {
+                self.engine.stop_at(Lsn::default());
+            }
+            let input = self.read()?;
+            let now = started.elapsed();
+            while let Some(report) = self.inbox.take() {
+                match report {
+                    Report::Event(event) => self.engine.handle(event, now),
+                    Report::Restart => self.engine.stop_at(Lsn::default()),
+                    Report::Broken(error) => return Err(error),
+                }
+            }
+            while let Some(action) = self.engine.poll(now) {
+                match action {
+                    Action::Run { writer, job } => self.hands.run(writer, job),
+                    Action::RollBack { writer, serial } => self.hands.roll_back(writer, serial),
+                    Action::Probe { serial, writer, later } => self.hands.probe(serial, writer, later),
+                    Action::Confirm(position) => self.stream.confirm(position)?,
+                    Action::Stop(halt) => return self.catalog.error.map_or(Ok(halt), Err),
+                }
+            }
+            self.wait(input, self.engine.deadline().saturating_sub(started.elapsed()))?;
+        }
+    }
+
+    fn read(&mut self) -> Result<Input> {
+        let (mut frames, mut since_fill) = (0, FULL_READ);
+        let input = loop {
+            if !self.engine.wants_input() {
+                break Input::Unwanted;
+            }
+            if frames == FRAMES_AT_ONCE {
+                break Input::Plenty;
+            }
+            match self.stream.next()? {
+                Some(frame) => {
+                    (frames, since_fill) = (frames + 1, since_fill + frame.len());
+                    self.engine.receive(&frame, &mut self.catalog);
+                }
+                None if since_fill < FULL_READ => {
+                    break if frames > 0 { Input::Drained } else { Input::Nothing };
+                }
+                None => since_fill = self.stream.fill().map(|()| 0)?,
+            }
+        };
+        // A source with a backlog is slower than we are, and has not run dry just because we caught up with it.
+        if input == Input::Nothing || (input == Input::Drained && !self.engine.is_behind()) {
+            self.engine.input_ran_dry();
+        }
+        Ok(input)
+    }
+
+    fn wait(&mut self, input: Input, until_deadline: Duration) -> Result<()> {
+        let (longest, watches_source) = match input {
+            _ if !self.engine.wants_input() => (LONGEST_WAIT, false),
+            Input::Plenty | Input::Unwanted => return Ok(()),
+            Input::Drained if self.engine.is_behind() => (LONG_NAP, false),
+            Input::Drained if self.engine.is_busy() => (NAP, false),
+            Input::Drained | Input::Nothing => (LONGEST_WAIT, true),
+        };
+        let timeout = Timespec { tv_sec: 0, tv_nsec: longest.min(until_deadline).subsec_nanos().into() };
+        let mut watched = [self.inbox.bell(), self.stream.socket()?]
+            .map(|socket| PollFd::from_borrowed_fd(socket, PollFlags::IN));
+        match poll(&mut watched[..1 + usize::from(watches_source)], Some(&timeout)) {
+            Ok(_) | Err(rustix::io::Errno::INTR) => {}
+            Err(error) => return Err(std::io::Error::from(error).into()),
+        }
+        if !watched[0].revents().is_empty() {
+            self.inbox.silence_bell();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,94 @@
+//! Compares the subscription's tables with its publications, and records the difference.
+
+use hashbrown::HashSet;
+use pgbraid_core::Lsn;
+use pgbraid_core::membership::{Changes, Member, Published, Stage, compare};
+use pgbraid_core::problem::{list, printable};
+
+use crate::context::{Both, Context};
+use crate::copy::fit::{Fitting, Unfit};
+use crate::error::Result;
+use crate::source::{publication, server};
+use crate::target::{members, ownership};
+
+pub struct Roster {
+    pub members: Vec<Member>,
+    /// It holds no table that is unfit.
+    pub changes: Changes,
+    /// Published tables that the target cannot take, and that are not members for that reason.
+    pub unfit: Vec<Unfit>,
+    /// The publications were read after the source had reached this.
+    pub position: Lsn,
+}
+
+impl Roster {
+    pub fn survey(context: &Context, both: &mut Both<'_>) -> Result<Self> {
+        let subscription = &context.subscription;
+        let position = server::position(both.source)?;
+        let published = publication::tables(both.source, &subscription.publications)?;
+        // Without its publication every table would seem to have left.
+        super::continuity::require_publications(both.source, subscription)?;
+        let members = members::load(both.target, context.name())?;
+        let mut changes = compare(&members, &published, subscription.progress.unwrap_or_default());
+        // A successor inherits its predecessor's place, fit or not: only a member remembers that it must be cleared.
+        let newcomers: Vec<u32> =
+            changes.new.iter().filter(|(_, replaces)| !replaces).map(|(table, _)| table.oid).collect();
+        let unfit = Fitting::of(context, both, &newcomers)?.unfit;
+        let refused: HashSet<u32> = unfit.iter().map(|table| table.source_oid).collect();
+        changes.new.retain(|(table, _)| !refused.contains(&table.oid));
+        Ok(Self { members, changes, unfit, position })
+    }
+
+    pub fn has_changes(&self) -> bool {
+        self.changes != Changes::default()
+    }
+
+    pub fn unfit_oids(&self) -> Vec<u32> {
+        self.unfit.iter().map(|table| table.source_oid).collect()
+    }
+
+    /// Whether the changes take away a table that may be being copied.
+    pub fn disturbs_joining(&self) -> bool {
+        let gone: HashSet<u32> = self.changes.gone.iter().copied().collect();
+        self.members.iter().any(|member| member.stage != Stage::Ready && gone.contains(&member.table.oid))
+    }
+
+    pub fn record(&mut self, context: &Context, both: &mut Both<'_>) -> Result<()> {
+        if !self.has_changes() {
+            return Ok(());
+        }
+        let Changes { new, again, refreshed, leaving, gone } = std::mem::take(&mut self.changes);
+        let (replacing, fresh): (Vec<_>, Vec<_>) = new.into_iter().partition(|(_, replaces)| *replaces);
+        let fresh: Vec<Published> = fresh.into_iter().map(|(table, _)| table).collect();
+        let asked: HashSet<u32> =
+            self.members.iter().filter(|member| member.resync).map(|member| member.table.oid).collect();
+        let dirty: Vec<Published> = replacing.into_iter().map(|(table, _)| table).chain(again).collect();
+        let (name, left_at) = (context.name(), server::position(both.source)?);
+        both.target.transaction(|db| {
+            ownership::assert_owner(db, &context.subscription)?;
+            members::remove(db, name, &gone)?;
+            members::mark_left(db, name, &leaving, left_at)?;
+            members::refresh(db, name, &refreshed)?;
+            members::admit(db, name, &fresh, Stage::Waiting, false)?;
+            members::admit(db, name, &dirty, Stage::Waiting, true)?;
+            // Under --append, whoever asks for a resync has deleted the earlier rows.
+            let cleared = dirty
+                .iter()
+                .map(|table| table.oid)
+                .filter(|oid| context.subscription.append && asked.contains(oid));
+            members::mark_clean(db, name, &cleared.collect::<Vec<_>>())
+        })?;
+        let left =
+            self.members.iter().map(|member| &member.table).filter(|table| leaving.contains(&table.oid));
+        let news = [
+            ("newly published", fresh.iter().collect()),
+            ("to be copied again", dirty.iter().collect()),
+            ("no longer published", left.collect::<Vec<_>>()),
+        ];
+        for (what, tables) in news.into_iter().filter(|(_, tables)| !tables.is_empty()) {
+            tracing::info!("{what}: {}", printable(&list(tables.iter().map(|table| &table.name))));
+        }
+        self.members = members::load(both.target, name)?;
+        Ok(())
+    }
+}

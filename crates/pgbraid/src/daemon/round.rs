@@ -1,0 +1,191 @@
+//! One round of the main lane: check the source, update the set of tables, copy, stream.
+
+use pgbraid_core::Lsn;
+use pgbraid_core::dump::Wave;
+use pgbraid_core::engine::Counters;
+use pgbraid_core::membership::Stage;
+use pgbraid_core::sql::TableName;
+use pgbraid_pq::Interrupt;
+
+use super::join::{self, Joiner};
+use super::lane::{Course, Pursuit};
+use super::roster::Roster;
+use super::{continuity, surveyor};
+use crate::context::{Both, Context};
+use crate::copy::{self, schema};
+use crate::db::Db;
+use crate::error::{Error, Kind, Result};
+use crate::source::slot;
+use crate::source::snapshot::Snapshot;
+use crate::target::state::{self, Lane, Phase};
+use crate::target::{members, ownership};
+
+pub struct Rounds<'a> {
+    pub context: Context,
+    stop: &'a Interrupt,
+    pursuit: Pursuit,
+    /// The snapshot that the subscription was just created with.
+    first_snapshot: Option<Snapshot>,
+    joiner: Option<Joiner>,
+    /// The unfit tables that the user has been warned of.
+    warned: Vec<u32>,
+}
+
+impl<'a> Rounds<'a> {
+    pub fn new(
+        context: Context,
+        first_snapshot: Option<Snapshot>,
+        target: &mut Db,
+        stop: &'a Interrupt,
+    ) -> Result<Self> {
+        let pursuit = Pursuit::new(Lane::Main, context.name(), target)?;
+        Ok(Self { context, stop, pursuit, first_snapshot, joiner: None, warned: Vec::new() })
+    }
+
+    pub fn is_blocked(&self) -> bool {
+        self.pursuit.is_blocked()
+    }
+
+    pub fn note(&mut self, error: &Error) {
+        self.pursuit.note(error);
+    }
+
+    pub fn take_counters(&mut self) -> Counters {
+        std::mem::take(&mut self.pursuit.counters)
+    }
+
+    /// Says whether every table has reached `goal`.
+    pub fn run(&mut self, both: &mut Both<'_>, goal: Option<Lsn>) -> Result<bool> {
+        let first_snapshot = self.first_snapshot.take();
+        self.context.refresh(both.target)?;
+        continuity::require_source(both.source, &self.context.subscription)?;
+        if self.context.subscription.phase == Phase::Copying {
+            return self.copy(both, first_snapshot).map(|()| false);
+        }
+        self.finish_joining(both)?;
+        let roster = self.reconcile(both)?;
+        let subscription = &self.context.subscription;
+        let is_whole = roster.members.iter().all(|member| member.stage == Stage::Ready);
+        if self.joiner.is_none() {
+            if is_whole && subscription.helper_progress.is_none() {
+                // A kill can come between closing the helper lane and dropping its slot.
+                slot::remove(both.source, &subscription.slot_of(Lane::Helper), self.stop)?;
+                state::unblock(both.target, &subscription.name, Lane::Helper)?;
+            } else {
+                self.joiner = Some(Joiner::start(self.context.clone(), self.stop));
+            }
+        }
+        // From here on all tables show the source at one moment.
+        let agreed = roster.members.iter().map(|member| member.start).max().unwrap_or_default();
+        let until = match self.joiner {
+            Some(_) => None,
+            None if subscription.schema_pending => Some(agreed),
+            None => goal.map(|goal| goal.max(agreed)),
+        };
+        let wind_down = self.joiner.as_ref().map(|joiner| joiner.finished.clone()).unwrap_or_default();
+        let course = Course {
+            members: &roster.members,
+            unfit: &roster.unfit,
+            surveyed: roster.position,
+            until,
+            wind_down: &wind_down,
+        };
+        let reached = self.pursuit.stream(&self.context, both, &course, self.stop)?;
+        if until.is_none_or(|until| reached < until) {
+            return Ok(false);
+        }
+        if subscription.schema_pending {
+            return schema::build(&self.context, both.target, Wave::Analyze, self.stop).map(|()| false);
+        }
+        roster.unfit.first().map_or(Ok(true), |table| Err(Kind::Blocked.because(table.problem.clone())))
+    }
+
+    /// The first copy. No stream runs, so the subscription's own slot keeps every change.
+    fn copy(&mut self, both: &mut Both<'_>, first_snapshot: Option<Snapshot>) -> Result<()> {
+        let subscription = &self.context.subscription;
+        continuity::require_slot(
+            both.source,
+            subscription,
+            &subscription.slot,
+            subscription.progress.unwrap_or_default(),
+        )?;
+        schema::build(&self.context, both.target, Wave::Tables, self.stop)?;
+        // A table that is admitted now may have been published after the first snapshot.
+        let members = match first_snapshot {
+            Some(_) => members::load(both.target, self.context.name())?,
+            None => self.reconcile(both)?.members,
+        };
+        let context = &self.context;
+        let mut waiting = members::at_stage(&members, Stage::Waiting);
+        if !waiting.is_empty() {
+            let snapshot = match first_snapshot {
+                Some(snapshot) => snapshot,
+                None => {
+                    waiting = copy::vet(context, both)?;
+                    Snapshot::take(&context.options.source, self.stop)?
+                }
+            };
+            continuity::require_history(both.target, &context.subscription, &members, &snapshot.source)?;
+            state::unblock(both.target, context.name(), Lane::Main)?;
+            copy::copy(context, both, (&snapshot, &waiting), Stage::Ready, self.stop)?;
+        }
+        schema::build(context, both.target, Wave::Attachments, self.stop)?;
+        both.target.transaction(|db| {
+            ownership::assert_owner(db, &context.subscription)?;
+            state::set_phase(db, context.name(), Phase::Following)
+        })
+    }
+
+    fn finish_joining(&mut self, both: &mut Both<'_>) -> Result<()> {
+        let Some(joiner) = self.joiner.take_if(|joiner| joiner.finished.is_raised()) else { return Ok(()) };
+        joiner.outcome()?;
+        match join::hand_over(&mut self.context, both, self.stop) {
+            // The next joiner meets it again, and reports it without holding up the main lane.
+            Err(error) if error.kind == Kind::Blocked => {}
+            outcome => outcome?,
+        }
+        self.context.refresh(both.target)
+    }
+
+    fn reconcile(&mut self, both: &mut Both<'_>) -> Result<Roster> {
+        surveyor::extend_publication(&self.context, both.source)?;
+        let mut roster = Roster::survey(&self.context, both)?;
+        if self.create_missing(both, &roster)? {
+            roster = Roster::survey(&self.context, both)?;
+        }
+        if roster.disturbs_joining() {
+            self.joiner = None;
+            ownership::settle_copies(both.target, &self.context.subscription)?;
+            self.context.refresh(both.target)?;
+            roster = Roster::survey(&self.context, both)?;
+        }
+        roster.record(&self.context, both)?;
+        for table in roster.unfit.iter().filter(|table| !self.warned.contains(&table.source_oid)).take(10) {
+            tracing::warn!(
+                "{}",
+                table
+                    .problem
+                    .clone()
+                    .detail("It is newly published. Its first change will block replication.")
+            );
+        }
+        self.warned = roster.unfit_oids();
+        Ok(roster)
+    }
+
+    /// Under `--copy-schema`, creates newly published tables. Says whether there were any.
+    fn create_missing(&self, both: &mut Both<'_>, roster: &Roster) -> Result<bool> {
+        let missing: Vec<TableName> =
+            roster.unfit.iter().filter(|table| table.is_missing).map(|table| table.name.clone()).collect();
+        if missing.is_empty() || !self.context.options.copy_schema {
+            return Ok(false);
+        }
+        match schema::add_tables(&self.context, both, &missing, self.stop) {
+            Err(error) if matches!(error.kind, Kind::Blocked | Kind::Refused) => {
+                tracing::warn!("{}", error.problem);
+                Ok(false)
+            }
+            outcome => outcome.map(|()| true),
+        }
+    }
+}

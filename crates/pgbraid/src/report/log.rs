@@ -1,0 +1,78 @@
+//! Log lines, as text or JSON, written around any progress bar.
+
+use std::fmt;
+use std::io::{self, Write};
+use std::sync::OnceLock;
+
+use indicatif::{MultiProgress, ProgressDrawTarget};
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::fmt::FmtContext;
+use tracing_subscriber::fmt::format::{FormatEvent, FormatFields, Writer};
+use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
+use tracing_subscriber::registry::LookupSpan;
+
+static BARS: OnceLock<MultiProgress> = OnceLock::new();
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+/// With `timed`, each text line starts with the time, as suits a daemon.
+pub fn start(format: LogFormat, timed: bool) {
+    let builder = tracing_subscriber::fmt().with_max_level(Level::INFO).with_writer(|| Stderr);
+    match format {
+        LogFormat::Text => builder.event_format(Text { timed }).init(),
+        LogFormat::Json => {
+            BARS.get_or_init(|| MultiProgress::with_draw_target(ProgressDrawTarget::hidden()));
+            builder.json().flatten_event(true).with_target(false).init();
+        }
+    }
+}
+
+/// Where bars are drawn. It is hidden unless standard error is a terminal.
+pub(super) fn bars() -> &'static MultiProgress {
+    BARS.get_or_init(MultiProgress::new)
+}
+
+struct Stderr;
+
+impl Write for Stderr {
+    /// A log that cannot be written must not stop replication.
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        bars().suspend(|| io::stderr().write_all(line)).or(Ok(())).map(|()| line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+struct Text {
+    timed: bool,
+}
+
+impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static> FormatEvent<S, N>
+    for Text
+{
+    fn format_event(
+        &self,
+        context: &FmtContext<'_, S, N>,
+        mut line: Writer<'_>,
+        event: &Event<'_>,
+    ) -> fmt::Result {
+        if self.timed {
+            SystemTime.format_time(&mut line)?;
+            line.write_char(' ')?;
+        }
+        line.write_str(match *event.metadata().level() {
+            Level::ERROR => "error: ",
+            Level::WARN => "warning: ",
+            _ => "",
+        })?;
+        context.format_fields(line.by_ref(), event)?;
+        writeln!(line)
+    }
+}

@@ -1,0 +1,91 @@
+//! Reads a table's rows under a snapshot.
+//!
+//! A table that was rewritten or truncated after the snapshot reads as empty, with no error. So each
+//! read first locks the table and then checks that its file is still the one that the snapshot knows.
+//! The lock goes when the read ends, so a long copy holds up no DDL on other tables.
+
+use std::ops::Range;
+
+use pgbraid_core::pgoutput::Format;
+use pgbraid_core::sql::literal;
+use pgbraid_pq::CopyRead;
+
+use super::layout::Leaf;
+use crate::db::Db;
+use crate::error::Result;
+
+/// Rows are passed on in chunks of about this size.
+const CHUNK: usize = 64 * 1024;
+
+/// Which rows of a leaf to read.
+pub struct Selection<'a> {
+    pub leaf: &'a Leaf,
+    pub pages: Option<Range<u32>>,
+    /// The publication's row filter as SQL.
+    pub filter: Option<&'a str>,
+}
+
+impl Selection<'_> {
+    fn query(&self, columns: &str) -> String {
+        let pages = self
+            .pages
+            .as_ref()
+            .map(|pages| format!("ctid >= '({},0)' AND ctid < '({},0)'", pages.start, pages.end));
+        let filter = self.filter.unwrap_or("true");
+        format!(
+            "SELECT {columns} FROM ONLY {} WHERE ({filter}) AND {}",
+            self.leaf.name,
+            pages.as_deref().unwrap_or("true")
+        )
+    }
+}
+
+/// Locks the leaf, and says whether the snapshot can still read it. If so, call [`release`] afterwards.
+pub fn lock(db: &mut Db, leaf: &Leaf) -> Result<bool> {
+    let sql = format!(
+        "SAVEPOINT reading; SELECT FROM ONLY {} LIMIT 0;
+         SELECT FROM pg_class WHERE oid = {} AND oid = to_regclass({}) AND relfilenode = pg_relation_filenode(oid)",
+        leaf.name,
+        leaf.oid,
+        literal(&leaf.name.to_string()),
+    );
+    let is_intact = match db.execute(&sql) {
+        Ok(rows) => !rows.is_empty(),
+        Err(error) if error.has_code("42P01") || error.has_code("3F000") => false,
+        Err(error) => return Err(error),
+    };
+    if is_intact { Ok(true) } else { release(db).map(|()| false) }
+}
+
+pub fn release(db: &mut Db) -> Result<()> {
+    db.execute("ROLLBACK TO reading; RELEASE reading").map(drop)
+}
+
+pub fn count(db: &mut Db, selection: &Selection<'_>) -> Result<u64> {
+    db.value(&selection.query("count(*)"), &[])
+}
+
+/// Passes on the output of COPY without parsing it.
+pub fn read(
+    db: &mut Db,
+    selection: &Selection<'_>,
+    columns: &str,
+    format: Format,
+    mut each: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<()> {
+    let format = if format == Format::Binary { "binary" } else { "text" };
+    db.execute(&format!("COPY ({}) TO STDOUT (FORMAT {format})", selection.query(columns)))?;
+    let mut chunk = Vec::with_capacity(CHUNK);
+    loop {
+        match db.connection.try_read_copy().map_err(|error| db.error(error))? {
+            CopyRead::Data(row) if chunk.len() + row.len() <= CHUNK => chunk.extend_from_slice(&row),
+            CopyRead::Data(row) => {
+                each(&chunk)?;
+                chunk.clear();
+                if row.len() <= CHUNK { chunk.extend_from_slice(&row) } else { each(&row)? }
+            }
+            CopyRead::Pending => db.connection.await_copy().map_err(|error| db.error(error))?,
+            CopyRead::Ended(_) => return each(&chunk),
+        }
+    }
+}
