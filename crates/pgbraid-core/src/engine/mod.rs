@@ -136,6 +136,12 @@ impl Engine {
         self.counters
     }
 
+    /// The memory that received changes hold, apart from the pieces that a writer has been given.
+    pub fn held_bytes(&self) -> usize {
+        let held = |flight: &Flight| if let Cargo::Batch(batch) = &flight.cargo { batch.bytes } else { 0 };
+        self.intake.backlog.bytes() + self.flights.iter().map(held).sum::<usize>()
+    }
+
     /// Takes an event from the target.
     pub fn handle(&mut self, event: Event, now: Duration) {
         match event {
@@ -176,7 +182,7 @@ impl Engine {
 
     /// When [`Self::poll`] has something to do even if nothing happens.
     pub fn deadline(&self) -> Duration {
-        let idle_write = self.idle_write_at().filter(|_| self.free_writer().is_some());
+        let idle_write = self.idle_write_at().filter(|_| self.unanswered.iter().all(|&jobs| jobs == 0));
         [idle_write, self.probe_at()].into_iter().flatten().fold(self.confirm_at(), Duration::min)
     }
 

@@ -1,0 +1,177 @@
+//! One server and its folder.
+
+use std::fs;
+use std::io::Write;
+use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use crate::{Database, Error, Installation, Result, run};
+
+/// The user and group `nobody`, under which a server runs when we are root.
+const NOBODY: u32 = 65534;
+
+const SETTINGS: [(&str, &str); 9] = [
+    ("listen_addresses", "127.0.0.1"),
+    ("unix_socket_directories", ""),
+    ("wal_level", "logical"),
+    ("max_connections", "200"),
+    ("max_prepared_transactions", "20"),
+    ("max_replication_slots", "40"),
+    ("max_wal_senders", "20"),
+    ("max_wal_size", "20GB"),
+    ("checkpoint_timeout", "30min"),
+];
+
+/// Waits for its input to close, which even a killed parent does, and then removes the server.
+const JANITOR: &str = r#"trap '' INT TERM HUP; read -r _; "$1" -D "$2/data" -m immediate stop; cd /; rm -rf "$2""#;
+
+/// How to stop a server.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Shutdown {
+    /// With a checkpoint.
+    Fast,
+    /// As if it crashed.
+    Immediate,
+}
+
+/// A server that is removed when this is dropped.
+#[derive(Debug)]
+pub struct Cluster {
+    /// Its programs.
+    pub installation: Installation,
+    folder: PathBuf,
+    port: u16,
+    password: String,
+    databases: AtomicU32,
+    janitor: Child,
+}
+
+impl Cluster {
+    /// Creates a server with these settings, and starts it.
+    pub fn new(installation: &Installation, settings: &[(&str, &str)]) -> Result<Self> {
+        let cluster = Self::vacant(installation, format!("{:032x}", fastrand::u128(..)))?;
+        let password_file = cluster.folder.join("password");
+        fs::write(&password_file, &cluster.password)?;
+        let mut initdb = cluster.command("initdb");
+        initdb.args(["--auth=scram-sha-256", "--username=postgres", "--no-sync", "--encoding=UTF8", "--locale=C", "--pwfile"]);
+        run(initdb.arg(password_file))?;
+        cluster.append_settings(&[&SETTINGS[..], settings].concat())?;
+        cluster.start().map(|()| cluster)
+    }
+
+    /// Starts a streaming standby of this server.
+    pub fn standby(&self) -> Result<Self> {
+        let standby = Self::vacant(&self.installation, self.password.clone())?;
+        let mut backup = standby.command("pg_basebackup");
+        run(backup.args(["--write-recovery-conf", "--checkpoint=fast", "--no-sync", "--dbname", &self.admin().conninfo()]))?;
+        standby.append_settings(&[("hot_standby_feedback", "on")])?;
+        standby.start().map(|()| standby)
+    }
+
+    fn vacant(installation: &Installation, password: String) -> Result<Self> {
+        let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+        let temporary = tempfile::Builder::new().prefix("pgbraid-").permissions(fs::Permissions::from_mode(0o700)).tempdir()?;
+        let mut janitor = Command::new("sh");
+        janitor.args(["-c", JANITOR, "pgbraid-janitor"]).arg(installation.bin.join("pg_ctl")).arg(temporary.path());
+        if rustix::process::geteuid().is_root() {
+            std::os::unix::fs::chown(temporary.path(), Some(NOBODY), Some(NOBODY))?;
+        }
+        as_server_user(&mut janitor, temporary.path()).process_group(0);
+        let janitor = janitor.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+        let (installation, folder) = (installation.clone(), temporary.keep());
+        Ok(Self { installation, folder, port, password, databases: AtomicU32::new(0), janitor })
+    }
+
+    fn command(&self, program: &str) -> Command {
+        let mut command = self.installation.command(program);
+        as_server_user(&mut command, &self.folder).arg("-D").arg(self.folder.join("data"));
+        command
+    }
+
+    fn append_settings(&self, settings: &[(&str, &str)]) -> Result {
+        let mut file = fs::OpenOptions::new().append(true).open(self.folder.join("data/postgresql.conf"))?;
+        settings.iter().try_for_each(|(name, value)| writeln!(file, "{name} = '{value}'"))?;
+        Ok(writeln!(file, "port = {}", self.port)?)
+    }
+
+    /// Its folder, which the server can read.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// Its port on 127.0.0.1.
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    /// Starts it.
+    pub fn start(&self) -> Result {
+        self.start_with(&[])
+    }
+
+    /// Starts it with these environment variables.
+    pub fn start_with(&self, environment: &[(&str, &Path)]) -> Result {
+        let started = run(self.command("pg_ctl").args(["-l", "log", "start"]).envs(environment.iter().copied()));
+        started.map(drop).map_err(|error| Error(format!("{error}\n{}", self.log())))
+    }
+
+    /// Stops it.
+    pub fn stop(&self, how: Shutdown) -> Result {
+        run(self.command("pg_ctl").args(["-m", if how == Shutdown::Fast { "fast" } else { "immediate" }, "stop"])).map(drop)
+    }
+
+    /// Stops it and starts it again.
+    pub fn restart(&self, how: Shutdown) -> Result {
+        self.stop(how).and_then(|()| self.start())
+    }
+
+    /// Makes a standby a primary.
+    pub fn promote(&self) -> Result {
+        run(self.command("pg_ctl").arg("promote")).map(drop)
+    }
+
+    /// Changes a setting that needs no restart.
+    pub fn configure(&self, name: &str, value: &str) -> Result {
+        self.admin().script(&format!("ALTER SYSTEM SET {name} = '{value}'; SELECT pg_reload_conf();"))
+    }
+
+    /// All that it has logged.
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.folder.join("log")).unwrap_or_default()).into_owned()
+    }
+
+    /// The database `postgres`.
+    pub fn admin(&self) -> Database {
+        self.database("postgres")
+    }
+
+    /// An existing database, as the superuser.
+    pub fn database(&self, name: &str) -> Database {
+        Database::new(self.installation.clone(), self.port, name, ("postgres", &self.password))
+    }
+
+    /// A new database. `options` follow its name in `CREATE DATABASE`.
+    pub fn create_database(&self, options: &str) -> Result<Database> {
+        let name = format!("db{}", self.databases.fetch_add(1, Ordering::Relaxed));
+        self.admin().run(&format!("CREATE DATABASE {name} {options}"))?;
+        Ok(self.database(&name))
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        // Waiting closes the janitor's input first.
+        self.janitor.wait().ok();
+    }
+}
+
+fn as_server_user<'a>(command: &'a mut Command, folder: &Path) -> &'a mut Command {
+    if rustix::process::geteuid().is_root() {
+        command.uid(NOBODY).gid(NOBODY);
+    }
+    command.current_dir(folder)
+}

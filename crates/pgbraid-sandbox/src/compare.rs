@@ -1,0 +1,48 @@
+//! Compares two databases with no help from pgbraid.
+
+use crate::{Database, Error, Result};
+
+/// A table's contents on both sides.
+#[derive(Debug)]
+pub struct Digest {
+    /// Its name as SQL.
+    pub table: String,
+    /// The number of rows on the source and on the target.
+    pub rows: [u64; 2],
+    /// Whether both hold the same multiset of rows, judged by the text of the source's columns.
+    pub is_equal: bool,
+}
+
+const TABLES: &str = "
+    SELECT c.oid::regclass || E'\\x01' || format(
+        'SELECT count(*) || '' '' || coalesce(sum((''x'' || left(md5(convert_to(ROW(%s)::text, ''UTF8'')), 15))::bit(60)::int8), 0)
+         FROM %s %s',
+        (SELECT string_agg(quote_ident(attname), ',' ORDER BY attnum) FROM pg_attribute
+         WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped),
+        CASE relkind WHEN 'r' THEN 'ONLY' END, c.oid::regclass)
+    FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE relkind IN ('r', 'p') AND NOT relispartition AND relpersistence = 'p'
+      AND nspname NOT IN ('pg_catalog', 'information_schema', 'pgbraid')
+    ORDER BY 1";
+
+/// Compares every table of the source but those named.
+pub fn digests(source: &Database, target: &Database, but: &[&str]) -> Result<Vec<Digest>> {
+    let tables = source.rows(TABLES)?;
+    let queries = tables.iter().filter_map(|row| row.split_once('\x01')).filter(|(table, _)| !but.contains(table));
+    let digest = |(table, query): (&str, &str)| {
+        let sides: [String; 2] = [source.value(query)?, target.value(query)?];
+        let rows = sides.each_ref().map(|side| side.split(' ').next().and_then(|count| count.parse().ok()).unwrap_or(0));
+        Ok(Digest { table: table.into(), rows, is_equal: sides[0] == sides[1] })
+    };
+    if tables.is_empty() { Err(Error("the source has no tables to compare".into())) } else { queries.map(digest).collect() }
+}
+
+/// Fails unless every table of the source but those named is equal on the target.
+pub fn require_equal(source: &Database, target: &Database, but: &[&str]) -> Result {
+    match digests(source, target, but)?.into_iter().find(|digest| !digest.is_equal) {
+        Some(Digest { table, rows: [ours, theirs], .. }) => {
+            Err(Error(format!("{table} differs: {ours} rows on the source, {theirs} on the target")))
+        }
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,70 @@
+//! Finds PostgreSQL's programs.
+
+use std::env;
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::{Error, Result, run};
+
+const SUPPORTED: RangeInclusive<u32> = 14..=18;
+const PROGRAMS: [&str; 5] = ["postgres", "initdb", "pg_ctl", "psql", "pgbench"];
+
+/// One version's programs.
+#[derive(Debug, Clone)]
+pub struct Installation {
+    /// Their folder.
+    pub bin: PathBuf,
+    /// The major version.
+    pub version: u32,
+}
+
+impl Installation {
+    /// That version, or the newest one that is supported.
+    ///
+    /// It looks in `PG<version>_BIN`, where `scripts/setup` installs, where packages install, and on `PATH`.
+    pub fn find(wanted: Option<u32>) -> Result<Self> {
+        let versions = || SUPPORTED.rev().filter(|&version| wanted.is_none_or(|wanted| wanted == version));
+        let named = versions().filter_map(|version| env::var_os(format!("PG{version}_BIN"))).map(PathBuf::from);
+        let path = env::var_os("PATH").unwrap_or_default();
+        let folders = named.chain(versions().flat_map(usual_folders)).chain(env::split_paths(&path));
+        let mut found = folders.filter_map(Self::at);
+        found.find(|found| versions().any(|version| version == found.version)).ok_or_else(|| {
+            let (which, number) = wanted.map_or(("14 to 18".into(), 18), |version| (version.to_string(), version));
+            Error(format!(
+                "cannot find the server programs of PostgreSQL {which}; install them, or set PG{number}_BIN to their folder"
+            ))
+        })
+    }
+
+    fn at(bin: PathBuf) -> Option<Self> {
+        PROGRAMS.iter().all(|program| bin.join(program).is_file()).then_some(())?;
+        let said = run(Command::new(bin.join("postgres")).arg("--version")).ok()?;
+        let version = said.split(|c: char| !c.is_ascii_digit()).find_map(|digits| digits.parse().ok())?;
+        Some(Self { bin, version })
+    }
+
+    /// A command for one of the programs, which no `PG` variable of the user's can redirect.
+    pub fn command(&self, program: &str) -> Command {
+        isolated(&self.bin.join(program))
+    }
+}
+
+pub(crate) fn isolated(program: &Path) -> Command {
+    let mut command = Command::new(program);
+    for (name, _) in env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"PG")) {
+        command.env_remove(name);
+    }
+    command
+}
+
+fn usual_folders(version: u32) -> [PathBuf; 4] {
+    let cache = match rustix::process::geteuid().is_root() {
+        // A server cannot run as root, so its programs must be where others can read them.
+        true => PathBuf::from("/var/cache"),
+        false => env::home_dir().unwrap_or_default().join(".cache"),
+    };
+    let cached = cache.join(format!("pgbraid/pg{version}"));
+    let debian = format!("usr/lib/postgresql/{version}/bin");
+    [cached.join("bin"), cached.join(&debian), Path::new("/").join(debian), format!("/usr/pgsql-{version}/bin").into()]
+}
