@@ -1,15 +1,16 @@
 //! The decoder and the assembler meet bytes that no server would send.
 
+use pgbraid_core::Lsn;
 use pgbraid_core::assemble::{Assembler, Catalog, Membership, Rules, Unavailable};
 use pgbraid_core::catalog::{TargetColumn, TargetTable};
 use pgbraid_core::charset::Charset;
 use pgbraid_core::pgoutput::{Cell, DecodeError, Format, Frame, Message};
 use pgbraid_core::sql::TableName;
-use pgbraid_core::Lsn;
 use proptest::prelude::*;
 
 const BEGIN: &[u8] = b"B\0\0\0\0\0\0\0\x10\0\0\0\0\0\0\0\0\0\0\0\x07";
-const RELATION: &[u8] = b"R\0\0\0\x01s\0t\0d\0\x02\x01a\0\0\0\0\x19\xff\xff\xff\xff\0b\0\0\0\0\x19\xff\xff\xff\xff";
+const RELATION: &[u8] =
+    b"R\0\0\0\x01s\0t\0d\0\x02\x01a\0\0\0\0\x19\xff\xff\xff\xff\0b\0\0\0\0\x19\xff\xff\xff\xff";
 const UPDATE: &[u8] = b"U\0\0\0\x01K\0\x02t\0\0\0\x011nN\0\x02t\0\0\0\x0222u";
 const TRUNCATE: &[u8] = b"T\0\0\0\x01\x02\0\0\0\x01";
 const COMMIT: &[u8] = b"C\0\0\0\0\0\0\0\0\x10\0\0\0\0\0\0\0\x20";
@@ -39,7 +40,9 @@ fn accepted(messages: &[Vec<u8>]) -> usize {
 
 #[test]
 fn an_update_keeps_its_old_key_and_its_unchanged_marker() {
-    let Ok(Message::Row { old: Some(old), new: Some(new), .. }) = Message::decode(UPDATE, Charset::named("UTF8")) else {
+    let Ok(Message::Row { old: Some(old), new: Some(new), .. }) =
+        Message::decode(UPDATE, Charset::named("UTF8"))
+    else {
         panic!("not an update");
     };
     assert_eq!(old.cells().collect::<Vec<_>>(), [Cell::Value(b"1"), Cell::Null]);
@@ -51,10 +54,16 @@ fn an_update_keeps_its_old_key_and_its_unchanged_marker() {
 fn a_cut_message_is_an_error_that_names_the_field() {
     for message in [RELATION, UPDATE, TRUNCATE, COMMIT] {
         for length in 0..message.len() {
-            assert!(matches!(Message::decode(&message[..length], Charset::named("UTF8")), Err(DecodeError::Short(_))));
+            assert!(matches!(
+                Message::decode(&message[..length], Charset::named("UTF8")),
+                Err(DecodeError::Short(_))
+            ));
         }
     }
-    assert_eq!(Message::decode(&UPDATE[..12], Charset::named("UTF8")), Err(DecodeError::Short("column value")));
+    assert_eq!(
+        Message::decode(&UPDATE[..12], Charset::named("UTF8")),
+        Err(DecodeError::Short("column value"))
+    );
 }
 
 proptest! {

@@ -27,7 +27,8 @@ const SETTINGS: [(&str, &str); 9] = [
 ];
 
 /// Waits for its input to close, which even a killed parent does, and then removes the server.
-const JANITOR: &str = r#"trap '' INT TERM HUP; read -r _; "$1" -D "$2/data" -m immediate stop; cd /; rm -rf "$2""#;
+const JANITOR: &str =
+    r#"trap '' INT TERM HUP; read -r _; "$1" -D "$2/data" -m immediate stop; cd /; rm -rf "$2""#;
 
 /// How to stop a server.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -57,7 +58,14 @@ impl Cluster {
         let password_file = cluster.folder.join("password");
         fs::write(&password_file, &cluster.password)?;
         let mut initdb = cluster.command("initdb");
-        initdb.args(["--auth=scram-sha-256", "--username=postgres", "--no-sync", "--encoding=UTF8", "--locale=C", "--pwfile"]);
+        initdb.args([
+            "--auth=scram-sha-256",
+            "--username=postgres",
+            "--no-sync",
+            "--encoding=UTF8",
+            "--locale=C",
+            "--pwfile",
+        ]);
         run(initdb.arg(password_file))?;
         cluster.append_settings(&[&SETTINGS[..], settings].concat())?;
         cluster.start().map(|()| cluster)
@@ -67,16 +75,28 @@ impl Cluster {
     pub fn standby(&self) -> Result<Self> {
         let standby = Self::vacant(&self.installation, self.password.clone())?;
         let mut backup = standby.command("pg_basebackup");
-        run(backup.args(["--write-recovery-conf", "--checkpoint=fast", "--no-sync", "--dbname", &self.admin().conninfo()]))?;
+        run(backup.args([
+            "--write-recovery-conf",
+            "--checkpoint=fast",
+            "--no-sync",
+            "--dbname",
+            &self.admin().conninfo(),
+        ]))?;
         standby.append_settings(&[("hot_standby_feedback", "on")])?;
         standby.start().map(|()| standby)
     }
 
     fn vacant(installation: &Installation, password: String) -> Result<Self> {
         let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
-        let temporary = tempfile::Builder::new().prefix("pgbraid-").permissions(fs::Permissions::from_mode(0o700)).tempdir()?;
+        let temporary = tempfile::Builder::new()
+            .prefix("pgbraid-")
+            .permissions(fs::Permissions::from_mode(0o700))
+            .tempdir()?;
         let mut janitor = Command::new("sh");
-        janitor.args(["-c", JANITOR, "pgbraid-janitor"]).arg(installation.bin.join("pg_ctl")).arg(temporary.path());
+        janitor
+            .args(["-c", JANITOR, "pgbraid-janitor"])
+            .arg(installation.bin.join("pg_ctl"))
+            .arg(temporary.path());
         if rustix::process::geteuid().is_root() {
             std::os::unix::fs::chown(temporary.path(), Some(NOBODY), Some(NOBODY))?;
         }
@@ -115,13 +135,19 @@ impl Cluster {
 
     /// Starts it with these environment variables.
     pub fn start_with(&self, environment: &[(&str, &Path)]) -> Result {
-        let started = run(self.command("pg_ctl").args(["-l", "log", "start"]).envs(environment.iter().copied()));
+        let started =
+            run(self.command("pg_ctl").args(["-l", "log", "start"]).envs(environment.iter().copied()));
         started.map(drop).map_err(|error| Error(format!("{error}\n{}", self.log())))
     }
 
     /// Stops it.
     pub fn stop(&self, how: Shutdown) -> Result {
-        run(self.command("pg_ctl").args(["-m", if how == Shutdown::Fast { "fast" } else { "immediate" }, "stop"])).map(drop)
+        run(self.command("pg_ctl").args([
+            "-m",
+            if how == Shutdown::Fast { "fast" } else { "immediate" },
+            "stop",
+        ]))
+        .map(drop)
     }
 
     /// Stops it and starts it again.

@@ -28,13 +28,20 @@ const TABLES: &str = "
 /// Compares every table of the source but those named.
 pub fn digests(source: &Database, target: &Database, but: &[&str]) -> Result<Vec<Digest>> {
     let tables = source.rows(TABLES)?;
-    let queries = tables.iter().filter_map(|row| row.split_once('\x01')).filter(|(table, _)| !but.contains(table));
+    let queries =
+        tables.iter().filter_map(|row| row.split_once('\x01')).filter(|(table, _)| !but.contains(table));
     let digest = |(table, query): (&str, &str)| {
         let sides: [String; 2] = [source.value(query)?, target.value(query)?];
-        let rows = sides.each_ref().map(|side| side.split(' ').next().and_then(|count| count.parse().ok()).unwrap_or(0));
+        let rows = sides
+            .each_ref()
+            .map(|side| side.split(' ').next().and_then(|count| count.parse().ok()).unwrap_or(0));
         Ok(Digest { table: table.into(), rows, is_equal: sides[0] == sides[1] })
     };
-    if tables.is_empty() { Err(Error("the source has no tables to compare".into())) } else { queries.map(digest).collect() }
+    if tables.is_empty() {
+        Err(Error("the source has no tables to compare".into()))
+    } else {
+        queries.map(digest).collect()
+    }
 }
 
 /// Fails unless every table of the source but those named is equal on the target.

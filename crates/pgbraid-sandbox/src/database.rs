@@ -33,8 +33,19 @@ impl Clone for Database {
 }
 
 impl Database {
-    pub(crate) fn new(installation: Installation, port: u16, name: &str, (role, password): (&str, &str)) -> Self {
-        Self { installation, name: name.into(), port, login: (role.into(), password.into()), session: Mutex::new(None) }
+    pub(crate) fn new(
+        installation: Installation,
+        port: u16,
+        name: &str,
+        (role, password): (&str, &str),
+    ) -> Self {
+        Self {
+            installation,
+            name: name.into(),
+            port,
+            login: (role.into(), password.into()),
+            session: Mutex::new(None),
+        }
     }
 
     /// The same database as another role.
@@ -74,12 +85,17 @@ impl Database {
             Some(connection) => connection,
             none => {
                 let overrides = [("options", SESSION), ("client_encoding", "UTF8")];
-                none.insert(Connection::open(&self.conninfo(), &[], &overrides, &Interrupt::default()).map_err(failed)?)
+                none.insert(
+                    Connection::open(&self.conninfo(), &[], &overrides, &Interrupt::default())
+                        .map_err(failed)?,
+                )
             }
         };
         let rows = connection.execute(sql).map_err(failed)?;
         let value = |row, column| String::from_utf8_lossy(rows.get(row, column).unwrap_or_default());
-        Ok((0..rows.len()).map(|row| (0..rows.width()).map(|column| value(row, column)).collect::<Vec<_>>().join("|")).collect())
+        Ok((0..rows.len())
+            .map(|row| (0..rows.width()).map(|column| value(row, column)).collect::<Vec<_>>().join("|"))
+            .collect())
     }
 
     /// Runs statements, as one transaction.
@@ -90,7 +106,9 @@ impl Database {
     /// The first row of a query that has one column.
     pub fn value<T: FromStr>(&self, sql: &str) -> Result<T> {
         let rows = self.rows(sql)?;
-        rows.first().and_then(|text| text.parse().ok()).ok_or_else(|| Error(format!("unexpected answer {rows:?}\nto: {sql}")))
+        rows.first()
+            .and_then(|text| text.parse().ok())
+            .ok_or_else(|| Error(format!("unexpected answer {rows:?}\nto: {sql}")))
     }
 
     /// Whether a query gives true.
@@ -115,6 +133,10 @@ impl Database {
             scope.spawn(move || input.write_all(text.as_bytes()));
             child.wait_with_output()
         })?;
-        if output.status.success() { Ok(()) } else { Err(Error(String::from_utf8_lossy(&output.stderr).into_owned())) }
+        if output.status.success() {
+            Ok(())
+        } else {
+            Err(Error(String::from_utf8_lossy(&output.stderr).into_owned()))
+        }
     }
 }

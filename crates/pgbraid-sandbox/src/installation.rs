@@ -25,7 +25,8 @@ impl Installation {
     /// It looks in `PG<version>_BIN`, where `scripts/setup` installs, where packages install, and on `PATH`.
     pub fn find(wanted: Option<u32>) -> Result<Self> {
         let versions = || SUPPORTED.rev().filter(|&version| wanted.is_none_or(|wanted| wanted == version));
-        let named = versions().filter_map(|version| env::var_os(format!("PG{version}_BIN"))).map(PathBuf::from);
+        let named =
+            versions().filter_map(|version| env::var_os(format!("PG{version}_BIN"))).map(PathBuf::from);
         let path = env::var_os("PATH").unwrap_or_default();
         let folders = named.chain(versions().flat_map(usual_folders)).chain(env::split_paths(&path));
         let mut found = folders.filter_map(Self::at);
@@ -66,5 +67,10 @@ fn usual_folders(version: u32) -> [PathBuf; 4] {
     };
     let cached = cache.join(format!("pgbraid/pg{version}"));
     let debian = format!("usr/lib/postgresql/{version}/bin");
-    [cached.join("bin"), cached.join(&debian), Path::new("/").join(debian), format!("/usr/pgsql-{version}/bin").into()]
+    [
+        cached.join("bin"),
+        cached.join(&debian),
+        Path::new("/").join(debian),
+        format!("/usr/pgsql-{version}/bin").into(),
+    ]
 }

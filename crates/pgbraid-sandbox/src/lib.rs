@@ -54,7 +54,10 @@ pub fn until(what: &str, patience: Duration, mut holds: impl FnMut() -> Result<b
 /// Runs a program to its end, and returns its output if it succeeds.
 pub fn run(command: &mut Command) -> Result<String> {
     let program = command.get_program().to_string_lossy().into_owned();
-    let output = command.stdin(Stdio::null()).output().map_err(|error| Error(format!("cannot run {program}: {error}")))?;
+    let output = command
+        .stdin(Stdio::null())
+        .output()
+        .map_err(|error| Error(format!("cannot run {program}: {error}")))?;
     match output.status.success() {
         true => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
         false => Err(Error(format!("{program} failed: {}", String::from_utf8_lossy(&output.stderr).trim()))),

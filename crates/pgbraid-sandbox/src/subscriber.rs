@@ -39,7 +39,10 @@ pub struct Outcome {
 impl Subscriber {
     /// A command with the subscription's options. `arguments` start with the verb.
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let newer = [&self.source, &self.target].map(|side| &side.installation).into_iter().max_by_key(|side| side.version);
+        let newer = [&self.source, &self.target]
+            .map(|side| &side.installation)
+            .into_iter()
+            .max_by_key(|side| side.version);
         let mut command = isolated(&self.program);
         command.args(arguments).args(["--name", &self.name]).envs(newer.map(|newer| ("PATH", &newer.bin)));
         command.env("PGBRAID_SOURCE", self.source.conninfo()).env("PGBRAID_TARGET", self.target.conninfo());
@@ -55,7 +58,11 @@ impl Subscriber {
     pub fn succeed(&self, arguments: &[&str]) -> Result<String> {
         let output = self.command(arguments).stdin(Stdio::null()).output()?;
         let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-        if output.status.success() { Ok(text) } else { Err(Error(format!("pgbraid {arguments:?} failed: {text}"))) }
+        if output.status.success() {
+            Ok(text)
+        } else {
+            Err(Error(format!("pgbraid {arguments:?} failed: {text}")))
+        }
     }
 
     /// Starts `pgbraid run` with these flags.
@@ -109,7 +116,8 @@ impl Daemon {
 
     /// Waits for it to end by itself.
     pub fn finish(mut self) -> Result<Outcome> {
-        until("the program to exit", EXIT_TIME, || self.has_exited()).map_err(|error| Error(format!("{error}\n{}", self.log())))?;
+        until("the program to exit", EXIT_TIME, || self.has_exited())
+            .map_err(|error| Error(format!("{error}\n{}", self.log())))?;
         self.reader.take().map(JoinHandle::join);
         Ok(Outcome { status: self.child.wait()?.code(), text: self.log() })
     }

@@ -10,12 +10,12 @@ use std::ops::Range;
 use std::time::Duration;
 
 use fastrand::Rng;
+use pgbraid_core::Lsn;
 use pgbraid_core::assemble::{Assembler, Item};
 use pgbraid_core::change::{Change, Step};
 use pgbraid_core::engine::Counters;
 use pgbraid_core::pgoutput::Frame;
 use pgbraid_core::schedule::Scheduler;
-use pgbraid_core::Lsn;
 
 use source::{History, Schema, State};
 use target::Target;
@@ -39,7 +39,10 @@ fn the_target_is_always_a_prefix_and_ends_complete() {
     if seeds().count() >= 500 {
         let Counters { transactions, batches, overlapped, large, replays, obstructions, demotions } = totals;
         assert!(transactions > 2 * batches, "transactions were hardly batched: {totals:?}");
-        assert!([overlapped, large, replays, obstructions, demotions, blocks].iter().all(|&count| count > 20), "{totals:?}");
+        assert!(
+            [overlapped, large, replays, obstructions, demotions, blocks].iter().all(|&count| count > 20),
+            "{totals:?}"
+        );
     }
 }
 

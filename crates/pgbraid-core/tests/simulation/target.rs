@@ -55,7 +55,9 @@ pub struct Target {
 /// A server is free to take the rows of one statement in any order.
 pub fn operations(steps: &[Step], rng: &mut Rng) -> VecDeque<Operation> {
     let mut all = VecDeque::new();
-    let mut add = |table: &Arc<Table>, commit, work| all.push_back(Operation { table: Arc::clone(table), commit, work });
+    let mut add = |table: &Arc<Table>, commit, work| {
+        all.push_back(Operation { table: Arc::clone(table), commit, work })
+    };
     let works = |row: &pgbraid_core::change::Row| match (row.old.clone(), row.new.clone()) {
         (Some(old), Some(new)) => vec![Work::Take(old), Work::Put(new)],
         (old, new) => old.map(Work::Delete).into_iter().chain(new.map(Work::Insert)).collect(),
@@ -63,7 +65,9 @@ pub fn operations(steps: &[Step], rng: &mut Rng) -> VecDeque<Operation> {
     for step in steps {
         match step {
             Step::InOrder(changes) => changes.iter().for_each(|change| match &change.effect {
-                Effect::Row(table, row) => works(row).into_iter().for_each(|work| add(table, Some(change.commit), work)),
+                Effect::Row(table, row) => {
+                    works(row).into_iter().for_each(|work| add(table, Some(change.commit), work))
+                }
                 Effect::Truncate(truncate) => add(&truncate.tables[0], Some(change.commit), Work::Truncate),
                 Effect::Skipped(_) => unreachable!("nothing is skipped"),
             }),
@@ -95,15 +99,20 @@ fn values(tuple: &Tuple, older: Option<Row>) -> Row {
 
 impl Target {
     pub fn new(state: &State, writers: usize) -> Self {
-        let rows = state.iter().enumerate().flat_map(|(table, rows)| rows.iter().map(move |&row| (table, row)));
-        let versions = rows.map(|(table, row)| Version { table, row, inserted_by: None, deleted_by: None }).collect();
+        let rows =
+            state.iter().enumerate().flat_map(|(table, rows)| rows.iter().map(move |&row| (table, row)));
+        let versions =
+            rows.map(|(table, row)| Version { table, row, inserted_by: None, deleted_by: None }).collect();
         Self { versions, held: vec![VecDeque::new(); writers] }
     }
 
     /// What a reader sees.
     pub fn state(&self) -> State {
         let mut state = State::default();
-        self.versions.iter().filter(|it| it.inserted_by.is_none()).for_each(|it| state[it.table].push(it.row));
+        self.versions
+            .iter()
+            .filter(|it| it.inserted_by.is_none())
+            .for_each(|it| state[it.table].push(it.row));
         state.iter_mut().for_each(|rows| rows.sort());
         state
     }
@@ -117,14 +126,20 @@ impl Target {
     pub fn perform(&mut self, writer: usize, operation: &Operation) -> Result<(), Snag> {
         let table = operation.table.oid as usize;
         let other = |by: Option<usize>| by.filter(|&by| by != writer);
-        let mut live = self.versions.iter_mut().filter(|it| it.table == table && it.deleted_by != Some(writer));
+        let mut live =
+            self.versions.iter_mut().filter(|it| it.table == table && it.deleted_by != Some(writer));
         match &operation.work {
             Work::Absent(key) | Work::Take(key) | Work::Delete(key) => {
                 let (key, width) = (values(key, Some([0; 3])), if table == FULL { 3 } else { 1 });
-                match (live.find(|it| other(it.inserted_by).is_none() && it.row[..width] == key[..width]), &operation.work) {
+                match (
+                    live.find(|it| other(it.inserted_by).is_none() && it.row[..width] == key[..width]),
+                    &operation.work,
+                ) {
                     (None, Work::Absent(_)) => {}
                     (None, _) | (Some(_), Work::Absent(_)) => return Err(Snag::Missing),
-                    (Some(Version { deleted_by: Some(holder), .. }), _) => return Err(Snag::WaitsFor(*holder)),
+                    (Some(Version { deleted_by: Some(holder), .. }), _) => {
+                        return Err(Snag::WaitsFor(*holder));
+                    }
                     (Some(found), work) => {
                         found.deleted_by = Some(writer);
                         self.held[writer].extend(matches!(work, Work::Take(_)).then_some(found.row));
@@ -135,7 +150,9 @@ impl Target {
                 let is_put = matches!(operation.work, Work::Put(_));
                 let row = values(new, self.held[writer].front().copied().filter(|_| is_put));
                 if let Some(rival) = live.find(|it| clash(table, &it.row, &row)) {
-                    return Err(other(rival.inserted_by).or(rival.deleted_by).map_or(Snag::Clash, Snag::WaitsFor));
+                    return Err(other(rival.inserted_by)
+                        .or(rival.deleted_by)
+                        .map_or(Snag::Clash, Snag::WaitsFor));
                 }
                 self.held[writer].drain(..usize::from(is_put));
                 self.versions.push(Version { table, row, inserted_by: Some(writer), deleted_by: None });
@@ -154,7 +171,8 @@ impl Target {
     pub fn end(&mut self, writer: usize, commits: bool) {
         self.held[writer].clear();
         self.versions.retain_mut(|it| {
-            let (inserted, deleted) = (it.inserted_by.take_if(|by| *by == writer), it.deleted_by.take_if(|by| *by == writer));
+            let (inserted, deleted) =
+                (it.inserted_by.take_if(|by| *by == writer), it.deleted_by.take_if(|by| *by == writer));
             if commits { deleted.is_none() } else { inserted.is_none() }
         });
     }

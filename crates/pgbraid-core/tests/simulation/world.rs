@@ -61,10 +61,25 @@ impl World {
         let mut rng = Rng::with_seed(seed);
         let (length, is_poisoned) = (rng.usize(1..150), rng.u8(..5) == 0);
         let history = History::generate(&mut rng, length, is_poisoned);
-        let limits = Limits { writers: [1, 2, 4, 8][rng.usize(..4)], batch_bytes: [600, 3000, 30_000][rng.usize(..3)] };
+        let limits = Limits {
+            writers: [1, 2, 4, 8][rng.usize(..4)],
+            batch_bytes: [600, 3000, 30_000][rng.usize(..3)],
+        };
         let (target, crashes_left) = (Target::new(&history.initial, 0), rng.u32(..4));
         let (commits, confirmed, totals) = (vec![Lsn(100)], Lsn(100), Counters::default());
-        Self { rng, history, limits, target, commits, confirmed, holds_poison: is_poisoned, was_blocked: false, suspect: None, crashes_left, totals }
+        Self {
+            rng,
+            history,
+            limits,
+            target,
+            commits,
+            confirmed,
+            holds_poison: is_poisoned,
+            was_blocked: false,
+            suspect: None,
+            crashes_left,
+            totals,
+        }
     }
 
     /// Returns what the engine counted, and whether a real conflict blocked it.
@@ -82,7 +97,11 @@ impl World {
                 halt.into_iter().for_each(|halt| self.halted(halt));
                 if crashes {
                     self.crashes_left -= 1;
-                    let kept = if self.rng.bool() { self.rng.usize(1..=self.commits.len()) } else { self.commits.len() };
+                    let kept = if self.rng.bool() {
+                        self.rng.usize(1..=self.commits.len())
+                    } else {
+                        self.commits.len()
+                    };
                     self.commits.truncate(kept);
                 }
                 self.totals += session.engine.counters();
@@ -114,17 +133,32 @@ impl World {
             engine.stop_at(commit.next());
         }
         let writers = (0..self.limits.writers).map(|_| Writer::default()).collect();
-        Session { engine, frames: self.history.frames_from(position, &mut self.rng), writers, probe: None, now: Duration::ZERO }
+        Session {
+            engine,
+            frames: self.history.frames_from(position, &mut self.rng),
+            writers,
+            probe: None,
+            now: Duration::ZERO,
+        }
     }
 
     fn halted(&mut self, halt: Halt) {
         match halt {
-            Halt::Reached => assert_eq!(self.commits.len(), 1, "the stream ended before its last commit was durable"),
+            Halt::Reached => {
+                assert_eq!(self.commits.len(), 1, "the stream ended before its last commit was durable")
+            }
             Halt::Refused { commit, in_order, .. } => {
                 self.suspect = Some(commit);
                 if in_order {
-                    assert!(self.holds_poison && self.history.poisoned == Some(commit), "a false conflict at {commit}");
-                    assert_eq!(self.history.state_at(self.progress()), self.history.state_at(commit), "earlier work is missing");
+                    assert!(
+                        self.holds_poison && self.history.poisoned == Some(commit),
+                        "a false conflict at {commit}"
+                    );
+                    assert_eq!(
+                        self.history.state_at(self.progress()),
+                        self.history.state_at(commit),
+                        "earlier work is missing"
+                    );
                     (self.holds_poison, self.was_blocked) = (false, true);
                 }
             }
@@ -138,7 +172,11 @@ impl World {
         match self.rng.u8(..20) {
             0..4 => self.feed(session),
             4..15 => (0..self.rng.usize(1..30)).for_each(|_| self.work(session, writer)),
-            15..19 => session.writers[writer].answers.pop_front().into_iter().for_each(|event| session.engine.handle(event, session.now)),
+            15..19 => session.writers[writer]
+                .answers
+                .pop_front()
+                .into_iter()
+                .for_each(|event| session.engine.handle(event, session.now)),
             _ => {
                 if let Some((serial, writer, later)) = session.probe.take() {
                     let obstructed = blockers(&session.writers, writer).any(|holder| later.contains(&holder));
@@ -152,15 +190,25 @@ impl World {
             match action {
                 Action::Run { writer, job } => {
                     assert!(session.writers[writer].orders.len() < 2, "jobs pile up");
-                    let ordered = job.steps.iter().filter_map(|step| if let Step::InOrder(changes) = step { Some(changes) } else { None });
-                    assert!(ordered.flatten().map(|change| change.size()).sum::<usize>() <= self.limits.batch_bytes + ONE_ROW);
+                    let ordered = job.steps.iter().filter_map(|step| {
+                        if let Step::InOrder(changes) = step { Some(changes) } else { None }
+                    });
+                    assert!(
+                        ordered.flatten().map(|change| change.size()).sum::<usize>()
+                            <= self.limits.batch_bytes + ONE_ROW
+                    );
                     let operations = operations(&job.steps, &mut self.rng);
                     session.writers[writer].orders.push_back(Order::Run(job, operations));
                 }
-                Action::RollBack { writer, serial } => session.writers[writer].orders.push_back(Order::RollBack(serial)),
+                Action::RollBack { writer, serial } => {
+                    session.writers[writer].orders.push_back(Order::RollBack(serial))
+                }
                 Action::Probe { serial, writer, later } => session.probe = Some((serial, writer, later)),
                 Action::Confirm(position) => {
-                    assert!(position.get() <= self.commits[0], "a position was confirmed before it was durable");
+                    assert!(
+                        position.get() <= self.commits[0],
+                        "a position was confirmed before it was durable"
+                    );
                     self.confirmed = self.confirmed.max(position.get());
                 }
                 Action::Stop(halt) => return Some(halt),
@@ -189,19 +237,35 @@ impl World {
         writer.waits_for = None;
         let failure = |operation: Option<&Operation>, clashes: bool| {
             let clash = operation.filter(|_| clashes).map(|operation| Arc::clone(&operation.table));
-            Err(Box::new(Failure { commit: operation.and_then(|it| it.commit), clash, transient: false, problem: Problem::default() }))
+            Err(Box::new(Failure {
+                commit: operation.and_then(|it| it.commit),
+                clash,
+                transient: false,
+                problem: Problem::default(),
+            }))
         };
         let (serial, outcome, commits) = match writer.orders.front_mut() {
             None => return,
             Some(Order::RollBack(serial)) => (*serial, Ok(Duration::ZERO), Some(false)),
-            Some(Order::Run(job, _)) if !job.begins && !writer.is_open => (job.serial, failure(None, false), None),
+            Some(Order::Run(job, _)) if !job.begins && !writer.is_open => {
+                (job.serial, failure(None, false), None)
+            }
             Some(Order::Run(job, operations)) => {
                 writer.is_open = true;
-                match operations.front().map(|operation| (self.target.perform(number, operation), operation)) {
+                match operations.front().map(|operation| (self.target.perform(number, operation), operation))
+                {
                     Some((Ok(()), _)) => return drop(operations.pop_front()),
-                    Some((Err(Snag::WaitsFor(holder)), _)) if !is_deadlocked && !is_cancelled => return writer.waits_for = Some(holder),
-                    Some((Err(snag), operation)) => (job.serial, failure(Some(operation), matches!(snag, Snag::Clash)), Some(false)),
-                    None => (job.serial, Ok(Duration::from_micros(self.rng.u64(..100_000))), job.advance.map(|_| true)),
+                    Some((Err(Snag::WaitsFor(holder)), _)) if !is_deadlocked && !is_cancelled => {
+                        return writer.waits_for = Some(holder);
+                    }
+                    Some((Err(snag), operation)) => {
+                        (job.serial, failure(Some(operation), matches!(snag, Snag::Clash)), Some(false))
+                    }
+                    None => (
+                        job.serial,
+                        Ok(Duration::from_micros(self.rng.u64(..100_000))),
+                        job.advance.map(|_| true),
+                    ),
                 }
             }
         };
@@ -210,14 +274,28 @@ impl World {
         let Some(commits) = commits else { return };
         writer.is_open = false;
         self.target.end(number, commits);
-        session.writers.iter_mut().filter(|other| other.waits_for == Some(number)).for_each(|other| other.waits_for = None);
+        session
+            .writers
+            .iter_mut()
+            .filter(|other| other.waits_for == Some(number))
+            .for_each(|other| other.waits_for = None);
         if let (true, Some(Order::Run(Job { advance: Some(advance), .. }, _))) = (commits, order) {
             assert_eq!(advance.from, self.progress(), "a batch committed out of turn");
-            assert!(!self.history.transactions.iter().any(|it| it.commit < advance.to && advance.to < it.end));
-            assert!(!self.holds_poison || self.history.poisoned >= Some(advance.to), "a conflict passed in silence");
+            assert!(
+                !self.history.transactions.iter().any(|it| it.commit < advance.to && advance.to < it.end)
+            );
+            assert!(
+                !self.holds_poison || self.history.poisoned >= Some(advance.to),
+                "a conflict passed in silence"
+            );
             self.commits.drain(..if advance.durable { self.commits.len() } else { 0 });
             self.commits.push(advance.to);
-            assert_eq!(self.target.state(), self.expected(), "the target is not the source at {}", advance.to);
+            assert_eq!(
+                self.target.state(),
+                self.expected(),
+                "the target is not the source at {}",
+                advance.to
+            );
         }
     }
 }

@@ -24,7 +24,9 @@ pub fn run(args: &Args, stop: &Interrupt) -> Result<()> {
     let outcome = show(args, stop);
     say(if stop.is_raised() { "Interrupted. Nothing is left behind." } else { "Nothing is left behind." });
     // Ctrl-C also ends the programs that the demo was waiting for.
-    outcome.or_else(|error| if stop.is_raised() { Ok(()) } else { Err(Kind::Refused.because(Problem::new(error.0))) })
+    outcome.or_else(
+        |error| if stop.is_raised() { Ok(()) } else { Err(Kind::Refused.because(Problem::new(error.0))) },
+    )
 }
 
 fn show(args: &Args, stop: &Interrupt) -> pgbraid_sandbox::Result {
@@ -55,7 +57,9 @@ fn show(args: &Args, stop: &Interrupt) -> pgbraid_sandbox::Result {
 
     let seconds = args.duration.as_secs().max(1).to_string();
     say(format!("The copy is done. Running pgbench with 8 clients for {seconds} s."));
-    let mut pgbench = Daemon::spawn(subscriber.source.client("pgbench", &["-n", "-M", "prepared", "-c", "8", "-T", &seconds]))?;
+    let mut pgbench = Daemon::spawn(
+        subscriber.source.client("pgbench", &["-n", "-M", "prepared", "-c", "8", "-T", &seconds]),
+    )?;
     say(format!("{:>12} {:>12} {:>12} {:>10}", "source tx/s", "target tx/s", "lag in tx", "lag in WAL"));
     let mut before = Reading::take(&subscriber.source, &subscriber.target)?;
     while !pgbench.has_exited()? {
@@ -89,13 +93,16 @@ impl Reading {
     /// The source is read first, so the lag is what it had committed and the target still lacks.
     fn take(source: &Database, target: &Database) -> pgbraid_sandbox::Result<Self> {
         let count = "SELECT count(*) FROM pgbench_history";
-        let (committed, wal): (u64, String) = (source.value(count)?, source.value("SELECT pg_current_wal_flush_lsn()")?);
+        let (committed, wal): (u64, String) =
+            (source.value(count)?, source.value("SELECT pg_current_wal_flush_lsn()")?);
         let lag_bytes = target.value(&format!("SELECT greatest('{wal}' - lsn, 0) FROM pgbraid.progress"))?;
         Ok(Self { at: Instant::now(), transactions: [committed, target.value(count)?], lag_bytes })
     }
 
     fn since(&self, before: &Self) -> String {
-        let rate = |side: usize| (self.transactions[side] - before.transactions[side]) as f64 / (self.at - before.at).as_secs_f64();
+        let rate = |side: usize| {
+            (self.transactions[side] - before.transactions[side]) as f64 / (self.at - before.at).as_secs_f64()
+        };
         let behind = self.transactions[0].saturating_sub(self.transactions[1]);
         format!("{:>12.0} {:>12.0} {behind:>12} {:>10}", rate(0), rate(1), format_size(self.lag_bytes))
     }

@@ -20,8 +20,8 @@ pub fn run<T: Sync, W>(
 ) -> Result<()> {
     let (next, first_error, abort) = (AtomicUsize::new(0), Mutex::new(None::<Error>), interrupt.child());
     let note = |error| {
-first_error.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error);
-};
+        first_error.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error);
+    };
     let serve = || -> Result<()> {
         let mut idle = None;
         while let Some(task) = tasks.get(next.fetch_add(1, Ordering::Relaxed)) {

@@ -1,6 +1,6 @@
 //! The threads that carry out the engine's actions on the target, and the way back from them.
 
-use std::io::{Read, Write};
+use std::io::Write;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicI32, Ordering};
@@ -53,7 +53,7 @@ impl Inbox {
     }
 
     pub fn silence_bell(&self) {
-        (&self.bell.1).read(&mut [0; 256]).ok();
+        rustix::io::read(&self.bell.1, &mut [0; 256]).ok();
     }
 
     /// Runs `work` on a thread. Its error ends the stream.

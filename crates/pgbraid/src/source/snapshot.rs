@@ -48,7 +48,8 @@ impl Snapshot {
         })?;
         let position = exporter.field(&rows, 1)?;
         now.wal_end = now.wal_end.max(position);
-        Ok(Self { position,
+        Ok(Self {
+            position,
             name: exporter.field(&rows, 2)?,
             slot,
             source: now,
