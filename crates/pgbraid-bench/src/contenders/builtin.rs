@@ -1,0 +1,102 @@
+//! `CREATE SUBSCRIPTION`, with the fastest settings that its version has.
+
+use std::time::{Duration, Instant};
+
+use pgbraid_sandbox::{Cluster, Database, Error, Result};
+
+use super::{Driver, Terms};
+use crate::servers::PUBLICATION;
+
+const CHECK_EVERY: Duration = Duration::from_secs(1);
+const LOG_LINES: usize = 15;
+
+/// The best value of `streaming` when the older of the two servers has this version.
+pub fn best_streaming(version: u32) -> &'static str {
+    if version >= 16 { "parallel" } else { "on" }
+}
+
+pub(super) struct Builtin<'a> {
+    cluster: &'a Cluster,
+    name: String,
+    target: Database,
+    /// The statement, until it has run.
+    create: Option<String>,
+    checked: Instant,
+}
+
+impl<'a> Builtin<'a> {
+    pub fn new(
+        cluster: &'a Cluster,
+        name: &str,
+        (source, target): (Database, Database),
+        terms: Terms,
+        streams: bool,
+    ) -> Result<Self> {
+        let oldest = source.installation.version.min(target.installation.version);
+        let streaming = if streams { best_streaming(oldest) } else { "off" };
+        // With `off`, a synchronous source would wait for the target's WAL writer to come round.
+        let commit = if terms.synchronous { "local" } else { "off" };
+        let mut options = format!(
+            "binary = true, copy_data = {}, streaming = {streaming}, synchronous_commit = {commit}",
+            terms.copy
+        );
+        if terms.two_phase {
+            options += ", two_phase = true";
+        }
+        if target.installation.version >= 15 {
+            options += ", disable_on_error = true";
+        }
+        let create = format!(
+            "CREATE SUBSCRIPTION {name} CONNECTION '{} gssencmode=disable' PUBLICATION {PUBLICATION} WITH ({options})",
+            source.conninfo()
+        );
+        // Connecting is then no part of a lap.
+        target.run("SELECT")?;
+        Ok(Self { cluster, name: name.into(), target, create: Some(create), checked: Instant::now() })
+    }
+}
+
+impl Driver for Builtin<'_> {
+    fn start(&mut self) -> Result {
+        self.target
+            .run(&self.create.take().unwrap_or_else(|| format!("ALTER SUBSCRIPTION {} ENABLE", self.name)))
+    }
+
+    fn pause(&mut self) -> Result {
+        self.target.run(&format!("ALTER SUBSCRIPTION {} DISABLE", self.name))
+    }
+
+    fn check(&mut self) -> Result {
+        if self.checked.elapsed() < CHECK_EVERY {
+            return Ok(());
+        }
+        self.checked = Instant::now();
+        if self
+            .target
+            .holds(&format!("SELECT subenabled FROM pg_subscription WHERE subname = '{}'", self.name))?
+        {
+            return Ok(());
+        }
+        let log = self.cluster.log();
+        let lines: Vec<_> = log.lines().collect();
+        let tail = lines[lines.len().saturating_sub(LOG_LINES)..].join("\n");
+        Err(Error(format!("the built-in subscriber stopped on an error:\n{tail}")))
+    }
+
+    fn is_ready(&mut self) -> Result<bool> {
+        self.target.holds("SELECT NOT EXISTS (SELECT FROM pg_subscription_rel WHERE srsubstate <> 'r')")
+    }
+
+    fn pid(&self) -> Result<u32> {
+        // Of its workers, only the leader has a position in the stream and no table of its own.
+        self.target.value(&format!(
+            "SELECT pid FROM pg_stat_subscription
+             WHERE subname = '{}' AND relid IS NULL AND received_lsn IS NOT NULL",
+            self.name
+        ))
+    }
+
+    fn remove(&mut self) -> Result {
+        self.target.run(&format!("DROP SUBSCRIPTION {}", self.name))
+    }
+}

@@ -1,0 +1,189 @@
+//! The subscribers that race, behind one interface.
+//!
+//! Whatever can be seen from outside, such as a transaction's arrival, is observed here in the same
+//! way for all. A [`Driver`] adds only what differs.
+
+pub mod builtin;
+mod pgbraid;
+
+use std::time::Instant;
+
+use pgbraid_sandbox::{Database, Result};
+use serde::Serialize;
+
+use crate::accounting::Usage;
+use crate::compare::require_equal;
+use crate::lap::Measure;
+use crate::race::Race;
+
+/// Marks a place in the stream, for [`Subscription::await_milestone`].
+pub const MILESTONE: &str = "UPDATE milestone SET reached = reached + 1";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Contender {
+    Pgbraid,
+    /// `CREATE SUBSCRIPTION` at its fastest.
+    Builtin,
+    /// The same with `streaming = off`.
+    BuiltinUnstreamed,
+}
+
+/// What a workload asks of a subscription.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Terms {
+    /// Copy the tables first; otherwise both sides start equal.
+    pub copy: bool,
+    /// Be the source's synchronous standby.
+    pub synchronous: bool,
+    pub two_phase: bool,
+    /// pgbraid's `--writers`, in place of its default.
+    pub writers: Option<u32>,
+    /// Reach the source through this port.
+    pub proxy: Option<u16>,
+}
+
+/// How one kind of subscriber is run.
+trait Driver {
+    /// Creates the subscription, or resumes it.
+    fn start(&mut self) -> Result;
+    fn pause(&mut self) -> Result;
+    /// Fails if it has given up. It is cheap enough to ask in a timed loop.
+    fn check(&mut self) -> Result;
+    /// Whether the slot exists and every table is ready. It is asked until it says yes.
+    fn is_ready(&mut self) -> Result<bool>;
+    /// The process that receives the stream.
+    fn pid(&self) -> Result<u32>;
+    /// Leaves nothing on the source, and the target's database free to be dropped.
+    fn remove(&mut self) -> Result;
+}
+
+/// One contender between two databases. After an error, only new servers are clean.
+pub struct Subscription<'a> {
+    pub contender: Contender,
+    pub target: Database,
+    source: Database,
+    race: &'a Race<'a>,
+    /// Also its slot's name, and its `application_name` on the source.
+    name: String,
+    terms: Terms,
+    driver: Box<dyn Driver + 'a>,
+}
+
+impl<'a> Subscription<'a> {
+    /// Nothing happens on the servers before [`start`](Self::start).
+    pub fn new(
+        race: &'a Race<'a>,
+        contender: Contender,
+        (source, target): (&Database, &Database),
+        terms: Terms,
+    ) -> Result<Self> {
+        let name = race.subscription_name();
+        let ends = (terms.proxy.map_or_else(|| source.clone(), |port| source.through(port)), target.clone());
+        let driver: Box<dyn Driver> = match contender {
+            Contender::Pgbraid => {
+                Box::new(pgbraid::Pgbraid::new(race.options.pgbraid()?, &name, ends, terms))
+            }
+            Contender::Builtin | Contender::BuiltinUnstreamed => {
+                let streams = contender == Contender::Builtin;
+                Box::new(builtin::Builtin::new(&race.servers.target.cluster, &name, ends, terms, streams)?)
+            }
+        };
+        let (source, target) = (source.clone(), target.clone());
+        // Connecting is then no part of a lap.
+        source.run("SELECT").and_then(|()| target.run("SELECT"))?;
+        Ok(Self { contender, target, source, race, name, terms, driver })
+    }
+
+    /// Creates it or resumes it, and does not wait for it.
+    pub fn start(&mut self) -> Result {
+        self.driver.start()
+    }
+
+    /// Fails if it has given up.
+    pub fn check(&mut self) -> Result {
+        self.driver.check()
+    }
+
+    /// Waits until every table is copied and followed.
+    pub fn await_ready(&mut self) -> Result {
+        self.race
+            .watchdog
+            .until("the tables to be ready", || self.check().and_then(|()| self.driver.is_ready()))
+    }
+
+    /// Starts it, and waits until it is idle, on all its terms, with a first transaction behind it.
+    pub fn establish(&mut self) -> Result {
+        self.start()?;
+        self.await_ready()?;
+        let name = self.name.clone();
+        if self.terms.two_phase {
+            let query = format!("SELECT two_phase FROM pg_replication_slots WHERE slot_name = '{name}'");
+            self.await_source("two-phase decoding", &query)?;
+        }
+        self.flush()?;
+        if self.terms.synchronous {
+            self.race.servers.source.cluster.configure("synchronous_standby_names", &name)?;
+            self.await_source(
+                "the subscriber to become synchronous",
+                &format!(
+                    "SELECT sync_state = 'sync' FROM pg_stat_replication WHERE application_name = '{name}'"
+                ),
+            )?;
+            // Commits wait only once the checkpointer has read the setting, as it does before a checkpoint.
+            self.source.run("CHECKPOINT")?;
+        }
+        Ok(())
+    }
+
+    /// Stops it, so that a backlog can build up.
+    pub fn pause(&mut self) -> Result {
+        self.driver.pause()?;
+        let idle = format!("SELECT NOT active FROM pg_replication_slots WHERE slot_name = '{}'", self.name);
+        self.race.watchdog.until("the slot to be released", || self.source.holds(&idle))
+    }
+
+    /// Waits until the source's latest [`MILESTONE`] is visible on the target, and says when that was.
+    ///
+    /// Every contender commits in the source's order, so all that came before is visible too.
+    pub fn await_milestone(&mut self) -> Result<Instant> {
+        let reached: u32 = self.source.value("SELECT reached FROM milestone")?;
+        let query = format!("SELECT reached >= {reached} FROM milestone");
+        self.race
+            .watchdog
+            .until("the last transaction", || self.check().and_then(|()| self.target.holds(&query)))?;
+        Ok(Instant::now())
+    }
+
+    /// Commits a milestone, and waits for it.
+    pub fn flush(&mut self) -> Result<Instant> {
+        self.source.run(&format!("SET LOCAL synchronous_commit = local; {MILESTONE}"))?;
+        self.await_milestone()
+    }
+
+    /// The CPU time of its process since it last started.
+    pub fn cpu(&self) -> Result<(Measure, f64)> {
+        Ok((Measure::CpuSeconds, Usage::of(self.driver.pid()?)?.cpu_seconds))
+    }
+
+    /// Only pgbraid has such a figure: what a backend has resident is mostly shared buffers.
+    pub fn peak_memory(&self) -> Result<Option<(Measure, f64)>> {
+        let peak = || Ok((Measure::PeakMegabytes, Usage::of(self.driver.pid()?)?.peak_megabytes));
+        (self.contender == Contender::Pgbraid).then(peak).transpose()
+    }
+
+    /// Compares the tables, and removes the subscription.
+    pub fn finish(mut self) -> Result {
+        if self.terms.synchronous {
+            self.race.servers.source.cluster.configure("synchronous_standby_names", "")?;
+        }
+        require_equal(&self.source, &self.target).map_err(|error| {
+            pgbraid_sandbox::Error(format!("after a lap of {:?}: {error}", self.contender))
+        })?;
+        self.driver.remove()
+    }
+
+    fn await_source(&mut self, what: &str, query: &str) -> Result {
+        self.race.watchdog.until(what, || self.check().and_then(|()| self.source.holds(query)))
+    }
+}

@@ -1,0 +1,102 @@
+//! `pgbench`, as the application on the source.
+
+use std::fs;
+
+use pgbraid_sandbox::{Daemon, Database, Error, Result, run};
+
+use crate::options::Options;
+use crate::race::Race;
+
+/// The scale factor of its tables: two million accounts, in about 300 MB.
+const SCALE: u64 = 20;
+
+/// Creates its tables.
+pub fn tables(database: &Database, options: &Options) -> Result {
+    let scale = options.scaled(SCALE).to_string();
+    run(&mut database.client("pgbench", &["--initialize", "--init-steps=tgp", "--quiet", "--scale", &scale]))
+        .map(drop)
+}
+
+/// What each transaction does.
+#[derive(Debug, Clone, Copy)]
+pub enum Script<'a> {
+    /// One of pgbench's own, by name.
+    Builtin(&'a str),
+    Custom(&'a str),
+}
+
+/// A run of a fixed number of transactions.
+pub struct Load<'a> {
+    pub script: Script<'a>,
+    pub clients: u64,
+    /// Rounded up to a multiple of `clients`.
+    pub transactions: u64,
+    /// For the script, which also gets `clients`.
+    pub variables: Vec<(&'a str, u64)>,
+    /// Whether commits wait for the disk, and for a synchronous standby if there is one.
+    pub is_durable: bool,
+}
+
+impl Load<'_> {
+    /// How many transactions it really runs.
+    pub fn total(&self) -> u64 {
+        self.transactions.next_multiple_of(self.clients)
+    }
+
+    /// Runs it, and returns the seconds it took without those for connecting.
+    ///
+    /// `check` is asked meanwhile, because a synchronous standby that has died would block it for good.
+    pub fn run(&self, race: &Race<'_>, source: &Database, mut check: impl FnMut() -> Result) -> Result<f64> {
+        let mut arguments = vec![
+            "--no-vacuum".into(),
+            "--protocol=prepared".into(),
+            "--random-seed=1".into(),
+            "--jobs=2".into(),
+            format!("--client={}", self.clients),
+            format!("--transactions={}", self.total() / self.clients),
+            format!("--define=clients={}", self.clients),
+        ];
+        arguments.extend(self.variables.iter().map(|(name, value)| format!("--define={name}={value}")));
+        arguments.push(match self.script {
+            Script::Builtin(name) => format!("--builtin={name}"),
+            Script::Custom(text) => {
+                let path = race.servers.source.cluster.folder().join("script.sql");
+                fs::write(&path, text)?;
+                format!("--file={}", path.display())
+            }
+        });
+        let mut command = source.client("pgbench", &arguments.iter().map(String::as_str).collect::<Vec<_>>());
+        command.env("PGOPTIONS", format!("-csynchronous_commit={}", self.is_durable));
+        let mut pgbench = Daemon::spawn(command)?;
+        race.watchdog.until("pgbench", || check().and_then(|()| pgbench.has_exited()))?;
+        let outcome = pgbench.finish()?;
+        let seconds = seconds(&outcome.text, self.total()).filter(|_| outcome.status == Some(0));
+        seconds.ok_or_else(|| Error(format!("pgbench failed:\n{}", outcome.text)))
+    }
+}
+
+/// Nothing unless every transaction succeeded: pgbench exits with 0 after a deadlock, for one.
+fn seconds(output: &str, total: u64) -> Option<f64> {
+    let after = |label| output.lines().find_map(|line| line.strip_prefix(label)?.split([' ', '/']).next());
+    let processed: u64 = after("number of transactions actually processed: ")?.parse().ok()?;
+    let rate: f64 = after("tps = ")?.parse().ok()?;
+    (processed == total).then_some(total as f64 / rate)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn time_is_reported_only_for_a_complete_run() {
+        let output = |processed| {
+            format!(
+                "number of transactions actually processed: {processed}/1000\nlatency average = 2.000 ms\n\
+                 tps = 500.000000 (without initial connection time)\n"
+            )
+        };
+        assert_eq!(seconds(&output(1000), 1000), Some(2.0));
+        assert_eq!(seconds(&output(999), 1000), None);
+        assert_eq!(seconds("pgbench: error: connection failed", 1000), None);
+    }
+}

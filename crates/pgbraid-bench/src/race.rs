@@ -1,0 +1,86 @@
+//! One workload's laps: their order, and what they share.
+
+use std::cell::{Cell, RefCell};
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use pgbraid_sandbox::Result;
+
+use crate::contenders::Contender;
+use crate::lap::Lap;
+use crate::options::Options;
+use crate::servers::Servers;
+use crate::watchdog::Watchdog;
+use crate::workloads::Workload;
+
+/// All that a workload needs to run.
+pub struct Race<'a> {
+    pub servers: &'a Servers,
+    pub options: &'a Options,
+    pub watchdog: &'a Watchdog<'a>,
+    /// The contender of each lap.
+    pub order: Vec<Contender>,
+    subscriptions: Cell<u32>,
+    laps: RefCell<Vec<Lap>>,
+}
+
+impl Race<'_> {
+    /// Keeps a finished lap, and starts the time limit afresh for the next.
+    pub fn record(&self, lap: Lap) {
+        self.laps.borrow_mut().push(lap);
+        self.watchdog.renew();
+    }
+
+    /// A name that no other subscription of this race has.
+    pub fn subscription_name(&self) -> String {
+        format!("lap{}", self.subscriptions.replace(self.subscriptions.get() + 1))
+    }
+}
+
+/// Runs a workload. Laps that ended before an error stay in `laps`.
+pub fn run(
+    workload: &Workload,
+    servers: &Servers,
+    options: &Options,
+    interrupted: &AtomicBool,
+    laps: &mut Vec<Lap>,
+) -> Result {
+    let watchdog = &Watchdog::new(Duration::from_secs(options.time_limit.into()), interrupted);
+    let mut order = order(workload.contenders, options.rounds, workload.single_builtin_lap);
+    order.retain(|&contender| options.admits(contender));
+    let race =
+        Race { servers, options, watchdog, order, subscriptions: Cell::new(0), laps: RefCell::default() };
+    let outcome = watchdog.guard(|| servers.halt(), || (workload.run)(&race));
+    laps.extend(race.laps.take());
+    outcome
+}
+
+/// Every other round runs backwards (ABBA), so that a steady drift favours nobody.
+fn order(contenders: &[Contender], rounds: u32, single_builtin_lap: bool) -> Vec<Contender> {
+    let round = |number: u32| {
+        let mut round = contenders.to_vec();
+        round.retain(|&contender| contender == Contender::Pgbraid || number == 0 || !single_builtin_lap);
+        if number % 2 == 1 {
+            round.reverse();
+        }
+        round
+    };
+    (0..rounds).flat_map(round).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::contenders::Contender::{Builtin as B, BuiltinUnstreamed as C, Pgbraid as A};
+
+    #[test]
+    fn rounds_alternate() {
+        assert_eq!(order(&[A, B], 3, false), [A, B, B, A, A, B]);
+        assert_eq!(order(&[A, B, C], 2, false), [A, B, C, C, B, A]);
+    }
+
+    #[test]
+    fn a_single_builtin_lap_leaves_pgbraid_its_rounds() {
+        assert_eq!(order(&[A, B], 3, true), [A, B, A, A]);
+    }
+}

@@ -1,0 +1,145 @@
+//! The Markdown that a run prints. Each row stands alone, so it can be printed as soon as it is known.
+
+use std::collections::BTreeSet;
+
+use crate::contenders::Contender::{self, Builtin, BuiltinUnstreamed, Pgbraid};
+use crate::lap::Measure;
+use crate::results::{Outcome, Results};
+use crate::statistics::{ratios, spread};
+use crate::workloads::Workload;
+
+const ABSENT: &str = "-";
+
+/// The answer to `--list`.
+pub fn catalog(workloads: &[Workload]) -> String {
+    let width = workloads.iter().map(|workload| workload.name.len()).max().unwrap_or(0);
+    let lines = workloads.iter().map(|workload| format!("{:width$}  {}", workload.name, workload.summary));
+    lines.collect::<Vec<_>>().join("\n")
+}
+
+/// What is being run on what, and the head of the table.
+pub fn heading(results: &Results) -> String {
+    let Results { source, target, machine, rounds, scale, rows, builtin_streaming, .. } = results;
+    let pgbraid = results.pgbraid.as_deref().unwrap_or("No pgbraid");
+    format!(
+        "{pgbraid}, PostgreSQL {source} to {target}, all on {} cores of {} with {:.0} GB.\n\
+         Rounds: {rounds}. Scale: {scale}. Rows in a large transaction: {rows}.\n\
+         The built-in subscriber has binary = true and, unless stated, streaming = {builtin_streaming}.\n\
+         Figures are medians. The ratio is the built-in subscriber's time over pgbraid's, round by round.\n\
+         A pair of measures is pgbraid / built-in.\n\n\
+         | Workload | pgbraid (s) | Built-in (s) | Ratio | Range | Measures |\n\
+         |---|--:|--:|--:|--:|---|",
+        machine.cores,
+        machine.processor,
+        machine.memory_bytes as f64 / f64::from(1 << 30),
+    )
+}
+
+/// A workload's row. One that failed shows no figures, though some of its laps may have ended.
+pub fn row(outcome: &Outcome) -> String {
+    if outcome.error.is_some() {
+        return format!("| {} | {ABSENT} | {ABSENT} | {ABSENT} | {ABSENT} | **failed** |", outcome.name);
+    }
+    let (ours, theirs) = (seconds(outcome, Pgbraid), seconds(outcome, Builtin));
+    let (ratio, range) = ratios(&theirs, &ours).map_or((ABSENT.into(), ABSENT.into()), |ratio| {
+        (format!("{:.2}x", ratio.median), format!("{:.2}-{:.2}", ratio.least, ratio.most))
+    });
+    let taken: BTreeSet<_> = outcome.laps.iter().flat_map(|lap| lap.measures.keys()).collect();
+    let remarks: Vec<_> = (against_unstreamed(outcome).into_iter())
+        .chain(taken.into_iter().map(|&measure| describe(outcome, measure)))
+        .chain(outcome.notes.iter().cloned())
+        .collect();
+    let (ours, theirs, remarks) = (median(&ours, 2), median(&theirs, 2), remarks.join("; "));
+    format!("| {} | {ours} | {theirs} | {ratio} | {range} | {remarks} |", outcome.name)
+}
+
+fn against_unstreamed(outcome: &Outcome) -> Option<String> {
+    let unstreamed = seconds(outcome, BuiltinUnstreamed);
+    let time = spread(&unstreamed)?.median;
+    let [ours, theirs] = [Pgbraid, Builtin].map(|contender| {
+        let share = ratios(&seconds(outcome, contender), &unstreamed);
+        share.map_or(ABSENT.into(), |share| format!("{:.0}%", 100.0 * (1.0 - share.median)))
+    });
+    Some(format!("built-in with streaming = off {time:.2} s; time saved against that {ours} / {theirs}"))
+}
+
+fn describe(outcome: &Outcome, measure: Measure) -> String {
+    let [ours, theirs] = [Pgbraid, Builtin].map(|contender| {
+        let laps = outcome.laps.iter().filter(|lap| lap.contender == contender);
+        laps.filter_map(|lap| lap.measures.get(&measure).copied()).collect::<Vec<_>>()
+    });
+    let pair =
+        |label, decimals| format!("{label} {} / {}", median(&ours, decimals), median(&theirs, decimals));
+    match measure {
+        Measure::TransactionsPerSecond => pair("tx/s", 0),
+        Measure::CpuSeconds => {
+            let share = ratios(&ours, &theirs).map(|share| format!(" ({:.1}%)", 100.0 * share.median));
+            pair("own CPU seconds", 2) + &share.unwrap_or_default()
+        }
+        Measure::PeakMegabytes => format!("pgbraid's peak memory {} MB", median(&ours, 1)),
+        Measure::MessagesPerTransaction => pair("messages/tx", 2),
+        Measure::BytesPerTransaction => pair("bytes/tx", 1),
+        Measure::KeepalivesPerTransaction => pair("keepalives/tx", 2),
+        Measure::TargetTransactions => pair("target transactions", 0),
+        Measure::DelayedReads => pair("delayed reads", 0),
+        Measure::DelayedFlushes => pair("delayed flushes", 0),
+    }
+}
+
+fn seconds(outcome: &Outcome, contender: Contender) -> Vec<f64> {
+    outcome.laps.iter().filter(|lap| lap.contender == contender).map(|lap| lap.seconds).collect()
+}
+
+fn median(values: &[f64], decimals: usize) -> String {
+    spread(values).map_or(ABSENT.into(), |spread| format!("{:.decimals$}", spread.median))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::lap::Lap;
+
+    fn outcome(laps: impl IntoIterator<Item = Lap>) -> Outcome {
+        Outcome { name: "work".into(), laps: laps.into_iter().collect(), ..Outcome::default() }
+    }
+
+    #[test]
+    fn a_row_has_medians_and_the_range_of_ratios() {
+        let laps = [(Pgbraid, 1.0), (Builtin, 2.0), (Builtin, 8.0), (Pgbraid, 2.0)];
+        let outcome = outcome(laps.map(|(contender, seconds)| Lap::new(contender, seconds)));
+        assert_eq!(row(&outcome), "| work | 1.50 | 5.00 | 3.00x | 2.00-4.00 |  |");
+    }
+
+    #[test]
+    fn cpu_time_is_a_share_of_the_apply_workers() {
+        let mut outcome = outcome([
+            Lap::new(Pgbraid, 1.0).with([(Measure::CpuSeconds, 0.5), (Measure::PeakMegabytes, 31.0)]),
+            Lap::new(Builtin, 4.0).with([(Measure::CpuSeconds, 4.0)]),
+        ]);
+        outcome.notes.push("a note".into());
+        let remarks = "| own CPU seconds 0.50 / 4.00 (12.5%); pgbraid's peak memory 31.0 MB; a note |";
+        assert!(row(&outcome).ends_with(remarks), "{}", row(&outcome));
+    }
+
+    #[test]
+    fn the_ratio_is_against_streaming_and_the_saving_against_none() {
+        let laps = [Lap::new(Pgbraid, 4.0), Lap::new(Builtin, 6.0), Lap::new(BuiltinUnstreamed, 10.0)];
+        assert_eq!(
+            row(&outcome(laps)),
+            "| work | 4.00 | 6.00 | 1.50x | 1.50-1.50 | \
+             built-in with streaming = off 10.00 s; time saved against that 60% / 40% |"
+        );
+    }
+
+    #[test]
+    fn one_contender_alone_has_no_ratio() {
+        let outcome = outcome([Lap::new(Builtin, 2.0).with_throughput(100)]);
+        assert_eq!(row(&outcome), "| work | - | 2.00 | - | - | tx/s - / 50 |");
+    }
+
+    #[test]
+    fn a_failed_workload_shows_no_figures() {
+        let outcome = Outcome { error: Some("differs".into()), ..outcome([Lap::new(Pgbraid, 1.0)]) };
+        assert_eq!(row(&outcome), "| work | - | - | - | - | **failed** |");
+    }
+}

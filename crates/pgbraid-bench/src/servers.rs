@@ -1,0 +1,178 @@
+//! The source and the target, which serve one workload after another.
+//!
+//! Data is built once, in a template, and each lap gets a copy of its files. Making that copy ends
+//! with a checkpoint, so every lap starts from the same bytes with nothing left to write.
+
+use std::collections::HashMap;
+use std::sync::{Mutex, PoisonError};
+
+use pgbraid_sandbox::{Cluster, Database, Installation, Result, Shutdown};
+
+use crate::lap::Measure;
+use crate::slow_disk::SlowDisk;
+
+/// The publication in every source database. It holds the tables of the schema `public`.
+pub const PUBLICATION: &str = "bench";
+
+const CACHED_BUFFERS: &str = "1GB";
+const SMALL_BUFFERS: &str = "64MB";
+
+const SETTINGS: [(&str, &str); 9] = [
+    ("shared_buffers", CACHED_BUFFERS),
+    // It would run during some laps and not others, and use transaction ids.
+    ("autovacuum", "off"),
+    // Later laps reuse WAL files, as a server that has been up for a while does.
+    ("min_wal_size", "4GB"),
+    ("max_locks_per_transaction", "256"),
+    ("max_replication_slots", "100"),
+    // The built-in subscriber gets as many copy workers as pgbraid, and no pause before one starts.
+    ("max_sync_workers_per_subscription", "4"),
+    ("max_logical_replication_workers", "12"),
+    ("max_worker_processes", "24"),
+    ("wal_retrieve_retry_interval", "10ms"),
+];
+
+/// `worker` is the default. It is pinned because `io_uring` would read past the simulated disk.
+const SETTINGS_FROM_18: [(&str, &str); 2] =
+    [("io_method", "worker"), ("max_active_replication_origins", "100")];
+
+/// Every database has one row that counts up, to mark places in the stream.
+const FURNITURE: &str = "
+    CREATE EXTENSION pg_prewarm;
+    CREATE TABLE milestone (id int PRIMARY KEY, reached int NOT NULL);
+    INSERT INTO milestone VALUES (1, 0)";
+
+/// What the target keeps its data on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Disk {
+    /// The machine's own, behind buffers that hold the tables.
+    Cached,
+    /// A simulated one, behind buffers that do not.
+    Slow,
+}
+
+/// Fills a new database, with the same rows on whichever server.
+pub type Fill<'a> = &'a (dyn Fn(&Database) -> Result + Sync);
+
+pub struct Server {
+    pub cluster: Cluster,
+    /// The database that each named template is.
+    templates: Mutex<HashMap<String, String>>,
+}
+
+impl Server {
+    fn start(installation: &Installation) -> Result<Self> {
+        let newer = if installation.version >= 18 { &SETTINGS_FROM_18[..] } else { &[] };
+        let cluster = Cluster::new(installation, &[&SETTINGS[..], newer].concat())?;
+        Ok(Self { cluster, templates: Mutex::default() })
+    }
+
+    /// A new database, filled and vacuumed.
+    pub fn build(&self, fill: Fill<'_>) -> Result<Database> {
+        let database = self.cluster.create_database("")?;
+        database.run("SET synchronous_commit = off; SET maintenance_work_mem = '256MB'")?;
+        fill(&database)?;
+        database.run(FURNITURE)?;
+        database.run("VACUUM (FREEZE, ANALYZE)")?;
+        database.disconnect();
+        Ok(database)
+    }
+
+    /// A copy of the template of this name, which `fill` makes the first time.
+    pub fn copy_of(&self, name: &str, fill: Fill<'_>) -> Result<Database> {
+        let mut templates = self.templates.lock().unwrap_or_else(PoisonError::into_inner);
+        if !templates.contains_key(name) {
+            templates.insert(name.into(), self.build(fill)?.name);
+        }
+        let strategy = if self.cluster.installation.version >= 15 { "STRATEGY FILE_COPY" } else { "" };
+        self.cluster.create_database(&format!("TEMPLATE {} {strategy}", templates[name]))
+    }
+
+    pub fn discard(&self, database: &Database) -> Result {
+        database.disconnect();
+        self.cluster.admin().run(&format!("DROP DATABASE {} WITH (FORCE)", database.name))
+    }
+}
+
+pub struct Servers {
+    pub source: Server,
+    pub target: Server,
+    slow_disk: Option<SlowDisk>,
+}
+
+impl Servers {
+    pub fn start([source, target]: &[Installation; 2]) -> Result<Self> {
+        let (source, target) = at_once(|| Server::start(source), || Server::start(target))?;
+        Ok(Self { source, target, slow_disk: None })
+    }
+
+    /// Restarts the target, if it is on the other disk.
+    pub fn use_disk(&mut self, disk: Disk) -> Result {
+        let (cluster, is_slow) = (&self.target.cluster, disk == Disk::Slow);
+        if is_slow == self.slow_disk.is_some() {
+            return Ok(());
+        }
+        cluster.configure("shared_buffers", if is_slow { SMALL_BUFFERS } else { CACHED_BUFFERS })?;
+        cluster.stop(Shutdown::Fast)?;
+        self.slow_disk = is_slow.then(|| SlowDisk::build(cluster.folder())).transpose()?;
+        cluster.start_with(&self.slow_disk.iter().flat_map(SlowDisk::environment).collect::<Vec<_>>())
+    }
+
+    /// Equal databases on the source and the target. The source's is published.
+    pub fn pair(&self, template: &str, fill: Fill<'_>) -> Result<(Database, Database)> {
+        let pair = at_once(|| self.source.copy_of(template, fill), || self.target.copy_of(template, fill))?;
+        publish(&pair.0).map(|()| pair)
+    }
+
+    pub fn discard_pair(&self, source: &Database, target: &Database) -> Result {
+        at_once(|| self.source.discard(source), || self.target.discard(target)).map(drop)
+    }
+
+    /// Runs the timed part of a lap with the target either cached or slowed.
+    ///
+    /// It also returns what the simulated disk counted.
+    pub fn on_disk<T>(
+        &self,
+        target: &Database,
+        timed: impl FnOnce() -> Result<T>,
+    ) -> Result<(T, Vec<(Measure, f64)>)> {
+        let Some(disk) = &self.slow_disk else {
+            return warm(target).and_then(|()| Ok((timed()?, Vec::new())));
+        };
+        let (value, delays) = disk.engaged(timed)?;
+        let counts = [(Measure::DelayedReads, delays.reads), (Measure::DelayedFlushes, delays.flushes)];
+        Ok((value, counts.map(|(measure, count)| (measure, count as f64)).into()))
+    }
+
+    /// Stops both at once, which fails whatever waits on them.
+    pub fn halt(&self) {
+        for server in [&self.source, &self.target] {
+            server.cluster.stop(Shutdown::Immediate).ok();
+        }
+    }
+}
+
+/// Creates [`PUBLICATION`]. It lists its tables, so that other schemas stay out of it.
+pub fn publish(source: &Database) -> Result {
+    let tables = source.rows("SELECT quote_ident(tablename) FROM pg_tables WHERE schemaname = 'public'")?;
+    source.run(&format!("CREATE PUBLICATION {PUBLICATION} FOR TABLE {}", tables.join(", ")))
+}
+
+/// Reads the tables and indexes into shared buffers.
+pub fn warm(database: &Database) -> Result {
+    database.run(
+        "SELECT pg_prewarm(oid) FROM pg_class
+         WHERE relnamespace = 'public'::regnamespace AND relkind IN ('r', 'i')",
+    )
+}
+
+/// Does two things side by side, as for the two servers.
+pub fn at_once<A: Send, B>(
+    first: impl FnOnce() -> Result<A> + Send,
+    second: impl FnOnce() -> Result<B>,
+) -> Result<(A, B)> {
+    std::thread::scope(|scope| {
+        let (first, second) = (scope.spawn(first), second());
+        Ok((first.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?, second?))
+    })
+}

@@ -1,0 +1,55 @@
+//! Medians, and ratios between contenders.
+
+/// The median of some values, and their range.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Spread {
+    pub least: f64,
+    pub median: f64,
+    pub most: f64,
+}
+
+/// Nothing if there are no values.
+pub fn spread(values: &[f64]) -> Option<Spread> {
+    let mut sorted = values.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    let (&least, &most) = sorted.first().zip(sorted.last())?;
+    let median = f64::midpoint(sorted[(sorted.len() - 1) / 2], sorted[sorted.len() / 2]);
+    Some(Spread { least, median, most })
+}
+
+/// Divides each round's value by the other contender's in the same round.
+///
+/// Those two laps ran next to each other, so a machine whose speed drifts moves both. A contender
+/// with fewer laps has them used again. Rounds with nothing to divide by are left out.
+pub fn ratios(above: &[f64], below: &[f64]) -> Option<Spread> {
+    let pairs = above.iter().cycle().zip(below.iter().cycle()).take(above.len().max(below.len()));
+    spread(&pairs.map(|(above, below)| above / below).filter(|ratio| ratio.is_finite()).collect::<Vec<_>>())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_median_is_the_middle_or_between_the_two_middles() {
+        assert_eq!(spread(&[9.0, 1.0, 2.0]), Some(Spread { least: 1.0, median: 2.0, most: 9.0 }));
+        assert_eq!(spread(&[9.0, 1.0, 2.0, 4.0]).unwrap().median, 3.0);
+        assert_eq!(spread(&[]), None);
+    }
+
+    #[test]
+    fn ratios_are_taken_within_a_round() {
+        let spread = ratios(&[2.0, 40.0, 9.0], &[1.0, 10.0, 3.0]);
+        assert_eq!(spread, Some(Spread { least: 2.0, median: 3.0, most: 4.0 }));
+    }
+
+    #[test]
+    fn a_single_lap_stands_against_each_of_the_others() {
+        assert_eq!(ratios(&[12.0], &[1.0, 2.0, 4.0]), Some(Spread { least: 3.0, median: 6.0, most: 12.0 }));
+    }
+
+    #[test]
+    fn there_is_no_ratio_to_nothing() {
+        assert_eq!([ratios(&[1.0], &[]), ratios(&[], &[1.0]), ratios(&[1.0], &[0.0])], [None; 3]);
+    }
+}

@@ -1,0 +1,80 @@
+//! The initial copy, from no subscription to every table ready.
+//!
+//! The source is built once. Each lap gets a new target whose tables exist, with their primary keys.
+
+use std::time::Instant;
+
+use pgbraid_sandbox::{Database, Result};
+
+use super::Workload;
+use crate::contenders::{Subscription, Terms};
+use crate::lap::Lap;
+use crate::race::Race;
+use crate::servers::{at_once, publish};
+
+/// A row takes 100 bytes of its page.
+const ROWS_PER_MEGABYTE: u64 = 10_000;
+/// Each table that a transaction creates holds several locks.
+const TABLES_PER_TRANSACTION: usize = 100;
+
+pub fn workloads() -> Vec<Workload> {
+    let empty = [10, 100, 1_000, 10_000].map(|tables| Workload {
+        single_builtin_lap: tables >= 10_000,
+        ..Workload::new(
+            format!("copy-empty-{tables}"),
+            format!("The copy of {tables} empty tables"),
+            move |race| run(race, race.options.scaled(tables), 0),
+        )
+    });
+    let filled = [(10, 10), (100, 10), (10, 100)].map(|(tables, megabytes)| {
+        let summary = format!("The copy of {tables} tables of {megabytes} MB");
+        Workload::new(format!("copy-{tables}x{megabytes}mb"), summary, move |race| {
+            run(race, tables, race.options.scaled(megabytes * ROWS_PER_MEGABYTE))
+        })
+    });
+    empty.into_iter().chain(filled).collect()
+}
+
+fn create(database: &Database, tables: u64, rows: u64) -> Result {
+    let table = |number| {
+        let rows = match number {
+            0 => format!("SELECT n, md5(n::text) || md5((-n)::text) FROM generate_series(1, {rows}) n"),
+            _ => "TABLE part0".into(),
+        };
+        format!(
+            "CREATE TABLE part{number} (id int NOT NULL, label varchar(100));
+             INSERT INTO part{number} {rows};
+             ALTER TABLE part{number} ADD PRIMARY KEY (id);"
+        )
+    };
+    let statements: Vec<_> = (0..tables).map(table).collect();
+    statements.chunks(TABLES_PER_TRANSACTION).try_for_each(|some| database.run(&some.concat()))
+}
+
+fn run(race: &Race<'_>, tables: u64, rows: u64) -> Result {
+    let servers = race.servers;
+    // The milestone table would be one more to copy, and the copy has an end of its own.
+    let unmarked = |database: Database| database.run("DROP TABLE milestone").map(|()| database);
+    let template = format!("{tables} empty tables");
+    let new_target = || unmarked(servers.target.copy_of(&template, &|database| create(database, tables, 0))?);
+    let new_source = || unmarked(servers.source.build(&|database| create(database, tables, rows))?);
+    let (source, first_target) = at_once(new_source, new_target)?;
+    publish(&source)?;
+    source.run("ANALYZE pg_publication_rel")?;
+    source.run("CHECKPOINT")?;
+
+    let mut spare = Some(first_target);
+    for &contender in &race.order {
+        let target = spare.take().map_or_else(new_target, Ok)?;
+        let terms = Terms { copy: true, ..Terms::default() };
+        let mut subscription = Subscription::new(race, contender, (&source, &target), terms)?;
+        let started = Instant::now();
+        subscription.start()?;
+        subscription.await_ready()?;
+        let lap = Lap::new(contender, started.elapsed().as_secs_f64()).with(subscription.peak_memory()?);
+        subscription.finish()?;
+        servers.target.discard(&target)?;
+        race.record(lap);
+    }
+    servers.source.discard(&source)
+}

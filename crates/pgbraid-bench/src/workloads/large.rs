@@ -1,0 +1,119 @@
+//! One large transaction, from its first statement on the source to its arrival on the target.
+//!
+//! The subscriber is running and idle before, so one that streams can work while the source does.
+
+use std::time::Instant;
+
+use pgbraid_sandbox::{Database, Result};
+
+use super::Workload;
+use crate::contenders::{Contender, MILESTONE, Subscription, Terms};
+use crate::lap::Lap;
+use crate::race::Race;
+use crate::servers::{at_once, warm};
+
+/// Values of `logical_decoding_work_mem`, past which the source streams a transaction or spills it.
+const DECODING_MEMORY: [&str; 3] = ["64kB", "256kB", "64MB"];
+
+#[derive(Debug, Clone, Copy)]
+enum Change {
+    Insert,
+    Update,
+    Delete,
+    /// An insert whose last rows, this many in a hundred, are rolled back to a savepoint.
+    Rollback(u64),
+}
+
+impl Change {
+    fn name(self) -> String {
+        match self {
+            Self::Insert => "insert".into(),
+            Self::Update => "update".into(),
+            Self::Delete => "delete".into(),
+            Self::Rollback(percent) => format!("rollback{percent}"),
+        }
+    }
+
+    fn summary(self) -> String {
+        match self {
+            Self::Rollback(percent) => format!("One insert of --rows rows, {percent}% rolled back"),
+            _ => format!("One {} of --rows rows", self.name()),
+        }
+    }
+
+    fn rows_before(self, rows: u64) -> u64 {
+        if matches!(self, Self::Update | Self::Delete) { rows } else { 0 }
+    }
+
+    fn sql(self, rows: u64) -> String {
+        match self {
+            Self::Insert => insert(0, rows),
+            Self::Update => "UPDATE reading SET level = level + 1".into(),
+            Self::Delete => "DELETE FROM reading".into(),
+            Self::Rollback(percent) => {
+                let kept = rows - rows * percent / 100;
+                format!("{}; SAVEPOINT tail; {}; ROLLBACK TO tail", insert(0, kept), insert(kept, rows))
+            }
+        }
+    }
+}
+
+fn insert(after: u64, last: u64) -> String {
+    format!(
+        "INSERT INTO reading SELECT n, md5(n::text), '2025-06-01 12:00+00', n FROM generate_series({}, {last}) n",
+        after + 1
+    )
+}
+
+pub fn workloads() -> Vec<Workload> {
+    let changes = [Change::Insert, Change::Update, Change::Delete];
+    let workload = |change: Change, memory: &'static str| {
+        let name = format!("large-{}-{}", change.name(), memory.to_lowercase());
+        let summary = format!("{}; logical_decoding_work_mem = {memory}", change.summary());
+        Workload {
+            contenders: &[Contender::Pgbraid, Contender::Builtin, Contender::BuiltinUnstreamed],
+            ..Workload::new(name, summary, move |race| run(race, change, memory))
+        }
+    };
+    let changes = changes.into_iter().chain([5, 10, 20, 50].map(Change::Rollback));
+    changes.flat_map(|change| DECODING_MEMORY.map(|memory| workload(change, memory))).collect()
+}
+
+fn run(race: &Race<'_>, change: Change, memory: &str) -> Result {
+    let rows = race.options.scaled(race.options.rows);
+    let before = change.rows_before(rows);
+    let fill = |database: &Database| {
+        database
+            .run("CREATE TABLE reading (id int NOT NULL, sensor text, taken_at timestamptz, level bigint)")?;
+        database.run(&insert(0, before))?;
+        database.run("ALTER TABLE reading ADD PRIMARY KEY (id)")
+    };
+    for &contender in &race.order {
+        let (source, target) = race.servers.pair(&format!("{before} readings"), &fill)?;
+        source.run(&format!("ALTER DATABASE {} SET logical_decoding_work_mem = '{memory}'", source.name))?;
+        let mut subscription = Subscription::new(race, contender, (&source, &target), Terms::default())?;
+        subscription.establish()?;
+        at_once(|| warm(&source), || warm(&target))?;
+
+        let started = Instant::now();
+        source.run(&format!("BEGIN; {}; {MILESTONE}; COMMIT", change.sql(rows)))?;
+        let lap = Lap::new(contender, (subscription.await_milestone()? - started).as_secs_f64());
+        let lap = lap.with(subscription.peak_memory()?);
+        subscription.finish()?;
+        race.servers.discard_pair(&source, &target)?;
+        race.record(lap);
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rollback_takes_its_share_of_the_rows() {
+        let sql = Change::Rollback(20).sql(1000);
+        let (kept, undone) = sql.split_once("SAVEPOINT").unwrap();
+        assert!(kept.contains("(1, 800)") && undone.contains("(801, 1000)"), "{sql}");
+    }
+}
