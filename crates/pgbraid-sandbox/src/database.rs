@@ -58,6 +58,11 @@ impl Database {
         Self { port, ..self.clone() }
     }
 
+    /// The password that it logs in with.
+    pub fn password(&self) -> &str {
+        &self.login.1
+    }
+
     /// Its connection string.
     pub fn conninfo(&self) -> String {
         format!("{} password={}", self.public_conninfo(), self.login.1)

@@ -1,0 +1,7 @@
+//! pgbraid against real servers.
+//!
+//! `PGBRAID_TEST_VERSIONS=14:18` chooses the major versions of the source and the target. Without
+//! it, both are the newest that is installed. A test that finds no server fails.
+
+mod order;
+mod support;

@@ -1,0 +1,41 @@
+//! What the tests are written in.
+//!
+//! Everything here panics on failure, at the caller's line. A failing test prints its daemon's log.
+
+mod background;
+mod db;
+mod fixture;
+pub mod ledger;
+mod pool;
+
+use std::time::Duration;
+
+pub use background::Background;
+pub use db::Db;
+pub use fixture::Fixture;
+
+/// How long a condition may take. Only a failing test waits this long.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Waits for a condition.
+#[track_caller]
+pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
+    pgbraid_sandbox::until(what, PATIENCE, || Ok(holds())).unwrap();
+}
+
+/// Fails unless the text contains each of the phrases.
+#[track_caller]
+pub fn assert_says(text: &str, phrases: &[&str]) {
+    for phrase in phrases {
+        assert!(text.contains(phrase), "{phrase:?} is missing from:\n{text}");
+    }
+}
+
+/// The statements that a message tells the user to run, one on each line.
+#[track_caller]
+pub fn suggested_sql(message: &str) -> String {
+    let lines = message.lines().filter(|line| line.starts_with("        ") && line.ends_with(';'));
+    let sql = lines.collect::<Vec<_>>().join("\n");
+    assert!(!sql.is_empty(), "no SQL is suggested in:\n{message}");
+    sql
+}
