@@ -35,6 +35,8 @@ pub enum Misfit {
     Unlogged,
     /// The target lacks the columns at these positions.
     MissingColumns(Vec<usize>),
+    /// The target's type for the column at this position would cut long values short with no error.
+    Cuts(usize),
     /// These rules would rewrite the statements.
     Rules(Vec<String>),
     /// These triggers and foreign keys need `session_replication_role`.
@@ -84,6 +86,11 @@ impl Misfit {
                     "ALTER TABLE {name} {};",
                     join(missing.iter().map(|&at| format!("ADD COLUMN {}", definition(at))))
                 ))
+            }
+            Self::Cuts(at) => {
+                problem(format!("the target's type for column {} would cut long values short", column(*at)))
+                    .hint("Run this on the target:")
+                    .run(format!("ALTER TABLE {name} ALTER COLUMN {} TYPE {};", column(*at), types[*at]))
             }
             Self::Rules(rules) => rules.iter().fold(
                 problem(format!("rules would rewrite them: {}", list(rules.iter().map(|rule| ident(rule)))))
@@ -135,6 +142,11 @@ pub fn bind(
     }
     let columns: Vec<TargetColumn> = relation.columns.iter().filter_map(found).cloned().collect();
     let source_type = |at: usize| (origin.base_type)(relation.columns[at].type_oid);
+    let cuts =
+        |&at: &usize| !columns[at].generated && types::cuts_in_silence(source_type(at), columns[at].base_oid);
+    if let Some(at) = (0..columns.len()).find(cuts) {
+        return Err(Misfit::Cuts(at));
+    }
     let binary = columns
         .iter()
         .enumerate()

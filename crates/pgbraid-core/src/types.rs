@@ -68,6 +68,16 @@ pub fn binary_type_named(name: &[u8]) -> Option<u32> {
     BINARY.iter().find(|(_, known, _)| known.as_bytes() == name).map(|&(oid, ..)| oid)
 }
 
+/// Whether the target's type cuts a longer value of the source's type short, where others raise an error.
+pub fn cuts_in_silence(source: u32, target: u32) -> bool {
+    const CHAR_AND_NAME: [u32; 2] = [18, 19];
+    const THEIR_ARRAYS: [u32; 2] = [1002, 1003];
+    const STRING_ARRAYS: [u32; 4] = [1003, 1009, 1014, 1015];
+    source != target
+        && (CHAR_AND_NAME.contains(&target)
+            || (THEIR_ARRAYS.contains(&target) && STRING_ARRAYS.contains(&source)))
+}
+
 /// Whether two source values (type and modifier) are equal on the target only if their bytes are.
 pub fn keys_compare_as_bytes(source: (u32, i32), target: (u32, i32)) -> bool {
     if source.0 != target.0 {
