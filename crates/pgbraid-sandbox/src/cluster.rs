@@ -192,6 +192,8 @@ impl Drop for Cluster {
     fn drop(&mut self) {
         // Waiting closes the janitor's input first.
         self.janitor.wait().ok();
+        // Where only root may write to the temporary folder, the janitor can empty ours but not remove it.
+        fs::remove_dir(&self.folder).ok();
     }
 }
 

@@ -16,22 +16,29 @@ pub struct Digest {
 const TABLES: &str = "
     SELECT c.oid::regclass || E'\\x01' || format(
         'SELECT count(*) || '' '' || coalesce(sum((''x'' || left(md5(convert_to(ROW(%s)::text, ''UTF8'')), 15))::bit(60)::int8), 0)
-         FROM %s %s',
+         FROM ',
         (SELECT string_agg(quote_ident(attname), ',' ORDER BY attnum) FROM pg_attribute
-         WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped),
-        CASE relkind WHEN 'r' THEN 'ONLY' END, c.oid::regclass)
+         WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped))
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
     WHERE relkind IN ('r', 'p') AND NOT relispartition AND relpersistence = 'p'
       AND nspname NOT IN ('pg_catalog', 'information_schema', 'pgbraid')
     ORDER BY 1";
+
+/// A table may be partitioned on one side only. Any other is read without the tables that inherit from it.
+const PARTITIONED: &str = "SELECT oid::regclass FROM pg_class WHERE relkind = 'p'";
 
 /// Compares every table of the source but those named.
 pub fn digests(source: &Database, target: &Database, but: &[&str]) -> Result<Vec<Digest>> {
     let tables = source.rows(TABLES)?;
     let queries =
         tables.iter().filter_map(|row| row.split_once('\x01')).filter(|(table, _)| !but.contains(table));
+    let partitioned = [source.rows(PARTITIONED)?, target.rows(PARTITIONED)?];
     let digest = |(table, query): (&str, &str)| {
-        let sides: [String; 2] = [source.value(query)?, target.value(query)?];
+        let on = |side: usize| {
+            let only = if partitioned[side].iter().any(|name| name == table) { "" } else { "ONLY " };
+            format!("{query}{only}{table}")
+        };
+        let sides: [String; 2] = [source.value(&on(0))?, target.value(&on(1))?];
         let rows = sides
             .each_ref()
             .map(|side| side.split(' ').next().and_then(|count| count.parse().ok()).unwrap_or(0));
