@@ -3,5 +3,17 @@
 //! `PGBRAID_TEST_VERSIONS=14:18` chooses the major versions of the source and the target. Without
 //! it, both are the newest that is installed. A test that finds no server fails.
 
+mod commands;
+mod conflicts;
+mod copy;
+mod demo;
+mod differential;
+mod gaps;
+mod membership;
 mod order;
+mod privileges;
+mod publication;
+mod scenarios;
+mod schema;
 mod support;
+mod values;

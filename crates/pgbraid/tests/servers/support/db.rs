@@ -83,6 +83,16 @@ impl Db {
         session
     }
 
+    /// Makes whoever writes a row that meets the condition wait, until the result is dropped.
+    ///
+    /// Unlike a trigger, this does not change how pgbraid applies changes to the table.
+    #[track_caller]
+    pub fn gate(&self, table: &str, condition: &str) -> Self {
+        let wait = "pg_advisory_xact_lock_shared(1) IS NOT NULL";
+        self.run(&format!("ALTER TABLE {table} ADD CHECK (CASE WHEN {condition} THEN {wait} END)"));
+        self.begin("SELECT pg_advisory_xact_lock(1)")
+    }
+
     /// Waits until a session whose `application_name` starts like this is waiting for a lock.
     #[track_caller]
     pub fn await_lock_wait(&self, application: &str) {
