@@ -13,9 +13,9 @@ use crate::bind::{Misfit, Origin, Policy, bind};
 use crate::catalog::TargetTable;
 use crate::change::{Change, Effect, Row, Skipped, Truncate, describe_key, operation};
 use crate::charset::Charset;
-use crate::pgoutput::{Cell, DecodeError, Format, Message, RawTuple, Relation};
+use crate::pgoutput::{Cell, DecodeError, Format, Message, RawTuple, Relation, Xid};
 use crate::sql::TableName;
-use crate::table::{Locator, Strategy, Table};
+use crate::table::{Locator, Table};
 use crate::{Lsn, Problem, types};
 
 /// The schema of pgbraid's own state. It is never replicated, even if a publication holds it.
@@ -25,14 +25,17 @@ pub const MARKER_PREFIX: &str = "pgbraid";
 /// How many conflicts and skipped changes the target remembers for a subscription.
 pub const MAX_RECORDED: usize = 10_000;
 
-/// The target cannot be asked now. The stream ends and is started again.
+/// A server cannot be asked now. The stream ends and is started again.
 #[derive(Debug)]
 pub struct Unavailable;
 
-/// The way to the target's catalog.
+/// The way to what the stream does not say.
 pub trait Catalog {
-    /// The table of this name, if there is one.
+    /// The target's table of this name, if there is one.
     fn describe(&mut self, name: &TableName) -> Result<Option<TargetTable>, Unavailable>;
+
+    /// Those of the sub-transactions that the source rolled back, or `None` if it no longer knows.
+    fn rolled_back(&mut self, parts: &[Xid]) -> Result<Option<Vec<Xid>>, Unavailable>;
 }
 
 /// What the stream does with a source table.
@@ -92,22 +95,23 @@ impl From<DecodeError> for Obstacle {
     }
 }
 
-/// What a message amounts to.
-#[derive(Debug)]
-pub enum Item {
-    /// A transaction starts; it committed at this time, in microseconds since 2000.
-    Begin(i64),
-    /// A change to apply.
-    Change(Change),
-    /// The transaction is complete.
-    Commit {
-        /// Where its commit record ends.
-        end: Lsn,
-        /// Whether someone is waiting for progress to pass it.
-        marked: bool,
-    },
-    /// Nothing to do.
-    Nothing,
+/// The transaction that a change belongs to.
+#[derive(Debug, Default)]
+pub struct Scope {
+    /// Where its commit record starts. That is not known for one that is still running.
+    pub commit: Option<Lsn>,
+    /// If it commits before this, some of its changes are in a table's copy already.
+    pub floor: Lsn,
+    /// Whether someone is waiting for progress to pass it.
+    pub is_marked: bool,
+    recorded: usize,
+}
+
+impl Scope {
+    /// A transaction whose commit record starts here.
+    pub fn committed(commit: Lsn) -> Self {
+        Self { commit: Some(commit), ..Self::default() }
+    }
 }
 
 #[derive(Debug)]
@@ -115,13 +119,6 @@ struct Known {
     relation: Arc<Relation>,
     membership: Option<Membership>,
     bound: Option<Arc<Table>>,
-}
-
-#[derive(Debug)]
-struct Open {
-    commit: Lsn,
-    marked: bool,
-    recorded: usize,
 }
 
 /// The state of one stream.
@@ -135,7 +132,6 @@ pub struct Assembler {
     bindings: u32,
     /// A target table was bound again, so changes under the two layouts must not be mixed.
     rebound: bool,
-    open: Option<Open>,
     block: BytesMut,
 }
 
@@ -143,64 +139,66 @@ impl Assembler {
     /// An assembler at the start of a stream.
     pub fn new(rules: Rules) -> Self {
         let (relations, domains, bound_to) = Default::default();
-        Self {
-            rules,
-            relations,
-            domains,
-            bound_to,
-            bindings: 0,
-            rebound: false,
-            open: None,
-            block: BytesMut::new(),
-        }
+        Self { rules, relations, domains, bound_to, bindings: 0, rebound: false, block: BytesMut::new() }
     }
 
-    /// The commit LSN of the transaction that is being received.
-    pub fn open_transaction(&self) -> Option<Lsn> {
-        self.open.as_ref().map(|open| open.commit)
+    /// What it works with.
+    pub fn rules(&self) -> &Rules {
+        &self.rules
     }
 
-    /// Takes the next message.
-    pub fn feed(&mut self, message: &[u8], catalog: &mut dyn Catalog) -> Result<Item, Obstacle> {
-        let effect = match Message::decode(message, self.rules.charset)? {
-            Message::Begin { commit, committed_at } => {
-                return match self.open.replace(Open { commit, marked: false, recorded: 0 }) {
-                    None => Ok(Item::Begin(committed_at)),
-                    Some(_) => Err(DecodeError::Inconsistent("a transaction begins inside another").into()),
-                };
+    /// Takes a message that is not the start or end of a transaction, and returns its change if it has one.
+    ///
+    /// Without a scope only layouts are taken in.
+    pub fn feed(
+        &mut self,
+        message: Message<'_>,
+        scope: Option<&mut Scope>,
+        catalog: &mut dyn Catalog,
+    ) -> Result<Option<Change>, Obstacle> {
+        let (effect, commit) = match (message, scope) {
+            (Message::Row { relation, old, new, insert }, Some(scope)) => {
+                (self.row(relation, (old, new), insert, scope, catalog)?, scope.commit)
             }
-            Message::Commit { end } => {
-                let open = self.open.take().ok_or(DecodeError::Inconsistent("a commit has no begin"))?;
-                return Ok(Item::Commit { end, marked: open.marked });
+            (Message::Truncate { relations, restart_identity }, Some(scope)) => {
+                (self.truncate(&relations, restart_identity, scope, catalog)?, scope.commit)
             }
-            Message::Row { relation, old, new, insert } => self.row(relation, old, new, insert, catalog)?,
-            Message::Truncate { relations, restart_identity } => {
-                self.truncate(&relations, restart_identity, catalog)?
+            (Message::Logical { prefix }, Some(scope)) => {
+                scope.is_marked |= prefix == MARKER_PREFIX.as_bytes();
+                return Ok(None);
             }
-            Message::Relation(relation) => {
+            (Message::Relation(relation), _) => {
                 self.announce(relation);
-                None
+                return Ok(None);
             }
-            Message::Type { oid, built_in_name } => {
+            (Message::Type { oid, built_in_name }, _) => {
                 self.domains.extend(built_in_name.and_then(types::binary_type_named).map(|base| (oid, base)));
-                None
+                return Ok(None);
             }
-            Message::Logical { prefix } => {
-                if let Some(open) = &mut self.open {
-                    open.marked |= prefix == MARKER_PREFIX.as_bytes();
-                }
-                None
-            }
-            Message::Origin => None,
+            _ => return Ok(None),
         };
-        let Some(effect) = effect else { return Ok(Item::Nothing) };
-        let plain = matches!(&effect, Effect::Row(table, _) if table.strategy != Strategy::Observed);
-        let barrier = std::mem::take(&mut self.rebound) || !plain;
-        Ok(Item::Change(Change { commit: self.commit()?, barrier, effect }))
+        Ok(effect.map(|effect| {
+            // A running transaction's changes go to the spool, which finds its own barriers.
+            let is_rebound = commit.is_some() && std::mem::take(&mut self.rebound);
+            Change { commit: commit.unwrap_or_default(), barrier: is_rebound || effect.is_barrier(), effect }
+        }))
     }
 
-    fn commit(&self) -> Result<Lsn, DecodeError> {
-        self.open_transaction().ok_or(DecodeError::Inconsistent("a change is outside any transaction"))
+    /// Passes on changes from the spool as the next ones for the backlog.
+    ///
+    /// If a table has been bound again, their bindings may be older or newer than their neighbours'.
+    pub(crate) fn fence_layouts(&mut self, changes: Vec<Change>, mut each: impl FnMut(Change)) {
+        let is_current = |table: &Table| {
+            let bound = self.bound_to.get(&table.oid).and_then(|oid| self.relations[oid].bound.as_ref());
+            bound.is_some_and(|bound| bound.id == table.id)
+        };
+        let is_stale = changes
+            .iter()
+            .any(|change| matches!(&change.effect, Effect::Row(table, _) if !is_current(table)));
+        for (index, mut change) in changes.into_iter().enumerate() {
+            change.barrier |= index == 0 && (std::mem::replace(&mut self.rebound, is_stale) || is_stale);
+            each(change);
+        }
     }
 
     /// The source repeats a layout after every VACUUM or ANALYZE; only a different one matters.
@@ -215,27 +213,24 @@ impl Assembler {
         }
     }
 
-    /// The table, if the open transaction's changes to it are wanted.
-    fn wanted(&self, oid: u32) -> Result<Option<&Known>, Obstacle> {
+    /// The table, if the transaction's changes to it are wanted.
+    fn wanted(&self, oid: u32, scope: &mut Scope) -> Result<Option<&Known>, Obstacle> {
         let known =
             self.relations.get(&oid).ok_or(DecodeError::Inconsistent("a change precedes its layout"))?;
         match known.membership {
-            Some(Membership::Applied { start, .. }) => Ok((self.commit()? >= start).then_some(known)),
+            Some(Membership::Applied { start, .. }) => {
+                scope.floor = scope.floor.max(start);
+                Ok(scope.commit.is_none_or(|commit| commit >= start).then_some(known))
+            }
             Some(Membership::Ignored) => Ok(None),
-            None if self.commit()? < self.rules.surveyed => Ok(None),
-            None | Some(Membership::Unfit) if self.is_skipping() => Ok(Some(known)),
+            None if scope.commit.is_some_and(|commit| commit < self.rules.surveyed) => Ok(None),
+            None | Some(Membership::Unfit) if self.skips(scope) => Ok(Some(known)),
             None | Some(Membership::Unfit) => Err(Obstacle::NewTable(Arc::clone(&known.relation))),
         }
     }
 
-    fn is_skipping(&self) -> bool {
-        self.rules.skip.is_some() && self.rules.skip == self.open_transaction()
-    }
-
-    fn skipped(&mut self, table: TableName, operation: &'static str, key: String) -> Option<Effect> {
-        let open = self.open.as_mut()?;
-        open.recorded += 1;
-        (open.recorded <= MAX_RECORDED).then(|| Effect::Skipped(Arc::new(Skipped { table, operation, key })))
+    fn skips(&self, scope: &Scope) -> bool {
+        self.rules.skip.is_some() && self.rules.skip == scope.commit
     }
 
     fn bind(&mut self, oid: u32, catalog: &mut dyn Catalog) -> Result<Arc<Table>, Obstacle> {
@@ -268,23 +263,23 @@ impl Assembler {
     fn row(
         &mut self,
         oid: u32,
-        old: Option<RawTuple<'_>>,
-        new: Option<RawTuple<'_>>,
+        (old, new): (Option<RawTuple<'_>>, Option<RawTuple<'_>>),
         insert: bool,
+        scope: &mut Scope,
         catalog: &mut dyn Catalog,
     ) -> Result<Option<Effect>, Obstacle> {
-        let Some(Known { relation, bound, .. }) = self.wanted(oid)? else { return Ok(None) };
+        let Some(Known { relation, bound, .. }) = self.wanted(oid, scope)? else { return Ok(None) };
         if old.iter().chain(&new).any(|tuple| tuple.width != relation.columns.len()) {
             return Err(DecodeError::Inconsistent("a row does not have its table's number of columns").into());
         }
-        if self.is_skipping() {
+        if self.skips(scope) {
             let keyless = !relation.columns.iter().any(|column| column.key);
             let cells =
                 relation.columns.iter().zip(old.or(new).iter().flat_map(RawTuple::cells).collect::<Vec<_>>());
             let key =
                 cells.filter(|(column, _)| keyless || column.key).map(|(column, cell)| (&*column.name, cell));
             let (name, key) = (relation.name.clone(), describe_key(key, self.rules.charset));
-            return Ok(self.skipped(name, operation(insert, new.is_some()), key));
+            return Ok(skipped(scope, name, operation(insert, new.is_some()), key));
         }
         let table = match bound {
             Some(table) => Arc::clone(table),
@@ -313,25 +308,31 @@ impl Assembler {
         &mut self,
         oids: &[u32],
         restart_identity: bool,
+        scope: &mut Scope,
         catalog: &mut dyn Catalog,
     ) -> Result<Option<Effect>, Obstacle> {
         let (mut tables, mut names) = (Vec::new(), Vec::new());
         for &oid in oids {
-            let Some(known) = self.wanted(oid)? else { continue };
+            let Some(known) = self.wanted(oid, scope)? else { continue };
             names.push(known.relation.name.clone());
-            if !self.is_skipping() {
+            if !self.skips(scope) {
                 tables.push(self.bind(oid, catalog)?);
             }
         }
         Ok(match names.first() {
             None => None,
-            Some(first) if self.is_skipping() => {
-                self.skipped(first.clone(), "truncate", crate::problem::list(&names))
+            Some(first) if self.skips(scope) => {
+                skipped(scope, first.clone(), "truncate", crate::problem::list(&names))
             }
             Some(_) if self.rules.policy.append => return Err(Obstacle::Incomplete(shares_tables(&names))),
             Some(_) => Some(Effect::Truncate(Arc::new(Truncate { tables, restart_identity }))),
         })
     }
+}
+
+fn skipped(scope: &mut Scope, table: TableName, operation: &'static str, key: String) -> Option<Effect> {
+    scope.recorded += 1;
+    (scope.recorded <= MAX_RECORDED).then(|| Effect::Skipped(Arc::new(Skipped { table, operation, key })))
 }
 
 fn lacks_old_row(table: &Table) -> Problem {

@@ -1,32 +1,32 @@
-//! The queue of received transactions, and how large a batch to cut from it.
+//! The queue of received transactions, and the batches that are cut from it.
 //!
 //! A batch is cut when a writer takes it, not when it arrives, so its size follows the newest
 //! measurement of the target.
 
 use std::collections::VecDeque;
-use std::time::Duration;
 
 use crate::Lsn;
-use crate::change::{Change, Effect};
+use crate::change::{Change, Close, Effect};
+use crate::pgoutput::Xid;
 
-/// A batch should keep a writer busy about this long. Longer amortizes the serial tail; shorter
-/// spreads a backlog over more writers when the target waits for its disk.
-const FULL_BATCH: Duration = Duration::from_millis(100);
-/// Less work than this is not worth a second writer's commit.
-const WORTH_A_WRITER: Duration = Duration::from_millis(10);
-/// A batch with fewer changes is sent in one round trip when it can be, and says little about speed.
-pub const SMALL_BATCH: usize = 64;
+/// The memory that a transaction which is prepared or finished holds apart from its changes.
+const CLOSE_BYTES: usize = 256;
 
 /// The extent of one source transaction within a queue or batch.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Transaction {
     /// Where its commit record starts.
     pub commit: Lsn,
     /// Where its commit record ends.
     pub end: Lsn,
+    /// How it ends.
+    pub close: Close,
+    /// Its changes are in the spool under this number, and not here.
+    pub spooled: Option<Xid>,
+    /// Whether it shares its target transaction with no other.
+    pub alone: bool,
     changes: usize,
     bytes: usize,
-    alone: bool,
 }
 
 /// Consecutive whole transactions.
@@ -47,8 +47,8 @@ pub struct Piece {
     pub changes: Vec<Change>,
     /// The memory that they hold.
     pub bytes: usize,
-    /// The transaction's end LSN, with its last piece.
-    pub end: Option<Lsn>,
+    /// The transaction, with its last piece.
+    pub last_of: Option<Transaction>,
 }
 
 /// Transactions that no writer has yet, and the start of the one being received.
@@ -72,9 +72,30 @@ impl Backlog {
         self.changes.push_back(change);
     }
 
-    /// Completes the transaction being received. One without changes leaves no trace.
-    pub fn commit(&mut self, end: Lsn) {
-        self.whole.extend(self.open.take().map(|open| Transaction { end, ..open }));
+    /// Completes the transaction being received, and says whether it gives the target anything to do.
+    pub fn close(&mut self, commit: Lsn, end: Lsn, close: Close) -> bool {
+        let is_finish = matches!(close, Close::Finish(..));
+        let Some(mut open) = self.open.take().or(is_finish.then(Transaction::default)) else { return false };
+        if close != Close::Commit {
+            (open.alone, open.bytes) = (true, open.bytes + CLOSE_BYTES);
+            self.bytes += CLOSE_BYTES;
+        }
+        self.whole.push_back(Transaction { commit, end, close, ..open });
+        true
+    }
+
+    /// Queues a transaction whose changes are in the spool. It counts as holding `bytes`.
+    pub fn push_spooled(&mut self, xid: Xid, (commit, end): (Lsn, Lsn), close: Close, bytes: usize) {
+        self.bytes += bytes;
+        self.whole.push_back(Transaction {
+            commit,
+            end,
+            close,
+            spooled: Some(xid),
+            alone: true,
+            changes: 0,
+            bytes,
+        });
     }
 
     /// Forgets the transaction being received.
@@ -97,13 +118,14 @@ impl Backlog {
 
     /// The number of changes in whole transactions, and the memory that they hold.
     pub fn ready(&self) -> (usize, usize) {
-        let open = self.open.unwrap_or_default();
-        (self.changes.len() - open.changes, self.bytes - open.bytes)
+        let (changes, bytes) = self.open.as_ref().map_or((0, 0), |open| (open.changes, open.bytes));
+        (self.changes.len() - changes, self.bytes - bytes)
     }
 
     /// The commit LSN of the first transaction, if it holds more than `max_bytes`.
     pub fn oversized(&self, max_bytes: usize) -> Option<Lsn> {
-        self.first().or(self.open.as_ref()).filter(|first| first.bytes > max_bytes).map(|first| first.commit)
+        let first = self.first().or(self.open.as_ref())?;
+        (first.bytes > max_bytes && !matches!(first.close, Close::Finish(..))).then_some(first.commit)
     }
 
     /// Takes the first transaction, and those after it that fit the limits and that `joins` accepts.
@@ -133,7 +155,7 @@ impl Backlog {
     pub fn piece(&mut self, max_bytes: usize) -> Option<Piece> {
         let is_whole = !self.whole.is_empty();
         let first = self.whole.front_mut().or(self.open.as_mut().filter(|open| open.bytes >= max_bytes))?;
-        let mut piece = Piece { changes: Vec::new(), bytes: 0, end: None };
+        let mut piece = Piece { changes: Vec::new(), bytes: 0, last_of: None };
         while piece.changes.len() < first.changes && piece.bytes < max_bytes {
             let change = self.changes.pop_front()?;
             piece.bytes += change.size();
@@ -143,7 +165,8 @@ impl Backlog {
         first.bytes -= piece.bytes;
         self.bytes -= piece.bytes;
         if is_whole && first.changes == 0 {
-            piece.end = self.whole.pop_front().map(|first| first.end);
+            self.bytes -= first.bytes;
+            piece.last_of = self.whole.pop_front();
         }
         Some(piece)
     }
@@ -153,43 +176,5 @@ impl Backlog {
         self.bytes += batch.bytes;
         batch.changes.into_iter().rev().for_each(|change| self.changes.push_front(change));
         batch.transactions.into_iter().rev().for_each(|transaction| self.whole.push_front(transaction));
-    }
-}
-
-/// How fast the target applies changes ahead of their batch's turn.
-#[derive(Debug)]
-pub struct Pace {
-    seconds_per_change: f64,
-}
-
-impl Default for Pace {
-    /// A slow target, so that the first batches are small and spread over all writers.
-    fn default() -> Self {
-        Self { seconds_per_change: 100e-6 }
-    }
-}
-
-impl Pace {
-    /// Takes in one batch's time. A single wait for a lock moves the estimate by a factor of two at most.
-    pub fn observe(&mut self, changes: usize, time: Duration) {
-        if changes >= SMALL_BATCH / 2 {
-            let ratio = time.as_secs_f64() / changes as f64 / self.seconds_per_change;
-            self.seconds_per_change =
-                (self.seconds_per_change * ratio.clamp(1.0 / 16.0, 4.0).sqrt()).clamp(1e-6, 1e-2);
-        }
-    }
-
-    fn changes_in(&self, time: Duration) -> usize {
-        ((time.as_secs_f64() / self.seconds_per_change) as usize).max(SMALL_BATCH)
-    }
-
-    /// The number of changes in a full batch.
-    pub fn full_batch(&self) -> usize {
-        self.changes_in(FULL_BATCH)
-    }
-
-    /// The fewest changes for which to start another writer while one is busy.
-    pub fn worth_a_writer(&self) -> usize {
-        self.changes_in(WORTH_A_WRITER)
     }
 }

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use crate::Lsn;
 use crate::charset::Charset;
-use crate::pgoutput::{Cell, Tuple};
+use crate::pgoutput::{Cell, Tuple, Xid};
 use crate::problem::excerpt;
 use crate::sql::{TableName, join};
-use crate::table::Table;
+use crate::table::{Strategy, Table};
 
 /// What a change costs in memory beyond its values: itself, its entries in the collapse and
 /// dependency tables, and the growth of the vectors that hold them.
@@ -73,6 +73,36 @@ pub enum Effect {
     Truncate(Arc<Truncate>),
     /// Nothing, but it is recorded.
     Skipped(Arc<Skipped>),
+}
+
+impl Effect {
+    /// Whether no change may be moved across it, whatever came before.
+    pub fn is_barrier(&self) -> bool {
+        !matches!(self, Self::Row(table, _) if table.strategy != Strategy::Observed)
+    }
+}
+
+/// How a transaction ends on the target.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub enum Close {
+    /// It commits.
+    #[default]
+    Commit,
+    /// It is prepared. The text is its name on the source.
+    Prepare(Xid, Arc<str>),
+    /// It has no changes of its own, and ends one that was prepared.
+    Finish(Xid, Verdict),
+}
+
+/// What becomes of a prepared transaction.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Verdict {
+    /// The source committed it.
+    Commit,
+    /// The source rolled it back.
+    Rollback,
+    /// The user skipped the source's verdict. If it is still prepared it is rolled back.
+    Skip,
 }
 
 /// One change of a source transaction.

@@ -66,7 +66,7 @@ pub enum Gap {
     #[error("its replication slot does not exist on the source")]
     SlotMissing,
     /// Another kind of slot has the name.
-    #[error("its replication slot is not a pgoutput slot of this database, or decodes two-phase commits")]
+    #[error("its replication slot is not a pgoutput slot of this database")]
     SlotUnfit,
     /// The slot's WAL or catalog rows are gone.
     #[error("the source has invalidated its replication slot")]
@@ -115,7 +115,7 @@ pub fn check_history(recorded: &SourceIdentity, newest: Lsn, now: &SourceNow) ->
 pub fn check_slot(slot: Option<&Slot>, progress: Lsn) -> Result<(), Gap> {
     match slot {
         None => Err(Gap::SlotMissing),
-        Some(slot) if !slot.fits || slot.two_phase => Err(Gap::SlotUnfit),
+        Some(slot) if !slot.fits => Err(Gap::SlotUnfit),
         Some(slot) if slot.invalidated => Err(Gap::SlotInvalidated),
         Some(Slot { confirmed: Some(confirmed), .. }) if *confirmed > progress => {
             Err(Gap::SlotAhead(*confirmed))

@@ -1,10 +1,10 @@
 //! The decoder and the assembler meet bytes that no server would send.
 
 use pgbraid_core::Lsn;
-use pgbraid_core::assemble::{Assembler, Catalog, Membership, Rules, Unavailable};
+use pgbraid_core::assemble::{Assembler, Catalog, Membership, Rules, Scope, Unavailable};
 use pgbraid_core::catalog::{TargetColumn, TargetTable};
 use pgbraid_core::charset::Charset;
-use pgbraid_core::pgoutput::{Cell, DecodeError, Format, Frame, Message};
+use pgbraid_core::pgoutput::{Cell, DecodeError, Format, Frame, Message, Xid};
 use pgbraid_core::sql::TableName;
 use proptest::prelude::*;
 
@@ -19,6 +19,10 @@ const STREAM: [&[u8]; 5] = [BEGIN, RELATION, UPDATE, TRUNCATE, COMMIT];
 struct TwoColumns;
 
 impl Catalog for TwoColumns {
+    fn rolled_back(&mut self, _: &[Xid]) -> Result<Option<Vec<Xid>>, Unavailable> {
+        Err(Unavailable)
+    }
+
     fn describe(&mut self, _: &TableName) -> Result<Option<TargetTable>, Unavailable> {
         let columns = ["a", "b"].map(|name| TargetColumn { name: name.into(), ..TargetColumn::default() });
         Ok(Some(TargetTable { kind: "r".into(), columns: columns.into(), ..TargetTable::default() }))
@@ -35,7 +39,9 @@ fn accepted(messages: &[Vec<u8>]) -> usize {
         surveyed: Lsn(0),
         skip: None,
     });
-    messages.iter().take_while(|message| assembler.feed(message, &mut TwoColumns).is_ok()).count()
+    let scope = &mut Scope::committed(Lsn(16));
+    let decoded = messages.iter().map_while(|message| Message::decode(message, Charset::named("UTF8")).ok());
+    decoded.map_while(|message| assembler.feed(message, Some(scope), &mut TwoColumns).ok()).count()
 }
 
 #[test]
@@ -70,11 +76,12 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 5000, failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn any_bytes_decode_or_fail_without_a_panic(kind in "[BCRYIUDTMOwk]|.", rest in prop::collection::vec(0..4u8, 0..60)) {
+    fn any_bytes_decode_or_fail_without_a_panic(kind in "[BCRYIUDTMOSEcAbPpKrwk]|.", rest in prop::collection::vec(0..4u8, 0..60)) {
         let bytes = [kind.as_bytes(), &rest].concat();
         let known = |kinds: &str| kinds.contains(&kind);
         prop_assert!(Frame::decode(&bytes).is_err() || known("wk"));
-        prop_assert!(Message::decode(&bytes, Charset::named("EUC_JP")).is_err() || known("BCRYIUDTMO"));
+        prop_assert!(Message::decode(&bytes, Charset::named("EUC_JP")).is_err() || known("BCRYIUDTMOSEcAbPpKr"));
+        prop_assert!(Message::decode_streamed(&bytes, Charset::named("UTF8")).is_err() || known("BCRYIUDTMOSEcAbPpKr"));
     }
 
     #[test]

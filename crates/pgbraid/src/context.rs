@@ -1,5 +1,7 @@
 //! What the user asked of `run`, and what all the threads of one daemon share.
 
+use std::path::PathBuf;
+
 use pgbraid_core::Lsn;
 use pgbraid_core::bind::Policy;
 
@@ -9,6 +11,17 @@ use crate::source::own_publication::Selection;
 use crate::target::ownership;
 use crate::target::session::Target;
 use crate::target::state::{self, Subscription};
+
+/// What to do about transactions that are still running on the source.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Streaming {
+    /// Apply them as they run
+    Parallel,
+    /// Receive them as they run, and apply them at their commit
+    On,
+    /// Receive them at their commit
+    Off,
+}
 
 #[derive(Clone)]
 pub struct Options {
@@ -25,6 +38,10 @@ pub struct Options {
     pub copy_workers: usize,
     pub writers: usize,
     pub memory: usize,
+    pub streaming: Streaming,
+    pub spool_dir: PathBuf,
+    pub spool_limit: u64,
+    pub two_phase: bool,
     pub policy: Policy,
     pub until_caught_up: bool,
     pub exit_on_error: bool,

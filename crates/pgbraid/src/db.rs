@@ -18,7 +18,7 @@ const OLDEST_SERVER: u32 = 140_000;
 pub const UNREACHABLE: &str = "08006";
 pub const REJECTED: &str = "08004";
 
-const PINNED: [(&str, &str); 20] = [
+const PINNED: [(&str, &str); 21] = [
     ("search_path", ""),
     ("DateStyle", "ISO, MDY"),
     ("IntervalStyle", "postgres"),
@@ -39,6 +39,8 @@ const PINNED: [(&str, &str); 20] = [
     ("idle_session_timeout", "0"),
     ("client_min_messages", "warning"),
     ("jit", "off"),
+    // As a synchronous standby of this cluster, pgbraid would otherwise wait for itself.
+    ("synchronous_commit", "local"),
 ];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -106,8 +108,6 @@ impl Server {
         let mut settings = PINNED.to_vec();
         settings.push(("client_encoding", &encoding));
         settings.extend((version >= 170_000).then_some(("transaction_timeout", "0")));
-        // As a synchronous standby of the source, pgbraid would otherwise wait for itself.
-        settings.extend((side == Side::Source).then_some(("synchronous_commit", "local")));
         db.set(&settings)?;
         Ok(db)
     }

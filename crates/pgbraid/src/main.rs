@@ -11,6 +11,7 @@ mod db;
 mod error;
 mod report;
 mod source;
+mod spool;
 mod target;
 mod teardown;
 

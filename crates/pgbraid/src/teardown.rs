@@ -11,6 +11,7 @@ use crate::target::state::{self, Lane, Phase, Subscription};
 /// Drops its slots and its own publication.
 pub fn clear_source(source: &mut Db, subscription: &Subscription, interrupt: &Interrupt) -> Result<()> {
     slot::remove(source, &subscription.slot_of(Lane::Helper), interrupt)?;
+    slot::remove(source, &subscription.spare_slot(), interrupt)?;
     // Until creation has finished, a slot of that name is ours only at the position that we recorded.
     let is_ours = slot::find(source, &subscription.slot)?.is_some_and(|slot| {
         slot.fits

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use crate::Lsn;
 use crate::batch::Batch;
-use crate::change::Step;
+use crate::change::{Close, Step};
+use crate::pgoutput::Xid;
 use crate::progress::Advance;
 use crate::schedule::Serial;
 
@@ -20,6 +21,31 @@ pub(super) enum Cargo {
     Batch(Batch),
     /// The transaction with this commit LSN, in pieces that are not kept.
     Large(Lsn),
+    /// One transaction whose changes are in the spool.
+    Spooled {
+        batch: Batch,
+        xid: Xid,
+        /// Some of it was applied before its turn, so a failure may come from that.
+        has_head_start: bool,
+    },
+}
+
+impl Cargo {
+    pub(super) fn batch(&self) -> Option<&Batch> {
+        match self {
+            Self::Batch(batch) | Self::Spooled { batch, .. } => Some(batch),
+            Self::Large(_) => None,
+        }
+    }
+
+    /// The commit LSNs of its first and last transaction.
+    pub(super) fn commits(&self) -> Option<(Lsn, Lsn)> {
+        if let &Self::Large(commit) = self {
+            return Some((commit, commit));
+        }
+        let transactions = &self.batch()?.transactions;
+        Some((transactions.first()?.commit, transactions.last()?.commit))
+    }
 }
 
 #[derive(Debug)]
@@ -27,31 +53,38 @@ pub(super) struct Flight {
     pub(super) serial: Serial,
     pub(super) writer: usize,
     pub(super) cargo: Cargo,
-    /// The steps that wait for its turn, and the position that its commit reaches.
-    pub(super) tail: Option<(Vec<Step>, Lsn)>,
+    /// The steps of a batch that wait for its turn.
+    pub(super) tail: Vec<Step>,
     /// No later batch may start before it commits.
     pub(super) exclusive: bool,
     /// It is applied row by row, so its failure is real.
     pub(super) in_order: bool,
     pub(super) begun: bool,
     /// Its commit has been sent.
-    pub(super) advance: Option<Advance>,
+    pub(super) closing: Option<(Advance, Close)>,
     /// When to look for an obstruction next, and how long after the last look that is.
     pub(super) probe: Option<(Duration, Duration)>,
 }
 
 impl Flight {
     pub(super) fn new(serial: Serial, writer: usize, cargo: Cargo) -> Self {
-        let (exclusive, in_order, begun) = (false, false, false);
-        Self { serial, writer, cargo, tail: None, exclusive, in_order, begun, advance: None, probe: None }
+        let (exclusive, in_order, begun, tail) = (false, false, false, Vec::new());
+        Self { serial, writer, cargo, tail, exclusive, in_order, begun, closing: None, probe: None }
     }
 
-    pub(super) fn job(&mut self, steps: Vec<Step>, advance: Option<Advance>, now: Duration) -> Action {
-        let begins = !std::mem::replace(&mut self.begun, true);
-        self.advance = advance;
+    /// Completes a job with what the flight knows.
+    pub(super) fn job(&mut self, job: Job, now: Duration) -> Action {
+        let begins = !std::mem::replace(&mut self.begun, true) || job.begins;
+        self.closing = job.advance.map(|advance| (advance, job.close.clone()));
+        self.start_probing(now);
+        Action::Run {
+            writer: self.writer,
+            job: Job { serial: self.serial, begins, resolves: self.in_order, ..job },
+        }
+    }
+
+    pub(super) fn start_probing(&mut self, now: Duration) {
         self.probe = Some((now + FIRST_PROBE, FIRST_PROBE));
-        let job = Job { serial: self.serial, begins, resolves: self.in_order, steps, advance };
-        Action::Run { writer: self.writer, job }
     }
 
     pub(super) fn postpone_probe(&mut self, now: Duration) {
@@ -59,5 +92,9 @@ impl Flight {
             *interval = (2 * *interval).min(SLOWEST_PROBE);
             *at = now + *interval;
         }
+    }
+
+    pub(super) fn has_waited_long(&self) -> bool {
+        self.probe.is_some_and(|(_, interval)| interval == SLOWEST_PROBE)
     }
 }

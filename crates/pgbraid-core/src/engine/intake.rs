@@ -1,21 +1,54 @@
 //! The engine's source side: frames in, whole transactions queued.
+//!
+//! A transaction that was prepared before two-phase decoding was switched on arrives at its commit,
+//! as a prepared one whose position lies behind ours. It is kept like a stream, and applied as an
+//! ordinary transaction when the commit follows.
+
+use std::sync::Arc;
+
+use hashbrown::HashSet;
 
 use crate::Lsn;
-use crate::assemble::{Assembler, Catalog, Item, Obstacle, Rules};
+use crate::assemble::{Assembler, Catalog, Obstacle, Rules, STATE_SCHEMA, Scope, Unavailable};
 use crate::batch::Backlog;
-use crate::pgoutput::Frame;
+use crate::change::{Change, Close, Effect, Skipped, Verdict};
+use crate::pgoutput::{DecodeError, Frame, Message, Seal, Xid};
+use crate::sql::TableName;
+use crate::streamed::{Outcome, Spool, Streams};
 
-use super::Halt;
+use super::{Counters, Halt, Limits};
 
 /// A transaction sent this many microseconds after its commit shows that the source has a backlog.
 const BEHIND: i64 = 50_000;
+/// After this many messages of one chunk, many more are likely to follow.
+const LONG_CHUNK: usize = 2000;
+/// A transaction in the spool counts as this share of a batch, which bounds how many wait.
+const SPOOLED_SHARE: usize = 8;
+
+/// What is being received.
+#[derive(Debug)]
+enum Open {
+    /// A transaction that has ended on the source. It has no scope if it is applied already.
+    Whole(Lsn, Option<Scope>),
+    /// A chunk of a running transaction, and the number of its messages so far.
+    Chunk(Xid, usize),
+    /// A transaction that was prepared behind our position.
+    Late(Xid),
+}
 
 #[derive(Debug)]
 pub(super) struct Intake {
     assembler: Assembler,
+    open: Option<Open>,
     pub(super) backlog: Backlog,
+    pub(super) streams: Streams,
+    spooled_bytes: usize,
+    /// The transactions that are prepared on the target, or queued to be.
+    pub(super) prepared: HashSet<Xid>,
     /// Every transaction that commits before this is applied, in flight or in the backlog.
     pub(super) position: Lsn,
+    /// The end of the last transaction that gave the target anything to do.
+    pub(super) last_work: Lsn,
     /// Someone waits for progress to reach this.
     pub(super) awaited: Lsn,
     /// The source asked for a status update.
@@ -27,16 +60,20 @@ pub(super) struct Intake {
     until: Option<Lsn>,
     /// No more input is taken. The stream ends this way once the backlog is applied.
     pub(super) ending: Option<Halt>,
-    /// The transaction being received is applied already.
-    is_repeat: bool,
+    pub(super) counters: Counters,
 }
 
 impl Intake {
-    pub(super) fn new(rules: Rules, position: Lsn) -> Self {
+    pub(super) fn new(limits: Limits, rules: Rules, position: Lsn, spool: Box<dyn Spool>) -> Self {
         Self {
             assembler: Assembler::new(rules),
+            open: None,
             backlog: Backlog::default(),
+            streams: Streams::new(spool, limits.spool_bytes, limits.batch_bytes / 2),
+            spooled_bytes: limits.batch_bytes / SPOOLED_SHARE,
+            prepared: HashSet::new(),
             position,
+            last_work: position,
             awaited: position,
             wants_reply: false,
             is_dry: true,
@@ -44,7 +81,7 @@ impl Intake {
             committed_at: 0,
             until: None,
             ending: None,
-            is_repeat: false,
+            counters: Counters::default(),
         }
     }
 
@@ -53,11 +90,17 @@ impl Intake {
         self.reach(self.position);
     }
 
+    pub(super) fn is_in_chunk(&self) -> bool {
+        matches!(self.open, Some(Open::Chunk(..)))
+    }
+
     pub(super) fn receive(&mut self, frame: &[u8], catalog: &mut dyn Catalog) {
         assert!(self.ending.is_none(), "input was taken after the stream ended");
+        self.counters.messages += 1;
+        self.counters.bytes += frame.len() as u64;
         if let Err(obstacle) = self.take(frame, catalog) {
             self.backlog.discard_open();
-            let commit = self.assembler.open_transaction().unwrap_or(self.position);
+            let commit = if let Some(Open::Whole(commit, _)) = self.open { commit } else { self.position };
             self.ending = Some(Halt::Obstacle { commit, obstacle });
         }
     }
@@ -73,30 +116,210 @@ impl Intake {
             }
             Frame::Data { sent_at, message } => {
                 self.is_dry = false;
-                match self.assembler.feed(message, catalog)? {
-                    Item::Begin(committed_at) => {
-                        self.committed_at = committed_at;
-                        // One transaction's end is often the next one's commit LSN, so equal is no repeat.
-                        self.is_repeat = self.assembler.open_transaction() < Some(self.position);
+                let charset = self.assembler.rules().charset;
+                let (message, part) = match self.is_in_chunk() {
+                    true => Message::decode_streamed(message, charset)?,
+                    false => (Message::decode(message, charset)?, None),
+                };
+                match message {
+                    Message::Row { .. } | Message::Truncate { .. } if self.open.is_none() => {
+                        return Err(DecodeError::Inconsistent("a change is outside any transaction").into());
                     }
-                    Item::Change(change) if !self.is_repeat => self.backlog.push(change),
-                    Item::Commit { end, marked } => {
-                        self.backlog.commit(end);
-                        self.reach(end);
-                        if marked {
-                            self.awaited = self.position;
-                        }
-                    }
-                    Item::Change(_) | Item::Nothing => {}
+                    Message::Row { .. }
+                    | Message::Truncate { .. }
+                    | Message::Relation(_)
+                    | Message::Type { .. }
+                    | Message::Logical { .. }
+                    | Message::Origin => self.content(message, part, catalog)?,
+                    _ => self.boundary(message, catalog)?,
                 }
-                self.is_behind = sent_at.saturating_sub(self.committed_at) > BEHIND;
+                self.is_behind = match self.open {
+                    Some(Open::Chunk(_, messages)) => messages > LONG_CHUNK,
+                    _ => self.committed_at != 0 && sent_at.saturating_sub(self.committed_at) > BEHIND,
+                };
             }
         }
         Ok(())
     }
 
+    fn content(
+        &mut self,
+        message: Message<'_>,
+        part: Option<Xid>,
+        catalog: &mut dyn Catalog,
+    ) -> Result<(), Obstacle> {
+        let xid = match &mut self.open {
+            Some(Open::Chunk(xid, messages)) => {
+                *messages += 1;
+                *xid
+            }
+            Some(Open::Late(xid)) => *xid,
+            open => {
+                let scope = if let Some(Open::Whole(_, scope)) = open { scope.as_mut() } else { None };
+                let change = self.assembler.feed(message, scope, catalog)?;
+                change.into_iter().for_each(|change| self.backlog.push(change));
+                return Ok(());
+            }
+        };
+        match self.assembler.feed(message, self.streams.scope(xid), catalog) {
+            Ok(Some(change)) => self.streams.push(xid, part.unwrap_or(xid), &change.effect),
+            Ok(None) => {}
+            // The change may yet be rolled back, or the target be altered before the commit.
+            Err(Obstacle::NewTable(_) | Obstacle::Misfit(..) | Obstacle::Incomplete(_)) => self
+                .streams
+                .spoil_chunk(xid, "the target could not take one of its changes when it arrived".into()),
+            Err(obstacle) => return Err(obstacle),
+        }
+        Ok(())
+    }
+
+    fn boundary(&mut self, message: Message<'_>, catalog: &mut dyn Catalog) -> Result<(), Obstacle> {
+        match (message, self.open.take()) {
+            (Message::Begin { commit, committed_at }, None) => self.begin(commit, committed_at),
+            (Message::BeginPrepare(Seal { xid, at, .. }), None) if at < self.position => {
+                self.open_stream(xid, true);
+                self.open = Some(Open::Late(xid));
+            }
+            (Message::BeginPrepare(seal), None) => self.begin(seal.at, seal.time),
+            (Message::Commit { end }, Some(Open::Whole(commit, scope))) => {
+                self.queue((commit, end), Close::Commit, scope.is_some_and(|scope| scope.is_marked))
+            }
+            (Message::Prepare { seal, gid }, Some(Open::Whole(..))) => {
+                self.queue((seal.at, seal.end), self.preparation(seal.xid, gid), false)
+            }
+            (Message::StreamStart { xid, is_first }, None) => {
+                self.open_stream(xid, is_first);
+                (self.open, self.committed_at) = (Some(Open::Chunk(xid, 0)), 0);
+            }
+            (Message::StreamStop, Some(Open::Chunk(xid, _)))
+            | (Message::Prepare { .. }, Some(Open::Late(xid))) => self.streams.flush(xid),
+            (Message::StreamAbort { xid, part }, None) if xid == part => self.streams.remove(xid),
+            (Message::StreamAbort { xid, part }, None) => self.streams.abort_part(xid, part),
+            (Message::StreamCommit(seal), None) => self.close_stream(seal, Close::Commit, false, catalog)?,
+            (Message::Prepare { seal, .. }, None) if seal.at < self.position => {}
+            (Message::Prepare { seal, gid }, None) => {
+                self.close_stream(seal, self.preparation(seal.xid, gid), false, catalog)?
+            }
+            (Message::CommitPrepared(seal), None) => match self.prepared.contains(&seal.xid) {
+                false if self.streams.contains(seal.xid) => {
+                    self.close_stream(seal, Close::Commit, true, catalog)?
+                }
+                _ => self.finish(seal, Verdict::Commit),
+            },
+            (Message::RollbackPrepared(seal), None) => self.finish(seal, Verdict::Rollback),
+            _ => return Err(DecodeError::Inconsistent("a transaction starts or ends out of turn").into()),
+        }
+        Ok(())
+    }
+
+    fn begin(&mut self, commit: Lsn, time: i64) {
+        // One transaction's end is often the next one's commit LSN, so equal is no repeat.
+        self.open = Some(Open::Whole(commit, (commit >= self.position).then(|| Scope::committed(commit))));
+        self.committed_at = time;
+    }
+
+    fn open_stream(&mut self, xid: Xid, is_first: bool) {
+        // The source may stream again what it has sent as prepared.
+        if !self.prepared.contains(&xid) {
+            self.counters.streams += u64::from(is_first);
+            self.streams.open(xid, is_first);
+            if self.assembler.rules().skip.is_some() {
+                self.streams.spoil_chunk(xid, "it may be the one to skip".into());
+            }
+        }
+    }
+
+    fn preparation(&self, xid: Xid, gid: &[u8]) -> Close {
+        Close::Prepare(xid, self.assembler.rules().charset.decode(gid).into())
+    }
+
+    fn finish(&mut self, Seal { xid, at, end, time }: Seal, mut verdict: Verdict) {
+        self.committed_at = time;
+        if !self.prepared.remove(&xid) {
+            self.streams.remove(xid);
+            return self.reach(end);
+        }
+        if self.assembler.rules().skip == Some(at) {
+            let operation = if verdict == Verdict::Commit { "commit prepared" } else { "rollback prepared" };
+            let skipped = Skipped {
+                table: TableName::new(STATE_SCHEMA, "prepared"),
+                operation,
+                key: format!("(xid)=({xid})"),
+            };
+            self.backlog.push(Change {
+                commit: at,
+                barrier: true,
+                effect: Effect::Skipped(Arc::new(skipped)),
+            });
+            verdict = Verdict::Skip;
+        }
+        self.queue((at, end), Close::Finish(xid, verdict), false);
+    }
+
+    fn close_stream(
+        &mut self,
+        seal: Seal,
+        close: Close,
+        is_late: bool,
+        catalog: &mut dyn Catalog,
+    ) -> Result<(), Obstacle> {
+        let Seal { xid, at: commit, end, time } = seal;
+        self.committed_at = time;
+        if commit < self.position {
+            self.streams.remove(xid);
+            return Ok(());
+        }
+        // The source does not always send the abort of a sub-transaction whose changes it has sent.
+        let rolled_back = match self.streams.parts(xid)[..] {
+            [] => Some(Vec::new()),
+            ref parts => catalog.rolled_back(parts).map_err(|Unavailable| Obstacle::Unavailable)?,
+        };
+        if rolled_back.is_none() {
+            self.streams.spoil_chunk(
+                xid,
+                "the source no longer knows which of its savepoints were rolled back".into(),
+            );
+        }
+        let rolled_back = rolled_back.unwrap_or_default();
+        self.counters.unsent_aborts += rolled_back.len() as u64;
+        match self.streams.close(xid, commit, &rolled_back, self.last_work) {
+            (Outcome::Spoiled(cause), _) => {
+                self.ending = Some(Halt::Reread { commit, cause, without_two_phase: is_late })
+            }
+            (Outcome::Small(changes), is_marked) => {
+                self.assembler.fence_layouts(changes, |change| self.backlog.push(change));
+                self.queue((commit, end), close, is_marked);
+            }
+            (Outcome::Spooled, is_marked) => {
+                self.backlog.push_spooled(xid, (commit, end), close.clone(), self.spooled_bytes);
+                self.passed(end, Some(&close), is_marked);
+            }
+        }
+        Ok(())
+    }
+
+    /// Completes the transaction whose changes are in the backlog.
+    fn queue(&mut self, (commit, end): (Lsn, Lsn), close: Close, is_marked: bool) {
+        let is_work = self.backlog.close(commit, end, close.clone());
+        self.passed(end, is_work.then_some(&close), is_marked);
+    }
+
+    fn passed(&mut self, end: Lsn, work: Option<&Close>, is_marked: bool) {
+        match work {
+            Some(close) => {
+                self.last_work = end;
+                self.prepared.extend(if let Close::Prepare(xid, _) = close { Some(xid) } else { None });
+            }
+            None => self.counters.empty += u64::from(!is_marked),
+        }
+        self.reach(end);
+        if is_marked {
+            self.awaited = self.position;
+        }
+    }
+
     fn reach(&mut self, position: Lsn) {
-        if self.ending.is_none() && self.assembler.open_transaction().is_none() {
+        if self.ending.is_none() && !matches!(self.open, Some(Open::Whole(..))) {
             self.position = self.position.max(position);
             if self.until.is_some_and(|until| self.position >= until) {
                 self.ending = Some(Halt::Reached);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::assemble::Obstacle;
-use crate::change::Step;
+use crate::change::{Close, Step};
 use crate::progress::{Advance, DurableLsn};
 use crate::schedule::Serial;
 use crate::table::Table;
@@ -22,22 +22,28 @@ pub struct Limits {
     pub writers: usize,
     /// The most memory that a batch or a piece holds, give or take one row.
     pub batch_bytes: usize,
+    /// The most that the spool holds.
+    pub spool_bytes: u64,
+    /// Whether a streamed transaction is applied before its commit.
+    pub speculates: bool,
 }
 
 impl Limits {
-    /// The limits that keep `writers` within `memory` bytes.
+    /// The limits that keep `writers` within `memory` bytes, with no spool.
     pub fn within(memory: usize, writers: usize) -> Self {
-        Self { writers, batch_bytes: (memory / COPIES / Self::batches_held(writers)).min(MAX_BATCH_BYTES) }
+        let batch_bytes = (memory / COPIES / Self::batches_held(writers)).min(MAX_BATCH_BYTES);
+        Self { writers, batch_bytes, spool_bytes: 0, speculates: false }
     }
 
-    /// One batch for each writer (a large transaction has two pieces out), and two in the backlog.
+    /// One batch for each writer (a large transaction has two pieces out), two in the backlog, and one
+    /// for streamed transactions.
     pub fn batches_held(writers: usize) -> usize {
-        writers.max(2) + 2
+        writers.max(2) + 3
     }
 }
 
 /// Work for one writer, within one target transaction.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Job {
     /// The batch that it belongs to.
     pub serial: Serial,
@@ -45,10 +51,16 @@ pub struct Job {
     pub begins: bool,
     /// Whether everything before it has committed and it is in source order, so conflict policies act.
     pub resolves: bool,
+    /// The savepoint to roll back to first.
+    pub returns_to: Option<usize>,
+    /// The savepoint to set next.
+    pub savepoint: Option<usize>,
     /// The steps.
     pub steps: Vec<Step>,
     /// If present, the job ends by moving the progress row and committing.
     pub advance: Option<Advance>,
+    /// How it does that.
+    pub close: Close,
 }
 
 /// Why the target refused a job. The writer has rolled its transaction back.
@@ -80,8 +92,10 @@ pub enum Event {
     Probed {
         /// The batch that was asked about.
         serial: Serial,
-        /// Whether it waits, directly or through other sessions, for a later writer.
-        obstructed: bool,
+        /// The writers that it waits for, directly or through other sessions.
+        blockers: Vec<usize>,
+        /// Whether it waits in that way for a prepared transaction.
+        waits_for_prepared: bool,
     },
 }
 
@@ -102,14 +116,12 @@ pub enum Action {
         /// Its batch.
         serial: Serial,
     },
-    /// Ask the target whether the oldest batch waits for a later one, which waits for its turn.
+    /// Ask the target whether the oldest batch waits for work of ours that cannot end before it.
     Probe {
         /// The oldest batch.
         serial: Serial,
         /// Its writer.
         writer: usize,
-        /// The writers of later batches.
-        later: Vec<usize>,
     },
     /// Tell the source that it may discard WAL before this position.
     Confirm(DurableLsn),
@@ -138,37 +150,15 @@ pub enum Halt {
         /// What the target said.
         failure: Box<Failure>,
     },
+    /// A transaction has to be read again, whole and at its commit.
+    Reread {
+        /// The transaction's commit LSN.
+        commit: Lsn,
+        /// Why, for people.
+        cause: String,
+        /// Whether two-phase decoding is in the way too, and not only streaming.
+        without_two_phase: bool,
+    },
     /// The target refused to move the progress row.
     Stuck(Box<Failure>),
-}
-
-/// Counts that explain speed, and show which paths ran.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Counters {
-    /// Source transactions committed on the target.
-    pub transactions: u64,
-    /// Target transactions that held them.
-    pub batches: u64,
-    /// Batches started while an earlier one had not committed.
-    pub overlapped: u64,
-    /// Source transactions applied in pieces.
-    pub large: u64,
-    /// Batches applied row by row after a failure.
-    pub replays: u64,
-    /// Times the oldest batch waited for a later one.
-    pub obstructions: u64,
-    /// Times a table was demoted.
-    pub demotions: u64,
-}
-
-impl std::ops::AddAssign for Counters {
-    fn add_assign(&mut self, more: Self) {
-        self.transactions += more.transactions;
-        self.batches += more.batches;
-        self.overlapped += more.overlapped;
-        self.large += more.large;
-        self.replays += more.replays;
-        self.obstructions += more.obstructions;
-        self.demotions += more.demotions;
-    }
 }

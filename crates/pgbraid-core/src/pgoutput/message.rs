@@ -41,6 +41,22 @@ pub struct Relation {
     pub columns: Vec<RelationColumn>,
 }
 
+/// A transaction's or sub-transaction's number on the source.
+pub type Xid = u32;
+
+/// The WAL record that commits, prepares or finishes a transaction.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Seal {
+    /// The transaction.
+    pub xid: Xid,
+    /// Where the record starts.
+    pub at: Lsn,
+    /// Where it ends.
+    pub end: Lsn,
+    /// When it was written, in microseconds since 2000.
+    pub time: i64,
+}
+
 /// One message.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Message<'a> {
@@ -90,13 +106,56 @@ pub enum Message<'a> {
     },
     /// The transaction was itself replicated from elsewhere.
     Origin,
+    /// A chunk of a transaction that is still running starts. Its messages carry an [`Xid`].
+    StreamStart {
+        /// The transaction.
+        xid: Xid,
+        /// Whether it is the first chunk.
+        is_first: bool,
+    },
+    /// The chunk is complete.
+    StreamStop,
+    /// A streamed transaction committed.
+    StreamCommit(Seal),
+    /// A streamed transaction was rolled back, or one of its sub-transactions.
+    StreamAbort {
+        /// The transaction.
+        xid: Xid,
+        /// The part that was rolled back; `xid` for the whole.
+        part: Xid,
+    },
+    /// A prepared transaction starts.
+    BeginPrepare(Seal),
+    /// A transaction is complete and prepared, streamed or not.
+    Prepare {
+        /// Its record.
+        seal: Seal,
+        /// Its name on the source.
+        gid: &'a [u8],
+    },
+    /// A prepared transaction committed.
+    CommitPrepared(Seal),
+    /// A prepared transaction was rolled back. The source omits the record's start, so its last byte stands in.
+    RollbackPrepared(Seal),
 }
 
 impl<'a> Message<'a> {
     /// Decodes one message. `charset` is that of the connection.
     pub fn decode(bytes: &'a [u8], charset: Charset) -> Result<Self, DecodeError> {
         let mut reader = Reader(bytes);
-        Ok(match reader.u8("message type")? {
+        Self::body(reader.u8("message type")?, reader, charset)
+    }
+
+    /// Decodes a message inside a chunk, and the sub-transaction that it belongs to if it names one.
+    pub fn decode_streamed(bytes: &'a [u8], charset: Charset) -> Result<(Self, Option<Xid>), DecodeError> {
+        let mut reader = Reader(bytes);
+        let kind = reader.u8("message type")?;
+        let part = b"RYIUDTM".contains(&kind).then(|| reader.u32("transaction")).transpose()?;
+        Ok((Self::body(kind, reader, charset)?, part))
+    }
+
+    fn body(kind: u8, mut reader: Reader<'a>, charset: Charset) -> Result<Self, DecodeError> {
+        Ok(match kind {
             b'B' => {
                 Self::Begin { commit: reader.lsn("commit LSN")?, committed_at: reader.i64("commit time")? }
             }
@@ -112,7 +171,7 @@ impl<'a> Message<'a> {
                     built_in_name: Some(reader.string("type name")?).filter(|_| schema.is_empty()),
                 }
             }
-            kind @ (b'I' | b'U' | b'D') => row(&mut reader, kind)?,
+            b'I' | b'U' | b'D' => row(&mut reader, kind)?,
             b'T' => {
                 let (count, options) = (reader.u32("table count")?, reader.u8("truncate options")?);
                 let relations = (0..count).map(|_| reader.u32("table OID")).collect::<Result<_, _>>()?;
@@ -123,9 +182,40 @@ impl<'a> Message<'a> {
                 Self::Logical { prefix: reader.string("message prefix")? }
             }
             b'O' => Self::Origin,
+            b'S' => {
+                Self::StreamStart { xid: reader.u32("transaction")?, is_first: reader.u8("first flag")? != 0 }
+            }
+            b'E' => Self::StreamStop,
+            b'c' => {
+                let xid = reader.u32("transaction")?;
+                reader.u8("flags")?;
+                let (at, end) = (reader.lsn("commit LSN")?, reader.lsn("end LSN")?);
+                Self::StreamCommit(Seal { xid, at, end, time: reader.i64("commit time")? })
+            }
+            b'A' => {
+                Self::StreamAbort { xid: reader.u32("transaction")?, part: reader.u32("sub-transaction")? }
+            }
+            b'b' => Self::BeginPrepare(seal(&mut reader, 0)?),
+            b'P' | b'p' => {
+                Self::Prepare { seal: seal(&mut reader, 1)?, gid: reader.string("transaction name")? }
+            }
+            b'K' => Self::CommitPrepared(seal(&mut reader, 1)?),
+            b'r' => {
+                reader.take(9, "prepare LSN")?;
+                let end = reader.lsn("end LSN")?;
+                reader.i64("prepare time")?;
+                let (time, xid) = (reader.i64("rollback time")?, reader.u32("transaction")?);
+                Self::RollbackPrepared(Seal { xid, at: Lsn(end.0.saturating_sub(1)), end, time })
+            }
             other => return Err(DecodeError::Unexpected("message type", other)),
         })
     }
+}
+
+fn seal(reader: &mut Reader<'_>, flags: usize) -> Result<Seal, DecodeError> {
+    reader.take(flags, "flags")?;
+    let (at, end) = (reader.lsn("record's LSN")?, reader.lsn("end LSN")?);
+    Ok(Seal { at, end, time: reader.i64("time")?, xid: reader.u32("transaction")? })
 }
 
 fn row<'a>(reader: &mut Reader<'a>, kind: u8) -> Result<Message<'a>, DecodeError> {

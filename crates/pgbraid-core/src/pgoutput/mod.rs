@@ -9,7 +9,7 @@ mod reader;
 mod tuple;
 
 pub use frame::{Frame, status_update};
-pub use message::{Identity, Message, Relation, RelationColumn};
+pub use message::{Identity, Message, Relation, RelationColumn, Seal, Xid};
 pub use reader::DecodeError;
 pub use tuple::{Cell, Cells, RawTuple, Tuple};
 

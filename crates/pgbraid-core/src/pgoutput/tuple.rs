@@ -84,6 +84,11 @@ impl Tuple {
         Self(bytes.into_boxed_slice().into())
     }
 
+    /// Takes back what [`Self::as_bytes`] gave.
+    pub(crate) fn from_bytes(bytes: Bytes) -> Self {
+        Self(bytes)
+    }
+
     /// Its columns in order.
     pub fn cells(&self) -> Cells<'_> {
         Cells(&self.0)

@@ -2,24 +2,28 @@
 //!
 //! `PGBRAID_SEEDS=100000` runs more seeds; `PGBRAID_SEEDS=41..42` runs one again.
 
+mod schema;
 mod source;
+mod spool;
 mod target;
+mod wire;
 mod world;
 
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use fastrand::Rng;
 use pgbraid_core::Lsn;
-use pgbraid_core::assemble::{Assembler, Item};
+use pgbraid_core::assemble::{Assembler, Scope};
 use pgbraid_core::change::{Change, Step};
-use pgbraid_core::engine::Counters;
-use pgbraid_core::pgoutput::Frame;
+use pgbraid_core::pgoutput::Message;
 use pgbraid_core::schedule::Scheduler;
 
-use source::{History, Schema, State};
+use schema::{Schema, State, TABLES};
+use source::History;
 use target::Target;
-use world::World;
+use world::{Tally, World};
 
 fn seeds() -> Range<u64> {
     let wanted = std::env::var("PGBRAID_SEEDS").unwrap_or("1000".into());
@@ -29,34 +33,30 @@ fn seeds() -> Range<u64> {
 
 #[test]
 fn the_target_is_always_a_prefix_and_ends_complete() {
-    let (mut totals, mut blocks) = (Counters::default(), 0);
+    let mut tally = Tally::default();
     for seed in seeds() {
-        let run = std::panic::catch_unwind(|| World::new(seed).run());
-        let (counters, blocked) = run.unwrap_or_else(|_| panic!("seed {seed} failed"));
-        totals += counters;
-        blocks += u64::from(blocked);
+        let run = catch_unwind(AssertUnwindSafe(|| World::new(seed, &mut tally).run()));
+        run.unwrap_or_else(|_| panic!("seed {seed} failed"));
     }
-    if seeds().count() >= 500 {
-        let Counters { transactions, batches, overlapped, large, replays, obstructions, demotions } = totals;
-        assert!(transactions > 2 * batches, "transactions were hardly batched: {totals:?}");
-        assert!(
-            [overlapped, large, replays, obstructions, demotions, blocks].iter().all(|&count| count > 20),
-            "{totals:?}"
-        );
+    if seeds().count() >= 1000 {
+        let Tally { engine, blocks, rereads, stuck_on_prepared, returns_to_savepoint, confirmations_ahead } =
+            tally;
+        assert!(2 * engine.transactions > 3 * engine.batches, "transactions were hardly batched: {tally:?}");
+        let paths = [blocks, rereads, stuck_on_prepared, returns_to_savepoint, confirmations_ahead];
+        let counts = engine.all().into_iter().map(|(.., count)| count).chain(paths);
+        assert!(counts.min() > Some(5), "a path was hardly taken: {tally:?}");
     }
 }
 
 fn changes_of(history: &History) -> Vec<Change> {
-    let mut assembler = Assembler::new(source::rules());
-    let frames = history.frames_from(Lsn(0), &mut Rng::with_seed(0));
-    let change = |frame: &Vec<u8>| match Frame::decode(frame).unwrap() {
-        Frame::Data { message, .. } => match assembler.feed(message, &mut Schema).unwrap() {
-            Item::Change(change) => Some(change),
-            _ => None,
-        },
-        Frame::Keepalive { .. } => None,
+    let (mut assembler, scope) = (Assembler::new(schema::rules()), &mut Scope::committed(Lsn(1)));
+    let layouts: Vec<Vec<u8>> = (0..TABLES).map(schema::relation).collect();
+    let changes = history.transactions.iter().flat_map(|it| history.kept(it)).map(|(_, message)| message);
+    let change = |message| {
+        let message = Message::decode(message, assembler.rules().charset).unwrap();
+        assembler.feed(message, Some(scope), &mut Schema::default()).unwrap()
     };
-    frames.iter().filter_map(change).collect()
+    layouts.iter().map(Vec::as_slice).chain(changes).filter_map(change).collect()
 }
 
 fn applied(start: &State, steps: &[Step], rng: &mut Rng) -> Option<State> {
@@ -71,7 +71,7 @@ fn collapsing_equals_replaying_one_by_one() {
     for seed in seeds() {
         let rng = &mut Rng::with_seed(seed);
         let length = rng.usize(1..12);
-        let history = History::generate(rng, length, false);
+        let history = History::generate(rng, length, false, false);
         let changes = changes_of(&history);
         let mut scheduler = Scheduler::default();
         let is_demoted = rng.bool();

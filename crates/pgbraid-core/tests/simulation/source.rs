@@ -1,140 +1,127 @@
-//! A random history of a small database, and its frames.
-
-use std::collections::VecDeque;
+//! A random history of a small database.
 
 use fastrand::Rng;
+use hashbrown::HashSet;
 use pgbraid_core::Lsn;
-use pgbraid_core::assemble::{Catalog, Membership, Rules, Unavailable};
-use pgbraid_core::catalog::{Index, IndexKey, TargetColumn, TargetTable, Trigger};
-use pgbraid_core::charset::Charset;
-use pgbraid_core::pgoutput::{Cell, Format, Tuple};
-use pgbraid_core::sql::TableName;
+use pgbraid_core::pgoutput::{Cell, Xid};
 
-/// A key, a value that is unique in one table, and a value that may be TOASTed.
-pub type Row = [u32; 3];
-/// The sorted rows of each table.
-pub type State = [Vec<Row>; TABLES];
+use crate::schema::{
+    FULL, INSERT_ONLY, PLAIN, POISON, Row, SECOND_UNIQUE, State, TABLES, TRIGGERED, clash, tuple,
+};
 
-pub const TABLES: usize = 6;
-pub const PLAIN: usize = 0;
-pub const SECOND_UNIQUE: usize = 1;
-const INSERT_ONLY: usize = 2;
-pub const FULL: usize = 3;
-const LOOSE_KEY: usize = 4;
-const TRIGGERED: usize = 5;
+/// No ordinary change makes a key this large.
+const RESERVED: u32 = 1000;
 
-/// A row that the target may hold before the source inserts it.
-pub const POISON: Row = [999_999, 0, 0];
-const COLUMNS: [&str; 3] = ["k", "u", "v"];
-const INT4: u32 = 23;
-
-/// Whether two rows of a table may not both exist.
-pub fn clash(table: usize, left: &Row, right: &Row) -> bool {
-    (!matches!(table, INSERT_ONLY | FULL) && left[0] == right[0])
-        || (table == SECOND_UNIQUE && left[1] == right[1])
+#[derive(Clone)]
+pub enum Entry {
+    /// A table, the sub-transaction that changed it, and the message.
+    Change(usize, Xid, Vec<u8>),
+    /// A sub-transaction was rolled back.
+    Abort(Xid),
 }
 
-pub struct Schema;
-
-impl Catalog for Schema {
-    fn describe(&mut self, name: &TableName) -> Result<Option<TargetTable>, Unavailable> {
-        let table: usize = name.table.parse().unwrap();
-        let column =
-            |name: &str| TargetColumn { name: name.into(), base_oid: INT4, typmod: -1, ..Default::default() };
-        let unique = |column: &str| {
-            let keys =
-                vec![IndexKey { column: column.into(), plain: table != LOOSE_KEY, ..Default::default() }];
-            Index { constrains: true, identifies: true, primary: column == "k", keys }
-        };
-        let indexes = match table {
-            INSERT_ONLY | FULL => vec![],
-            SECOND_UNIQUE => vec![unique("k"), unique("u")],
-            _ => vec![unique("k")],
-        };
-        let triggers = if table == TRIGGERED { vec![Trigger::default()] } else { vec![] };
-        Ok(Some(TargetTable {
-            oid: table as u32,
-            kind: "r".into(),
-            columns: COLUMNS.map(column).into(),
-            indexes,
-            triggers,
-            ..Default::default()
-        }))
-    }
-}
-
-pub fn rules() -> Rules {
-    let tables =
-        (0..TABLES as u32).map(|oid| (oid, Membership::Applied { start: Lsn(0), partial: false })).collect();
-    Rules {
-        format: Format::Text,
-        charset: Charset::named("UTF8"),
-        policy: Default::default(),
-        tables,
-        surveyed: Lsn(0),
-        skip: None,
-    }
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Commit,
+    /// It is never seen, unless it is streamed.
+    Abort,
+    Prepare,
+    /// Whether it commits the transaction that was prepared at this place in the history.
+    Finish(bool, usize),
 }
 
 pub struct Transaction {
+    pub xid: Xid,
+    pub kind: Kind,
     pub commit: Lsn,
     pub end: Lsn,
-    /// Each message with its table.
-    messages: Vec<(usize, Vec<u8>)>,
+    pub entries: Vec<Entry>,
     after: State,
 }
 
 pub struct History {
     pub initial: State,
     pub transactions: Vec<Transaction>,
+    pub rolled_back: HashSet<Xid>,
     /// The commit LSN of the transaction that inserts [`POISON`].
     pub poisoned: Option<Lsn>,
     /// The end of the WAL.
     pub end: Lsn,
 }
 
+/// A prepared transaction: its place in the history, and the rows that it has removed and added.
+struct Undecided(usize, Vec<(usize, Row)>, Vec<(usize, Row)>);
+
 struct Author<'a> {
     rng: &'a mut Rng,
+    /// The rows that a new transaction may change.
     state: State,
+    undecided: Vec<Undecided>,
     keys: u32,
     is_poisoned: bool,
     tables: Vec<usize>,
-    messages: Vec<(usize, Vec<u8>)>,
+    entries: Vec<Entry>,
+    last_xid: Xid,
+    part: Xid,
+    rolled_back: HashSet<Xid>,
 }
 
 impl History {
-    pub fn generate(rng: &mut Rng, length: usize, is_poisoned: bool) -> Self {
+    /// With `is_varied`, it has savepoints, rollbacks and prepared transactions.
+    pub fn generate(rng: &mut Rng, length: usize, is_poisoned: bool, is_varied: bool) -> Self {
         let mut tables: Vec<usize> =
             (0..TABLES).filter(|&table| rng.u8(..if table == TRIGGERED { 6 } else { 2 }) == 0).collect();
         tables.push(rng.usize(..=SECOND_UNIQUE));
         let (keys, poison_at) =
             ([4, 20, 300][rng.usize(..3)], Some(rng.usize(..length)).filter(|_| is_poisoned));
-        let mut author =
-            Author { rng, state: State::default(), keys, is_poisoned, tables, messages: Vec::new() };
+        let (state, undecided, entries, rolled_back) = Default::default();
+        let mut author = Author {
+            rng,
+            state,
+            undecided,
+            keys,
+            is_poisoned,
+            tables,
+            entries,
+            last_xid: 2,
+            part: 0,
+            rolled_back,
+        };
         (0..keys.min(60)).for_each(|_| author.change());
-        let mut history =
-            Self { initial: author.sorted(), transactions: Vec::new(), poisoned: None, end: Lsn(100) };
+        let (initial, mut transactions, mut poisoned, mut end) =
+            (author.visible(), Vec::<Transaction>::new(), None, Lsn(100));
         for number in 0..length {
-            author.messages.clear();
-            let changes =
-                if author.rng.u8(..60) == 0 { author.rng.usize(..300) } else { author.rng.usize(..6) };
-            (0..changes).for_each(|_| author.change());
+            author.entries.clear();
+            let mut xid = author.enter();
             // One transaction's end is often the next one's commit LSN.
-            let commit = Lsn(history.end.0 + author.rng.u64(..2) * 40);
+            let commit = Lsn(end.0 + author.rng.u64(..2) * 40);
+            let kind = match author.rng.u8(..if is_varied && poison_at != Some(number) { 20 } else { 1 }) {
+                17 => author.abort(),
+                18 => author.prepare(number),
+                15 | 16 | 19 if !author.undecided.is_empty() => author.finish(),
+                _ => {
+                    author.work(if is_varied { 3 } else { 0 });
+                    Kind::Commit
+                }
+            };
+            if let Kind::Finish(_, place) = kind {
+                xid = transactions[place].xid;
+            }
             if poison_at == Some(number) {
                 author.poison();
-                history.poisoned = Some(commit);
+                poisoned = Some(commit);
             }
-            history.end = Lsn(commit.0 + 8);
-            history.transactions.push(Transaction {
+            end = Lsn(commit.0 + 8);
+            transactions.push(Transaction {
+                xid,
+                kind,
                 commit,
-                end: history.end,
-                messages: author.messages.clone(),
-                after: author.sorted(),
+                end,
+                entries: author.entries.clone(),
+                after: author.visible(),
             });
         }
-        history.end.0 += 16;
-        history
+        Self { initial, transactions, rolled_back: author.rolled_back, poisoned, end: Lsn(end.0 + 16) }
     }
 
     /// The tables once everything that commits before `position` is applied.
@@ -145,39 +132,82 @@ impl History {
             .map_or(&self.initial, |last| &last.after)
     }
 
-    /// What a new stream sends. Like a real one, it may put a keepalive inside a transaction.
-    pub fn frames_from(&self, position: Lsn, rng: &mut Rng) -> VecDeque<Vec<u8>> {
-        let data = |message: &[u8]| [b"w", &[0; 24][..], message].concat();
-        let keepalive =
-            |at: Lsn, reply: bool| [b"k", &at.0.to_be_bytes()[..], &[0; 8], &[reply.into()]].concat();
-        let (mut frames, mut is_announced) =
-            (VecDeque::from([keepalive(Lsn(position.0 / 2), false)]), [false; TABLES]);
-        for Transaction { commit, end, messages, .. } in
-            self.transactions.iter().filter(|next| next.commit >= position)
-        {
-            frames.push_back(data(&[b"B", &commit.0.to_be_bytes()[..], &[0; 12]].concat()));
-            for (table, message) in messages {
-                if !std::mem::replace(&mut is_announced[*table], true) || rng.u8(..100) == 0 {
-                    frames.push_back(data(&relation(*table)));
-                }
-                frames.extend((rng.u8(..50) == 0).then(|| keepalive(*commit, rng.bool())));
-                frames.push_back(data(message));
+    /// The changes of a transaction that were not rolled back to a savepoint.
+    pub fn kept<'a>(&'a self, transaction: &'a Transaction) -> impl Iterator<Item = (usize, &'a [u8])> {
+        transaction.entries.iter().filter_map(|entry| match entry {
+            Entry::Change(table, part, message) if !self.rolled_back.contains(part) => {
+                Some((*table, &message[..]))
             }
-            frames.push_back(data(
-                &[b"C\0", &commit.0.to_be_bytes()[..], &end.0.to_be_bytes(), &[0; 8]].concat(),
-            ));
-            frames.extend((rng.u8(..10) == 0).then(|| keepalive(*end, false)));
-        }
-        frames.push_back(keepalive(self.end, false));
-        frames
+            _ => None,
+        })
     }
 }
 
 impl Author<'_> {
-    fn sorted(&self) -> State {
+    fn visible(&self) -> State {
         let mut state = self.state.clone();
+        self.undecided.iter().flat_map(|it| &it.1).for_each(|&(table, row)| state[table].push(row));
         state.iter_mut().for_each(|rows| rows.sort());
         state
+    }
+
+    fn enter(&mut self) -> Xid {
+        self.last_xid += 1;
+        self.part = self.last_xid;
+        self.part
+    }
+
+    fn work(&mut self, depth: u8) {
+        let is_large = self.rng.u8(..if depth > 0 { 15 } else { 60 }) == 0;
+        for _ in 0..self.rng.usize(..if is_large { 300 >> depth.min(2) } else { 6 }) {
+            if depth > 0 && self.rng.u8(..25) == 0 { self.savepoint(depth - 1) } else { self.change() }
+        }
+    }
+
+    fn savepoint(&mut self, depth: u8) {
+        let (parent, before) = (self.part, self.state.clone());
+        let part = self.enter();
+        self.work(depth);
+        if self.rng.bool() {
+            self.state = before;
+            self.rolled_back.extend(part..=self.last_xid);
+            self.entries.extend((part..=self.last_xid).rev().map(Entry::Abort));
+        }
+        self.part = parent;
+    }
+
+    fn abort(&mut self) -> Kind {
+        let before = self.state.clone();
+        self.work(1);
+        self.state = before;
+        Kind::Abort
+    }
+
+    /// It takes only rows that no other transaction can collide with, unless they are equal ones under FULL.
+    fn prepare(&mut self, number: usize) -> Kind {
+        let (mut removed, mut added) = (Vec::new(), Vec::new());
+        for count in 0..self.rng.u32(..if self.last_xid.is_multiple_of(8) { 60 } else { 4 }) {
+            let table = [PLAIN, FULL][self.rng.usize(..2)];
+            let places = (0..self.state[table].len())
+                .filter(|&at| table == FULL || self.state[table][at][0] >= RESERVED);
+            let place = self.rng.choice(places.collect::<Vec<_>>()).filter(|_| self.rng.bool());
+            let old = place.map(|at| self.state[table][at]);
+            self.write(table, place, Some([RESERVED + 100 * number as u32 + count, 0, 0]));
+            removed.extend(old.map(|old| (table, old)));
+            added.extend(self.state[table].pop().map(|new| (table, new)));
+        }
+        self.undecided.push(Undecided(number, removed, added));
+        Kind::Prepare
+    }
+
+    fn finish(&mut self) -> Kind {
+        let Undecided(place, removed, added) =
+            self.undecided.swap_remove(self.rng.usize(..self.undecided.len()));
+        let commits = self.rng.u8(..4) > 0;
+        if commits { added } else { removed }
+            .into_iter()
+            .for_each(|(table, row)| self.state[table].push(row));
+        Kind::Finish(commits, place)
     }
 
     fn change(&mut self) {
@@ -186,9 +216,10 @@ impl Author<'_> {
         let place = self.rng.choice(0..self.state[table].len()).filter(|_| table != INSERT_ONLY);
         match (self.rng.u16(..1000), place) {
             // A truncate would remove the poison from the target.
-            (0, _) if table != PLAIN || !self.is_poisoned => {
+            (0, _) if (table != PLAIN || !self.is_poisoned) && self.undecided.is_empty() => {
                 self.state[table].clear();
-                self.messages.push((table, [b"T\0\0\0\x01\0", &(table as u32).to_be_bytes()[..]].concat()));
+                let message = [b"T\0\0\0\x01\0", &(table as u32).to_be_bytes()[..]].concat();
+                self.entries.push(Entry::Change(table, self.part, message));
             }
             (..300, _) | (_, None) => self.write(table, None, Some(fresh)),
             (..450, _) => self.write(table, place, None),
@@ -238,30 +269,8 @@ impl Author<'_> {
             let is_toasted = old.is_some_and(|old| old[2] == new[2] && old[2] > 0);
             message.extend(tuple(b'N', new, if is_toasted { 2 } else { 3 }, Cell::Unchanged));
         }
-        self.messages.push((table, message));
+        self.entries.push(Entry::Change(table, self.part, message));
     }
-}
-
-/// The first `sent` columns, and `filler` for the others.
-fn tuple(tag: u8, row: Row, sent: usize, filler: Cell<'_>) -> Vec<u8> {
-    let texts = row.map(|value| value.to_string());
-    let cells = texts
-        .iter()
-        .enumerate()
-        .map(|(at, text)| if at < sent { Cell::Value(text.as_bytes()) } else { filler });
-    [&[tag, 0, 3], Tuple::new(cells, Format::Text).as_bytes()].concat()
-}
-
-fn relation(table: usize) -> Vec<u8> {
-    let identity = if table == FULL { 'f' } else { 'd' };
-    let mut message =
-        [b"R", &(table as u32).to_be_bytes()[..], format!("s\0{table}\0{identity}\0\x03").as_bytes()]
-            .concat();
-    for name in COLUMNS {
-        let is_key = table == FULL || (name == "k" && table != INSERT_ONLY);
-        message.extend([&[is_key.into()], name.as_bytes(), &[0], &INT4.to_be_bytes(), &[0xFF; 4]].concat());
-    }
-    message
 }
 
 /// The state with a row of one table removed, or one added.

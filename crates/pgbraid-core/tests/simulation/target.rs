@@ -1,4 +1,4 @@
-//! A target with row locks, unique checks, and commits that a crash can undo.
+//! A target with locks, unique checks, savepoints, prepared transactions, and commits that a crash can undo.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -6,10 +6,10 @@ use std::sync::Arc;
 use fastrand::Rng;
 use pgbraid_core::Lsn;
 use pgbraid_core::change::{Effect, Step, Verb};
-use pgbraid_core::pgoutput::{Cell, Tuple};
+use pgbraid_core::pgoutput::{Cell, Tuple, Xid};
 use pgbraid_core::table::Table;
 
-use crate::source::{FULL, Row, State, clash};
+use crate::schema::{FULL, Row, State, clash};
 
 #[derive(Debug, Clone)]
 pub enum Work {
@@ -45,11 +45,21 @@ struct Version {
     row: Row,
     inserted_by: Option<usize>,
     deleted_by: Option<usize>,
+    /// How many savepoints each of them had set.
+    depths: [usize; 2],
 }
 
+/// A transaction is known by its writer's number, or by this plus its xid once it is prepared.
+pub const PREPARED: usize = 100;
+
+#[derive(Clone)]
 pub struct Target {
     versions: Vec<Version>,
     held: Vec<VecDeque<Row>>,
+    savepoints: Vec<usize>,
+    /// A transaction, a table that it uses, and whether no other may.
+    locks: Vec<(usize, usize, bool)>,
+    pub prepared: Vec<Xid>,
 }
 
 /// A server is free to take the rows of one statement in any order.
@@ -101,9 +111,16 @@ impl Target {
     pub fn new(state: &State, writers: usize) -> Self {
         let rows =
             state.iter().enumerate().flat_map(|(table, rows)| rows.iter().map(move |&row| (table, row)));
-        let versions =
-            rows.map(|(table, row)| Version { table, row, inserted_by: None, deleted_by: None }).collect();
-        Self { versions, held: vec![VecDeque::new(); writers] }
+        let versions = rows
+            .map(|(table, row)| Version { table, row, inserted_by: None, deleted_by: None, depths: [0; 2] })
+            .collect();
+        Self {
+            versions,
+            held: vec![VecDeque::new(); writers],
+            savepoints: vec![0; writers],
+            locks: Vec::new(),
+            prepared: Vec::new(),
+        }
     }
 
     /// What a reader sees.
@@ -125,6 +142,16 @@ impl Target {
 
     pub fn perform(&mut self, writer: usize, operation: &Operation) -> Result<(), Snag> {
         let table = operation.table.oid as usize;
+        let (depth, lock) =
+            (self.savepoints[writer], (writer, table, matches!(operation.work, Work::Truncate)));
+        if let Some(&(holder, ..)) =
+            self.locks.iter().find(|it| it.0 != writer && it.1 == table && (it.2 || lock.2))
+        {
+            return Err(Snag::WaitsFor(holder));
+        }
+        if !self.locks.contains(&lock) {
+            self.locks.push(lock);
+        }
         let other = |by: Option<usize>| by.filter(|&by| by != writer);
         let mut live =
             self.versions.iter_mut().filter(|it| it.table == table && it.deleted_by != Some(writer));
@@ -141,7 +168,7 @@ impl Target {
                         return Err(Snag::WaitsFor(*holder));
                     }
                     (Some(found), work) => {
-                        found.deleted_by = Some(writer);
+                        (found.deleted_by, found.depths[1]) = (Some(writer), depth);
                         self.held[writer].extend(matches!(work, Work::Take(_)).then_some(found.row));
                     }
                 }
@@ -155,25 +182,72 @@ impl Target {
                         .map_or(Snag::Clash, Snag::WaitsFor));
                 }
                 self.held[writer].drain(..usize::from(is_put));
-                self.versions.push(Version { table, row, inserted_by: Some(writer), deleted_by: None });
+                self.versions.push(Version {
+                    table,
+                    row,
+                    inserted_by: Some(writer),
+                    deleted_by: None,
+                    depths: [depth; 2],
+                });
             }
-            Work::Truncate => {
-                let rows: Vec<&mut Version> = live.collect();
-                if let Some(holder) = rows.iter().find_map(|it| other(it.inserted_by).or(it.deleted_by)) {
-                    return Err(Snag::WaitsFor(holder));
-                }
-                rows.into_iter().for_each(|it| it.deleted_by = Some(writer));
-            }
+            Work::Truncate => live.for_each(|it| (it.deleted_by, it.depths[1]) = (Some(writer), depth)),
         }
         Ok(())
     }
 
-    pub fn end(&mut self, writer: usize, commits: bool) {
-        self.held[writer].clear();
+    pub fn end(&mut self, holder: usize, commits: bool) {
+        self.locks.retain(|&(by, ..)| by != holder);
+        self.prepared.retain(|&xid| PREPARED + xid as usize != holder);
+        if holder < PREPARED {
+            (self.held[holder], self.savepoints[holder]) = Default::default();
+        }
         self.versions.retain_mut(|it| {
             let (inserted, deleted) =
-                (it.inserted_by.take_if(|by| *by == writer), it.deleted_by.take_if(|by| *by == writer));
+                (it.inserted_by.take_if(|by| *by == holder), it.deleted_by.take_if(|by| *by == holder));
             if commits { deleted.is_none() } else { inserted.is_none() }
         });
+    }
+
+    pub fn set_savepoint(&mut self, writer: usize, number: usize) {
+        assert_eq!(
+            std::mem::replace(&mut self.savepoints[writer], number + 1),
+            number,
+            "a savepoint is out of turn"
+        );
+    }
+
+    /// It keeps its locks on tables, which only makes others wait more.
+    pub fn return_to(&mut self, writer: usize, number: usize) {
+        assert!(
+            std::mem::replace(&mut self.savepoints[writer], number + 1) > number,
+            "there is no such savepoint"
+        );
+        self.versions.retain_mut(|it| {
+            it.deleted_by.take_if(|by| *by == writer && it.depths[1] > number);
+            it.inserted_by != Some(writer) || it.depths[0] <= number
+        });
+    }
+
+    pub fn prepare(&mut self, writer: usize, xid: Xid) {
+        assert!(!self.prepared.contains(&xid), "a transaction is prepared twice");
+        self.prepared.push(xid);
+        let rows =
+            self.versions.iter_mut().flat_map(|it| it.inserted_by.iter_mut().chain(&mut it.deleted_by));
+        rows.chain(self.locks.iter_mut().map(|(by, ..)| by))
+            .filter(|by| **by == writer)
+            .for_each(|by| *by = PREPARED + xid as usize);
+        self.end(writer, true);
+    }
+
+    /// What is left of it when every connection has ended.
+    pub fn disconnected(&self) -> Self {
+        let mut left = self.clone();
+        (0..self.held.len()).for_each(|writer| left.end(writer, false));
+        left
+    }
+
+    /// Deletes a row as its user would.
+    pub fn remove(&mut self, row: Row) {
+        self.versions.retain(|it| it.row != row);
     }
 }

@@ -5,18 +5,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use pgbraid_core::change::Step;
+use pgbraid_core::change::{Close, Step, Verdict};
 use pgbraid_core::engine::{Action, Counters, Engine, Event, Failure, Halt, Job, Limits};
+use pgbraid_core::progress::{ALLOWANCE, Advance};
 use pgbraid_core::schedule::Serial;
 use pgbraid_core::{Lsn, Problem};
 
-use crate::source::{self, History, PLAIN, POISON, Schema, State};
-use crate::target::{Operation, Snag, Target, operations};
+use crate::schema::{self, PLAIN, POISON, Schema, State};
+use crate::source::{History, Kind};
+use crate::spool::Memory;
+use crate::target::{Operation, PREPARED, Snag, Target, operations};
+use crate::wire::{self, Manner};
 
 /// No run needs a tenth of this many steps.
 const STEP_LIMIT: usize = 2_000_000;
-/// More than the largest change takes.
-const ONE_ROW: usize = 256;
+/// More than the largest change takes, with what a prepared transaction adds.
+const ONE_ROW: usize = 512;
+const START: Lsn = Lsn(100);
 
 enum Order {
     Run(Job, VecDeque<Operation>),
@@ -37,59 +42,92 @@ struct Session {
     engine: Engine,
     frames: VecDeque<Vec<u8>>,
     writers: Vec<Writer>,
-    probe: Option<(Serial, usize, Vec<usize>)>,
+    probe: Option<(Serial, usize)>,
     now: Duration,
 }
 
-pub struct World {
-    rng: Rng,
-    history: History,
-    limits: Limits,
+/// The target after one commit.
+struct Commit {
+    position: Lsn,
+    allowed: Lsn,
     target: Target,
-    /// The commits that the target would or might have after a crash. The first is durable.
-    commits: Vec<Lsn>,
-    confirmed: Lsn,
-    holds_poison: bool,
-    was_blocked: bool,
-    suspect: Option<Lsn>,
-    crashes_left: u32,
-    totals: Counters,
 }
 
-impl World {
-    pub fn new(seed: u64) -> Self {
+/// How often a run took the paths that the engine does not count.
+#[derive(Debug, Default)]
+pub struct Tally {
+    pub engine: Counters,
+    pub blocks: u64,
+    pub rereads: u64,
+    pub stuck_on_prepared: u64,
+    pub returns_to_savepoint: u64,
+    pub confirmations_ahead: u64,
+}
+
+pub struct World<'a> {
+    rng: Rng,
+    history: History,
+    schema: Schema,
+    limits: Limits,
+    wants_streaming: bool,
+    wants_two_phase: bool,
+    is_synchronous: bool,
+    has_bad_disk: bool,
+    target: Target,
+    /// What the target would or might have after a crash. The first is durable.
+    commits: Vec<Commit>,
+    confirmed: Lsn,
+    two_phase_at: Option<Lsn>,
+    whole_until: Lsn,
+    plain_until: Lsn,
+    holds_poison: bool,
+    suspect: Option<Lsn>,
+    crashes_left: u32,
+    tally: &'a mut Tally,
+}
+
+impl<'a> World<'a> {
+    pub fn new(seed: u64, tally: &'a mut Tally) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let (length, is_poisoned) = (rng.usize(1..150), rng.u8(..5) == 0);
-        let history = History::generate(&mut rng, length, is_poisoned);
+        let (length, is_poisoned, is_varied) = (rng.usize(1..150), rng.u8(..5) == 0, rng.u8(..4) > 0);
+        let history = History::generate(&mut rng, length, is_poisoned, is_varied);
         let limits = Limits {
             writers: [1, 2, 4, 8][rng.usize(..4)],
             batch_bytes: [600, 3000, 30_000][rng.usize(..3)],
+            spool_bytes: if rng.u8(..8) == 0 { 2000 } else { 1 << 30 },
+            speculates: rng.u8(..4) > 0,
         };
-        let (target, crashes_left) = (Target::new(&history.initial, 0), rng.u32(..4));
-        let (commits, confirmed, totals) = (vec![Lsn(100)], Lsn(100), Counters::default());
+        let mut state = history.initial.clone();
+        state[PLAIN].extend(is_poisoned.then_some(POISON));
+        let target = Target::new(&state, limits.writers);
         Self {
-            rng,
+            schema: Schema(history.rolled_back.clone()),
             history,
             limits,
+            wants_streaming: rng.u8(..3) > 0,
+            wants_two_phase: rng.bool(),
+            is_synchronous: rng.u8(..3) == 0,
+            has_bad_disk: rng.u8(..8) == 0,
+            commits: vec![Commit { position: START, allowed: START, target: target.clone() }],
             target,
-            commits,
-            confirmed,
+            confirmed: START,
+            two_phase_at: None,
+            whole_until: START,
+            plain_until: START,
             holds_poison: is_poisoned,
-            was_blocked: false,
             suspect: None,
-            crashes_left,
-            totals,
+            crashes_left: rng.u32(..4),
+            rng,
+            tally,
         }
     }
 
-    /// Returns what the engine counted, and whether a real conflict blocked it.
-    pub fn run(mut self) -> (Counters, bool) {
+    pub fn run(mut self) {
         let mut session = self.connect();
         for _ in 0..STEP_LIMIT {
             if self.confirmed == self.history.end {
                 assert_eq!(self.target.state(), *self.history.state_at(self.confirmed));
-                self.totals += session.engine.counters();
-                return (self.totals, self.was_blocked);
+                return self.tally.engine += session.engine.counters();
             }
             let halt = self.step(&mut session);
             let crashes = self.crashes_left > 0 && self.rng.u16(..1500) == 0;
@@ -103,43 +141,64 @@ impl World {
                         self.commits.len()
                     };
                     self.commits.truncate(kept);
+                    self.wants_two_phase ^= self.rng.u8(..4) == 0;
                 }
-                self.totals += session.engine.counters();
+                self.tally.engine += session.engine.counters();
                 session = self.connect();
             }
         }
         panic!("the run does not finish");
     }
 
-    fn progress(&self) -> Lsn {
-        self.commits[self.commits.len() - 1]
+    fn newest(&self) -> &Commit {
+        &self.commits[self.commits.len() - 1]
     }
 
-    /// Every commit was checked against this, so it also is what a restarted target holds.
-    fn expected(&self) -> State {
-        let mut state = self.history.state_at(self.progress()).clone();
+    fn expected(&self, position: Lsn) -> State {
+        let mut state = self.history.state_at(position).clone();
         state[PLAIN].extend(self.holds_poison.then_some(POISON));
         state
     }
 
     fn connect(&mut self) -> Session {
-        let position = self.progress();
-        assert!(self.confirmed <= position, "the slot is past the target");
-        self.commits = vec![position];
-        self.target = Target::new(&self.expected(), self.limits.writers);
-        let mut engine = Engine::new(self.limits, source::rules(), position);
-        if let Some(commit) = self.suspect.filter(|&commit| commit >= position) {
-            engine.replay_through(commit);
-            engine.stop_at(commit.next());
+        let mut last = self.commits.pop().unwrap();
+        assert!(self.confirmed <= last.allowed, "the slot is past what the target allows");
+        let position = last.position.max(self.confirmed);
+        self.target = last.target.disconnected();
+        if !self.holds_poison {
+            self.target.remove(POISON);
         }
+        if self.wants_two_phase && position >= self.plain_until {
+            self.two_phase_at.get_or_insert(position);
+        } else {
+            self.two_phase_at = None;
+            self.target
+                .prepared
+                .clone()
+                .into_iter()
+                .for_each(|xid| self.target.end(PREPARED + xid as usize, false));
+        }
+        assert_eq!(self.target.state(), self.expected(position), "a restart skips or repeats changes");
+        (last.position, last.target) = (position, self.target.clone());
+        self.commits = vec![last];
+
+        let spool = Memory::new(self.limits.spool_bytes, self.has_bad_disk.then(|| self.rng.fork()));
+        let mut engine = Engine::new(self.limits, schema::rules(), position, spool);
+        engine.inherit_prepared(&self.target.prepared);
+        engine.set_synchronous(self.is_synchronous);
+        let suspect = self.suspect.filter(|&commit| commit >= position);
+        suspect.into_iter().for_each(|commit| engine.replay_through(commit));
+        let ends = suspect.map(Lsn::next).into_iter().chain([self.whole_until, self.plain_until]);
+        ends.filter(|&end| end > position).for_each(|end| engine.stop_at(end));
+        let streaming = self.wants_streaming && suspect.is_none() && position >= self.whole_until;
+        let frames = wire::frames(
+            &self.history,
+            position,
+            Manner { streaming, two_phase_at: self.two_phase_at },
+            &mut self.rng,
+        );
         let writers = (0..self.limits.writers).map(|_| Writer::default()).collect();
-        Session {
-            engine,
-            frames: self.history.frames_from(position, &mut self.rng),
-            writers,
-            probe: None,
-            now: Duration::ZERO,
-        }
+        Session { engine, frames, writers, probe: None, now: Duration::ZERO }
     }
 
     fn halted(&mut self, halt: Halt) {
@@ -147,6 +206,13 @@ impl World {
             Halt::Reached => {
                 assert_eq!(self.commits.len(), 1, "the stream ended before its last commit was durable")
             }
+            Halt::Reread { commit, cause, without_two_phase } => {
+                self.whole_until = commit.next();
+                self.plain_until = if without_two_phase { commit.next() } else { self.plain_until };
+                self.tally.rereads += 1;
+                self.tally.stuck_on_prepared += u64::from(cause.contains("prepared"));
+            }
+            Halt::Refused { failure, .. } if failure.transient => {}
             Halt::Refused { commit, in_order, .. } => {
                 self.suspect = Some(commit);
                 if in_order {
@@ -154,12 +220,9 @@ impl World {
                         self.holds_poison && self.history.poisoned == Some(commit),
                         "a false conflict at {commit}"
                     );
-                    assert_eq!(
-                        self.history.state_at(self.progress()),
-                        self.history.state_at(commit),
-                        "earlier work is missing"
-                    );
-                    (self.holds_poison, self.was_blocked) = (false, true);
+                    assert_eq!(self.target.state(), self.expected(commit), "earlier work is missing");
+                    self.holds_poison = false;
+                    self.tally.blocks += 1;
                 }
             }
             other => panic!("unexpected {other:?}"),
@@ -169,7 +232,7 @@ impl World {
     fn step(&mut self, session: &mut Session) -> Option<Halt> {
         session.now += Duration::from_micros(self.rng.u64(..400));
         let writer = self.rng.usize(..session.writers.len());
-        match self.rng.u8(..20) {
+        match self.rng.u16(..2001) / 100 {
             0..4 => self.feed(session),
             4..15 => (0..self.rng.usize(1..30)).for_each(|_| self.work(session, writer)),
             15..19 => session.writers[writer]
@@ -177,11 +240,18 @@ impl World {
                 .pop_front()
                 .into_iter()
                 .for_each(|event| session.engine.handle(event, session.now)),
-            _ => {
-                if let Some((serial, writer, later)) = session.probe.take() {
-                    let obstructed = blockers(&session.writers, writer).any(|holder| later.contains(&holder));
-                    session.engine.handle(Event::Probed { serial, obstructed }, session.now);
+            19 => {
+                if let Some((serial, writer)) = session.probe.take() {
+                    let blockers: Vec<usize> = blockers(&session.writers, writer).collect();
+                    let waits_for_prepared = blockers.iter().any(|&holder| holder >= PREPARED);
+                    session
+                        .engine
+                        .handle(Event::Probed { serial, blockers, waits_for_prepared }, session.now);
                 }
+            }
+            _ => {
+                self.is_synchronous ^= true;
+                session.engine.set_synchronous(self.is_synchronous);
             }
         }
         let bound = Limits::batches_held(self.limits.writers) * self.limits.batch_bytes + ONE_ROW;
@@ -203,14 +273,8 @@ impl World {
                 Action::RollBack { writer, serial } => {
                     session.writers[writer].orders.push_back(Order::RollBack(serial))
                 }
-                Action::Probe { serial, writer, later } => session.probe = Some((serial, writer, later)),
-                Action::Confirm(position) => {
-                    assert!(
-                        position.get() <= self.commits[0],
-                        "a position was confirmed before it was durable"
-                    );
-                    self.confirmed = self.confirmed.max(position.get());
-                }
+                Action::Probe { serial, writer } => session.probe = Some((serial, writer)),
+                Action::Confirm(position) => self.confirm(position.get()),
                 Action::Stop(halt) => return Some(halt),
             }
         }
@@ -218,10 +282,30 @@ impl World {
         None
     }
 
+    fn confirm(&mut self, position: Lsn) {
+        let durable = &self.commits[0];
+        assert!(position <= durable.allowed, "a position was confirmed that the target does not allow");
+        let passed =
+            self.history.transactions.iter().filter(|it| (durable.position..position).contains(&it.commit));
+        for transaction in passed {
+            let is_work = match transaction.kind {
+                Kind::Commit => self.history.kept(transaction).next().is_some(),
+                Kind::Prepare => self.two_phase_at.is_some() && !transaction.entries.is_empty(),
+                Kind::Finish(commits, place) => {
+                    commits && !self.history.transactions[place].entries.is_empty()
+                }
+                Kind::Abort => false,
+            };
+            assert!(!is_work, "a transaction was confirmed before it was durable");
+        }
+        self.tally.confirmations_ahead += u64::from(position > durable.position.max(self.confirmed));
+        self.confirmed = self.confirmed.max(position);
+    }
+
     fn feed(&mut self, session: &mut Session) {
         for _ in 0..self.rng.usize(..40) {
-            if let Some(frame) = session.frames.pop_front_if(|_| session.engine.wants_input()) {
-                session.engine.receive(&frame, &mut Schema);
+            if let Some(frame) = session.engine.wants_input().then(|| session.frames.pop_front()).flatten() {
+                session.engine.receive(&frame, &mut self.schema);
             }
         }
         if session.engine.wants_input() && (session.frames.is_empty() || self.rng.u8(..4) == 0) {
@@ -235,32 +319,40 @@ impl World {
         let writer = &mut session.writers[number];
         let is_cancelled = writer.orders.iter().any(|order| matches!(order, Order::RollBack(_)));
         writer.waits_for = None;
-        let failure = |operation: Option<&Operation>, clashes: bool| {
-            let clash = operation.filter(|_| clashes).map(|operation| Arc::clone(&operation.table));
-            Err(Box::new(Failure {
-                commit: operation.and_then(|it| it.commit),
-                clash,
-                transient: false,
-                problem: Problem::default(),
-            }))
+        let failure = |operation: Option<&Operation>, snag: Snag| {
+            let clash = operation
+                .filter(|_| matches!(snag, Snag::Clash))
+                .map(|operation| Arc::clone(&operation.table));
+            let (commit, transient) = (operation.and_then(|it| it.commit), matches!(snag, Snag::WaitsFor(_)));
+            Err(Box::new(Failure { commit, clash, transient, problem: Problem::default() }))
         };
         let (serial, outcome, commits) = match writer.orders.front_mut() {
             None => return,
             Some(Order::RollBack(serial)) => (*serial, Ok(Duration::ZERO), Some(false)),
             Some(Order::Run(job, _)) if !job.begins && !writer.is_open => {
-                (job.serial, failure(None, false), None)
+                (job.serial, failure(None, Snag::Missing), None)
             }
             Some(Order::Run(job, operations)) => {
+                assert!(
+                    !(std::mem::take(&mut job.begins) && writer.is_open),
+                    "a transaction begins inside another"
+                );
                 writer.is_open = true;
+                if let Some(savepoint) = job.returns_to.take() {
+                    self.target.return_to(number, savepoint);
+                    self.tally.returns_to_savepoint += 1;
+                }
+                job.savepoint
+                    .take()
+                    .into_iter()
+                    .for_each(|savepoint| self.target.set_savepoint(number, savepoint));
                 match operations.front().map(|operation| (self.target.perform(number, operation), operation))
                 {
                     Some((Ok(()), _)) => return drop(operations.pop_front()),
                     Some((Err(Snag::WaitsFor(holder)), _)) if !is_deadlocked && !is_cancelled => {
                         return writer.waits_for = Some(holder);
                     }
-                    Some((Err(snag), operation)) => {
-                        (job.serial, failure(Some(operation), matches!(snag, Snag::Clash)), Some(false))
-                    }
+                    Some((Err(snag), operation)) => (job.serial, failure(Some(operation), snag), Some(false)),
                     None => (
                         job.serial,
                         Ok(Duration::from_micros(self.rng.u64(..100_000))),
@@ -273,34 +365,53 @@ impl World {
         writer.answers.push_back(Event::Finished { writer: number, serial, outcome });
         let Some(commits) = commits else { return };
         writer.is_open = false;
-        self.target.end(number, commits);
+        match order {
+            Some(Order::Run(Job { advance: Some(advance), close, .. }, _)) if commits => {
+                self.commit(number, advance, &close)
+            }
+            _ => self.target.end(number, false),
+        }
         session
             .writers
             .iter_mut()
             .filter(|other| other.waits_for == Some(number))
             .for_each(|other| other.waits_for = None);
-        if let (true, Some(Order::Run(Job { advance: Some(advance), .. }, _))) = (commits, order) {
-            assert_eq!(advance.from, self.progress(), "a batch committed out of turn");
-            assert!(
-                !self.history.transactions.iter().any(|it| it.commit < advance.to && advance.to < it.end)
-            );
-            assert!(
-                !self.holds_poison || self.history.poisoned >= Some(advance.to),
-                "a conflict passed in silence"
-            );
-            self.commits.drain(..if advance.durable { self.commits.len() } else { 0 });
-            self.commits.push(advance.to);
-            assert_eq!(
-                self.target.state(),
-                self.expected(),
-                "the target is not the source at {}",
-                advance.to
-            );
+    }
+
+    fn commit(&mut self, writer: usize, advance: Advance, close: &Close) {
+        match *close {
+            Close::Commit => {}
+            Close::Prepare(xid, _) => self.target.prepare(writer, xid),
+            Close::Finish(xid, verdict) => {
+                assert!(
+                    self.target.prepared.contains(&xid),
+                    "a transaction is finished that is not prepared"
+                );
+                self.target.end(PREPARED + xid as usize, verdict == Verdict::Commit);
+            }
         }
+        self.target.end(writer, true);
+        assert_eq!(advance.from, self.newest().position, "a batch committed out of turn");
+        assert!(!self.history.transactions.iter().any(|it| it.commit < advance.to && advance.to < it.end));
+        assert!(
+            !self.holds_poison || self.history.poisoned >= Some(advance.to),
+            "a conflict passed in silence"
+        );
+        assert!((advance.to.0..=advance.to.0 + ALLOWANCE).contains(&advance.allowed.0));
+        assert_eq!(
+            self.target.state(),
+            self.expected(advance.to),
+            "the target is not the source at {}",
+            advance.to
+        );
+        let allowed = self.newest().allowed.max(advance.allowed);
+        self.commits.drain(..if advance.durable { self.commits.len() } else { 0 });
+        self.commits.push(Commit { position: advance.to, allowed, target: self.target.clone() });
     }
 }
 
-/// The writers that one waits for, directly or not.
+/// The transactions that a writer waits for, directly or not.
 fn blockers(writers: &[Writer], writer: usize) -> impl Iterator<Item = usize> {
-    std::iter::successors(writers[writer].waits_for, |&holder| writers[holder].waits_for).take(writers.len())
+    std::iter::successors(writers[writer].waits_for, |&holder| writers.get(holder)?.waits_for)
+        .take(writers.len())
 }

@@ -8,13 +8,17 @@ use pgbraid_core::membership::Stage;
 use pgbraid_pq::Interrupt;
 
 use super::common::{Common, Consent, require_source, say};
+use crate::context::Both;
+use crate::daemon::two_phase;
 use crate::db::{Db, Side};
 use crate::error::{Kind, Result};
 use crate::source::slot;
+use crate::target::ownership::{self, Claim};
 use crate::target::session::Target;
 use crate::target::state::{self, Lane, Phase, Subscription};
-use crate::target::{members, ownership};
+use crate::target::{members, prepared};
 use crate::teardown;
+use pgbraid_core::problem::list;
 
 /// How long the lock of a daemon that has just ended may take to go.
 const LOCK_WAIT: Duration = Duration::from_secs(2);
@@ -59,7 +63,14 @@ pub fn run(args: &Args) -> Result<()> {
         }
     };
     let slot = if args.keep_slot || source.is_none() { "" } else { " and its slot" };
-    args.consent.obtain(&format!("remove subscription \"{name}\"{slot}, so that it cannot be resumed"))?;
+    let undecided = prepared::records(&mut target, name)?;
+    let undecided =
+        list(undecided.iter().filter(|it| !it.is_committed).map(|it| format!("'{}'", it.source_gid)));
+    let rollback =
+        if undecided.is_empty() { "" } else { ", and roll back on the target the prepared transactions " };
+    args.consent.obtain(&format!(
+        "remove subscription \"{name}\"{slot}, so that it cannot be resumed{rollback}{undecided}"
+    ))?;
     if let Some(source) = &mut source
         && crate::source::server::system_identifier(source)?
             == crate::source::server::system_identifier(&mut target)?
@@ -73,7 +84,14 @@ pub fn run(args: &Args) -> Result<()> {
         Some(source) => teardown::clear_source(source, &subscription, &interrupt)?,
         None => {}
     }
+    if subscription.two_phase_at.is_some() {
+        ownership::outlast_crew(&mut target, name)?;
+        prepared::abandon(&mut target, &subscription)?;
+    }
     teardown::clear_target(&mut target, name)?;
+    if !undecided.is_empty() {
+        say(format!("The source's prepared transactions {undecided} are rolled back on the target."));
+    }
     say(format!("Subscription \"{name}\" is removed. The tables on the target are as they were."));
     Ok(())
 }
@@ -107,15 +125,19 @@ fn hand_over(
     if subscription.phase != Phase::Following {
         return Err(unready());
     }
-    let position = ownership::claim(target, subscription, Lane::Main)?.lsn;
+    let Claim { lsn: position, allowed, .. } = ownership::claim(target, subscription, Lane::Main)?;
     if members::load(target, &subscription.name)?
         .iter()
         .any(|member| member.stage != Stage::Ready || member.start > position)
     {
         return Err(unready());
     }
-    check_slot(slot::find(source, &subscription.slot)?.as_ref(), position)
+    // The next subscriber must get whole the transactions that are prepared now.
+    two_phase::end(&mut Both { source, target }, subscription, None, interrupt)?;
+    let slot = slot::find(source, &subscription.slot)?;
+    check_slot(slot.as_ref(), allowed)
         .map_err(|gap| Kind::Unmendable.because(refusal(gap.to_string()).hint("Leave --keep-slot out.")))?;
+    let position = slot.and_then(|slot| slot.confirmed).unwrap_or_default().max(position);
     slot::remove(source, &subscription.slot_of(Lane::Helper), interrupt)?;
     slot::advance(source, &subscription.slot, position, interrupt)?;
     say(format!(

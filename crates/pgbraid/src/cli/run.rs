@@ -1,5 +1,7 @@
 //! `pgbraid run`.
 
+use std::path::PathBuf;
+
 use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
 use clap::value_parser;
 use pgbraid_core::Lsn;
@@ -10,12 +12,12 @@ use pgbraid_core::units::parse_size;
 use pgbraid_pq::Interrupt;
 
 use super::common::{Common, slot_name};
-use crate::context::Options;
-use crate::daemon;
+use crate::context::{Options, Streaming};
 use crate::db::Side;
 use crate::error::Result;
 use crate::report::log::LogFormat;
 use crate::source::own_publication::{Keyless, Selection};
+use crate::{daemon, spool};
 
 const LEAST_MEMORY: u64 = 1 << 20;
 const ON_CONFLICT: [(&str, OnConflict); 3] = [
@@ -72,6 +74,18 @@ pub struct Args {
     /// The bound on memory for changes, whatever the backlog
     #[arg(long, help_heading = "Apply", value_name = "SIZE", default_value = "256MB", value_parser = memory)]
     memory: usize,
+    /// Large transactions that are still running on the source
+    #[arg(long, help_heading = "Apply", value_name = "MODE", default_value = "parallel")]
+    streaming: Streaming,
+    /// Where running transactions are kept, in files that no kill leaves behind [default: TMPDIR or /var/tmp]
+    #[arg(long, help_heading = "Apply", value_name = "DIR", value_parser = spool_dir)]
+    spool_dir: Option<PathBuf>,
+    /// The bound on those files; a transaction that does not fit is read again at its commit
+    #[arg(long, help_heading = "Apply", value_name = "SIZE", default_value = "16GB", value_parser = parse_size)]
+    spool_limit: u64,
+    /// Prepare on the target what the source prepares
+    #[arg(long, help_heading = "Apply")]
+    two_phase: bool,
     /// When an inserted key already exists
     #[arg(long, help_heading = "Apply", value_name = "POLICY", default_value = "stop", value_parser = one_of(ON_CONFLICT))]
     on_conflict: OnConflict,
@@ -94,6 +108,14 @@ fn memory(text: &str) -> Result<usize, String> {
     match parse_size(text)? {
         bytes if bytes < LEAST_MEMORY => Err("the least is 1MB".into()),
         bytes => Ok(usize::try_from(bytes).unwrap_or(usize::MAX)),
+    }
+}
+
+fn spool_dir(text: &str) -> Result<PathBuf, String> {
+    let folder = PathBuf::from(text);
+    match spool::create(&folder) {
+        Ok(_) => Ok(folder),
+        Err(error) => Err(format!("name a folder that this user can write to: {error}")),
     }
 }
 
@@ -120,6 +142,10 @@ pub fn run(args: Args, stop: &Interrupt) -> Result<()> {
         copy_workers: args.copy_workers.into(),
         writers: args.writers.into(),
         memory: args.memory,
+        streaming: args.streaming,
+        spool_dir: args.spool_dir.unwrap_or_else(spool::default_folder),
+        spool_limit: args.spool_limit,
+        two_phase: args.two_phase,
         policy: Policy { on_conflict, on_missing, trust_table_owners, append },
         until_caught_up: args.until_caught_up,
         exit_on_error: args.exit_on_error,

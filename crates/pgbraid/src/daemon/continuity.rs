@@ -50,9 +50,16 @@ pub fn require_publications(source: &mut Db, subscription: &Subscription) -> Res
     })
 }
 
-/// Checks that the slot has everything after `progress`.
-pub fn require_slot(source: &mut Db, subscription: &Subscription, name: &str, progress: Lsn) -> Result<()> {
-    check_slot(slot::find(source, name)?.as_ref(), progress).map_err(|cause| gap(subscription, &cause))
+/// Checks that the slot has everything after `progress`, and returns its position.
+pub fn require_slot(source: &mut Db, subscription: &Subscription, name: &str, progress: Lsn) -> Result<Lsn> {
+    let slot = slot::find(source, name)?;
+    check_slot(slot.as_ref(), progress).map_err(|cause| gap(subscription, &cause))?;
+    Ok(slot.and_then(|slot| slot.confirmed).unwrap_or_default())
+}
+
+/// Checks that the subscription's slot can be read, wherever it is.
+pub fn require_usable(source: &mut Db, subscription: &Subscription) -> Result<()> {
+    require_slot(source, subscription, &subscription.slot, Lsn(u64::MAX)).map(drop)
 }
 
 /// Checks that the server which is about to send data has all that the target reflects, and records its timeline.

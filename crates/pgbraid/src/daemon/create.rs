@@ -47,6 +47,7 @@ pub fn create(
         source: now.identity.clone(),
         epoch: 0,
         skip_lsn: None,
+        two_phase_at: None,
         progress: None,
         helper_progress: None,
         schema_pending: false,

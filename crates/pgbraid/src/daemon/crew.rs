@@ -20,6 +20,10 @@ pub enum Report {
     Event(Event),
     /// The stream should end at a transaction boundary and start again.
     Restart,
+    /// Whether the source's commits wait for us.
+    Synchronous(bool),
+    /// The source is shutting down, and waits for the stream to be confirmed or to end.
+    SourceLeaving,
     Broken(Error),
 }
 
@@ -71,16 +75,10 @@ enum Order {
     RollBack(Serial),
 }
 
-struct Probe {
-    serial: Serial,
-    writer: usize,
-    later: Vec<usize>,
-}
-
 /// The threads end when this is dropped and their interrupt is raised.
 pub struct Hands {
     writers: Vec<(Sender<Order>, Interrupt)>,
-    lookout: Sender<Probe>,
+    lookout: Sender<(Serial, usize)>,
 }
 
 impl Hands {
@@ -116,17 +114,16 @@ impl Hands {
         let (lookout, probes) = unbounded();
         inbox.spawn(scope, move || {
             let mut connection = None;
-            for Probe { serial, writer, later } in probes {
-                let purpose = format!("lookout {}", crew.subscription);
+            for (serial, writer) in probes {
+                let purpose = format!("lookout {}", crew.subscription.name);
                 let mut db =
                     connection.take().map_or_else(|| crew.target.connect(&purpose, interrupt), Ok)?;
                 let pid = |writer: usize| pids[writer].load(Ordering::Relaxed);
-                let obstructed = lookout::waits_for(
-                    &mut db,
-                    pid(writer),
-                    &later.into_iter().map(pid).collect::<Vec<_>>(),
-                )?;
-                inbox.post(Report::Event(Event::Probed { serial, obstructed }));
+                let mut holders = lookout::blockers(&mut db, pid(writer))?;
+                let waits_for_prepared = holders.contains(&lookout::PREPARED);
+                holders.retain(|&holder| holder != lookout::PREPARED);
+                let blockers = (0..pids.len()).filter(|&other| holders.contains(&pid(other))).collect();
+                inbox.post(Report::Event(Event::Probed { serial, blockers, waits_for_prepared }));
                 connection = Some(db);
             }
             Ok(())
@@ -145,7 +142,7 @@ impl Hands {
         self.writers[writer].0.send(Order::RollBack(serial)).ok();
     }
 
-    pub fn probe(&self, serial: Serial, writer: usize, later: Vec<usize>) {
-        self.lookout.send(Probe { serial, writer, later }).ok();
+    pub fn probe(&self, serial: Serial, writer: usize) {
+        self.lookout.send((serial, writer)).ok();
     }
 }

@@ -5,18 +5,20 @@
 
 use std::time::{Duration, Instant};
 
-use pgbraid_core::Lsn;
 use pgbraid_core::assemble::{Catalog, Unavailable};
 use pgbraid_core::catalog::TargetTable;
-use pgbraid_core::engine::{Action, Engine, Halt};
+use pgbraid_core::engine::{Action, Engine, Event, Halt};
+use pgbraid_core::pgoutput::Xid;
 use pgbraid_core::sql::TableName;
+use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::crew::{Hands, Inbox, Report};
 use super::surveyor::Bound;
-use crate::db::Db;
-use crate::error::{Error, Result};
+use crate::context::Both;
+use crate::error::{Error, Kind, Result};
+use crate::source::server;
 use crate::source::stream::Stream;
 use crate::target::catalog;
 
@@ -31,21 +33,32 @@ const FRAMES_AT_ONCE: usize = 2048;
 /// libpq asks the socket for at least this much, so a smaller read has emptied it.
 const FULL_READ: usize = 8 * 1024;
 
-/// The target's catalog, as the engine sees it.
+/// A source that is shutting down is given what it has sent, unless the target stalls for the first
+/// of these times or needs more than the second.
+const FAREWELL: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(10));
+
+/// Both servers, as the engine sees them.
 pub struct LiveCatalog<'a> {
-    pub db: &'a mut Db,
+    pub both: Both<'a>,
     pub bound: &'a Bound,
     pub error: Option<Error>,
 }
 
 impl Catalog for LiveCatalog<'_> {
     fn describe(&mut self, name: &TableName) -> Result<Option<TargetTable>, Unavailable> {
-        let described = catalog::describe(self.db, &[name]).map_err(|error| self.error = Some(error));
+        let described =
+            catalog::describe(self.both.target, &[name]).map_err(|error| self.error = Some(error));
         let table = described.map_err(|()| Unavailable)?.pop().flatten();
         if let Some(table) = &table {
             self.bound.remember(name.clone(), table.clone());
         }
         Ok(table)
+    }
+
+    fn rolled_back(&mut self, parts: &[Xid]) -> Result<Option<Vec<Xid>>, Unavailable> {
+        server::rolled_back(self.both.source, parts)
+            .map_err(|error| self.error = Some(error))
+            .map_err(|()| Unavailable)
     }
 }
 
@@ -74,7 +87,7 @@ pub struct Follower<'a> {
 
 impl Follower<'_> {
     pub fn run(mut self) -> Result<Halt> {
-        let started = Instant::now();
+        let (started, mut leaving_since, mut worked_at) = (Instant::now(), None, Duration::ZERO);
         loop {
             if self.interrupt.is_raised() {
                 return Err(Error::interrupted());
@@ -86,16 +99,27 @@ impl Follower<'_> {
             let now = started.elapsed();
             while let Some(report) = self.inbox.take() {
                 match report {
-                    Report::Event(event) => self.engine.handle(event, now),
+                    Report::Event(event) => {
+                        worked_at = if matches!(event, Event::Finished { .. }) { now } else { worked_at };
+                        self.engine.handle(event, now)
+                    }
+                    Report::Synchronous(is_synchronous) => self.engine.set_synchronous(is_synchronous),
+                    Report::SourceLeaving => leaving_since = Some(now),
                     Report::Restart => self.engine.stop_at(Lsn::default()),
                     Report::Broken(error) => return Err(error),
                 }
+            }
+            if leaving_since
+                .is_some_and(|since| now > (worked_at.max(since) + FAREWELL.0).min(since + FAREWELL.1))
+            {
+                return Err(Kind::Transient
+                    .because(Problem::new("the source is shutting down, so pgbraid let go of it")));
             }
             while let Some(action) = self.engine.poll(now) {
                 match action {
                     Action::Run { writer, job } => self.hands.run(writer, job),
                     Action::RollBack { writer, serial } => self.hands.roll_back(writer, serial),
-                    Action::Probe { serial, writer, later } => self.hands.probe(serial, writer, later),
+                    Action::Probe { serial, writer } => self.hands.probe(serial, writer),
                     Action::Confirm(position) => self.stream.confirm(position)?,
                     Action::Stop(halt) => return self.catalog.error.map_or(Ok(halt), Err),
                 }

@@ -13,15 +13,17 @@ use pgbraid_core::problem::printable;
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
-use super::continuity;
 use super::crew::{Hands, Inbox, Report};
 use super::follow::{Follower, LiveCatalog};
+use super::sentry::Sentry;
 use super::surveyor::{self, Bound};
-use crate::context::{Both, Context};
+use super::{continuity, two_phase};
+use crate::context::{Both, Context, Options, Streaming};
 use crate::copy::fit::Unfit;
 use crate::error::{Error, Kind, Result};
-use crate::source::stream::Stream;
+use crate::source::stream::{Manner, Stream};
 use crate::source::{layout, server};
+use crate::spool;
 use crate::target::ownership::{self, Claim};
 use crate::target::state::{self, Lane};
 use crate::target::writer::Crew;
@@ -40,6 +42,17 @@ pub struct Course<'a> {
     pub wind_down: &'a Interrupt,
 }
 
+/// How one stream is read.
+pub struct Terms {
+    pub manner: Manner,
+    /// The commit LSN of the transaction to skip.
+    skip: Option<Lsn>,
+    /// The position from which the stream applies to every ready table.
+    pub agreed: Lsn,
+    /// Where it ends, because its work is done or better terms are possible.
+    until: Option<Lsn>,
+}
+
 /// What a lane has learned from its streams.
 pub struct Pursuit {
     lane: Lane,
@@ -48,6 +61,10 @@ pub struct Pursuit {
     suspect: Option<Lsn>,
     /// The lane is recorded as blocked, until it has passed the transaction with this commit LSN.
     blocked_at: Option<Lsn>,
+    /// Up to here transactions are read at their commit, and not while they run.
+    whole_until: Lsn,
+    /// Up to here prepared transactions are too.
+    plain_until: Lsn,
     is_announced: bool,
     pub counters: Counters,
 }
@@ -61,6 +78,8 @@ impl Pursuit {
             needs_text: false,
             suspect: None,
             blocked_at,
+            whole_until: Lsn::default(),
+            plain_until: Lsn::default(),
             is_announced: false,
             counters: Counters::default(),
         })
@@ -87,21 +106,25 @@ impl Pursuit {
         interrupt: &Interrupt,
     ) -> Result<Lsn> {
         let subscription = &context.subscription;
-        let claim = ownership::claim(both.target, subscription, self.lane)?;
+        let mut claim = ownership::claim(both.target, subscription, self.lane)?;
         self.pass(context, both, claim.lsn)?;
-        let skip = subscription.skip_lsn.filter(|&skip| skip >= claim.lsn);
-        let format =
-            if self.needs_text || self.suspect.or(skip).is_some() { Format::Text } else { Format::Binary };
-        let stream = self.open(context, both, course, (claim.lsn, format), interrupt)?;
+        let terms = self.terms(context, course, claim.lsn);
+        let prepared = match self.lane {
+            Lane::Main => two_phase::arrange(both, subscription, (&terms, claim.lsn), interrupt)?,
+            Lane::Helper => Vec::new(),
+        };
+        let stream = self.open(context, both, course, (&mut claim, terms.manner), interrupt)?;
 
-        let rules = Rules { format, skip, ..self.rules(context, both, course) };
-        let mut engine = Engine::new(self.limits(context), rules, claim.lsn);
+        let rules =
+            Rules { format: terms.manner.format, skip: terms.skip, ..self.rules(context, both, course) };
+        let spool = Box::new(spool::Files::new(context.options.spool_dir.clone()));
+        let mut engine = Engine::new(self.limits(context), rules, claim.lsn, spool);
+        engine.inherit_prepared(&prepared);
         self.suspect.into_iter().for_each(|commit| engine.replay_through(commit));
-        let hurdles = [self.suspect, skip, self.blocked_at].into_iter().flatten().map(Lsn::next);
-        hurdles.chain(course.until).for_each(|position| engine.stop_at(position));
+        terms.until.into_iter().for_each(|position| engine.stop_at(position));
         let halt = self.follow(context, both, course, (claim, stream, &mut engine), interrupt);
         self.counters += engine.counters();
-        let reached = engine.progress().durable().get();
+        let reached = engine.progress().durable();
         match halt {
             Ok(halt) => self.interpret(context, both, course, halt)?,
             Err(error) if error.kind == Kind::Unmendable && error.code.is_some() => {
@@ -110,6 +133,32 @@ impl Pursuit {
             Err(error) => return Err(error),
         }
         self.pass(context, both, reached).map(|()| reached)
+    }
+
+    fn terms(&self, context: &Context, course: &Course<'_>, position: Lsn) -> Terms {
+        let (options, is_main) = (&context.options, self.lane == Lane::Main);
+        let ahead = |hurdle: Lsn| Some(hurdle).filter(|&hurdle| hurdle > position);
+        let skip = context.subscription.skip_lsn.filter(|&skip| skip >= position);
+        let is_troubled = self.suspect.or(skip).is_some();
+        let ready = course.members.iter().filter(|member| member.stage == Stage::Ready);
+        let agreed = ready.map(|member| member.start).max().unwrap_or_default();
+        let whole_until = ahead(self.whole_until);
+        let plain_until = ahead(self.plain_until.max(agreed)).filter(|_| is_main && options.two_phase);
+        let hurdles = [self.suspect, skip, self.blocked_at].into_iter().flatten().map(Lsn::next);
+        let manner = Manner {
+            format: if self.needs_text || is_troubled { Format::Text } else { Format::Binary },
+            streaming: is_main
+                && options.streaming != Streaming::Off
+                && !is_troubled
+                && whole_until.is_none(),
+            two_phase: is_main && options.two_phase && plain_until.is_none(),
+        };
+        Terms {
+            manner,
+            skip,
+            agreed,
+            until: hurdles.chain(course.until).chain(whole_until).chain(plain_until).min(),
+        }
     }
 
     /// Forgets the troubles that lie before `position`.
@@ -129,18 +178,13 @@ impl Pursuit {
         context: &Context,
         both: &mut Both<'_>,
         course: &Course<'_>,
-        (position, format): (Lsn, Format),
+        (claim, manner): (&mut Claim, Manner),
         interrupt: &Interrupt,
     ) -> Result<Stream> {
         let subscription = &context.subscription;
         let slot = subscription.slot_of(self.lane);
-        // Only the main lane may be taken for a synchronous standby.
-        let label = if self.lane == Lane::Main {
-            subscription.name.clone()
-        } else {
-            format!("pgbraid helper {}", subscription.name)
-        };
-        let mut replication = context.options.source.connect_for_replication(&label, interrupt)?;
+        let mut replication =
+            context.options.source.connect_for_replication(&self.label(context), interrupt)?;
         continuity::require_history(
             both.target,
             subscription,
@@ -148,19 +192,33 @@ impl Pursuit {
             &server::identify(&mut replication)?,
         )?;
         let stream =
-            Stream::start(replication, &slot, position, &subscription.publications, format, interrupt);
+            Stream::start(replication, &slot, claim.lsn, &subscription.publications, manner, interrupt);
         // Until we hold the slot someone else can move it. If we failed to get it, this says why in better words.
-        continuity::require_slot(both.source, subscription, &slot, position)?;
+        let confirmed = continuity::require_slot(both.source, subscription, &slot, claim.allowed)?;
+        claim.move_to(both.target, &subscription.name, self.lane, confirmed)?;
         if stream.is_ok() && self.lane == Lane::Main && !std::mem::replace(&mut self.is_announced, true) {
-            tracing::info!("streaming from {position} with {} writer(s)", context.options.writers);
+            tracing::info!("streaming from {} with {} writer(s)", claim.lsn, context.options.writers);
         }
         stream
     }
 
+    /// Only the main lane has the name that makes a synchronous standby.
+    fn label(&self, context: &Context) -> String {
+        if self.lane == Lane::Main {
+            context.name().into()
+        } else {
+            format!("pgbraid helper {}", context.name())
+        }
+    }
+
     fn limits(&self, context: &Context) -> Limits {
-        let (memory, writers) = (context.options.memory, context.options.writers);
+        let Options { memory, writers, spool_limit, streaming, .. } = context.options;
         match self.lane {
-            Lane::Main => Limits::within(memory - memory / HELPER_SHARE, writers),
+            Lane::Main => Limits {
+                spool_bytes: spool_limit,
+                speculates: streaming == Streaming::Parallel,
+                ..Limits::within(memory - memory / HELPER_SHARE, writers)
+            },
             Lane::Helper => Limits::within(memory / HELPER_SHARE, writers.min(HELPER_WRITERS)),
         }
     }
@@ -186,19 +244,29 @@ impl Pursuit {
         (claim, stream, engine): (Claim, Stream, &mut Engine),
         interrupt: &Interrupt,
     ) -> Result<Halt> {
-        let crew = Crew { target: &context.target, subscription: context.name(), lane: self.lane, claim };
+        let crew =
+            Crew { target: &context.target, subscription: &context.subscription, lane: self.lane, claim };
+        let label = &self.label(context);
+        let is_synchronous = server::waits_for(both.source, label)?;
+        engine.set_synchronous(is_synchronous);
         let pids: Vec<AtomicI32> = (0..self.limits(context).writers).map(|_| AtomicI32::new(0)).collect();
         let (inbox, bound, over) = (Inbox::new()?, Bound::default(), interrupt.child());
         let unfit: Vec<u32> = course.unfit.iter().map(|table| table.source_oid).collect();
+        let (source, walsender) = (&context.options.source, stream.pid());
+        let sentry = Sentry { source, label, walsender, is_synchronous, inbox: &inbox, interrupt: &over };
         std::thread::scope(|scope| {
+            inbox.spawn(scope, || sentry.run());
             if self.lane == Lane::Main {
                 inbox.spawn(scope, || {
-                    surveyor::await_change(context.clone(), &unfit, &bound, &over)
-                        .map(|()| inbox.post(Report::Restart))
+                    survey(context, &unfit, &bound, &over).map(|()| inbox.post(Report::Restart))
                 });
             }
             let hands = Hands::hire(scope, &crew, &pids, &inbox, &over);
-            let catalog = LiveCatalog { db: both.target, bound: &bound, error: None };
+            let catalog = LiveCatalog {
+                both: Both { source: both.source, target: both.target },
+                bound: &bound,
+                error: None,
+            };
             let halt = Follower {
                 engine,
                 stream,
@@ -226,6 +294,13 @@ impl Pursuit {
             Halt::Reached => return Ok(()),
             Halt::Refused { failure, .. } | Halt::Stuck(failure) if failure.transient => {
                 return Err(Kind::Transient.because(failure.problem));
+            }
+            Halt::Reread { commit, cause, without_two_phase } => {
+                tracing::warn!("reading the transaction at {commit} again, whole: {}", printable(&cause));
+                // Others in the backlog may meet the same, and each new start makes the source decode again.
+                self.whole_until = server::position(both.source)?.max(commit.next());
+                self.plain_until = if without_two_phase { self.whole_until } else { self.plain_until };
+                return Ok(());
             }
             Halt::Stuck(failure) => return Err(Kind::Blocked.because(failure.problem)),
             Halt::Refused { commit, in_order, failure } => match self.suspect.replace(commit) {
@@ -277,5 +352,18 @@ impl Pursuit {
             Obstacle::Unavailable => None,
             Obstacle::Malformed(error) => return Err(both.source.unexpected(error)),
         })
+    }
+}
+
+/// Losing the source is for the stream to notice: one that is shutting down still sends what it has.
+fn survey(context: &Context, unfit: &[u32], bound: &Bound, interrupt: &Interrupt) -> Result<()> {
+    loop {
+        match surveyor::await_change(context.clone(), unfit, bound, interrupt) {
+            Err(error) if error.kind == Kind::Transient => ownership::assert_owner(
+                &mut context.target.connect("surveyor", interrupt)?,
+                &context.subscription,
+            )?,
+            outcome => return outcome,
+        }
     }
 }

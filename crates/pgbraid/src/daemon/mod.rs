@@ -15,7 +15,9 @@ mod lane;
 mod retry;
 mod roster;
 mod round;
+mod sentry;
 mod surveyor;
+pub mod two_phase;
 
 use std::time::{Duration, Instant};
 
@@ -68,9 +70,9 @@ pub fn run(options: &Options, stop: &Interrupt) -> Result<()> {
         }
     };
     if daemon.is_established {
-        let Counters { transactions, batches, overlapped, large, replays, obstructions, demotions } =
-            daemon.totals;
-        tracing::info!(transactions, batches, overlapped, large, replays, obstructions, demotions, "stopped");
+        let counts: Vec<String> =
+            daemon.totals.all().iter().map(|(name, _, count)| format!("{name}={count}")).collect();
+        tracing::info!("stopped {}", counts.join(" "));
     }
     outcome.or_else(|error| if error.kind == Kind::Interrupted { Ok(()) } else { Err(error) })
 }
@@ -82,6 +84,9 @@ impl Daemon<'_> {
         let system = server::system_identifier(&mut source)?;
         let (target, mut control) =
             Target::open(options.target.speaking_as(&source), Some(&system), &purpose, self.stop)?;
+        if options.two_phase {
+            two_phase::require_support(&mut Both { source: &mut source, target: &mut control })?;
+        }
         self.await_lock(&mut control)?;
         let (context, snapshot) =
             self.establish(target, &mut Both { source: &mut source, target: &mut control })?;

@@ -1,10 +1,10 @@
 //! One round of the main lane: check the source, update the set of tables, copy, stream.
 
-use pgbraid_core::Lsn;
 use pgbraid_core::dump::Wave;
 use pgbraid_core::engine::Counters;
 use pgbraid_core::membership::Stage;
 use pgbraid_core::sql::TableName;
+use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
 use super::join::{self, Joiner};
@@ -15,8 +15,8 @@ use crate::context::{Both, Context};
 use crate::copy::{self, schema};
 use crate::db::Db;
 use crate::error::{Error, Kind, Result};
-use crate::source::slot;
 use crate::source::snapshot::Snapshot;
+use crate::source::{server, slot};
 use crate::target::state::{self, Lane, Phase};
 use crate::target::{members, ownership};
 
@@ -116,6 +116,16 @@ impl<'a> Rounds<'a> {
             None => self.reconcile(both)?.members,
         };
         let context = &self.context;
+        if server::waits_for(both.source, context.name())? {
+            let problem = Problem::new(
+                "the source names this subscription as a synchronous standby, which it cannot be yet",
+            )
+            .detail(
+                "Until the copy is done, commits on the source hang unless another standby confirms them.",
+            )
+            .hint("Take it out of synchronous_standby_names until pgbraid wait returns.");
+            tracing::warn!("{problem}");
+        }
         let mut waiting = members::at_stage(&members, Stage::Waiting);
         if !waiting.is_empty() {
             let snapshot = match first_snapshot {

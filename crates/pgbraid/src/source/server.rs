@@ -2,7 +2,9 @@
 
 use pgbraid_core::assemble::MARKER_PREFIX;
 use pgbraid_core::continuity::{SourceIdentity, SourceNow, parse_history};
-use pgbraid_core::{Lsn, Problem};
+use pgbraid_core::pgoutput::Xid;
+use pgbraid_core::sql::join;
+use pgbraid_core::{Lsn, Problem, standby};
 
 use crate::db::Db;
 use crate::error::{Kind, Result};
@@ -62,4 +64,26 @@ pub fn mark(db: &mut Db) -> Result<Lsn> {
     let sql = "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() \
                ELSE pg_logical_emit_message(true, $1, '') END";
     db.value(sql, &[MARKER_PREFIX])
+}
+
+/// Those of the sub-transactions that were rolled back, or `None` if the source has forgotten one.
+pub fn rolled_back(db: &mut Db, parts: &[Xid]) -> Result<Option<Vec<Xid>>> {
+    // The stream has only the low half of each number. The whole one is that nearest to the newest.
+    let sql = "SELECT CASE WHEN status = 'aborted' THEN part END
+               FROM (SELECT pg_snapshot_xmax(pg_current_snapshot())::text::int8 AS newest) now, unnest($1::int8[]) part,
+                    pg_xact_status((newest + ((part - newest + 2147483648) & 4294967295) - 2147483648)::text::xid8) status
+               WHERE status IS NULL OR status = 'aborted'";
+    let parts = format!("{{{}}}", join(parts.iter().map(Xid::to_string)));
+    Ok(db.column::<Option<Xid>>(sql, &[&parts])?.into_iter().collect())
+}
+
+/// Whether commits on the source may wait for the replication connection of this name.
+pub fn waits_for(db: &mut Db, name: &str) -> Result<bool> {
+    let setting = db.execute("SHOW synchronous_standby_names")?;
+    Ok(standby::is_named(&db.field::<String>(&setting, 0)?, name))
+}
+
+/// Whether this process waits for a lock of a prepared transaction.
+pub fn is_held_by_prepared(db: &mut Db, pid: i32) -> Result<bool> {
+    db.value(&format!("SELECT 0 = ANY (pg_blocking_pids({pid}))"), &[])
 }

@@ -23,18 +23,39 @@ pub fn find(db: &mut Db, name: &str) -> Result<Option<Slot>> {
     db.row(sql, &[name])
 }
 
-/// Makes a lasting slot at the position of a temporary one.
-pub fn keep(db: &mut Db, temporary: &str, name: &str) -> Result<()> {
-    db.query("SELECT pg_copy_logical_replication_slot($1, $2, false)", &[temporary, name])
+/// Makes a lasting slot at the position of another. The copy does not decode two-phase commits.
+pub fn keep(db: &mut Db, original: &str, name: &str) -> Result<()> {
+    db.query("SELECT pg_copy_logical_replication_slot($1, $2, false)", &[original, name])
         .map(drop)
         .map_err(creation_failed)
+}
+
+/// Makes a slot send prepared transactions whole and at their commit, also those that it has sent as prepared.
+///
+/// No command does that before PostgreSQL 18, so the slot is replaced by a copy. If that was cut
+/// short, the copy is found under the name `spare`.
+pub fn end_two_phase(db: &mut Db, name: &str, spare: &str, interrupt: &Interrupt) -> Result<()> {
+    if find(db, name)?.is_some_and(|slot| slot.fits && slot.two_phase && !slot.invalidated) {
+        remove(db, spare, interrupt)?;
+        keep(db, name, spare)?;
+        remove(db, name, interrupt)?;
+    }
+    if find(db, spare)?.is_some() {
+        if find(db, name)?.is_none() {
+            keep(db, spare, name)?;
+        }
+        remove(db, spare, interrupt)?;
+    }
+    Ok(())
 }
 
 pub fn creation_failed(error: Error) -> Error {
     let is_full = error.has_code("53400");
     let error = error.context("cannot create a replication slot");
     if is_full {
-        error.map(|problem| problem.hint("pgbraid needs two free slots while it starts a copy."))
+        error.map(|problem| {
+            problem.hint("pgbraid needs two free slots to start a copy, and one to end two-phase decoding.")
+        })
     } else {
         error
     }

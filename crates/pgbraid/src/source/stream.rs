@@ -16,6 +16,16 @@ use crate::error::{Error, Kind, Result};
 /// PostgreSQL counts time from 2000, in microseconds.
 const POSTGRES_EPOCH: i64 = 946_684_800_000_000;
 
+/// What to ask the source for.
+#[derive(Debug, Clone, Copy)]
+pub struct Manner {
+    pub format: Format,
+    /// Large transactions while they run.
+    pub streaming: bool,
+    /// Prepared transactions when they are prepared. The slot remembers this for good.
+    pub two_phase: bool,
+}
+
 pub struct Stream {
     db: Db,
 }
@@ -27,19 +37,25 @@ impl Stream {
         slot: &str,
         position: Lsn,
         publications: &[String],
-        format: Format,
+        Manner { format, streaming, two_phase }: Manner,
         interrupt: &Interrupt,
     ) -> Result<Self> {
         // The replication grammar has no E'' strings, and takes a backslash as it is.
         let names = join(publications.iter().map(|name| ident(name))).replace('\'', "''");
+        let protocol = if two_phase { "proto_version '3', two_phase 'true'" } else { "proto_version '2'" };
         let command = format!(
-            "START_REPLICATION SLOT {} LOGICAL {position} (proto_version '1', publication_names '{names}', \
-             messages 'true', binary '{}')",
+            "START_REPLICATION SLOT {} LOGICAL {position} ({protocol}, publication_names '{names}', \
+             messages 'true', streaming '{streaming}', binary '{}')",
             ident(slot),
             format == Format::Binary,
         );
         slot::once_released(interrupt, || db.execute(&command))?;
         Ok(Self { db })
+    }
+
+    /// The walsender's process id.
+    pub fn pid(&self) -> i32 {
+        self.db.connection.backend_pid()
     }
 
     /// The next frame that has been received whole.

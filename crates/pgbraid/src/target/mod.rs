@@ -2,12 +2,14 @@
 
 pub mod builtin;
 pub mod catalog;
+mod closing;
 mod failure;
 pub mod load;
 pub mod lookout;
 pub mod members;
 pub mod ownership;
 mod pipeline;
+pub mod prepared;
 pub mod schema;
 pub mod schema_steps;
 pub mod session;

@@ -7,6 +7,7 @@
 use pgbraid_core::{Lsn, Problem};
 use serde::Deserialize;
 
+use super::prepared;
 use super::state::{Lane, Subscription};
 use crate::db::Db;
 use crate::error::{Error, Kind, Result};
@@ -36,6 +37,14 @@ pub fn dismiss_crew(db: &mut Db, name: &str, lane: Lane) -> Result<()> {
         Err(error) if error.has_code("42501") => Ok(()),
         outcome => outcome.map(drop),
     }
+}
+
+/// Waits until the main lane's earlier writers are gone. Raise the epoch first, so that none can come back.
+///
+/// The epoch alone is not enough for PREPARE TRANSACTION, which must not lock the progress row.
+pub fn outlast_crew(db: &mut Db, name: &str) -> Result<()> {
+    dismiss_crew(db, name, Lane::Main)?;
+    db.query("SELECT pg_advisory_xact_lock(hashtextextended($1, 0))", &[&crew(name, Lane::Main)]).map(drop)
 }
 
 /// Takes the subscription from any earlier daemon, and returns the new epoch.
@@ -82,6 +91,8 @@ pub fn superseded() -> Error {
 #[derive(Debug, Clone, Copy, Deserialize)]
 pub struct Claim {
     pub lsn: Lsn,
+    /// The slot may have been confirmed up to here, since nothing in between is for the target.
+    pub allowed: Lsn,
     pub epoch: i64,
 }
 
@@ -92,9 +103,33 @@ pub struct Claim {
 pub fn claim(db: &mut Db, subscription: &Subscription, lane: Lane) -> Result<Claim> {
     assert_owner(db, subscription)?;
     dismiss_crew(db, &subscription.name, lane)?;
-    let sql = "UPDATE pgbraid.progress SET epoch = epoch + 1 WHERE subscription = $1 AND lane = $2 RETURNING lsn, epoch";
-    db.transaction(|db| {
+    let sql = "UPDATE pgbraid.progress
+               SET epoch = epoch + 1, target = here, allowed = CASE WHEN target = here THEN greatest(allowed, lsn) ELSE lsn END
+               FROM (SELECT concat_ws('/', system_identifier, left(pg_walfile_name(pg_current_wal_lsn()), 8), oid) AS here
+                     FROM pg_control_system(), pg_database WHERE datname = current_database()) now
+               WHERE subscription = $1 AND lane = $2 RETURNING lsn, allowed, epoch";
+    let mut claim: Claim = db.transaction(|db| {
         assert_owner(db, subscription)?;
         db.row(sql, &[&subscription.name, lane.word()])?.ok_or_else(superseded)
-    })
+    })?;
+    if lane == Lane::Main && subscription.two_phase_at.is_some() {
+        outlast_crew(db, &subscription.name)?;
+        prepared::recover(db, subscription, &mut claim)?;
+    }
+    Ok(claim)
+}
+
+impl Claim {
+    /// Moves the row on to a position before which the target is known to lack nothing.
+    pub fn move_to(&mut self, db: &mut Db, name: &str, lane: Lane, position: Lsn) -> Result<()> {
+        if position > self.lsn {
+            let sql =
+                "UPDATE pgbraid.progress SET lsn = $4 WHERE subscription = $1 AND lane = $2 AND epoch = $3";
+            let moved =
+                db.query(sql, &[name, lane.word(), &self.epoch.to_string(), &position.to_string()])?;
+            moved.affected().filter(|&rows| rows == 1).ok_or_else(superseded)?;
+            (self.lsn, self.allowed) = (position, self.allowed.max(position));
+        }
+        Ok(())
+    }
 }

@@ -11,7 +11,7 @@ use pgbraid_core::plan::{self, Shape};
 use pgbraid_core::table::Table;
 use pgbraid_pq::{Params, Reply};
 
-use super::{failure, ownership};
+use super::{failure, ownership, prepared};
 use crate::db::Db;
 use crate::error::Error;
 
@@ -26,6 +26,8 @@ const KEPT_BUFFER: usize = 64 * 1024;
 pub(super) enum Stop {
     /// The target refused a statement. The connection is usable.
     Refused(Box<Failure>),
+    /// Someone else has ended a prepared transaction, and not as the source did.
+    Meddled,
     /// The stream must end.
     Broken(Error),
 }
@@ -45,7 +47,12 @@ pub(super) enum Purpose<'job> {
     Control,
     /// The compare-and-set of the progress row.
     Advance,
+    /// COMMIT or PREPARE TRANSACTION, at which deferred triggers can still refuse.
     Commit,
+    /// The end of a prepared transaction that may be gone. Nothing may follow it.
+    Finish,
+    /// The check that a prepared transaction has ended as on the source.
+    Witness,
 }
 
 /// A connection's prepared statements.
@@ -192,6 +199,9 @@ impl<'db, 'job> Pipeline<'db, 'job> {
             (pgbraid_pq::Error::Server(said), Purpose::Apply(subject)) => {
                 Stop::Refused(failure::explain(self.db, said, Some(subject)))
             }
+            (pgbraid_pq::Error::Server(said), Purpose::Witness) if said.code == plan::MISCOUNT => {
+                Stop::Meddled
+            }
             (pgbraid_pq::Error::Server(said), Purpose::Commit) => {
                 Stop::Refused(failure::explain(self.db, said, None))
             }
@@ -211,9 +221,11 @@ impl<'db, 'job> Pipeline<'db, 'job> {
             match (reply, purpose) {
                 (Reply::Done(rows), Purpose::Apply(_)) => return self.recorded += rows.len(),
                 (Reply::Done(rows), Purpose::Commit) => {
-                    return is_rolled_back = key.is_none() && rows.tag() != b"COMMIT";
+                    return is_rolled_back |= rows.tag() == b"ROLLBACK";
                 }
                 (Reply::Done(_), _) => return,
+                (Reply::Failed(pgbraid_pq::Error::Server(said)), Purpose::Finish)
+                    if said.code == prepared::NOT_PREPARED => {}
                 (Reply::Failed(error), _) => failed = Some((error, purpose)),
                 (Reply::Skipped, _) => {}
             }

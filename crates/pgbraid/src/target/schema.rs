@@ -52,7 +52,7 @@ pub fn remove_if_unused(db: &mut Db) -> Result<()> {
     }
     let drop_all =
         "DROP TABLE pgbraid.version, pgbraid.subscription, pgbraid.progress, pgbraid.blocked, pgbraid.member,
-                               pgbraid.schema_step, pgbraid.conflict;
+                               pgbraid.schema_step, pgbraid.conflict, pgbraid.prepared, pgbraid.witness;
                     DROP FUNCTION pgbraid.miscount, pgbraid.record;
                     DROP SCHEMA pgbraid";
     match db.execute(&format!("SAVEPOINT unused; {drop_all}")) {

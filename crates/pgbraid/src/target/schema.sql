@@ -19,7 +19,9 @@ CREATE TABLE pgbraid.subscription (
     source_timeline bigint NOT NULL,
     -- Raised by each daemon that takes the subscription over.
     epoch bigint NOT NULL DEFAULT 0,
-    skip_lsn pg_lsn
+    skip_lsn pg_lsn,
+    -- Transactions that the source prepares from here on are prepared on the target.
+    two_phase_at pg_lsn
 );
 
 -- One row for the subscription's slot, and one for its helper slot while tables join.
@@ -28,9 +30,31 @@ CREATE TABLE pgbraid.progress (
     lane text CHECK (lane IN ('main', 'helper')),
     -- Every source transaction that commits before this is applied.
     lsn pg_lsn NOT NULL,
+    -- As a synchronous standby, pgbraid confirms WAL up to here if it holds nothing for the target.
+    allowed pg_lsn NOT NULL DEFAULT '0/0',
+    -- The target's cluster, timeline and database. On any other, that allowance is void.
+    target text NOT NULL DEFAULT '',
     -- Raised for each new set of writers.
     epoch bigint NOT NULL DEFAULT 0,
     PRIMARY KEY (subscription, lane)
+);
+
+-- The source's prepared transactions that progress has passed, and that have changes for the target.
+CREATE TABLE pgbraid.prepared (
+    subscription text,
+    xid bigint,
+    source_gid text NOT NULL,
+    target_gid text NOT NULL,
+    -- Set just before it is committed: the progress that its commit makes.
+    commit_end pg_lsn,
+    PRIMARY KEY (subscription, xid)
+);
+
+-- Written inside each prepared transaction, so a visible row proves that it has committed.
+CREATE TABLE pgbraid.witness (
+    subscription text,
+    xid bigint,
+    PRIMARY KEY (subscription, xid)
 );
 
 CREATE TABLE pgbraid.blocked (

@@ -27,8 +27,8 @@ impl Target {
         let mut db = server.connect(purpose, interrupt)?;
         // The target's own standbys are waited for if it is set up that way. In the source's own
         // cluster the synchronous standby may be pgbraid, which must not wait for itself.
-        let sql = "SELECT CASE WHEN setting = 'off' OR system_identifier::text = $1 THEN 'local' ELSE setting END \
-                   FROM current_setting('synchronous_commit') setting, pg_control_system()";
+        let sql = "SELECT CASE WHEN reset_val = 'off' OR system_identifier::text = $1 THEN 'local' ELSE reset_val END \
+                   FROM pg_settings, pg_control_system() WHERE name = 'synchronous_commit'";
         let durable = db.value(sql, &[source_system.unwrap_or_default()])?;
         let is_replica = match db.set(&[("session_replication_role", "replica")]) {
             Ok(()) => true,

@@ -49,6 +49,8 @@ pub struct Subscription {
     pub source: SourceIdentity,
     pub epoch: i64,
     pub skip_lsn: Option<Lsn>,
+    /// Where two-phase decoding was last switched on, unless it is off.
+    pub two_phase_at: Option<Lsn>,
     /// The position of the main lane, once its slot has one.
     pub progress: Option<Lsn>,
     pub helper_progress: Option<Lsn>,
@@ -60,6 +62,11 @@ impl Subscription {
     /// The helper's name holds the token, so it can be found again and is nobody else's.
     pub fn slot_of(&self, lane: Lane) -> String {
         if lane == Lane::Main { self.slot.clone() } else { format!("pgbraid_helper_{}", self.token) }
+    }
+
+    /// The name that its slot has while that is being replaced.
+    pub fn spare_slot(&self) -> String {
+        format!("pgbraid_spare_{}", self.token)
     }
 }
 
@@ -138,6 +145,11 @@ pub fn set_skip(db: &mut Db, name: &str, commit: Lsn) -> Result<()> {
         .map(drop)
 }
 
+pub fn set_two_phase(db: &mut Db, name: &str, position: Option<Lsn>) -> Result<()> {
+    let sql = "UPDATE pgbraid.subscription SET two_phase_at = nullif($2, '')::pg_lsn WHERE name = $1";
+    db.query(sql, &[name, &position.map(|position| position.to_string()).unwrap_or_default()]).map(drop)
+}
+
 pub fn open_lane(db: &mut Db, name: &str, lane: Lane, position: Lsn) -> Result<()> {
     let sql = "INSERT INTO pgbraid.progress (subscription, lane, lsn) VALUES ($1, $2, $3)";
     db.query(sql, &[name, lane.word(), &position.to_string()]).map(drop)
@@ -180,7 +192,7 @@ pub fn unblock(db: &mut Db, name: &str, lane: Lane) -> Result<bool> {
 
 /// Removes all of a subscription's state. Call it in a transaction.
 pub fn remove(db: &mut Db, name: &str) -> Result<()> {
-    for table in ["conflict", "schema_step", "member", "blocked", "progress"] {
+    for table in ["conflict", "prepared", "witness", "schema_step", "member", "blocked", "progress"] {
         db.query(&format!("DELETE FROM pgbraid.{table} WHERE subscription = $1"), &[name])?;
     }
     db.query("DELETE FROM pgbraid.subscription WHERE name = $1", &[name]).map(drop)

@@ -2,17 +2,18 @@
 
 use std::time::{Duration, Instant};
 
+use pgbraid_core::Problem;
 use pgbraid_core::assemble::MAX_RECORDED;
-use pgbraid_core::encode::{Value, encode};
+use pgbraid_core::encode::encode;
 use pgbraid_core::engine::{Failure, Job};
-use pgbraid_core::progress::Advance;
 use pgbraid_core::sql::literal;
 use pgbraid_pq::Interrupt;
 
+use super::closing::{Closing, command};
 use super::ownership::{self, Claim};
-use super::pipeline::{Key, Pipeline, Prepared, Purpose, Stop};
+use super::pipeline::{Pipeline, Prepared, Purpose, Stop};
 use super::session::Target;
-use super::state::Lane;
+use super::state::{Lane, Subscription};
 use crate::db::Db;
 use crate::error::Result;
 
@@ -30,7 +31,7 @@ const PLANNING: [(&str, &str); 7] = [
 /// What all the writers of one stream share.
 pub struct Crew<'a> {
     pub target: &'a Target,
-    pub subscription: &'a str,
+    pub subscription: &'a Subscription,
     pub lane: Lane,
     pub claim: Claim,
 }
@@ -52,14 +53,11 @@ impl<'a> Writer<'a> {
         interrupt: &Interrupt,
         cancel: Interrupt,
     ) -> Result<Self> {
+        let name = &crew.subscription.name;
         let kind = if crew.lane == Lane::Main { "writer" } else { "helper" };
-        let mut db =
-            crew.target.connect(&format!("{kind} {} {}", number + 1, crew.subscription), interrupt)?;
-        db.set(
-            &[&PLANNING[..], &[("synchronous_commit", "off"), ("pgbraid.subscription", crew.subscription)]]
-                .concat(),
-        )?;
-        ownership::join_crew(&mut db, crew.subscription, crew.lane)?;
+        let mut db = crew.target.connect(&format!("{kind} {} {name}", number + 1), interrupt)?;
+        db.set(&[&PLANNING[..], &[("synchronous_commit", "off"), ("pgbraid.subscription", name)]].concat())?;
+        ownership::join_crew(&mut db, name, crew.lane)?;
         db.connection.cancel_on(cancel);
         Ok(Self { crew, db, prepared: Prepared::default(), is_open: false, recorded: 0 })
     }
@@ -71,12 +69,12 @@ impl<'a> Writer<'a> {
     /// Runs a job. If the target refuses it, the transaction is rolled back.
     pub fn run(&mut self, job: &Job) -> Result<Result<Duration, Box<Failure>>> {
         if !job.begins && !self.is_open {
-            let problem = pgbraid_core::Problem::new("an earlier part of the transaction failed");
-            return Ok(Err(Box::new(Failure { commit: None, clash: None, transient: true, problem })));
+            return Ok(Err(failure(Problem::new("an earlier part of the transaction failed"), true)));
         }
         let started = Instant::now();
         self.is_open = true;
-        match self.send(job) {
+        let closing = job.advance.map(|advance| Closing { crew: self.crew, advance, close: &job.close });
+        match self.send(job, closing.as_ref()) {
             Ok(()) => {
                 self.is_open = job.advance.is_none();
                 if !self.is_open && self.recorded > 0 {
@@ -88,6 +86,10 @@ impl<'a> Writer<'a> {
                 Ok(Ok(started.elapsed()))
             }
             Err(Stop::Refused(failure)) => self.roll_back().map(|()| Err(failure)),
+            Err(Stop::Meddled) => {
+                let problem = closing.as_ref().map(Closing::meddled).unwrap_or_default();
+                self.roll_back().map(|()| Err(failure(problem, false)))
+            }
             Err(Stop::Broken(error)) => Err(error),
         }
     }
@@ -100,15 +102,22 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    fn send(&mut self, job: &Job) -> Result<(), Stop> {
+    fn send(&mut self, job: &Job, closing: Option<&Closing<'_>>) -> Result<(), Stop> {
         let mut pipeline = Pipeline::new(&mut self.db, &mut self.prepared);
         if job.begins {
-            pipeline.prepared(&Key::Fixed("begin"), || "BEGIN".into(), Vec::new(), Purpose::Control)?;
+            closing.map_or(Ok(()), |closing| closing.finish_prepared(&mut pipeline))?;
+            command(&mut pipeline, "BEGIN", Purpose::Control)?;
             // Under the role `replica` deferrable keys are not checked at all. Without it, a source
             // statement that shifts such a key is legal only as a whole.
             if !self.crew.target.is_replica {
                 pipeline.plain("SET CONSTRAINTS ALL DEFERRED", Purpose::Control)?;
             }
+        }
+        if let Some(number) = job.returns_to {
+            pipeline.plain(&format!("ROLLBACK TO s{number}"), Purpose::Control)?;
+        }
+        if let Some(number) = job.savepoint {
+            pipeline.plain(&format!("SAVEPOINT s{number}"), Purpose::Control)?;
         }
         for step in &job.steps {
             encode(step, job.resolves, &mut |statement, subject| pipeline.apply(statement, subject))?;
@@ -119,32 +128,18 @@ impl<'a> Writer<'a> {
                 pipeline.plain(&forget_old_conflicts(self.crew), Purpose::Control)?;
             }
         }
-        if let Some(Advance { from, to, durable }) = job.advance {
-            let level = if durable { &self.crew.target.durable } else { "off" };
-            let values = vec![Value::text(from), Value::text(to), Value::text(level)];
-            pipeline.prepared(&Key::Fixed("advance"), || advance(self.crew), values, Purpose::Advance)?;
-            pipeline.prepared(&Key::Fixed("commit"), || "COMMIT".into(), Vec::new(), Purpose::Commit)?;
-        }
+        closing.map_or(Ok(()), |closing| closing.end(&mut pipeline))?;
         pipeline.sync()?;
         self.recorded += pipeline.recorded;
         Ok(())
     }
 }
 
-/// Moves the progress row from `$1` to `$2` or raises, and sets how the commit waits to `$3`.
-fn advance(crew: &Crew<'_>) -> String {
-    format!(
-        "WITH c AS (UPDATE pgbraid.progress SET lsn = $2::pg_lsn
-                    WHERE subscription = {} AND lane = '{}' AND epoch = {} AND lsn = $1::pg_lsn
-                    RETURNING set_config('synchronous_commit', $3, true))
-         SELECT pgbraid.miscount(count(*), 1) FROM c HAVING count(*) <> 1",
-        literal(crew.subscription),
-        crew.lane.word(),
-        crew.claim.epoch,
-    )
+fn failure(problem: Problem, transient: bool) -> Box<Failure> {
+    Box::new(Failure { commit: None, clash: None, transient, problem })
 }
 
 fn forget_old_conflicts(crew: &Crew<'_>) -> String {
-    let ours = format!("FROM pgbraid.conflict WHERE subscription = {}", literal(crew.subscription));
+    let ours = format!("FROM pgbraid.conflict WHERE subscription = {}", literal(&crew.subscription.name));
     format!("DELETE {ours} AND id <= (SELECT id {ours} ORDER BY id DESC OFFSET {MAX_RECORDED} LIMIT 1)")
 }

@@ -1,0 +1,63 @@
+//! Counts that explain speed, and show which paths ran.
+
+macro_rules! counters {
+    ($(#[doc = $meaning:literal] $name:ident,)*) => {
+        /// What has happened so far.
+        #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+        pub struct Counters {
+            $(#[doc = $meaning] pub $name: u64,)*
+        }
+
+        impl Counters {
+            /// Each counter's name, meaning and value.
+            pub fn all(&self) -> Vec<(&'static str, &'static str, u64)> {
+                vec![$((stringify!($name), $meaning.trim(), self.$name),)*]
+            }
+        }
+
+        impl std::ops::AddAssign for Counters {
+            fn add_assign(&mut self, more: Self) {
+                $(self.$name += more.$name;)*
+            }
+        }
+    };
+}
+
+counters! {
+    /// Source transactions committed on the target.
+    transactions,
+    /// Target transactions that held them.
+    batches,
+    /// Batches started while an earlier one had not committed.
+    overlapped,
+    /// Source transactions applied in pieces.
+    large,
+    /// Batches applied row by row after a failure.
+    replays,
+    /// Times the oldest batch waited for a later one, or for a streamed transaction.
+    obstructions,
+    /// Times a table was demoted.
+    demotions,
+    /// Transactions that the source began to stream.
+    streams,
+    /// Times a streamed transaction was started on the target before its turn.
+    speculations,
+    /// Times such a start was given up, and the transaction left to its turn.
+    failed_speculations,
+    /// Savepoints set in streamed transactions.
+    savepoints,
+    /// Rolled-back sub-transactions for which the source sent no abort.
+    unsent_aborts,
+    /// Transactions prepared on the target.
+    prepared,
+    /// Transactions that the source sent with nothing for the target.
+    empty,
+    /// Target transactions that only moved the progress row.
+    idle_writes,
+    /// Commits that waited for the target's disk.
+    flushes,
+    /// Messages from the source, keepalives included.
+    messages,
+    /// Their bytes.
+    bytes,
+}

@@ -1,0 +1,73 @@
+//! How large a batch to cut, from how fast the target is and whether anyone is waiting.
+
+use std::time::Duration;
+
+/// A batch with fewer changes is sent in one round trip when it can be.
+pub const SMALL_BATCH: usize = 64;
+
+/// What batches are sized for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Aim {
+    /// The most changes in a second.
+    Throughput,
+    /// The shortest wait: the source's clients cannot go on until their commits are confirmed.
+    Latency,
+}
+
+struct Sizes {
+    /// A batch should keep a writer busy about this long. Longer amortizes the serial tail; shorter
+    /// spreads the work over more writers when the target waits for its disk.
+    full: Duration,
+    /// Less work than this is not worth a second writer's commit.
+    worth_a_writer: Duration,
+    /// No batch is cut smaller. One of half this size still says something about speed.
+    fewest: usize,
+}
+
+impl Aim {
+    fn sizes(self) -> Sizes {
+        let ms = Duration::from_millis;
+        match self {
+            Self::Throughput => Sizes { full: ms(100), worth_a_writer: ms(10), fewest: SMALL_BATCH },
+            Self::Latency => Sizes { full: ms(4), worth_a_writer: ms(2), fewest: 8 },
+        }
+    }
+}
+
+/// How fast the target applies changes ahead of their batch's turn.
+#[derive(Debug)]
+pub struct Pace {
+    seconds_per_change: f64,
+}
+
+impl Default for Pace {
+    /// A slow target, so that the first batches are small and spread over all writers.
+    fn default() -> Self {
+        Self { seconds_per_change: 100e-6 }
+    }
+}
+
+impl Pace {
+    /// Takes in one batch's time. A single wait for a lock moves the estimate by a factor of two at most.
+    pub fn observe(&mut self, changes: usize, time: Duration, aim: Aim) {
+        if changes >= aim.sizes().fewest / 2 {
+            let ratio = time.as_secs_f64() / changes as f64 / self.seconds_per_change;
+            self.seconds_per_change =
+                (self.seconds_per_change * ratio.clamp(1.0 / 16.0, 4.0).sqrt()).clamp(1e-6, 1e-2);
+        }
+    }
+
+    fn changes_in(&self, time: Duration, aim: Aim) -> usize {
+        ((time.as_secs_f64() / self.seconds_per_change) as usize).max(aim.sizes().fewest)
+    }
+
+    /// The number of changes in a full batch.
+    pub fn full_batch(&self, aim: Aim) -> usize {
+        self.changes_in(aim.sizes().full, aim)
+    }
+
+    /// The fewest changes for which to start another writer while one is busy.
+    pub fn worth_a_writer(&self, aim: Aim) -> usize {
+        self.changes_in(aim.sizes().worth_a_writer, aim)
+    }
+}

@@ -1,0 +1,158 @@
+//! The statements that end a target transaction and move the progress row.
+
+use pgbraid_core::Problem;
+use pgbraid_core::change::{Close, Verdict};
+use pgbraid_core::encode::Value;
+use pgbraid_core::pgoutput::Xid;
+use pgbraid_core::problem::printable;
+use pgbraid_core::progress::Advance;
+use pgbraid_core::sql::literal;
+
+use super::pipeline::{Key, Pipeline, Purpose, Stop};
+use super::prepared;
+use super::writer::Crew;
+
+pub(super) struct Closing<'a> {
+    pub(super) crew: &'a Crew<'a>,
+    pub(super) advance: Advance,
+    pub(super) close: &'a Close,
+}
+
+/// A statement that raises unless `change`, which is to return its rows, finds `wanted` of them.
+fn counted(change: &str, wanted: &str) -> String {
+    format!(
+        "WITH c AS ({change}) SELECT pgbraid.miscount(count(*), {wanted}) FROM c HAVING count(*) <> {wanted}"
+    )
+}
+
+pub(super) fn command(
+    pipeline: &mut Pipeline<'_, '_>,
+    sql: &'static str,
+    purpose: Purpose<'static>,
+) -> Result<(), Stop> {
+    pipeline.prepared(&Key::Fixed(sql), || sql.into(), Vec::new(), purpose)
+}
+
+impl Closing<'_> {
+    fn name(&self) -> String {
+        literal(&self.crew.subscription.name)
+    }
+
+    fn gid(&self, xid: Xid) -> String {
+        prepared::gid(self.crew.subscription, xid)
+    }
+
+    /// Selects the progress row if it is at `$1` and still this crew's.
+    fn is_ours(&self) -> String {
+        let (name, lane, epoch) = (self.name(), self.crew.lane.word(), self.crew.claim.epoch);
+        format!("subscription = {name} AND lane = '{lane}' AND epoch = {epoch} AND lsn = $1::pg_lsn")
+    }
+
+    /// Commits or rolls back a prepared transaction. That has to come before BEGIN.
+    pub(super) fn finish_prepared(&self, pipeline: &mut Pipeline<'_, '_>) -> Result<(), Stop> {
+        let &Close::Finish(xid, verdict) = self.close else { return Ok(()) };
+        if verdict == Verdict::Commit {
+            let intent = || {
+                let is_ours = format!("EXISTS (SELECT FROM pgbraid.progress WHERE {})", self.is_ours());
+                let rows = format!("subscription = {} AND xid = $3::int8 AND {is_ours}", self.name());
+                counted(
+                    &format!("UPDATE pgbraid.prepared SET commit_end = $2::pg_lsn WHERE {rows} RETURNING 1"),
+                    "1",
+                )
+            };
+            let values = vec![Value::text(self.advance.from), Value::text(self.advance.to), Value::text(xid)];
+            command(pipeline, "BEGIN", Purpose::Control)?;
+            pipeline.prepared(&Key::Fixed("intent"), intent, values, Purpose::Advance)?;
+            command(pipeline, "COMMIT", Purpose::Control)?;
+        }
+        let verb = if verdict == Verdict::Commit { "COMMIT" } else { "ROLLBACK" };
+        pipeline.plain(&format!("{verb} PREPARED {}", literal(&self.gid(xid))), Purpose::Finish)?;
+        pipeline.sync()
+    }
+
+    /// Ends the open transaction.
+    pub(super) fn end(&self, pipeline: &mut Pipeline<'_, '_>) -> Result<(), Stop> {
+        match self.close {
+            Close::Commit => return self.commit(pipeline, Purpose::Commit),
+            Close::Prepare(xid, source_gid) => self.prepare(pipeline, *xid, source_gid)?,
+            Close::Finish(xid, verdict) => self.forget(pipeline, *xid, *verdict)?,
+        }
+        // The prepared transaction is out of this connection's hands, so only a new stream can mend a failure.
+        self.commit(pipeline, Purpose::Control)
+    }
+
+    fn commit(&self, pipeline: &mut Pipeline<'_, '_>, purpose: Purpose<'static>) -> Result<(), Stop> {
+        let Advance { from, to, allowed, durable } = self.advance;
+        let sql = || {
+            let update =
+                "UPDATE pgbraid.progress SET lsn = $2::pg_lsn, allowed = greatest(allowed, $3::pg_lsn)";
+            counted(
+                &format!(
+                    "{update} WHERE {} RETURNING set_config('synchronous_commit', $4, true)",
+                    self.is_ours()
+                ),
+                "1",
+            )
+        };
+        let level = if durable { &self.crew.target.durable } else { "off" };
+        let values = vec![Value::text(from), Value::text(to), Value::text(allowed), Value::text(level)];
+        pipeline.prepared(&Key::Fixed("advance"), sql, values, Purpose::Advance)?;
+        command(pipeline, "COMMIT", purpose)
+    }
+
+    fn prepare(&self, pipeline: &mut Pipeline<'_, '_>, xid: Xid, source_gid: &str) -> Result<(), Stop> {
+        let witness = || {
+            let row = format!("SELECT subscription, $2::int8 FROM pgbraid.progress WHERE {}", self.is_ours());
+            counted(&format!("INSERT INTO pgbraid.witness {row} RETURNING 1"), "1")
+        };
+        let values = vec![Value::text(self.advance.from), Value::text(xid)];
+        pipeline.prepared(&Key::Fixed("witness"), witness, values, Purpose::Advance)?;
+        pipeline.plain(&format!("PREPARE TRANSACTION {}", literal(&self.gid(xid))), Purpose::Commit)?;
+        command(pipeline, "BEGIN", Purpose::Control)?;
+        let record =
+            || format!("INSERT INTO pgbraid.prepared VALUES ({}, $1::int8, $2::text, $3::text)", self.name());
+        // Nothing checks a name's encoding, and the target's may lack its characters.
+        let source_gid: String =
+            printable(source_gid).chars().map(|c| if c.is_ascii() { c } else { '?' }).collect();
+        let values = vec![Value::text(xid), Value::text(source_gid), Value::text(self.gid(xid))];
+        pipeline.prepared(&Key::Fixed("record"), record, values, Purpose::Control)
+    }
+
+    fn forget(&self, pipeline: &mut Pipeline<'_, '_>, xid: Xid, verdict: Verdict) -> Result<(), Stop> {
+        let sql = || {
+            let row = format!("subscription = {} AND xid = $1::int8", self.name());
+            let forget = format!(
+                "DELETE FROM pgbraid.prepared WHERE {row}), seen AS (DELETE FROM pgbraid.witness WHERE {row} RETURNING 1"
+            );
+            format!(
+                "WITH forgotten AS ({forget}) SELECT pgbraid.miscount(count(*), $2::int8) FROM seen HAVING count(*) <> $2::int8"
+            )
+        };
+        let witnesses = match verdict {
+            Verdict::Commit => Value::text(1),
+            Verdict::Rollback => Value::text(0),
+            Verdict::Skip => Value { bytes: None, ..Value::text("") },
+        };
+        pipeline.prepared(&Key::Fixed("forget"), sql, vec![Value::text(xid), witnesses], Purpose::Witness)
+    }
+
+    /// Explains [`Stop::Meddled`].
+    pub(super) fn meddled(&self) -> Problem {
+        let &Close::Finish(xid, verdict) = self.close else { unreachable!("only a finish has a witness") };
+        let gid = literal(&self.gid(xid));
+        match verdict {
+            Verdict::Commit => Problem::new(format!(
+                "cannot commit prepared transaction {gid}: it was rolled back on the target"
+            ))
+            .detail("The source has committed it.")
+            .hint(
+                "Run pgbraid without --two-phase until it has passed: it then reads the transaction again.",
+            ),
+            _ => Problem::new(format!(
+                "cannot roll back prepared transaction {gid}: it was committed on the target"
+            ))
+            .detail("The source has rolled it back.")
+            .hint("Skip it, and then undo its changes on the target or run pgbraid resync for its tables."),
+        }
+    }
+}
