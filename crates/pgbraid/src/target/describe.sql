@@ -76,9 +76,10 @@ SELECT wanted.place, json_build_object(
             WHERE indrelid = ANY (family.oids)
             UNION
             SELECT 'the partition key', NULL, partexprs::text FROM pg_partitioned_table
-            WHERE partrelid = ANY (family.oids) AND partexprs IS NOT NULL
+            WHERE partexprs IS NOT NULL
+              AND partrelid = ANY (family.oids || ARRAY(SELECT relid::oid FROM pg_partition_ancestors(c.oid)))
             UNION
-            SELECT format('domain %s', t.oid::regtype), NULL, concat(t.typdefaultbin, k.conbin)
+            SELECT attached.what, NULL, attached.tree
             FROM (WITH RECURSIVE used(oid) AS (
                       SELECT atttypid FROM pg_attribute WHERE attrelid = c.oid AND atttypid >= 16384
                       UNION
@@ -88,7 +89,13 @@ SELECT wanted.place, json_build_object(
                           UNION ALL SELECT rngsubtype FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid)) parts(part)
                       WHERE part >= 16384)
                   SELECT * FROM used) used
-            JOIN pg_type t ON t.oid = used.oid AND t.typtype = 'd' LEFT JOIN pg_constraint k ON k.contypid = t.oid
+            CROSS JOIN LATERAL (
+                SELECT format('domain %s', t.oid::regtype), concat(t.typdefaultbin, k.conbin)
+                FROM pg_type t LEFT JOIN pg_constraint k ON k.contypid = t.oid WHERE t.oid = used.oid AND t.typtype = 'd'
+                UNION ALL
+                -- In text format, values are cast from text.
+                SELECT format('the cast from text to %s', casttarget::regtype), ':funcid ' || castfunc
+                FROM pg_cast WHERE castsource = 'text'::regtype AND casttarget = used.oid) attached(what, tree)
         ) code(what, default_of, tree)
         -- An expression is harmless if it calls only functions that came with the server or an
         -- extension and that change nothing, or the usual generators.
