@@ -228,3 +228,14 @@ fn drop_needs_force_when_the_source_is_gone() {
     assert!(f.target.holds("SELECT to_regnamespace('pgbraid') IS NULL"));
     f.source_server().start().unwrap();
 }
+
+#[test]
+fn a_built_in_subscription_that_has_not_copied_its_tables_is_not_adopted() {
+    let f = Fixture::new(SCHEMA);
+    let conninfo = f.source.conninfo();
+    f.target.run(&format!(
+        "CREATE SUBSCRIPTION old CONNECTION '{conninfo}' PUBLICATION pub WITH (enabled = false)"
+    ));
+    f.expect(&[&["run"][..], &ADOPT].concat(), 1, &["has not finished copying"]);
+    assert_eq!(f.slots(), ["old"]);
+}

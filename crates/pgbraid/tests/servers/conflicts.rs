@@ -278,3 +278,22 @@ fn a_writer_that_a_later_one_blocks_is_freed() {
     let counters = f.stop();
     assert!(counters["obstructions"] > 0, "{counters:?}");
 }
+
+#[test]
+fn a_trigger_that_is_added_while_the_daemon_runs_sees_every_change() {
+    let mut f = subscribed();
+    f.follow(&[]);
+    f.source.run("UPDATE t SET v = 'bound'");
+    f.wait();
+    f.target.run(
+        "CREATE TABLE seen (v text);
+         CREATE FUNCTION see() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO public.seen VALUES (NEW.v); RETURN NEW; END';
+         CREATE TRIGGER see BEFORE UPDATE ON t FOR EACH ROW EXECUTE FUNCTION see();
+         ALTER TABLE t ENABLE REPLICA TRIGGER see",
+    );
+    f.await_log("has changed on the target");
+    f.wait();
+    f.source.run("UPDATE t SET v = 'a'; UPDATE t SET v = 'b'; UPDATE t SET v = 'c'");
+    f.settle();
+    assert_eq!(f.target.rows("TABLE seen").concat(), "aabbcc");
+}

@@ -1,7 +1,5 @@
 //! The initial copy: consistent under load, resumable, and leaking nothing.
 
-use pgbraid_sandbox::Shutdown;
-
 use crate::support::{Fixture, assert_says, ledger, suggested_sql};
 
 /// Large enough to be copied in ranges: 40 MB, nearly all of it TOAST.
@@ -194,23 +192,17 @@ fn a_row_that_the_target_refuses_blocks_only_its_table_until_it_is_mended() {
 }
 
 #[test]
-fn more_tables_than_the_lock_tables_hold_are_published_and_copied() {
+fn more_tables_than_the_lock_tables_have_room_for_are_published_and_copied() {
     let f = Fixture::with_databases("", "");
     let each = |sql: &str| {
-        format!("DO $$ BEGIN FOR i IN 1..1500 LOOP EXECUTE format('{sql}', i); COMMIT; END LOOP; END $$")
+        format!("DO $$ BEGIN FOR i IN 1..700 LOOP EXECUTE format('{sql}', i); COMMIT; END LOOP; END $$")
     };
     f.on_both(&each("CREATE TABLE t%s (id int)"));
     f.source.run(&each("INSERT INTO t%1$s SELECT %1$s WHERE %1$s %% 10 = 0"));
-    for server in [f.source_server(), f.target_server()] {
-        for (name, value) in [
-            ("max_locks_per_transaction", "10"),
-            ("max_connections", "25"),
-            ("max_prepared_transactions", "0"),
-        ] {
-            server.configure(name, value).unwrap();
-        }
-        server.configure("shared_buffers", "1MB").unwrap();
-        server.restart(Shutdown::Fast).unwrap();
+    for db in [&f.source, &f.target] {
+        let hoard = db.attempt("SELECT count(pg_advisory_lock(i)) FROM generate_series(1, 1000000) i");
+        assert_says(&hoard.unwrap_err().0, &["out of shared memory"]);
+        db.run("SELECT pg_advisory_unlock(i) FROM generate_series(1, 300) i");
     }
     f.catch_up(&["--keyless=full"]);
     f.assert_equal(&[]);

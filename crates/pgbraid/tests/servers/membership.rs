@@ -183,3 +183,42 @@ fn a_late_table_that_holds_rows_is_not_emptied_unasked() {
     f.expect(&["resync", "late", "--yes"], 0, &[]);
     settle_without_helper(&mut f);
 }
+
+/// The source sends nothing for the rows that a partition brings with it.
+#[test]
+fn resync_fetches_a_partition_that_was_attached_under_a_published_root() {
+    let mut f = Fixture::unpublished(
+        "CREATE TABLE t (id int PRIMARY KEY) PARTITION BY LIST (id); CREATE TABLE t1 PARTITION OF t DEFAULT",
+    );
+    f.publish("FOR TABLE t WITH (publish_via_partition_root)");
+    f.follow(&[]);
+    f.source.run("CREATE TABLE t2 (id int PRIMARY KEY); INSERT INTO t2 VALUES (2)");
+    f.source.run("ALTER TABLE t ATTACH PARTITION t2 FOR VALUES IN (2)");
+    f.expect(&["resync", "t", "--yes"], 0, &[]);
+    f.settle();
+}
+
+#[test]
+fn a_detached_partition_that_becomes_a_table_of_its_own_keeps_its_rows() {
+    let mut f = Fixture::new(
+        "CREATE TABLE t (id int PRIMARY KEY) PARTITION BY LIST (id); CREATE TABLE t1 PARTITION OF t FOR VALUES IN (1, 2)",
+    );
+    f.source.run("INSERT INTO t VALUES (1)");
+    f.follow(&[]);
+    f.on_both("ALTER TABLE t DETACH PARTITION t1");
+    f.source.run("INSERT INTO t1 VALUES (2)");
+    f.settle();
+}
+
+#[test]
+fn resync_of_a_referenced_table_leaves_the_referring_rows() {
+    let f = Fixture::new(&format!(
+        "{TALLY}; CREATE TABLE child (id int PRIMARY KEY REFERENCES late ON DELETE CASCADE)"
+    ));
+    f.source.run("INSERT INTO late VALUES (1, 1); INSERT INTO child VALUES (1)");
+    f.catch_up(&[]);
+    f.target.run("UPDATE late SET n = 0");
+    f.expect(&["resync", "late", "--yes"], 0, &[]);
+    f.catch_up(&[]);
+    f.assert_equal(&[]);
+}

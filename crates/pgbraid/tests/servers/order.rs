@@ -228,10 +228,12 @@ fn a_transaction_larger_than_memory_arrives_whole() {
 
 #[test]
 fn a_kill_inside_a_large_transaction_leaves_none_of_it() {
-    let mut f = Fixture::new("CREATE TABLE bulk (id int, pad text); CREATE TABLE last (id int)");
+    let mut f = Fixture::new("CREATE TABLE bulk (id int, pad text); CREATE TABLE middle (id int)");
     f.follow(&["--memory=1MB"]);
-    let holder = f.target.begin("LOCK last IN SHARE MODE");
-    f.source.run("INSERT INTO bulk SELECT i, repeat('x', 200) FROM generate_series(1, 10000) i; INSERT INTO last VALUES (1)");
+    let holder = f.target.begin("LOCK middle IN SHARE MODE");
+    // The second half keeps COMMIT from being sent along with the statement that waits.
+    let half = "INSERT INTO bulk SELECT i, repeat('x', 200) FROM generate_series(1, 6000) i";
+    f.source.run(&format!("{half}; INSERT INTO middle VALUES (1); {half}"));
     f.target.await_lock_wait("pgbraid");
     f.target.until("SELECT pg_relation_size('bulk') > 0");
     f.kill();
@@ -251,4 +253,17 @@ fn both_databases_may_be_in_one_cluster() {
     clerks.await_more(50);
     drop(clerks);
     f.settle();
+}
+
+#[test]
+fn sigterm_ends_a_daemon_whose_writer_waits_for_a_lock() {
+    let mut f = Fixture::new("CREATE TABLE t (id int)");
+    f.follow(&[]);
+    let holder = f.target.begin("LOCK t IN SHARE MODE");
+    f.source.run("INSERT INTO t VALUES (1)");
+    f.target.await_lock_wait("pgbraid writer");
+    f.stop();
+    drop(holder);
+    f.catch_up(&[]);
+    f.assert_equal(&[]);
 }

@@ -172,3 +172,39 @@ fn code_of_a_less_privileged_owner_runs_only_if_the_user_trusts_it() {
     f.catch_up(&["--trust-table-owners"]);
     f.assert_equal(&[]);
 }
+
+#[test]
+fn code_that_a_cast_or_a_parents_partition_key_would_run_is_refused_too() {
+    let f = Fixture::new("CREATE TYPE mood AS ENUM ('calm'); CREATE TABLE t (id int, mood mood)");
+    f.target.run(
+        "CREATE ROLE tenant; ALTER TABLE t OWNER TO tenant;
+         CREATE FUNCTION parse(text) RETURNS mood LANGUAGE sql AS $$ SELECT 'calm'::public.mood $$;
+         CREATE CAST (text AS mood) WITH FUNCTION parse(text)",
+    );
+    f.expect(
+        &["run", "--until-caught-up"],
+        1,
+        &["the cast from text to public.mood", "--trust-table-owners"],
+    );
+    f.target.run(
+        "DROP CAST (text AS mood);
+         CREATE FUNCTION same(int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN $1; END';
+         CREATE TABLE parent (LIKE t) PARTITION BY LIST (same(id));
+         ALTER TABLE parent ATTACH PARTITION t FOR VALUES IN (1)",
+    );
+    f.expect(&["run", "--until-caught-up"], 1, &["the partition key", "--trust-table-owners"]);
+}
+
+#[test]
+fn an_origin_that_the_role_may_not_read_needs_start_lsn() {
+    let f = with_least_grants(SCHEMA);
+    f.target.run(&format!(
+        "CREATE SUBSCRIPTION old CONNECTION '{}' PUBLICATION pub WITH (enabled = false, copy_data = false)",
+        f.source.conninfo()
+    ));
+    f.source.run("INSERT INTO t DEFAULT VALUES");
+    f.expect(&["run", "--slot=old", "--no-copy"], 1, &["cannot tell how far", "--start-lsn"]);
+    let position: String = f.source.value("SELECT confirmed_flush_lsn FROM pg_replication_slots");
+    f.catch_up(&["--slot=old", "--no-copy", "--start-lsn", &position]);
+    f.assert_equal(&[]);
+}

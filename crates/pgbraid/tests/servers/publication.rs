@@ -130,3 +130,29 @@ fn a_cascade_does_not_replicate_the_state_of_the_first_hop() {
     second.settle();
     assert_eq!(second.target.rows("SELECT name FROM pgbraid.subscription"), ["hop"]);
 }
+
+#[test]
+fn a_pattern_for_a_partitioned_table_covers_its_partitions() {
+    let mut f = Fixture::unpublished(
+        "CREATE TABLE t (id int PRIMARY KEY) PARTITION BY LIST (id); CREATE TABLE one PARTITION OF t FOR VALUES IN (1)",
+    );
+    f.source.run("INSERT INTO t VALUES (1)");
+    f.follow(&["--table=t"]);
+    f.on_both("CREATE TABLE two PARTITION OF t FOR VALUES IN (2)");
+    f.source.run("INSERT INTO t VALUES (2)");
+    f.settle();
+}
+
+/// 18 refuses to update a published table that has FULL identity and a virtual column.
+#[test]
+fn keyless_full_never_breaks_updates_of_a_table_with_a_computed_column() {
+    let f = Fixture::unpublished("");
+    let table = |kind| format!("CREATE TABLE t (n int, twice int GENERATED ALWAYS AS (2 * n) {kind})");
+    let is_virtual = f.source.version() >= 18;
+    f.source.run(&table(if is_virtual { "VIRTUAL" } else { "STORED" }));
+    f.target.run(&table("STORED"));
+    f.expect(&["run", "--until-caught-up", "--keyless=full"], is_virtual.into(), &[]);
+    f.source.run("INSERT INTO t VALUES (1); UPDATE t SET n = 2; ALTER TABLE t ADD PRIMARY KEY (n)");
+    f.catch_up(&[]);
+    f.assert_equal(&[]);
+}

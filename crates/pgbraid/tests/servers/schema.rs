@@ -151,3 +151,17 @@ fn without_the_flag_a_missing_table_suggests_it() {
     f.flags.pop();
     f.expect(&["run"], 1, &["is missing on the target", "CREATE TABLE", "--copy-schema"]);
 }
+
+#[test]
+fn a_schema_with_odd_names_passes_between_encodings() {
+    let f = Fixture::with_databases("TEMPLATE template0 ENCODING 'LATIN1'", "");
+    f.source.run(
+        r#"CREATE TABLE "Größe.*" ("é" text PRIMARY KEY DEFAULT 'ü\'); CREATE TABLE "Größe.x" (id int PRIMARY KEY);
+           INSERT INTO "Größe.*" DEFAULT VALUES"#,
+    );
+    f.source.run(&format!("ALTER DATABASE {} SET standard_conforming_strings = off", f.source.name));
+    f.catch_up(&["--copy-schema", r#"--table="Größe.*""#]);
+    f.assert_equal(&[r#""Größe.x""#]);
+    f.assert_same("SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE adrelid::regclass::text NOT LIKE 'pgbraid.%'");
+    assert_eq!(f.target.count("pg_tables WHERE schemaname = 'public'"), 1);
+}
