@@ -267,3 +267,16 @@ fn sigterm_ends_a_daemon_whose_writer_waits_for_a_lock() {
     f.catch_up(&[]);
     f.assert_equal(&[]);
 }
+
+/// PostgreSQL 18 sends Stream Abort for its sub-transactions, even to a client that asked for no streams.
+#[test]
+fn a_large_transaction_that_was_rolled_back_is_passed() {
+    let f = Fixture::new("CREATE TABLE t (id int)");
+    f.catch_up(&[]);
+    f.source.script(
+        "BEGIN; SAVEPOINT s; INSERT INTO t VALUES (0); RELEASE s; INSERT INTO t SELECT generate_series(1, 5000); ROLLBACK;
+         INSERT INTO t VALUES (1);",
+    );
+    f.catch_up(&["--streaming=off"]);
+    f.assert_equal(&[]);
+}

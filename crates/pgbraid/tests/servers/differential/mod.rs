@@ -101,6 +101,7 @@ impl World {
     fn compare(&mut self) {
         self.start();
         self.sessions.iter_mut().for_each(|session| session.finish(&mut self.rng));
+        self.f.await_log("streaming from");
         self.f.settle();
         assert_eq!(self.f.target.rows("TABLE pgbraid.conflict"), [""; 0]);
     }
