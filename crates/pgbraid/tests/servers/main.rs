@@ -15,5 +15,8 @@ mod privileges;
 mod publication;
 mod scenarios;
 mod schema;
+mod streams;
 mod support;
+mod synchronous;
+mod two_phase;
 mod values;

@@ -1,0 +1,230 @@
+//! Serving as a synchronous standby, empty transactions, and letting the source shut down.
+
+use std::sync::{Arc, Mutex};
+
+use pgbraid_sandbox::Shutdown;
+
+use crate::streams::rows;
+use crate::support::{Background, Db, Fixture};
+
+const ITEM: &str = "CREATE TABLE item (id serial PRIMARY KEY, note text); CREATE TABLE noise (n int)";
+
+fn fixture() -> Fixture {
+    let mut f = Fixture::unpublished(ITEM);
+    f.publish("FOR TABLE item");
+    f
+}
+
+pub fn make_synchronous(f: &mut Fixture) {
+    f.source_server().configure("synchronous_standby_names", "sub").unwrap();
+    f.await_log("now a synchronous standby");
+    f.source.until("SELECT bool_or(sync_state = 'sync') FROM pg_stat_replication");
+    // Commits wait only once the checkpointer has read the setting.
+    f.source.run("CHECKPOINT");
+}
+
+fn xids_used(db: &Db) -> u64 {
+    db.value("SELECT pg_snapshot_xmax(pg_current_snapshot())")
+}
+
+#[test]
+fn a_commit_returns_only_when_it_is_visible_on_the_target() {
+    let mut f = fixture();
+    f.follow(&[]);
+    make_synchronous(&mut f);
+    for level in ["remote_write", "on", "remote_apply"] {
+        f.source.run(&format!("SET synchronous_commit = {level}"));
+        for size in [1, 1, 3000, 1, 70] {
+            f.source.run(&format!("INSERT INTO item (note) SELECT 'x' FROM generate_series(1, {size})"));
+            f.assert_equal(&["noise"]);
+        }
+    }
+}
+
+#[test]
+fn no_acknowledged_commit_is_lost_in_a_crash_of_the_target() {
+    let mut f = fixture();
+    f.target_server().configure("wal_writer_delay", "10s").unwrap();
+    f.follow(&[]);
+    make_synchronous(&mut f);
+    let acknowledged = Arc::new(Mutex::new(Vec::new()));
+    let clients = Background::repeat((0..12).map(|_| {
+        let (db, acknowledged) = (f.source.clone(), Arc::clone(&acknowledged));
+        move || {
+            let id: String = db.value("INSERT INTO item DEFAULT VALUES RETURNING id");
+            db.run("INSERT INTO noise VALUES (1)");
+            acknowledged.lock().unwrap().push(id);
+            true
+        }
+    }));
+    for _ in 0..4 {
+        clients.await_more(100);
+        f.target_server().stop(Shutdown::Immediate).unwrap();
+        f.kill();
+        f.target_server().start().unwrap();
+        let ids = acknowledged.lock().unwrap().join(",");
+        assert_eq!(
+            f.target.rows(&format!("SELECT unnest('{{{ids}}}'::int[]) EXCEPT SELECT id FROM item")),
+            [""; 0]
+        );
+        f.start(&[]);
+    }
+    drop(clients);
+    f.wait();
+    f.assert_equal(&["noise"]);
+}
+
+#[test]
+fn commits_that_wait_together_share_a_flush() {
+    let mut f = fixture();
+    f.follow(&[]);
+    make_synchronous(&mut f);
+    let holder = f.target.begin("LOCK item");
+    let clients: Vec<_> = (0..30)
+        .map(|_| f.source.clone())
+        .map(|db| std::thread::spawn(move || db.run("INSERT INTO item DEFAULT VALUES")))
+        .collect();
+    f.source.until("SELECT count(*) = 30 FROM pg_stat_activity WHERE wait_event = 'SyncRep'");
+    drop(holder);
+    clients.into_iter().for_each(|client| client.join().unwrap());
+    f.assert_equal(&["noise"]);
+    let counters = f.stop();
+    assert!(counters["flushes"] - counters["idle_writes"] < 15, "{counters:?}");
+}
+
+#[test]
+fn empty_transactions_of_every_kind_cost_the_target_no_transaction() {
+    let mut f = fixture();
+    let elsewhere = Db::from(f.source_server().create_database("").unwrap());
+    elsewhere.run(ITEM);
+    f.follow(if f.source.version() >= 15 { &["--two-phase"] } else { &[] });
+    make_synchronous(&mut f);
+    let before = xids_used(&f.target);
+    for _ in 0..150 {
+        f.source.run("INSERT INTO noise VALUES (1)");
+        f.source.run("INSERT INTO noise SELECT generate_series(1, 600)");
+        f.source.run("BEGIN; INSERT INTO noise VALUES (1); PREPARE TRANSACTION 'empty'");
+        f.source.run("COMMIT PREPARED 'empty'");
+        elsewhere.run("INSERT INTO item DEFAULT VALUES");
+    }
+    let (used, counters) = (xids_used(&f.target) - before, f.stop());
+    assert!(used < 75 && counters["batches"] == 0 && counters["prepared"] == 0, "{used}, {counters:?}");
+    assert!(counters["empty"] >= 300, "{counters:?}");
+}
+
+#[test]
+fn unpublished_commits_send_no_message_and_still_move_the_slot() {
+    let mut f = fixture();
+    f.follow(&[]);
+    f.source.run("DO $$ BEGIN FOR n IN 1..2000 LOOP INSERT INTO noise VALUES (n); COMMIT; END LOOP; END $$");
+    let end: String = f.source.value("SELECT pg_current_wal_flush_lsn()");
+    f.source.until(&format!("SELECT confirmed_flush_lsn >= '{end}' FROM pg_replication_slots"));
+    let counters = f.stop();
+    assert_eq!(
+        (counters["batches"], counters["empty"] >= 2000),
+        (0, f.source.version() == 14),
+        "{counters:?}"
+    );
+}
+
+/// Leaves the slot ahead of the progress row, within its allowance.
+fn kill_ahead_of_progress(f: &mut Fixture) {
+    let is_ahead = |f: &Fixture| {
+        let progress: String = f.target.value("SELECT lsn FROM pgbraid.progress");
+        f.source.holds(&format!("SELECT confirmed_flush_lsn > '{progress}' FROM pg_replication_slots"))
+    };
+    loop {
+        (0..3).for_each(|_| f.source.run("INSERT INTO noise VALUES (1)"));
+        f.kill();
+        f.target.until("SELECT count(*) = 0 FROM pg_stat_activity WHERE application_name LIKE 'pgbraid%'");
+        if is_ahead(f) {
+            return f.source.run("SET synchronous_commit = local");
+        }
+        f.start(&[]);
+    }
+}
+
+#[test]
+fn the_allowance_lets_it_resume_but_only_on_the_same_target() {
+    let mut f = fixture();
+    f.follow(&[]);
+    make_synchronous(&mut f);
+    kill_ahead_of_progress(&mut f);
+    f.target.disconnect();
+    let clone = Db::from(f.target_server().create_database(&format!("TEMPLATE {}", f.target.name)).unwrap());
+    f.another("sub", &f.source, &clone).expect(&["run"], 4, &["past changes that the target does not have"]);
+    f.source.run("INSERT INTO item DEFAULT VALUES");
+    f.catch_up(&[]);
+    f.assert_equal(&["noise"]);
+}
+
+#[test]
+fn it_notices_without_the_right_to_read_statistics() {
+    let mut f = fixture();
+    f.source.run(
+        "CREATE ROLE reader LOGIN REPLICATION PASSWORD 'only-for-this-test'; GRANT SELECT ON item TO reader",
+    );
+    f.subscriber.source = f.source.login_as("reader", "only-for-this-test");
+    f.follow(&[]);
+    make_synchronous(&mut f);
+    f.source_server().configure("synchronous_standby_names", "").unwrap();
+    f.await_log("no longer a synchronous standby");
+}
+
+#[test]
+fn no_command_waits_for_itself_in_a_shared_cluster() {
+    let servers = Fixture::unpublished(ITEM);
+    let target = Db::from(servers.source_server().create_database("").unwrap());
+    target.run(&format!("{ITEM}; ALTER TABLE item ADD CHECK (note <> 'refused')"));
+    let mut f = servers.another("sub", &servers.source, &target);
+    f.follow(&["--keyless=full"]);
+    make_synchronous(&mut f);
+    f.source.run("INSERT INTO item DEFAULT VALUES");
+    f.expect(&["resync", "item", "--yes"], 0, &[]);
+    f.settle();
+    f.source.run("SET synchronous_commit = local; INSERT INTO item (note) VALUES ('refused')");
+    let (commit, _) = f.await_blocked("check constraint");
+    f.expect(&["skip", "--lsn", &commit], 0, &[]);
+    f.wait();
+    f.stop();
+    f.expect(&["drop", "--yes"], 0, &[]);
+    assert_eq!(f.slots(), [""; 0]);
+}
+
+#[test]
+fn a_fast_shutdown_of_the_source_first_hands_over_what_it_has() {
+    let mut f = fixture();
+    f.follow(&[]);
+    f.source.run(&rows(1, 30_000));
+    f.source_server().stop(Shutdown::Fast).unwrap();
+    assert_eq!(f.target.count("item"), 30_000);
+    f.source_server().start().unwrap();
+}
+
+#[test]
+fn a_fast_shutdown_of_the_source_completes_whatever_ails_the_target() {
+    for ailment in ["locked", "locked with a backlog", "conflict", "down"] {
+        let mut f = fixture();
+        f.follow(&["--memory=1MB", "--streaming=off"]);
+        let holder = f.target.begin(if ailment.starts_with("locked") { "LOCK item" } else { "" });
+        match ailment {
+            "conflict" => f.target.run("INSERT INTO item VALUES (1)"),
+            "down" => f.target_server().stop(Shutdown::Immediate).unwrap(),
+            _ => {}
+        }
+        f.source.run(&rows(1, if ailment.ends_with("backlog") { 200_000 } else { 1 }));
+        if ailment.starts_with("locked") {
+            f.target.await_lock_wait("pgbraid writer");
+        }
+        f.source_server().restart(Shutdown::Fast).unwrap();
+        assert!(!f.source_server().log().contains("replication timeout"), "{ailment}");
+        drop(holder);
+        match ailment {
+            "conflict" => f.target.run("DELETE FROM item"),
+            "down" => f.target_server().start().unwrap(),
+            _ => {}
+        }
+        f.wait();
+        f.assert_equal(&["noise"]);
+    }
+}

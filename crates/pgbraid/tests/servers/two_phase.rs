@@ -1,0 +1,300 @@
+//! Prepared transactions.
+//!
+//! A source of version 14 cannot send them early. There each test checks the refusal instead.
+
+use pgbraid_sandbox::Shutdown;
+
+use crate::streams::rows;
+use crate::support::{Background, Db, Fixture, ledger};
+use crate::synchronous::make_synchronous;
+
+const ITEM: &str =
+    "CREATE TABLE item (id int PRIMARY KEY, note text); CREATE TABLE late (id int PRIMARY KEY)";
+const OURS: &str = "pg_prepared_xacts WHERE database = current_database()";
+
+fn fixture(schema: &str, published: &str) -> Option<Fixture> {
+    let mut f = Fixture::unpublished(schema);
+    f.publish(published);
+    f.flags.push("--two-phase".into());
+    if f.source.version() >= 15 {
+        return Some(f);
+    }
+    f.expect(&["run"], 1, &["--two-phase needs PostgreSQL 15"]);
+    assert_eq!(f.slots(), [""; 0]);
+    None
+}
+
+fn following() -> Option<Fixture> {
+    let mut f = fixture(ITEM, "FOR TABLE item")?;
+    f.follow(&[]);
+    Some(f)
+}
+
+fn prepare(source: &Db, gid: &str, sql: &str) {
+    source.run(&format!("BEGIN; {sql}; PREPARE TRANSACTION '{gid}'"));
+}
+
+/// Waits until it has caught up, and checks how many transactions are prepared on the target.
+#[track_caller]
+fn settle(f: &mut Fixture, prepared: u64) {
+    f.settle();
+    assert_eq!([f.target.count(OURS), f.target.count("pgbraid.prepared")], [prepared; 2]);
+    assert_eq!(f.target.count("pgbraid.witness"), 0);
+}
+
+fn target_gid(f: &Fixture) -> String {
+    f.target.value(&format!("SELECT gid FROM {OURS}"))
+}
+
+#[test]
+fn prepared_transactions_are_mirrored_while_others_flow_past() {
+    let Some(mut f) = following() else { return };
+    prepare(&f.source, "small", &rows(1, 2));
+    prepare(
+        &f.source,
+        "streamed",
+        &format!("{}; SAVEPOINT s; {}; ROLLBACK TO s", rows(10, 20_000), rows(30_000, 33_000)),
+    );
+    prepare(&f.source, "it''s undone", &rows(3, 4));
+    prepare(&f.source, "empty", "INSERT INTO late VALUES (1); DELETE FROM late");
+    f.source.run(&rows(5, 6));
+    settle(&mut f, 3);
+    f.source.script(
+        "COMMIT PREPARED 'streamed'; ROLLBACK PREPARED 'it''s undone'; UPDATE item SET note = 'after';",
+    );
+    settle(&mut f, 1);
+    f.kill();
+    f.crash_target();
+    f.crash_source();
+    f.source.script("COMMIT PREPARED 'small'; COMMIT PREPARED 'empty'; DELETE FROM item WHERE id = 1;");
+    f.start(&[]);
+    settle(&mut f, 0);
+}
+
+#[test]
+fn without_the_flag_a_prepared_transaction_arrives_at_its_commit() {
+    let mut f = Fixture::new(ITEM);
+    f.follow(&[]);
+    prepare(&f.source, "small", &rows(1, 2));
+    prepare(&f.source, "streamed", &rows(10, 5000));
+    prepare(&f.source, "undone", &rows(6000, 9000));
+    settle(&mut f, 0);
+    f.source.script("COMMIT PREPARED 'streamed'; ROLLBACK PREPARED 'undone'; COMMIT PREPARED 'small';");
+    settle(&mut f, 0);
+}
+
+#[test]
+fn the_flag_can_come_and_go_while_transactions_are_prepared() {
+    let Some(mut f) = following() else { return };
+    prepare(&f.source, "mirrored", &rows(1, 2));
+    prepare(&f.source, "undone", &rows(3, 4));
+    settle(&mut f, 2);
+    f.stop();
+    f.flags.retain(|flag| flag != "--two-phase");
+    f.start(&[]);
+    prepare(&f.source, "not mirrored", &rows(10, 5000));
+    settle(&mut f, 0);
+    f.stop();
+    f.follow(&["--two-phase"]);
+    f.source
+        .script("COMMIT PREPARED 'not mirrored'; ROLLBACK PREPARED 'undone'; COMMIT PREPARED 'mirrored';");
+    settle(&mut f, 0);
+    assert_eq!(f.slots(), ["sub"]);
+}
+
+#[test]
+fn a_replacement_of_the_slot_that_was_cut_short_is_finished() {
+    let Some(mut f) = following() else { return };
+    prepare(&f.source, "p", &rows(1, 2));
+    settle(&mut f, 1);
+    f.stop();
+    let token: String = f.target.value("SELECT token FROM pgbraid.subscription");
+    f.source.until("SELECT NOT active FROM pg_replication_slots");
+    f.source.run(&format!("SELECT pg_copy_logical_replication_slot('sub', 'pgbraid_spare_{token}'), pg_drop_replication_slot('sub')"));
+    f.source.run("COMMIT PREPARED 'p'");
+    f.start(&[]);
+    settle(&mut f, 0);
+    assert_eq!(f.slots(), ["sub"]);
+}
+
+#[test]
+fn transactions_prepared_before_and_during_the_copy_arrive_once() {
+    let Some(mut f) = fixture(ITEM, "FOR TABLE item") else { return };
+    f.source.run(&rows(100, 200));
+    prepare(&f.source, "before", &rows(1, 1));
+    let gate = f.target.gate("item", "id = 150");
+    f.start(&[]);
+    f.await_log("prepared as 'before'");
+    f.source.run("COMMIT PREPARED 'before'");
+    f.target.await_lock_wait("pgbraid copy");
+    prepare(&f.source, "during", &rows(2, 2));
+    prepare(&f.source, "outlasting", &rows(3, 3));
+    f.kill();
+    f.source.run("COMMIT PREPARED 'during'");
+    drop(gate);
+    f.start(&[]);
+    f.await_log("prepared as 'outlasting'");
+    f.source.run("COMMIT PREPARED 'outlasting'");
+    settle(&mut f, 0);
+}
+
+#[test]
+fn a_table_that_joins_gets_its_part_of_a_transaction_prepared_meanwhile() {
+    let Some(mut f) = following() else { return };
+    f.source.run("INSERT INTO late VALUES (1)");
+    let gate = f.target.gate("late", "id = 1");
+    f.source.run("ALTER PUBLICATION pub ADD TABLE late");
+    f.target.await_lock_wait("pgbraid copy");
+    prepare(&f.source, "straddles", "INSERT INTO late VALUES (2); INSERT INTO item VALUES (2)");
+    f.target.until(&format!("SELECT count(*) = 1 FROM {OURS}"));
+    drop(gate);
+    f.settle();
+    f.source.run("COMMIT PREPARED 'straddles'");
+    prepare(&f.source, "later", "INSERT INTO late VALUES (3)");
+    settle(&mut f, 1);
+}
+
+#[test]
+fn a_kill_between_any_two_steps_repeats_and_loses_nothing() {
+    let Some(mut f) = following() else { return };
+    // The lock lets PREPARE TRANSACTION and COMMIT PREPARED through, and holds up the progress that follows.
+    let kill_before_progress = |f: &mut Fixture, statements: &str, prepared: u64| {
+        f.stop();
+        f.follow(&[]);
+        let holder = f.target.begin("SELECT FROM pgbraid.progress FOR UPDATE");
+        f.source.script(statements);
+        f.target.await_lock_wait("pgbraid writer");
+        let has_taken_step = f.target.count(OURS) == prepared;
+        f.kill();
+        f.crash_target();
+        drop(holder);
+        f.start(&[]);
+        settle(f, prepared);
+        has_taken_step
+    };
+    for (id, verdict) in (1..20).zip(["COMMIT", "ROLLBACK"].into_iter().cycle()) {
+        let after_prepare =
+            kill_before_progress(&mut f, &format!("BEGIN; {}; PREPARE TRANSACTION 'p';", rows(id, id)), 1);
+        let after_verdict = kill_before_progress(&mut f, &format!("{verdict} PREPARED 'p';"), 0);
+        // A periodic write of the progress row may have met the lock first.
+        if after_prepare && after_verdict && id >= 2 {
+            return;
+        }
+    }
+    panic!("no kill came between two steps");
+}
+
+#[test]
+fn a_synchronous_load_of_prepared_transfers_survives_kills_and_crashes() {
+    let Some(mut f) = fixture(ledger::SCHEMA, "FOR ALL TABLES") else { return };
+    f.follow(&[]);
+    make_synchronous(&mut f);
+    let _auditor = ledger::auditor(&f.target);
+    let clerks = Background::repeat((1..=4).map(|clerk| {
+        let (db, mut count) = (f.source.clone(), 0);
+        move || {
+            count += 1;
+            prepare(&db, &clerk.to_string(), &format!("SELECT transfer({clerk})"));
+            db.run(&format!("{} PREPARED '{clerk}'", if count % 5 == 0 { "ROLLBACK" } else { "COMMIT" }));
+            true
+        }
+    }));
+    for round in 0..9 {
+        clerks.await_more(25);
+        if round % 3 == 0 {
+            f.crash_target();
+        } else {
+            f.kill();
+            f.start(&[]);
+        }
+    }
+    drop(clerks);
+    settle(&mut f, 0);
+}
+
+#[test]
+fn a_commit_that_waits_for_a_prepared_lock_does_not_hang() {
+    let schema = "CREATE TABLE item (note text); ALTER TABLE item REPLICA IDENTITY FULL";
+    let Some(mut f) = fixture(schema, "FOR ALL TABLES") else { return };
+    f.source.run("INSERT INTO item VALUES ('twin'), ('twin')");
+    f.follow(&[]);
+    prepare(&f.source, "p", "DELETE FROM item WHERE ctid = '(0,1)'");
+    f.source.run("DELETE FROM item WHERE ctid = '(0,2)'");
+    f.settle();
+    f.source.run("COMMIT PREPARED 'p'");
+    settle(&mut f, 0);
+    f.await_log("waits for a lock of a transaction that is prepared");
+}
+
+#[test]
+fn a_rollback_by_hand_blocks_until_the_transaction_is_read_again() {
+    let Some(mut f) = following() else { return };
+    prepare(&f.source, "p", &rows(1, 2));
+    settle(&mut f, 1);
+    f.target.run(&format!("ROLLBACK PREPARED '{}'", target_gid(&f)));
+    f.source.script("COMMIT PREPARED 'p'; INSERT INTO item VALUES (3);");
+    f.await_blocked("without --two-phase");
+    assert_eq!(f.target.count("item"), 0);
+    f.stop();
+    f.flags.retain(|flag| flag != "--two-phase");
+    f.start(&[]);
+    settle(&mut f, 0);
+}
+
+#[test]
+fn a_commit_by_hand_is_accepted_only_if_the_source_commits_too() {
+    let Some(mut f) = following() else { return };
+    for (id, verdict) in [(1, "COMMIT"), (2, "ROLLBACK")] {
+        prepare(&f.source, "p", &rows(id, id));
+        settle(&mut f, 1);
+        f.target.run(&format!("COMMIT PREPARED '{}'", target_gid(&f)));
+        f.source.run(&format!("{verdict} PREPARED 'p'"));
+    }
+    let (commit, _) = f.await_blocked("it was committed on the target");
+    f.expect(&["skip", "--lsn", &commit], 0, &[]);
+    f.target.run("DELETE FROM item WHERE id = 2");
+    settle(&mut f, 0);
+    assert_eq!(f.target.rows("SELECT operation FROM pgbraid.conflict"), ["rollback prepared"]);
+}
+
+#[test]
+fn a_conflict_blocks_at_the_prepare() {
+    let Some(mut f) = following() else { return };
+    f.target.run("INSERT INTO item VALUES (1)");
+    prepare(&f.source, "p", &rows(1, 2));
+    f.await_blocked("item_pkey");
+    f.target.run("DELETE FROM item");
+    settle(&mut f, 1);
+}
+
+#[test]
+fn subscriptions_with_one_name_and_source_do_not_collide_and_drop_leaves_nothing_prepared() {
+    let Some(mut f) = following() else { return };
+    let second = Db::from(f.target_server().create_database("").unwrap());
+    second.run(ITEM);
+    let mut other = f.another("sub", &f.source, &second);
+    other.follow(&["--slot=other"]);
+    prepare(&f.source, "shared", &rows(1, 2));
+    settle(&mut f, 1);
+    settle(&mut other, 1);
+    other.stop();
+    other.expect(&["drop"], 2, &["roll back", "'shared'"]);
+    other.expect(&["drop", "--yes"], 0, &["'shared' are rolled back"]);
+    assert_eq!((second.count(OURS), f.target.count(OURS)), (0, 1));
+
+    // The slot that is handed over sends the transaction whole.
+    f.stop();
+    f.expect(&["drop", "--yes", "--keep-slot"], 0, &[]);
+    f.source.run("COMMIT PREPARED 'shared'");
+    f.start(&["--slot=sub", "--no-copy"]);
+    settle(&mut f, 0);
+}
+
+#[test]
+fn a_target_without_prepared_transactions_is_refused() {
+    let Some(f) = fixture(ITEM, "FOR TABLE item") else { return };
+    f.target_server().configure("max_prepared_transactions", "0").unwrap();
+    f.target_server().restart(Shutdown::Fast).unwrap();
+    f.expect(&["run"], 1, &["max_prepared_transactions is 0", "ALTER SYSTEM SET"]);
+    assert_eq!(f.slots(), [""; 0]);
+}
