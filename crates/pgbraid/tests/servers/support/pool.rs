@@ -91,7 +91,12 @@ fn reset(cluster: &Cluster) {
     for (database, sql) in leftovers.iter().filter_map(|row| row.split_once('|')) {
         cluster.database(database).run(sql).unwrap();
     }
-    admin.run("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots");
+    // A built-in subscription's worker may have connected again meanwhile.
+    admin.until(
+        "SELECT count(CASE WHEN active THEN pg_terminate_backend(active_pid)
+                           ELSE pg_drop_replication_slot(slot_name) IS NOT NULL END) = 0
+         FROM pg_replication_slots",
+    );
     let drops = admin.rows(
         "SELECT format('DROP DATABASE %I (FORCE)', datname) FROM pg_database
          WHERE NOT datistemplate AND datname <> 'postgres'
