@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use crate::Lsn;
 use crate::change::{Change, Close, Effect};
-use crate::pgoutput::Xid;
+use crate::pgoutput::{Seal, Xid};
 
 /// The memory that a transaction which is prepared or finished holds apart from its changes.
 const CLOSE_BYTES: usize = 256;
@@ -19,6 +19,8 @@ pub struct Transaction {
     pub commit: Lsn,
     /// Where its commit record ends.
     pub end: Lsn,
+    /// When it committed, in microseconds since 2000.
+    pub time: i64,
     /// How it ends.
     pub close: Close,
     /// Its changes are in the spool under this number, and not here.
@@ -73,23 +75,24 @@ impl Backlog {
     }
 
     /// Completes the transaction being received, and says whether it gives the target anything to do.
-    pub fn close(&mut self, commit: Lsn, end: Lsn, close: Close) -> bool {
+    pub fn close(&mut self, (commit, end): (Lsn, Lsn), time: i64, close: Close) -> bool {
         let is_finish = matches!(close, Close::Finish(..));
         let Some(mut open) = self.open.take().or(is_finish.then(Transaction::default)) else { return false };
         if close != Close::Commit {
             (open.alone, open.bytes) = (true, open.bytes + CLOSE_BYTES);
             self.bytes += CLOSE_BYTES;
         }
-        self.whole.push_back(Transaction { commit, end, close, ..open });
+        self.whole.push_back(Transaction { commit, end, time, close, ..open });
         true
     }
 
     /// Queues a transaction whose changes are in the spool. It counts as holding `bytes`.
-    pub fn push_spooled(&mut self, xid: Xid, (commit, end): (Lsn, Lsn), close: Close, bytes: usize) {
+    pub fn push_spooled(&mut self, Seal { xid, at: commit, end, time }: Seal, close: Close, bytes: usize) {
         self.bytes += bytes;
         self.whole.push_back(Transaction {
             commit,
             end,
+            time,
             close,
             spooled: Some(xid),
             alone: true,

@@ -163,6 +163,16 @@ pub enum Step {
     InOrder(Vec<Change>),
 }
 
+impl Step {
+    /// The number of rows or changes in it.
+    pub fn rows(&self) -> usize {
+        match self {
+            Self::Set { rows, .. } => rows.len(),
+            Self::InOrder(changes) => changes.len(),
+        }
+    }
+}
+
 /// A key for people, as PostgreSQL writes it: `(id, kind)=(7, a)`. The values must be in text format.
 pub fn describe_key<'a>(columns: impl Iterator<Item = (&'a str, Cell<'a>)>, charset: Charset) -> String {
     let value = |cell| match cell {

@@ -48,6 +48,8 @@ pub struct SourceNow {
     pub wal_end: Lsn,
     /// Each ancestor timeline, and where the source left it.
     pub history: Vec<(u32, Lsn)>,
+    /// Whether it is still replaying another server's WAL.
+    pub is_standby: bool,
 }
 
 /// Why replication cannot go on.
@@ -145,7 +147,7 @@ mod tests {
     #[test]
     fn a_fork_is_refused_only_if_it_is_behind_the_target() {
         let history = parse_history("1\t0/500\tno recovery target specified\n\n3\t0/900\tbefore 2026\n");
-        let now = SourceNow { identity: on(4), wal_end: Lsn(0x1000), history };
+        let now = SourceNow { identity: on(4), wal_end: Lsn(0x1000), history, is_standby: false };
         assert_eq!(check_history(&on(1), Lsn(0x500), &now), Ok(()));
         assert_eq!(check_history(&on(1), Lsn(0x501), &now), Err(Gap::Fork));
         assert_eq!(check_history(&on(2), Lsn(0x1), &now), Err(Gap::Fork));

@@ -16,6 +16,7 @@ pub mod continuity;
 pub mod dump;
 pub mod encode;
 pub mod engine;
+pub mod lag;
 pub mod lsn;
 pub mod membership;
 pub mod pace;

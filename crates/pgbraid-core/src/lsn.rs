@@ -4,8 +4,10 @@ use std::fmt;
 use std::str::FromStr;
 
 /// A WAL position, written as PostgreSQL writes it: `3/A41F09C8`.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Deserialize)]
-#[serde(try_from = "String")]
+#[derive(
+    Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Deserialize, serde::Serialize,
+)]
+#[serde(try_from = "String", into = "String")]
 pub struct Lsn(pub u64);
 
 impl Lsn {
@@ -42,6 +44,12 @@ impl FromStr for Lsn {
         };
         let (high, low) = text.split_once('/').ok_or(BadLsn)?;
         Ok(Self(half(high)? << 32 | half(low)?))
+    }
+}
+
+impl From<Lsn> for String {
+    fn from(lsn: Lsn) -> Self {
+        lsn.to_string()
     }
 }
 

@@ -11,6 +11,7 @@ use hashbrown::{HashMap, HashTable};
 
 use crate::change::{Change, Effect, Step};
 use crate::collapse::{Collapsed, Work, collapse};
+use crate::sql::TableName;
 use crate::table::Table;
 
 const FIRST_DEMOTION: Duration = Duration::from_secs(1);
@@ -23,6 +24,7 @@ pub type Serial = u64;
 
 #[derive(Debug)]
 struct Demotion {
+    name: TableName,
     until: Duration,
     length: Duration,
 }
@@ -83,6 +85,11 @@ impl Scheduler {
         steps
     }
 
+    /// The tables that are demoted now.
+    pub fn demoted(&self, now: Duration) -> impl Iterator<Item = &TableName> {
+        self.demotions.values().filter(move |demotion| now < demotion.until).map(|demotion| &demotion.name)
+    }
+
     fn is_demoted(&self, oid: u32, now: Duration) -> bool {
         self.demotions.get(&oid).is_some_and(|demotion| now < demotion.until)
     }
@@ -98,7 +105,7 @@ impl Scheduler {
             Some(last) if now < last.until + last.length => (2 * last.length).min(LONGEST_DEMOTION),
             _ => FIRST_DEMOTION,
         };
-        self.demotions.insert(table.oid, Demotion { until: now + length, length });
+        self.demotions.insert(table.oid, Demotion { name: table.name.clone(), until: now + length, length });
         true
     }
 }

@@ -11,6 +11,8 @@ use crate::rows::{c_bytes, one_line};
 /// Where distributions put the server's socket. The bundled libpq looks only in `/tmp`.
 const PACKAGED_SOCKET_FOLDER: &str = "/var/run/postgresql";
 
+const OPENSSL_INIT_NO_ATEXIT: u64 = 0x8_0000;
+
 /// An owned `PGconn`.
 #[derive(Debug)]
 pub(crate) struct Handle(NonNull<PGconn>);
@@ -33,22 +35,47 @@ impl Handle {
         unsafe { pq_sys::PQstatus(self.raw()) == ConnStatusType::CONNECTION_OK }
     }
 
+    pub(crate) fn option(&self, keyword: &str) -> String {
+        // SAFETY: the connection is live, and the array becomes ours.
+        let options = unsafe { take_options(pq_sys::PQconninfo(self.raw())) };
+        options
+            .into_iter()
+            .flatten()
+            .find(|(key, _)| key == keyword)
+            .map(|(_, value)| value)
+            .unwrap_or_default()
+    }
+
     /// Whether neither the string, the environment nor a service file gave a host.
     fn lacks_host(&self) -> bool {
-        // SAFETY: the array ends with a null keyword, and is freed once.
-        unsafe {
-            let options = pq_sys::PQconninfo(self.raw());
-            let mut option = options;
-            let mut given = false;
-            while !option.is_null() && !(*option).keyword.is_null() {
-                let is_host = matches!(c_bytes((*option).keyword), b"host" | b"hostaddr");
-                given |= is_host && !c_bytes((*option).val).is_empty();
-                option = option.add(1);
-            }
-            pq_sys::PQconninfoFree(options);
-            !given
-        }
+        self.option("host").is_empty() && self.option("hostaddr").is_empty()
     }
+}
+
+/// Reads the options that have a value, and frees the array.
+///
+/// # Safety
+///
+/// The pointer is null, or an array from libpq that nobody else frees.
+unsafe fn take_options(options: *mut pq_sys::PQconninfoOption) -> Option<Vec<(String, String)>> {
+    let (mut option, mut given) = (NonNull::new(options)?.as_ptr(), Vec::new());
+    // SAFETY: the array ends with a null keyword, and is freed once.
+    unsafe {
+        while !(*option).keyword.is_null() {
+            let [key, value] = [(*option).keyword, (*option).val]
+                .map(|text| String::from_utf8_lossy(c_bytes(text)).into_owned());
+            given.extend((!(*option).val.is_null()).then_some((key, value)));
+            option = option.add(1);
+        }
+        pq_sys::PQconninfoFree(options);
+    }
+    Some(given)
+}
+
+fn parse(conninfo: &str) -> Option<Vec<(String, String)>> {
+    let text = CString::new(conninfo).ok()?;
+    // SAFETY: the text is a C string, and the array becomes ours.
+    unsafe { take_options(pq_sys::PQconninfoParse(text.as_ptr(), ptr::null_mut())) }
 }
 
 impl Drop for Handle {
@@ -62,46 +89,20 @@ impl Drop for Handle {
 ///
 /// The reason is withheld, since libpq quotes the text and so may quote a password.
 pub fn check_conninfo(conninfo: &str) -> bool {
-    let Ok(text) = CString::new(conninfo) else { return false };
-    if !conninfo.contains('=')
-        && !conninfo.starts_with("postgres://")
-        && !conninfo.starts_with("postgresql://")
-    {
-        return !conninfo.contains("://");
-    }
-    // SAFETY: the text is a C string, and freeing a null array is allowed.
-    unsafe {
-        let options = pq_sys::PQconninfoParse(text.as_ptr(), ptr::null_mut());
-        let readable = !options.is_null();
-        pq_sys::PQconninfoFree(options);
-        readable
+    match conninfo.contains(['=', '\0']) || conninfo.contains("://") {
+        true => parse(conninfo).is_some(),
+        false => true,
     }
 }
 
 /// The connection string without its password, and the password.
 pub fn split_password(conninfo: &str) -> (String, Option<String>) {
-    let Ok(text) = CString::new(conninfo) else { return (String::new(), None) };
-    let (mut rest, mut password) = (Vec::new(), None);
-    // SAFETY: the text is a C string. The array ends with a null keyword, and is freed once.
-    unsafe {
-        let options = pq_sys::PQconninfoParse(text.as_ptr(), ptr::null_mut());
-        if options.is_null() {
-            return (conninfo.into(), None);
-        }
-        let mut option = options;
-        while !(*option).keyword.is_null() {
-            let [key, value] =
-                [(*option).keyword, (*option).val].map(|text| String::from_utf8_lossy(c_bytes(text)));
-            match &*key {
-                _ if (*option).val.is_null() => {}
-                "password" => password = Some(value.into_owned()),
-                _ => rest.push(format!("{key}='{}'", value.replace('\\', "\\\\").replace('\'', "\\'"))),
-            }
-            option = option.add(1);
-        }
-        pq_sys::PQconninfoFree(options);
-    }
-    (rest.join(" "), password)
+    let Some(mut options) = parse(conninfo) else { return (conninfo.into(), None) };
+    let password = options.extract_if(.., |(key, _)| key == "password").last().map(|(_, password)| password);
+    let quoted = |(key, value): &(String, String)| {
+        format!("{key}='{}'", value.replace('\\', "\\\\").replace('\'', "\\'"))
+    };
+    (options.iter().map(quoted).collect::<Vec<_>>().join(" "), password)
 }
 
 pub(crate) fn c_string(text: impl Into<Vec<u8>>) -> Result<CString, Error> {
@@ -110,6 +111,9 @@ pub(crate) fn c_string(text: impl Into<Vec<u8>>) -> Result<CString, Error> {
 
 /// Connects, blocking. Later options win, and the first `dbname` is expanded as a connection string.
 pub(crate) fn connect(mut options: Vec<(String, String)>) -> Result<Handle, Error> {
+    // The process may exit while this thread is inside OpenSSL, which must not tear itself down then.
+    // SAFETY: it may be called from any thread and any number of times, and takes no settings.
+    unsafe { openssl_sys::OPENSSL_init_ssl(OPENSSL_INIT_NO_ATEXIT, ptr::null()) };
     let first = attempt(&options)?;
     if first.is_open() {
         return Ok(first);

@@ -5,6 +5,7 @@ use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use pq_sys::{ExecStatusType, PGcancelConn, PGresult};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -31,6 +32,7 @@ pub struct Connection {
     notices: Arc<Notices>,
     interrupt: Interrupt,
     cancel: Interrupt,
+    patience: Duration,
 }
 
 impl Connection {
@@ -61,7 +63,13 @@ impl Connection {
         if blocking {
             return Err(handle.error());
         }
-        Ok(Self { handle, notices, interrupt: interrupt.clone(), cancel: Interrupt::default() })
+        Ok(Self {
+            handle,
+            notices,
+            interrupt: interrupt.clone(),
+            cancel: Interrupt::default(),
+            patience: Duration::MAX,
+        })
     }
 
     /// While `cancel` is raised, a long wait asks the server to cancel the running statement.
@@ -72,6 +80,16 @@ impl Connection {
     /// Replaces the interrupt that was given to [`open`](Self::open).
     pub fn interrupt_on(&mut self, interrupt: Interrupt) {
         self.interrupt = interrupt;
+    }
+
+    /// A wait fails if the server stays silent for this long. The connection is then unusable.
+    pub fn set_patience(&mut self, patience: Duration) {
+        self.patience = patience;
+    }
+
+    /// The value that a connection option has, from wherever it came; empty if it has none.
+    pub fn option(&self, keyword: &str) -> String {
+        self.handle.option(keyword)
     }
 
     /// The server's version, such as 180006.
@@ -212,7 +230,8 @@ impl Connection {
     pub(crate) fn wait(&mut self, to_write: bool) -> Result<(), Error> {
         let flags = if to_write { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
         let slice = Timespec { tv_sec: 0, tv_nsec: SLICE.subsec_nanos().into() };
-        loop {
+        // Slices are counted, since time in which this process was stopped says nothing about the server.
+        for _ in 0..self.patience.as_millis() / SLICE.as_millis() {
             if self.interrupt.is_raised() {
                 return Err(Error::Interrupted);
             }
@@ -223,6 +242,7 @@ impl Connection {
                 Err(error) => return Err(Error::Connection(format!("cannot wait for the server: {error}"))),
             }
         }
+        Err(Error::Connection(format!("no answer for {} s", self.patience.as_secs())))
     }
 
     /// Returns once the server has taken the request, so that it cannot hit a later statement.

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use pgbraid_core::Lsn;
 use pgbraid_core::bind::Policy;
 
+use crate::board::Board;
 use crate::db::{Db, Server};
 use crate::error::Result;
 use crate::source::own_publication::Selection;
@@ -13,7 +14,7 @@ use crate::target::session::Target;
 use crate::target::state::{self, Subscription};
 
 /// What to do about transactions that are still running on the source.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Streaming {
     /// Apply them as they run
     Parallel,
@@ -37,6 +38,7 @@ pub struct Options {
     pub copy_schema: bool,
     pub copy_workers: usize,
     pub writers: usize,
+    pub max_writers: usize,
     pub memory: usize,
     pub streaming: Streaming,
     pub spool_dir: PathBuf,
@@ -45,6 +47,8 @@ pub struct Options {
     pub policy: Policy,
     pub until_caught_up: bool,
     pub exit_on_error: bool,
+    /// The options that were given explicitly, and so replace what `pgbraid set` has stored.
+    pub explicit: Vec<&'static str>,
 }
 
 /// A subscription that this daemon has taken over.
@@ -53,6 +57,7 @@ pub struct Context {
     pub options: Options,
     pub target: Target,
     pub subscription: Subscription,
+    pub board: Board,
 }
 
 impl Context {
@@ -71,6 +76,7 @@ impl Context {
         };
         self.subscription =
             state::load(target, self.name())?.filter(is_ours).ok_or_else(ownership::superseded)?;
+        self.options.tune(&self.subscription.settings);
         Ok(())
     }
 }

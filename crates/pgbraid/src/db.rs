@@ -4,6 +4,9 @@
 //! so every connection overrides them. All connections speak the source's encoding.
 
 use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use pgbraid_core::Problem;
 use pgbraid_core::charset::Charset;
@@ -18,7 +21,10 @@ const OLDEST_SERVER: u32 = 140_000;
 pub const UNREACHABLE: &str = "08006";
 pub const REJECTED: &str = "08004";
 
-const PINNED: [(&str, &str); 21] = [
+/// A link is taken for dead if a query that waits for nothing has no answer for this long.
+pub const PATIENCE: Duration = Duration::from_secs(15);
+
+const PINNED: [(&str, &str); 24] = [
     ("search_path", ""),
     ("DateStyle", "ISO, MDY"),
     ("IntervalStyle", "postgres"),
@@ -39,6 +45,10 @@ const PINNED: [(&str, &str); 21] = [
     ("idle_session_timeout", "0"),
     ("client_min_messages", "warning"),
     ("jit", "off"),
+    // So that the server frees the locks and slots of a daemon whose machine has gone.
+    ("tcp_keepalives_idle", "15"),
+    ("tcp_keepalives_interval", "5"),
+    ("tcp_keepalives_count", "3"),
     // As a synchronous standby of this cluster, pgbraid would otherwise wait for itself.
     ("synchronous_commit", "local"),
 ];
@@ -62,11 +72,13 @@ pub struct Server {
     conninfo: String,
     /// The client encoding; by default the server's own.
     encoding: Option<String>,
+    /// A proxy on the way has been seen to give each client a backend of its own.
+    keeps_sessions: Arc<AtomicBool>,
 }
 
 impl Server {
     pub fn new(side: Side, conninfo: String) -> Self {
-        Self { side, conninfo, encoding: None }
+        Self { side, conninfo, encoding: None, keeps_sessions: Arc::default() }
     }
 
     /// The same server, speaking the encoding of the database that `source` is connected to.
@@ -89,13 +101,60 @@ impl Server {
         self.open(&[("application_name", application_name), ("replication", "database")], interrupt)
     }
 
-    fn open(&self, overrides: &[(&str, &str)], interrupt: &Interrupt) -> Result<Db> {
-        let side = self.side;
+    /// Of several hosts it takes the primary, unless the connection string says otherwise.
+    fn dial(&self, overrides: &[(&str, &str)], interrupt: &Interrupt) -> Result<Connection> {
         let mut defaults =
             vec![("keepalives_idle", "15"), ("keepalives_interval", "5"), ("keepalives_count", "3")];
         defaults.extend(std::env::var_os("PGCONNECT_TIMEOUT").is_none().then_some(("connect_timeout", "10")));
-        let connection = Connection::open(&self.conninfo, &defaults, overrides, interrupt)
-            .map_err(|error| connect_error(side, &error))?;
+        let open = |overrides: &[(&str, &str)]| {
+            Connection::open(&self.conninfo, &defaults, overrides, interrupt)
+                .map_err(|error| connect_error(self.side, &error))
+        };
+        let connection = open(overrides)?;
+        let has_choice =
+            || connection.option("host").contains(',') || connection.option("hostaddr").contains(',');
+        if connection.reported(c"in_hot_standby") == "on"
+            && has_choice()
+            && connection.option("target_session_attrs") == "any"
+        {
+            return open(&[overrides, &[("target_session_attrs", "primary")]].concat());
+        }
+        Ok(connection)
+    }
+
+    /// The backend's process id. It refuses a pooler that shares backends, before any setting could leak to other clients.
+    fn own_backend(&self, connection: &mut Connection, interrupt: &Interrupt) -> Result<i32> {
+        let ask = |connection: &mut Connection, first: &str| -> Result<i32> {
+            let rows = connection.execute(format!("{first}SELECT pg_catalog.pg_backend_pid()"));
+            let rows = rows.map_err(|error| connect_error(self.side, &error))?;
+            Ok(String::from_utf8_lossy(rows.get(0, 0).unwrap_or_default()).parse().unwrap_or_default())
+        };
+        let pid = ask(connection, "")?;
+        // Only a proxy gives its clients a number of its own.
+        if pid == connection.backend_pid() || self.keeps_sessions.load(Ordering::Relaxed) {
+            return Ok(pid);
+        }
+        let mut other =
+            self.dial(&[("application_name", "pgbraid probe"), ("replication", "false")], interrupt)?;
+        let is_shared = ask(&mut other, "BEGIN; ")? == pid || ask(connection, "")? != pid;
+        ask(&mut other, "ROLLBACK; ")?;
+        self.keeps_sessions.store(!is_shared, Ordering::Relaxed);
+        if !is_shared {
+            return Ok(pid);
+        }
+        let problem = Problem::new(format!(
+            "--{} leads to a pooler that shares server sessions between clients",
+            self.side
+        ))
+        .detail("pgbraid relies on session settings, prepared statements and advisory locks.")
+        .hint("Connect to the server directly, or through a pool in session mode.");
+        Err(Kind::Refused.because(problem))
+    }
+
+    fn open(&self, overrides: &[(&str, &str)], interrupt: &Interrupt) -> Result<Db> {
+        let (side, mut connection) = (self.side, self.dial(overrides, interrupt)?);
+        connection.set_patience(PATIENCE);
+        let pid = self.own_backend(&mut connection, interrupt)?;
         let version = connection.server_version();
         if version < OLDEST_SERVER {
             let problem = Problem::new(format!("the {side} runs PostgreSQL {}", version / 10_000));
@@ -104,11 +163,12 @@ impl Server {
             );
         }
         let encoding = self.encoding.clone().unwrap_or_else(|| connection.reported(c"server_encoding"));
-        let mut db = Db { connection, charset: Charset::named(&encoding), side };
+        let mut db = Db { connection, charset: Charset::named(&encoding), pid, side };
         let mut settings = PINNED.to_vec();
         settings.push(("client_encoding", &encoding));
         settings.extend((version >= 170_000).then_some(("transaction_timeout", "0")));
         db.set(&settings)?;
+        db.connection.set_patience(Duration::MAX);
         Ok(db)
     }
 }
@@ -147,12 +207,22 @@ pub fn is_transient(code: &str) -> bool {
 pub struct Db {
     pub connection: Connection,
     pub charset: Charset,
+    /// The process id of its backend.
+    pub pid: i32,
     side: Side,
 }
 
 impl Db {
     pub fn version(&self) -> u32 {
         self.connection.server_version()
+    }
+
+    /// Ends the session. Every later statement fails.
+    pub fn hang_up(&mut self) {
+        self.connection
+            .socket()
+            .map(|socket| rustix::net::shutdown(socket, rustix::net::Shutdown::Both))
+            .ok();
     }
 
     /// Changes settings for the session.

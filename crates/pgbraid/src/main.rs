@@ -3,6 +3,7 @@
 //! This crate is the I/O around `pgbraid-core`. `source` and `target` each speak to one server and
 //! never import each other; `copy` and `daemon` join them; `cli` has a file for each command.
 
+mod board;
 mod cli;
 mod context;
 mod copy;
@@ -10,6 +11,7 @@ mod daemon;
 mod db;
 mod error;
 mod report;
+mod setting;
 mod source;
 mod spool;
 mod target;

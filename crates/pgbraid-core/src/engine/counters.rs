@@ -28,6 +28,14 @@ counters! {
     transactions,
     /// Target transactions that held them.
     batches,
+    /// Changes in those batches.
+    changes,
+    /// Rows that collapsing saved the target from writing.
+    collapsed,
+    /// Rows that waited for an earlier batch which touches them too.
+    row_waits,
+    /// Batches that finished their early work and waited for their turn to commit.
+    order_waits,
     /// Batches started while an earlier one had not committed.
     overlapped,
     /// Source transactions applied in pieces.

@@ -32,13 +32,13 @@ impl Engine {
 
     /// When to move the progress row with no changes, because it is behind or not durable.
     pub(super) fn idle_write_at(&self) -> Option<Duration> {
-        let Intake { backlog, position, awaited, ending, .. } = &self.intake;
+        let (Intake { awaited, ending, .. }, position) = (&self.intake, self.reachable());
         let (committed, durable) = (self.progress.committed(), self.progress.durable());
-        if !self.flights.is_empty() || backlog.first().is_some() || durable >= *position {
+        if !self.flights.is_empty() || self.next_due().is_some() || durable >= position.max(committed) {
             return None;
         }
-        let is_urgent =
-            ending.is_some() || durable < committed.max(*awaited) || self.progress.runs_short(*position);
+        let is_awaited = ending.is_some() || self.hold.is_some() || durable < committed.max(*awaited);
+        let is_urgent = is_awaited || self.progress.runs_short(position);
         Some(if is_urgent { Duration::ZERO } else { self.progress.committed_at() + IDLE_WRITE })
     }
 }

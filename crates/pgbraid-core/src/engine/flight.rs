@@ -9,7 +9,7 @@ use crate::pgoutput::Xid;
 use crate::progress::Advance;
 use crate::schedule::Serial;
 
-use super::{Action, Job};
+use super::{Action, Counters, Job};
 
 /// The oldest batch is first checked for an obstruction after this long, then at doubling intervals.
 const FIRST_PROBE: Duration = Duration::from_millis(4);
@@ -60,16 +60,34 @@ pub(super) struct Flight {
     /// It is applied row by row, so its failure is real.
     pub(super) in_order: bool,
     pub(super) begun: bool,
+    /// When its first transaction committed on the source.
+    pub(super) time: Option<i64>,
+    /// What to count once it has committed.
+    pub(super) counts: Counters,
     /// Its commit has been sent.
     pub(super) closing: Option<(Advance, Close)>,
     /// When to look for an obstruction next, and how long after the last look that is.
     pub(super) probe: Option<(Duration, Duration)>,
+    waiting_since: Option<Duration>,
 }
 
 impl Flight {
     pub(super) fn new(serial: Serial, writer: usize, cargo: Cargo) -> Self {
         let (exclusive, in_order, begun, tail) = (false, false, false, Vec::new());
-        Self { serial, writer, cargo, tail, exclusive, in_order, begun, closing: None, probe: None }
+        Self {
+            serial,
+            writer,
+            cargo,
+            tail,
+            exclusive,
+            in_order,
+            begun,
+            time: None,
+            counts: Counters::default(),
+            closing: None,
+            probe: None,
+            waiting_since: None,
+        }
     }
 
     /// Completes a job with what the flight knows.
@@ -87,14 +105,13 @@ impl Flight {
         self.probe = Some((now + FIRST_PROBE, FIRST_PROBE));
     }
 
-    pub(super) fn postpone_probe(&mut self, now: Duration) {
+    /// Takes in a probe's answer, and returns for how long the probes have found it waiting.
+    pub(super) fn postpone_probe(&mut self, is_waiting: bool, now: Duration) -> Duration {
         if let Some((at, interval)) = &mut self.probe {
             *interval = (2 * *interval).min(SLOWEST_PROBE);
             *at = now + *interval;
         }
-    }
-
-    pub(super) fn has_waited_long(&self) -> bool {
-        self.probe.is_some_and(|(_, interval)| interval == SLOWEST_PROBE)
+        self.waiting_since = self.waiting_since.or(Some(now)).filter(|_| is_waiting);
+        now - self.waiting_since.unwrap_or(now)
     }
 }

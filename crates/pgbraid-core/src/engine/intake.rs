@@ -90,6 +90,20 @@ impl Intake {
         self.reach(self.position);
     }
 
+    /// The commit LSN and time of the transaction that is being received.
+    pub(super) fn receiving(&self) -> Option<(Lsn, i64)> {
+        if let Some(Open::Whole(commit, Some(_))) = self.open {
+            Some((commit, self.committed_at))
+        } else {
+            None
+        }
+    }
+
+    pub(super) fn set_limits(&mut self, limits: Limits) {
+        self.spooled_bytes = limits.batch_bytes / SPOOLED_SHARE;
+        self.streams.set_limits(limits.spool_bytes, limits.batch_bytes / 2);
+    }
+
     pub(super) fn is_in_chunk(&self) -> bool {
         matches!(self.open, Some(Open::Chunk(..)))
     }
@@ -291,7 +305,7 @@ impl Intake {
                 self.queue((commit, end), close, is_marked);
             }
             (Outcome::Spooled, is_marked) => {
-                self.backlog.push_spooled(xid, (commit, end), close.clone(), self.spooled_bytes);
+                self.backlog.push_spooled(seal, close.clone(), self.spooled_bytes);
                 self.passed(end, Some(&close), is_marked);
             }
         }
@@ -300,7 +314,7 @@ impl Intake {
 
     /// Completes the transaction whose changes are in the backlog.
     fn queue(&mut self, (commit, end): (Lsn, Lsn), close: Close, is_marked: bool) {
-        let is_work = self.backlog.close(commit, end, close.clone());
+        let is_work = self.backlog.close((commit, end), self.committed_at, close.clone());
         self.passed(end, is_work.then_some(&close), is_marked);
     }
 

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use crate::batch::Batch;
+use crate::Lsn;
+use crate::batch::{Batch, Transaction};
 use crate::change::{Close, Step};
 use crate::pace::{Aim, SMALL_BATCH};
 use crate::pgoutput::Xid;
@@ -17,21 +18,24 @@ impl Engine {
             return None;
         }
         let is_alone = self.flights.is_empty();
-        let large = self.intake.backlog.oversized(self.limits.batch_bytes);
-        let spooled = self.intake.backlog.first().and_then(|first| first.spooled);
-        let first = large.or(self.intake.backlog.first().map(|first| first.commit));
+        let spooled = self.next_due().and_then(|first| first.spooled);
+        let large =
+            self.intake.backlog.oversized(self.limits.batch_bytes).filter(|&commit| self.is_due(commit));
+        let first = large.or(self.next_due().map(|first| first.commit));
+        let time = self.next_due().map(|first| first.time).or(self.intake.receiving().map(|(_, time)| time));
         let in_order = first.is_some() && first <= self.replay.through;
         let exclusive = in_order || large.is_some() || spooled.is_some();
         // Locks that are still being released could make a replay fail for no real reason.
         let is_releasing = |writer| self.unanswered[writer] > 0 && !self.intake.streams.holds(writer);
-        if exclusive && (!is_alone || (0..self.limits.writers).any(is_releasing)) {
+        if exclusive && (!is_alone || (0..self.unanswered.len()).any(is_releasing)) {
             return None;
         }
         let mut flight = match spooled {
             Some(xid) => self.board_spooled(xid, now)?,
             None => Flight::new(self.last_serial + 1, self.free_writer()?, Cargo::Batch(Batch::default())),
         };
-        (flight.in_order, flight.exclusive) = (in_order, exclusive);
+        (flight.in_order, flight.exclusive, flight.time) =
+            (in_order, exclusive, time.filter(|_| first.is_some()));
         let mut early = Vec::new();
         match (large, first) {
             _ if spooled.is_some() => {}
@@ -68,7 +72,8 @@ impl Engine {
 
     fn is_worth_a_batch(&self, is_alone: bool) -> bool {
         let ((changes, bytes), aim) = (self.intake.backlog.ready(), self.aim());
-        let cannot_grow = self.intake.backlog.first().is_some_and(|first| first.alone) || !self.wants_input();
+        let cannot_grow =
+            self.next_due().is_some_and(|first| first.alone) || !self.wants_input() || self.hold.is_some();
         let is_full = changes >= self.pace.full_batch(aim) || bytes >= self.limits.batch_bytes || cannot_grow;
         is_full || (self.intake.is_dry && (is_alone || changes >= self.pace.worth_a_writer(aim)))
     }
@@ -79,8 +84,7 @@ impl Engine {
         // When the writers cannot keep up with small batches, waiting is shortest with larger ones.
         let share =
             (self.intake.backlog.ready().0 / self.limits.writers).min(self.pace.full_batch(Aim::Throughput));
-        let batch =
-            self.intake.backlog.cut(self.pace.full_batch(aim).max(share), self.limits.batch_bytes, |_| true);
+        let batch = self.cut(self.pace.full_batch(aim).max(share), |_| true);
         let oldest = self.flights.front().map_or(flight.serial, |oldest| oldest.serial);
         let has_barrier = batch.changes.iter().any(|change| change.barrier);
         // The scheduler does not know which rows a prepared transaction holds.
@@ -89,8 +93,11 @@ impl Engine {
             (Vec::new(), self.scheduler.in_turn(&batch.changes, now))
         } else {
             let work = self.scheduler.divide(&batch.changes, flight.serial, oldest, now);
+            flight.counts.row_waits = rows(work.tail.iter().filter(|step| matches!(step, Step::Set { .. })));
             (work.early, work.tail)
         };
+        flight.counts.changes = batch.changes.len() as u64;
+        flight.counts.collapsed = flight.counts.changes.saturating_sub(rows(early.iter().chain(&tail)));
         // A job of its own for the early steps is what measures the target.
         let is_one_trip = match aim {
             Aim::Throughput => batch.changes.len() < SMALL_BATCH,
@@ -105,15 +112,26 @@ impl Engine {
         early
     }
 
+    fn cut(&mut self, max_changes: usize, joins: impl Fn(&Transaction) -> bool) -> Batch {
+        let hold = self.hold.unwrap_or(Lsn(u64::MAX));
+        self.intake
+            .backlog
+            .cut(max_changes, self.limits.batch_bytes, |next| next.commit < hold && joins(next))
+    }
+
     fn load_replay(&mut self, flight: &mut Flight) {
         let Replay { through, suspect, singly, .. } = self.replay;
         let first = self.intake.backlog.first().map(|first| first.commit);
-        let batch =
-            self.intake.backlog.cut(self.pace.full_batch(Aim::Throughput), self.limits.batch_bytes, |next| {
-                !singly && Some(next.commit) <= through && suspect != first && suspect != Some(next.commit)
-            });
+        let batch = self.cut(self.pace.full_batch(Aim::Throughput), |next| {
+            !singly && Some(next.commit) <= through && suspect != first && suspect != Some(next.commit)
+        });
         self.counters.replays += 1;
+        flight.counts.changes = batch.changes.len() as u64;
         flight.tail = vec![Step::InOrder(batch.changes.clone())];
         flight.cargo = Cargo::Batch(batch);
     }
+}
+
+fn rows<'a>(steps: impl Iterator<Item = &'a Step>) -> u64 {
+    steps.map(Step::rows).sum::<usize>() as u64
 }

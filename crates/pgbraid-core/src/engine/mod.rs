@@ -14,12 +14,13 @@ mod launch;
 mod protocol;
 mod recovery;
 mod speculate;
+mod steering;
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 pub use counters::Counters;
-pub use protocol::{Action, Event, Failure, Halt, Job, Limits};
+pub use protocol::{Action, Blocker, Event, Failure, Gauges, Halt, Job, Limits};
 
 use crate::Lsn;
 use crate::assemble::{Catalog, Rules};
@@ -48,6 +49,7 @@ pub struct Engine {
     unanswered: Vec<usize>,
     last_serial: Serial,
     replay: Replay,
+    hold: Option<Lsn>,
     is_probing: bool,
     /// How many transactions are prepared on the target.
     prepared: usize,
@@ -70,6 +72,7 @@ impl Engine {
             unanswered: vec![0; limits.writers],
             last_serial: 0,
             replay: Replay::default(),
+            hold: None,
             is_probing: false,
             prepared: 0,
             confirmed: None,
@@ -144,14 +147,11 @@ impl Engine {
         self.intake.backlog.bytes() + held.sum::<usize>()
     }
 
-    /// The bytes in the spool.
-    pub fn spooled_bytes(&self) -> u64 {
-        self.intake.streams.spooled_bytes()
-    }
-
     /// Takes an event from the target.
     pub fn handle(&mut self, event: Event, now: Duration) {
         match event {
+            // Commits that were sent before the stop may still land, but nothing more is decided.
+            _ if self.is_stopped => {}
             Event::Finished { writer, serial, outcome } => {
                 self.unanswered[writer] -= 1;
                 match (self.flights.iter().position(|flight| flight.serial == serial), outcome) {
@@ -161,9 +161,7 @@ impl Engine {
                     (None, Ok(_)) => {}
                 }
             }
-            Event::Probed { serial, blockers, waits_for_prepared } => {
-                self.probed(serial, &blockers, waits_for_prepared, now)
-            }
+            Event::Probed { serial, blockers } => self.probed(serial, &blockers, now),
         }
     }
 
@@ -178,6 +176,7 @@ impl Engine {
                 .or_else(|| self.launch(now))
                 .or_else(|| self.speculate(now))
                 .or_else(|| self.probe(now))
+                .or_else(|| self.dismiss())
                 .or_else(|| self.end())?,
         };
         if let Action::Run { writer, .. } | Action::RollBack { writer, .. } = action {
@@ -198,7 +197,6 @@ impl Engine {
 
     fn stop(&mut self, halt: Halt) {
         if !std::mem::replace(&mut self.is_stopped, true) {
-            self.flights.clear();
             self.actions.extend([Action::Confirm(self.progress.confirmable()), Action::Stop(halt)]);
         }
     }
@@ -228,6 +226,7 @@ impl Engine {
             }
             Cargo::Large(_) if unanswered < 2 => {
                 let piece = self.intake.backlog.piece(self.limits.batch_bytes / 2)?;
+                oldest.counts.changes += piece.changes.len() as u64;
                 (Job { steps: self.steps_for(piece.changes, in_order, now), ..Job::default() }, piece.last_of)
             }
             Cargo::Spooled { batch, xid, .. } if unanswered < 2 => {
@@ -235,6 +234,7 @@ impl Engine {
                 match self.intake.streams.portion(*xid, true, false) {
                     Ok(portion) => {
                         let portion = portion.expect("a transaction in its turn has a writer");
+                        oldest.counts.changes = portion.changes_so_far;
                         let last = portion.is_last.then_some(transaction);
                         (self.job_for(portion, in_order, now), last)
                     }
@@ -249,7 +249,7 @@ impl Engine {
         if let Some(Transaction { end, close, .. }) = last {
             let successor = self.successor();
             // What the source has passed since holds nothing for the target.
-            let to = if successor == Successor::None { self.intake.position } else { end };
+            let to = if successor == Successor::None { self.reachable().max(end) } else { end };
             (job.advance, job.close) =
                 (Some(self.progress.advance(to.max(self.progress.committed()), successor, now)), close);
         }
@@ -259,7 +259,7 @@ impl Engine {
     fn successor(&self) -> Successor {
         match self.flights.get(1) {
             Some(next) if self.unanswered[next.writer] == 0 => Successor::Ready,
-            None if self.intake.backlog.first().is_none() => Successor::None,
+            None if self.next_due().is_none() => Successor::None,
             _ => Successor::Later,
         }
     }
@@ -269,11 +269,13 @@ impl Engine {
         if in_order { vec![Step::InOrder(changes)] } else { self.scheduler.in_turn(&changes, now) }
     }
 
+    fn is_free(&self, writer: usize) -> bool {
+        let is_flying = self.flights.iter().any(|flight| flight.writer == writer);
+        self.unanswered[writer] == 0 && !is_flying && !self.intake.streams.holds(writer)
+    }
+
     fn free_writer(&self) -> Option<usize> {
-        let is_free = |writer: &usize| {
-            !self.flights.iter().any(|flight| flight.writer == *writer) && !self.intake.streams.holds(*writer)
-        };
-        (0..self.limits.writers).filter(|&writer| self.unanswered[writer] == 0).find(is_free)
+        (0..self.limits.writers).find(|&writer| self.is_free(writer))
     }
 
     fn next_serial(&mut self) -> Serial {
@@ -288,14 +290,18 @@ impl Engine {
                 assert_eq!(at, 0, "only the oldest batch commits");
                 self.land(now);
             }
-            (None, Cargo::Batch(batch)) => self.pace.observe(batch.changes.len(), time, self.aim()),
+            (None, Cargo::Batch(batch)) => {
+                self.pace.observe(batch.changes.len(), time, self.aim());
+                self.counters.order_waits += u64::from(at > 0);
+            }
             _ => {}
         }
     }
 
     /// The oldest flight has committed.
     fn land(&mut self, now: Duration) {
-        let Some(Flight { cargo, closing: Some((advance, close)), .. }) = self.flights.pop_front() else {
+        let Some(Flight { cargo, counts, closing: Some((advance, close)), .. }) = self.flights.pop_front()
+        else {
             return;
         };
         self.progress.acknowledge(advance, now);
@@ -309,7 +315,7 @@ impl Engine {
             prepared: u64::from(matches!(close, Close::Prepare(..))),
             idle_writes: u64::from(held == 0),
             flushes: u64::from(advance.durable),
-            ..Counters::default()
+            ..counts
         };
         match close {
             Close::Commit => {}

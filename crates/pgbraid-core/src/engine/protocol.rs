@@ -7,6 +7,7 @@ use crate::assemble::Obstacle;
 use crate::change::{Close, Step};
 use crate::progress::{Advance, DurableLsn};
 use crate::schedule::Serial;
+use crate::sql::TableName;
 use crate::table::Table;
 use crate::{Lsn, Problem};
 
@@ -16,7 +17,7 @@ const MAX_BATCH_BYTES: usize = 8 << 20;
 const COPIES: usize = 4;
 
 /// The bounds of one stream.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Limits {
     /// The number of writers.
     pub writers: usize,
@@ -64,7 +65,7 @@ pub struct Job {
 }
 
 /// Why the target refused a job. The writer has rolled its transaction back.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Failure {
     /// The commit LSN of the change that failed, if the statement held only one.
     pub commit: Option<Lsn>,
@@ -72,6 +73,8 @@ pub struct Failure {
     pub clash: Option<Arc<Table>>,
     /// Whether it may pass with nobody's help, like a deadlock.
     pub transient: bool,
+    /// Whether it is only PREPARE TRANSACTION that was refused.
+    pub is_unpreparable: bool,
     /// The error for a person.
     pub problem: Problem,
 }
@@ -92,11 +95,20 @@ pub enum Event {
     Probed {
         /// The batch that was asked about.
         serial: Serial,
-        /// The writers that it waits for, directly or through other sessions.
-        blockers: Vec<usize>,
-        /// Whether it waits in that way for a prepared transaction.
-        waits_for_prepared: bool,
+        /// Whom it waits for, directly or through other sessions.
+        blockers: Vec<Blocker>,
     },
+}
+
+/// The holder of a lock on the target.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Blocker {
+    /// One of this stream's writers.
+    Writer(usize),
+    /// A prepared transaction.
+    Prepared,
+    /// Any other session.
+    Stranger,
 }
 
 /// Something for the daemon to do.
@@ -116,6 +128,8 @@ pub enum Action {
         /// Its batch.
         serial: Serial,
     },
+    /// Connect the writers that are missing below this number, and disconnect the others, which are idle.
+    Staff(usize),
     /// Ask the target whether the oldest batch waits for work of ours that cannot end before it.
     Probe {
         /// The oldest batch.
@@ -161,4 +175,23 @@ pub enum Halt {
     },
     /// The target refused to move the progress row.
     Stuck(Box<Failure>),
+}
+
+/// Where a stream stands, for those who watch it.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Gauges {
+    /// The target has every change that commits before this.
+    pub reached: Lsn,
+    /// When the first transaction that it lacks committed, in microseconds since 2000, if that has arrived.
+    pub first_waiting: Option<i64>,
+    /// The memory that received changes hold.
+    pub held_bytes: usize,
+    /// The bytes in the spool.
+    pub spooled_bytes: u64,
+    /// Streamed transactions that are running or wait for their turn.
+    pub open_streams: usize,
+    /// Transactions that are prepared on the target.
+    pub prepared: usize,
+    /// Tables that are demoted.
+    pub demoted: Vec<TableName>,
 }

@@ -11,7 +11,13 @@ use crate::Lsn;
 use crate::schedule::{Serial, by_table};
 
 use super::flight::Cargo;
-use super::{Action, Engine, Failure, Halt};
+use super::{Action, Blocker, Engine, Failure, Halt};
+
+/// A lock that is about to be given up has gone after this long.
+const SHORT_WAIT: Duration = Duration::from_millis(200);
+/// After this long all early work is taken back, whoever holds the lock. It may be another
+/// subscription's early work, which in turn waits for ours where no server can see it.
+const LONG_WAIT: Duration = Duration::from_secs(1);
 
 /// Which transactions are applied row by row.
 #[derive(Debug, Default)]
@@ -47,6 +53,10 @@ impl Engine {
         flight.begun = false;
         let in_order = flight.in_order;
         let Some((first, last)) = flight.cargo.commits() else { return self.stop(Halt::Stuck(failure)) };
+        // The commit that would free a place among the prepared transactions may be queued behind this one.
+        if failure.is_unpreparable {
+            return self.reread(last, failure.problem.message, true);
+        }
         if matches!(flight.cargo, Cargo::Large(_)) || (in_order && first == last) {
             return self.stop(Halt::Refused { commit: first, in_order, failure });
         }
@@ -70,20 +80,15 @@ impl Engine {
         self.stop(Halt::Reread { commit, cause, without_two_phase });
     }
 
-    pub(super) fn probed(
-        &mut self,
-        serial: Serial,
-        blockers: &[usize],
-        waits_for_prepared: bool,
-        now: Duration,
-    ) {
+    pub(super) fn probed(&mut self, serial: Serial, blockers: &[Blocker], now: Duration) {
         self.is_probing = false;
         let Some(oldest) = self.flights.front_mut().filter(|oldest| oldest.serial == serial) else { return };
+        let (waited, own) = (oldest.postpone_probe(!blockers.is_empty(), now), oldest.writer);
         // The end of that prepared transaction is queued behind the batch that waits for it.
-        if let Some((_, last)) = oldest
-            .cargo
-            .commits()
-            .filter(|_| waits_for_prepared && self.prepared > 0 && oldest.has_waited_long())
+        if blockers.contains(&Blocker::Prepared)
+            && self.prepared > 0
+            && waited >= SHORT_WAIT
+            && let Some((_, last)) = oldest.cargo.commits()
         {
             return self.reread(
                 last,
@@ -91,21 +96,23 @@ impl Engine {
                 true,
             );
         }
+        let blocks = |writer| blockers.contains(&Blocker::Writer(writer));
+        let streams = &mut self.intake.streams;
         // A stream that returns to a savepoint gives up locks by itself, unless it is held up too.
-        let (is_patient, streams) = (!oldest.has_waited_long(), &mut self.intake.streams);
-        oldest.postpone_probe(now);
         let is_in_the_way = |&(xid, writer, _): &(_, usize, _)| {
-            writer != oldest.writer
-                && blockers.contains(&writer)
-                && !(is_patient && streams.is_rewinding(xid))
+            let is_leaving = waited < SHORT_WAIT && streams.is_rewinding(xid);
+            writer != own && ((blocks(writer) && !is_leaving) || waited >= LONG_WAIT)
         };
         for (xid, ..) in streams.runs().filter(is_in_the_way).collect::<Vec<_>>() {
             streams.park(xid);
             self.counters.obstructions += 1;
             self.counters.failed_speculations += 1;
         }
-        if self.flights.iter().skip(1).any(|later| blockers.contains(&later.writer)) {
+        if self.flights.iter().skip(1).any(|later| blocks(later.writer)) {
             self.obstructed(now);
+        } else if waited >= LONG_WAIT {
+            self.recall(1);
+            self.flights[0].exclusive = true;
         }
     }
 

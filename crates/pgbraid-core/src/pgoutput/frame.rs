@@ -43,11 +43,13 @@ impl<'a> Frame<'a> {
 }
 
 /// The status update that lets the source discard WAL before `durable`. `now` is in microseconds since 2000.
-pub fn status_update(durable: DurableLsn, now: i64) -> [u8; 34] {
+///
+/// Without a position it only keeps the connection alive, and releases no synchronous commit.
+pub fn status_update(durable: Option<DurableLsn>, now: i64) -> [u8; 34] {
     let mut message = [0; 34];
     message[0] = b'r';
     for field in message[1..25].chunks_exact_mut(8) {
-        field.copy_from_slice(&durable.get().0.to_be_bytes());
+        field.copy_from_slice(&durable.map_or(0, |durable| durable.get().0).to_be_bytes());
     }
     message[25..33].copy_from_slice(&now.to_be_bytes());
     message

@@ -98,6 +98,15 @@ impl Streams {
         Self { all, spool, spool_limit, piece_bytes, block, abandoned, ended_bytes: 0 }
     }
 
+    pub(crate) fn set_limits(&mut self, spool_limit: u64, piece_bytes: usize) {
+        (self.spool_limit, self.piece_bytes) = (spool_limit, piece_bytes);
+    }
+
+    /// How many are running or wait for their turn.
+    pub(crate) fn count(&self) -> usize {
+        self.all.len()
+    }
+
     pub(crate) fn contains(&self, xid: Xid) -> bool {
         self.all.contains_key(&xid)
     }
@@ -327,6 +336,8 @@ impl Streams {
         match stream.journal.read(xid, run.cursor..end, self.piece_bytes, commit, &mut *self.spool) {
             Ok((changes, reached)) => {
                 (run.cursor, run.has_begun) = (reached, true);
+                run.changes += changes.len() as u64;
+                portion.changes_so_far = run.changes;
                 (portion.changes, portion.is_last) = (changes, in_turn && reached == stream.journal.length());
                 Ok(Some(portion))
             }

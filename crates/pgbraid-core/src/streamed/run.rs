@@ -20,6 +20,8 @@ pub(super) struct Run {
     pub(super) has_begun: bool,
     /// The offset in the journal up to which the writer has been given work.
     pub(super) cursor: u64,
+    /// The changes that it has been given, any that were undone included.
+    pub(super) changes: u64,
     /// The offset of each savepoint.
     savepoints: Vec<u64>,
     /// The writer has yet to be told to return to the last savepoint.
@@ -34,11 +36,20 @@ pub(crate) struct Portion {
     pub(crate) savepoint: Option<usize>,
     pub(crate) changes: Vec<Change>,
     pub(crate) is_last: bool,
+    pub(crate) changes_so_far: u64,
 }
 
 impl Run {
     pub(super) fn new(writer: usize, serial: Serial) -> Self {
-        Self { writer, serial, has_begun: false, cursor: 0, savepoints: Vec::new(), must_return: false }
+        Self {
+            writer,
+            serial,
+            has_begun: false,
+            cursor: 0,
+            changes: 0,
+            savepoints: Vec::new(),
+            must_return: false,
+        }
     }
 
     pub(super) fn is_rewinding(&self) -> bool {

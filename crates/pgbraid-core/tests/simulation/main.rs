@@ -39,10 +39,17 @@ fn the_target_is_always_a_prefix_and_ends_complete() {
         run.unwrap_or_else(|_| panic!("seed {seed} failed"));
     }
     if seeds().count() >= 1000 {
-        let Tally { engine, blocks, rereads, stuck_on_prepared, returns_to_savepoint, confirmations_ahead } =
-            tally;
+        let Tally {
+            engine,
+            blocks,
+            rereads,
+            stuck_on_prepared,
+            returns_to_savepoint,
+            confirmations_ahead,
+            holds,
+        } = tally;
         assert!(2 * engine.transactions > 3 * engine.batches, "transactions were hardly batched: {tally:?}");
-        let paths = [blocks, rereads, stuck_on_prepared, returns_to_savepoint, confirmations_ahead];
+        let paths = [blocks, rereads, stuck_on_prepared, returns_to_savepoint, confirmations_ahead, holds];
         let counts = engine.all().into_iter().map(|(.., count)| count).chain(paths);
         assert!(counts.min() > Some(5), "a path was hardly taken: {tally:?}");
     }
@@ -79,11 +86,7 @@ fn collapsing_equals_replaying_one_by_one() {
             scheduler.demote(table, Duration::ZERO);
         }
         let collapsed = scheduler.in_turn(&changes, Duration::ZERO);
-        let rows = |step: &Step| match step {
-            Step::Set { rows, .. } => rows.len(),
-            Step::InOrder(changes) => changes.len(),
-        };
-        saved += changes.len() - collapsed.iter().map(rows).sum::<usize>();
+        saved += changes.len() - collapsed.iter().map(Step::rows).sum::<usize>();
         let one_by_one = [Step::InOrder(changes)];
 
         let result = applied(&history.initial, &one_by_one, rng);

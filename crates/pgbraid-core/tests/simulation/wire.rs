@@ -66,6 +66,11 @@ pub fn frames(history: &History, position: Lsn, manner: Manner, rng: &mut Rng) -
     wire.frames
 }
 
+/// How many of the frames end an ordinary transaction.
+pub fn commits_in(frames: &VecDeque<Vec<u8>>) -> usize {
+    frames.iter().filter(|frame| frame[0] == b'w' && frame[25] == b'C').count()
+}
+
 fn seal(kind: &[u8], at: &Transaction) -> Vec<u8> {
     [kind, &at.commit.0.to_be_bytes(), &at.end.0.to_be_bytes(), &[0; 8], &at.xid.to_be_bytes(), b"gid\0"]
         .concat()

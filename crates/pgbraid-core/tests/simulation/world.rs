@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
+use pgbraid_core::Lsn;
 use pgbraid_core::change::{Close, Step, Verdict};
-use pgbraid_core::engine::{Action, Counters, Engine, Event, Failure, Halt, Job, Limits};
+use pgbraid_core::engine::{Action, Blocker, Counters, Engine, Event, Failure, Halt, Job, Limits};
 use pgbraid_core::progress::{ALLOWANCE, Advance};
 use pgbraid_core::schedule::Serial;
-use pgbraid_core::{Lsn, Problem};
 
 use crate::schema::{self, PLAIN, POISON, Schema, State};
 use crate::source::{History, Kind};
@@ -21,6 +21,7 @@ use crate::wire::{self, Manner};
 const STEP_LIMIT: usize = 2_000_000;
 /// More than the largest change takes, with what a prepared transaction adds.
 const ONE_ROW: usize = 512;
+const MOST_WRITERS: usize = 8;
 const START: Lsn = Lsn(100);
 
 enum Order {
@@ -62,6 +63,7 @@ pub struct Tally {
     pub stuck_on_prepared: u64,
     pub returns_to_savepoint: u64,
     pub confirmations_ahead: u64,
+    pub holds: u64,
 }
 
 pub struct World<'a> {
@@ -83,6 +85,8 @@ pub struct World<'a> {
     holds_poison: bool,
     suspect: Option<Lsn>,
     crashes_left: u32,
+    /// The position before which the engine must stop.
+    hold: Option<Lsn>,
     tally: &'a mut Tally,
 }
 
@@ -99,7 +103,7 @@ impl<'a> World<'a> {
         };
         let mut state = history.initial.clone();
         state[PLAIN].extend(is_poisoned.then_some(POISON));
-        let target = Target::new(&state, limits.writers);
+        let target = Target::new(&state, MOST_WRITERS);
         Self {
             schema: Schema(history.rolled_back.clone()),
             history,
@@ -117,6 +121,7 @@ impl<'a> World<'a> {
             holds_poison: is_poisoned,
             suspect: None,
             crashes_left: rng.u32(..4),
+            hold: None,
             rng,
             tally,
         }
@@ -186,6 +191,8 @@ impl<'a> World<'a> {
         let mut engine = Engine::new(self.limits, schema::rules(), position, spool);
         engine.inherit_prepared(&self.target.prepared);
         engine.set_synchronous(self.is_synchronous);
+        // A stream may be unable to end before a hold does.
+        self.hold = None;
         let suspect = self.suspect.filter(|&commit| commit >= position);
         suspect.into_iter().for_each(|commit| engine.replay_through(commit));
         let ends = suspect.map(Lsn::next).into_iter().chain([self.whole_until, self.plain_until]);
@@ -242,19 +249,20 @@ impl<'a> World<'a> {
                 .for_each(|event| session.engine.handle(event, session.now)),
             19 => {
                 if let Some((serial, writer)) = session.probe.take() {
-                    let blockers: Vec<usize> = blockers(&session.writers, writer).collect();
-                    let waits_for_prepared = blockers.iter().any(|&holder| holder >= PREPARED);
-                    session
-                        .engine
-                        .handle(Event::Probed { serial, blockers, waits_for_prepared }, session.now);
+                    let blocker =
+                        |holder| if holder >= PREPARED { Blocker::Prepared } else { Blocker::Writer(holder) };
+                    let blockers = blockers(&session.writers, writer).map(blocker).collect();
+                    session.engine.handle(Event::Probed { serial, blockers }, session.now);
                 }
             }
-            _ => {
-                self.is_synchronous ^= true;
-                session.engine.set_synchronous(self.is_synchronous);
-            }
+            _ => self.steer(session),
         }
-        let bound = Limits::batches_held(self.limits.writers) * self.limits.batch_bytes + ONE_ROW;
+        if self.hold.is_some_and(|hold| session.engine.progress().durable() == hold) {
+            self.hold = None;
+            self.tally.holds += 1;
+            session.engine.hold_at(None);
+        }
+        let bound = Limits::batches_held(session.writers.len()) * self.limits.batch_bytes + ONE_ROW;
         assert!(session.engine.held_bytes() <= bound, "memory is past its bound");
         while let Some(action) = session.engine.poll(session.now) {
             match action {
@@ -274,12 +282,45 @@ impl<'a> World<'a> {
                     session.writers[writer].orders.push_back(Order::RollBack(serial))
                 }
                 Action::Probe { serial, writer } => session.probe = Some((serial, writer)),
+                Action::Staff(count) => {
+                    let mut leaving = session.writers.iter().skip(count);
+                    assert!(
+                        leaving.all(|it| !it.is_open && it.orders.is_empty() && it.answers.is_empty()),
+                        "a busy writer goes"
+                    );
+                    session.writers.resize_with(count, Writer::default);
+                }
                 Action::Confirm(position) => self.confirm(position.get()),
                 Action::Stop(halt) => return Some(halt),
             }
         }
         assert!(session.engine.deadline() > session.now, "the daemon would spin");
         None
+    }
+
+    /// Does what an operator might.
+    fn steer(&mut self, session: &mut Session) {
+        match self.rng.u8(..3) {
+            0 => {
+                self.is_synchronous ^= true;
+                session.engine.set_synchronous(self.is_synchronous);
+            }
+            1 => {
+                self.limits.writers = self.rng.usize(1..=MOST_WRITERS);
+                session.engine.set_limits(self.limits);
+            }
+            _ => {
+                // The engine has seen nothing beyond the frames that are left.
+                let unsent = self
+                    .history
+                    .transactions
+                    .iter()
+                    .rev()
+                    .take(wire::commits_in(&session.frames).saturating_sub(1));
+                self.hold = self.hold.or(self.rng.choice(unsent.map(|it| it.commit).collect::<Vec<_>>()));
+                session.engine.hold_at(self.hold);
+            }
+        }
     }
 
     fn confirm(&mut self, position: Lsn) {
@@ -324,7 +365,7 @@ impl<'a> World<'a> {
                 .filter(|_| matches!(snag, Snag::Clash))
                 .map(|operation| Arc::clone(&operation.table));
             let (commit, transient) = (operation.and_then(|it| it.commit), matches!(snag, Snag::WaitsFor(_)));
-            Err(Box::new(Failure { commit, clash, transient, problem: Problem::default() }))
+            Err(Box::new(Failure { commit, clash, transient, ..Failure::default() }))
         };
         let (serial, outcome, commits) = match writer.orders.front_mut() {
             None => return,
@@ -391,6 +432,7 @@ impl<'a> World<'a> {
             }
         }
         self.target.end(writer, true);
+        assert!(self.hold.is_none_or(|hold| advance.to <= hold), "a hold was passed");
         assert_eq!(advance.from, self.newest().position, "a batch committed out of turn");
         assert!(!self.history.transactions.iter().any(|it| it.commit < advance.to && advance.to < it.end));
         assert!(

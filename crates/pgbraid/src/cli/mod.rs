@@ -1,20 +1,24 @@
 //! The command line.
 
 mod common;
+mod config;
 mod demo;
 mod drop;
+mod pause;
 mod resync;
 mod run;
+mod set;
 mod skip;
+mod status;
 mod wait;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use pgbraid_pq::Interrupt;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use crate::error::Result;
+use crate::error::{Kind, Result};
 use crate::report::log::{self, LogFormat};
 
 /// Replicates one PostgreSQL database into another: in parallel, in commit order, exactly once.
@@ -23,6 +27,9 @@ use crate::report::log::{self, LogFormat};
 struct Cli {
     #[command(subcommand)]
     command: Command,
+    /// A TOML file with the flags' names as keys; flags and the environment win over it
+    #[arg(long, global = true, value_name = "FILE")]
+    config: Option<std::path::PathBuf>,
 }
 
 const EXIT_STATUS: &str =
@@ -34,6 +41,14 @@ enum Command {
     Run(Box<run::Args>),
     /// Wait until all that the source has committed is visible on the target
     Wait(wait::Args),
+    /// Show the state, the lag, the tables and what explains the speed
+    Status(status::Args),
+    /// Change options of a running subscription
+    Set(set::Args),
+    /// Hold apply at a transaction boundary
+    Pause(pause::Args),
+    /// Go on after a pause
+    Resume(common::Common),
     /// Leave out the one transaction that blocks replication
     Skip(skip::Args),
     /// Copy tables again while the others keep flowing
@@ -45,7 +60,17 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let command = Cli::parse().command;
+    let parsed = config::arguments(&Cli::command(), std::env::args_os().collect())
+        .and_then(|arguments| Cli::command().try_get_matches_from(arguments))
+        .and_then(|matches| Ok((Cli::from_arg_matches(&matches)?.command, matches)));
+    let (command, matches) = match parsed {
+        Ok(parsed) => parsed,
+        Err(error) if error.use_stderr() => {
+            eprint!("{}", without_passwords(&error.to_string()));
+            return Kind::Usage.exit_status().into();
+        }
+        Err(help) => help.exit(),
+    };
     match &command {
         Command::Run(args) => log::start(args.log_format, true),
         _ => log::start(LogFormat::Text, false),
@@ -56,7 +81,7 @@ pub fn main() -> ExitCode {
         report_panic(panic);
         std::process::exit(1);
     }));
-    match dispatch(command) {
+    match dispatch(command, matches.subcommand().map_or(&matches, |(_, matches)| matches)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             tracing::error!("{}", error.problem);
@@ -65,15 +90,38 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn dispatch(command: Command) -> Result<()> {
+/// The parser quotes an argument that it does not understand, which may be a connection string or part of one.
+fn without_passwords(text: &str) -> String {
+    let password =
+        regex_lite::Regex::new(r"(?i)(password\s*=|://[^:/@\s]*:)[^\n]*").expect("the pattern is valid");
+    password.replace_all(text, "${1}...").into_owned()
+}
+
+fn dispatch(command: Command, matches: &ArgMatches) -> Result<()> {
     match command {
-        Command::Run(args) => run::run(*args, &on_signal()?),
+        Command::Run(args) => run::run(*args, matches, &on_signal()?),
+        Command::Status(args) => status::run(&args, &on_signal()?),
+        Command::Set(args) => set::run(&args),
+        Command::Pause(args) => pause::pause(&args),
+        Command::Resume(args) => pause::resume(&args),
         Command::Wait(args) => wait::run(&args),
         Command::Skip(args) => skip::run(&args),
         Command::Resync(args) => resync::run(&args),
         Command::Drop(args) => drop::run(&args),
         Command::Demo(args) => demo::run(&args, &on_signal()?),
     }
+}
+
+/// A flag that is raised after `time`.
+fn after(time: Option<std::time::Duration>) -> Interrupt {
+    let expired = Interrupt::default();
+    if let Some((time, expired)) = time.map(|time| (time, expired.clone())) {
+        std::thread::spawn(move || {
+            std::thread::sleep(time);
+            expired.raise();
+        });
+    }
+    expired
 }
 
 /// A flag that SIGINT and SIGTERM raise, in place of ending the process.

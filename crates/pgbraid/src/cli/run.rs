@@ -1,32 +1,30 @@
 //! `pgbraid run`.
 
+use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 
+use clap::ArgMatches;
 use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
-use clap::value_parser;
-use pgbraid_core::Lsn;
+use clap::parser::ValueSource;
 use pgbraid_core::bind::Policy;
 use pgbraid_core::pattern::Pattern;
 use pgbraid_core::table::{OnConflict, OnMissing};
 use pgbraid_core::units::parse_size;
+use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
 use super::common::{Common, slot_name};
+use crate::board::Board;
 use crate::context::{Options, Streaming};
 use crate::db::Side;
-use crate::error::Result;
+use crate::error::{Kind, Result};
 use crate::report::log::LogFormat;
+use crate::report::metrics;
+use crate::setting::{self, ON_CONFLICT, ON_MISSING, STREAMING, connections, memory};
 use crate::source::own_publication::{Keyless, Selection};
 use crate::{daemon, spool};
 
-const LEAST_MEMORY: u64 = 1 << 20;
-const ON_CONFLICT: [(&str, OnConflict); 3] = [
-    ("stop", OnConflict::Stop),
-    ("source-wins", OnConflict::SourceWins),
-    ("target-wins", OnConflict::TargetWins),
-];
-const ON_MISSING: [(&str, OnMissing); 3] =
-    [("stop", OnMissing::Stop), ("skip", OnMissing::Skip), ("insert", OnMissing::Insert)];
+const USUAL_MAX_WRITERS: usize = 8;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -65,17 +63,20 @@ pub struct Args {
     #[arg(long, help_heading = "Start")]
     copy_schema: bool,
     /// Connections that copy at once
-    #[arg(long, help_heading = "Start", value_name = "N", default_value_t = 4, value_parser = value_parser!(u8).range(1..=64))]
-    copy_workers: u8,
+    #[arg(long, help_heading = "Start", value_name = "N", default_value_t = 4, value_parser = connections)]
+    copy_workers: usize,
 
     /// Connections that apply at once, 1 to 64
-    #[arg(long, help_heading = "Apply", value_name = "N", default_value_t = 4, value_parser = value_parser!(u8).range(1..=64))]
-    writers: u8,
+    #[arg(long, help_heading = "Apply", value_name = "N", default_value_t = 4, value_parser = connections)]
+    writers: usize,
+    /// The most writers that pgbraid set may ask for [default: 8, or --writers if that is more]
+    #[arg(long, help_heading = "Apply", value_name = "N", value_parser = connections)]
+    max_writers: Option<usize>,
     /// The bound on memory for changes, whatever the backlog
     #[arg(long, help_heading = "Apply", value_name = "SIZE", default_value = "256MB", value_parser = memory)]
     memory: usize,
-    /// Large transactions that are still running on the source
-    #[arg(long, help_heading = "Apply", value_name = "MODE", default_value = "parallel")]
+    /// Large transactions that still run on the source: apply them at once, only spool them, or do not ask for them
+    #[arg(long, help_heading = "Apply", value_name = "MODE", default_value = "parallel", value_parser = one_of(STREAMING))]
     streaming: Streaming,
     /// Where running transactions are kept, in files that no kill leaves behind [default: TMPDIR or /var/tmp]
     #[arg(long, help_heading = "Apply", value_name = "DIR", value_parser = spool_dir)]
@@ -99,16 +100,18 @@ pub struct Args {
     /// Exit on an error that a person must mend, in place of waiting for that
     #[arg(long)]
     exit_on_error: bool,
+    /// Serve /metrics and /healthz here; a bare port means loopback
+    #[arg(long, value_name = "ADDRESS", value_parser = address)]
+    metrics: Option<SocketAddr>,
     /// The form of log lines
     #[arg(long, value_name = "FORMAT", default_value = "text")]
     pub log_format: LogFormat,
 }
 
-fn memory(text: &str) -> Result<usize, String> {
-    match parse_size(text)? {
-        bytes if bytes < LEAST_MEMORY => Err("the least is 1MB".into()),
-        bytes => Ok(usize::try_from(bytes).unwrap_or(usize::MAX)),
-    }
+fn address(text: &str) -> Result<SocketAddr, String> {
+    let named = || text.to_socket_addrs().ok()?.next();
+    let address = text.parse().ok().map(|port| (Ipv4Addr::LOCALHOST, port).into()).or_else(named);
+    address.ok_or_else(|| "give a port, or an address and a port such as 0.0.0.0:9187".into())
 }
 
 fn spool_dir(text: &str) -> Result<PathBuf, String> {
@@ -122,33 +125,52 @@ fn spool_dir(text: &str) -> Result<PathBuf, String> {
 fn one_of<T: Copy + Send + Sync + 'static>(
     choices: [(&'static str, T); 3],
 ) -> impl TypedValueParser<Value = T> {
-    let chosen =
-        move |word: String| choices.iter().find(|(known, _)| *known == word).expect("the word was checked").1;
-    PossibleValuesParser::new(choices.map(|(word, _)| word)).map(chosen)
+    PossibleValuesParser::new(choices.map(|(word, _)| word))
+        .try_map(move |word| setting::one_of(choices, &word))
 }
 
-pub fn run(args: Args, stop: &Interrupt) -> Result<()> {
-    let Args { on_conflict, on_missing, trust_table_owners, append, .. } = args;
-    let options = Options {
-        source: args.common.server(Side::Source)?,
-        target: args.common.server(Side::Target)?,
-        name: args.common.name,
-        publications: args.publication,
-        selection: Selection { tables: args.table, excluded: args.exclude_table, keyless: args.keyless },
-        slot: args.slot,
-        start_lsn: args.start_lsn,
-        no_copy: args.no_copy,
-        copy_schema: args.copy_schema,
-        copy_workers: args.copy_workers.into(),
-        writers: args.writers.into(),
-        memory: args.memory,
-        streaming: args.streaming,
-        spool_dir: args.spool_dir.unwrap_or_else(spool::default_folder),
-        spool_limit: args.spool_limit,
-        two_phase: args.two_phase,
-        policy: Policy { on_conflict, on_missing, trust_table_owners, append },
-        until_caught_up: args.until_caught_up,
-        exit_on_error: args.exit_on_error,
-    };
-    daemon::run(&options, stop)
+impl Args {
+    pub fn options(self, matches: &ArgMatches) -> Result<Options> {
+        let Self { on_conflict, on_missing, trust_table_owners, append, writers, .. } = self;
+        let max_writers = self.max_writers.unwrap_or(writers.max(USUAL_MAX_WRITERS));
+        let is_explicit =
+            |key: &&str| matches.value_source(&key.replace('-', "_")) == Some(ValueSource::CommandLine);
+        if writers > max_writers && is_explicit(&"writers") {
+            let problem =
+                Problem::new(format!("--writers {writers} is more than --max-writers {max_writers}"));
+            return Err(Kind::Usage.because(problem.hint("Raise --max-writers, or leave it out.")));
+        }
+        Ok(Options {
+            source: self.common.server(Side::Source)?,
+            target: self.common.server(Side::Target)?,
+            name: self.common.name,
+            publications: self.publication,
+            selection: Selection { tables: self.table, excluded: self.exclude_table, keyless: self.keyless },
+            slot: self.slot,
+            start_lsn: self.start_lsn,
+            no_copy: self.no_copy,
+            copy_schema: self.copy_schema,
+            copy_workers: self.copy_workers,
+            writers: writers.min(max_writers),
+            max_writers,
+            memory: self.memory,
+            streaming: self.streaming,
+            spool_dir: self.spool_dir.unwrap_or_else(spool::default_folder),
+            spool_limit: self.spool_limit,
+            two_phase: self.two_phase,
+            policy: Policy { on_conflict, on_missing, trust_table_owners, append },
+            until_caught_up: self.until_caught_up,
+            exit_on_error: self.exit_on_error,
+            explicit: setting::KEYS.into_iter().filter(is_explicit).collect(),
+        })
+    }
+}
+
+pub fn run(args: Args, matches: &ArgMatches, stop: &Interrupt) -> Result<()> {
+    let (address, board) = (args.metrics, Board::default());
+    let options = args.options(matches)?;
+    if let Some(address) = address {
+        metrics::serve(address, options.name.clone(), board.clone())?;
+    }
+    daemon::run(&options, &board, stop)
 }

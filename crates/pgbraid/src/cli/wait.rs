@@ -40,19 +40,12 @@ struct Waiter<'a> {
 pub fn run(args: &Args) -> Result<()> {
     let mut waiter = Waiter {
         common: &args.common,
-        expired: Interrupt::default(),
+        expired: super::after(args.timeout),
         pending: "No server has answered.".into(),
     };
-    if let Some(timeout) = args.timeout {
-        let expired = waiter.expired.clone();
-        std::thread::spawn(move || {
-            std::thread::sleep(timeout);
-            expired.raise();
-        });
-    }
     loop {
         match waiter.attempt() {
-            Err(error) if error.kind == Kind::Transient && !error.has_code(REJECTED) => {
+            Err(error) if may_pass(&error) => {
                 waiter.pending = error.problem.message;
                 waiter.sleep(RECONNECT).ok();
             }
@@ -60,6 +53,13 @@ pub fn run(args: &Args) -> Result<()> {
             outcome => return outcome,
         }
     }
+}
+
+/// The state's tables go for a moment when a creation that was cut short is undone.
+fn may_pass(error: &Error) -> bool {
+    (error.kind == Kind::Transient && !error.has_code(REJECTED))
+        || error.has_code("42P01")
+        || error.has_code("3F000")
 }
 
 impl Waiter<'_> {
@@ -122,7 +122,9 @@ impl Waiter<'_> {
                     return members::are_all_ready(both.target, &subscription.name);
                 }
                 Some(progress) => {
-                    self.pending = format!("The target is at {progress}, and has to reach {mark}.")
+                    let paused =
+                        if subscription.paused { " It is paused; pgbraid resume ends that." } else { "" };
+                    self.pending = format!("The target is at {progress}, and has to reach {mark}.{paused}")
                 }
             }
             self.sleep(pause)?;

@@ -74,8 +74,14 @@ pub fn require_history(
         .map(|member| member.start)
         .chain(subscription.progress)
         .chain(subscription.helper_progress);
-    check_history(&subscription.source, positions.max().unwrap_or_default(), now)
-        .map_err(|cause| gap(subscription, &cause))?;
+    check_history(&subscription.source, positions.max().unwrap_or_default(), now).map_err(
+        |cause| match cause {
+            Gap::SourceBehind(end) if now.is_standby => Kind::Transient.because(Problem::new(format!(
+                "the source is a standby that has come only to {end}, which is behind the target"
+            ))),
+            cause => gap(subscription, &cause),
+        },
+    )?;
     if now.identity.timeline != subscription.source.timeline {
         tracing::info!("following the source onto timeline {}", now.identity.timeline);
         state::set_timeline(target, &subscription.name, now.identity.timeline)?;

@@ -11,10 +11,12 @@ use pgbraid_core::pattern::Pattern;
 use pgbraid_pq::Interrupt;
 
 use super::adopt;
+use crate::board::Board;
 use crate::context::{Both, Context, Options};
 use crate::copy::fit::Fitting;
 use crate::copy::schema;
 use crate::error::{Kind, Result};
+use crate::setting::Settings;
 use crate::source::own_publication::{self, Candidate};
 use crate::source::snapshot::Snapshot;
 use crate::source::{dump, publication, server, slot};
@@ -24,7 +26,7 @@ use crate::target::{members, ownership, schema_steps};
 
 pub fn create(
     options: &Options,
-    target: Target,
+    (target, board): (Target, Board),
     both: &mut Both<'_>,
     interrupt: &Interrupt,
 ) -> Result<(Context, Option<Snapshot>)> {
@@ -48,11 +50,14 @@ pub fn create(
         epoch: 0,
         skip_lsn: None,
         two_phase_at: None,
+        settings: Settings::new(),
+        paused: false,
+        orders: 0,
         progress: None,
         helper_progress: None,
         schema_pending: false,
     };
-    let context = Context { options: options.clone(), target, subscription };
+    let context = Context { options: options.clone(), target, subscription, board };
     let existing = slot::find(both.source, &context.subscription.slot)?;
     adopt::require_choice(&context, existing.is_some())?;
     let additions = vet(&context, both)?;

@@ -8,11 +8,12 @@ use std::thread::Scope;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender, unbounded};
-use pgbraid_core::engine::{Event, Job};
+use pgbraid_core::engine::{Blocker, Event, Job};
 use pgbraid_core::schedule::Serial;
 use pgbraid_pq::Interrupt;
 
 use crate::error::{Error, Result};
+use crate::setting::MOST_CONNECTIONS;
 use crate::target::lookout;
 use crate::target::writer::{Crew, Writer};
 
@@ -20,10 +21,6 @@ pub enum Report {
     Event(Event),
     /// The stream should end at a transaction boundary and start again.
     Restart,
-    /// Whether the source's commits wait for us.
-    Synchronous(bool),
-    /// The source is shutting down, and waits for the stream to be confirmed or to end.
-    SourceLeaving,
     Broken(Error),
 }
 
@@ -75,60 +72,78 @@ enum Order {
     RollBack(Serial),
 }
 
-/// The threads end when this is dropped and their interrupt is raised.
-pub struct Hands {
+/// What the threads of one stream share.
+pub struct Site<'a> {
+    pub crew: Crew<'a>,
+    /// The process id of each writer's backend, or 0.
+    pub pids: [AtomicI32; MOST_CONNECTIONS],
+    pub inbox: Inbox,
+    /// Raised when the stream is over.
+    pub over: Interrupt,
+}
+
+/// The threads end when this is dropped and the stream is over.
+pub struct Hands<'scope, 'env> {
+    scope: &'scope Scope<'scope, 'env>,
+    site: &'env Site<'env>,
     writers: Vec<(Sender<Order>, Interrupt)>,
     lookout: Sender<(Serial, usize)>,
 }
 
-impl Hands {
-    /// Starts a writer for each place in `pids`, which gets its backend's process id.
-    pub fn hire<'scope>(
-        scope: &'scope Scope<'scope, '_>,
-        crew: &'scope Crew<'_>,
-        pids: &'scope [AtomicI32],
-        inbox: &'scope Inbox,
-        interrupt: &'scope Interrupt,
-    ) -> Self {
-        let hire_writer = |(number, pid): (usize, &'scope AtomicI32)| {
-            let ((orders, received), cancel) = (unbounded(), Interrupt::default());
-            let handle = (orders, cancel.clone());
-            inbox.spawn(scope, move || {
-                let mut writer = Writer::connect(crew, number, interrupt, cancel.clone())?;
-                pid.store(writer.pid(), Ordering::Relaxed);
-                received.iter().try_for_each(|order| {
-                    let (serial, outcome) = match order {
-                        Order::Run(job) => (job.serial, writer.run(&job)?),
-                        Order::RollBack(serial) => {
-                            cancel.lower();
-                            (serial, writer.roll_back().map(|()| Ok(Duration::ZERO))?)
-                        }
-                    };
-                    inbox.post(Report::Event(Event::Finished { writer: number, serial, outcome }));
-                    Ok(())
-                })
-            });
-            handle
-        };
-        let writers = pids.iter().enumerate().map(hire_writer).collect();
+impl Site<'_> {
+    fn write(&self, number: usize, orders: Receiver<Order>, cancel: &Interrupt) -> Result<()> {
+        let mut writer = Writer::connect(&self.crew, number, &self.over, cancel.clone())?;
+        self.pids[number].store(writer.pid(), Ordering::Relaxed);
+        for order in orders {
+            let (serial, outcome) = match order {
+                Order::Run(job) => (job.serial, writer.run(&job)?),
+                Order::RollBack(serial) => {
+                    cancel.lower();
+                    (serial, writer.roll_back().map(|()| Ok(Duration::ZERO))?)
+                }
+            };
+            self.inbox.post(Report::Event(Event::Finished { writer: number, serial, outcome }));
+        }
+        self.pids[number].compare_exchange(writer.pid(), 0, Ordering::Relaxed, Ordering::Relaxed).ok();
+        Ok(())
+    }
+
+    fn look_out(&self, probes: Receiver<(Serial, usize)>) -> Result<()> {
+        let (purpose, mut connection) = (format!("lookout {}", self.crew.subscription.name), None);
+        let pid = |writer: usize| self.pids[writer].load(Ordering::Relaxed);
+        for (serial, writer) in probes {
+            let mut db =
+                connection.take().map_or_else(|| self.crew.target.connect(&purpose, &self.over), Ok)?;
+            let blocker = |holder| match holder {
+                lookout::PREPARED => Blocker::Prepared,
+                _ => (0..self.pids.len())
+                    .find(|&other| pid(other) == holder)
+                    .map_or(Blocker::Stranger, Blocker::Writer),
+            };
+            let blockers = lookout::blockers(&mut db, pid(writer))?.into_iter().map(blocker).collect();
+            self.inbox.post(Report::Event(Event::Probed { serial, blockers }));
+            connection = Some(db);
+        }
+        Ok(())
+    }
+}
+
+impl<'scope, 'env> Hands<'scope, 'env> {
+    pub fn hire(scope: &'scope Scope<'scope, 'env>, site: &'env Site<'env>, writers: usize) -> Self {
         let (lookout, probes) = unbounded();
-        inbox.spawn(scope, move || {
-            let mut connection = None;
-            for (serial, writer) in probes {
-                let purpose = format!("lookout {}", crew.subscription.name);
-                let mut db =
-                    connection.take().map_or_else(|| crew.target.connect(&purpose, interrupt), Ok)?;
-                let pid = |writer: usize| pids[writer].load(Ordering::Relaxed);
-                let mut holders = lookout::blockers(&mut db, pid(writer))?;
-                let waits_for_prepared = holders.contains(&lookout::PREPARED);
-                holders.retain(|&holder| holder != lookout::PREPARED);
-                let blockers = (0..pids.len()).filter(|&other| holders.contains(&pid(other))).collect();
-                inbox.post(Report::Event(Event::Probed { serial, blockers, waits_for_prepared }));
-                connection = Some(db);
-            }
-            Ok(())
-        });
-        Self { writers, lookout }
+        site.inbox.spawn(scope, move || site.look_out(probes));
+        let mut hands = Self { scope, site, writers: Vec::new(), lookout };
+        hands.staff(writers);
+        hands
+    }
+
+    pub fn staff(&mut self, count: usize) {
+        self.writers.truncate(count);
+        for number in self.writers.len()..count {
+            let ((orders, received), cancel, site) = (unbounded(), Interrupt::default(), self.site);
+            self.writers.push((orders, cancel.clone()));
+            site.inbox.spawn(self.scope, move || site.write(number, received, &cancel));
+        }
     }
 
     // A thread that takes no more orders has posted why.

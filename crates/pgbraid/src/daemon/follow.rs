@@ -5,22 +5,25 @@
 
 use std::time::{Duration, Instant};
 
+use pgbraid_core::Lsn;
 use pgbraid_core::assemble::{Catalog, Unavailable};
 use pgbraid_core::catalog::TargetTable;
 use pgbraid_core::engine::{Action, Engine, Event, Halt};
 use pgbraid_core::pgoutput::Xid;
 use pgbraid_core::sql::TableName;
-use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::crew::{Hands, Inbox, Report};
+use super::helm::Helm;
 use super::surveyor::Bound;
 use crate::context::Both;
-use crate::error::{Error, Kind, Result};
+use crate::db::PATIENCE;
+use crate::error::{Error, Result};
 use crate::source::server;
 use crate::source::stream::Stream;
 use crate::target::catalog;
+use crate::target::state::Lane;
 
 /// How long the socket is left to fill while a batch is in flight.
 const NAP: Duration = Duration::from_millis(1);
@@ -33,10 +36,6 @@ const FRAMES_AT_ONCE: usize = 2048;
 /// libpq asks the socket for at least this much, so a smaller read has emptied it.
 const FULL_READ: usize = 8 * 1024;
 
-/// A source that is shutting down is given what it has sent, unless the target stalls for the first
-/// of these times or needs more than the second.
-const FAREWELL: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(10));
-
 /// Both servers, as the engine sees them.
 pub struct LiveCatalog<'a> {
     pub both: Both<'a>,
@@ -46,8 +45,11 @@ pub struct LiveCatalog<'a> {
 
 impl Catalog for LiveCatalog<'_> {
     fn describe(&mut self, name: &TableName) -> Result<Option<TargetTable>, Unavailable> {
+        // Nothing else is attended to meanwhile, not even a source that waits to shut down.
+        self.both.target.connection.set_patience(PATIENCE);
         let described =
             catalog::describe(self.both.target, &[name]).map_err(|error| self.error = Some(error));
+        self.both.target.connection.set_patience(Duration::MAX);
         let table = described.map_err(|()| Unavailable)?.pop().flatten();
         if let Some(table) = &table {
             self.bound.remember(name.clone(), table.clone());
@@ -74,20 +76,23 @@ enum Input {
     Nothing,
 }
 
-pub struct Follower<'a> {
+pub struct Follower<'a, 'scope, 'env> {
     pub engine: &'a mut Engine,
     pub stream: Stream,
     pub catalog: LiveCatalog<'a>,
-    pub hands: Hands,
+    pub hands: Hands<'scope, 'env>,
+    pub helm: &'a mut Helm<'env>,
     pub inbox: &'a Inbox,
     /// The stream ends at a transaction boundary once this is raised.
     pub wind_down: &'a Interrupt,
+    /// Ends the surveyor.
+    pub surveying: &'a Interrupt,
     pub interrupt: &'a Interrupt,
 }
 
-impl Follower<'_> {
+impl Follower<'_, '_, '_> {
     pub fn run(mut self) -> Result<Halt> {
-        let (started, mut leaving_since, mut worked_at) = (Instant::now(), None, Duration::ZERO);
+        let started = Instant::now();
         loop {
             if self.interrupt.is_raised() {
                 return Err(Error::interrupted());
@@ -100,27 +105,31 @@ impl Follower<'_> {
             while let Some(report) = self.inbox.take() {
                 match report {
                     Report::Event(event) => {
-                        worked_at = if matches!(event, Event::Finished { .. }) { now } else { worked_at };
+                        if matches!(event, Event::Finished { .. }) {
+                            self.helm.worked_at = now;
+                        }
                         self.engine.handle(event, now)
                     }
-                    Report::Synchronous(is_synchronous) => self.engine.set_synchronous(is_synchronous),
-                    Report::SourceLeaving => leaving_since = Some(now),
+
                     Report::Restart => self.engine.stop_at(Lsn::default()),
                     Report::Broken(error) => return Err(error),
                 }
             }
-            if leaving_since
-                .is_some_and(|since| now > (worked_at.max(since) + FAREWELL.0).min(since + FAREWELL.1))
-            {
-                return Err(Kind::Transient
-                    .because(Problem::new("the source is shutting down, so pgbraid let go of it")));
+            self.helm.attend(self.engine, now)?;
+            if self.helm.is_lingering && !self.surveying.is_raised() {
+                self.surveying.raise();
+                self.catalog.both.source.hang_up();
             }
             while let Some(action) = self.engine.poll(now) {
                 match action {
                     Action::Run { writer, job } => self.hands.run(writer, job),
                     Action::RollBack { writer, serial } => self.hands.roll_back(writer, serial),
                     Action::Probe { serial, writer } => self.hands.probe(serial, writer),
-                    Action::Confirm(position) => self.stream.confirm(position)?,
+                    Action::Staff(count) => self.hands.staff(count),
+                    // The helper passes over most tables, and a `*` in `synchronous_standby_names` takes its word too.
+                    Action::Confirm(position) => {
+                        self.stream.confirm(Some(position).filter(|_| self.helm.lane == Lane::Main))?
+                    }
                     Action::Stop(halt) => return self.catalog.error.map_or(Ok(halt), Err),
                 }
             }
@@ -163,6 +172,7 @@ impl Follower<'_> {
             Input::Drained if self.engine.is_busy() => (NAP, false),
             Input::Drained | Input::Nothing => (LONGEST_WAIT, true),
         };
+        let longest = if self.helm.is_holding { longest.min(LONG_NAP) } else { longest };
         let timeout = Timespec { tv_sec: 0, tv_nsec: longest.min(until_deadline).subsec_nanos().into() };
         let mut watched = [self.inbox.bell(), self.stream.socket()?]
             .map(|socket| PollFd::from_borrowed_fd(socket, PollFlags::IN));

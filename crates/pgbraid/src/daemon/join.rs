@@ -65,7 +65,8 @@ fn persist(context: &mut Context, interrupt: &Interrupt) -> Result<()> {
     let (name, purpose) = (context.name().to_owned(), format!("join {}", context.name()));
     loop {
         let mut target = None;
-        let outcome = context.target.connect(&purpose, interrupt).and_then(|db| {
+        let outcome = context.target.connect(&purpose, interrupt).and_then(|mut db| {
+            ownership::join_staff(&mut db, &name)?;
             let source = &mut context.options.source.connect(&purpose, interrupt)?;
             attempt(context, &mut Both { source, target: target.insert(db) }, interrupt)
         });
@@ -94,7 +95,8 @@ fn attempt(context: &mut Context, both: &mut Both<'_>, interrupt: &Interrupt) ->
     let mut previous = Duration::MAX;
     loop {
         let (started, mark) = (Instant::now(), server::mark(both.source)?);
-        catch_up(context, both, &mut pursuit, mark, interrupt)?;
+        let (reached, _) = catch_up(context, both, &mut pursuit, mark, interrupt)?;
+        slot::advance(both.source, &context.subscription.slot_of(Lane::Helper), reached, interrupt)?;
         let took = started.elapsed();
         if took < NEARLY || took >= std::mem::replace(&mut previous, took) {
             return Ok(());
@@ -151,6 +153,7 @@ fn catch_up(
     let course = Course {
         members: &members,
         unfit: &[],
+        deferred: &[],
         surveyed: Lsn(u64::MAX),
         until: Some(goal),
         wind_down: &Interrupt::default(),
@@ -175,7 +178,9 @@ pub fn hand_over(context: &mut Context, both: &mut Both<'_>, interrupt: &Interru
     if context.subscription.helper_progress.is_none() {
         return Ok(());
     }
-    let main = ownership::claim(both.target, &context.subscription, Lane::Main)?.lsn;
+    // The main lane resumes where its slot is, which under an allowance may be past its row.
+    let claim = ownership::claim(both.target, &context.subscription, Lane::Main)?;
+    let main = claim.allowed.min(server::position(both.source)?).max(claim.lsn);
     let mut pursuit = Pursuit::new(Lane::Helper, context.name(), both.target)?;
     let (reached, members) = catch_up(context, both, &mut pursuit, main, interrupt)?;
     let joined = members::at_stage(&members, Stage::Joining);

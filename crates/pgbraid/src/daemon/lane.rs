@@ -6,36 +6,34 @@
 use std::sync::atomic::AtomicI32;
 
 use pgbraid_core::assemble::{Membership, Obstacle, Rules};
-use pgbraid_core::engine::{Counters, Engine, Halt, Limits};
+use pgbraid_core::engine::{Engine, Halt};
 use pgbraid_core::membership::{Member, Stage};
 use pgbraid_core::pgoutput::Format;
 use pgbraid_core::problem::printable;
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
-use super::crew::{Hands, Inbox, Report};
+use super::crew::{Hands, Inbox, Report, Site};
 use super::follow::{Follower, LiveCatalog};
-use super::sentry::Sentry;
+use super::helm::{self, Helm};
 use super::surveyor::{self, Bound};
-use super::{continuity, two_phase};
-use crate::context::{Both, Context, Options, Streaming};
+use super::{continuity, sentry, two_phase};
+use crate::context::{Both, Context, Streaming};
 use crate::copy::fit::Unfit;
 use crate::error::{Error, Kind, Result};
 use crate::source::stream::{Manner, Stream};
-use crate::source::{layout, server};
+use crate::source::{layout, server, slot};
 use crate::spool;
 use crate::target::ownership::{self, Claim};
 use crate::target::state::{self, Lane};
 use crate::target::writer::Crew;
 
-/// The helper lane has few tables, and gets this share of `--memory` and at most this many writers.
-const HELPER_SHARE: usize = 4;
-const HELPER_WRITERS: usize = 2;
-
 /// What one stream is to do.
 pub struct Course<'a> {
     pub members: &'a [Member],
     pub unfit: &'a [Unfit],
+    /// Tables that are passed over, since they will be copied.
+    pub deferred: &'a [u32],
     /// A change to any other table ends the stream from this position on.
     pub surveyed: Lsn,
     pub until: Option<Lsn>,
@@ -66,7 +64,6 @@ pub struct Pursuit {
     /// Up to here prepared transactions are too.
     plain_until: Lsn,
     is_announced: bool,
-    pub counters: Counters,
 }
 
 impl Pursuit {
@@ -81,7 +78,6 @@ impl Pursuit {
             whole_until: Lsn::default(),
             plain_until: Lsn::default(),
             is_announced: false,
-            counters: Counters::default(),
         })
     }
 
@@ -108,6 +104,9 @@ impl Pursuit {
         let subscription = &context.subscription;
         let mut claim = ownership::claim(both.target, subscription, self.lane)?;
         self.pass(context, both, claim.lsn)?;
+        if let Some(pid) = claim.walsender {
+            slot::evict(both.source, &subscription.slot_of(self.lane), pid, &self.label(context))?;
+        }
         let terms = self.terms(context, course, claim.lsn);
         let prepared = match self.lane {
             Lane::Main => two_phase::arrange(both, subscription, (&terms, claim.lsn), interrupt)?,
@@ -118,12 +117,11 @@ impl Pursuit {
         let rules =
             Rules { format: terms.manner.format, skip: terms.skip, ..self.rules(context, both, course) };
         let spool = Box::new(spool::Files::new(context.options.spool_dir.clone()));
-        let mut engine = Engine::new(self.limits(context), rules, claim.lsn, spool);
+        let mut engine = Engine::new(helm::limits(&context.options, self.lane), rules, claim.lsn, spool);
         engine.inherit_prepared(&prepared);
         self.suspect.into_iter().for_each(|commit| engine.replay_through(commit));
         terms.until.into_iter().for_each(|position| engine.stop_at(position));
         let halt = self.follow(context, both, course, (claim, stream, &mut engine), interrupt);
-        self.counters += engine.counters();
         let reached = engine.progress().durable();
         match halt {
             Ok(halt) => self.interpret(context, both, course, halt)?,
@@ -191,6 +189,11 @@ impl Pursuit {
             course.members,
             &server::identify(&mut replication)?,
         )?;
+        claim.note_walsender(both.target, &subscription.name, self.lane, replication.pid)?;
+        if self.lane == Lane::Main {
+            continuity::require_slot(both.source, subscription, &slot, claim.allowed)?;
+            slot::enable_failover(&mut replication, &slot, interrupt)?;
+        }
         let stream =
             Stream::start(replication, &slot, claim.lsn, &subscription.publications, manner, interrupt);
         // Until we hold the slot someone else can move it. If we failed to get it, this says why in better words.
@@ -211,18 +214,6 @@ impl Pursuit {
         }
     }
 
-    fn limits(&self, context: &Context) -> Limits {
-        let Options { memory, writers, spool_limit, streaming, .. } = context.options;
-        match self.lane {
-            Lane::Main => Limits {
-                spool_bytes: spool_limit,
-                speculates: streaming == Streaming::Parallel,
-                ..Limits::within(memory - memory / HELPER_SHARE, writers)
-            },
-            Lane::Helper => Limits::within(memory / HELPER_SHARE, writers.min(HELPER_WRITERS)),
-        }
-    }
-
     fn rules(&self, context: &Context, both: &Both<'_>, course: &Course<'_>) -> Rules {
         let applied = if self.lane == Lane::Main { Stage::Ready } else { Stage::Joining };
         let members =
@@ -230,6 +221,7 @@ impl Pursuit {
                 true => (table.oid, Membership::Applied { start: *start, partial: table.partial }),
                 false => (table.oid, Membership::Ignored),
             });
+        let members = members.chain(course.deferred.iter().map(|&oid| (oid, Membership::Ignored)));
         let tables =
             members.chain(course.unfit.iter().map(|table| (table.source_oid, Membership::Unfit))).collect();
         let (charset, policy) = (both.source.charset, context.policy());
@@ -246,38 +238,35 @@ impl Pursuit {
     ) -> Result<Halt> {
         let crew =
             Crew { target: &context.target, subscription: &context.subscription, lane: self.lane, claim };
-        let label = &self.label(context);
-        let is_synchronous = server::waits_for(both.source, label)?;
-        engine.set_synchronous(is_synchronous);
-        let pids: Vec<AtomicI32> = (0..self.limits(context).writers).map(|_| AtomicI32::new(0)).collect();
-        let (inbox, bound, over) = (Inbox::new()?, Bound::default(), interrupt.child());
+        let site = Site {
+            crew,
+            pids: std::array::from_fn(|_| AtomicI32::new(0)),
+            inbox: Inbox::new()?,
+            over: interrupt.child(),
+        };
+        let (inbox, bound, wind_down, surveying) =
+            (&site.inbox, Bound::default(), course.wind_down, &site.over.child());
         let unfit: Vec<u32> = course.unfit.iter().map(|table| table.source_oid).collect();
-        let (source, walsender) = (&context.options.source, stream.pid());
-        let sentry = Sentry { source, label, walsender, is_synchronous, inbox: &inbox, interrupt: &over };
+        sentry::note_synchrony(both.source, context.name(), &context.board)?;
         std::thread::scope(|scope| {
-            inbox.spawn(scope, || sentry.run());
             if self.lane == Lane::Main {
-                inbox.spawn(scope, || {
-                    survey(context, &unfit, &bound, &over).map(|()| inbox.post(Report::Restart))
+                inbox.spawn(scope, || match survey(context, &unfit, &bound, surveying) {
+                    Err(error) if error.kind == Kind::Interrupted => Ok(()),
+                    outcome => outcome.map(|()| inbox.post(Report::Restart)),
                 });
             }
-            let hands = Hands::hire(scope, &crew, &pids, &inbox, &over);
+            let hands = Hands::hire(scope, &site, helm::limits(&context.options, self.lane).writers);
             let catalog = LiveCatalog {
                 both: Both { source: both.source, target: both.target },
                 bound: &bound,
                 error: None,
             };
-            let halt = Follower {
-                engine,
-                stream,
-                catalog,
-                hands,
-                inbox: &inbox,
-                wind_down: course.wind_down,
-                interrupt,
-            }
-            .run();
-            over.raise();
+            let helm = &mut Helm::new(context, self.lane, stream.pid());
+            let halt =
+                Follower { engine, stream, catalog, hands, helm, inbox, wind_down, surveying, interrupt }
+                    .run();
+            site.over.raise();
+            helm.leave(engine);
             halt
         })
     }
@@ -355,14 +344,11 @@ impl Pursuit {
     }
 }
 
-/// Losing the source is for the stream to notice: one that is shutting down still sends what it has.
+/// Losing a server is for the stream and the lease to notice. A source that is shutting down still sends what it has.
 fn survey(context: &Context, unfit: &[u32], bound: &Bound, interrupt: &Interrupt) -> Result<()> {
     loop {
         match surveyor::await_change(context.clone(), unfit, bound, interrupt) {
-            Err(error) if error.kind == Kind::Transient => ownership::assert_owner(
-                &mut context.target.connect("surveyor", interrupt)?,
-                &context.subscription,
-            )?,
+            Err(error) if error.kind == Kind::Transient => {}
             outcome => return outcome,
         }
     }

@@ -11,12 +11,16 @@ use crate::error::Result;
 use crate::source::{publication, server};
 use crate::target::{members, ownership};
 
+const LOCK_NOT_AVAILABLE: &str = "55P03";
+
 pub struct Roster {
     pub members: Vec<Member>,
     /// It holds no table that is unfit.
     pub changes: Changes,
     /// Published tables that the target cannot take, and that are not members for that reason.
     pub unfit: Vec<Unfit>,
+    /// Newly published tables that are locked on the source, and left for the next survey.
+    pub deferred: Vec<u32>,
     /// The publications were read after the source had reached this.
     pub position: Lsn,
 }
@@ -33,10 +37,14 @@ impl Roster {
         // A successor inherits its predecessor's place, fit or not: only a member remembers that it must be cleared.
         let newcomers: Vec<u32> =
             changes.new.iter().filter(|(_, replaces)| !replaces).map(|(table, _)| table.oid).collect();
-        let unfit = Fitting::of(context, both, &newcomers)?.unfit;
-        let refused: HashSet<u32> = unfit.iter().map(|table| table.source_oid).collect();
+        let (unfit, deferred) = match vet(context, both, &newcomers) {
+            Err(error) if error.has_code(LOCK_NOT_AVAILABLE) => (Vec::new(), newcomers),
+            outcome => (outcome?, Vec::new()),
+        };
+        let refused: HashSet<u32> =
+            unfit.iter().map(|table| table.source_oid).chain(deferred.iter().copied()).collect();
         changes.new.retain(|(table, _)| !refused.contains(&table.oid));
-        Ok(Self { members, changes, unfit, position })
+        Ok(Self { members, changes, unfit, deferred, position })
     }
 
     pub fn has_changes(&self) -> bool {
@@ -91,4 +99,15 @@ impl Roster {
         self.members = members::load(both.target, name)?;
         Ok(())
     }
+}
+
+/// No stream runs meanwhile, and the lock's holder may be a synchronous commit that waits for one.
+fn vet(context: &Context, both: &mut Both<'_>, newcomers: &[u32]) -> Result<Vec<Unfit>> {
+    if newcomers.is_empty() {
+        return Ok(Vec::new());
+    }
+    both.source.set(&[("lock_timeout", "500ms")])?;
+    let fitting = Fitting::of(context, both, newcomers);
+    both.source.set(&[("lock_timeout", "0")])?;
+    Ok(fitting?.unfit)
 }

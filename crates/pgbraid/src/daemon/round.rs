@@ -1,7 +1,8 @@
 //! One round of the main lane: check the source, update the set of tables, copy, stream.
 
+use std::time::Duration;
+
 use pgbraid_core::dump::Wave;
-use pgbraid_core::engine::Counters;
 use pgbraid_core::membership::Stage;
 use pgbraid_core::sql::TableName;
 use pgbraid_core::{Lsn, Problem};
@@ -19,6 +20,8 @@ use crate::source::snapshot::Snapshot;
 use crate::source::{server, slot};
 use crate::target::state::{self, Lane, Phase};
 use crate::target::{members, ownership};
+
+const PAUSED_POLL: Duration = Duration::from_millis(20);
 
 pub struct Rounds<'a> {
     pub context: Context,
@@ -48,10 +51,38 @@ impl<'a> Rounds<'a> {
 
     pub fn note(&mut self, error: &Error) {
         self.pursuit.note(error);
+        if error.kind == Kind::Transient {
+            self.context.board.notes().note_trouble(error);
+        }
     }
 
-    pub fn take_counters(&mut self) -> Counters {
-        std::mem::take(&mut self.pursuit.counters)
+    /// Waits for as long as the subscription is paused, and says whether it was. A first copy is not held.
+    pub fn hold_while_paused(&mut self, target: &mut Db, mut on_pause: impl FnMut()) -> Result<bool> {
+        let mut was_paused = false;
+        loop {
+            self.context.refresh(target)?;
+            let Context { subscription, options, board, .. } = &self.context;
+            if !subscription.paused || subscription.phase != Phase::Following {
+                if was_paused {
+                    tracing::info!("resumed");
+                }
+                return Ok(was_paused);
+            }
+            if !std::mem::replace(&mut was_paused, true) {
+                self.joiner = None;
+                on_pause();
+                // The last stream may have been cut off with work under way.
+                ownership::settle_copies(target, subscription)?;
+                tracing::info!("paused at {}", ownership::claim(target, subscription, Lane::Main)?.lsn);
+            }
+            {
+                let mut notes = board.notes();
+                (notes.obeyed, notes.writers) = (subscription.orders, options.writers);
+            }
+            while board.notes().orders.number <= subscription.orders {
+                self.stop.sleep(PAUSED_POLL).map_err(|_| Error::interrupted())?;
+            }
+        }
     }
 
     /// Says whether every table has reached `goal`.
@@ -61,6 +92,9 @@ impl<'a> Rounds<'a> {
         continuity::require_source(both.source, &self.context.subscription)?;
         if self.context.subscription.phase == Phase::Copying {
             return self.copy(both, first_snapshot).map(|()| false);
+        }
+        if self.context.subscription.paused {
+            return Ok(false);
         }
         self.finish_joining(both)?;
         let roster = self.reconcile(both)?;
@@ -72,6 +106,11 @@ impl<'a> Rounds<'a> {
                 slot::remove(both.source, &subscription.slot_of(Lane::Helper), self.stop)?;
                 state::unblock(both.target, &subscription.name, Lane::Helper)?;
             } else {
+                if self.context.board.notes().is_synchronous {
+                    tracing::warn!(
+                        "until the tables have joined, synchronous commits do not wait for their changes to them"
+                    );
+                }
                 self.joiner = Some(Joiner::start(self.context.clone(), self.stop));
             }
         }
@@ -79,6 +118,7 @@ impl<'a> Rounds<'a> {
         let agreed = roster.members.iter().map(|member| member.start).max().unwrap_or_default();
         let until = match self.joiner {
             Some(_) => None,
+            None if !roster.deferred.is_empty() => None,
             None if subscription.schema_pending => Some(agreed),
             None => goal.map(|goal| goal.max(agreed)),
         };
@@ -86,6 +126,7 @@ impl<'a> Rounds<'a> {
         let course = Course {
             members: &roster.members,
             unfit: &roster.unfit,
+            deferred: &roster.deferred,
             surveyed: roster.position,
             until,
             wind_down: &wind_down,

@@ -8,82 +8,109 @@ use std::time::{Duration, Instant};
 use pgbraid_core::Problem;
 use pgbraid_pq::Interrupt;
 
-use super::crew::{Inbox, Report};
-use crate::db::{Db, Server, UNREACHABLE};
+use crate::board::Board;
+use crate::context::Options;
+use crate::db::{Db, PATIENCE, UNREACHABLE};
 use crate::error::{Error, Kind, Result};
 use crate::source::server;
+use crate::target::status::Sighting;
 
 const PAUSE: Duration = Duration::from_millis(200);
+/// The source's position and the slot are looked at once in this many pauses.
+const GLANCE_EVERY: u32 = 5;
 /// A smart shutdown lets open connections be, so only a new one notices it.
 const RECONNECT_EVERY: Duration = Duration::from_secs(30);
-/// The walsender's locks are looked at once in this many pauses.
-const LOCK_CHECK_EVERY: u32 = 10;
 const ADMIN_SHUTDOWN: &str = "57P01";
 
-pub struct Sentry<'a> {
-    pub source: &'a Server,
-    /// The replication connection's `application_name`.
-    pub label: &'a str,
-    pub walsender: i32,
-    pub is_synchronous: bool,
-    pub inbox: &'a Inbox,
-    pub interrupt: &'a Interrupt,
+struct Sentry<'a> {
+    name: &'a str,
+    board: &'a Board,
+    tenure: &'a Interrupt,
+    /// When it last began to ask.
+    asked_at: Instant,
+    has_warned: bool,
 }
 
-impl Sentry<'_> {
-    /// Returns when the source is shutting down.
-    pub fn run(mut self) -> Result<()> {
-        let (mut was_ended, mut has_warned) = (false, false);
-        loop {
-            self.pause(PAUSE)?;
-            match self.source.connect("sentry", self.interrupt) {
-                Ok(mut db) => {
-                    let watched = self.watch(&mut db, &mut has_warned);
-                    was_ended =
-                        watched.is_err_and(|error| error.code.is_none() || error.has_code(ADMIN_SHUTDOWN));
-                }
-                Err(error) if error.kind == Kind::Interrupted => return Err(error),
+/// Watches until `tenure` is raised, and fails if the link to the source is dead.
+pub fn watch(options: &Options, board: &Board, tenure: &Interrupt) -> Result<()> {
+    let mut sentry =
+        Sentry { name: &options.name, board, tenure, asked_at: Instant::now(), has_warned: false };
+    let mut was_ended = false;
+    loop {
+        sentry.pause(PAUSE)?;
+        match options.source.connect(&format!("sentry {}", options.name), tenure) {
+            Ok(mut db) => {
+                board.notes().is_source_leaving = false;
+                db.connection.set_patience(PATIENCE);
+                was_ended = match sentry.watch(&mut db) {
+                    Err(error) if sentry.asked_at.elapsed() >= PATIENCE && error.code.is_none() => {
+                        return Err(error);
+                    }
+                    outcome => {
+                        outcome.is_err_and(|error| error.code.is_none() || error.has_code(ADMIN_SHUTDOWN))
+                    }
+                };
+            }
+            Err(error) if error.kind == Kind::Interrupted => return Err(error),
+            Err(error) => {
                 // The words are in the server's language, so a connection that was just ended counts too.
-                Err(error) if (was_ended && error.code.is_some()) || is_shutting_down(&error) => {
-                    self.inbox.post(Report::SourceLeaving);
-                    return Ok(());
-                }
-                Err(_) => self.pause(5 * PAUSE)?,
+                let says_so = error.has_code(UNREACHABLE) && error.problem.message.contains("shutting down");
+                board.notes().is_source_leaving = says_so || std::mem::take(&mut was_ended);
+                sentry.pause(4 * PAUSE)?;
             }
         }
     }
+}
 
+impl Sentry<'_> {
     fn pause(&self, time: Duration) -> Result<()> {
-        self.interrupt.sleep(time).map_err(|_| Error::interrupted())
+        self.tenure.sleep(time).map_err(|_| Error::interrupted())
     }
 
-    fn watch(&mut self, db: &mut Db, has_warned: &mut bool) -> Result<()> {
+    fn watch(&mut self, db: &mut Db) -> Result<()> {
         let started = Instant::now();
-        for round in (1..).take_while(|_| started.elapsed() < RECONNECT_EVERY) {
-            let is_synchronous = server::waits_for(db, self.label)?;
-            if std::mem::replace(&mut self.is_synchronous, is_synchronous) != is_synchronous {
-                tracing::info!(
-                    "{} a synchronous standby of the source",
-                    if is_synchronous { "now" } else { "no longer" }
-                );
-                self.inbox.post(Report::Synchronous(is_synchronous));
-            }
-            if round % LOCK_CHECK_EVERY == 0 {
-                let is_held = server::is_held_by_prepared(db, self.walsender)?;
-                if !std::mem::replace(has_warned, is_held) && is_held {
-                    let problem = Problem::new(
-                        "the source cannot decode: a prepared transaction has locked one of its catalogs",
-                    )
-                    .hint("Commit it or roll it back on the source; pg_prepared_xacts lists it.");
-                    tracing::warn!("{problem}");
-                }
+        for round in (0..).take_while(|_| started.elapsed() < RECONNECT_EVERY) {
+            self.asked_at = Instant::now();
+            note_synchrony(db, self.name, self.board)?;
+            if round % GLANCE_EVERY == 0 && !self.glance(db)? {
+                break;
             }
             self.pause(PAUSE)?;
         }
         Ok(())
     }
+
+    /// Says whether this server has the walsender that the stream is waiting for, if it waits for one.
+    fn glance(&mut self, db: &mut Db) -> Result<bool> {
+        let (slot, walsender) = {
+            let notes = self.board.notes();
+            (notes.owned.as_ref().map(|owned| owned.slot.clone()), notes.walsender)
+        };
+        let Some(slot) = slot else { return Ok(true) };
+        let glance = server::glance(db, &slot)?;
+        if !std::mem::replace(&mut self.has_warned, glance.is_held_by_prepared) && self.has_warned {
+            let problem = Problem::new(
+                "the source cannot decode: a prepared transaction has locked one of its catalogs",
+            )
+            .hint("Commit it or roll it back on the source; pg_prepared_xacts lists it.");
+            tracing::warn!("{problem}");
+        }
+        let mut notes = self.board.notes();
+        let reached = notes.reached();
+        notes.lag.observe(glance.time, glance.position, reached);
+        notes.source = Some(Sighting::from(glance));
+        Ok(notes.walsender.take_if(|pid| Some(*pid) == walsender && glance.reader != walsender).is_none())
+    }
 }
 
-fn is_shutting_down(error: &Error) -> bool {
-    error.has_code(UNREACHABLE) && error.problem.message.contains("shutting down")
+/// Asks whether the source's commits wait for this subscription.
+pub fn note_synchrony(source: &mut Db, name: &str, board: &Board) -> Result<()> {
+    let is_synchronous = server::waits_for(source, name)?;
+    if std::mem::replace(&mut board.notes().is_synchronous, is_synchronous) != is_synchronous {
+        tracing::info!(
+            "{} a synchronous standby of the source",
+            if is_synchronous { "now" } else { "no longer" }
+        );
+    }
+    Ok(())
 }

@@ -61,7 +61,7 @@ pub fn await_change(mut context: Context, unfit: &[u32], bound: &Bound, interrup
         }
         warned = problem;
         let roster = Roster::survey(&context, &mut both)?;
-        if roster.has_changes() || roster.unfit_oids() != unfit {
+        if roster.has_changes() || (roster.deferred.is_empty() && roster.unfit_oids() != unfit) {
             return Ok(());
         }
         if let Some(name) = bound.find_changed(both.target)? {

@@ -1,4 +1,5 @@
-//! What a person sees on standard error.
+//! What the daemon shows of itself: logs, progress bars and metrics.
 
 pub mod log;
 pub mod meter;
+pub mod metrics;

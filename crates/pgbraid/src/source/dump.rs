@@ -72,7 +72,11 @@ pub fn schema(source: &Server, db: &Db, scope: &Scope<'_>, interrupt: &Interrupt
     command.arg(format!("--dbname={conninfo}")).envs(password.map(|password| ("PGPASSWORD", password)));
     let (flag, tables) = match scope {
         Scope::Without(tables) => ("--exclude-table", tables),
-        Scope::Only(tables) => ("--table", tables),
+        Scope::Only(tables) => {
+            // No stream runs meanwhile, and the lock's holder may be a synchronous commit that waits for one.
+            command.arg("--lock-wait-timeout=2000");
+            ("--table", tables)
+        }
     };
     command
         .args(tables.iter().map(|table| OsString::from_vec(db.charset.encode(&format!("{flag}={table}")))));

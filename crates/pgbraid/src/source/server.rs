@@ -11,6 +11,9 @@ use crate::error::{Kind, Result};
 
 const DATABASE: &str = "SELECT oid::int8 FROM pg_database WHERE datname = current_database()";
 
+const POSITION: &str =
+    "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END";
+
 /// Asks over a replication connection.
 pub fn identify(replication: &mut Db) -> Result<SourceNow> {
     let system = replication.execute("IDENTIFY_SYSTEM")?;
@@ -25,7 +28,8 @@ pub fn identify(replication: &mut Db) -> Result<SourceNow> {
         database: replication.value(DATABASE, &[])?,
         timeline,
     };
-    Ok(SourceNow { identity, wal_end: replication.field(&system, 2)?, history })
+    let is_standby = replication.connection.reported(c"in_hot_standby") == "on";
+    Ok(SourceNow { identity, wal_end: replication.field(&system, 2)?, history, is_standby })
 }
 
 /// Whether an ordinary connection leads to this cluster and database.
@@ -41,7 +45,7 @@ pub fn system_identifier(db: &mut Db) -> Result<String> {
 
 /// The end of the WAL that the stream can have sent.
 pub fn position(db: &mut Db) -> Result<Lsn> {
-    db.value("SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END", &[])
+    db.value(POSITION, &[])
 }
 
 /// Refuses a source that cannot decode its WAL.
@@ -83,7 +87,27 @@ pub fn waits_for(db: &mut Db, name: &str) -> Result<bool> {
     Ok(standby::is_named(&db.field::<String>(&setting, 0)?, name))
 }
 
-/// Whether this process waits for a lock of a prepared transaction.
-pub fn is_held_by_prepared(db: &mut Db, pid: i32) -> Result<bool> {
-    db.value(&format!("SELECT 0 = ANY (pg_blocking_pids({pid}))"), &[])
+/// The source at one moment, and the subscription's slot there.
+#[derive(Debug, Clone, Copy, serde::Deserialize)]
+pub struct Glance {
+    /// In seconds since 1970.
+    pub time: f64,
+    pub position: Lsn,
+    /// The WAL that the slot keeps.
+    pub retained: Option<u64>,
+    /// The process that reads the slot.
+    pub reader: Option<i32>,
+    /// Whether that waits for a lock of a prepared transaction.
+    pub is_held_by_prepared: bool,
+}
+
+pub fn glance(db: &mut Db, slot: &str) -> Result<Glance> {
+    let sql = format!(
+        "SELECT extract(epoch FROM clock_timestamp()) AS time, position, active_pid AS reader,
+                CASE WHEN restart_lsn IS NOT NULL THEN greatest(position - restart_lsn, 0)::int8 END AS retained,
+                coalesce((SELECT 0 = ANY (pg_blocking_pids(pid)) FROM pg_stat_get_activity(coalesce(active_pid, 0))
+                          WHERE wait_event_type = 'Lock'), false) AS is_held_by_prepared
+         FROM ({POSITION}) now(position) LEFT JOIN pg_replication_slots ON slot_name = $1"
+    );
+    db.row(&sql, &[slot])?.ok_or_else(|| db.unexpected("no row"))
 }

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use pgbraid_core::Lsn;
 use pgbraid_core::continuity::Slot;
+use pgbraid_core::sql::{ident, literal};
 use pgbraid_pq::Interrupt;
 
 use crate::db::Db;
@@ -45,6 +46,32 @@ pub fn end_two_phase(db: &mut Db, name: &str, spare: &str, interrupt: &Interrupt
             keep(db, spare, name)?;
         }
         remove(db, spare, interrupt)?;
+    }
+    Ok(())
+}
+
+/// Ends the process `pid`, if it still reads the slot for a client of this name.
+pub fn evict(db: &mut Db, name: &str, pid: i32, label: &str) -> Result<()> {
+    let sql =
+        "SELECT pg_terminate_backend(pid) FROM pg_replication_slots JOIN pg_stat_activity ON pid = active_pid
+               WHERE slot_name = $1 AND pid = $2::int AND application_name = left($3, 63)";
+    match db.query(sql, &[name, &pid.to_string(), label]) {
+        // Another role's process goes when it times out.
+        Err(error) if error.has_code("42501") => Ok(()),
+        outcome => outcome.map(drop),
+    }
+}
+
+/// Lets the source's standbys keep a copy of the slot, where PostgreSQL can. It needs a replication connection.
+pub fn enable_failover(replication: &mut Db, name: &str, interrupt: &Interrupt) -> Result<()> {
+    let lacks = format!(
+        "SELECT FROM pg_replication_slots WHERE slot_name = {} AND NOT failover AND NOT pg_is_in_recovery()",
+        literal(name)
+    );
+    if replication.version() >= 170_000 && !replication.execute(&lacks)?.is_empty() {
+        once_released(interrupt, || {
+            replication.execute(&format!("ALTER_REPLICATION_SLOT {} (FAILOVER true)", ident(name)))
+        })?;
     }
     Ok(())
 }

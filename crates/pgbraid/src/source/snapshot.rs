@@ -37,7 +37,7 @@ impl Snapshot {
         let mut exporter = source.connect_for_replication("pgbraid snapshot", interrupt)?;
         let mut now = server::identify(&mut exporter)?;
         let slot = format!("pgbraid_snapshot_{:016x}", fastrand::u64(..));
-        let (pid, created) = (exporter.connection.backend_pid(), interrupt.child());
+        let (pid, created) = (exporter.pid, interrupt.child());
         let rows = std::thread::scope(|scope| {
             scope.spawn(|| report_waits(source, pid, &created));
             let rows = exporter.execute(&format!(

@@ -10,11 +10,12 @@ use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::{CopyData, CopyRead, Interrupt};
 
 use super::{publication, slot};
+use crate::board::POSTGRES_EPOCH;
 use crate::db::Db;
 use crate::error::{Error, Kind, Result};
 
-/// PostgreSQL counts time from 2000, in microseconds.
-const POSTGRES_EPOCH: i64 = 946_684_800_000_000;
+/// The walsender ends if it does not hear from us for this long, which is how a dead link shows.
+const SENDER_TIMEOUT_MS: u32 = 20_000;
 
 /// What to ask the source for.
 #[derive(Debug, Clone, Copy)]
@@ -49,13 +50,17 @@ impl Stream {
             ident(slot),
             format == Format::Binary,
         );
+        db.execute(&format!(
+            "SELECT set_config(name, '{SENDER_TIMEOUT_MS}', false) FROM pg_settings
+             WHERE name = 'wal_sender_timeout' AND setting::int NOT BETWEEN 1 AND {SENDER_TIMEOUT_MS}"
+        ))?;
         slot::once_released(interrupt, || db.execute(&command))?;
         Ok(Self { db })
     }
 
     /// The walsender's process id.
     pub fn pid(&self) -> i32 {
-        self.db.connection.backend_pid()
+        self.db.pid
     }
 
     /// The next frame that has been received whole.
@@ -90,10 +95,10 @@ impl Stream {
     }
 
     /// Never waits: what does not fit the socket goes with the next update.
-    pub fn confirm(&mut self, durable: DurableLsn) -> Result<(), Error> {
+    pub fn confirm(&mut self, durable: Option<DurableLsn>) -> Result<(), Error> {
         let now = SystemTime::now()
             .duration_since(UNIX_EPOCH)
-            .map_or(0, |time| time.as_micros() as i64 - POSTGRES_EPOCH);
+            .map_or(0, |time| time.as_micros() as i64 - POSTGRES_EPOCH * 1_000_000);
         let connection = &mut self.db.connection;
         let sent = connection.queue_copy(&status_update(durable, now)).and_then(|()| connection.try_flush());
         sent.map(drop).map_err(|error| self.db.error(error))

@@ -1,6 +1,6 @@
 //! What a built-in subscription on the target has done with a slot that pgbraid is to adopt.
 
-use pgbraid_core::sql::{TableName, ident};
+use pgbraid_core::sql::{TableName, ident, literal};
 use pgbraid_core::{Lsn, Problem};
 use serde::Deserialize;
 
@@ -48,6 +48,16 @@ pub fn find(db: &mut Db, slot: &str) -> Result<Option<Builtin>> {
         return Err(
             Kind::Refused.because(problem.hint("Enable it until all its tables are ready, then disable it."))
         );
+    }
+    let sql =
+        "SELECT gid FROM pg_prepared_xacts WHERE starts_with(gid, 'pg_gid_' || $1 || '_') ORDER BY prepared";
+    let prepared: Vec<String> = db.column(sql, &[&builtin.oid.to_string()])?;
+    if !prepared.is_empty() {
+        let problem = refuse("has left prepared transactions".into())
+            .hint("Roll them back on the target; pgbraid reads each again if the source commits it:");
+        let rollback =
+            |problem: Problem, gid: &String| problem.run(format!("ROLLBACK PREPARED {};", literal(gid)));
+        return Err(Kind::Refused.because(prepared.iter().fold(problem, rollback)));
     }
     Ok(Some(builtin))
 }

@@ -107,7 +107,7 @@ impl Closing<'_> {
         };
         let values = vec![Value::text(self.advance.from), Value::text(xid)];
         pipeline.prepared(&Key::Fixed("witness"), witness, values, Purpose::Advance)?;
-        pipeline.plain(&format!("PREPARE TRANSACTION {}", literal(&self.gid(xid))), Purpose::Commit)?;
+        pipeline.plain(&format!("PREPARE TRANSACTION {}", literal(&self.gid(xid))), Purpose::Prepare)?;
         command(pipeline, "BEGIN", Purpose::Control)?;
         let record =
             || format!("INSERT INTO pgbraid.prepared VALUES ({}, $1::int8, $2::text, $3::text)", self.name());

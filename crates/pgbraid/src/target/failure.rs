@@ -43,7 +43,8 @@ pub(super) fn explain(db: &Db, diagnostic: &Diagnostic, subject: Option<Subject<
     };
     let clashes = matches!(diagnostic.code.as_str(), UNIQUE_VIOLATION | EXCLUSION_VIOLATION);
     let clash = table.filter(|_| clashes).map(Arc::clone);
-    Box::new(Failure { commit, clash, transient: is_transient(&diagnostic.code), problem: *error.problem })
+    let transient = is_transient(&diagnostic.code);
+    Box::new(Failure { commit, clash, transient, is_unpreparable: false, problem: *error.problem })
 }
 
 fn row_problem(db: &Db, diagnostic: &Diagnostic, table: &Table, row: &Row, said: Problem) -> Problem {

@@ -11,6 +11,8 @@ use crate::db::Db;
 use crate::error::Result;
 
 pub fn clear(db: &mut Db, table: &Arc<Table>) -> Result<()> {
+    // Where it takes a DELETE, that would miss the rows of a transaction that is prepared here.
+    db.execute(&format!("LOCK {} IN SHARE ROW EXCLUSIVE MODE", table.own_rows()))?;
     let statements = plan::truncate(&Truncate { tables: vec![Arc::clone(table)], restart_identity: false });
     statements.iter().try_for_each(|sql| db.execute(sql).map(drop))
 }

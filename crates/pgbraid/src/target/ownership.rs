@@ -16,23 +16,47 @@ fn crew(name: &str, lane: Lane) -> String {
     format!("pgbraid {} crew {name}", lane.word())
 }
 
+fn staff(name: &str) -> String {
+    format!("pgbraid staff {name}")
+}
+
 /// Takes the subscription's lock for this session, unless another has it.
 pub fn try_lock(db: &mut Db, name: &str) -> Result<bool> {
     db.value("SELECT pg_try_advisory_lock(hashtextextended('pgbraid owner ' || $1, 0))", &[name])
 }
 
+/// The sessions that hold the advisory lock whose name is `$1`.
+const HOLDERS: &str =
+    "FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 1 AND granted AND pid <> pg_backend_pid()
+                 AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+                 AND (classid::int8 << 32 | objid::int8) = hashtextextended($1, 0)";
+
+/// Whether another session has the subscription's lock.
+pub fn is_locked(db: &mut Db, name: &str) -> Result<bool> {
+    db.value(&format!("SELECT EXISTS (SELECT {HOLDERS})"), &[&format!("pgbraid owner {name}")])
+}
+
+/// Marks this session as one that changes the state for the daemon. If that freezes, it may hold row locks.
+pub fn join_staff(db: &mut Db, name: &str) -> Result<()> {
+    join(db, &staff(name))
+}
+
 /// Marks this session as one that writes for a lane. Copy workers count as the helper's.
 pub fn join_crew(db: &mut Db, name: &str, lane: Lane) -> Result<()> {
-    db.query("SELECT pg_advisory_lock_shared(hashtextextended($1, 0))", &[&crew(name, lane)]).map(drop)
+    join(db, &crew(name, lane))
+}
+
+fn join(db: &mut Db, lock: &str) -> Result<()> {
+    db.query("SELECT pg_advisory_lock_shared(hashtextextended($1, 0))", &[lock]).map(drop)
 }
 
 /// Ends the sessions that write for a lane, so that their locks and unfinished work go.
 pub fn dismiss_crew(db: &mut Db, name: &str, lane: Lane) -> Result<()> {
-    let sql = "SELECT pg_terminate_backend(pid) FROM pg_locks
-               WHERE locktype = 'advisory' AND objsubid = 1 AND pid <> pg_backend_pid()
-                 AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
-                 AND (classid::int8 << 32 | objid::int8) = hashtextextended($1, 0)";
-    match db.query(sql, &[&crew(name, lane)]) {
+    dismiss(db, &crew(name, lane))
+}
+
+fn dismiss(db: &mut Db, lock: &str) -> Result<()> {
+    match db.query(&format!("SELECT pg_terminate_backend(pid) {HOLDERS}"), &[lock]) {
         // Another role's sessions cannot be ended. The epoch still keeps them from committing.
         Err(error) if error.has_code("42501") => Ok(()),
         outcome => outcome.map(drop),
@@ -49,8 +73,8 @@ pub fn outlast_crew(db: &mut Db, name: &str) -> Result<()> {
 
 /// Takes the subscription from any earlier daemon, and returns the new epoch.
 pub fn take_over(db: &mut Db, name: &str) -> Result<i64> {
-    for lane in [Lane::Main, Lane::Helper] {
-        dismiss_crew(db, name, lane)?;
+    for lock in [staff(name), crew(name, Lane::Main), crew(name, Lane::Helper)] {
+        dismiss(db, &lock)?;
     }
     db.transaction(|db| {
         let epoch = db.value(
@@ -94,6 +118,8 @@ pub struct Claim {
     /// The slot may have been confirmed up to here, since nothing in between is for the target.
     pub allowed: Lsn,
     pub epoch: i64,
+    /// The process that sent the last stream to this very target.
+    pub walsender: Option<i32>,
 }
 
 /// Fences off the lane's earlier writers.
@@ -104,10 +130,11 @@ pub fn claim(db: &mut Db, subscription: &Subscription, lane: Lane) -> Result<Cla
     assert_owner(db, subscription)?;
     dismiss_crew(db, &subscription.name, lane)?;
     let sql = "UPDATE pgbraid.progress
-               SET epoch = epoch + 1, target = here, allowed = CASE WHEN target = here THEN greatest(allowed, lsn) ELSE lsn END
+               SET epoch = epoch + 1, target = here, allowed = CASE WHEN target = here THEN greatest(allowed, lsn) ELSE lsn END,
+                   walsender = CASE WHEN target = here THEN walsender END
                FROM (SELECT concat_ws('/', system_identifier, left(pg_walfile_name(pg_current_wal_lsn()), 8), oid) AS here
                      FROM pg_control_system(), pg_database WHERE datname = current_database()) now
-               WHERE subscription = $1 AND lane = $2 RETURNING lsn, allowed, epoch";
+               WHERE subscription = $1 AND lane = $2 RETURNING lsn, allowed, epoch, walsender";
     let mut claim: Claim = db.transaction(|db| {
         assert_owner(db, subscription)?;
         db.row(sql, &[&subscription.name, lane.word()])?.ok_or_else(superseded)
@@ -120,6 +147,12 @@ pub fn claim(db: &mut Db, subscription: &Subscription, lane: Lane) -> Result<Cla
 }
 
 impl Claim {
+    pub fn note_walsender(&self, db: &mut Db, name: &str, lane: Lane, pid: i32) -> Result<()> {
+        let sql =
+            "UPDATE pgbraid.progress SET walsender = $4 WHERE subscription = $1 AND lane = $2 AND epoch = $3";
+        db.query(sql, &[name, lane.word(), &self.epoch.to_string(), &pid.to_string()]).map(drop)
+    }
+
     /// Moves the row on to a position before which the target is known to lack nothing.
     pub fn move_to(&mut self, db: &mut Db, name: &str, lane: Lane, position: Lsn) -> Result<()> {
         if position > self.lsn {

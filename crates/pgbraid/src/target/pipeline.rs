@@ -12,7 +12,7 @@ use pgbraid_core::table::Table;
 use pgbraid_pq::{Params, Reply};
 
 use super::{failure, ownership, prepared};
-use crate::db::Db;
+use crate::db::{Db, is_transient};
 use crate::error::Error;
 
 /// Statements queued before waiting for the socket to take them, which bounds libpq's buffer.
@@ -47,8 +47,10 @@ pub(super) enum Purpose<'job> {
     Control,
     /// The compare-and-set of the progress row.
     Advance,
-    /// COMMIT or PREPARE TRANSACTION, at which deferred triggers can still refuse.
+    /// COMMIT, at which deferred triggers can still refuse.
     Commit,
+    /// PREPARE TRANSACTION.
+    Prepare,
     /// The end of a prepared transaction that may be gone. Nothing may follow it.
     Finish,
     /// The check that a prepared transaction has ended as on the source.
@@ -202,6 +204,10 @@ impl<'db, 'job> Pipeline<'db, 'job> {
             (pgbraid_pq::Error::Server(said), Purpose::Witness) if said.code == plan::MISCOUNT => {
                 Stop::Meddled
             }
+            (pgbraid_pq::Error::Server(said), Purpose::Prepare) if !is_transient(&said.code) => {
+                let problem = *self.db.refusal(said).context("cannot prepare it").problem;
+                Stop::Refused(Box::new(Failure { is_unpreparable: true, problem, ..Failure::default() }))
+            }
             (pgbraid_pq::Error::Server(said), Purpose::Commit) => {
                 Stop::Refused(failure::explain(self.db, said, None))
             }
@@ -220,7 +226,7 @@ impl<'db, 'job> Pipeline<'db, 'job> {
             let Some((purpose, key)) = sent.next() else { return };
             match (reply, purpose) {
                 (Reply::Done(rows), Purpose::Apply(_)) => return self.recorded += rows.len(),
-                (Reply::Done(rows), Purpose::Commit) => {
+                (Reply::Done(rows), Purpose::Commit | Purpose::Prepare) => {
                     return is_rolled_back |= rows.tag() == b"ROLLBACK";
                 }
                 (Reply::Done(_), _) => return,

@@ -29,6 +29,19 @@ pub fn exists(db: &mut Db) -> Result<bool> {
     }
 }
 
+/// Refuses a schema whose owner would gain the connected role's privileges through the functions in it.
+pub fn require_peer_owner(db: &mut Db) -> Result<()> {
+    let sql = "SELECT nspowner::regrole::text FROM pg_namespace
+               WHERE nspname = 'pgbraid' AND NOT pg_has_role(nspowner, current_user, 'MEMBER')";
+    db.column::<String>(sql, &[])?.first().map_or(Ok(()), |owner| {
+        let problem = Problem::new(format!(
+            "the schema pgbraid on the target belongs to {owner}, who would gain this role's privileges"
+        ))
+        .hint(format!("Connect to the target as {owner}, or pass --trust-table-owners."));
+        Err(Kind::Refused.because(problem))
+    })
+}
+
 /// Creates the schema unless it exists. Call it in a transaction.
 pub fn ensure(db: &mut Db) -> Result<()> {
     db.execute(LOCK)?;
@@ -52,7 +65,8 @@ pub fn remove_if_unused(db: &mut Db) -> Result<()> {
     }
     let drop_all =
         "DROP TABLE pgbraid.version, pgbraid.subscription, pgbraid.progress, pgbraid.blocked, pgbraid.member,
-                               pgbraid.schema_step, pgbraid.conflict, pgbraid.prepared, pgbraid.witness;
+                               pgbraid.schema_step, pgbraid.conflict, pgbraid.prepared, pgbraid.witness,
+                               pgbraid.status;
                     DROP FUNCTION pgbraid.miscount, pgbraid.record;
                     DROP SCHEMA pgbraid";
     match db.execute(&format!("SAVEPOINT unused; {drop_all}")) {

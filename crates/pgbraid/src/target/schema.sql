@@ -21,7 +21,22 @@ CREATE TABLE pgbraid.subscription (
     epoch bigint NOT NULL DEFAULT 0,
     skip_lsn pg_lsn,
     -- Transactions that the source prepares from here on are prepared on the target.
-    two_phase_at pg_lsn
+    two_phase_at pg_lsn,
+    -- What pgbraid set has changed, and its cap on writers.
+    settings jsonb NOT NULL DEFAULT '{}',
+    max_writers int NOT NULL DEFAULT 8,
+    paused boolean NOT NULL DEFAULT false,
+    -- Apply stops exactly here, for as long as some session has the subscription's hold lock.
+    hold_lsn pg_lsn,
+    -- Raised by each order that the daemon is to acknowledge.
+    orders bigint NOT NULL DEFAULT 0
+);
+
+-- The daemon's last report. Nothing depends on it but what people see.
+CREATE TABLE pgbraid.status (
+    subscription text PRIMARY KEY,
+    reported_at timestamptz NOT NULL,
+    report jsonb NOT NULL
 );
 
 -- One row for the subscription's slot, and one for its helper slot while tables join.
@@ -34,6 +49,8 @@ CREATE TABLE pgbraid.progress (
     allowed pg_lsn NOT NULL DEFAULT '0/0',
     -- The target's cluster, timeline and database. On any other, that allowance is void.
     target text NOT NULL DEFAULT '',
+    -- The source's process that sent the last stream. A frozen daemon's must be ended.
+    walsender int,
     -- Raised for each new set of writers.
     epoch bigint NOT NULL DEFAULT 0,
     PRIMARY KEY (subscription, lane)

@@ -8,6 +8,7 @@ use serde::Deserialize;
 use super::schema;
 use crate::db::Db;
 use crate::error::{Error, Kind, Result};
+use crate::setting::Settings;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -51,6 +52,10 @@ pub struct Subscription {
     pub skip_lsn: Option<Lsn>,
     /// Where two-phase decoding was last switched on, unless it is off.
     pub two_phase_at: Option<Lsn>,
+    pub settings: Settings,
+    pub paused: bool,
+    /// The number of the operator's last order.
+    pub orders: i64,
     /// The position of the main lane, once its slot has one.
     pub progress: Option<Lsn>,
     pub helper_progress: Option<Lsn>,
@@ -192,7 +197,8 @@ pub fn unblock(db: &mut Db, name: &str, lane: Lane) -> Result<bool> {
 
 /// Removes all of a subscription's state. Call it in a transaction.
 pub fn remove(db: &mut Db, name: &str) -> Result<()> {
-    for table in ["conflict", "prepared", "witness", "schema_step", "member", "blocked", "progress"] {
+    for table in ["conflict", "status", "prepared", "witness", "schema_step", "member", "blocked", "progress"]
+    {
         db.query(&format!("DELETE FROM pgbraid.{table} WHERE subscription = $1"), &[name])?;
     }
     db.query("DELETE FROM pgbraid.subscription WHERE name = $1", &[name]).map(drop)

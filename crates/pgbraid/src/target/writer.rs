@@ -63,7 +63,7 @@ impl<'a> Writer<'a> {
     }
 
     pub fn pid(&self) -> i32 {
-        self.db.connection.backend_pid()
+        self.db.pid
     }
 
     /// Runs a job. If the target refuses it, the transaction is rolled back.
@@ -136,7 +136,7 @@ impl<'a> Writer<'a> {
 }
 
 fn failure(problem: Problem, transient: bool) -> Box<Failure> {
-    Box::new(Failure { commit: None, clash: None, transient, problem })
+    Box::new(Failure { transient, problem, ..Failure::default() })
 }
 
 fn forget_old_conflicts(crew: &Crew<'_>) -> String {

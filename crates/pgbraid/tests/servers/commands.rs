@@ -239,3 +239,26 @@ fn a_built_in_subscription_that_has_not_copied_its_tables_is_not_adopted() {
     f.expect(&[&["run"][..], &ADOPT].concat(), 1, &["has not finished copying"]);
     assert_eq!(f.slots(), ["old"]);
 }
+
+#[test]
+fn wait_outlasts_the_removal_of_a_half_made_subscription() {
+    let f = Fixture::new(SCHEMA);
+    f.catch_up(&[]);
+    let undoing = f.target.begin("DROP SCHEMA pgbraid CASCADE");
+    let wait = Daemon::spawn(f.command(&["wait", "--timeout=2s"])).unwrap();
+    f.target.await_lock_wait("pgbraid wait");
+    undoing.run("COMMIT");
+    f.expect_of(wait, 5, &["timed out"]);
+}
+
+#[test]
+fn exiting_while_a_connection_is_being_opened_does_not_crash() {
+    let mut f = Fixture::new(SCHEMA);
+    // Logging in takes longer than these timeouts, so each command exits in the middle of it.
+    let rounds = if f.target.version() >= 16 { "SET scram_iterations = 300000;" } else { "" };
+    f.target.run(&format!("{rounds} CREATE ROLE slow LOGIN PASSWORD 'slow-s3cret'"));
+    f.subscriber.target = f.target.login_as("slow", "slow-s3cret");
+    for milliseconds in 1..=10 {
+        f.expect(&["wait", &format!("--timeout={}ms", 4 * milliseconds)], 5, &["timed out"]);
+    }
+}

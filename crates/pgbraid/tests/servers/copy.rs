@@ -175,7 +175,6 @@ fn slot_creation_names_the_transaction_that_it_waits_for() {
     f.kill();
     f.start(&[]);
     open.run("COMMIT");
-    f.await_log("created subscription");
     f.settle();
     await_only_main_slot(&f);
 }

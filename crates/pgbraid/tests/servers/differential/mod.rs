@@ -34,13 +34,16 @@ fn once_in(rng: &mut Rng, times: u32) -> bool {
 }
 
 /// The options of one start of the daemon.
-fn random_flags(rng: &mut Rng) -> Vec<&'static str> {
-    let choices: [&[&str]; 3] = [
+fn random_flags(rng: &mut Rng, can_prepare: bool) -> Vec<&'static str> {
+    let choices: [&[&str]; 5] = [
         &["--memory=1MB", "--memory=1MB", "--memory=4MB", "--memory=256MB"],
         &["--writers=1", "--writers=2", "--writers=4", "--writers=9"],
         &["--copy-workers=1", "--copy-workers=4"],
+        &["--streaming=parallel", "--streaming=parallel", "--streaming=on", "--streaming=off"],
+        &["--spool-limit=1GB", "--spool-limit=1GB", "--spool-limit=1GB", "--spool-limit=40kB"],
     ];
-    choices.iter().map(|flags| pick(rng, flags)).collect()
+    let two_phase = (can_prepare && rng.bool()).then_some("--two-phase");
+    choices.iter().map(|flags| pick(rng, flags)).chain(two_phase).collect()
 }
 
 struct World {
@@ -72,7 +75,7 @@ impl World {
 
     fn start(&mut self) {
         if !std::mem::replace(&mut self.is_running, true) {
-            let flags = random_flags(&mut self.rng);
+            let flags = random_flags(&mut self.rng, self.f.source.version() >= 15);
             println!("starting with {flags:?}");
             self.f.start(&flags);
         }
@@ -88,7 +91,12 @@ impl World {
             24 => self.f.crash_target(),
             25 => {
                 self.f.crash_source();
-                self.sessions.iter_mut().for_each(|session| *session = Session::new(&self.f.source));
+                self.sessions.iter_mut().for_each(Session::reconnect);
+            }
+            // The sessions commit locally, so this changes only how pgbraid works.
+            26..30 => {
+                let names = pick(&mut self.rng, &["", "sub"]);
+                self.f.source_server().configure("synchronous_standby_names", names).unwrap();
             }
             _ => {
                 let session = self.rng.usize(..self.sessions.len());
@@ -101,15 +109,15 @@ impl World {
     fn compare(&mut self) {
         self.start();
         self.sessions.iter_mut().for_each(|session| session.finish(&mut self.rng));
-        self.f.await_log("streaming from");
         self.f.settle();
         assert_eq!(self.f.target.rows("TABLE pgbraid.conflict"), [""; 0]);
+        assert_eq!(self.f.target.count("pg_prepared_xacts"), 0);
     }
 }
 
 #[test]
 fn random_workloads_end_up_equal() {
-    let mut transactions = 0;
+    let (mut transactions, mut streams) = (0, 0);
     for seed in seeds() {
         println!("seed {seed}");
         let mut world = World::new(seed);
@@ -124,6 +132,7 @@ fn random_workloads_end_up_equal() {
         let counters = world.f.stop();
         println!("seed {seed} ended with {counters:?}");
         transactions += counters["transactions"];
+        streams += counters["streams"];
     }
-    assert!(transactions > 0, "nothing was streamed");
+    assert!(transactions > 0 && (streams > 0 || seeds().count() < 20), "a path was never taken");
 }

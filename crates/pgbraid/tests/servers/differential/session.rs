@@ -16,13 +16,21 @@ pub struct Session {
     db: Db,
     /// How many savepoints the open transaction has, if there is one.
     savepoints: Option<usize>,
+    /// The name of the transaction that it has prepared and not finished.
+    prepared: Option<String>,
 }
 
 impl Session {
     pub fn new(source: &Db) -> Self {
-        let db = source.clone();
-        db.run("SET lock_timeout = '2ms'");
-        Self { db, savepoints: None }
+        let mut session = Self { db: source.clone(), savepoints: None, prepared: None };
+        session.reconnect();
+        session
+    }
+
+    /// A crash takes the open transaction, and leaves the prepared one.
+    pub fn reconnect(&mut self) {
+        self.db = self.db.clone();
+        self.control("SET lock_timeout = '2ms'; SET synchronous_commit = local", None);
     }
 
     pub fn step(&mut self, rng: &mut Rng, tables: &[Table]) {
@@ -31,6 +39,12 @@ impl Session {
             (None, 0..7) => self.control("BEGIN", Some(0)),
             (None, 7..12) => {
                 self.try_to(&table.burst(rng));
+            }
+            (None, 12..17) if self.prepared.is_some() => self.finish(rng),
+            (Some(_), 0..2) if self.prepared.is_none() => {
+                let name = format!("p{}", rng.u64(..));
+                self.control(&format!("PREPARE TRANSACTION '{name}'"), None);
+                self.prepared = Some(name);
             }
             (Some(_), 0..4) => self.finish(rng),
             (Some(count), 4..7) => self.control("SAVEPOINT s", Some(count + 1)),
@@ -45,10 +59,14 @@ impl Session {
         }
     }
 
-    /// Ends the open transaction, if any.
+    /// Ends the open transaction and the prepared one, if any.
     pub fn finish(&mut self, rng: &mut Rng) {
         if self.savepoints.is_some() {
             self.control(if once_in(rng, 6) { "ROLLBACK" } else { "COMMIT" }, None);
+        }
+        if let Some(name) = self.prepared.take() {
+            self.db
+                .run(&format!("{} PREPARED '{name}'", if once_in(rng, 4) { "ROLLBACK" } else { "COMMIT" }));
         }
     }
 

@@ -1,0 +1,147 @@
+//! `--config`: turns a file's keys into the flags that the command line lacks.
+//!
+//! One file can serve every command. Each takes the keys that it has flags for, but those of `run`
+//! go only to the commands that take all of them, since `--table` and `--append` mean other things elsewhere.
+
+use std::ffi::OsString;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use clap::builder::Resettable;
+use clap::error::ErrorKind;
+use clap::parser::ValueSource;
+use clap::{Arg, ArgAction, Command};
+use pgbraid_core::Problem;
+use toml::de::{DeTable, DeValue};
+
+const LARGEST_FILE: u64 = 1 << 20;
+const EVERYWHERE: [&str; 3] = ["source", "target", "name"];
+const TAKE_RUN_OPTIONS: [&str; 2] = ["run", "check"];
+
+fn flags(command: &Command) -> Vec<&Arg> {
+    let own = command.get_arguments().filter(|flag| flag.get_long().is_some_and(|name| name != "config"));
+    own.chain(command.get_subcommands().flat_map(flags)).collect()
+}
+
+fn named<'a>(flags: &[&'a Arg], name: &str) -> Option<&'a Arg> {
+    flags.iter().find(|flag| flag.get_long() == Some(name)).copied()
+}
+
+/// The arguments with those from the file that they name, if they name one.
+pub fn arguments(cli: &Command, mut arguments: Vec<OsString>) -> Result<Vec<OsString>, clap::Error> {
+    let Ok(given) = cli.clone().ignore_errors(true).try_get_matches_from(&arguments) else {
+        return Ok(arguments);
+    };
+    let (mut command, mut given) = (cli, &given);
+    while let Some((inner, matches)) =
+        given.subcommand().and_then(|(name, matches)| Some((command.find_subcommand(name)?, matches)))
+    {
+        (command, given) = (inner, matches);
+    }
+    let Ok(Some(path)) = given.try_get_one::<PathBuf>("config") else { return Ok(arguments) };
+    let refuse = |problem: Problem| clap::Error::raw(ErrorKind::InvalidValue, format!("{problem}\n"));
+    let text = read(path).map_err(refuse)?;
+    // The line is not quoted, since it may hold a password.
+    let place = |at: usize| {
+        format!("{}, line {}", path.display(), text[..at.min(text.len())].matches('\n').count() + 1)
+    };
+    let table = DeTable::parse(&text).map_err(|error| {
+        let problem = Problem::new(format!(
+            "{}: {}",
+            place(error.span().map_or(0, |span| span.start)),
+            error.message()
+        ));
+        refuse(problem.hint("Write each option as key = value, with text in double quotes."))
+    })?;
+
+    let (all, own, of_run) =
+        (flags(cli), flags(command), cli.find_subcommand("run").map(flags).unwrap_or_default());
+    let (mut added, mut seen) = (Vec::new(), Vec::new());
+    for (key, value) in table.get_ref() {
+        let (name, place) = (key.get_ref().replace('_', "-"), place(key.span().start));
+        let Some(flag) = named(&own, &name).or(named(&all, &name)) else {
+            let names = all.iter().filter_map(|flag| flag.get_long());
+            let nearest = names
+                .max_by(|a, b| strsim::jaro_winkler(a, &name).total_cmp(&strsim::jaro_winkler(b, &name)));
+            let problem = Problem::new(format!("{place}: unknown key \"{}\"", key.get_ref()));
+            return Err(refuse(
+                problem.hint(format!("The nearest valid key is \"{}\".", nearest.unwrap_or_default())),
+            ));
+        };
+        let words = if seen.contains(&name) {
+            Err("it is given twice".into())
+        } else {
+            words(flag, &name, value.get_ref())
+        };
+        let words = words
+            .map_err(|cause| refuse(Problem::new(format!("{place}: bad value for \"{name}\": {cause}"))))?;
+        let is_meant = EVERYWHERE.contains(&&*name)
+            || TAKE_RUN_OPTIONS.contains(&command.get_name())
+            || named(&of_run, &name).is_none();
+        if is_meant
+            && named(&own, &name).is_some()
+            && given
+                .value_source(flag.get_id().as_str())
+                .is_none_or(|source| source == ValueSource::DefaultValue)
+        {
+            validate(flag, &words).map_err(|cause| {
+                refuse(Problem::new(format!("{place}: bad value for \"{name}\": {cause}")))
+            })?;
+            added.extend(words.into_iter().map(OsString::from));
+        }
+        seen.push(name);
+    }
+    let end = arguments.iter().position(|argument| argument == "--").unwrap_or(arguments.len());
+    arguments.splice(end..end, added);
+    Ok(arguments)
+}
+
+fn read(path: &Path) -> Result<String, Problem> {
+    let failed = |cause: String| Problem::new(format!("cannot read --config {}: {cause}", path.display()));
+    let mut bytes = Vec::new();
+    let opened =
+        std::fs::File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes));
+    if opened.map_err(|error| failed(error.to_string()))? as u64 > LARGEST_FILE {
+        return Err(failed("it is larger than 1MB".into()));
+    }
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) if !text.contains('\0') => Ok(text.into_owned()),
+        _ => Err(failed("it is not UTF-8 text".into()).hint("Save it as UTF-8.")),
+    }
+}
+
+/// The arguments that say the same as a key and its value.
+fn words(flag: &Arg, name: &str, value: &DeValue<'_>) -> Result<Vec<String>, String> {
+    let word = |value: &DeValue<'_>| match value {
+        DeValue::String(text) => Ok(format!("--{name}={text}")),
+        DeValue::Integer(number) => Ok(format!("--{name}={number}")),
+        DeValue::Float(number) => Ok(format!("--{name}={number}")),
+        _ => Err("give a number, or text in double quotes".to_owned()),
+    };
+    match (flag.get_action(), value) {
+        (ArgAction::SetTrue, DeValue::Boolean(is_set)) => {
+            Ok(is_set.then(|| format!("--{name}")).into_iter().collect())
+        }
+        (ArgAction::SetTrue, _) => Err("give true or false, without quotes".into()),
+        (ArgAction::Append, DeValue::Array(values)) => {
+            values.iter().map(|value| word(value.get_ref())).collect()
+        }
+        _ => Ok(vec![word(value)?]),
+    }
+}
+
+/// Parses one flag by itself, so that the error can name the file's line.
+fn validate(flag: &Arg, words: &[String]) -> Result<(), String> {
+    let alone = flag.clone().requires(Resettable::Reset).conflicts_with(Resettable::Reset).required(false);
+    Command::new("pgbraid").no_binary_name(true).arg(alone).try_get_matches_from(words).map(drop).map_err(
+        |error| {
+            let choices: Vec<String> =
+                flag.get_possible_values().iter().map(|choice| choice.get_name().into()).collect();
+            match std::error::Error::source(&error) {
+                Some(cause) => cause.to_string(),
+                None if choices.is_empty() => error.kind().to_string(),
+                None => format!("choose one of {}", choices.join(", ")),
+            }
+        },
+    )
+}
