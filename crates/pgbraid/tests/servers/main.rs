@@ -4,12 +4,14 @@
 //! it, both are the newest that is installed. A test that finds no server fails.
 
 mod commands;
+mod config;
 mod conflicts;
 mod copy;
 mod demo;
 mod differential;
 mod gaps;
 mod membership;
+mod operate;
 mod order;
 mod privileges;
 mod publication;

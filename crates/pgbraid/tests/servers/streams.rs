@@ -289,3 +289,27 @@ fn a_trigger_in_a_stream_sees_every_earlier_commit() {
     f.settle();
     assert_eq!(f.target.rows("SELECT DISTINCT ticks FROM item"), ["1"]);
 }
+
+#[test]
+fn two_subscriptions_whose_streams_hold_each_other_up_both_go_on() {
+    let mut a = Fixture::new(ITEM);
+    a.flags.extend(["--append".into(), "--on-conflict=source-wins".into()]);
+    let second = Db::from(a.source_server().create_database("").unwrap());
+    second.run(&format!("{ITEM}; CREATE PUBLICATION pub FOR ALL TABLES"));
+    let mut b = a.another("other", &second, &a.target);
+    a.follow(&[]);
+    b.follow(&[]);
+    let open = [(&mut a, 1), (&mut b, 10_001)].map(|(f, first)| {
+        let large = f.source.begin(&rows(first, first + 3000));
+        f.wait();
+        await_uncommitted(&f.target, first);
+        large
+    });
+    a.source.run(&rows(10_001, 10_001));
+    a.target.await_lock_wait("pgbraid writer");
+    b.source.run(&rows(1, 1));
+    open.iter().for_each(|large| large.run("COMMIT"));
+    a.wait();
+    b.wait();
+    assert_eq!(a.target.count("item"), 6002);
+}

@@ -228,3 +228,62 @@ fn a_fast_shutdown_of_the_source_completes_whatever_ails_the_target() {
         f.assert_equal(&["noise"]);
     }
 }
+
+#[test]
+fn a_table_that_joins_misses_nothing_that_was_confirmed_under_the_allowance() {
+    let mut f = Fixture::new(&format!("{ITEM}; ALTER TABLE noise REPLICA IDENTITY FULL"));
+    f.follow(&[]);
+    make_synchronous(&mut f);
+    // From the helper's first stream on, the main lane's row cannot move.
+    f.target.run(
+        "CREATE FUNCTION stall() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+             IF NEW.lane = 'main' AND NEW.lsn <> OLD.lsn AND EXISTS (SELECT FROM pgbraid.progress WHERE lane = 'helper')
+             THEN PERFORM pg_advisory_xact_lock_shared(1); END IF; RETURN NEW; END $$;
+         CREATE TRIGGER stall BEFORE UPDATE ON pgbraid.progress FOR EACH ROW EXECUTE FUNCTION public.stall();
+         ALTER TABLE pgbraid.progress ENABLE ALWAYS TRIGGER stall",
+    );
+    let gate = f.target.begin("SELECT pg_advisory_xact_lock(1)");
+    let load = Background::writers(&f.source, ["INSERT INTO noise VALUES (1)"]);
+    f.expect(&["resync", "noise", "--yes"], 0, &[]);
+    f.target.await_lock_wait("pgbraid writer");
+    f.target.until("SELECT count(*) = 0 FROM pg_stat_activity WHERE application_name LIKE 'pgbraid join%'");
+    drop(load);
+    f.target.run("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name LIKE 'pgbraid writer%'");
+    f.await_log("joined the stream");
+    drop(gate);
+    f.settle();
+}
+
+#[test]
+fn the_helper_for_joining_tables_releases_no_commit() {
+    let mut f = Fixture::new(&format!("{ITEM}; ALTER TABLE noise REPLICA IDENTITY FULL"));
+    f.source.run("INSERT INTO noise VALUES (1)");
+    f.follow(&[]);
+    f.target.run("ALTER TABLE noise ADD CHECK (CASE WHEN n = 2 THEN pg_advisory_xact_lock_shared(2) IS NOT NULL END)");
+    let (copying, applying) = (f.target.gate("noise", "n = 1"), f.target.begin("SELECT pg_advisory_xact_lock(2)"));
+    f.expect(&["resync", "noise", "--yes"], 0, &[]);
+    f.target.await_lock_wait("pgbraid copy");
+    f.source.run("INSERT INTO noise VALUES (2)");
+    drop(copying);
+    f.target.await_lock_wait("pgbraid helper");
+    f.source.until("SELECT reply_time IS NOT NULL FROM pg_stat_replication WHERE application_name LIKE 'pgbraid helper%'");
+    assert_eq!(f.source.count("pg_stat_replication WHERE application_name LIKE 'pgbraid helper%' AND flush_lsn IS NULL"), 1);
+    drop(applying);
+    f.settle();
+}
+
+#[test]
+fn a_new_table_that_is_locked_by_a_waiting_commit_does_not_stop_the_stream() {
+    let mut f = fixture();
+    f.follow(&[]);
+    make_synchronous(&mut f);
+    f.stop();
+    let filter = if f.source.version() >= 15 { "WHERE (n > 0)" } else { "" };
+    f.source.run(&format!("SET LOCAL synchronous_commit = local; ALTER PUBLICATION pub ADD TABLE noise {filter}"));
+    let source = f.source.clone();
+    let waiting = std::thread::spawn(move || source.run("TRUNCATE noise; INSERT INTO noise VALUES (1)"));
+    f.source.until("SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'SyncRep'");
+    f.start(&[]);
+    f.settle();
+    waiting.join().unwrap();
+}

@@ -298,3 +298,53 @@ fn a_target_without_prepared_transactions_is_refused() {
     f.expect(&["run"], 1, &["max_prepared_transactions is 0", "ALTER SYSTEM SET"]);
     assert_eq!(f.slots(), [""; 0]);
 }
+
+#[test]
+fn a_table_that_is_cleared_for_a_resync_loses_its_prepared_rows_too() {
+    let Some(mut f) = fixture(ITEM, "FOR ALL TABLES") else { return };
+    f.target.run("CREATE TABLE referrer (id int REFERENCES late)");
+    f.follow(&[]);
+    prepare(&f.source, "p", "INSERT INTO late VALUES (1)");
+    settle(&mut f, 1);
+    f.expect(&["resync", "late", "--yes"], 0, &[]);
+    f.await_log("prepared as 'p'");
+    let lagging = f.target.begin("LOCK item");
+    f.source.run("INSERT INTO item VALUES (1)");
+    let deleter = f.source.begin("SELECT pg_current_xact_id()");
+    f.source.run("COMMIT PREPARED 'p'");
+    deleter.run("DELETE FROM late; COMMIT");
+    f.target.await_lock_wait("pgbraid copy");
+    drop(lagging);
+    settle(&mut f, 0);
+}
+
+#[test]
+fn more_prepared_transactions_than_the_target_allows_arrive_at_their_commit() {
+    let Some(mut f) = fixture(ITEM, "FOR TABLE item") else { return };
+    f.target_server().configure("max_prepared_transactions", "1").unwrap();
+    f.target_server().restart(Shutdown::Fast).unwrap();
+    f.follow(&[]);
+    prepare(&f.source, "a", &rows(1, 1));
+    prepare(&f.source, "b", &rows(2, 2));
+    f.source.script("COMMIT PREPARED 'a'; COMMIT PREPARED 'b';");
+    settle(&mut f, 0);
+    f.await_log("maximum number of prepared transactions");
+}
+
+#[test]
+fn adoption_waits_until_the_built_in_subscription_has_nothing_prepared() {
+    let Some(mut f) = fixture(ITEM, "FOR TABLE item") else { return };
+    let options = "two_phase, copy_data = false";
+    f.target.run(&format!("CREATE SUBSCRIPTION old CONNECTION '{}' PUBLICATION pub WITH ({options})", f.source.conninfo()));
+    f.source.until("SELECT two_phase AND active FROM pg_replication_slots");
+    prepare(&f.source, "p", &rows(1, 2));
+    f.target.until(&format!("SELECT count(*) = 1 FROM {OURS}"));
+    f.target.run("ALTER SUBSCRIPTION old DISABLE");
+    f.target.until("SELECT count(pid) = 0 FROM pg_stat_subscription");
+    f.source.until("SELECT NOT active FROM pg_replication_slots");
+    let refusal = f.expect(&["run", "--slot=old", "--no-copy"], 1, &["has left prepared transactions"]);
+    f.target.script(&crate::support::suggested_sql(&refusal));
+    f.follow(&["--slot=old", "--no-copy"]);
+    f.source.run("COMMIT PREPARED 'p'");
+    settle(&mut f, 0);
+}

@@ -1,0 +1,164 @@
+//! `status`, `set`, `pause` and `resume`.
+
+use serde_json::Value;
+
+use crate::streams::rows;
+use crate::support::{Fixture, ledger};
+
+const ITEM: &str = "CREATE TABLE item (id int PRIMARY KEY, note text)";
+const WRITERS: &str = "pg_stat_activity WHERE application_name LIKE 'pgbraid writer%'";
+const WALSENDER: &str = "SELECT active_pid FROM pg_replication_slots";
+
+pub fn status(f: &Fixture) -> Value {
+    serde_json::from_str(&f.expect(&["status", "--json"], 0, &[])).unwrap()
+}
+
+fn await_status(f: &mut Fixture, what: &str, holds: impl Fn(&Value) -> bool) -> Value {
+    let mut last = Value::Null;
+    f.until(what, |f| {
+        last = status(f);
+        holds(&last)
+    });
+    last
+}
+
+fn lag(status: &Value) -> f64 {
+    status["lag_seconds"].as_f64().unwrap()
+}
+
+#[test]
+fn status_follows_a_subscription_from_its_copy_to_its_stop() {
+    let mut f = Fixture::new(ITEM);
+    f.expect(&["status"], 1, &["no subscription"]);
+    f.source.run(&rows(1, 3));
+    let gate = f.target.gate("item", "id = 2");
+    f.start(&[]);
+    f.target.await_lock_wait("pgbraid copy");
+    let copying = status(&f);
+    assert_eq!((&copying["state"], &copying["tables"][0]["state"]), (&"copying".into(), &"waiting".into()));
+    drop(gate);
+
+    f.source.run("DO $$ BEGIN FOR n IN 1..50 LOOP UPDATE item SET note = n WHERE id = 1; END LOOP; END $$");
+    f.wait();
+    let idle = await_status(&mut f, "no lag", |it| it["lag_bytes"] == 0 && it["counters"]["collapsed"] == 49);
+    assert!(idle["state"] == "streaming" && idle["writers"] == 4 && lag(&idle) == 0.0 && idle["error"].is_null(), "{idle}");
+    assert!(idle["retained_wal_bytes"].as_u64() > Some(0) && idle["tables"][0]["state"] == "ready", "{idle}");
+    f.expect(&["status"], 0, &["streaming, with 4 writer(s)", "1 of 1 ready", "collapsing saved 49"]);
+
+    f.kill();
+    f.source.run(&rows(4, 4));
+    let stopped = await_status(&mut f, "it to be stopped", |it| it["state"] == "stopped");
+    assert!(stopped["lag_bytes"].as_u64() > Some(0) && lag(&stopped) > 0.0, "{stopped}");
+    f.expect(&["status"], 0, &["no daemon is running"]);
+}
+
+#[test]
+fn lag_grows_from_the_commit_while_it_is_blocked_or_waits_for_a_lock() {
+    for (obstacle, state) in [("INSERT INTO item VALUES (1); COMMIT", "blocked"), ("LOCK item", "streaming")] {
+        let mut f = Fixture::new(ITEM);
+        f.follow(&[]);
+        let holder = f.target.begin(obstacle);
+        let before: f64 = f.source.value(&format!("{}; SELECT extract(epoch FROM now())", rows(1, 1)));
+        let late = await_status(&mut f, "lag to grow", |it| lag(it) > 2.0 && it["state"] == state);
+        assert!(lag(&late) <= f.source.value::<f64>("SELECT extract(epoch FROM now())") - before, "{late}");
+        assert_eq!(late["error"].as_str().is_some_and(|error| error.contains("item_pkey")), state == "blocked");
+        holder.run("DELETE FROM item; COMMIT");
+        f.settle();
+        await_status(&mut f, "no lag", |it| lag(it) == 0.0 && it["state"] == "streaming" && it["error"].is_null());
+    }
+}
+
+#[test]
+fn status_and_watch_outlast_a_source_that_is_down() {
+    let mut f = Fixture::new(ITEM);
+    f.follow(&[]);
+    let watch = pgbraid_sandbox::Daemon::spawn(f.command(&["status", "--watch", "--json"])).unwrap();
+    f.source_server().stop(pgbraid_sandbox::Shutdown::Immediate).unwrap();
+    let down = await_status(&mut f, "the outage to show", |it| it["state"] == "blocked");
+    assert!(down["error"].as_str().unwrap().contains("source") && down["source_error"].is_string(), "{down}");
+    f.source_server().start().unwrap();
+    f.wait();
+    f.until("the watch to see it", |_| watch.log().lines().last().is_some_and(|line| line.contains(r#""state":"streaming""#)));
+    assert!(watch.stop().unwrap().lines().all(|line| serde_json::from_str::<Value>(line).is_ok()));
+}
+
+#[test]
+fn writers_and_memory_change_under_load_without_a_new_stream() {
+    let mut f = Fixture::new(&format!("{ITEM}; {}", ledger::SCHEMA));
+    f.follow(&["--max-writers=12"]);
+    let (clerks, _auditor) = (ledger::clerks(&f.source, 3), ledger::auditor(&f.target));
+    let (walsender, large) = (f.source.rows(WALSENDER), f.source.begin(&rows(1, 9000)));
+    for (count, memory) in [(12, "1MB"), (1, "64MB"), (6, "2MB")] {
+        f.expect(&["set", &format!("writers={count}"), &format!("memory={memory}")], 0, &[]);
+        f.until("the writers to follow", |f| f.target.count(WRITERS) == count);
+        clerks.await_more(100);
+    }
+    assert_eq!(f.source.rows(WALSENDER), walsender);
+    large.run("COMMIT");
+    drop(clerks);
+    f.settle();
+    f.expect(&["set", "writers=13"], 2, &["--max-writers, 12"]);
+    f.expect(&["set", "writers=0"], 2, &["1 to 64"]);
+    f.expect(&["set", "colour=red"], 2, &["the keys are writers"]);
+}
+
+#[test]
+fn a_setting_lasts_until_run_is_given_that_option() {
+    let mut f = Fixture::new(ITEM);
+    f.catch_up(&[]);
+    f.expect(&["set", "writers=2", "on_missing=skip"], 0, &["when pgbraid run starts"]);
+    for (flags, writers) in [(&[][..], 2), (&["--writers=3"], 3), (&[], 4)] {
+        f.follow(flags);
+        let status = await_status(&mut f, "the writers", |it| it["writers"] == writers);
+        assert_eq!(status["settings"]["on-missing"], "skip");
+        f.stop();
+    }
+}
+
+#[test]
+fn a_policy_that_is_set_unblocks_the_daemon() {
+    let mut f = Fixture::new(ITEM);
+    f.follow(&[]);
+    f.target.run("INSERT INTO item VALUES (1)");
+    f.source.run(&rows(1, 1));
+    f.await_blocked("item_pkey");
+    f.expect(&["set", "on-conflict=source-wins"], 0, &[]);
+    f.settle();
+}
+
+#[test]
+fn a_pause_holds_at_a_boundary_with_no_locks_and_outlasts_a_restart() {
+    let mut f = Fixture::new(&format!("{ITEM}; {}", ledger::SCHEMA));
+    f.follow(&[]);
+    let (clerks, _auditor) = (ledger::clerks(&f.source, 2), ledger::auditor(&f.target));
+    let large = f.source.begin(&rows(1, 9000));
+    ledger::await_arrivals(&f.target);
+    f.expect(&["pause"], 0, &["is paused at"]);
+    let entries = f.target.count("entry");
+    f.target.run("ALTER TABLE item ADD more int; ALTER TABLE entry ADD more int");
+    large.run("ALTER TABLE item ADD more int; UPDATE item SET more = 1; COMMIT");
+    f.kill();
+    f.start(&[]);
+    f.await_log("paused at");
+    await_status(&mut f, "lag to grow", |it| it["state"] == "paused" && lag(it) > 0.5);
+    f.expect(&["wait", "--timeout=200ms"], 5, &[]);
+    assert_eq!(f.target.count("entry"), entries);
+    f.expect(&["resume"], 0, &["no longer paused"]);
+    drop(clerks);
+    f.settle();
+}
+
+#[test]
+fn json_logs_are_one_object_a_line_even_for_an_error_about_odd_data() {
+    let mut f = Fixture::new("CREATE TABLE item (id text PRIMARY KEY)");
+    f.follow(&["--log-format=json", "--exit-on-error"]);
+    let odd = r"INSERT INTO item VALUES (E'a\n\x1b[2J' || repeat('x', 1000))";
+    f.target.run(odd);
+    f.source.run(odd);
+    let log = f.await_exit(1, &["item_pkey"]);
+    assert!(!log.contains('\x1b') && !log.contains(&"x".repeat(300)), "{log}");
+    for line in log.lines() {
+        let entry: Value = serde_json::from_str(line).unwrap();
+        assert!(["timestamp", "level", "message"].iter().all(|key| entry[key].is_string()), "{line}");
+    }
+}
