@@ -29,7 +29,7 @@ impl Aim {
         let ms = Duration::from_millis;
         match self {
             Self::Throughput => Sizes { full: ms(100), worth_a_writer: ms(10), fewest: SMALL_BATCH },
-            Self::Latency => Sizes { full: ms(4), worth_a_writer: ms(2), fewest: 8 },
+            Self::Latency => Sizes { full: ms(8), worth_a_writer: ms(4), fewest: 8 },
         }
     }
 }

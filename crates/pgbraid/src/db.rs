@@ -20,6 +20,7 @@ const OLDEST_SERVER: u32 = 140_000;
 /// SQLSTATE `connection_failure` and `sqlserver_rejected_establishment_of_sqlconnection`.
 pub const UNREACHABLE: &str = "08006";
 pub const REJECTED: &str = "08004";
+pub const LOCK_NOT_AVAILABLE: &str = "55P03";
 
 /// A link is taken for dead if a query that waits for nothing has no answer for this long.
 pub const PATIENCE: Duration = Duration::from_secs(15);
@@ -199,7 +200,7 @@ fn connect_error(side: Side, error: &pgbraid_pq::Error) -> Error {
 /// Whether an error with this SQLSTATE may pass with nobody's help.
 pub fn is_transient(code: &str) -> bool {
     ["08", "40", "57"].iter().any(|class| code.starts_with(class))
-        || matches!(code, "55P03" | "55006" | "53300")
+        || matches!(code, LOCK_NOT_AVAILABLE | "55006" | "53300")
 }
 
 /// A connection that takes and gives strings.

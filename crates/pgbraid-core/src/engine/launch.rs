@@ -85,6 +85,8 @@ impl Engine {
         let share =
             (self.intake.backlog.ready().0 / self.limits.writers).min(self.pace.full_batch(Aim::Throughput));
         let batch = self.cut(self.pace.full_batch(aim).max(share), |_| true);
+        let is_lone = batch.transactions.len() == 1 && self.flights.is_empty();
+        self.lone_batches = if is_lone { self.lone_batches.saturating_add(1) } else { 0 };
         let oldest = self.flights.front().map_or(flight.serial, |oldest| oldest.serial);
         let has_barrier = batch.changes.iter().any(|change| change.barrier);
         // The scheduler does not know which rows a prepared transaction holds.

@@ -35,6 +35,9 @@ use flight::{Cargo, Flight};
 use intake::Intake;
 use recovery::Replay;
 
+/// After this many batches of one transaction each, the source is taken to have one client.
+const LONE_BATCHES: u32 = 8;
+
 /// The state of one stream.
 #[derive(Debug)]
 pub struct Engine {
@@ -50,6 +53,8 @@ pub struct Engine {
     last_serial: Serial,
     replay: Replay,
     hold: Option<Lsn>,
+    /// How many batches in a row have been one transaction with no other in sight.
+    lone_batches: u32,
     is_probing: bool,
     /// How many transactions are prepared on the target.
     prepared: usize,
@@ -73,6 +78,7 @@ impl Engine {
             last_serial: 0,
             replay: Replay::default(),
             hold: None,
+            lone_batches: 0,
             is_probing: false,
             prepared: 0,
             confirmed: None,
@@ -253,6 +259,10 @@ impl Engine {
             (job.advance, job.close) =
                 (Some(self.progress.advance(to.max(self.progress.committed()), successor, now)), close);
         }
+        let oldest = &self.flights[0];
+        let is_whole = !oldest.begun && !oldest.exclusive && job.advance.is_some() && !job.steps.is_empty();
+        let is_all = self.successor() == Successor::None && self.prepared + self.intake.streams.count() == 0;
+        job.is_lone = is_whole && is_all && self.aim() == Aim::Latency && self.lone_batches >= LONE_BATCHES;
         Some(self.flights[0].job(job, now))
     }
 

@@ -62,6 +62,9 @@ pub struct Job {
     pub advance: Option<Advance>,
     /// How it does that.
     pub close: Close,
+    /// It is a whole transaction of a synchronous client that has the source to itself. Nothing else can
+    /// happen until it is done, so it may run on the caller's thread as long as it waits for no lock.
+    pub is_lone: bool,
 }
 
 /// Why the target refused a job. The writer has rolled its transaction back.

@@ -30,12 +30,26 @@ pub(super) fn value(column: &TargetColumn) -> String {
 /// With a plain `=` in a join, the planner may read a table that it thinks is empty through the
 /// whole index and loop over the changes for each row. `ANY` leaves it only the lookup.
 fn equals(column: &TargetColumn, part: &IndexKey, other: &str, in_join: bool) -> String {
-    let collate =
-        part.collation.as_ref().map(|collation| format!(" COLLATE {collation}")).unwrap_or_default();
+    let collate = collate(part);
     match in_join && column.scalar {
         true => format!("{} {} ANY (ARRAY[{other}]{collate})", value(column), part.operator),
         false => format!("{} {} {other}{collate}", value(column), part.operator),
     }
+}
+
+fn collate(part: &IndexKey) -> String {
+    part.collation.as_ref().map(|collation| format!(" COLLATE {collation}")).unwrap_or_default()
+}
+
+/// A condition on `t` alone that finds all the rows in one pass over the index, if the key allows one.
+///
+/// Each partition would be searched for every key.
+pub(super) fn any_key(table: &Table, shape: &Shape) -> Option<String> {
+    let (Locator::Unique(parts), &[at]) = (&table.locator, &table.key[..]) else { return None };
+    let (column, part) = (&table.columns[at], &parts[0]);
+    (shape.many && column.scalar && !table.partitioned).then(|| {
+        format!("{} {} ANY (ARRAY(SELECT o{at} FROM u){})", value(column), part.operator, collate(part))
+    })
 }
 
 pub(super) fn finder(table: &Table, shape: &Shape) -> Finder {

@@ -5,7 +5,7 @@ use crate::pgoutput::Format;
 use crate::sql::{ident, join, literal};
 use crate::table::{Strategy, Table};
 
-use super::find::{finder, value};
+use super::find::{any_key, finder, value};
 use super::{Field, Resolution, Shape};
 
 /// A statement under construction. The expression `c` ends up with a row for each row found.
@@ -72,7 +72,12 @@ impl Builder<'_> {
             self.condition = finder.condition;
             let changed = match (shape.verb, shape.resolution) {
                 (Verb::Absent, _) | (Verb::Insert, Some(Resolution::TargetWins)) => self.select(""),
-                (Verb::Delete, _) => self.delete("", "1"),
+                (Verb::Delete, _) => match any_key(table, shape) {
+                    Some(condition) => {
+                        format!("DELETE FROM {} AS t WHERE {condition} RETURNING 1", table.own_rows())
+                    }
+                    None => self.delete("", "1"),
+                },
                 (Verb::Rewrite, _) => self.rewrite(""),
                 (Verb::Update | Verb::Insert, _) => self.update(),
             };

@@ -454,6 +454,8 @@ impl<'a> World<'a> {
 
 /// The transactions that a writer waits for, directly or not.
 fn blockers(writers: &[Writer], writer: usize) -> impl Iterator<Item = usize> {
-    std::iter::successors(writers.get(writer).and_then(|it| it.waits_for), |&holder| writers.get(holder)?.waits_for)
-        .take(writers.len())
+    std::iter::successors(writers.get(writer).and_then(|it| it.waits_for), |&holder| {
+        writers.get(holder)?.waits_for
+    })
+    .take(writers.len())
 }

@@ -4,6 +4,7 @@ use std::io::Write;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::Scope;
 use std::time::Duration;
 
@@ -86,15 +87,33 @@ pub struct Site<'a> {
 pub struct Hands<'scope, 'env> {
     scope: &'scope Scope<'scope, 'env>,
     site: &'env Site<'env>,
-    writers: Vec<(Sender<Order>, Interrupt)>,
+    writers: Vec<Hand<'env>>,
     lookout: Sender<(Serial, usize)>,
 }
 
-impl Site<'_> {
-    fn write(&self, number: usize, orders: Receiver<Order>, cancel: &Interrupt) -> Result<()> {
-        let mut writer = Writer::connect(&self.crew, number, &self.over, cancel.clone())?;
-        self.pids[number].store(writer.pid(), Ordering::Relaxed);
+/// A writer, once it has connected.
+type Desk<'a> = Arc<Mutex<Option<Writer<'a>>>>;
+
+struct Hand<'a> {
+    orders: Sender<Order>,
+    cancel: Interrupt,
+    desk: Desk<'a>,
+}
+
+impl<'a> Site<'a> {
+    fn write(
+        &self,
+        number: usize,
+        orders: Receiver<Order>,
+        (cancel, desk): (Interrupt, Desk<'a>),
+    ) -> Result<()> {
+        let writer = Writer::connect(self.crew, number, &self.over, cancel.clone())?;
+        let (pid, seat) = (writer.pid(), || desk.lock().unwrap_or_else(PoisonError::into_inner));
+        self.pids[number].store(pid, Ordering::Relaxed);
+        *seat() = Some(writer);
         for order in orders {
+            let mut seat = seat();
+            let writer = seat.as_mut().expect("it has connected");
             let (serial, outcome) = match order {
                 Order::Run(job) => (job.serial, writer.run(&job)?),
                 Order::RollBack(serial) => {
@@ -104,7 +123,7 @@ impl Site<'_> {
             };
             self.inbox.post(Report::Event(Event::Finished { writer: number, serial, outcome }));
         }
-        self.pids[number].compare_exchange(writer.pid(), 0, Ordering::Relaxed, Ordering::Relaxed).ok();
+        self.pids[number].compare_exchange(pid, 0, Ordering::Relaxed, Ordering::Relaxed).ok();
         Ok(())
     }
 
@@ -140,21 +159,35 @@ impl<'scope, 'env> Hands<'scope, 'env> {
     pub fn staff(&mut self, count: usize) {
         self.writers.truncate(count);
         for number in self.writers.len()..count {
-            let ((orders, received), cancel, site) = (unbounded(), Interrupt::default(), self.site);
-            self.writers.push((orders, cancel.clone()));
-            site.inbox.spawn(self.scope, move || site.write(number, received, &cancel));
+            let ((orders, received), site) = (unbounded(), self.site);
+            let hand = Hand { orders, cancel: Interrupt::default(), desk: Desk::default() };
+            let shared = (hand.cancel.clone(), Arc::clone(&hand.desk));
+            site.inbox.spawn(self.scope, move || site.write(number, received, shared));
+            self.writers.push(hand);
         }
     }
 
     // A thread that takes no more orders has posted why.
 
-    pub fn run(&self, writer: usize, job: Job) {
-        self.writers[writer].0.send(Order::Run(job)).ok();
+    /// Returns the answer if the job is done already.
+    ///
+    /// A lone client waits for every thread that has to wake, so its job is tried on this one. If that
+    /// fails, for a lock or for any other reason, the writer's own thread starts it afresh.
+    pub fn run(&self, writer: usize, job: Job) -> Result<Option<Event>> {
+        let hand = &self.writers[writer];
+        if job.is_lone
+            && let Ok(Some(connected)) = hand.desk.try_lock().as_deref_mut()
+            && let outcome @ Ok(_) = connected.run(&job)?
+        {
+            return Ok(Some(Event::Finished { writer, serial: job.serial, outcome }));
+        }
+        hand.orders.send(Order::Run(Job { is_lone: false, ..job })).ok();
+        Ok(None)
     }
 
     pub fn roll_back(&self, writer: usize, serial: Serial) {
-        self.writers[writer].1.raise();
-        self.writers[writer].0.send(Order::RollBack(serial)).ok();
+        self.writers[writer].cancel.raise();
+        self.writers[writer].orders.send(Order::RollBack(serial)).ok();
     }
 
     pub fn probe(&self, serial: Serial, writer: usize) {

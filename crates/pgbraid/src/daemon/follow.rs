@@ -28,11 +28,13 @@ use crate::target::state::Lane;
 /// How long the socket is left to fill while a batch is in flight.
 const NAP: Duration = Duration::from_millis(1);
 /// The same, while the source is sending old commits.
-const LONG_NAP: Duration = Duration::from_millis(4);
+const LONG_NAP: Duration = Duration::from_millis(20);
 /// The longest wait, so that an interrupt is noticed.
 const LONGEST_WAIT: Duration = Duration::from_millis(50);
 /// Frames taken before the writers are attended to.
 const FRAMES_AT_ONCE: usize = 2048;
+/// A read of this much may have found the window full.
+const GUSH: usize = 32 * 1024;
 /// libpq asks the socket for at least this much, so a smaller read has emptied it.
 const FULL_READ: usize = 8 * 1024;
 
@@ -71,6 +73,8 @@ enum Input {
     Unwanted,
     /// More is waiting.
     Plenty,
+    /// So much came that the source has probably more queued, which was waiting for room in the socket.
+    Gushing,
     /// Some frames came, and the socket is empty.
     Drained,
     Nothing,
@@ -85,6 +89,8 @@ pub struct Follower<'a, 'scope, 'env> {
     pub inbox: &'a Inbox,
     /// The stream ends at a transaction boundary once this is raised.
     pub wind_down: &'a Interrupt,
+    /// The bytes read since the socket was last found empty.
+    pub since_drained: usize,
     /// Ends the surveyor.
     pub surveying: &'a Interrupt,
     pub interrupt: &'a Interrupt,
@@ -122,7 +128,11 @@ impl Follower<'_, '_, '_> {
             }
             while let Some(action) = self.engine.poll(now) {
                 match action {
-                    Action::Run { writer, job } => self.hands.run(writer, job),
+                    Action::Run { writer, job } => {
+                        if let Some(event) = self.hands.run(writer, job)? {
+                            self.engine.handle(event, started.elapsed());
+                        }
+                    }
                     Action::RollBack { writer, serial } => self.hands.roll_back(writer, serial),
                     Action::Probe { serial, writer } => self.hands.probe(serial, writer),
                     Action::Staff(count) => self.hands.staff(count),
@@ -149,16 +159,23 @@ impl Follower<'_, '_, '_> {
             match self.stream.next()? {
                 Some(frame) => {
                     (frames, since_fill) = (frames + 1, since_fill + frame.len());
+                    self.since_drained += frame.len();
                     self.engine.receive(&frame, &mut self.catalog);
                 }
                 None if since_fill < FULL_READ => {
-                    break if frames > 0 { Input::Drained } else { Input::Nothing };
+                    break match std::mem::take(&mut self.since_drained) {
+                        0 => Input::Nothing,
+                        1..GUSH => Input::Drained,
+                        _ => Input::Gushing,
+                    };
                 }
                 None => since_fill = self.stream.fill().map(|()| 0)?,
             }
         };
         // A source with a backlog is slower than we are, and has not run dry just because we caught up with it.
-        if input == Input::Nothing || (input == Input::Drained && !self.engine.is_behind()) {
+        if input == Input::Nothing
+            || (matches!(input, Input::Drained | Input::Gushing) && !self.engine.is_behind())
+        {
             self.engine.input_ran_dry();
         }
         Ok(input)
@@ -168,11 +185,12 @@ impl Follower<'_, '_, '_> {
         let (longest, watches_source) = match input {
             _ if !self.engine.wants_input() => (LONGEST_WAIT, false),
             Input::Plenty | Input::Unwanted => return Ok(()),
+            Input::Gushing => (NAP, true),
             Input::Drained if self.engine.is_behind() => (LONG_NAP, false),
             Input::Drained if self.engine.is_busy() => (NAP, false),
             Input::Drained | Input::Nothing => (LONGEST_WAIT, true),
         };
-        let longest = if self.helm.is_holding { longest.min(LONG_NAP) } else { longest };
+        let longest = if self.helm.is_holding { longest.min(NAP) } else { longest };
         let timeout = Timespec { tv_sec: 0, tv_nsec: longest.min(until_deadline).subsec_nanos().into() };
         let mut watched = [self.inbox.bell(), self.stream.socket()?]
             .map(|socket| PollFd::from_borrowed_fd(socket, PollFlags::IN));

@@ -262,9 +262,19 @@ impl Pursuit {
                 error: None,
             };
             let helm = &mut Helm::new(context, self.lane, stream.pid());
-            let halt =
-                Follower { engine, stream, catalog, hands, helm, inbox, wind_down, surveying, interrupt }
-                    .run();
+            let halt = Follower {
+                engine,
+                stream,
+                catalog,
+                hands,
+                helm,
+                inbox,
+                wind_down,
+                since_drained: 0,
+                surveying,
+                interrupt,
+            }
+            .run();
             site.over.raise();
             helm.leave(engine);
             halt

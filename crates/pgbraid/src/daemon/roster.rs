@@ -7,11 +7,10 @@ use pgbraid_core::problem::{list, printable};
 
 use crate::context::{Both, Context};
 use crate::copy::fit::{Fitting, Unfit};
+use crate::db::LOCK_NOT_AVAILABLE;
 use crate::error::Result;
 use crate::source::{publication, server};
 use crate::target::{members, ownership};
-
-const LOCK_NOT_AVAILABLE: &str = "55P03";
 
 pub struct Roster {
     pub members: Vec<Member>,

@@ -1,5 +1,6 @@
 //! The replication connection: frames in, status updates out.
 
+use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -8,6 +9,8 @@ use pgbraid_core::progress::DurableLsn;
 use pgbraid_core::sql::{ident, join};
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::{CopyData, CopyRead, Interrupt};
+use rustix::net::sockopt::set_socket_recv_buffer_size;
+use rustix::net::{SocketAddrAny, getpeername, getsockname};
 
 use super::{publication, slot};
 use crate::board::POSTGRES_EPOCH;
@@ -16,6 +19,11 @@ use crate::error::{Error, Kind, Result};
 
 /// The walsender ends if it does not hear from us for this long, which is how a dead link shows.
 const SENDER_TIMEOUT_MS: u32 = 20_000;
+
+/// In place of the default of 64MB, all of which could still be unsent at a large transaction's commit.
+const DECODING_MEMORY: &str = "4MB";
+/// The kernel doubles it, which leaves room for the two largest packets that TCP needs to keep going.
+const LOCAL_BUFFER: usize = 64 * 1024;
 
 /// What to ask the source for.
 #[derive(Debug, Clone, Copy)]
@@ -54,6 +62,13 @@ impl Stream {
             "SELECT set_config(name, '{SENDER_TIMEOUT_MS}', false) FROM pg_settings
              WHERE name = 'wal_sender_timeout' AND setting::int NOT BETWEEN 1 AND {SENDER_TIMEOUT_MS}"
         ))?;
+        if streaming {
+            db.execute(&format!(
+                "SELECT set_config(name, '{DECODING_MEMORY}', false) FROM pg_settings
+                 WHERE name = 'logical_decoding_work_mem' AND source = 'default'"
+            ))?;
+        }
+        bound_local_window(db.connection.socket().map_err(|error| db.error(error))?).ok();
         slot::once_released(interrupt, || db.execute(&command))?;
         Ok(Self { db })
     }
@@ -103,4 +118,15 @@ impl Stream {
         let sent = connection.queue_copy(&status_update(durable, now)).and_then(|()| connection.try_flush());
         sent.map(drop).map_err(|error| self.db.error(error))
     }
+}
+
+/// Within one machine nothing slows a sender down, so each of the walsender's messages becomes a packet
+/// of its own, which costs it more than decoding does. Once a small window is full, they are joined.
+fn bound_local_window(socket: BorrowedFd<'_>) -> rustix::io::Result<()> {
+    let address = |address: SocketAddrAny| SocketAddr::try_from(address).map(|address| address.ip());
+    let peer = getpeername(socket)?.map(address).transpose()?;
+    if peer.is_some_and(|peer| peer.is_loopback()) || peer == Some(address(getsockname(socket)?)?) {
+        set_socket_recv_buffer_size(socket, LOCAL_BUFFER)?;
+    }
+    Ok(())
 }

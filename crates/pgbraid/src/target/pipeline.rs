@@ -12,7 +12,7 @@ use pgbraid_core::table::Table;
 use pgbraid_pq::{Params, Reply};
 
 use super::{failure, ownership, prepared};
-use crate::db::{Db, is_transient};
+use crate::db::{Db, LOCK_NOT_AVAILABLE, is_transient};
 use crate::error::Error;
 
 /// Statements queued before waiting for the socket to take them, which bounds libpq's buffer.
@@ -207,6 +207,9 @@ impl<'db, 'job> Pipeline<'db, 'job> {
             (pgbraid_pq::Error::Server(said), Purpose::Prepare) if !is_transient(&said.code) => {
                 let problem = *self.db.refusal(said).context("cannot prepare it").problem;
                 Stop::Refused(Box::new(Failure { is_unpreparable: true, problem, ..Failure::default() }))
+            }
+            (pgbraid_pq::Error::Server(said), Purpose::Advance) if said.code == LOCK_NOT_AVAILABLE => {
+                Stop::Refused(failure::explain(self.db, said, None))
             }
             (pgbraid_pq::Error::Server(said), Purpose::Commit) => {
                 Stop::Refused(failure::explain(self.db, said, None))

@@ -29,6 +29,7 @@ const PLANNING: [(&str, &str); 7] = [
 ];
 
 /// What all the writers of one stream share.
+#[derive(Clone, Copy)]
 pub struct Crew<'a> {
     pub target: &'a Target,
     pub subscription: &'a Subscription,
@@ -37,7 +38,7 @@ pub struct Crew<'a> {
 }
 
 pub struct Writer<'a> {
-    crew: &'a Crew<'a>,
+    crew: Crew<'a>,
     db: Db,
     prepared: Prepared,
     is_open: bool,
@@ -47,12 +48,7 @@ pub struct Writer<'a> {
 
 impl<'a> Writer<'a> {
     /// Connects. While `cancel` is raised, a statement that takes long is cancelled.
-    pub fn connect(
-        crew: &'a Crew<'a>,
-        number: usize,
-        interrupt: &Interrupt,
-        cancel: Interrupt,
-    ) -> Result<Self> {
+    pub fn connect(crew: Crew<'a>, number: usize, interrupt: &Interrupt, cancel: Interrupt) -> Result<Self> {
         let name = &crew.subscription.name;
         let kind = if crew.lane == Lane::Main { "writer" } else { "helper" };
         let mut db = crew.target.connect(&format!("{kind} {} {name}", number + 1), interrupt)?;
@@ -73,7 +69,8 @@ impl<'a> Writer<'a> {
         }
         let started = Instant::now();
         self.is_open = true;
-        let closing = job.advance.map(|advance| Closing { crew: self.crew, advance, close: &job.close });
+        let crew = self.crew;
+        let closing = job.advance.map(|advance| Closing { crew: &crew, advance, close: &job.close });
         match self.send(job, closing.as_ref()) {
             Ok(()) => {
                 self.is_open = job.advance.is_none();
@@ -107,6 +104,9 @@ impl<'a> Writer<'a> {
         if job.begins {
             closing.map_or(Ok(()), |closing| closing.finish_prepared(&mut pipeline))?;
             command(&mut pipeline, "BEGIN", Purpose::Control)?;
+            if job.is_lone {
+                command(&mut pipeline, "SET LOCAL lock_timeout = 10", Purpose::Control)?;
+            }
             // Under the role `replica` deferrable keys are not checked at all. Without it, a source
             // statement that shifts such a key is legal only as a whole.
             if !self.crew.target.is_replica {
@@ -125,7 +125,7 @@ impl<'a> Writer<'a> {
         if job.resolves {
             pipeline.sync()?;
             if pipeline.recorded > 0 {
-                pipeline.plain(&forget_old_conflicts(self.crew), Purpose::Control)?;
+                pipeline.plain(&forget_old_conflicts(&self.crew), Purpose::Control)?;
             }
         }
         closing.map_or(Ok(()), |closing| closing.end(&mut pipeline))?;

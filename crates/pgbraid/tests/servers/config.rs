@@ -12,7 +12,9 @@ fn file(bytes: impl AsRef<[u8]>) -> (tempfile::NamedTempFile, String) {
 
 #[test]
 fn flags_win_over_the_environment_which_wins_over_the_file() {
-    let mut f = Fixture::unpublished("CREATE TABLE a (id int PRIMARY KEY); CREATE TABLE b (LIKE a INCLUDING ALL); CREATE TABLE c ()");
+    let mut f = Fixture::unpublished(
+        "CREATE TABLE a (id int PRIMARY KEY); CREATE TABLE b (LIKE a INCLUDING ALL); CREATE TABLE c ()",
+    );
     f.source.run("INSERT INTO a VALUES (1); INSERT INTO b VALUES (2)");
     let text = format!(
         "\u{feff}# As Notepad saves it\r\nsource = 'port=1'\r\ntarget = '{}'\r\nname = 'not_this'\r\nwriters = 2\r\n\
@@ -57,7 +59,9 @@ fn a_bad_file_is_refused_with_its_line_and_no_password() {
 #[test]
 fn a_connection_string_in_the_wrong_place_does_not_show_its_password() {
     let f = Fixture::unpublished("");
-    for stray in ["password=hunter2", "postgresql://app:hunter2@db/shop", "--writers=host=a password='hunter 2'"] {
+    for stray in
+        ["password=hunter2", "postgresql://app:hunter2@db/shop", "--writers=host=a password='hunter 2'"]
+    {
         assert!(!f.expect(&["run", stray], 2, &["error:"]).contains("hunter"));
     }
 }

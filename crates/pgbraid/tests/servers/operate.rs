@@ -41,7 +41,10 @@ fn status_follows_a_subscription_from_its_copy_to_its_stop() {
     f.source.run("DO $$ BEGIN FOR n IN 1..50 LOOP UPDATE item SET note = n WHERE id = 1; END LOOP; END $$");
     f.wait();
     let idle = await_status(&mut f, "no lag", |it| it["lag_bytes"] == 0 && it["counters"]["collapsed"] == 49);
-    assert!(idle["state"] == "streaming" && idle["writers"] == 4 && lag(&idle) == 0.0 && idle["error"].is_null(), "{idle}");
+    assert!(
+        idle["state"] == "streaming" && idle["writers"] == 4 && lag(&idle) == 0.0 && idle["error"].is_null(),
+        "{idle}"
+    );
     assert!(idle["retained_wal_bytes"].as_u64() > Some(0) && idle["tables"][0]["state"] == "ready", "{idle}");
     f.expect(&["status"], 0, &["streaming, with 4 writer(s)", "1 of 1 ready", "collapsing saved 49"]);
 
@@ -54,17 +57,23 @@ fn status_follows_a_subscription_from_its_copy_to_its_stop() {
 
 #[test]
 fn lag_grows_from_the_commit_while_it_is_blocked_or_waits_for_a_lock() {
-    for (obstacle, state) in [("INSERT INTO item VALUES (1); COMMIT", "blocked"), ("LOCK item", "streaming")] {
+    for (obstacle, state) in [("INSERT INTO item VALUES (1); COMMIT", "blocked"), ("LOCK item", "streaming")]
+    {
         let mut f = Fixture::new(ITEM);
         f.follow(&[]);
         let holder = f.target.begin(obstacle);
         let before: f64 = f.source.value(&format!("{}; SELECT extract(epoch FROM now())", rows(1, 1)));
         let late = await_status(&mut f, "lag to grow", |it| lag(it) > 2.0 && it["state"] == state);
         assert!(lag(&late) <= f.source.value::<f64>("SELECT extract(epoch FROM now())") - before, "{late}");
-        assert_eq!(late["error"].as_str().is_some_and(|error| error.contains("item_pkey")), state == "blocked");
+        assert_eq!(
+            late["error"].as_str().is_some_and(|error| error.contains("item_pkey")),
+            state == "blocked"
+        );
         holder.run("DELETE FROM item; COMMIT");
         f.settle();
-        await_status(&mut f, "no lag", |it| lag(it) == 0.0 && it["state"] == "streaming" && it["error"].is_null());
+        await_status(&mut f, "no lag", |it| {
+            lag(it) == 0.0 && it["state"] == "streaming" && it["error"].is_null()
+        });
     }
 }
 
@@ -78,7 +87,9 @@ fn status_and_watch_outlast_a_source_that_is_down() {
     assert!(down["error"].as_str().unwrap().contains("source") && down["source_error"].is_string(), "{down}");
     f.source_server().start().unwrap();
     f.wait();
-    f.until("the watch to see it", |_| watch.log().lines().last().is_some_and(|line| line.contains(r#""state":"streaming""#)));
+    f.until("the watch to see it", |_| {
+        watch.log().lines().last().is_some_and(|line| line.contains(r#""state":"streaming""#))
+    });
     assert!(watch.stop().unwrap().lines().all(|line| serde_json::from_str::<Value>(line).is_ok()));
 }
 

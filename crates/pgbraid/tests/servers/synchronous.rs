@@ -259,15 +259,22 @@ fn the_helper_for_joining_tables_releases_no_commit() {
     let mut f = Fixture::new(&format!("{ITEM}; ALTER TABLE noise REPLICA IDENTITY FULL"));
     f.source.run("INSERT INTO noise VALUES (1)");
     f.follow(&[]);
-    f.target.run("ALTER TABLE noise ADD CHECK (CASE WHEN n = 2 THEN pg_advisory_xact_lock_shared(2) IS NOT NULL END)");
-    let (copying, applying) = (f.target.gate("noise", "n = 1"), f.target.begin("SELECT pg_advisory_xact_lock(2)"));
+    f.target.run(
+        "ALTER TABLE noise ADD CHECK (CASE WHEN n = 2 THEN pg_advisory_xact_lock_shared(2) IS NOT NULL END)",
+    );
+    let (copying, applying) =
+        (f.target.gate("noise", "n = 1"), f.target.begin("SELECT pg_advisory_xact_lock(2)"));
     f.expect(&["resync", "noise", "--yes"], 0, &[]);
     f.target.await_lock_wait("pgbraid copy");
     f.source.run("INSERT INTO noise VALUES (2)");
     drop(copying);
     f.target.await_lock_wait("pgbraid helper");
     f.source.until("SELECT reply_time IS NOT NULL FROM pg_stat_replication WHERE application_name LIKE 'pgbraid helper%'");
-    assert_eq!(f.source.count("pg_stat_replication WHERE application_name LIKE 'pgbraid helper%' AND flush_lsn IS NULL"), 1);
+    assert_eq!(
+        f.source
+            .count("pg_stat_replication WHERE application_name LIKE 'pgbraid helper%' AND flush_lsn IS NULL"),
+        1
+    );
     drop(applying);
     f.settle();
 }
@@ -279,11 +286,36 @@ fn a_new_table_that_is_locked_by_a_waiting_commit_does_not_stop_the_stream() {
     make_synchronous(&mut f);
     f.stop();
     let filter = if f.source.version() >= 15 { "WHERE (n > 0)" } else { "" };
-    f.source.run(&format!("SET LOCAL synchronous_commit = local; ALTER PUBLICATION pub ADD TABLE noise {filter}"));
+    f.source.run(&format!(
+        "SET LOCAL synchronous_commit = local; ALTER PUBLICATION pub ADD TABLE noise {filter}"
+    ));
     let source = f.source.clone();
     let waiting = std::thread::spawn(move || source.run("TRUNCATE noise; INSERT INTO noise VALUES (1)"));
     f.source.until("SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'SyncRep'");
     f.start(&[]);
     f.settle();
     waiting.join().unwrap();
+}
+
+#[test]
+fn a_lone_clients_commit_waits_for_a_lock_and_blocks_on_a_conflict_like_any_other() {
+    let mut f = fixture();
+    f.follow(&[]);
+    make_synchronous(&mut f);
+    for obstacle in
+        ["LOCK item", "SELECT FROM pgbraid.progress FOR UPDATE", "INSERT INTO item VALUES (63); COMMIT"]
+    {
+        (0..20).for_each(|_| f.source.run("INSERT INTO item DEFAULT VALUES"));
+        let (holder, source) = (f.target.begin(obstacle), f.source.clone());
+        let client = std::thread::spawn(move || source.run("INSERT INTO item DEFAULT VALUES"));
+        if obstacle.ends_with("COMMIT") {
+            f.await_blocked("item_pkey");
+            holder.run("DELETE FROM item WHERE id = 63");
+        } else {
+            f.target.until("SELECT count(*) > 0 FROM pg_locks WHERE waitstart < now() - interval '100ms'");
+        }
+        drop(holder);
+        client.join().unwrap();
+        f.assert_equal(&["noise"]);
+    }
 }

@@ -335,7 +335,10 @@ fn more_prepared_transactions_than_the_target_allows_arrive_at_their_commit() {
 fn adoption_waits_until_the_built_in_subscription_has_nothing_prepared() {
     let Some(mut f) = fixture(ITEM, "FOR TABLE item") else { return };
     let options = "two_phase, copy_data = false";
-    f.target.run(&format!("CREATE SUBSCRIPTION old CONNECTION '{}' PUBLICATION pub WITH ({options})", f.source.conninfo()));
+    f.target.run(&format!(
+        "CREATE SUBSCRIPTION old CONNECTION '{}' PUBLICATION pub WITH ({options})",
+        f.source.conninfo()
+    ));
     f.source.until("SELECT two_phase AND active FROM pg_replication_slots");
     prepare(&f.source, "p", &rows(1, 2));
     f.target.until(&format!("SELECT count(*) = 1 FROM {OURS}"));
