@@ -20,8 +20,8 @@ use super::{Counters, Halt, Limits};
 
 /// A transaction sent this many microseconds after its commit shows that the source has a backlog.
 const BEHIND: i64 = 50_000;
-/// After this many messages of one chunk, many more are likely to follow.
-const LONG_CHUNK: usize = 2000;
+/// After this many streamed messages with nothing in between, many more are likely to follow.
+const LONG_STREAM: usize = 2000;
 /// A transaction in the spool counts as this share of a batch, which bounds how many wait.
 const SPOOLED_SHARE: usize = 8;
 
@@ -30,8 +30,8 @@ const SPOOLED_SHARE: usize = 8;
 enum Open {
     /// A transaction that has ended on the source. It has no scope if it is applied already.
     Whole(Lsn, Option<Scope>),
-    /// A chunk of a running transaction, and the number of its messages so far.
-    Chunk(Xid, usize),
+    /// A chunk of a running transaction.
+    Chunk(Xid),
     /// A transaction that was prepared behind our position.
     Late(Xid),
 }
@@ -57,6 +57,8 @@ pub(super) struct Intake {
     pub(super) is_behind: bool,
     /// When the newest transaction committed, by the source's clock.
     committed_at: i64,
+    /// The messages in chunks since anything else came.
+    streamed: usize,
     until: Option<Lsn>,
     /// No more input is taken. The stream ends this way once the backlog is applied.
     pub(super) ending: Option<Halt>,
@@ -79,6 +81,7 @@ impl Intake {
             is_dry: true,
             is_behind: false,
             committed_at: 0,
+            streamed: 0,
             until: None,
             ending: None,
             counters: Counters::default(),
@@ -147,10 +150,8 @@ impl Intake {
                     | Message::Origin => self.content(message, part, catalog)?,
                     _ => self.boundary(message, catalog)?,
                 }
-                self.is_behind = match self.open {
-                    Some(Open::Chunk(_, messages)) => messages > LONG_CHUNK,
-                    _ => self.committed_at != 0 && sent_at.saturating_sub(self.committed_at) > BEHIND,
-                };
+                let is_late = self.committed_at != 0 && sent_at.saturating_sub(self.committed_at) > BEHIND;
+                self.is_behind = is_late || self.streamed > LONG_STREAM;
             }
         }
         Ok(())
@@ -163,8 +164,8 @@ impl Intake {
         catalog: &mut dyn Catalog,
     ) -> Result<(), Obstacle> {
         let xid = match &mut self.open {
-            Some(Open::Chunk(xid, messages)) => {
-                *messages += 1;
+            Some(Open::Chunk(xid)) => {
+                self.streamed += 1;
                 *xid
             }
             Some(Open::Late(xid)) => *xid,
@@ -188,6 +189,10 @@ impl Intake {
     }
 
     fn boundary(&mut self, message: Message<'_>, catalog: &mut dyn Catalog) -> Result<(), Obstacle> {
+        if !matches!(message, Message::StreamStart { .. } | Message::StreamStop | Message::StreamAbort { .. })
+        {
+            self.streamed = 0;
+        }
         match (message, self.open.take()) {
             (Message::Begin { commit, committed_at }, None) => self.begin(commit, committed_at),
             (Message::BeginPrepare(Seal { xid, at, .. }), None) if at < self.position => {
@@ -203,9 +208,9 @@ impl Intake {
             }
             (Message::StreamStart { xid, is_first }, None) => {
                 self.open_stream(xid, is_first);
-                (self.open, self.committed_at) = (Some(Open::Chunk(xid, 0)), 0);
+                (self.open, self.committed_at) = (Some(Open::Chunk(xid)), 0);
             }
-            (Message::StreamStop, Some(Open::Chunk(xid, _)))
+            (Message::StreamStop, Some(Open::Chunk(xid)))
             | (Message::Prepare { .. }, Some(Open::Late(xid))) => self.streams.flush(xid),
             (Message::StreamAbort { xid, part }, None) if xid == part => self.streams.remove(xid),
             (Message::StreamAbort { xid, part }, None) => self.streams.abort_part(xid, part),

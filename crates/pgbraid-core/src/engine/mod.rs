@@ -115,7 +115,7 @@ impl Engine {
         ending.is_none() && backlog.bytes() < 2 * self.limits.batch_bytes && !streams.is_backed_up()
     }
 
-    /// Whether the source is sending old commits or a long chunk, so that reading in bulk delays nobody.
+    /// Whether the source is sending old commits or a long stream, so that reading in bulk delays nobody.
     pub fn is_behind(&self) -> bool {
         self.intake.is_behind
     }
