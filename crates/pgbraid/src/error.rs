@@ -14,6 +14,8 @@ pub enum Kind {
     Refused,
     /// The command line is wrong.
     Usage,
+    /// The command did its work, and found faults.
+    Faults,
     /// No retry can mend it.
     Unmendable,
     TimedOut,
@@ -39,6 +41,7 @@ impl Kind {
     pub fn exit_status(self) -> u8 {
         match self {
             Self::Usage => 2,
+            Self::Faults => 3,
             Self::Unmendable => 4,
             Self::TimedOut => 5,
             Self::Transient | Self::Blocked | Self::Refused | Self::Interrupted => 1,

@@ -1,9 +1,10 @@
 //! Parallel, ordered, exactly-once replication from one PostgreSQL database into another.
 //!
 //! This crate is the I/O around `pgbraid-core`. `source` and `target` each speak to one server and
-//! never import each other; `copy` and `daemon` join them; `cli` has a file for each command.
+//! never import each other; `check`, `copy` and `daemon` join them; `cli` has a file for each command.
 
 mod board;
+mod check;
 mod cli;
 mod context;
 mod copy;

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod check;
 mod common;
 mod config;
 mod demo;
@@ -32,13 +33,14 @@ struct Cli {
     config: Option<std::path::PathBuf>,
 }
 
-const EXIT_STATUS: &str =
-    "Exit status: 0 done; 1 failed; 2 wrong usage; 4 no retry can mend it; 5 timed out.";
+const EXIT_STATUS: &str = "Exit status: 0 done; 1 failed; 2 wrong usage; 3 check found errors; 4 no retry can mend it; 5 timed out.";
 
 #[derive(Subcommand)]
 enum Command {
     /// Create the subscription if it is new, copy the tables, and follow the source
     Run(Box<run::Args>),
+    /// List all that stands in the way of run on both servers, and change nothing
+    Check(Box<check::Args>),
     /// Wait until all that the source has committed is visible on the target
     Wait(wait::Args),
     /// Show the state, the lag, the tables and what explains the speed
@@ -100,6 +102,7 @@ fn without_passwords(text: &str) -> String {
 fn dispatch(command: Command, matches: &ArgMatches) -> Result<()> {
     match command {
         Command::Run(args) => run::run(*args, matches, &on_signal()?),
+        Command::Check(args) => check::run(*args, matches),
         Command::Status(args) => status::run(&args, &on_signal()?),
         Command::Set(args) => set::run(&args),
         Command::Pause(args) => pause::pause(&args),

@@ -83,12 +83,7 @@ impl Fitting {
         let checked: Vec<&Table> =
             self.fit.iter().filter(|fit| must_be_empty(fit)).map(|fit| &*fit.table).collect();
         let occupied: HashSet<u32> = catalog::occupied(target, &checked)?.into_iter().collect();
-        self.reject(|fit| occupied.contains(&fit.table.oid), |names| {
-            Problem::new(format!("cannot copy into {}: the target already holds rows there", list(names)))
-                .hint("A new subscription can take --no-copy if they are the source's rows, or --append to add to them.")
-                .hint("Otherwise empty the target's tables:")
-                .run(format!("TRUNCATE {};", join(names.iter().take(20).map(ToString::to_string))))
-        });
+        self.reject(|fit| occupied.contains(&fit.table.oid), occupied_problem);
         Ok(())
     }
 
@@ -120,4 +115,11 @@ impl Fitting {
         };
         Some(kind.because(first.clone().detail(also)))
     }
+}
+
+pub fn occupied_problem(names: &[TableName]) -> Problem {
+    Problem::new(format!("cannot copy into {}: the target already holds rows there", list(names)))
+        .hint("A new subscription can take --no-copy if they are the source's rows, or --append to add to them.")
+        .hint("Otherwise empty the target's tables:")
+        .run(format!("TRUNCATE {};", join(names.iter().take(20).map(ToString::to_string))))
 }

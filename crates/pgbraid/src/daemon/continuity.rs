@@ -62,6 +62,22 @@ pub fn require_usable(source: &mut Db, subscription: &Subscription) -> Result<()
     require_slot(source, subscription, &subscription.slot, Lsn(u64::MAX)).map(drop)
 }
 
+/// Checks that the server has all that the target reflects.
+pub fn require_same_history(subscription: &Subscription, members: &[Member], now: &SourceNow) -> Result<()> {
+    let positions = members
+        .iter()
+        .map(|member| member.start)
+        .chain(subscription.progress)
+        .chain(subscription.helper_progress);
+    check_history(&subscription.source, positions.max().unwrap_or_default(), now).map_err(|cause| match cause
+    {
+        Gap::SourceBehind(end) if now.is_standby => Kind::Transient.because(Problem::new(format!(
+            "the source is a standby that has come only to {end}, which is behind the target"
+        ))),
+        cause => gap(subscription, &cause),
+    })
+}
+
 /// Checks that the server which is about to send data has all that the target reflects, and records its timeline.
 pub fn require_history(
     target: &mut Db,
@@ -69,19 +85,7 @@ pub fn require_history(
     members: &[Member],
     now: &SourceNow,
 ) -> Result<()> {
-    let positions = members
-        .iter()
-        .map(|member| member.start)
-        .chain(subscription.progress)
-        .chain(subscription.helper_progress);
-    check_history(&subscription.source, positions.max().unwrap_or_default(), now).map_err(
-        |cause| match cause {
-            Gap::SourceBehind(end) if now.is_standby => Kind::Transient.because(Problem::new(format!(
-                "the source is a standby that has come only to {end}, which is behind the target"
-            ))),
-            cause => gap(subscription, &cause),
-        },
-    )?;
+    require_same_history(subscription, members, now)?;
     if now.identity.timeline != subscription.source.timeline {
         tracing::info!("following the source onto timeline {}", now.identity.timeline);
         state::set_timeline(target, &subscription.name, now.identity.timeline)?;

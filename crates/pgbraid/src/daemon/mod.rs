@@ -6,7 +6,7 @@
 //! is the same code as a normal start.
 
 mod adopt;
-mod continuity;
+pub mod continuity;
 mod create;
 mod crew;
 mod follow;
@@ -90,7 +90,8 @@ impl Daemon<'_> {
         if !options.policy.trust_table_owners {
             schema::require_peer_owner(&mut control)?;
         }
-        if options.two_phase {
+        // A new subscription learns of this together with all its other faults.
+        if options.two_phase && state::load(&mut control, &options.name)?.is_some() {
             two_phase::require_support(&mut Both { source: &mut source, target: &mut control })?;
         }
         let mut source = Some(source);

@@ -21,6 +21,9 @@ pub struct Layout {
     bases: Vec<(u32, u32)>,
     /// The row filter as SQL.
     pub filter: Option<String>,
+    pub sends_inserts: bool,
+    /// Whether updates or deletes are sent.
+    pub finds_rows: bool,
     lists_differ: bool,
     key_is_unsent: bool,
     /// Partitions whose changes would lack columns of the table's replica identity.
@@ -47,12 +50,14 @@ impl Layout {
             ));
         }
         (!self.odd_partitions.is_empty()).then(|| {
-            problem("its replica identity differs from that of its partitions")
+            let problem = problem("its replica identity differs from that of its partitions")
                 .detail(format!(
                     "Changes to {} would not say which row they mean.",
                     list(&self.odd_partitions)
                 ))
-                .hint("Give the table and all its partitions the same replica identity on the source.")
+                .hint("Give the table and all its partitions the same replica identity, or run this on the source:");
+            let partitions = self.odd_partitions.iter().take(20);
+            partitions.map(|name| format!("ALTER TABLE {name} REPLICA IDENTITY FULL;")).fold(problem, Problem::run)
         })
     }
 }

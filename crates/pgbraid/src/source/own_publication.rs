@@ -10,7 +10,7 @@ use pgbraid_core::sql::{TableName, ident, join, literal};
 use serde::Deserialize;
 
 use crate::db::Db;
-use crate::error::{Kind, Result};
+use crate::error::Result;
 
 /// Tables added in one transaction. Each takes a place in the server's lock table.
 const TABLES_AT_ONCE: usize = 50;
@@ -84,6 +84,8 @@ pub struct Additions {
     pub tables: Vec<Candidate>,
     /// Those that cannot be added without harm, and that the user has not chosen to leave out.
     pub keyless: Vec<TableName>,
+    /// Those of them that FULL would serve.
+    pub could_be_full: Vec<TableName>,
     /// The patterns that match no table.
     unmatched: Vec<String>,
 }
@@ -98,15 +100,11 @@ impl Additions {
         })
     }
 
-    /// Refuses a selection that a new subscription should not start with.
-    pub fn require_sound(&self) -> Result<()> {
-        let unmatched = (!self.unmatched.is_empty()).then(|| {
+    pub fn unmatched_problem(&self) -> Option<Problem> {
+        (!self.unmatched.is_empty()).then(|| {
             Problem::new(format!("no table on the source matches --table {}", list(&self.unmatched)))
                 .hint("Write schema.table for a table outside the search path, and quote capital letters as in SQL.")
-        });
-        unmatched
-            .or_else(|| self.keyless_problem())
-            .map_or(Ok(()), |problem| Err(Kind::Refused.because(problem)))
+        })
     }
 }
 
@@ -158,6 +156,7 @@ pub fn additions(db: &mut Db, publication: &str, selection: &Selection) -> Resul
         if table.has_identity || takes_full {
             additions.tables.push(table);
         } else if selection.keyless != Some(Keyless::Exclude) {
+            additions.could_be_full.extend((!table.has_virtual_column).then(|| table.name.clone()));
             additions.keyless.push(table.name);
         }
     }

@@ -195,13 +195,8 @@ fn a_target_type_that_cuts_values_with_no_error_is_refused() {
     let f = Fixture::new("");
     f.source.run("CREATE TABLE t (a text, b text, c text[]); INSERT INTO t SELECT v, v, ARRAY[v] FROM repeat('x', 70) v");
     f.target.run("CREATE TABLE t (a name, b \"char\", c name[])");
-    for column in ["\"a\"", "\"b\"", "\"c\""] {
-        f.target.script(&suggested_sql(&f.expect(
-            &["run", "--until-caught-up"],
-            1,
-            &[column, "cut long values"],
-        )));
-    }
+    let phrases = ["\"a\" would cut long values", "\"b\" would cut", "\"c\" would cut"];
+    f.target.script(&suggested_sql(&f.expect(&["run", "--until-caught-up"], 1, &phrases)));
     f.catch_up(&[]);
     f.assert_equal(&[]);
 }

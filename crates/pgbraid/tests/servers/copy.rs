@@ -82,11 +82,10 @@ fn an_occupied_or_unlogged_table_is_refused_before_anything_is_made() {
     let f = Fixture::new(TABLES);
     f.source.run("INSERT INTO large VALUES (1); INSERT INTO small VALUES (1)");
     f.target.run("INSERT INTO small VALUES (2); ALTER TABLE large SET UNLOGGED");
-    for phrases in [["\"large\"", "unlogged"], ["\"small\"", "--append"]] {
-        let refusal = f.expect(&["run"], 1, &phrases);
-        assert!(f.slots().is_empty() && f.target.count("large") == 0);
-        f.target.script(&suggested_sql(&refusal));
-    }
+    let refusal =
+        f.expect(&["run"], 1, &["\"large\": it is unlogged", "into \"public\".\"small\"", "--append"]);
+    assert!(f.slots().is_empty() && f.target.count("large") == 0);
+    f.target.script(&suggested_sql(&refusal));
     f.catch_up(&[]);
     f.assert_equal(&[]);
 }

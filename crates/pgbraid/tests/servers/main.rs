@@ -3,6 +3,7 @@
 //! `PGBRAID_TEST_VERSIONS=14:18` chooses the major versions of the source and the target. Without
 //! it, both are the newest that is installed. A test that finds no server fails.
 
+mod check;
 mod commands;
 mod config;
 mod conflicts;

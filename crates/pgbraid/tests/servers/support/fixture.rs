@@ -20,7 +20,7 @@ pub struct Fixture {
     pub target: Db,
     /// Where pgbraid connects, as whom, and the subscription's name: at first `sub`.
     pub subscriber: Subscriber,
-    /// Given to every `run`.
+    /// Given to every `run` and `check`.
     pub flags: Vec<String>,
     lease: Rc<Lease>,
 }
@@ -103,7 +103,7 @@ impl Fixture {
     /// A command line of the subscription. `arguments` start with the verb.
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = self.subscriber.command(arguments);
-        if arguments[0] == "run" {
+        if matches!(arguments[0], "run" | "check") {
             command.args(&self.flags);
         }
         command

@@ -1,0 +1,132 @@
+//! Whether the servers have room for pgbraid's connections, walsenders and slots.
+//!
+//! Other clients come and go, so a lack of connections is an error only if the limit itself is too low.
+
+use pgbraid_core::Problem;
+use pgbraid_core::sql::ident;
+use serde::Deserialize;
+
+use super::findings::with_fix;
+use super::{Case, Findings, Peer};
+use crate::db::{Db, Side};
+use crate::error::Result;
+
+/// A copy makes a temporary slot, and then a lasting one from that.
+const SLOTS_FOR_A_COPY: usize = 2;
+/// One for the stream, and one for tables that join.
+const SENDERS: usize = 2;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Scope {
+    Server,
+    Role,
+    Database,
+}
+
+#[derive(Deserialize)]
+struct Limit {
+    scope: Scope,
+    setting: usize,
+    /// How much of it only other roles may use.
+    reserved: usize,
+    /// By sessions other than the subscription's own.
+    used: usize,
+}
+
+/// The connections without which nothing is applied, and all that the daemon opens.
+fn connections(case: &Case<'_>, side: Side) -> (usize, usize) {
+    let options = case.options;
+    let copiers = if options.no_copy || case.existing().is_some() { 0 } else { options.copy_workers };
+    match side {
+        // Control and the walsender; the sentry; the surveyor or the copy.
+        Side::Source => (2, 3 + copiers.max(1)),
+        // Control, the lease and the writers; the surveyor and the lookout. The copy comes before the writers.
+        Side::Target => (2 + options.writers, 2 + copiers.max(options.writers + 2)),
+    }
+}
+
+pub fn check_connections(
+    case: &Case<'_>,
+    side: Side,
+    peer: &mut Peer<'_>,
+    findings: &mut Findings,
+) -> Result<()> {
+    let (least, wanted) = connections(case, side);
+    for limit in peer.db.rows::<Limit>(include_str!("connections.sql"), &[&case.options.name])? {
+        let allowed = limit.setting.saturating_sub(limit.reserved);
+        let free = allowed.saturating_sub(limit.used);
+        if free >= wanted {
+            continue;
+        }
+        let enough = limit.reserved + limit.used + wanted;
+        let of = |kind: &str, name: &str| {
+            let object = format!("{kind} {}", ident(name));
+            let sql = format!("ALTER {} {} CONNECTION LIMIT {enough};", kind.to_uppercase(), ident(name));
+            (format!("the connection limit of {object}"), sql, "")
+        };
+        let (what, sql, afterwards) = match limit.scope {
+            Scope::Server => {
+                let sql = format!("ALTER SYSTEM SET max_connections = {enough};");
+                ("max_connections".into(), sql, "Then restart it.")
+            }
+            Scope::Role => of("role", &peer.account.login),
+            Scope::Database => of("database", &peer.account.database),
+        };
+        let problem = Problem::new(format!(
+            "{what} leaves {free} connection(s) on the {side}, and pgbraid opens up to {wanted}"
+        ));
+        let fewer = if side == Side::Source { "--copy-workers" } else { "--writers or --copy-workers" };
+        let problem = with_fix(problem, side, [sql]).hint(afterwards).hint(format!("Or lower {fewer}."));
+        findings.add(allowed < least, problem);
+    }
+    Ok(())
+}
+
+pub fn check_replication(
+    case: &Case<'_>,
+    has_slot: bool,
+    source: &mut Db,
+    findings: &mut Findings,
+) -> Result<()> {
+    #[derive(Deserialize)]
+    struct Usage {
+        slots: usize,
+        slots_used: usize,
+        senders: usize,
+        senders_used: usize,
+    }
+    let sql = "SELECT current_setting('max_replication_slots')::int AS slots,
+                      (SELECT count(*) FROM pg_replication_slots) AS slots_used,
+                      current_setting('max_wal_senders')::int AS senders,
+                      (SELECT count(*) FROM pg_stat_replication WHERE application_name <> $1) AS senders_used";
+    let usage: Usage = source.row(sql, &[&case.options.name])?.ok_or_else(|| source.unexpected("no row"))?;
+    let raise = |problem: Problem, setting: &str, value: usize| {
+        problem
+            .hint("Run this on the source, then restart it:")
+            .run(format!("ALTER SYSTEM SET {setting} = {value};"))
+    };
+
+    let makes_slot = !has_slot && case.existing().is_none();
+    let (free, wanted) =
+        (usage.slots.saturating_sub(usage.slots_used), SLOTS_FOR_A_COPY + usize::from(makes_slot));
+    if free < wanted {
+        let is_certain = makes_slot && free < SLOTS_FOR_A_COPY;
+        let problem = Problem::new(format!("the source has {free} free replication slot(s)"))
+            .detail(match is_certain {
+                true => "pgbraid needs two free slots to start, and keeps one.",
+                false => {
+                    "Besides its own, pgbraid needs two free slots whenever a table joins or is resynced."
+                }
+            })
+            .hint("Drop the slots that nothing needs, or make room for more.");
+        findings.add(is_certain, raise(problem, "max_replication_slots", usage.slots_used + wanted));
+    }
+    let free = usage.senders.saturating_sub(usage.senders_used);
+    if free < SENDERS {
+        let problem = Problem::new(format!("the source has {free} free walsender(s)"))
+            .detail("pgbraid needs one, and another whenever a table joins or is resynced.");
+        findings.add(usage.senders == 0, raise(problem, "max_wal_senders", usage.senders_used + SENDERS));
+    }
+    Ok(())
+}

@@ -1,0 +1,78 @@
+//! Columns that have another type on the target, and columns of the target's own that no insert could fill.
+
+use pgbraid_core::Problem;
+use pgbraid_core::sql::ident;
+use pgbraid_core::table::Strategy;
+
+use super::access::{Access, Accesses};
+use super::findings::{grouped, merged};
+use super::fit::{Pair, REPORTED};
+use super::types::{self, Mismatch, Type};
+use super::{Case, Findings};
+
+pub fn check(case: &Case<'_>, pairs: &[Pair<'_>], accesses: &Accesses, findings: &mut Findings) {
+    let known = || pairs.iter().filter_map(|pair| Some((pair, accesses.get(&pair.table.oid)?)));
+    let mismatches = known().flat_map(|(pair, access)| mismatches(pair, access));
+    for (mismatch, group) in grouped(mismatches, |(mismatch, _)| *mismatch) {
+        findings.add(mismatch == Mismatch::Unreadable, merged(group.into_iter().map(|(_, problem)| problem)));
+    }
+    let unfilled = known().flat_map(|(pair, access)| {
+        let gains_rows = pair.layout.sends_inserts || case.copies(pair.layout.relation.oid);
+        // A trigger may fill the column.
+        let is_certain = gains_rows && pair.table.strategy != Strategy::Observed;
+        unfilled(pair, access).into_iter().map(move |problem| (is_certain, problem))
+    });
+    for (is_certain, group) in grouped(unfilled, |(is_certain, _)| *is_certain) {
+        findings.add(is_certain, merged(group.into_iter().map(|(_, problem)| problem)));
+    }
+}
+
+fn mismatches(Pair { layout, table }: &Pair<'_>, access: &Access) -> Vec<(Mismatch, Problem)> {
+    let columns = layout.relation.columns.iter().zip(&layout.types).zip(&table.columns);
+    let compared = columns.filter(|(_, ours)| !ours.generated && ours.base_oid != REPORTED);
+    let each = compared.filter_map(|((theirs, wanted), ours)| {
+        // Types of the user's have other OIDs on each server, so names decide.
+        let declared = &access.column(&ours.name).filter(|column| column.declared != *wanted)?.declared;
+        let oid = layout.base_type(theirs.type_oid);
+        let source = Type { oid, typmod: (oid == theirs.type_oid).then_some(theirs.typmod), name: wanted };
+        let target = Type { oid: ours.base_oid, typmod: Some(ours.typmod), name: &ours.stored_type };
+        let mismatch = types::compare(source, target);
+        let (verdict, detail, hint) = match mismatch {
+            Mismatch::Unreadable => {
+                ("cannot take the source's values", "Any value but NULL would be refused.", "Run")
+            }
+            Mismatch::Narrower => {
+                ("is narrower", "A value that does not fit blocks replication, or is rounded.", "Run")
+            }
+            Mismatch::Other => (
+                "has another type",
+                "Values travel as text, and one that the target cannot read blocks replication.",
+                "If that is not meant, run",
+            ),
+        };
+        let (name, column) = (&table.name, ident(&ours.name));
+        let using =
+            if source.has_length() { String::new() } else { format!(" USING {column}::text::{wanted}") };
+        let problem = Problem::new(format!(
+            "column {column} of {name} {verdict} on the target: it is {declared} there, and {wanted} on the source"
+        ))
+        .detail(detail)
+        .hint(format!("{hint} this on the target:"))
+        .run(format!("ALTER TABLE {name} ALTER COLUMN {column} TYPE {wanted}{using};"));
+        Some((mismatch, problem))
+    });
+    each.collect()
+}
+
+fn unfilled(Pair { table, .. }: &Pair<'_>, access: &Access) -> Vec<Problem> {
+    let required =
+        table.own_columns.iter().filter(|name| access.column(name).is_some_and(|column| column.is_required));
+    let explain = |column: &String| {
+        let (name, column) = (&table.name, ident(column));
+        Problem::new(format!("column {column} of {name} is NOT NULL on the target, and has no default"))
+            .detail("The source does not send it, so an insert would fail.")
+            .hint("Give it a default, or run this on the target:")
+            .run(format!("ALTER TABLE {name} ALTER COLUMN {column} DROP NOT NULL;"))
+    };
+    required.map(explain).collect()
+}

@@ -1,0 +1,63 @@
+//! Whether a subscription that exists can go on.
+//!
+//! Its daemon may be running. So the target's positions are read before the end of the source's WAL,
+//! and once more after the slot: in any other order, progress would look like a gap.
+
+use hashbrown::HashSet;
+use pgbraid_core::Lsn;
+use pgbraid_core::continuity::{Slot, SourceNow, check_slot};
+use pgbraid_core::membership::{Member, Stage};
+
+use super::Findings;
+use crate::context::{Both, Options};
+use crate::daemon::continuity;
+use crate::error::Result;
+use crate::source::slot;
+use crate::target::state::Subscription;
+
+pub struct Existing {
+    pub subscription: Subscription,
+    members: Vec<Member>,
+    /// The source OIDs of the tables that need no copy.
+    pub copied: HashSet<u32>,
+}
+
+impl Existing {
+    pub fn new(subscription: Subscription, members: Vec<Member>) -> Self {
+        let copied = members.iter().filter(|member| member.stage != Stage::Waiting && !member.resync);
+        Self { copied: copied.map(|member| member.table.oid).collect(), subscription, members }
+    }
+
+    /// Takes in what `pgbraid set` has stored, as `run` would.
+    pub fn apply_settings(&self, options: &mut Options) {
+        let mut settings = self.subscription.settings.clone();
+        settings.retain(|key, _| !options.explicit.contains(&key.as_str()));
+        options.tune(&settings);
+    }
+
+    /// Fails if this is another source, of which nothing more is worth saying.
+    pub fn check(
+        &self,
+        both: &mut Both<'_>,
+        slot: Option<Slot>,
+        now: Option<&SourceNow>,
+        findings: &mut Findings,
+    ) -> Result<()> {
+        let subscription = &self.subscription;
+        continuity::require_source(both.source, subscription)?;
+        if let Some(now) = now {
+            findings.note(continuity::require_same_history(subscription, &self.members, now));
+        }
+        // While a slot is being replaced, it has first one name and then the other.
+        let slot = match slot {
+            None => slot::find(both.source, &subscription.spare_slot())?
+                .or(slot::find(both.source, &subscription.slot)?),
+            found => found,
+        };
+        let sql =
+            "SELECT greatest(lsn, allowed) FROM pgbraid.progress WHERE subscription = $1 AND lane = 'main'";
+        let allowed: Lsn = both.target.value(sql, &[&subscription.name])?;
+        findings.note(check_slot(slot.as_ref(), allowed).map_err(|gap| continuity::gap(subscription, &gap)));
+        Ok(())
+    }
+}

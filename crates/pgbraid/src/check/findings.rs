@@ -1,0 +1,158 @@
+//! Collects errors and warnings, and keeps each short however many tables it is about.
+
+use pgbraid_core::Problem;
+
+use crate::db::{REJECTED, Side};
+use crate::error::{Error, Kind, Result};
+
+/// How many tables or statements one finding spells out.
+pub const SHOWN: usize = 20;
+
+#[derive(Debug, Default)]
+pub struct Findings {
+    pub errors: Vec<Error>,
+    pub warnings: Vec<Problem>,
+}
+
+impl Findings {
+    pub(super) fn refuse(&mut self, problem: impl Into<Option<Problem>>) {
+        self.errors.extend(problem.into().map(|problem| Kind::Refused.because(problem)));
+    }
+
+    pub(super) fn warn(&mut self, problem: impl Into<Option<Problem>>) {
+        self.warnings.extend(problem.into());
+    }
+
+    /// An error if it is certain to fail, and otherwise a warning.
+    pub(super) fn add(&mut self, is_certain: bool, problem: impl Into<Option<Problem>>) {
+        if is_certain { self.refuse(problem) } else { self.warn(problem) }
+    }
+
+    /// Keeps the error, if it is one. After a lost connection every check fails alike, which counts once.
+    pub(super) fn note<T>(&mut self, outcome: Result<T>) -> Option<T> {
+        match outcome {
+            Ok(value) => return Some(value),
+            Err(error) if self.errors.iter().any(|known| known.problem == error.problem) => {}
+            Err(error) => self.errors.push(error),
+        }
+        None
+    }
+
+    /// Runs a check whose failure is an error.
+    pub(super) fn attempt<T>(&mut self, check: impl FnOnce(&mut Self) -> Result<T>) -> Option<T> {
+        let outcome = check(self);
+        self.note(outcome)
+    }
+
+    /// Runs a check that replication can do without. A server that refuses its query gives a warning.
+    pub(super) fn probe<T>(&mut self, what: &str, check: impl FnOnce(&mut Self) -> Result<T>) -> Option<T> {
+        match check(self) {
+            Err(error) if error.kind == Kind::Blocked => {
+                self.warn(*error.context(format!("cannot check {what}")).problem);
+                None
+            }
+            outcome => self.note(outcome),
+        }
+    }
+
+    /// Logs the findings, but for the last error, which it returns with the exit status of the gravest.
+    ///
+    /// If all errors may pass by themselves it logs nothing, since the checks will run again.
+    pub(super) fn enforce(mut self) -> Result<()> {
+        if self.errors.iter().any(|error| error.kind == Kind::Interrupted) {
+            return Err(Error::interrupted());
+        }
+        let may_pass = |error: &Error| error.kind == Kind::Transient && !error.has_code(REJECTED);
+        if !self.errors.is_empty() && self.errors.iter().all(may_pass) {
+            return Err(self.errors.swap_remove(0));
+        }
+        self.warnings.iter().for_each(|problem| tracing::warn!("{problem}"));
+        let is_unmendable = self.errors.iter().any(|error| error.kind == Kind::Unmendable);
+        let Some(last) = self.errors.pop() else { return Ok(()) };
+        self.errors.iter().for_each(|error| tracing::error!("{}", error.problem));
+        Err(Error { kind: if is_unmendable { Kind::Unmendable } else { Kind::Refused }, ..last })
+    }
+}
+
+/// Sorts items into groups with one key each, in order of appearance. There must be few keys.
+pub fn grouped<T, K: PartialEq>(
+    items: impl IntoIterator<Item = T>,
+    key: impl Fn(&T) -> K,
+) -> Vec<(K, Vec<T>)> {
+    let mut groups: Vec<(K, Vec<T>)> = Vec::new();
+    for item in items {
+        let key = key(&item);
+        match groups.iter_mut().find(|(known, _)| *known == key) {
+            Some((_, group)) => group.push(item),
+            None => groups.push((key, vec![item])),
+        }
+    }
+    groups
+}
+
+/// One problem for several of a kind, with the advice for the first few.
+pub fn merged(problems: impl IntoIterator<Item = Problem>) -> Option<Problem> {
+    fn extend(lines: &mut Vec<String>, more: Vec<String>) {
+        for line in more {
+            if !lines.contains(&line) {
+                lines.push(line);
+            }
+        }
+    }
+    let mut problems = problems.into_iter();
+    let mut first = problems.next()?;
+    for Problem { message, detail, hint } in problems.by_ref().take(SHOWN - 1) {
+        first.detail.push(format!("Also: {message}."));
+        extend(&mut first.detail, detail);
+        extend(&mut first.hint, hint);
+    }
+    Some(match problems.count() {
+        0 => first,
+        more => first.detail(format!("There are {more} more, which are listed once these are mended.")),
+    })
+}
+
+/// Adds the first few statements.
+pub fn with_statements(problem: Problem, statements: impl IntoIterator<Item = String>) -> Problem {
+    let mut statements = statements.into_iter();
+    let problem = statements.by_ref().take(SHOWN).fold(problem, Problem::run);
+    match statements.count() {
+        0 => problem,
+        more => problem.hint(format!("There are {more} more, which are listed once these have run.")),
+    }
+}
+
+/// Adds the statements that mend a problem, and where to run them.
+pub fn with_fix(problem: Problem, side: Side, statements: impl IntoIterator<Item = String>) -> Problem {
+    with_statements(problem.hint(format!("Run this on the {side}:")), statements)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn outcome(kinds: &[Kind]) -> Option<Kind> {
+        let mut findings = Findings::default();
+        findings.warn(Problem::new("a warning"));
+        findings.errors.extend(kinds.iter().map(|kind| kind.because(Problem::new("an error"))));
+        findings.enforce().err().map(|error| error.kind)
+    }
+
+    #[test]
+    fn the_gravest_error_decides_and_only_passing_ones_are_tried_again() {
+        assert_eq!(outcome(&[]), None);
+        assert_eq!(outcome(&[Kind::Transient, Kind::Transient]), Some(Kind::Transient));
+        assert_eq!(outcome(&[Kind::Blocked, Kind::Transient]), Some(Kind::Refused));
+        assert_eq!(outcome(&[Kind::Unmendable, Kind::Refused]), Some(Kind::Unmendable));
+        assert_eq!(outcome(&[Kind::Unmendable, Kind::Interrupted]), Some(Kind::Interrupted));
+    }
+
+    #[test]
+    fn many_problems_become_one_of_bounded_length() {
+        let each =
+            |n| Problem::new(format!("t{n} is bad")).detail("Why.").hint("Run:").run(format!("FIX {n};"));
+        let problem = merged((0..10_000).map(each)).unwrap();
+        assert_eq!((problem.detail.len(), problem.hint.len()), (SHOWN + 1, SHOWN + 1));
+        assert!(problem.detail[SHOWN].contains("9980 more"));
+    }
+}

@@ -1,0 +1,104 @@
+//! Every reason why the published tables do not fit the target's.
+
+use std::borrow::Cow;
+use std::mem::discriminant;
+
+use pgbraid_core::bind::{Misfit, Origin, Policy, bind};
+use pgbraid_core::catalog::{TargetColumn, TargetTable};
+use pgbraid_core::table::Table;
+
+use super::findings::{grouped, merged};
+use super::{Case, Findings, Peer};
+use crate::error::Result;
+use crate::source::layout::Layout;
+use crate::target::catalog;
+
+/// The type of a column that is missing or would cut values, and has a finding already.
+pub const REPORTED: u32 = 0;
+
+/// A source table, and the target's as it will be once its misfits are mended.
+pub struct Pair<'a> {
+    pub layout: &'a Layout,
+    pub table: Table,
+}
+
+#[derive(Default)]
+pub struct Matched<'a> {
+    pub pairs: Vec<Pair<'a>>,
+    /// The missing tables that `--copy-schema` will create.
+    pub to_create: Vec<&'a Layout>,
+}
+
+/// The faults that no target could make up for.
+pub fn check_layouts(layouts: &[Layout], findings: &mut Findings) {
+    for (_, faults) in grouped(layouts.iter().filter_map(Layout::fault), |fault| fault.hint.first().cloned())
+    {
+        findings.refuse(merged(faults));
+    }
+}
+
+pub fn check<'a>(
+    case: &Case<'_>,
+    layouts: &'a [Layout],
+    target: &mut Peer<'_>,
+    findings: &mut Findings,
+) -> Result<Matched<'a>> {
+    let names: Vec<_> = layouts.iter().map(|layout| &layout.relation.name).collect();
+    let described = catalog::describe(target.db, &names)?;
+    let is_pending = case.existing().is_some_and(|existing| existing.subscription.schema_pending);
+    let (mut matched, mut faults) = (Matched::default(), Vec::new());
+    for (layout, description) in layouts.iter().zip(described) {
+        if description.is_none() && (case.options.copy_schema || is_pending) {
+            matched.to_create.push(layout);
+            continue;
+        }
+        let (misfits, table) = bind_mended(layout, description.as_ref(), case.options.policy);
+        faults.extend(misfits.into_iter().map(|misfit| (misfit, layout)));
+        matched.pairs.extend(table.map(|table| Pair { layout, table }));
+    }
+    for (kind, faults) in grouped(faults, |(misfit, _)| discriminant(misfit)) {
+        let explained = faults
+            .iter()
+            .map(|(misfit, layout)| misfit.explain(&layout.relation, &layout.types, &target.account.role));
+        let is_missing = kind == discriminant(&Misfit::MissingTable);
+        let hint = if is_missing { "Or pass --copy-schema to have all missing tables created." } else { "" };
+        findings.refuse(merged(explained).map(|problem| problem.hint(hint)));
+    }
+    Ok(matched)
+}
+
+/// Binding stops at the first misfit, so each is taken as mended to find the next.
+fn bind_mended(
+    layout: &Layout,
+    target: Option<&TargetTable>,
+    policy: Policy,
+) -> (Vec<Misfit>, Option<Table>) {
+    let relation = &layout.relation;
+    let origin = Origin { relation, base_type: &|oid| layout.base_type(oid), partial: false };
+    let (mut misfits, mut target) = (Vec::new(), target.map(Cow::Borrowed));
+    loop {
+        let misfit = match bind(0, &origin, target.as_deref(), policy) {
+            Ok(table) => return (misfits, Some(table)),
+            Err(misfit) => misfit,
+        };
+        misfits.push(misfit.clone());
+        let Some(mended) = target.as_mut().map(Cow::to_mut) else { return (misfits, None) };
+        let stand_in = |at: usize| TargetColumn {
+            name: relation.columns[at].name.clone(),
+            base_oid: REPORTED,
+            ..TargetColumn::default()
+        };
+        match misfit {
+            Misfit::MissingTable | Misfit::NotATable => return (misfits, None),
+            Misfit::Unlogged => mended.unlogged = false,
+            Misfit::MissingColumns(missing) => mended.columns.extend(missing.into_iter().map(stand_in)),
+            Misfit::Cuts(at) => {
+                mended.columns.retain(|column| column.name != relation.columns[at].name);
+                mended.columns.push(stand_in(at));
+            }
+            Misfit::Rules(_) => mended.rules.clear(),
+            Misfit::NeedsReplicaRole(_) => mended.needs_replica_role.clear(),
+            Misfit::ForeignCode(_) => mended.foreign_code.clear(),
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! A connection, and the role that it is checked for.
+
+use std::collections::BTreeSet;
+
+use pgbraid_core::Problem;
+use pgbraid_core::problem::list;
+use pgbraid_core::sql::{TableName, ident, join};
+use serde::Deserialize;
+
+use super::findings::{SHOWN, with_fix};
+use crate::db::{Db, Side};
+use crate::error::Result;
+
+pub struct Peer<'a> {
+    pub db: &'a mut Db,
+    pub account: Account,
+}
+
+#[derive(Deserialize)]
+pub struct Account {
+    /// The role whose privileges count.
+    pub role: String,
+    /// The role that logs in. A default of `role` can make them differ.
+    pub login: String,
+    pub database: String,
+    /// Whether it has CREATE on the database.
+    pub may_create: bool,
+    pub is_on_standby: bool,
+}
+
+impl<'a> Peer<'a> {
+    pub fn of(db: &'a mut Db) -> Result<Self> {
+        let sql = "SELECT current_user AS role, session_user AS login, current_database() AS database,
+                          has_database_privilege(current_database(), 'CREATE') AS may_create,
+                          pg_is_in_recovery() AS is_on_standby";
+        let account = db.row(sql, &[])?.ok_or_else(|| db.unexpected("no row"))?;
+        Ok(Self { db, account })
+    }
+}
+
+impl Account {
+    pub fn grant(&self, privileges: &str, object: &str) -> String {
+        format!("GRANT {privileges} ON {object} TO {};", ident(&self.role))
+    }
+
+    pub fn grant_create(&self) -> String {
+        self.grant("CREATE", &format!("DATABASE {}", ident(&self.database)))
+    }
+
+    /// Too many tables to name are granted by schema.
+    pub fn lacks_on_tables(&self, side: Side, privileges: &str, tables: &[&TableName]) -> Problem {
+        let problem = Problem::new(format!(
+            "role {} lacks {privileges} on the {side} for {}",
+            ident(&self.role),
+            list(tables)
+        ));
+        if tables.len() <= SHOWN {
+            let tables = join(tables.iter().map(ToString::to_string));
+            return with_fix(problem, side, [self.grant(privileges, &tables)]);
+        }
+        let grant = |schema: &String| self.grant(privileges, &format!("ALL TABLES IN SCHEMA {schema}"));
+        with_fix(problem, side, schemas(tables).iter().map(grant))
+    }
+
+    pub fn lacks_on_schemas(&self, side: Side, privileges: &str, tables: &[&TableName]) -> Option<Problem> {
+        let schemas = Some(schemas(tables)).filter(|schemas| !schemas.is_empty())?;
+        let problem = Problem::new(format!(
+            "role {} lacks {privileges} on the {side} for schema {}",
+            ident(&self.role),
+            list(&schemas)
+        ));
+        let grant = |schema: &String| self.grant(privileges, &format!("SCHEMA {schema}"));
+        Some(with_fix(problem, side, schemas.iter().map(grant)))
+    }
+
+    pub fn lacks_bypass(&self, side: Side, tables: &[&TableName]) -> Option<Problem> {
+        let role = ident(&self.role);
+        (!tables.is_empty()).then(|| {
+            let problem = Problem::new(format!(
+                "row-level security on the {side} applies to role {role} for {}",
+                list(tables)
+            ))
+            .detail("pgbraid fails there, since it must not miss a row.");
+            with_fix(problem, side, [format!("ALTER ROLE {role} BYPASSRLS;")])
+        })
+    }
+}
+
+/// The tables' schemas as SQL.
+fn schemas(tables: &[&TableName]) -> BTreeSet<String> {
+    tables.iter().map(|table| ident(&table.schema)).collect()
+}

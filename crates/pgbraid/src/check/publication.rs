@@ -1,0 +1,92 @@
+//! Which tables the subscription covers, and whether its publications can be had.
+
+use pgbraid_core::Problem;
+use pgbraid_core::sql::ident;
+
+use super::findings::{with_fix, with_statements};
+use super::{Case, Findings, Peer};
+use crate::context::selection_of;
+use crate::daemon::continuity;
+use crate::db::Side;
+use crate::error::{Kind, Result};
+use crate::source::own_publication::{self, Additions, Candidate};
+use crate::source::publication;
+
+#[derive(Default)]
+pub struct Chosen {
+    /// The publications that are there already.
+    pub publications: Vec<String>,
+    /// The tables that the subscription's own publication is to gain.
+    pub additions: Vec<Candidate>,
+    /// Those, and the published tables.
+    pub oids: Vec<u32>,
+}
+
+pub fn choose(case: &Case<'_>, source: &mut Peer<'_>, findings: &mut Findings) -> Result<Chosen> {
+    let (options, errors_before) = (case.options, findings.errors.len());
+    let mut chosen = Chosen::default();
+    if let Some(existing) = case.existing() {
+        let subscription = &existing.subscription;
+        findings.note(continuity::require_publications(source.db, subscription));
+        chosen.publications.clone_from(&subscription.publications);
+        if let Some(mut selection) = selection_of(subscription) {
+            selection.keyless = options.selection.keyless.or(selection.keyless);
+            let additions = own_publication::additions(source.db, &subscription.name, &selection)?;
+            findings.warn(keyless(&additions));
+            chosen.additions = additions.tables;
+        }
+    } else if options.publications.is_empty() {
+        chosen.additions = check_own(case, source, findings)?;
+    } else {
+        let hint = "Create it first, or leave --publication out to have pgbraid make its own.";
+        let missing = publication::find_missing(source.db, &options.publications)?;
+        findings.errors.extend(missing.map(|problem| Kind::Unmendable.because(problem.hint(hint))));
+        chosen.publications.clone_from(&options.publications);
+    }
+    if !chosen.publications.is_empty() {
+        chosen
+            .oids
+            .extend(publication::tables(source.db, &chosen.publications)?.iter().map(|table| table.oid));
+    }
+    chosen.oids.extend(chosen.additions.iter().map(|table| table.oid));
+    if chosen.oids.is_empty() && findings.errors.len() == errors_before {
+        let problem = Problem::new("the subscription covers no table yet");
+        findings.warn(problem.hint("Check the database in --source, and --publication or --table."));
+    }
+    Ok(chosen)
+}
+
+/// Returns the tables for a publication that is yet to be made.
+fn check_own(case: &Case<'_>, source: &mut Peer<'_>, findings: &mut Findings) -> Result<Vec<Candidate>> {
+    let (options, account) = (case.options, &source.account);
+    if case.is_new() && publication::exists(source.db, &options.name)? {
+        findings.refuse(
+            Problem::new(format!("the source already has a publication \"{}\"", options.name))
+                .hint("Pass it as --publication to use it, or choose another --name."),
+        );
+    }
+    if !account.may_create {
+        let problem = Problem::new(format!(
+            "cannot create a publication: role {} lacks CREATE on the source's database",
+            ident(&account.role)
+        ));
+        let problem = with_fix(problem, Side::Source, [account.grant_create()]);
+        findings.refuse(problem.hint("Or have another role make one, and pass it as --publication."));
+    }
+    // No publication has an empty name, so no table counts as published already.
+    let additions = own_publication::additions(source.db, "", &options.selection)?;
+    findings.refuse(additions.unmatched_problem());
+    findings.refuse(keyless(&additions));
+    Ok(additions.tables)
+}
+
+fn keyless(additions: &Additions) -> Option<Problem> {
+    let problem = additions.keyless_problem()?;
+    if additions.could_be_full.is_empty() {
+        return Some(problem);
+    }
+    Some(with_statements(
+        problem.hint("To do what --keyless full does, run this on the source:"),
+        additions.could_be_full.iter().map(|table| format!("ALTER TABLE {table} REPLICA IDENTITY FULL;")),
+    ))
+}

@@ -1,0 +1,91 @@
+//! Whether a new subscription may have its slot, and where it starts in one that someone else made.
+
+use pgbraid_core::continuity::{Slot, SourceNow, check_slot};
+use pgbraid_core::{Lsn, Problem};
+
+use super::{Case, Findings};
+use crate::db::Db;
+use crate::error::{Kind, Result};
+use crate::target::builtin::{self, Builtin};
+
+/// A slot that can be adopted.
+pub struct Adoption {
+    pub start: Lsn,
+    /// The subscription that has read it so far, if it is one of the target's.
+    pub builtin: Option<Builtin>,
+}
+
+pub(super) fn check(
+    case: &Case<'_>,
+    slot: Option<&Slot>,
+    now: Option<&SourceNow>,
+    target: &mut Db,
+    findings: &mut Findings,
+) -> Option<Adoption> {
+    let (options, name) = (case.options, case.slot());
+    // A slot is adopted only if the user named it and asked for no copy.
+    match (slot, options.slot.is_some() && options.no_copy) {
+        (Some(slot), true) => {
+            return findings.attempt(|findings| check_adoption(case, slot, now, target, findings));
+        }
+        (Some(_), false) => findings.refuse(
+            Problem::new(format!(
+                "the source already has a replication slot \"{name}\", which this target knows nothing of"
+            ))
+            .detail("It may serve another subscriber, or this target may be restored from before the subscription was made.")
+            .hint("Choose another --name, or drop the slot if nothing needs it.")
+            .hint(format!("To go on from where it is, pass --slot {name} --no-copy and its --publication.")),
+        ),
+        (None, true) => findings.refuse(
+            Problem::new(format!("the source has no replication slot \"{name}\" to adopt"))
+                .detail("A new slot would start now, and skip all earlier changes.")
+                .hint("Correct --slot. To start now with a new slot, leave --slot out: it takes the subscription's --name."),
+        ),
+        (None, false) => {}
+    }
+    None
+}
+
+fn check_adoption(
+    case: &Case<'_>,
+    slot: &Slot,
+    now: Option<&SourceNow>,
+    target: &mut Db,
+    findings: &mut Findings,
+) -> Result<Adoption> {
+    let (options, name) = (case.options, case.slot());
+    let refusal = |cause: String| Problem::new(format!("cannot adopt slot \"{name}\": {cause}"));
+    if options.publications.is_empty() {
+        findings.refuse(
+            Problem::new(format!("adopting slot \"{name}\" needs --publication"))
+                .detail("A publication made now would not cover the changes that the slot holds.")
+                .hint("Name the publications that the slot was read with."),
+        );
+    }
+    if options.copy_schema {
+        findings.refuse(
+            Problem::new(format!("adopting slot \"{name}\" does not go with --copy-schema"))
+                .hint("The target must already hold the tables as they were at the slot's position."),
+        );
+    }
+    // A built-in subscription that still runs is the slot's reader, and has a better remedy.
+    let builtin = builtin::find(target, name)?;
+    if let Some(pid) = slot.active_pid {
+        findings.refuse(refusal(format!("process {pid} is reading it")).hint("Stop its client first."));
+    }
+    let start = match (options.start_lsn, &builtin) {
+        (Some(start), _) => start,
+        (None, Some(builtin)) => builtin.applied(target)?.max(slot.confirmed).unwrap_or_default(),
+        (None, None) => slot.confirmed.unwrap_or_default(),
+    };
+    check_slot(Some(slot), start).map_err(|gap| {
+        Kind::Unmendable.because(
+            refusal(gap.to_string()).detail(gap.cause()).hint("Start a new subscription, with a copy."),
+        )
+    })?;
+    if let Some(now) = now.filter(|now| start > now.wal_end) {
+        let problem = refusal(format!("{start} is past the end of the source's WAL, {}", now.wal_end));
+        findings.refuse(problem.hint("Correct --start-lsn or --source."));
+    }
+    Ok(Adoption { start, builtin })
+}

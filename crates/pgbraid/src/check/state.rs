@@ -1,0 +1,79 @@
+//! Whether the role can keep its state on the target, and what that state says.
+
+use pgbraid_core::Problem;
+use pgbraid_core::sql::ident;
+use serde::Deserialize;
+
+use super::findings::with_fix;
+use super::{Existing, Findings, Peer, Standing};
+use crate::context::Options;
+use crate::daemon::continuity;
+use crate::db::Side;
+use crate::error::Result;
+use crate::target::state::{self, Phase};
+use crate::target::{members, schema};
+
+#[derive(Deserialize)]
+struct Schema {
+    may_use: bool,
+    may_create: bool,
+    /// Whether the role may read and change the tables that every subscription needs, if they exist.
+    may_write: Option<bool>,
+}
+
+/// Says whether the state can be read.
+pub fn check_access(target: &mut Peer<'_>, findings: &mut Findings) -> Result<bool> {
+    let sql = "SELECT has_schema_privilege(n.oid, 'USAGE') AS may_use, has_schema_privilege(n.oid, 'CREATE') AS may_create,
+                      (SELECT bool_and(has_table_privilege(c.oid, privilege))
+                       FROM pg_class c, unnest(ARRAY['SELECT', 'INSERT', 'UPDATE']) privilege
+                       WHERE c.relnamespace = n.oid AND c.relname IN ('subscription', 'progress', 'member')) AS may_write
+               FROM pg_namespace n WHERE nspname = 'pgbraid'";
+    let (account, role) = (&target.account, ident(&target.account.role));
+    let cannot_create = |what: &str| {
+        Problem::new(format!("cannot create the schema pgbraid on the target: role {role} lacks {what}"))
+    };
+    match target.db.row::<Schema>(sql, &[])? {
+        None if !account.may_create => findings.refuse(
+            cannot_create("CREATE on the database")
+                .hint("Grant it that, or run this on the target:")
+                .run(format!("CREATE SCHEMA pgbraid AUTHORIZATION {role};")),
+        ),
+        Some(Schema { may_write: None, may_use, may_create }) if !(may_use && may_create) => {
+            let problem = cannot_create("USAGE and CREATE on the empty one that is there");
+            findings.refuse(with_fix(
+                problem,
+                Side::Target,
+                [account.grant("USAGE, CREATE", "SCHEMA pgbraid")],
+            ));
+        }
+        Some(Schema { may_write: Some(may_write), may_use, .. }) if !(may_use && may_write) => {
+            let problem =
+                Problem::new(format!("role {role} cannot use the state in the target's schema pgbraid"));
+            let grants = [
+                account.grant("USAGE", "SCHEMA pgbraid"),
+                account.grant("SELECT, INSERT, UPDATE, DELETE", "ALL TABLES IN SCHEMA pgbraid"),
+            ];
+            findings.refuse(with_fix(problem, Side::Target, grants));
+            return Ok(false);
+        }
+        _ => {}
+    }
+    Ok(true)
+}
+
+pub fn standing(options: &Options, target: &mut Peer<'_>, findings: &mut Findings) -> Result<Standing> {
+    let is_trusted =
+        options.policy.trust_table_owners || findings.note(schema::require_peer_owner(target.db)).is_some();
+    if !(check_access(target, findings)? && is_trusted) {
+        return Ok(Standing::Unsure);
+    }
+    Ok(match state::load(target.db, &options.name)? {
+        None => Standing::New,
+        Some(subscription) if subscription.phase == Phase::Creating => Standing::Unsure,
+        Some(subscription) => {
+            findings.note(continuity::require_same_choices(options, &subscription));
+            let members = members::load(target.db, &options.name)?;
+            Standing::Exists(Box::new(Existing::new(subscription, members)))
+        }
+    })
+}

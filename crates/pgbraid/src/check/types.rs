@@ -1,0 +1,170 @@
+//! How the values of one type fare in a column of another, which reads their text.
+
+const INT2: u32 = 21;
+const INT4: u32 = 23;
+const INT8: u32 = 20;
+const FLOAT4: u32 = 700;
+const FLOAT8: u32 = 701;
+const NUMERIC: u32 = 1700;
+const DATE: u32 = 1082;
+const VARBIT: u32 = 1562;
+const TIMESTAMPS: [u32; 2] = [1114, 1184];
+const TIMES: [u32; 2] = [1083, 1266];
+/// The digits after the second in a time with no precision.
+const MICROSECONDS: i32 = 6;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Type<'a> {
+    /// With a domain resolved.
+    pub oid: u32,
+    /// The length or precision, or -1. That of a source's domain is not known.
+    pub typmod: Option<i32>,
+    pub name: &'a str,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Mismatch {
+    /// The target's type can read no value of the source's.
+    Unreadable,
+    /// It refuses or rounds some.
+    Narrower,
+    Other,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Family {
+    Integer,
+    Fraction,
+    Bool,
+    Uuid,
+    Moment,
+    Bytes,
+    Text,
+    Array,
+    Other,
+}
+
+impl Type<'_> {
+    fn family(self) -> Family {
+        match self.oid {
+            INT2 | INT4 | INT8 => Family::Integer,
+            FLOAT4 | FLOAT8 | NUMERIC => Family::Fraction,
+            16 => Family::Bool,
+            2950 => Family::Uuid,
+            17 => Family::Bytes,
+            25 | 1042 | 1043 => Family::Text,
+            oid if oid == DATE || TIMESTAMPS.contains(&oid) => Family::Moment,
+            _ if self.name.ends_with("[]") => Family::Array,
+            _ => Family::Other,
+        }
+    }
+
+    /// Whether an explicit cast to it might cut a value short.
+    pub fn has_length(self) -> bool {
+        matches!(self.family(), Family::Text | Family::Array | Family::Other) && self.typmod != Some(-1)
+    }
+}
+
+/// Compares two types that differ.
+pub fn compare(source: Type<'_>, target: Type<'_>) -> Mismatch {
+    use Family::{Array, Bool, Bytes, Fraction, Integer, Moment, Text, Uuid};
+    let is_narrower = match (source.family(), target.family()) {
+        (Bool | Uuid | Bytes | Array, Integer | Fraction | Moment)
+        | (Uuid | Bytes | Array | Moment, Bool)
+        | (Integer | Bool | Bytes | Array | Moment, Uuid)
+        | (Moment, Integer)
+        | (Integer | Fraction | Bool | Uuid | Moment | Bytes, Array) => return Mismatch::Unreadable,
+        (Text, Integer | Fraction | Bool | Uuid | Moment | Array) | (Fraction, Integer) | (Integer, Bool) => {
+            true
+        }
+        (Text, Text) => is_shorter(source, target),
+        _ if source.oid == target.oid => is_shorter(source, target),
+        (Moment, Moment) => target.oid == DATE,
+        (Integer | Fraction, Integer | Fraction) => digits(target) < digits(source),
+        _ => false,
+    };
+    if is_narrower { Mismatch::Narrower } else { Mismatch::Other }
+}
+
+/// About how many digits of a whole number it keeps exactly.
+fn digits(number: Type<'_>) -> i32 {
+    match (number.oid, number.typmod) {
+        (INT2, _) => 5,
+        (FLOAT4, _) => 7,
+        (INT4, _) => 10,
+        (FLOAT8, _) => 15,
+        (INT8, _) => 19,
+        (_, None | Some(-1)) => i32::MAX,
+        (_, Some(typmod)) => around_the_point(typmod).0,
+    }
+}
+
+/// The digits that a `numeric` with this modifier has before the point, and after it.
+fn around_the_point(typmod: i32) -> (i32, i32) {
+    let (precision, scale) = ((typmod - 4) >> 16, (((typmod - 4) & 0x7ff) ^ 0x400) - 0x400);
+    (precision - scale, scale)
+}
+
+/// Whether the target's length or precision is less.
+fn is_shorter(source: Type<'_>, target: Type<'_>) -> bool {
+    let (Some(theirs), Some(ours @ 0..)) = (source.typmod, target.typmod) else { return false };
+    if TIMESTAMPS.contains(&target.oid) || TIMES.contains(&target.oid) {
+        return ours < if theirs < 0 { MICROSECONDS } else { theirs };
+    }
+    if target.oid == NUMERIC && theirs >= 0 {
+        let (theirs, ours) = (around_the_point(theirs), around_the_point(ours));
+        return ours.0 < theirs.0 || ours.1 < theirs.1;
+    }
+    theirs < 0 || ((target.family() == Family::Text || target.oid == VARBIT) && ours < theirs)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn of(oid: u32, typmod: i32) -> Type<'static> {
+        Type { oid, typmod: Some(typmod), name: "" }
+    }
+
+    fn numeric(precision: i32, scale: i32) -> Type<'static> {
+        of(NUMERIC, ((precision << 16) | (scale & 0x7ff)) + 4)
+    }
+
+    #[test]
+    fn a_wider_type_is_only_another_type() {
+        let pairs = [
+            (of(INT4, -1), of(INT8, -1)),
+            (of(INT4, -1), numeric(12, 2)),
+            (of(FLOAT4, -1), of(FLOAT8, -1)),
+            (of(1043, 9), of(25, -1)),
+            (of(1043, 9), of(1043, 14)),
+            (numeric(5, -2), numeric(9, 1)),
+            (of(DATE, -1), of(1114, -1)),
+            (of(1114, 3), of(1114, 6)),
+        ];
+        for (narrow, wide) in pairs {
+            assert_eq!(compare(narrow, wide), Mismatch::Other, "{narrow:?} into {wide:?}");
+        }
+        for (narrow, wide) in pairs {
+            assert_eq!(compare(wide, narrow), Mismatch::Narrower, "{wide:?} into {narrow:?}");
+        }
+    }
+
+    #[test]
+    fn only_a_type_that_can_read_no_value_is_unreadable() {
+        let (uuid, text, array) = (of(2950, -1), of(25, -1), Type { name: "integer[]", ..of(1007, -1) });
+        for (source, target) in [(uuid, of(INT8, -1)), (of(INT4, -1), array), (array, of(INT4, -1))] {
+            assert_eq!(compare(source, target), Mismatch::Unreadable);
+        }
+        for (source, target) in
+            [(text, uuid), (uuid, text), (of(INT4, -1), of(16, -1)), (of(INT4, -1), of(DATE, -1))]
+        {
+            assert_ne!(compare(source, target), Mismatch::Unreadable);
+        }
+    }
+
+    #[test]
+    fn a_domain_of_unknown_length_is_not_called_wider() {
+        assert_eq!(compare(Type { typmod: None, ..of(1043, -1) }, of(1043, 9)), Mismatch::Other);
+    }
+}

@@ -1,0 +1,51 @@
+//! `pgbraid check`.
+
+use std::io::Write;
+
+use clap::ArgMatches;
+use pgbraid_core::Problem;
+use pgbraid_core::problem::printable;
+use serde_json::{Value, json};
+
+use super::run;
+use crate::check::{self, Findings};
+use crate::error::{Kind, Result};
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    #[command(flatten)]
+    run: run::Args,
+    /// Print one JSON object on one line
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args, matches: &ArgMatches) -> Result<()> {
+    let Findings { errors, warnings } = check::inspect(args.run.options(matches)?);
+    let errors: Vec<Problem> = errors.into_iter().map(|error| *error.problem).collect();
+    let summary = format!("found {} error(s) and {} warning(s)", errors.len(), warnings.len());
+    let text = if args.json {
+        let all = |problems: &[Problem]| problems.iter().map(as_json).collect::<Vec<_>>();
+        format!("{}\n", json!({ "errors": all(&errors), "warnings": all(&warnings) }))
+    } else {
+        let listed = errors.iter().map(|problem| format!("error: {problem}\n\n"));
+        let listed = listed.chain(warnings.iter().map(|problem| format!("warning: {problem}\n\n")));
+        listed.chain(errors.is_empty().then(|| format!("{summary}\n"))).collect()
+    };
+    // A reader that has gone away does not change the verdict.
+    std::io::stdout().write_all(text.as_bytes()).ok();
+    if errors.is_empty() { Ok(()) } else { Err(Kind::Faults.because(Problem::new(summary))) }
+}
+
+fn as_json(problem: &Problem) -> Value {
+    let (sql, hint) = problem.hint.iter().partition(|line| line.starts_with(' '));
+    let lines =
+        |lines: Vec<&String>| lines.iter().map(|line| printable(line.trim_start())).collect::<Vec<_>>();
+    json!({
+        "message": printable(&problem.message),
+        "detail": lines(problem.detail.iter().collect()),
+        "hint": lines(hint),
+        "sql": lines(sql),
+    })
+}
