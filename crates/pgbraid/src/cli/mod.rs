@@ -5,6 +5,7 @@ mod common;
 mod config;
 mod demo;
 mod drop;
+mod generate;
 mod pause;
 mod resync;
 mod run;
@@ -59,6 +60,9 @@ enum Command {
     Drop(drop::Args),
     /// Replicate pgbench between two throwaway servers
     Demo(demo::Args),
+    /// Write shell completions, man pages or the command reference
+    #[command(subcommand)]
+    Generate(generate::What),
 }
 
 pub fn main() -> ExitCode {
@@ -112,6 +116,7 @@ fn dispatch(command: Command, matches: &ArgMatches) -> Result<()> {
         Command::Resync(args) => resync::run(&args),
         Command::Drop(args) => drop::run(&args),
         Command::Demo(args) => demo::run(&args, &on_signal()?),
+        Command::Generate(what) => generate::run(&what, Cli::command()),
     }
 }
 
