@@ -92,3 +92,14 @@ fn the_example_configuration_has_only_keys_that_exist() {
     fs::write(&file, &*with_every_key).unwrap();
     run(pgbraid(&["generate", "reference", "--config"]).arg(file.path())).unwrap();
 }
+
+#[test]
+fn an_example_pasted_with_lookalike_characters_is_told_which() {
+    for (line, cause) in [("name =\u{a0}'shop'", "no-break"), ("name = \u{201c}shop\u{201d}", "curly quotes")]
+    {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, format!("writers = 2\n{line}\n")).unwrap();
+        let said = run(pgbraid(&["generate", "reference", "--config"]).arg(file.path())).unwrap_err().0;
+        assert!(said.contains("line 2") && said.contains(cause), "{said}");
+    }
+}

@@ -41,16 +41,13 @@ pub fn arguments(cli: &Command, mut arguments: Vec<OsString>) -> Result<Vec<OsSt
     let Ok(Some(path)) = given.try_get_one::<PathBuf>("config") else { return Ok(arguments) };
     let refuse = |problem: Problem| clap::Error::raw(ErrorKind::InvalidValue, format!("{problem}\n"));
     let text = read(path).map_err(refuse)?;
+    let line_of = |at: usize| text.bytes().take(at).filter(|&byte| byte == b'\n').count();
     // The line is not quoted, since it may hold a password.
-    let place = |at: usize| {
-        format!("{}, line {}", path.display(), text[..at.min(text.len())].matches('\n').count() + 1)
-    };
+    let place = |at: usize| format!("{}, line {}", path.display(), line_of(at) + 1);
     let table = DeTable::parse(&text).map_err(|error| {
-        let problem = Problem::new(format!(
-            "{}: {}",
-            place(error.span().map_or(0, |span| span.start)),
-            error.message()
-        ));
+        let at = error.span().map_or(0, |span| span.start);
+        let problem = Problem::new(format!("{}: {}", place(at), error.message()))
+            .detail(lookalike(text.lines().nth(line_of(at)).unwrap_or_default()));
         refuse(problem.hint("Write each option as key = value, with text in double quotes."))
     })?;
 
@@ -107,6 +104,17 @@ fn read(path: &Path) -> Result<String, Problem> {
     match encoding_rs::UTF_8.decode(&bytes) {
         (text, _, false) if !text.contains('\0') => Ok(text.into_owned()),
         _ => Err(failed("it is not UTF-8 text".into()).hint("Save it as UTF-8.")),
+    }
+}
+
+/// Names what text pasted from a web page brings along, since such a line looks right.
+fn lookalike(line: &str) -> &'static str {
+    if line.contains(|it: char| it.is_whitespace() && !it.is_ascii()) {
+        "The line has a no-break or other special space, which TOML does not take for a space."
+    } else if line.contains(['\u{2018}', '\u{2019}', '\u{201c}', '\u{201d}']) {
+        "The line has curly quotes, which TOML does not take for quotes."
+    } else {
+        ""
     }
 }
 
