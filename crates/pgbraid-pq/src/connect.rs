@@ -11,6 +11,9 @@ use crate::rows::{c_bytes, one_line};
 /// Where distributions put the server's socket. The bundled libpq looks only in `/tmp`.
 const PACKAGED_SOCKET_FOLDER: &str = "/var/run/postgresql";
 
+/// The options that may each list several servers.
+const HOST_LISTS: [&str; 3] = ["host", "hostaddr", "port"];
+
 const OPENSSL_INIT_NO_ATEXIT: u64 = 0x8_0000;
 
 /// An owned `PGconn`.
@@ -44,6 +47,26 @@ impl Handle {
             .find(|(key, _)| key == keyword)
             .map(|(_, value)| value)
             .unwrap_or_default()
+    }
+
+    pub(crate) fn hosts_from_here(&self) -> Vec<(&'static str, String)> {
+        // SAFETY: the connection is live, and the values are copied at once.
+        let here = unsafe {
+            [pq_sys::PQhost(self.raw()), pq_sys::PQhostaddr(self.raw()), pq_sys::PQport(self.raw())]
+                .map(|text| String::from_utf8_lossy(c_bytes(text)).into_owned())
+        };
+        let texts = HOST_LISTS.map(|keyword| self.option(keyword));
+        let lists = texts.each_ref().map(|text| text.split(',').collect::<Vec<_>>());
+        let count = lists.iter().map(Vec::len).max().unwrap_or_default();
+        let is_here = |&index: &usize| {
+            let mut parts = lists.iter().zip(&here);
+            parts.all(|(list, here)| list.get(index).is_none_or(|&part| part.is_empty() || part == here))
+        };
+        let index = (0..count).find(is_here).unwrap_or_default();
+        let several = HOST_LISTS.into_iter().zip(lists).filter(|(_, list)| list.len() > 1);
+        several
+            .map(|(keyword, list)| (keyword, [&list[index..], &list[..index]].concat().join(",")))
+            .collect()
     }
 
     /// Whether neither the string, the environment nor a service file gave a host.
@@ -95,9 +118,10 @@ pub fn check_conninfo(conninfo: &str) -> bool {
     }
 }
 
-/// The connection string without its password, and the password.
-pub fn split_password(conninfo: &str) -> (String, Option<String>) {
-    let Some(mut options) = parse(conninfo) else { return (conninfo.into(), None) };
+/// The connection string with `overrides` and without its password, and the password.
+pub fn split_password(conninfo: &str, overrides: &[(&str, &str)]) -> (String, Option<String>) {
+    let mut options = parse(conninfo).unwrap_or_else(|| owned(&[("dbname", conninfo)]));
+    options.extend(owned(overrides));
     let password = options.extract_if(.., |(key, _)| key == "password").last().map(|(_, password)| password);
     let quoted = |(key, value): &(String, String)| {
         format!("{key}='{}'", value.replace('\\', "\\\\").replace('\'', "\\'"))
@@ -105,15 +129,29 @@ pub fn split_password(conninfo: &str) -> (String, Option<String>) {
     (options.iter().map(quoted).collect::<Vec<_>>().join(" "), password)
 }
 
+pub(crate) fn owned(options: &[(&str, &str)]) -> Vec<(String, String)> {
+    options.iter().map(|&(key, value)| (key.to_owned(), value.to_owned())).collect()
+}
+
 pub(crate) fn c_string(text: impl Into<Vec<u8>>) -> Result<CString, Error> {
     CString::new(text).map_err(|_| Error::Connection("a statement or option holds a zero byte".into()))
 }
 
 /// Connects, blocking. Later options win, and the first `dbname` is expanded as a connection string.
-pub(crate) fn connect(mut options: Vec<(String, String)>) -> Result<Handle, Error> {
+pub(crate) fn connect(
+    mut options: Vec<(String, String)>,
+    defaults: Vec<(String, String)>,
+) -> Result<Handle, Error> {
     // The process may exit while this thread is inside OpenSSL, which must not tear itself down then.
     // SAFETY: it may be called from any thread and any number of times, and takes no settings.
     unsafe { openssl_sys::OPENSSL_init_ssl(OPENSSL_INIT_NO_ATEXIT, ptr::null()) };
+    // PgBouncer may reject this option even when it is off, so that is said only to overrule the user.
+    let off: Vec<_> =
+        options.extract_if(.., |(key, value)| key == "replication" && value == "false").collect();
+    // Only a connection tells what a service file says. With this mode it fails before it reaches a server.
+    let given = attempt(&[options.clone(), owned(&[("password", "unused"), ("sslmode", "none")])].concat())?;
+    options.extend(defaults.into_iter().filter(|(keyword, _)| given.option(keyword).is_empty()));
+    options.extend(off.into_iter().filter(|(keyword, _)| !given.option(keyword).is_empty()));
     let first = attempt(&options)?;
     if first.is_open() {
         return Ok(first);
@@ -125,6 +163,8 @@ pub(crate) fn connect(mut options: Vec<(String, String)>) -> Result<Handle, Erro
     let second = attempt(&options)?;
     if second.is_open() {
         Ok(second)
+    } else if second.error().to_string() == first.error().to_string() {
+        Err(first.error())
     } else {
         Err(Error::Connection(format!("{}; {}", second.error(), first.error())))
     }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use pq_sys::{ExecStatusType, PGcancelConn, PGresult};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::connect::{Handle, c_string, check_conninfo, connect};
+use crate::connect::{Handle, c_string, check_conninfo, connect, owned};
 use crate::interrupt::SLICE;
 use crate::rows::{c_bytes, diagnose};
 use crate::{Diagnostic, Error, Interrupt, Params, Rows};
@@ -36,7 +36,7 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// Connects. The string overrides `defaults`, and `overrides` override the string.
+    /// Connects. The string, a service file and the environment override `defaults`, and `overrides` override all.
     pub fn open(
         conninfo: &str,
         defaults: &[(&str, &str)],
@@ -46,10 +46,8 @@ impl Connection {
         if !check_conninfo(conninfo) {
             return Err(Error::Connection("the connection string is malformed".into()));
         }
-        let given = [("dbname", conninfo)];
-        let options = defaults.iter().chain(&given).chain(overrides);
-        let options = options.map(|&(key, value)| (key.to_owned(), value.to_owned())).collect();
-        let handle = interrupt.detach(move || connect(options))??;
+        let (options, defaults) = (owned(&[&[("dbname", conninfo)], overrides].concat()), owned(defaults));
+        let handle = interrupt.detach(move || connect(options, defaults))??;
         let notices = Arc::<Notices>::default();
         // SAFETY: the connection is live, and `notices` outlives it.
         let blocking = unsafe {
@@ -90,6 +88,11 @@ impl Connection {
     /// The value that a connection option has, from wherever it came; empty if it has none.
     pub fn option(&self, keyword: &str) -> String {
         self.handle.option(keyword)
+    }
+
+    /// The options that list several servers, each list starting with this one. Empty if there is only one.
+    pub fn hosts_from_here(&self) -> Vec<(&'static str, String)> {
+        self.handle.hosts_from_here()
     }
 
     /// The server's version, such as 180006.

@@ -123,6 +123,17 @@ impl Cluster {
         &self.folder
     }
 
+    /// Writes a file into its folder that only the server may read, and returns the path.
+    pub fn install(&self, name: &str, contents: &str) -> Result<PathBuf> {
+        let path = self.folder.join(name);
+        fs::write(&path, contents)?;
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
+        if rustix::process::geteuid().is_root() {
+            std::os::unix::fs::chown(&path, Some(NOBODY), Some(NOBODY))?;
+        }
+        Ok(path)
+    }
+
     /// Its port on 127.0.0.1.
     pub fn port(&self) -> u16 {
         self.port

@@ -21,7 +21,7 @@ pub struct Database {
     pub installation: Installation,
     /// Its name.
     pub name: String,
-    port: u16,
+    ports: Vec<u16>,
     login: (String, String),
     session: Mutex<Option<Connection>>,
 }
@@ -42,7 +42,7 @@ impl Database {
         Self {
             installation,
             name: name.into(),
-            port,
+            ports: vec![port],
             login: (role.into(), password.into()),
             session: Mutex::new(None),
         }
@@ -50,12 +50,23 @@ impl Database {
 
     /// The same database as another role.
     pub fn login_as(&self, role: &str, password: &str) -> Self {
-        Self::new(self.installation.clone(), self.port, &self.name, (role, password))
+        Self {
+            installation: self.installation.clone(),
+            name: self.name.clone(),
+            ports: self.ports.clone(),
+            login: (role.into(), password.into()),
+            session: Mutex::new(None),
+        }
     }
 
     /// The same database through a proxy on this port.
     pub fn through(&self, port: u16) -> Self {
-        Self { port, ..self.clone() }
+        self.among(&[port])
+    }
+
+    /// The same database on whichever of the servers with these ports answers.
+    pub fn among(&self, ports: &[u16]) -> Self {
+        Self { ports: ports.into(), ..self.clone() }
     }
 
     /// The password that it logs in with.
@@ -69,8 +80,10 @@ impl Database {
     }
 
     fn public_conninfo(&self) -> String {
-        let address = "host=127.0.0.1 hostaddr=127.0.0.1 sslmode=disable";
-        format!("{address} port={} dbname={} user={}", self.port, self.name, self.login.0)
+        let hosts = vec!["127.0.0.1"; self.ports.len()].join(",");
+        let ports = self.ports.iter().map(u16::to_string).collect::<Vec<_>>().join(",");
+        let address = format!("host={hosts} hostaddr={hosts} sslmode=disable port={ports}");
+        format!("{address} dbname={} user={}", self.name, self.login.0)
     }
 
     /// Ends the session, and with it any open transaction.

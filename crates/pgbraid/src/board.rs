@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use pgbraid_core::engine::{Counters, Gauges};
 use pgbraid_core::lag::Lag;
 
+use crate::db::{REJECTED, UNREACHABLE};
 use crate::error::Error;
 use crate::source::server::Glance;
 use crate::target::orders::Orders;
@@ -15,7 +16,7 @@ use crate::target::status::{Condition, Report, Sighting};
 /// PostgreSQL counts time from 2000, this many seconds after 1970.
 pub const POSTGRES_EPOCH: i64 = 946_684_800;
 /// An error that may pass by itself is reported once it has kept coming for the first of these
-/// times, and until it has stayed away for the second, which outlasts an attempt to connect.
+/// times, and until it has stayed away for the second.
 const TROUBLE: (Duration, Duration) = (Duration::from_secs(3), Duration::from_secs(15));
 
 /// Clones are the same board.
@@ -46,6 +47,8 @@ pub struct Notes {
     pub totals: Counters,
     /// Those of the main lane's stream.
     pub counters: Counters,
+    /// The last error was a failure to connect. The next attempt may take any time, so it lasts until a server answers.
+    pub is_cut_off: bool,
     /// The last error that may pass by itself, when such errors began, and when it came.
     trouble: Option<(String, Instant, Instant)>,
 }
@@ -64,9 +67,20 @@ impl Board {
 
 impl Notes {
     pub fn note_trouble(&mut self, error: &Error) {
-        let began =
-            self.trouble.take().filter(|(.., last)| last.elapsed() < TROUBLE.1).map(|(_, began, _)| began);
-        self.trouble = Some((error.problem.to_string(), began.unwrap_or_else(Instant::now), Instant::now()));
+        let began = self.current_trouble().map_or_else(Instant::now, |(_, began, _)| began);
+        self.trouble = Some((error.problem.to_string(), began, Instant::now()));
+        self.is_cut_off = error.has_code(UNREACHABLE) || error.has_code(REJECTED);
+    }
+
+    fn current_trouble(&self) -> Option<(&str, Instant, Instant)> {
+        let (text, began, last) = self.trouble.as_ref()?;
+        let last = if self.is_cut_off { Instant::now() } else { *last };
+        (last.elapsed() < TROUBLE.1).then_some((text, *began, last))
+    }
+
+    /// Another daemon has the subscription, so all that was known of it goes out of date.
+    pub fn stand_by(&mut self) {
+        *self = Self { is_standby: true, totals: self.totals, ..Self::default() };
     }
 
     pub fn clear_trouble(&mut self) {
@@ -87,15 +101,12 @@ impl Notes {
     pub fn report(&self) -> Report {
         let gauges = &self.gauges;
         let first_waiting = gauges.first_waiting.map(|micros| micros as f64 / 1e6 + POSTGRES_EPOCH as f64);
-        let trouble = self
-            .trouble
-            .as_ref()
-            .filter(|(_, began, last)| *last - *began >= TROUBLE.0 && last.elapsed() < TROUBLE.1);
+        let trouble = self.current_trouble().filter(|&(_, began, last)| last - began >= TROUBLE.0);
         Report {
             obeyed: self.obeyed,
             writers: self.writers,
             synchronous: self.is_synchronous,
-            trouble: trouble.map(|(text, ..)| text.clone()),
+            trouble: trouble.map(|(text, ..)| text.into()),
             source: self.source,
             behind_since: self.lag.behind_since(self.reached(), first_waiting),
             gain: self.lag.gain(),
@@ -110,6 +121,29 @@ impl Notes {
                 .into_iter()
                 .map(|(name, _, count)| (name.into(), count))
                 .collect(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use pgbraid_core::Problem;
+
+    use super::*;
+    use crate::error::Kind;
+
+    #[test]
+    fn only_a_failure_to_connect_is_still_reported_long_after_it_came() {
+        for (code, lasts) in [(UNREACHABLE, true), ("40001", false)] {
+            let mut notes = Notes::default();
+            notes.note_trouble(&Error {
+                code: Some(code.into()),
+                ..Kind::Transient.because(Problem::new("no"))
+            });
+            assert_eq!(notes.report().trouble, None);
+            let (_, began, last) = notes.trouble.as_mut().unwrap();
+            (*began, *last) = (*began - TROUBLE.0 - TROUBLE.1, *last - TROUBLE.1);
+            assert_eq!(notes.report().trouble.is_some(), lasts);
         }
     }
 }

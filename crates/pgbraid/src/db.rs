@@ -4,8 +4,8 @@
 //! so every connection overrides them. All connections speak the source's encoding.
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use pgbraid_core::Problem;
@@ -24,6 +24,17 @@ pub const LOCK_NOT_AVAILABLE: &str = "55P03";
 
 /// A link is taken for dead if a query that waits for nothing has no answer for this long.
 pub const PATIENCE: Duration = Duration::from_secs(15);
+
+/// How often a proxy is tested, in case it picks backends at random.
+const PROBES: usize = 3;
+
+/// Connection options for which the user's own choice wins.
+const DEFAULTS: [(&str, &str); 4] = [
+    ("connect_timeout", "10"),
+    ("keepalives_idle", "15"),
+    ("keepalives_interval", "5"),
+    ("keepalives_count", "3"),
+];
 
 const PINNED: [(&str, &str); 24] = [
     ("search_path", ""),
@@ -66,6 +77,13 @@ impl fmt::Display for Side {
     }
 }
 
+/// The connection options that list several servers.
+type Hosts = Vec<(&'static str, String)>;
+
+fn borrowed(hosts: &Hosts) -> Vec<(&str, &str)> {
+    hosts.iter().map(|(keyword, list)| (*keyword, list.as_str())).collect()
+}
+
 /// Where to connect. It has no `Debug`, since the string may hold a password.
 #[derive(Clone)]
 pub struct Server {
@@ -75,11 +93,13 @@ pub struct Server {
     encoding: Option<String>,
     /// A proxy on the way has been seen to give each client a backend of its own.
     keeps_sessions: Arc<AtomicBool>,
+    /// They start with the server that answered last.
+    hosts: Arc<Mutex<Hosts>>,
 }
 
 impl Server {
     pub fn new(side: Side, conninfo: String) -> Self {
-        Self { side, conninfo, encoding: None, keeps_sessions: Arc::default() }
+        Self { side, conninfo, encoding: None, keeps_sessions: Arc::default(), hosts: Arc::default() }
     }
 
     /// The same server, speaking the encoding of the database that `source` is connected to.
@@ -89,7 +109,7 @@ impl Server {
 
     /// The connection string without its password, and the password, for another program.
     pub fn for_program(&self) -> (String, Option<String>) {
-        pgbraid_pq::split_password(&self.conninfo)
+        pgbraid_pq::split_password(&self.conninfo, &borrowed(&self.hosts()))
     }
 
     /// Opens a connection whose `application_name` is `pgbraid <purpose>`.
@@ -102,43 +122,54 @@ impl Server {
         self.open(&[("application_name", application_name), ("replication", "database")], interrupt)
     }
 
+    fn hosts(&self) -> MutexGuard<'_, Hosts> {
+        self.hosts.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Of several hosts it takes the primary, unless the connection string says otherwise.
+    ///
+    /// The one that answered last is tried first, since one that is gone would delay every connection.
     fn dial(&self, overrides: &[(&str, &str)], interrupt: &Interrupt) -> Result<Connection> {
-        let mut defaults =
-            vec![("keepalives_idle", "15"), ("keepalives_interval", "5"), ("keepalives_count", "3")];
-        defaults.extend(std::env::var_os("PGCONNECT_TIMEOUT").is_none().then_some(("connect_timeout", "10")));
-        let open = |overrides: &[(&str, &str)]| {
-            Connection::open(&self.conninfo, &defaults, overrides, interrupt)
+        let hosts = self.hosts().clone();
+        let open = |more: &[(&str, &str)]| {
+            let overrides = [&borrowed(&hosts)[..], overrides, more].concat();
+            Connection::open(&self.conninfo, &DEFAULTS, &overrides, interrupt)
                 .map_err(|error| connect_error(self.side, &error))
         };
-        let connection = open(overrides)?;
-        let has_choice =
-            || connection.option("host").contains(',') || connection.option("hostaddr").contains(',');
+        let mut connection = open(&[])?;
         if connection.reported(c"in_hot_standby") == "on"
-            && has_choice()
+            && !connection.hosts_from_here().is_empty()
             && connection.option("target_session_attrs") == "any"
         {
-            return open(&[overrides, &[("target_session_attrs", "primary")]].concat());
+            connection = open(&[("target_session_attrs", "primary")])?;
         }
+        *self.hosts() = connection.hosts_from_here();
+        connection.set_patience(PATIENCE);
         Ok(connection)
     }
 
     /// The backend's process id. It refuses a pooler that shares backends, before any setting could leak to other clients.
     fn own_backend(&self, connection: &mut Connection, interrupt: &Interrupt) -> Result<i32> {
-        let ask = |connection: &mut Connection, first: &str| -> Result<i32> {
-            let rows = connection.execute(format!("{first}SELECT pg_catalog.pg_backend_pid()"));
+        let ask = |connection: &mut Connection| -> Result<i32> {
+            let rows = connection.execute("SELECT pg_catalog.pg_backend_pid()");
             let rows = rows.map_err(|error| connect_error(self.side, &error))?;
             Ok(String::from_utf8_lossy(rows.get(0, 0).unwrap_or_default()).parse().unwrap_or_default())
         };
-        let pid = ask(connection, "")?;
+        let pid = ask(connection)?;
         // Only a proxy gives its clients a number of its own.
         if pid == connection.backend_pid() || self.keeps_sessions.load(Ordering::Relaxed) {
             return Ok(pid);
         }
-        let mut other =
-            self.dial(&[("application_name", "pgbraid probe"), ("replication", "false")], interrupt)?;
-        let is_shared = ask(&mut other, "BEGIN; ")? == pid || ask(connection, "")? != pid;
-        ask(&mut other, "ROLLBACK; ")?;
+        let other =
+            &mut self.dial(&[("application_name", "pgbraid probe"), ("replication", "false")], interrupt)?;
+        let other_pid = ask(other)?;
+        // Asking twice in a row exposes a pool that takes turns, and changing over one that reuses the last backend.
+        let mut is_shared = other_pid == pid;
+        for _ in 0..PROBES {
+            is_shared = is_shared
+                || [ask(other)?, ask(connection)?, ask(connection)?, ask(other)?]
+                    != [other_pid, pid, pid, other_pid];
+        }
         self.keeps_sessions.store(!is_shared, Ordering::Relaxed);
         if !is_shared {
             return Ok(pid);
@@ -154,7 +185,6 @@ impl Server {
 
     fn open(&self, overrides: &[(&str, &str)], interrupt: &Interrupt) -> Result<Db> {
         let (side, mut connection) = (self.side, self.dial(overrides, interrupt)?);
-        connection.set_patience(PATIENCE);
         let pid = self.own_backend(&mut connection, interrupt)?;
         let version = connection.server_version();
         if version < OLDEST_SERVER {
@@ -181,14 +211,23 @@ fn connect_error(side: Side, error: &pgbraid_pq::Error) -> Error {
     // libpq gives no SQLSTATE for a failed connection, so only its words tell a refusal from an outage.
     let text = error.to_string();
     let says = |words: &[&str]| words.iter().any(|words| text.contains(words));
-    let is_rejected = says(&["FATAL", "fe_sendauth", "certificate", "invalid ", "service"])
-        && !says(&[
-            "the database system is",
-            "too many",
-            "connection slots",
-            "max_wal_senders",
-            "terminating",
-        ]);
+    let is_rejected = says(&[
+        "FATAL",
+        "fe_sendauth",
+        "certificate",
+        "private key",
+        "SSL was required",
+        "channel binding",
+        "authentication method",
+        "invalid ",
+        "service",
+    ]) && !says(&[
+        "the database system is",
+        "too many",
+        "connection slots",
+        "max_wal_senders",
+        "terminating",
+    ]);
     let problem = Problem::new(format!("cannot connect to the {side}: {text}"))
         .hint(format!("Check --{side}, and that the server is running and lets this role in."));
     Error {

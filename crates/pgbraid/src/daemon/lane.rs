@@ -21,6 +21,7 @@ use super::{continuity, sentry, two_phase};
 use crate::context::{Both, Context, Streaming};
 use crate::copy::fit::Unfit;
 use crate::error::{Error, Kind, Result};
+use crate::source::server::TimelineGuard;
 use crate::source::stream::{Manner, Stream};
 use crate::source::{layout, server, slot};
 use crate::spool;
@@ -105,7 +106,7 @@ impl Pursuit {
         let mut claim = ownership::claim(both.target, subscription, self.lane)?;
         self.pass(context, both, claim.lsn)?;
         if let Some(pid) = claim.walsender {
-            slot::evict(both.source, &subscription.slot_of(self.lane), pid, &self.label(context))?;
+            slot::evict(both.source, &subscription.slot_of(self.lane), pid, &self.label(context), interrupt)?;
         }
         let terms = self.terms(context, course, claim.lsn);
         let prepared = match self.lane {
@@ -181,21 +182,25 @@ impl Pursuit {
     ) -> Result<Stream> {
         let subscription = &context.subscription;
         let slot = subscription.slot_of(self.lane);
-        let mut replication =
-            context.options.source.connect_for_replication(&self.label(context), interrupt)?;
-        continuity::require_history(
-            both.target,
-            subscription,
-            course.members,
-            &server::identify(&mut replication)?,
-        )?;
+        let connect = |label: &str| context.options.source.connect_for_replication(label, interrupt);
+        let mut replication = connect(&self.label(context))?;
+        let now = server::identify(&mut replication)?;
+        continuity::require_history(both.target, subscription, course.members, &now)?;
+        let guard = now.is_standby.then(|| connect(&format!("pgbraid timeline {}", context.name())));
+        let guard = guard.transpose()?.map(|db| TimelineGuard::new(db, now.identity.timeline));
         claim.note_walsender(both.target, &subscription.name, self.lane, replication.pid)?;
         if self.lane == Lane::Main {
             continuity::require_slot(both.source, subscription, &slot, claim.allowed)?;
             slot::enable_failover(&mut replication, &slot, interrupt)?;
         }
-        let stream =
-            Stream::start(replication, &slot, claim.lsn, &subscription.publications, manner, interrupt);
+        let stream = Stream::start(
+            (replication, guard),
+            &slot,
+            claim.lsn,
+            &subscription.publications,
+            manner,
+            interrupt,
+        );
         // Until we hold the slot someone else can move it. If we failed to get it, this says why in better words.
         let confirmed = continuity::require_slot(both.source, subscription, &slot, claim.allowed)?;
         claim.move_to(both.target, &subscription.name, self.lane, confirmed)?;

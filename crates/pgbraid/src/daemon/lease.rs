@@ -53,16 +53,18 @@ impl<'a> Lease<'a> {
         mut on_standby: impl FnMut(),
     ) -> Result<Self> {
         let (mut db, started, mut is_standby) = (connect(target, name, interrupt)?, Instant::now(), false);
-        while !ownership::try_lock(&mut db, name)? {
+        while !ownership::try_lock(&mut db, name).inspect_err(|_| board.notes().is_standby = false)? {
             if started.elapsed() > QUIET_WAIT && !std::mem::replace(&mut is_standby, true) {
                 tracing::info!("another pgbraid runs subscription \"{name}\"; waiting to take over");
-                board.notes().is_standby = true;
+                board.notes().stand_by();
                 on_standby();
             }
             let pause = if is_standby { PAUSE } else { Duration::from_millis(10) };
             interrupt.sleep(pause).map_err(|_| Error::interrupted())?;
         }
-        board.notes().is_standby = false;
+        if std::mem::take(&mut board.notes().is_standby) {
+            tracing::info!("taking over subscription \"{name}\"");
+        }
         Ok(Self { target: target.clone(), name, board, db, filed: None, looked_at: started })
     }
 

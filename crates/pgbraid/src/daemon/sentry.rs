@@ -35,30 +35,32 @@ struct Sentry<'a> {
 pub fn watch(options: &Options, board: &Board, tenure: &Interrupt) -> Result<()> {
     let mut sentry =
         Sentry { name: &options.name, board, tenure, asked_at: Instant::now(), has_warned: false };
-    let mut was_ended = false;
+    let (mut was_ended, mut kept) = (false, None);
     loop {
         sentry.pause(PAUSE)?;
-        match options.source.connect(&format!("sentry {}", options.name), tenure) {
-            Ok(mut db) => {
-                board.notes().is_source_leaving = false;
-                db.connection.set_patience(PATIENCE);
-                was_ended = match sentry.watch(&mut db) {
-                    Err(error) if sentry.asked_at.elapsed() >= PATIENCE && error.code.is_none() => {
-                        return Err(error);
-                    }
-                    outcome => {
-                        outcome.is_err_and(|error| error.code.is_none() || error.has_code(ADMIN_SHUTDOWN))
-                    }
-                };
-            }
-            Err(error) if error.kind == Kind::Interrupted => return Err(error),
-            Err(error) => {
+        let says_leaving =
+            |error: &Error| error.has_code(UNREACHABLE) && error.problem.message.contains("shutting down");
+        let mut db = match (options.source.connect(&format!("sentry {}", options.name), tenure), kept.take())
+        {
+            (Ok(db), _) => db,
+            (Err(error), _) if error.kind == Kind::Interrupted => return Err(error),
+            // Only the old connection can tell a dead link from a server that takes no new ones.
+            (Err(error), Some(db)) if !says_leaving(&error) => db,
+            (Err(error), kept) => {
+                drop(kept);
                 // The words are in the server's language, so a connection that was just ended counts too.
-                let says_so = error.has_code(UNREACHABLE) && error.problem.message.contains("shutting down");
-                board.notes().is_source_leaving = says_so || std::mem::take(&mut was_ended);
+                board.notes().is_source_leaving = says_leaving(&error) || std::mem::take(&mut was_ended);
                 sentry.pause(4 * PAUSE)?;
+                continue;
             }
-        }
+        };
+        board.notes().is_source_leaving = false;
+        db.connection.set_patience(PATIENCE);
+        (was_ended, kept) = match sentry.watch(&mut db) {
+            Ok(()) => (false, Some(db)),
+            Err(error) if sentry.asked_at.elapsed() >= PATIENCE && error.code.is_none() => return Err(error),
+            Err(error) => (error.code.is_none() || error.has_code(ADMIN_SHUTDOWN), None),
+        };
     }
 }
 
@@ -72,6 +74,7 @@ impl Sentry<'_> {
         for round in (0..).take_while(|_| started.elapsed() < RECONNECT_EVERY) {
             self.asked_at = Instant::now();
             note_synchrony(db, self.name, self.board)?;
+            self.board.notes().is_cut_off = false;
             if round % GLANCE_EVERY == 0 && !self.glance(db)? {
                 break;
             }

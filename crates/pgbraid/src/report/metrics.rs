@@ -1,41 +1,74 @@
 //! `/metrics` and `/healthz`. Both answer from the board, so a server that hangs does not hold them up.
+//!
+//! The port is open to anyone, and must not be able to harm replication. So a fixed number of threads
+//! each read a bounded head of one request, never its body, and hang up after the answer.
 
-use std::net::SocketAddr;
-use std::time::SystemTime;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::time::{Duration, SystemTime};
 
 use pgbraid_core::Problem;
 use prometheus::{GaugeVec, IntCounter, Opts, Registry, TextEncoder};
-use tiny_http::{Header, Response, Server};
 
 use crate::board::Board;
 use crate::error::{Kind, Result};
 use crate::target::status::STATES;
 
+const THREADS: usize = 4;
+const LONGEST_HEAD: u64 = 16 * 1024;
+/// A client that is silent for this long is dropped.
+const CLIENT_TIME: Duration = Duration::from_secs(2);
+/// After a failure to accept, as when the process has run out of files.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
 /// Serves until the process ends.
 pub fn serve(address: SocketAddr, name: String, board: Board) -> Result<()> {
-    let server = Server::http(address).map_err(|error| {
+    let listener = TcpListener::bind(address).map_err(|error| {
         let problem = Problem::new(format!("cannot serve --metrics on {address}: {error}"));
         Kind::Usage.because(problem.hint("Choose a free port, and an address of this machine."))
     })?;
-    tracing::info!("serving metrics on http://{}/metrics", server.server_addr());
-    std::thread::spawn(move || {
-        for request in server.incoming_requests() {
-            let (status, body) = match request.url().split('?').next() {
-                Some("/metrics") => {
-                    render(&name, &board).map_or_else(|error| (500, error.to_string()), |text| (200, text))
+    tracing::info!("serving metrics on http://{}/metrics", listener.local_addr()?);
+    for _ in 0..THREADS {
+        let (listener, name, board) = (listener.try_clone()?, name.clone(), board.clone());
+        std::thread::spawn(move || {
+            for client in listener.incoming() {
+                match client {
+                    Ok(client) => answer(&client, &name, &board).unwrap_or_default(),
+                    Err(_) => std::thread::sleep(ACCEPT_PAUSE),
                 }
-                Some("/healthz") => match state(&board) {
-                    "blocked" => (503, "blocked\n".into()),
-                    state => (200, format!("{state}\n")),
-                },
-                _ => (404, "Try /metrics or /healthz.\n".into()),
-            };
-            let kind = Header::from_bytes("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
-                .expect("it is ASCII");
-            request.respond(Response::from_string(body).with_status_code(status).with_header(kind)).ok();
-        }
-    });
+            }
+        });
+    }
     Ok(())
+}
+
+fn answer(mut client: &TcpStream, name: &str, board: &Board) -> io::Result<()> {
+    client.set_read_timeout(Some(CLIENT_TIME))?;
+    client.set_write_timeout(Some(CLIENT_TIME))?;
+    let lines = BufReader::new(client.take(LONGEST_HEAD)).split(b'\n');
+    let head = lines.take_while(|line| !line.as_ref().is_ok_and(|line| line.trim_ascii().is_empty()));
+    let head = head.collect::<io::Result<Vec<_>>>()?;
+    let request = String::from_utf8_lossy(head.first().map_or(&[], Vec::as_slice));
+    let mut words = request.split([' ', '?']);
+    let method = words.next();
+    let (status, body) = match (method, words.next()) {
+        (Some("GET" | "HEAD"), Some("/metrics")) => match render(name, board) {
+            Ok(text) => ("200 OK", text),
+            Err(error) => ("500 Internal Server Error", error.to_string()),
+        },
+        (Some("GET" | "HEAD"), Some("/healthz")) => match state(board) {
+            "blocked" => ("503 Service Unavailable", "blocked\n".into()),
+            state => ("200 OK", format!("{state}\n")),
+        },
+        _ => ("404 Not Found", "Try GET /metrics or GET /healthz.\n".into()),
+    };
+    let response = format!(
+        "HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n\
+         Content-Length: {}\r\nConnection: close\r\n\r\n{}",
+        body.len(),
+        if method == Some("HEAD") { "" } else { &body },
+    );
+    client.write_all(response.as_bytes())
 }
 
 /// As `pgbraid status` says it, but of this process, which may be a standby or still starting.
@@ -64,20 +97,20 @@ fn render(name: &str, board: &Board) -> prometheus::Result<String> {
 
     let notes = board.notes();
     let (report, condition) = (notes.report(), &notes.condition);
-    let source = report.source.filter(|_| !notes.is_standby);
+    let source = report.source;
     let clock = SystemTime::UNIX_EPOCH.elapsed().map_or(0.0, |time| time.as_secs_f64());
-    let lag = |time: f64| report.behind_since.map_or(0.0, |since| (time - since).max(0.0));
+    // While a server is out of reach, the target may lack all that came after the last look at the source.
+    let lag = |seen: f64| {
+        let now = if report.trouble.is_some() { clock } else { seen };
+        (now - report.behind_since.unwrap_or(seen)).max(0.0)
+    };
     let values = [
         (
             "lag_bytes",
             "WAL of the source that the target has not reached.",
             source.map(|it| it.position.0.saturating_sub(notes.reached().0) as f64),
         ),
-        (
-            "lag_seconds",
-            "Age of the oldest change that the target lacks.",
-            source.map(|it| lag(if report.trouble.is_some() { clock } else { it.time })),
-        ),
+        ("lag_seconds", "Age of the oldest change that the target lacks.", source.map(|it| lag(it.time))),
         (
             "retained_wal_bytes",
             "WAL that the slot keeps on the source.",

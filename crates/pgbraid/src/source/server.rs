@@ -6,7 +6,7 @@ use pgbraid_core::pgoutput::Xid;
 use pgbraid_core::sql::join;
 use pgbraid_core::{Lsn, Problem, standby};
 
-use crate::db::Db;
+use crate::db::{Db, PATIENCE};
 use crate::error::{Kind, Result};
 
 const DATABASE: &str = "SELECT oid::int8 FROM pg_database WHERE datname = current_database()";
@@ -30,6 +30,38 @@ pub fn identify(replication: &mut Db) -> Result<SourceNow> {
     };
     let is_standby = replication.connection.reported(c"in_hot_standby") == "on";
     Ok(SourceNow { identity, wal_end: replication.field(&system, 2)?, history, is_standby })
+}
+
+/// Keeps a stream from a standby on the timeline that it started on.
+///
+/// When a standby is promoted, or follows a promotion, its walsender goes on without a word. Progress
+/// would pass the fork under the old timeline's number, and the next stream would take that for a gap.
+pub struct TimelineGuard {
+    replication: Db,
+    timeline: u32,
+    /// The WAL up to here is known to be on that timeline.
+    known: Lsn,
+}
+
+impl TimelineGuard {
+    /// It needs a replication connection of its own, since SQL does not tell a standby's timeline.
+    pub fn new(mut replication: Db, timeline: u32) -> Self {
+        replication.connection.set_patience(PATIENCE);
+        Self { replication, timeline, known: Lsn::default() }
+    }
+
+    /// Fails if a position that the standby has sent may be on another timeline.
+    pub fn admit(&mut self, sent: Lsn) -> Result<()> {
+        if sent > self.known {
+            let replayed = position(&mut self.replication)?;
+            let system = self.replication.execute("IDENTIFY_SYSTEM")?;
+            if self.replication.field::<u32>(&system, 1)? != self.timeline {
+                return Err(Kind::Transient.because(Problem::new("the source has started a new timeline")));
+            }
+            self.known = replayed;
+        }
+        Ok(())
+    }
 }
 
 /// Whether an ordinary connection leads to this cluster and database.

@@ -2,16 +2,18 @@
 
 use std::time::{Duration, Instant};
 
-use pgbraid_core::Lsn;
 use pgbraid_core::continuity::Slot;
 use pgbraid_core::sql::{ident, literal};
+use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
 use crate::db::Db;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 
 /// How long a walsender gets to notice that its client has gone.
 const RELEASE_TIME: Duration = Duration::from_secs(5);
+/// SQLSTATE `object_in_use`.
+const IN_USE: &str = "55006";
 
 pub fn find(db: &mut Db, name: &str) -> Result<Option<Slot>> {
     // The columns that report invalidation differ by version.
@@ -50,16 +52,23 @@ pub fn end_two_phase(db: &mut Db, name: &str, spare: &str, interrupt: &Interrupt
     Ok(())
 }
 
-/// Ends the process `pid`, if it still reads the slot for a client of this name.
-pub fn evict(db: &mut Db, name: &str, pid: i32, label: &str) -> Result<()> {
+/// Ends the process `pid`, if it still reads the slot for a client of this name, and waits until it has let go.
+///
+/// One signal is not enough: if its client has stopped reading, it hangs for ever in sending its last words.
+pub fn evict(db: &mut Db, name: &str, pid: i32, label: &str, interrupt: &Interrupt) -> Result<()> {
     let sql =
         "SELECT pg_terminate_backend(pid) FROM pg_replication_slots JOIN pg_stat_activity ON pid = active_pid
                WHERE slot_name = $1 AND pid = $2::int AND application_name = left($3, 63)";
-    match db.query(sql, &[name, &pid.to_string(), label]) {
+    once_released(interrupt, || match db.query(sql, &[name, &pid.to_string(), label]) {
+        Ok(rows) if !rows.is_empty() => {
+            let problem =
+                Problem::new(format!("process {pid} on the source has not let go of slot \"{name}\""));
+            Err(Error { code: Some(IN_USE.into()), ..Kind::Transient.because(problem) })
+        }
         // Another role's process goes when it times out.
         Err(error) if error.has_code("42501") => Ok(()),
         outcome => outcome.map(drop),
-    }
+    })
 }
 
 /// Lets the source's standbys keep a copy of the slot, where PostgreSQL can. It needs a replication connection.
@@ -106,7 +115,7 @@ pub fn once_released<T>(interrupt: &Interrupt, mut call: impl FnMut() -> Result<
     let (started, mut pause) = (Instant::now(), Duration::from_millis(5));
     loop {
         match call() {
-            Err(error) if error.has_code("55006") && started.elapsed() < RELEASE_TIME => {
+            Err(error) if error.has_code(IN_USE) && started.elapsed() < RELEASE_TIME => {
                 interrupt.sleep(pause).map_err(|_| Error::interrupted())?;
                 pause = (2 * pause).min(Duration::from_millis(500));
             }

@@ -5,10 +5,10 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
-use pgbraid_core::Lsn;
 use pgbraid_core::continuity::SourceNow;
 use pgbraid_core::problem::printable;
 use pgbraid_core::sql::literal;
+use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
 use super::{server, slot};
@@ -39,7 +39,7 @@ impl Snapshot {
         let slot = format!("pgbraid_snapshot_{:016x}", fastrand::u64(..));
         let (pid, created) = (exporter.pid, interrupt.child());
         let rows = std::thread::scope(|scope| {
-            scope.spawn(|| report_waits(source, pid, &created));
+            scope.spawn(|| report_waits(source, (pid, now.is_standby), &created));
             let rows = exporter.execute(&format!(
                 "CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT"
             ));
@@ -64,7 +64,7 @@ impl Snapshot {
     }
 }
 
-fn report_waits(source: &Server, pid: i32, created: &Interrupt) {
+fn report_waits(source: &Server, (pid, is_standby): (i32, bool), created: &Interrupt) {
     let sql = "SELECT format('transaction %s (%s)', l.transactionid, coalesce(
                    (SELECT format('prepared as %L in database %I', gid, database)
                     FROM pg_prepared_xacts WHERE transaction = l.transactionid),
@@ -81,6 +81,14 @@ fn report_waits(source: &Server, pid: i32, created: &Interrupt) {
         match blockers.as_deref() {
             Ok([blocker, ..]) => {
                 tracing::info!("creating a replication slot waits for the end of {}", printable(blocker))
+            }
+            Ok([]) if is_standby => {
+                let problem = Problem::new(
+                    "creating a replication slot waits for the source's primary to log its running transactions",
+                )
+                .hint("An idle primary does not. Run this there:")
+                .run("SELECT pg_log_standby_snapshot();");
+                tracing::info!("{problem}")
             }
             Ok([]) => tracing::info!(
                 "creating a replication slot waits for the source to log its running transactions"

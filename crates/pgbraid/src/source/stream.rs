@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use pgbraid_core::pgoutput::{Format, status_update};
 use pgbraid_core::progress::DurableLsn;
@@ -12,6 +12,7 @@ use pgbraid_pq::{CopyData, CopyRead, Interrupt};
 use rustix::net::sockopt::set_socket_recv_buffer_size;
 use rustix::net::{SocketAddrAny, getpeername, getsockname};
 
+use super::server::TimelineGuard;
 use super::{publication, slot};
 use crate::board::POSTGRES_EPOCH;
 use crate::db::Db;
@@ -25,6 +26,9 @@ const DECODING_MEMORY: &str = "4MB";
 /// The kernel doubles it, which leaves room for the two largest packets that TCP needs to keep going.
 const LOCAL_BUFFER: usize = 64 * 1024;
 
+/// A warning that stays the same is logged again this often.
+const REMIND_EVERY: Duration = Duration::from_secs(60);
+
 /// What to ask the source for.
 #[derive(Debug, Clone, Copy)]
 pub struct Manner {
@@ -37,12 +41,16 @@ pub struct Manner {
 
 pub struct Stream {
     db: Db,
+    /// Only a standby needs one.
+    guard: Option<TimelineGuard>,
+    /// The source repeats a warning for as long as its cause lasts.
+    last_warning: Option<(Problem, Instant)>,
 }
 
 impl Stream {
     /// Starts streaming the transactions that commit at or after `position`.
     pub fn start(
-        mut db: Db,
+        (mut db, guard): (Db, Option<TimelineGuard>),
         slot: &str,
         position: Lsn,
         publications: &[String],
@@ -70,7 +78,7 @@ impl Stream {
         }
         bound_local_window(db.connection.socket().map_err(|error| db.error(error))?).ok();
         slot::once_released(interrupt, || db.execute(&command))?;
-        Ok(Self { db })
+        Ok(Self { db, guard, last_warning: None })
     }
 
     /// The walsender's process id.
@@ -84,18 +92,29 @@ impl Stream {
         for notice in self.db.connection.take_notices() {
             let notice = self.db.refusal(&notice);
             // PostgreSQL 18 only warns of a missing publication, and goes on without its changes.
-            if notice.has_code("55000") {
+            if notice.has_code("55000") && !awaits_standby(&notice) {
                 return Err(publication::missing_in_stream(notice));
             }
-            tracing::warn!("{}", notice.problem);
+            let is_repeated =
+                |(last, at): &(Problem, Instant)| *last == *notice.problem && at.elapsed() < REMIND_EVERY;
+            if !self.last_warning.as_ref().is_some_and(is_repeated) {
+                tracing::warn!("{}", notice.problem);
+                self.last_warning = Some((*notice.problem, Instant::now()));
+            }
         }
         match read.map_err(|error| self.db.error(error)) {
-            Ok(CopyRead::Data(frame)) => Ok(Some(frame)),
+            Ok(CopyRead::Data(frame)) => {
+                if let Some(guard) = &mut self.guard {
+                    guard.admit(position_of(&frame))?;
+                }
+                Ok(Some(frame))
+            }
             Ok(CopyRead::Pending) => Ok(None),
             Ok(CopyRead::Ended(_)) => {
                 Err(Kind::Transient.because(Problem::new("the source ended the stream")))
             }
             Err(error) if error.has_code("42704") => Err(publication::missing_in_stream(error)),
+            Err(error) if awaits_standby(&error) => Err(Error { kind: Kind::Transient, ..error }),
             Err(error) => Err(error),
         }
     }
@@ -118,6 +137,16 @@ impl Stream {
         let sent = connection.queue_copy(&status_update(durable, now)).and_then(|()| connection.try_flush());
         sent.map(drop).map_err(|error| self.db.error(error))
     }
+}
+
+/// Whether the source says that it holds changes back until a standby has them. No language translates the setting's name.
+fn awaits_standby(error: &Error) -> bool {
+    error.problem.message.contains("synchronized_standby_slots")
+}
+
+/// Both kinds of frame start with a position. For one that ends a transaction, that is the transaction's end.
+fn position_of(frame: &[u8]) -> Lsn {
+    Lsn(frame.get(1..).and_then(<[u8]>::first_chunk).map_or(0, |bytes| u64::from_be_bytes(*bytes)))
 }
 
 /// Within one machine nothing slows a sender down, so each of the walsender's messages becomes a packet

@@ -3,15 +3,18 @@
 //! `PGBRAID_TEST_VERSIONS=14:18` chooses the major versions of the source and the target. Without
 //! it, both are the newest that is installed. A test that finds no server fails.
 
+mod availability;
 mod check;
 mod commands;
 mod config;
 mod conflicts;
+mod connections;
 mod copy;
 mod demo;
 mod differential;
 mod gaps;
 mod membership;
+mod metrics;
 mod operate;
 mod order;
 mod privileges;

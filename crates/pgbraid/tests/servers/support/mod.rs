@@ -6,13 +6,17 @@ mod background;
 mod db;
 mod fixture;
 pub mod ledger;
+mod listener;
 mod pool;
+pub mod pooler;
+mod proxy;
 
 use std::time::Duration;
 
 pub use background::Background;
 pub use db::Db;
 pub use fixture::Fixture;
+pub use proxy::Proxy;
 
 /// How long a condition may take. Only a failing test waits this long.
 const PATIENCE: Duration = Duration::from_secs(60);

@@ -1,0 +1,81 @@
+//! A link that can die without a reset.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+
+use super::listener::{Listener, dial};
+
+/// Forwards connections to a server on loopback.
+pub struct Proxy {
+    listener: Listener,
+    links: Arc<Mutex<Vec<Weak<Link>>>>,
+    /// Their sockets stay open as long as they are here.
+    dead: Vec<Arc<Link>>,
+}
+
+struct Link {
+    /// The client's first packet, which names its `application_name`.
+    greeting: String,
+    ends: [TcpStream; 2],
+    is_dead: AtomicBool,
+}
+
+impl Link {
+    fn pump(&self, from: usize) {
+        let (mut input, mut output, mut buffer) = (&self.ends[from], &self.ends[1 - from], [0; 16 * 1024]);
+        while let Ok(length @ 1..) = input.read(&mut buffer) {
+            if self.is_dead.load(Ordering::SeqCst) || output.write_all(&buffer[..length]).is_err() {
+                break;
+            }
+        }
+        if !self.is_dead.load(Ordering::SeqCst) {
+            output.shutdown(Shutdown::Both).ok();
+        }
+    }
+}
+
+impl Proxy {
+    pub fn to(port: u16) -> Self {
+        let links = Arc::<Mutex<Vec<Weak<Link>>>>::default();
+        let known = Arc::clone(&links);
+        let listener = Listener::start(move |client| {
+            let mut packet = [0; 1024];
+            let length = client.peek(&mut packet)?;
+            let greeting = String::from_utf8_lossy(&packet[..length]).into_owned();
+            let link = Arc::new(Link { greeting, ends: [client, dial(port)?], is_dead: false.into() });
+            known.lock().unwrap().push(Arc::downgrade(&link));
+            std::thread::scope(|scope| {
+                scope.spawn(|| link.pump(0));
+                link.pump(1);
+            });
+            Ok(())
+        });
+        Self { listener, links, dead: Vec::new() }
+    }
+
+    pub fn port(&self) -> u16 {
+        self.listener.port
+    }
+
+    /// From now on nothing passes, not even a close, on the open connections whose `application_name`
+    /// starts like this. New connections work.
+    #[track_caller]
+    pub fn cut(&mut self, application: &str) {
+        let (wanted, before) = (format!("application_name\0{application}"), self.dead.len());
+        let links = self.links.lock().unwrap();
+        self.dead
+            .extend(links.iter().filter_map(Weak::upgrade).filter(|link| link.greeting.contains(&wanted)));
+        assert!(self.dead.len() > before, "no connection is named {application:?}");
+        self.dead.iter().for_each(|link| link.is_dead.store(true, Ordering::SeqCst));
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        for end in self.dead.iter().flat_map(|link| &link.ends) {
+            end.shutdown(Shutdown::Both).ok();
+        }
+    }
+}
