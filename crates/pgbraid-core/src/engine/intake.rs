@@ -4,6 +4,7 @@
 //! as a prepared one whose position lies behind ours. It is kept like a stream, and applied as an
 //! ordinary transaction when the commit follows.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use hashbrown::HashSet;
@@ -45,6 +46,8 @@ pub(super) struct Intake {
     spooled_bytes: usize,
     /// The transactions that are prepared on the target, or queued to be.
     pub(super) prepared: HashSet<Xid>,
+    /// The prepared transactions that came whole and that progress has not passed, by position.
+    pub(super) preparing: VecDeque<(Lsn, Xid)>,
     /// Every transaction that commits before this is applied, in flight or in the backlog.
     pub(super) position: Lsn,
     /// The end of the last transaction that gave the target anything to do.
@@ -74,6 +77,7 @@ impl Intake {
             streams: Streams::new(spool, limits.spool_bytes, limits.batch_bytes / 2),
             spooled_bytes: limits.batch_bytes / SPOOLED_SHARE,
             prepared: HashSet::new(),
+            preparing: VecDeque::new(),
             position,
             last_work: position,
             awaited: position,
@@ -199,7 +203,10 @@ impl Intake {
                 self.open_stream(xid, true);
                 self.open = Some(Open::Late(xid));
             }
-            (Message::BeginPrepare(seal), None) => self.begin(seal.at, seal.time),
+            (Message::BeginPrepare(seal), None) => {
+                self.preparing.push_back((seal.at, seal.xid));
+                self.begin(seal.at, seal.time)
+            }
             (Message::Commit { end }, Some(Open::Whole(commit, scope))) => {
                 self.queue((commit, end), Close::Commit, scope.is_some_and(|scope| scope.is_marked))
             }

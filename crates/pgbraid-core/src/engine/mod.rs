@@ -140,6 +140,11 @@ impl Engine {
         &self.progress
     }
 
+    /// The transaction that the source prepared at this position, if it is one that is still to be applied.
+    pub fn prepared_at(&self, position: Lsn) -> Option<Xid> {
+        self.intake.preparing.iter().find(|&&(at, _)| at == position).map(|&(_, xid)| xid)
+    }
+
     /// What has happened so far.
     pub fn counters(&self) -> Counters {
         let mut counters = self.counters;
@@ -315,6 +320,8 @@ impl Engine {
             return;
         };
         self.progress.acknowledge(advance, now);
+        let preparing = &mut self.intake.preparing;
+        preparing.drain(..preparing.partition_point(|&(at, _)| at < advance.to));
         let held = cargo.batch().map_or(1, |batch| batch.transactions.len() as u64);
         let committed =
             if matches!(close, Close::Commit | Close::Finish(_, Verdict::Commit)) { held } else { 0 };

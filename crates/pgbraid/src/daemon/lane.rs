@@ -60,6 +60,8 @@ pub struct Pursuit {
     suspect: Option<Lsn>,
     /// The lane is recorded as blocked, until it has passed the transaction with this commit LSN.
     blocked_at: Option<Lsn>,
+    /// The position of a prepared transaction that is skipped because the source has rolled it back.
+    void: Option<Lsn>,
     /// Up to here transactions are read at their commit, and not while they run.
     whole_until: Lsn,
     /// Up to here prepared transactions are too.
@@ -76,6 +78,7 @@ impl Pursuit {
             needs_text: false,
             suspect: None,
             blocked_at,
+            void: None,
             whole_until: Lsn::default(),
             plain_until: Lsn::default(),
             is_announced: false,
@@ -125,7 +128,10 @@ impl Pursuit {
         let halt = self.follow(context, both, course, (claim, stream, &mut engine), interrupt);
         let reached = engine.progress().durable();
         match halt {
-            Ok(halt) => self.interpret(context, both, course, halt)?,
+            Ok(halt) => match self.interpret(context, both, course, halt) {
+                Err(error) if is_void(both, &engine, &error)? => self.void = error.commit,
+                outcome => outcome?,
+            },
             Err(error) if error.kind == Kind::Unmendable && error.code.is_some() => {
                 return Err(error.map(|problem| continuity::start_over(problem, context.name())));
             }
@@ -137,7 +143,8 @@ impl Pursuit {
     fn terms(&self, context: &Context, course: &Course<'_>, position: Lsn) -> Terms {
         let (options, is_main) = (&context.options, self.lane == Lane::Main);
         let ahead = |hurdle: Lsn| Some(hurdle).filter(|&hurdle| hurdle > position);
-        let skip = context.subscription.skip_lsn.filter(|&skip| skip >= position);
+        let skip =
+            context.subscription.skip_lsn.into_iter().chain(self.void).filter(|&skip| skip >= position).min();
         let is_troubled = self.suspect.or(skip).is_some();
         let ready = course.members.iter().filter(|member| member.stage == Stage::Ready);
         let agreed = ready.map(|member| member.start).max().unwrap_or_default();
@@ -367,4 +374,12 @@ fn survey(context: &Context, unfit: &[u32], bound: &Bound, interrupt: &Interrupt
             outcome => return outcome,
         }
     }
+}
+
+/// Whether the error is about a prepared transaction that the source has rolled back.
+///
+/// If it did so before decoding it, any of its changes may be missing, and the rest then makes no sense.
+fn is_void(both: &mut Both<'_>, engine: &Engine, error: &Error) -> Result<bool> {
+    let Some(xid) = error.commit.and_then(|position| engine.prepared_at(position)) else { return Ok(false) };
+    Ok(server::rolled_back(both.source, &[xid])?.is_some_and(|rolled_back| !rolled_back.is_empty()))
 }

@@ -268,6 +268,20 @@ fn a_conflict_blocks_at_the_prepare() {
 }
 
 #[test]
+fn a_prepared_transaction_that_the_source_rolls_back_blocks_nothing() {
+    let Some(mut f) = following() else { return };
+    f.target.run("INSERT INTO item VALUES (1)");
+    prepare(&f.source, "kept", &rows(5, 6));
+    prepare(&f.source, "undone", &rows(1, 2));
+    f.await_blocked("item_pkey");
+    f.source.script("ROLLBACK PREPARED 'undone'; INSERT INTO item VALUES (3);");
+    f.wait();
+    f.target.run("DELETE FROM item WHERE id = 1");
+    settle(&mut f, 1);
+    assert_eq!(f.target.count("pgbraid.conflict"), 0);
+}
+
+#[test]
 fn subscriptions_with_one_name_and_source_do_not_collide_and_drop_leaves_nothing_prepared() {
     let Some(mut f) = following() else { return };
     let second = Db::from(f.target_server().create_database("").unwrap());
