@@ -192,6 +192,15 @@ impl Pursuit {
         let connect = |label: &str| context.options.source.connect_for_replication(label, interrupt);
         let mut replication = connect(&self.label(context))?;
         let now = server::identify(&mut replication)?;
+        if manner.two_phase && now.identity.timeline != subscription.source.timeline {
+            // A standby's copy of the slot may not know where two-phase decoding began, and would then
+            // send only the name of a transaction that was prepared before that.
+            continuity::require_same_history(subscription, course.members, &now)?;
+            two_phase::end(both, subscription, None, interrupt)?;
+            continuity::require_history(both.target, subscription, course.members, &now)?;
+            return Err(Kind::Transient
+                .because(Problem::new("two-phase decoding starts afresh on the source's new timeline")));
+        }
         continuity::require_history(both.target, subscription, course.members, &now)?;
         let guard = now.is_standby.then(|| connect(&format!("pgbraid timeline {}", context.name())));
         let guard = guard.transpose()?.map(|db| TimelineGuard::new(db, now.identity.timeline));

@@ -365,3 +365,19 @@ fn adoption_waits_until_the_built_in_subscription_has_nothing_prepared() {
     f.source.run("COMMIT PREPARED 'p'");
     settle(&mut f, 0);
 }
+
+#[test]
+fn prepared_transactions_survive_a_new_timeline() {
+    let Some(mut f) = following() else { return };
+    prepare(&f.source, "p", &rows(1, 2));
+    settle(&mut f, 1);
+    let server = f.source_server();
+    server.stop(Shutdown::Fast).unwrap();
+    std::fs::write(server.folder().join("data/standby.signal"), "").unwrap();
+    f.kill();
+    f.source_server().start().and_then(|()| f.source_server().promote()).unwrap();
+    f.start(&[]);
+    f.await_log("starts afresh");
+    f.source.run("COMMIT PREPARED 'p'");
+    settle(&mut f, 0);
+}
