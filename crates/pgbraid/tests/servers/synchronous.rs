@@ -216,8 +216,10 @@ fn a_fast_shutdown_of_the_source_completes_whatever_ails_the_target() {
         if ailment.starts_with("locked") {
             f.target.await_lock_wait("pgbraid writer");
         }
+        let timeouts = |f: &Fixture| f.source_server().log().matches("replication timeout").count();
+        let before = timeouts(&f);
         f.source_server().restart(Shutdown::Fast).unwrap();
-        assert!(!f.source_server().log().contains("replication timeout"), "{ailment}");
+        assert_eq!(timeouts(&f), before, "{ailment}");
         drop(holder);
         match ailment {
             "conflict" => f.target.run("DELETE FROM item"),
