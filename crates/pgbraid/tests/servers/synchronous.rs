@@ -245,7 +245,10 @@ fn a_table_that_joins_misses_nothing_that_was_confirmed_under_the_allowance() {
          ALTER TABLE pgbraid.progress ENABLE ALWAYS TRIGGER stall",
     );
     let gate = f.target.begin("SELECT pg_advisory_xact_lock(1)");
-    let load = Background::writers(&f.source, ["INSERT INTO noise VALUES (1)"]);
+    let load = Background::writers(
+        &f.source,
+        ["SET LOCAL synchronous_commit = local; INSERT INTO noise VALUES (1)"],
+    );
     f.expect(&["resync", "noise", "--yes"], 0, &[]);
     f.target.await_lock_wait("pgbraid writer");
     f.target.until("SELECT count(*) = 0 FROM pg_stat_activity WHERE application_name LIKE 'pgbraid join%'");
