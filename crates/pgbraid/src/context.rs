@@ -36,6 +36,7 @@ pub struct Options {
     pub start_lsn: Option<Lsn>,
     pub no_copy: bool,
     pub copy_schema: bool,
+    pub keep_indexes: bool,
     pub copy_workers: usize,
     pub writers: usize,
     pub max_writers: usize,

@@ -40,6 +40,8 @@ const OWNED: [&str; 21] = [
 pub enum Wave {
     /// Tables and what they need, before the rows.
     Tables,
+    /// The target's own indexes, which were dropped so that the rows load faster.
+    SetAside,
     /// Indexes and the constraints within one table, after the rows.
     Indexes,
     /// Makes the indexes of partitioned tables valid. Changes can be applied after it.
@@ -55,7 +57,7 @@ pub enum Wave {
 impl Wave {
     /// Whether its steps can run in any order.
     pub fn is_parallel(self) -> bool {
-        matches!(self, Self::Indexes | Self::ForeignKeys | Self::Analyze)
+        matches!(self, Self::SetAside | Self::Indexes | Self::ForeignKeys | Self::Analyze)
     }
 }
 

@@ -16,7 +16,7 @@ use crate::source::slot;
 use crate::target::ownership::{self, Claim};
 use crate::target::session::Target;
 use crate::target::state::{self, Lane, Phase, Subscription};
-use crate::target::{members, prepared};
+use crate::target::{indexes, members, prepared};
 use crate::teardown;
 use pgbraid_core::problem::list;
 
@@ -79,6 +79,7 @@ pub fn run(args: &Args) -> Result<()> {
         target.set(&[("synchronous_commit", "local")])?;
     }
     subscription.epoch = ownership::take_over(&mut target, name)?;
+    indexes::restore(&mut target, &subscription)?;
     match &mut source {
         Some(source) if args.keep_slot => hand_over(source, &mut target, &subscription, &interrupt)?,
         Some(source) => teardown::clear_source(source, &subscription, &interrupt)?,

@@ -62,6 +62,9 @@ pub struct Args {
     /// Create missing schema objects with pg_dump; indexes and constraints after the load
     #[arg(long, help_heading = "Start")]
     copy_schema: bool,
+    /// Leave the target's indexes in place during the initial copy, which is slower than building them after it
+    #[arg(long, help_heading = "Start")]
+    keep_indexes: bool,
     /// Connections that copy at once
     #[arg(long, help_heading = "Start", value_name = "N", default_value_t = 4, value_parser = connections)]
     copy_workers: usize,
@@ -150,6 +153,7 @@ impl Args {
             start_lsn: self.start_lsn,
             no_copy: self.no_copy,
             copy_schema: self.copy_schema,
+            keep_indexes: self.keep_indexes,
             copy_workers: self.copy_workers,
             writers: writers.min(max_writers),
             max_writers,

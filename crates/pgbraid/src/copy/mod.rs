@@ -14,11 +14,15 @@ use pgbraid_core::membership::Stage;
 use pgbraid_pq::Interrupt;
 
 use crate::context::{Both, Context};
+use crate::db::Db;
 use crate::error::{Kind, Result};
 use crate::report::meter::Meter;
 use crate::source::snapshot::Snapshot;
-use crate::target::{members, ownership};
+use crate::target::{indexes, members, ownership};
 use plan::Plan;
+
+/// For a smaller table, dropping and creating an index costs about as much as it saves.
+const WORTH_A_BUILD: u64 = 4 << 20;
 
 /// The source OIDs of the waiting tables. Fails if none of them can be copied.
 ///
@@ -61,6 +65,9 @@ pub fn copy(
             ownership::assert_owner(db, &context.subscription)
         })?;
     }
+    if stage == Stage::Ready {
+        set_indexes_aside(context, both.target, &plan)?;
+    }
     let job = worker::Job { context, plan: &plan, snapshot, stage, meter: &meter };
     let changed = job.run(interrupt)?;
     meter.finish();
@@ -71,4 +78,27 @@ pub fn copy(
         )))),
         (None, None) => Ok(()),
     }
+}
+
+/// Only the first copy does this: nothing is applied to any table until its indexes are back.
+fn set_indexes_aside(context: &Context, target: &mut Db, plan: &Plan) -> Result<()> {
+    let Context { options, subscription, .. } = context;
+    // A dump's index must not take the name of one of the target's own.
+    if options.keep_indexes || options.copy_schema || subscription.append || subscription.schema_pending {
+        return Ok(());
+    }
+    let mut count = 0;
+    for table in plan.tables.iter().filter(|table| table.bytes() >= WORTH_A_BUILD) {
+        count += target.transaction(|db| {
+            db.execute("SET LOCAL synchronous_commit = off")?;
+            ownership::assert_owner(db, subscription)?;
+            indexes::set_aside(db, context.name(), &table.fit.table)
+        })?;
+    }
+    if count > 0 {
+        tracing::info!(
+            "set {count} index(es) aside on the target; they are built again after the rows, or by pgbraid drop"
+        );
+    }
+    Ok(())
 }

@@ -21,6 +21,12 @@ pub struct Planned {
     pub loads: usize,
 }
 
+impl Planned {
+    pub fn bytes(&self) -> u64 {
+        self.leaves.iter().map(|leaf| leaf.extent.bytes).sum()
+    }
+}
+
 pub struct Plan {
     pub tables: Vec<Planned>,
     pub loads: Vec<Load>,

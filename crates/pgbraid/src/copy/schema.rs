@@ -1,4 +1,5 @@
-//! `--copy-schema`: creates what the target lacks, in waves around the rows.
+//! Creates what the target lacks, in waves around the rows: the schema under `--copy-schema`, or else
+//! the indexes that were set aside.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -10,7 +11,7 @@ use pgbraid_pq::Interrupt;
 use super::pool;
 use crate::context::{Both, Context};
 use crate::db::Db;
-use crate::error::{Kind, Result};
+use crate::error::Result;
 use crate::source::dump::{self, Scope};
 use crate::target::ownership;
 use crate::target::schema_steps::{self, Outcome};
@@ -42,7 +43,7 @@ pub fn build(context: &Context, target: &mut Db, last: Wave, interrupt: &Interru
     pending.sort_by_key(|step| step.wave);
     let builder = Builder { context, has_warned_of_owner: AtomicBool::new(false) };
     for wave in pending.chunk_by(|left, right| left.wave == right.wave) {
-        tracing::info!("copying the schema: {} ({} steps)", describe(wave[0].wave), wave.len());
+        tracing::info!("creating {} ({} steps)", describe(wave[0].wave), wave.len());
         if wave[0].wave.is_parallel() {
             let connect = |abort: &Interrupt| builder.connect(abort);
             pool::run(wave, context.options.copy_workers, interrupt, connect, |db, step| {
@@ -82,6 +83,7 @@ pub fn add_tables(
 fn describe(wave: Wave) -> &'static str {
     match wave {
         Wave::Tables => "tables, types and functions",
+        Wave::SetAside => "the indexes that were set aside",
         Wave::Indexes => "indexes and keys",
         Wave::Attachments => "indexes of partitions",
         Wave::ForeignKeys => "foreign keys",
@@ -114,12 +116,10 @@ impl Builder<'_> {
             match done {
                 // Foreign keys lock two tables each.
                 Err(error) if error.has_code(DEADLOCK) => {}
-                Err(error) if error.kind == Kind::Blocked => {
-                    let hint =
-                        "Mend the cause, or create it yourself. To do without it, run this on the target:";
-                    return Err(error.map(|problem| problem.hint(hint).run(format!("{removal};"))));
+                done => {
+                    return done
+                        .map_err(|error| schema_steps::explain(error, &self.context.subscription, step));
                 }
-                done => return done,
             }
         }
     }

@@ -180,6 +180,8 @@ impl<'a> Rounds<'a> {
             state::unblock(both.target, context.name(), Lane::Main)?;
             copy::copy(context, both, (&snapshot, &waiting), Stage::Ready, self.stop)?;
         }
+        self.context.refresh(both.target)?;
+        let context = &self.context;
         schema::build(context, both.target, Wave::Attachments, self.stop)?;
         both.target.transaction(|db| {
             ownership::assert_owner(db, &context.subscription)?;

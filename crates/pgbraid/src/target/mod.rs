@@ -4,6 +4,7 @@ pub mod builtin;
 pub mod catalog;
 mod closing;
 mod failure;
+pub mod indexes;
 pub mod load;
 pub mod lookout;
 pub mod members;

@@ -98,7 +98,7 @@ CREATE TABLE pgbraid.member (
     PRIMARY KEY (subscription, source_oid)
 );
 
--- What --copy-schema has still to create.
+-- What the copy has still to create: the schema under --copy-schema, or indexes that were set aside.
 CREATE TABLE pgbraid.schema_step (
     subscription text,
     id int,

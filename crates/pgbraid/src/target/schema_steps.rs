@@ -1,4 +1,4 @@
-//! The objects that `--copy-schema` has still to create. A step leaves the list in the transaction that runs it.
+//! The objects that the copy has still to create. A step leaves the list in the transaction that runs it.
 
 use pgbraid_core::dump::{SchemaStep, Wave};
 use pgbraid_core::sql::literal;
@@ -66,4 +66,15 @@ pub fn run(db: &mut Db, step: &SchemaStep) -> Result<Outcome> {
 fn attempt(db: &mut Db, sql: &str) -> Result<()> {
     db.execute("SAVEPOINT step")?;
     db.execute(sql).map(drop).or_else(|error| db.execute("ROLLBACK TO step").and(Err(error)))
+}
+
+/// Adds the way out to the error of a step that a person must mend.
+pub fn explain(error: Error, subscription: &Subscription, step: &SchemaStep) -> Error {
+    let hint = "Mend the cause, or create it yourself. To do without it, run this on the target:";
+    match error.kind {
+        Kind::Blocked => {
+            error.map(|problem| problem.hint(hint).run(format!("{};", removal(subscription, step))))
+        }
+        _ => error,
+    }
 }

@@ -59,7 +59,7 @@ pub struct Subscription {
     /// The position of the main lane, once its slot has one.
     pub progress: Option<Lsn>,
     pub helper_progress: Option<Lsn>,
-    /// Whether `--copy-schema` has objects left to create.
+    /// Whether the copy has objects left to create.
     pub schema_pending: bool,
 }
 

@@ -48,7 +48,7 @@ fn a_standby_takes_over_from_a_frozen_daemon_which_then_stands_by() {
 #[test]
 fn a_link_that_dies_without_a_reset_is_replaced() {
     let f = Fixture::new(ledger::SCHEMA);
-// A connection that is being opened at the cut fails in other words than one that is in use.
+    // A connection that is being opened at the cut fails in other words than one that is in use.
     let cases = [
         ("to_source", "", " to the source: "),
         ("to_target", "", " to the target: "),

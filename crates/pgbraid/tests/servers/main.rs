@@ -13,6 +13,7 @@ mod copy;
 mod demo;
 mod differential;
 mod gaps;
+mod indexes;
 mod membership;
 mod metrics;
 mod operate;
