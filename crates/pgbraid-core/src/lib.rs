@@ -13,6 +13,7 @@ pub mod change;
 pub mod charset;
 pub mod collapse;
 pub mod continuity;
+pub mod cutover;
 pub mod dump;
 pub mod encode;
 pub mod engine;
@@ -33,6 +34,7 @@ pub mod streamed;
 pub mod table;
 pub mod types;
 pub mod units;
+pub mod verify;
 
 pub use lsn::Lsn;
 pub use problem::Problem;

@@ -8,6 +8,7 @@ mod check;
 mod cli;
 mod context;
 mod copy;
+mod cutover;
 mod daemon;
 mod db;
 mod error;
@@ -17,6 +18,7 @@ mod source;
 mod spool;
 mod target;
 mod teardown;
+mod verify;
 
 use std::process::ExitCode;
 

@@ -6,9 +6,11 @@
 
 mod catch_up;
 mod copy;
+mod cutover;
 mod empty;
 mod large;
 mod synchronous;
+mod verify;
 
 use pgbraid_sandbox::{Error, Result};
 use wildmatch::WildMatch;
@@ -52,8 +54,15 @@ impl Workload {
 }
 
 pub fn all() -> Vec<Workload> {
-    let families =
-        [catch_up::workloads, copy::workloads, large::workloads, synchronous::workloads, empty::workloads];
+    let families = [
+        catch_up::workloads,
+        copy::workloads,
+        large::workloads,
+        synchronous::workloads,
+        empty::workloads,
+        verify::workloads,
+        cutover::workloads,
+    ];
     families.into_iter().flat_map(|family| family()).collect()
 }
 

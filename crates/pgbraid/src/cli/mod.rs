@@ -3,6 +3,7 @@
 mod check;
 mod common;
 mod config;
+mod cutover;
 mod demo;
 mod drop;
 mod generate;
@@ -12,6 +13,7 @@ mod run;
 mod set;
 mod skip;
 mod status;
+mod verify;
 mod wait;
 
 use std::process::ExitCode;
@@ -34,7 +36,7 @@ struct Cli {
     config: Option<std::path::PathBuf>,
 }
 
-const EXIT_STATUS: &str = "Exit status: 0 done; 1 failed; 2 wrong usage; 3 check found errors; 4 no retry can mend it; 5 timed out.";
+const EXIT_STATUS: &str = "Exit status: 0 done; 1 failed; 2 wrong usage; 3 check or verify found faults; 4 no retry can mend it; 5 timed out.";
 
 #[derive(Subcommand)]
 enum Command {
@@ -56,6 +58,10 @@ enum Command {
     Skip(skip::Args),
     /// Copy tables again while the others keep flowing
     Resync(resync::Args),
+    /// Compare the tables' contents while both sides are live
+    Verify(verify::Args),
+    /// Stop writes on the source, drain, move the sequences, and hand over to the target
+    Cutover(cutover::Args),
     /// Remove the subscription's slot, own publication and state, and leave the data
     Drop(drop::Args),
     /// Replicate pgbench between two throwaway servers
@@ -114,6 +120,8 @@ fn dispatch(command: Command, matches: &ArgMatches) -> Result<()> {
         Command::Wait(args) => wait::run(&args),
         Command::Skip(args) => skip::run(&args),
         Command::Resync(args) => resync::run(&args),
+        Command::Verify(args) => verify::run(&args, &on_signal()?),
+        Command::Cutover(args) => cutover::run(&args, &on_signal()?),
         Command::Drop(args) => drop::run(&args),
         Command::Demo(args) => demo::run(&args, &on_signal()?),
         Command::Generate(what) => generate::run(&what, Cli::command()),

@@ -1,0 +1,4 @@
+//! Placeholder.
+pub fn workloads() -> Vec<super::Workload> {
+    Vec::new()
+}
