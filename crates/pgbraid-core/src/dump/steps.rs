@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Entry;
+use crate::cutover::FENCE_PREFIX;
 use crate::sql::{ident, literal};
 
 /// Entries that describe the dump or the database, and no object in it.
@@ -82,8 +83,11 @@ pub struct SchemaStep {
 pub fn steps(entries: Vec<Entry>, tables: impl IntoIterator<Item = String>) -> Vec<SchemaStep> {
     let is_of_database =
         |entry: &Entry| ANNOTATIONS.contains(&&*entry.kind) && entry.name.starts_with("DATABASE ");
-    let objects =
-        entries.into_iter().filter(|entry| !NOT_OBJECTS.contains(&&*entry.kind) && !is_of_database(entry));
+    let fence = format!(" EXECUTE FUNCTION pgbraid.{FENCE_PREFIX}");
+    let is_fence = |entry: &Entry| entry.kind == "TRIGGER" && entry.create.contains(&fence);
+    let objects = entries
+        .into_iter()
+        .filter(|entry| !NOT_OBJECTS.contains(&&*entry.kind) && !is_of_database(entry) && !is_fence(entry));
     let analyses = tables.into_iter().map(|table| SchemaStep {
         id: 0,
         wave: Wave::Analyze,
