@@ -6,13 +6,14 @@
 use hashbrown::HashSet;
 use pgbraid_core::Lsn;
 use pgbraid_core::continuity::{Slot, SourceNow, check_slot};
-use pgbraid_core::membership::{Member, Stage};
+use pgbraid_core::membership::{Member, Stage, compare};
 
 use super::Findings;
-use crate::context::{Both, Options};
+use crate::context::{Both, Options, selection_of};
 use crate::daemon::continuity;
-use crate::error::Result;
-use crate::source::slot;
+use crate::error::{Kind, Result};
+use crate::source::{own_publication, publication, slot};
+use crate::target::members;
 use crate::target::state::Subscription;
 
 pub struct Existing {
@@ -60,4 +61,25 @@ impl Existing {
         findings.note(check_slot(slot.as_ref(), allowed).map_err(|gap| continuity::gap(subscription, &gap)));
         Ok(())
     }
+}
+
+/// The tables that are or will be published, and that the main lane does not follow without a gap.
+pub fn uncopied(both: &mut Both<'_>, subscription: &Subscription) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    if let Some(selection) = selection_of(subscription) {
+        let additions = own_publication::additions(both.source, &subscription.name, &selection)?;
+        names.extend(additions.tables.into_iter().map(|table| table.name).chain(additions.keyless));
+    }
+    if let Some(problem) = publication::find_missing(both.source, &subscription.publications)? {
+        return Err(Kind::Unmendable.because(problem));
+    }
+    let published = publication::tables(both.source, &subscription.publications)?;
+    let members = members::load(both.target, &subscription.name)?;
+    let changes = compare(&members, &published, Lsn::default());
+    names
+        .extend(changes.new.into_iter().map(|(table, _)| table).chain(changes.again).map(|table| table.name));
+    names.extend(
+        members.into_iter().filter(|member| member.stage != Stage::Ready).map(|member| member.table.name),
+    );
+    Ok(names.iter().map(ToString::to_string).collect())
 }

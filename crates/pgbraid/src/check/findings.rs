@@ -15,21 +15,21 @@ pub struct Findings {
 }
 
 impl Findings {
-    pub(super) fn refuse(&mut self, problem: impl Into<Option<Problem>>) {
+    pub fn refuse(&mut self, problem: impl Into<Option<Problem>>) {
         self.errors.extend(problem.into().map(|problem| Kind::Refused.because(problem)));
     }
 
-    pub(super) fn warn(&mut self, problem: impl Into<Option<Problem>>) {
+    pub fn warn(&mut self, problem: impl Into<Option<Problem>>) {
         self.warnings.extend(problem.into());
     }
 
     /// An error if it is certain to fail, and otherwise a warning.
-    pub(super) fn add(&mut self, is_certain: bool, problem: impl Into<Option<Problem>>) {
+    pub fn add(&mut self, is_certain: bool, problem: impl Into<Option<Problem>>) {
         if is_certain { self.refuse(problem) } else { self.warn(problem) }
     }
 
     /// Keeps the error, if it is one. After a lost connection every check fails alike, which counts once.
-    pub(super) fn note<T>(&mut self, outcome: Result<T>) -> Option<T> {
+    pub fn note<T>(&mut self, outcome: Result<T>) -> Option<T> {
         match outcome {
             Ok(value) => return Some(value),
             Err(error) if self.errors.iter().any(|known| known.problem == error.problem) => {}
@@ -39,13 +39,13 @@ impl Findings {
     }
 
     /// Runs a check whose failure is an error.
-    pub(super) fn attempt<T>(&mut self, check: impl FnOnce(&mut Self) -> Result<T>) -> Option<T> {
+    pub fn attempt<T>(&mut self, check: impl FnOnce(&mut Self) -> Result<T>) -> Option<T> {
         let outcome = check(self);
         self.note(outcome)
     }
 
     /// Runs a check that replication can do without. A server that refuses its query gives a warning.
-    pub(super) fn probe<T>(&mut self, what: &str, check: impl FnOnce(&mut Self) -> Result<T>) -> Option<T> {
+    pub fn probe<T>(&mut self, what: &str, check: impl FnOnce(&mut Self) -> Result<T>) -> Option<T> {
         match check(self) {
             Err(error) if error.kind == Kind::Blocked => {
                 self.warn(*error.context(format!("cannot check {what}")).problem);
@@ -58,7 +58,7 @@ impl Findings {
     /// Logs the findings, but for the last error, which it returns with the exit status of the gravest.
     ///
     /// If all errors may pass by themselves it logs nothing, since the checks will run again.
-    pub(super) fn enforce(mut self) -> Result<()> {
+    pub fn enforce(mut self) -> Result<()> {
         if self.errors.iter().any(|error| error.kind == Kind::Interrupted) {
             return Err(Error::interrupted());
         }

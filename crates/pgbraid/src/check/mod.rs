@@ -8,6 +8,7 @@
 mod access;
 mod capacity;
 mod columns;
+mod cutover;
 mod existing;
 mod findings;
 mod fit;
@@ -30,9 +31,12 @@ use crate::error::Result;
 use crate::source::own_publication::{self, Candidate};
 use crate::source::{self, dump, layout, server};
 use crate::target::session::Target;
+pub use cutover::{drift, way_back};
 use existing::Existing;
-pub use findings::Findings;
-use peer::Peer;
+pub use existing::uncopied;
+pub use findings::{Findings, merged, with_fix, with_statements};
+pub use omissions::omitted;
+pub use peer::{Account, Peer};
 use publication::Chosen;
 pub use slot::Adoption;
 
@@ -156,6 +160,11 @@ fn examine(
     }
 
     findings.note(server::require_logical(source.db));
+    if case.is_new() {
+        findings.probe("the source's fences", |findings| {
+            cutover::check_unfenced(&options.name, source.db, findings)
+        });
+    }
     findings.probe("the source's settings", |findings| servers::check_source(case, source, findings));
     findings.probe("the source's connections", |findings| {
         capacity::check_connections(case, Side::Source, source, findings)

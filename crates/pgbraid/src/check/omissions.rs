@@ -11,13 +11,13 @@ use crate::db::Db;
 use crate::error::Result;
 
 #[derive(Deserialize)]
-struct Omitted {
-    unlogged: Vec<TableName>,
-    materialized: Vec<TableName>,
-    has_large_objects: bool,
+pub struct Omitted {
+    pub unlogged: Vec<TableName>,
+    pub materialized: Vec<TableName>,
+    pub has_large_objects: bool,
 }
 
-pub fn check(source: &mut Db, findings: &mut Findings) -> Result<()> {
+pub fn omitted(source: &mut Db) -> Result<Omitted> {
     let sql = "WITH unsent AS (
                    SELECT c.oid, c.relkind, json_build_object('schema', n.nspname, 'table', c.relname) AS name
                    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
@@ -26,7 +26,11 @@ pub fn check(source: &mut Db, findings: &mut Findings) -> Result<()> {
                SELECT ARRAY(SELECT name FROM unsent WHERE relkind = 'r' ORDER BY oid) AS unlogged,
                       ARRAY(SELECT name FROM unsent WHERE relkind = 'm' ORDER BY oid) AS materialized,
                       EXISTS (SELECT FROM pg_largeobject_metadata) AS has_large_objects";
-    let omitted: Omitted = source.row(sql, &[])?.ok_or_else(|| source.unexpected("no row"))?;
+    source.row(sql, &[])?.ok_or_else(|| source.unexpected("no row"))
+}
+
+pub fn check(source: &mut Db, findings: &mut Findings) -> Result<()> {
+    let omitted = omitted(source)?;
     if !omitted.unlogged.is_empty() {
         findings.warn(with_statements(
             Problem::new(format!("unlogged tables are not replicated: {}", list(&omitted.unlogged)))

@@ -14,7 +14,7 @@ WITH RECURSIVE tree(root, oid) AS (
                  AND NOT has_column_privilege(c.oid, attnum, 'SELECT')) END AS hidden_columns,
            row_security_active(c.oid) AS has_row_security,
            pg_has_role(c.relowner, 'USAGE') AS is_owned,
-           c.relhastriggers AS has_triggers,
+           EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgname NOT LIKE 'pgbraid\_fence\_%') AS has_triggers,
            c.relreplident = 'f' OR EXISTS (
                SELECT FROM pg_index i WHERE i.indrelid = c.oid AND i.indimmediate AND i.indisvalid
                  AND CASE c.relreplident WHEN 'd' THEN i.indisprimary WHEN 'i' THEN i.indisreplident END) AS has_identity

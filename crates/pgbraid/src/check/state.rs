@@ -70,6 +70,9 @@ pub fn standing(options: &Options, target: &mut Peer<'_>, findings: &mut Finding
     Ok(match state::load(target.db, &options.name)? {
         None => Standing::New,
         Some(subscription) if subscription.phase == Phase::Creating => Standing::Unsure,
+        Some(subscription) if findings.note(continuity::require_live(&subscription)).is_none() => {
+            Standing::Unsure
+        }
         Some(subscription) => {
             findings.note(continuity::require_same_choices(options, &subscription));
             let members = members::load(target.db, &options.name)?;

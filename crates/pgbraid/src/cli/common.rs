@@ -1,12 +1,13 @@
 //! What every command takes, and how it asks before it destroys something.
 
 use std::io::{IsTerminal, Write};
+use std::time::Duration;
 
 use pgbraid_core::Problem;
 use pgbraid_pq::Interrupt;
 
 use crate::db::{Db, Server, Side};
-use crate::error::{Kind, Result};
+use crate::error::{Error, Kind, Result};
 use crate::source::server;
 use crate::target::state::Subscription;
 
@@ -28,10 +29,15 @@ pub struct Common {
 impl Common {
     /// The string is checked here and not by the argument parser, whose errors would quote a password.
     pub fn server(&self, side: Side) -> Result<Server> {
+        self.server_as(side, side)
+    }
+
+    /// The server of `side` in the part of `part`, which differs for replication in the other direction.
+    pub fn server_as(&self, side: Side, part: Side) -> Result<Server> {
         let example = "'host=db1 dbname=shop user=app' or postgresql://app@db1/shop";
         let problem = match if side == Side::Source { &self.source } else { &self.target } {
             Some(conninfo) if pgbraid_pq::check_conninfo(conninfo) => {
-                return Ok(Server::new(side, conninfo.clone()));
+                return Ok(Server::new(part, conninfo.clone()));
             }
             Some(_) => Problem::new(format!("--{side} is not a valid connection string")),
             None => {
@@ -56,14 +62,7 @@ pub fn slot_name(text: &str) -> Result<String, String> {
 }
 
 pub fn require_source(source: &mut Db, subscription: &Subscription) -> Result<()> {
-    if server::is_same(source, &subscription.source)? {
-        return Ok(());
-    }
-    let problem = Problem::new(format!(
-        "--source is not the database that subscription \"{}\" follows",
-        subscription.name
-    ));
-    Err(Kind::Refused.because(problem.hint("Correct --source.")))
+    server::require_same(source, &subscription.source, &subscription.name)
 }
 
 #[derive(clap::Args)]
@@ -74,8 +73,17 @@ pub struct Consent {
 }
 
 impl Consent {
+    pub fn is_given(&self) -> bool {
+        self.yes
+    }
+
     /// `consequence` completes the sentence "This will".
     pub fn obtain(&self, consequence: &str) -> Result<()> {
+        self.obtain_unless(consequence, &Interrupt::default())
+    }
+
+    /// The same for a command that catches signals, which would not end the wait for an answer.
+    pub fn obtain_unless(&self, consequence: &str, stop: &Interrupt) -> Result<()> {
         let consequence = pgbraid_core::problem::printable(consequence);
         if self.yes {
             return Ok(());
@@ -86,8 +94,11 @@ impl Consent {
             return Err(Kind::Usage.because(problem.hint("Pass --yes to go ahead.")));
         }
         write!(std::io::stderr(), "This will {consequence}. Go ahead? [y/N] ")?;
-        let mut answer = String::new();
-        std::io::stdin().read_line(&mut answer)?;
+        let reader = std::thread::spawn(|| std::io::stdin().lines().next().transpose());
+        while !reader.is_finished() {
+            stop.sleep(Duration::from_millis(20)).map_err(|_| Error::interrupted())?;
+        }
+        let answer = reader.join().expect("reading a line does not panic")?.unwrap_or_default();
         match answer.trim().to_lowercase().as_str() {
             "y" | "yes" => Ok(()),
             _ => Err(Kind::Refused.because(Problem::new("nothing was changed"))),

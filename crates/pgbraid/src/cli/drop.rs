@@ -9,6 +9,7 @@ use pgbraid_pq::Interrupt;
 
 use super::common::{Common, Consent, require_source, say};
 use crate::context::Both;
+use crate::cutover::{self, fence, reverse};
 use crate::daemon::two_phase;
 use crate::db::{Db, Side};
 use crate::error::{Kind, Result};
@@ -44,6 +45,9 @@ pub fn run(args: &Args) -> Result<()> {
     state::require(&mut target, name)?;
     lock(&mut target, name)?;
     let mut subscription = state::require(&mut target, name)?;
+    if subscription.phase == Phase::Retired {
+        return forget(args, &mut target, &subscription);
+    }
     let source = args
         .common
         .connect(Side::Source, "drop")
@@ -62,6 +66,10 @@ pub fn run(args: &Args) -> Result<()> {
             return Err(error.map(|problem| problem.hint("If the source is gone for good, pass --force.")));
         }
     };
+    if subscription.phase == Phase::Switched && source.is_some() {
+        let problem = Problem::new(format!("the cutover of subscription \"{name}\" is not finished"));
+        return Err(Kind::Refused.because(problem.hint("Run pgbraid cutover again first.")));
+    }
     let slot = if args.keep_slot || source.is_none() { "" } else { " and its slot" };
     let undecided = prepared::records(&mut target, name)?;
     let undecided =
@@ -80,6 +88,14 @@ pub fn run(args: &Args) -> Result<()> {
     }
     subscription.epoch = ownership::take_over(&mut target, name)?;
     indexes::restore(&mut target, &subscription)?;
+    // What a cutover has left that was killed before the target took over.
+    if let Some(source) = &mut source
+        && let Some(mut fence) = fence::find(source, name, &subscription.token)?
+    {
+        fence.open(source)?;
+        fence.remove(source, &interrupt)?;
+    }
+    reverse::discard(&mut target, &subscription, &interrupt)?;
     match &mut source {
         Some(source) if args.keep_slot => hand_over(source, &mut target, &subscription, &interrupt)?,
         Some(source) => teardown::clear_source(source, &subscription, &interrupt)?,
@@ -97,17 +113,41 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
+/// After a cutover only the state is left. The fence stays, so that no stray client writes to the old side.
+fn forget(args: &Args, target: &mut Db, subscription: &Subscription) -> Result<()> {
+    let name = &subscription.name;
+    if args.keep_slot {
+        let problem = Problem::new(format!("subscription \"{name}\" is cut over, and has no slot"));
+        return Err(Kind::Refused.because(problem.hint("Leave --keep-slot out.")));
+    }
+    args.consent.obtain(&format!("remove what is left of subscription \"{name}\", which is cut over"))?;
+    teardown::clear_target(target, name)?;
+    say(format!(
+        "Subscription \"{name}\" is removed. A fence on the source stays until pgbraid cutover --abort."
+    ));
+    let slot = reverse::slot_name(subscription);
+    if slot::find(target, &slot)?.is_some() {
+        say("The way back stays too. To remove it, run pgbraid drop with --source and --target exchanged.");
+        say(format!("If the source is gone, drop slot \"{slot}\" and publication \"{name}\" on the target."));
+    }
+    Ok(())
+}
+
 fn lock(target: &mut Db, name: &str) -> Result<()> {
     let started = Instant::now();
-    while !ownership::try_lock(target, name)? {
+    loop {
+        let problem = if !ownership::try_lock(target, name)? {
+            Problem::new(format!("subscription \"{name}\" is running")).hint("Stop its pgbraid run first.")
+        } else if !cutover::try_turn(target, name)? {
+            Problem::new(format!("a cutover of subscription \"{name}\" is running")).hint("Let it end first.")
+        } else {
+            return Ok(());
+        };
         if started.elapsed() > LOCK_WAIT {
-            let problem = Problem::new(format!("subscription \"{name}\" is running"))
-                .hint("Stop its pgbraid run first.");
             return Err(Kind::Refused.because(problem));
         }
         std::thread::sleep(Duration::from_millis(20));
     }
-    Ok(())
 }
 
 /// Leaves the slot exactly where the target is. One position can describe the target only if every table is there.

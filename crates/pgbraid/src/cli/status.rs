@@ -9,17 +9,19 @@ use std::time::Duration;
 
 use indicatif::HumanDuration;
 use pgbraid_core::Lsn;
+use pgbraid_core::cutover::Gate;
 use pgbraid_core::problem::{list, printable};
 use pgbraid_core::units::format_size;
 use pgbraid_pq::Interrupt;
 use serde::Serialize;
 
 use super::common::{Common, require_source};
+use crate::cutover::fence;
 use crate::db::{Db, PATIENCE, Side};
 use crate::error::{Kind, Result};
 use crate::setting::Settings;
 use crate::source::server;
-use crate::target::state::{self, Subscription};
+use crate::target::state::{self, Phase, Subscription};
 use crate::target::status::{self, Sighting, Stored};
 use crate::target::{members, ownership};
 
@@ -44,10 +46,21 @@ struct Table {
     state: &'static str,
 }
 
+/// How far a cutover has come.
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Cutover {
+    Preparing,
+    Fenced,
+    Switched,
+    Finished,
+}
+
 #[derive(Serialize)]
 struct Status {
     name: String,
     state: &'static str,
+    cutover: Option<Cutover>,
     running: bool,
     paused: bool,
     synchronous: bool,
@@ -113,9 +126,12 @@ fn connected<'a>(
     Ok(db.insert(open))
 }
 
-fn sight(source: &mut Db, subscription: &Subscription) -> Result<Sighting> {
+fn sight(source: &mut Db, subscription: &Subscription) -> Result<(Sighting, Option<Cutover>)> {
     require_source(source, subscription)?;
-    server::glance(source, &subscription.slot).map(Sighting::from)
+    let fence = fence::find(source, &subscription.name, &subscription.token)?;
+    let cutover =
+        fence.map(|fence| if fence.gate == Gate::Open { Cutover::Preparing } else { Cutover::Fenced });
+    Ok((server::glance(source, &subscription.slot)?.into(), cutover))
 }
 
 fn gather(
@@ -130,16 +146,27 @@ fn gather(
     let (running, condition) = (ownership::is_locked(target, name)?, status::condition(target, name)?);
     let Stored { age, report } = status::load(target, name)?.unwrap_or_default();
     let last = report.source.map(|last| Sighting { time: last.time + age, ..last });
+    let cutover = match subscription.phase {
+        Phase::Switched => Some(Cutover::Switched),
+        Phase::Retired => Some(Cutover::Finished),
+        _ => fresh.as_ref().ok().and_then(|(_, cutover)| *cutover),
+    };
+    let is_cut_over = subscription.phase.is_cut_over();
     let (sighting, source_error) = match fresh {
-        Ok(fresh) => (Some(fresh), None),
+        Ok((fresh, _)) => (Some(fresh), None),
         Err(error) if matches!(error.kind, Kind::Interrupted | Kind::Refused) => return Err(error),
         Err(error) => {
             *source = None;
-            (last, Some(error.problem.message))
+            // After a cutover the source may well be gone.
+            if subscription.phase == Phase::Retired {
+                (None, None)
+            } else {
+                (last, Some(error.problem.message))
+            }
         }
     };
-    let lag_bytes =
-        sighting.zip(condition.applied).map(|(source, applied)| source.position.0.saturating_sub(applied.0));
+    let behind = |(source, applied): (Sighting, Lsn)| source.position.0.saturating_sub(applied.0);
+    let lag_bytes = if is_cut_over { Some(0) } else { sighting.zip(condition.applied).map(behind) };
     // With no daemon to say when the first missing change was made, it may be as old as the last report.
     let since = |now: f64| report.behind_since.or(Some(now - age).filter(|_| !running));
     let lag_seconds = sighting.zip(lag_bytes).map(|(source, bytes)| match since(source.time) {
@@ -148,12 +175,14 @@ fn gather(
         }
         _ => 0.0,
     });
-    let state = condition.state(Some(&report).filter(|_| running));
+    let lag_seconds = if is_cut_over { Some(0.0) } else { lag_seconds };
+    let state = condition.state(Some(&report).filter(|_| running && !is_cut_over));
     let gain = report.gain.filter(|_| state == "streaming");
     let tables = members::load(target, name)?.into_iter();
     Ok(Status {
         name: name.clone(),
         state,
+        cutover,
         running,
         paused: condition.is_paused,
         synchronous: report.synchronous,
@@ -202,6 +231,17 @@ fn describe(status: &Status) -> Result<String, std::fmt::Error> {
             (false, true) => "stopped: no daemon is running, and one that starts will be paused".into(),
         },
     )?;
+    if let Some(cutover) = status.cutover {
+        let words = match cutover {
+            Cutover::Preparing => {
+                "its fence is open; if none is running, pgbraid cutover --abort removes that"
+            }
+            Cutover::Fenced => "the source refuses writes; if none is running, run it again or with --abort",
+            Cutover::Switched => "the target has taken over; if none is running, run it again to finish",
+            Cutover::Finished => "finished: the target has taken over",
+        };
+        line("Cutover", words.into())?;
+    }
     line("Applied", status.applied_lsn.map_or("nothing yet".into(), |position| position.to_string()))?;
     let outlook = match (status.lag_seconds, status.catch_up_seconds) {
         (None, _) => String::new(),

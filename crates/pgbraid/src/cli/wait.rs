@@ -4,17 +4,17 @@
 
 use std::time::{Duration, Instant};
 
-use pgbraid_core::membership::{Stage, compare};
 use pgbraid_core::problem::list;
 use pgbraid_core::units::parse_duration;
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
-use super::common::{Common, require_source};
-use crate::context::{Both, selection_of};
+use super::common::{Common, require_source, say};
+use crate::check::uncopied;
+use crate::context::Both;
 use crate::db::{REJECTED, Side};
 use crate::error::{Error, Kind, Result};
-use crate::source::{own_publication, publication, server};
+use crate::source::server;
 use crate::target::members;
 use crate::target::state::{self, Phase, Subscription};
 
@@ -75,6 +75,10 @@ impl Waiter<'_> {
             &mut Both { target: &mut target.speaking_as(source).connect(&purpose, &self.expired)?, source };
         loop {
             let subscription = self.await_tables(both)?;
+            if subscription.phase.is_cut_over() {
+                say(format!("Subscription \"{}\" is cut over: nothing more is to come.", subscription.name));
+                return Ok(());
+            }
             let mark = server::mark(both.source)?;
             if self.await_progress(both, &subscription, mark)? {
                 return Ok(());
@@ -92,6 +96,7 @@ impl Waiter<'_> {
             }
             self.pending = match subscription {
                 None => format!("The target has no subscription \"{name}\"; pgbraid run creates it."),
+                Some(subscription) if subscription.phase.is_cut_over() => return Ok(subscription),
                 Some(Subscription { phase: Phase::Creating | Phase::Copying, .. }) => {
                     "The initial copy has not finished.".into()
                 }
@@ -151,25 +156,4 @@ impl Waiter<'_> {
             None => problem.hint("Check that pgbraid run is running, and read its log."),
         })
     }
-}
-
-/// The tables that are or will be published, and that the main lane does not follow without a gap.
-fn uncopied(both: &mut Both<'_>, subscription: &Subscription) -> Result<Vec<String>> {
-    let mut names = Vec::new();
-    if let Some(selection) = selection_of(subscription) {
-        let additions = own_publication::additions(both.source, &subscription.name, &selection)?;
-        names.extend(additions.tables.into_iter().map(|table| table.name).chain(additions.keyless));
-    }
-    if let Some(problem) = publication::find_missing(both.source, &subscription.publications)? {
-        return Err(Kind::Unmendable.because(problem));
-    }
-    let published = publication::tables(both.source, &subscription.publications)?;
-    let members = members::load(both.target, &subscription.name)?;
-    let changes = compare(&members, &published, Lsn::default());
-    names
-        .extend(changes.new.into_iter().map(|(table, _)| table).chain(changes.again).map(|table| table.name));
-    names.extend(
-        members.into_iter().filter(|member| member.stage != Stage::Ready).map(|member| member.table.name),
-    );
-    Ok(names.iter().map(ToString::to_string).collect())
 }

@@ -42,6 +42,19 @@ pub fn require_source(source: &mut Db, subscription: &Subscription) -> Result<()
     }
 }
 
+/// Refuses a subscription that has been cut over.
+pub fn require_live(subscription: &Subscription) -> Result<()> {
+    if !subscription.phase.is_cut_over() {
+        return Ok(());
+    }
+    let problem = Problem::new(format!(
+        "subscription \"{}\" is cut over: the target has taken over",
+        subscription.name
+    ))
+    .hint("To run the way back, exchange --source and --target. pgbraid drop removes this one.");
+    Err(Kind::Unmendable.because(problem))
+}
+
 pub fn require_publications(source: &mut Db, subscription: &Subscription) -> Result<()> {
     publication::find_missing(source, &subscription.publications)?.map_or(Ok(()), |problem| {
         let problem = problem

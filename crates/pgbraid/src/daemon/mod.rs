@@ -21,6 +21,8 @@ mod sentry;
 mod surveyor;
 pub mod two_phase;
 
+use std::time::Duration;
+
 use pgbraid_pq::Interrupt;
 
 use crate::board::Board;
@@ -96,6 +98,7 @@ impl Daemon<'_> {
         }
         let mut source = Some(source);
         let mut lease = Lease::acquire(&target, &options.name, board, tenure, || source = None)?;
+        let has_stood_by = source.is_none();
         let end = |outcome: Result<()>| {
             if let Some(error) = outcome.err().filter(|error| error.kind != Kind::Interrupted) {
                 board.notes().ended_by.get_or_insert(error);
@@ -110,6 +113,10 @@ impl Daemon<'_> {
             outcome
         });
         lease.take_leave();
+        if outcome.is_err() && (self.is_established || has_stood_by) && self.is_cut_over(&mut control) {
+            tracing::info!("subscription \"{}\" is cut over, so nothing is left to do", options.name);
+            return Ok(());
+        }
         let mut notes = board.notes();
         notes.owned = None;
         match (outcome, notes.ended_by.take()) {
@@ -118,6 +125,13 @@ impl Daemon<'_> {
             }
             (outcome, _) => outcome,
         }
+    }
+
+    /// A cutover ends the tenure by taking the subscription away. If this cannot tell, the next tenure does.
+    fn is_cut_over(&self, control: &mut Db) -> bool {
+        control.connection.interrupt_on(self.stop.clone());
+        control.connection.set_patience(Duration::from_secs(1));
+        state::load(control, &self.options.name).ok().flatten().is_some_and(|it| it.phase.is_cut_over())
     }
 
     fn serve(
@@ -137,6 +151,8 @@ impl Daemon<'_> {
             if std::mem::replace(&mut self.is_established, true) { &[][..] } else { &options.explicit };
         orders::take_command_line(control, &options.name, options.max_writers, explicit)?;
         context.refresh(control)?;
+        // A cutover may have come just before the takeover. A later one raises the epoch.
+        continuity::require_live(&context.subscription)?;
         helm::take(&context);
         let mut rounds = Rounds::new(context, snapshot, control, tenure)?;
         let mut source = Some(source);
@@ -181,6 +197,7 @@ impl Daemon<'_> {
             return create::create(options, (target, board), both, tenure);
         };
         continuity::require_source(both.source, &subscription)?;
+        continuity::require_live(&subscription)?;
         if subscription.phase == Phase::Creating {
             ownership::take_over(both.target, &subscription.name)?;
             create::undo(&subscription, both, tenure)?;

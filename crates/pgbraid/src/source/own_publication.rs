@@ -129,7 +129,8 @@ pub fn additions(db: &mut Db, publication: &str, selection: &Selection) -> Resul
                       EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v' AND NOT attisdropped)
                           AS has_virtual_column,
                       EXISTS (SELECT FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
-                              WHERE r.prrelid = c.oid AND p.pubname = $1) AS is_published
+                              WHERE r.prrelid = ANY (c.oid || ARRAY(SELECT relid::oid FROM pg_partition_ancestors(c.oid)))
+                                AND p.pubname = $1) AS is_published
                FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
                WHERE c.oid >= 16384 AND c.relkind = 'r' AND c.relpersistence = 'p'
                  AND n.nspname NOT IN ('pgbraid', 'information_schema')
@@ -197,10 +198,26 @@ pub fn add(db: &mut Db, name: &str, tables: &[Candidate]) -> Result<()> {
     Ok(())
 }
 
+/// Adds tables whose changes go under their own names, however they are partitioned. Each must have a replica identity.
+pub fn add_as_roots(db: &mut Db, name: &str, tables: &[TableName]) -> Result<()> {
+    let name = ident(name);
+    db.execute(&format!("ALTER PUBLICATION {name} SET (publish_via_partition_root = true)"))?;
+    for tables in tables.chunks(TABLES_AT_ONCE) {
+        let tables = join(tables.iter().map(|table| table.own_rows(false)));
+        db.execute(&format!("ALTER PUBLICATION {name} ADD TABLE {tables}"))?;
+    }
+    Ok(())
+}
+
+/// Whether the publication is the one that was created for this token.
+pub fn is_ours(db: &mut Db, name: &str, token: &str) -> Result<bool> {
+    let sql = "SELECT EXISTS (SELECT FROM pg_publication WHERE pubname = $1 AND obj_description(oid, 'pg_publication') = $2)";
+    db.value(sql, &[name, &comment(token)])
+}
+
 /// Drops the publication, if it is the one that was created for this token.
 pub fn remove(db: &mut Db, name: &str, token: &str) -> Result<()> {
-    let sql = "SELECT EXISTS (SELECT FROM pg_publication WHERE pubname = $1 AND obj_description(oid, 'pg_publication') = $2)";
-    if db.value(sql, &[name, &comment(token)])? {
+    if is_ours(db, name, token)? {
         db.execute(&format!("DROP PUBLICATION {}", ident(name)))?;
     }
     Ok(())

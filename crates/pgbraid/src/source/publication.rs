@@ -9,7 +9,7 @@ use crate::db::Db;
 use crate::error::{Error, Kind, Result};
 
 /// The query with its `{schemas}` filled in for this server.
-pub(super) fn for_version(sql: &str, db: &Db) -> String {
+pub fn for_version(sql: &str, db: &Db) -> String {
     let none = "(SELECT 0::oid AS oid, 0::oid AS pnpubid, 0::oid AS pnnspid WHERE false)";
     sql.replace("{schemas}", if db.version() >= 150_000 { "pg_publication_namespace" } else { none })
 }

@@ -71,6 +71,15 @@ pub fn is_same(db: &mut Db, identity: &SourceIdentity) -> Result<bool> {
     db.value(&sql, &[&identity.system, &identity.database.to_string()])
 }
 
+/// Refuses a `--source` that is not the one of the subscription with this name.
+pub fn require_same(db: &mut Db, identity: &SourceIdentity, name: &str) -> Result<()> {
+    if is_same(db, identity)? {
+        return Ok(());
+    }
+    let problem = Problem::new(format!("--source is not the database that subscription \"{name}\" follows"));
+    Err(Kind::Refused.because(problem.hint("Correct --source.")))
+}
+
 pub fn system_identifier(db: &mut Db) -> Result<String> {
     db.value("SELECT system_identifier::text FROM pg_control_system()", &[])
 }

@@ -131,4 +131,8 @@ CROSS JOIN LATERAL (
                CASE k.contype WHEN 'f' THEN format('foreign key %I', k.conname) ELSE format('trigger %I', g.tgname) END AS what) t
     -- The triggers of deferrable unique constraints only check.
     WHERE g.tgrelid = ANY (family.oids) AND coalesce(k.contype NOT IN ('p', 'u', 'x'), true)
+      -- A cutover's fence reads no table, and runs with its own owner's privileges. A WHEN clause would not.
+      AND NOT (g.tgqual IS NULL AND EXISTS (
+          SELECT FROM pg_proc p JOIN pg_namespace s ON s.oid = p.pronamespace
+          WHERE p.oid = g.tgfoid AND s.nspname = 'pgbraid' AND p.proname LIKE 'fence\_%' AND p.prosecdef))
 ) triggers

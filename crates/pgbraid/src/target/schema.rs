@@ -48,13 +48,31 @@ pub fn ensure(db: &mut Db) -> Result<()> {
     if exists(db)? {
         return Ok(());
     }
-    // IF NOT EXISTS would need CREATE on the database even where an administrator has made the schema.
-    let is_missing: bool = db.value("SELECT to_regnamespace('pgbraid') IS NULL", &[])?;
-    let create = if is_missing { "CREATE SCHEMA pgbraid;" } else { "" };
-    db.execute(&format!("{create}{}", include_str!("schema.sql"))).map(drop).map_err(|error| {
+    ensure_namespace(db).and_then(|()| db.execute(include_str!("schema.sql")).map(drop)).map_err(|error| {
         let hint = "Grant the role CREATE on the target database, or create a schema pgbraid that it owns.";
         error.context("cannot create the schema pgbraid").map(|problem| problem.hint(hint))
     })
+}
+
+/// The same without the state's tables, for a cutover's fence.
+pub fn ensure_namespace(db: &mut Db) -> Result<()> {
+    db.execute(LOCK)?;
+    // IF NOT EXISTS would need CREATE on the database even where an administrator has made the schema.
+    if db.value("SELECT to_regnamespace('pgbraid') IS NULL", &[])? {
+        db.execute("CREATE SCHEMA pgbraid")?;
+    }
+    Ok(())
+}
+
+/// Drops the schema if a fence was its last use, unless the role could not create it again. Call it in a transaction.
+pub fn remove_if_empty(db: &mut Db) -> Result<()> {
+    db.execute(LOCK)?;
+    let sql = "SELECT has_database_privilege(current_database(), 'CREATE') AND pg_has_role(nspowner, 'USAGE')
+               FROM pg_namespace WHERE nspname = 'pgbraid'";
+    if !db.value::<bool>(sql, &[])? {
+        return Ok(());
+    }
+    if exists(db)? { remove_if_unused(db) } else { drop_unless_needed(db, "DROP SCHEMA pgbraid") }
 }
 
 /// Drops the schema once no subscription is left, unless it holds objects of the user's. Call it in a transaction.
@@ -69,7 +87,11 @@ pub fn remove_if_unused(db: &mut Db) -> Result<()> {
                                pgbraid.status;
                     DROP FUNCTION pgbraid.miscount, pgbraid.record;
                     DROP SCHEMA pgbraid";
-    match db.execute(&format!("SAVEPOINT unused; {drop_all}")) {
+    drop_unless_needed(db, drop_all)
+}
+
+fn drop_unless_needed(db: &mut Db, sql: &str) -> Result<()> {
+    match db.execute(&format!("SAVEPOINT unused; {sql}")) {
         Err(error) if error.has_code("2BP01") || error.has_code("42501") => {
             db.execute("ROLLBACK TO unused").map(drop)
         }

@@ -6,7 +6,7 @@ CREATE TABLE pgbraid.subscription (
     name text PRIMARY KEY,
     -- Marks what the subscription made on the source.
     token text NOT NULL,
-    phase text NOT NULL CHECK (phase IN ('creating', 'copying', 'following')),
+    phase text NOT NULL CHECK (phase IN ('creating', 'copying', 'following', 'switched', 'retired')),
     slot text NOT NULL,
     publications text[] NOT NULL,
     own_publication boolean NOT NULL,
@@ -22,6 +22,8 @@ CREATE TABLE pgbraid.subscription (
     skip_lsn pg_lsn,
     -- Transactions that the source prepares from here on are prepared on the target.
     two_phase_at pg_lsn,
+    -- After a cutover with --reverse, the position in this server's WAL at which the way back starts.
+    reverse_lsn pg_lsn,
     -- What pgbraid set has changed, and its cap on writers.
     settings jsonb NOT NULL DEFAULT '{}',
     max_writers int NOT NULL DEFAULT 8,

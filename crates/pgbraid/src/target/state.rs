@@ -18,6 +18,16 @@ pub enum Phase {
     /// Its first tables are being copied, and the stream has not started.
     Copying,
     Following,
+    /// A cutover has handed over to the target, and may not have dropped the slot yet.
+    Switched,
+    /// The cutover is finished. Nothing is left on the source but the fence.
+    Retired,
+}
+
+impl Phase {
+    pub fn is_cut_over(self) -> bool {
+        matches!(self, Self::Switched | Self::Retired)
+    }
 }
 
 /// One of the two streams that a subscription can have.
@@ -134,6 +144,28 @@ pub fn set_phase(db: &mut Db, name: &str, phase: Phase) -> Result<()> {
     db.query("UPDATE pgbraid.subscription SET phase = $2 WHERE name = $1", &[name, &word]).map(drop)
 }
 
+/// Ends replication for good, if the target has all that committed before `mark`. Call it in a transaction.
+///
+/// With the progress row locked and its epoch raised, every change that a writer will ever commit
+/// comes before the position that is recorded for the way back.
+pub fn switch(db: &mut Db, subscription: &Subscription, mark: Lsn, reverse: bool) -> Result<bool> {
+    let name = &subscription.name;
+    db.query("UPDATE pgbraid.subscription SET epoch = epoch + 1 WHERE name = $1", &[name])?;
+    db.query("UPDATE pgbraid.progress SET epoch = epoch + 1 WHERE subscription = $1", &[name])?;
+    let sql = "UPDATE pgbraid.subscription SET phase = 'switched', reverse_lsn = CASE WHEN $4 THEN pg_current_wal_insert_lsn() END
+               WHERE name = $1 AND token = $2 AND phase = 'following'
+                 AND EXISTS (SELECT FROM pgbraid.progress WHERE subscription = $1 AND lane = 'main' AND lsn >= $3)
+                 AND NOT EXISTS (SELECT FROM pgbraid.member WHERE subscription = $1 AND (stage <> 'ready' OR resync))
+                 AND NOT EXISTS (SELECT FROM pgbraid.prepared WHERE subscription = $1)";
+    Ok(db.query(sql, &[name, &subscription.token, &mark.to_string(), &reverse.to_string()])?.affected()
+        == Some(1))
+}
+
+/// Where the way back starts, if the cutover made one.
+pub fn reverse_start(db: &mut Db, name: &str) -> Result<Option<Lsn>> {
+    db.value("SELECT reverse_lsn FROM pgbraid.subscription WHERE name = $1", &[name])
+}
+
 pub fn set_timeline(db: &mut Db, name: &str, timeline: u32) -> Result<()> {
     let sql =
         "UPDATE pgbraid.subscription SET source_timeline = $2 WHERE name = $1 AND source_timeline <> $2";
@@ -204,9 +236,9 @@ pub fn remove(db: &mut Db, name: &str) -> Result<()> {
     db.query("DELETE FROM pgbraid.subscription WHERE name = $1", &[name]).map(drop)
 }
 
-/// The main lane's position, unless the subscription has been dropped.
+/// The main lane's position, unless the subscription has been dropped or cut over.
 pub fn progress(db: &mut Db, subscription: &Subscription) -> Result<Option<Lsn>> {
     let sql = "SELECT max(lsn) FROM pgbraid.progress JOIN pgbraid.subscription ON name = subscription
-               WHERE name = $1 AND token = $2 AND lane = 'main'";
+               WHERE name = $1 AND token = $2 AND lane = 'main' AND phase NOT IN ('switched', 'retired')";
     db.value(sql, &[&subscription.name, &subscription.token])
 }

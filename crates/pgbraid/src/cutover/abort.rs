@@ -1,0 +1,143 @@
+//! Takes back a cutover that has not reached its commit point.
+//!
+//! `--abort` and a cutover that fails run the same code, over new connections. Writes go on before the
+//! target is even asked, unless the gate says that it may have taken over.
+
+use std::time::Duration;
+
+use pgbraid_core::Problem;
+use pgbraid_core::cutover::Gate;
+use pgbraid_pq::Interrupt;
+
+use super::fence::{self, Fence};
+use super::{locks, reverse};
+use crate::db::{Db, REJECTED, Server};
+use crate::error::{Error, Kind, Result};
+use crate::source::server;
+use crate::target::state::{self, Subscription};
+
+const RECONNECT: Duration = Duration::from_millis(200);
+
+pub struct Abort<'a> {
+    pub name: &'a str,
+    pub source: &'a Server,
+    pub target: Result<Server>,
+    /// The backends of the attempt that has just failed, on the source and on the target.
+    pub former: Option<(i32, i32)>,
+    pub interrupt: &'a Interrupt,
+}
+
+/// A source that takes writes.
+pub struct Lifted {
+    source: Db,
+    fences: Vec<Fence>,
+    /// Whether it did not before.
+    pub was_closed: bool,
+}
+
+impl Abort<'_> {
+    /// `consent` is asked before a fence is lifted whose subscription no longer exists.
+    pub fn lift(&self, consent: impl FnOnce() -> Result<()>) -> Result<Lifted> {
+        let (name, mut source) = (self.name, self.connect_to_source()?);
+        locks::await_turn(&mut source, name, self.former.map(|pids| pids.0), self.interrupt)?;
+        let mut fences = fence::all(&mut source, name)?;
+        let mut was_closed = open(&mut source, &mut fences, |fence| fence.gate == Gate::Closed)?;
+        let sealed = fences.iter().find(|fence| fence.gate != Gate::Open);
+        match (self.ask_target(&mut source), sealed) {
+            (Err(error), Some(sealed)) => return Err(undecided(error, sealed)),
+            (Err(error), None) if fences.is_empty() && self.former.is_none() => return Err(error),
+            (Err(error), None) => {
+                let hint = "If the cutover had --reverse, its slot keeps WAL there until --abort reaches the target.";
+                tracing::warn!("{}", Problem::new(error.problem.message).hint(hint));
+            }
+            (Ok(Some(subscription)), _) if subscription.phase.is_cut_over() => {
+                if sealed.is_some() {
+                    return Err(too_late(name));
+                }
+            }
+            (Ok(Some(subscription)), _) => {
+                was_closed |= open(&mut source, &mut fences, |fence| fence.token == subscription.token)?;
+            }
+            (Ok(None), Some(_)) => {
+                consent()?;
+                was_closed |= open(&mut source, &mut fences, |_| true)?;
+            }
+            (Ok(None), None) if fences.is_empty() => {
+                let problem =
+                    Problem::new(format!("neither side knows of a cutover of subscription \"{name}\""));
+                return Err(Kind::Refused.because(problem.hint("Check --name, --source and --target.")));
+            }
+            (Ok(None), None) => {}
+        }
+        fences.retain(|fence| fence.gate == Gate::Open);
+        Ok(Lifted { source, fences, was_closed })
+    }
+
+    /// If the source has crashed, it comes back with the gate closed.
+    fn connect_to_source(&self) -> Result<Db> {
+        loop {
+            match self.source.connect(&format!("cutover {}", self.name), self.interrupt) {
+                Err(error)
+                    if self.former.is_some()
+                        && error.kind == Kind::Transient
+                        && !error.has_code(REJECTED) =>
+                {
+                    self.interrupt.sleep(RECONNECT).map_err(|_| error)?
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// The subscription, once no commit point can be in flight. If it is not cut over, its way back is removed.
+    fn ask_target(&self, source: &mut Db) -> Result<Option<Subscription>> {
+        let server = self.target.clone()?.speaking_as(source);
+        let target = &mut server.connect(&format!("cutover {}", self.name), self.interrupt)?;
+        let Some(subscription) = state::load(target, self.name)? else { return Ok(None) };
+        server::require_same(source, &subscription.source, self.name)?;
+        locks::await_turn(target, self.name, self.former.map(|pids| pids.1), self.interrupt)?;
+        let subscription = state::require(target, self.name)?;
+        if !subscription.phase.is_cut_over() {
+            reverse::discard(target, &subscription, self.interrupt)?;
+        }
+        Ok(Some(subscription))
+    }
+}
+
+impl Lifted {
+    pub fn has_triggers(&self) -> bool {
+        !self.fences.is_empty()
+    }
+
+    pub fn remove_triggers(&mut self, give_up: &Interrupt) -> Result<()> {
+        self.fences.iter().try_for_each(|fence| fence.remove(&mut self.source, give_up))
+    }
+}
+
+/// Says whether one was closed.
+fn open(source: &mut Db, fences: &mut [Fence], is_meant: impl Fn(&Fence) -> bool) -> Result<bool> {
+    let mut was_closed = false;
+    for fence in fences.iter_mut().filter(|fence| fence.gate != Gate::Open && is_meant(fence)) {
+        was_closed = fence.open(source).map(|()| true)?;
+    }
+    Ok(was_closed)
+}
+
+fn undecided(error: Error, fence: &Fence) -> Error {
+    error.map(|problem| {
+        problem
+            .detail("The target may have taken over, and only it can tell. The source still refuses writes.")
+            .hint("If the target is lost, and with it all that only it has, run this on the source:")
+            .run(format!("{};", fence.setting(Gate::Open)))
+    })
+}
+
+fn too_late(name: &str) -> Error {
+    let problem = Problem::new(format!(
+        "it is too late to abort: the target of subscription \"{name}\" has taken over"
+    ))
+    .detail("It may have writes that the source lacks. The source still refuses writes.")
+    .hint("If the cutover had --reverse, go back with pgbraid cutover, with --source and --target exchanged.")
+    .hint("To let both take writes, with nothing replicated, run pgbraid drop and then this command again.");
+    Kind::Refused.because(problem)
+}
