@@ -1,0 +1,118 @@
+//! The way back.
+
+use std::process::Command;
+
+use super::*;
+use crate::support::{ledger, suggested_sql};
+
+#[test]
+fn two_databases_of_one_cluster_take_turns_with_no_copy_and_no_loop() {
+    let first = Fixture::unpublished(ledger::SCHEMA);
+    let second = Db::from(first.source_server().create_database("").unwrap());
+    second.run(ledger::SCHEMA);
+    let mut f = first.another("sub", &first.source, &second);
+    f.follow(&[]);
+    for _ in 0..3 {
+        let clerks = ledger::clerks(&f.source, 2);
+        clerks.await_more(20);
+        cut_over(&mut f, &["--reverse"]);
+        drop(clerks);
+        f.assert_equal(&[]);
+        f.target.run("SELECT transfer(1)");
+        f = way_back(&f);
+        f.assert_equal(&[]);
+        assert_fenced(&f.target, "SELECT transfer(1)");
+        assert_eq!((f.slots().len(), f.source.count(TRIGGERS)), (1, 0));
+        assert!(!f.log().contains("cop"), "{}", f.log());
+    }
+    cut_over(&mut f, &[]);
+    f.target.run("SELECT transfer(1)");
+    assert!(f.slots().is_empty());
+}
+
+#[test]
+fn the_printed_command_runs_the_way_back_for_an_owner_who_is_no_superuser() {
+    let mut f = Fixture::with_databases("", "");
+    for db in [&f.source, &f.target] {
+        db.run(&format!(
+            "CREATE ROLE agent LOGIN REPLICATION PASSWORD 'agent-s3cret'; GRANT CREATE ON DATABASE {} TO agent;
+             GRANT CREATE ON SCHEMA public TO agent; SET LOCAL ROLE agent; {SHOP}",
+            db.name
+        ));
+    }
+    f.subscriber.source = f.source.login_as("agent", "agent-s3cret");
+    f.subscriber.target = f.target.login_as("agent", "agent-s3cret");
+    f.source.run(SELL);
+    f.follow(&[]);
+    let text = cut_over(&mut f, &["--reverse"]);
+    f.target.run(&format!("{SELL}; DELETE FROM sale WHERE id = 1"));
+    let line = text.lines().find_map(|line| line.strip_prefix("  pgbraid ")).expect("a command is printed");
+    let mut shell = Command::new("/bin/sh");
+    shell
+        .arg("-c")
+        .arg(format!("exec \"$0\" {line} --until-caught-up --exit-on-error"))
+        .arg(&f.subscriber.program);
+    shell.env_clear().env("PGPASSWORD", "agent-s3cret");
+    f.expect_of(Daemon::spawn(shell).unwrap(), 0, &[]);
+    f.assert_equal(&[]);
+
+    // The fence is no trigger that would make every change a statement of its own.
+    let mut back = way_back(&f);
+    f.target.run("DO $$ BEGIN FOR i IN 1..20 LOOP UPDATE sale SET note = i; END LOOP; END $$");
+    back.expect(&["resync", "stock", "--yes"], 0, &[]);
+    back.settle();
+    assert!(back.stop()["collapsed"] > 0);
+    let lookalike =
+        "SET LOCAL application_name = 'pgbraid copy sub'; SET LOCAL pgbraid.subscription = 'other'";
+    assert_fenced(&f.source, &format!("{lookalike}; {SELL}"));
+}
+
+#[test]
+fn the_way_back_follows_the_same_tables_whatever_their_partitions_and_takes_in_new_ones() {
+    let mut f = Fixture::with_databases("", "");
+    let parted = |name: &str| {
+        format!(
+            "CREATE TABLE {name} (id int PRIMARY KEY) PARTITION BY RANGE (id);
+             CREATE TABLE {name}_low PARTITION OF {name} FOR VALUES FROM (0) TO (10)"
+        )
+    };
+    f.source.run(&format!("{}; CREATE TABLE b (id int PRIMARY KEY)", parted("a")));
+    f.target
+        .run(&format!("{}; CREATE TABLE a (id int PRIMARY KEY); CREATE TABLE local (n int)", parted("b")));
+    f.publish("FOR ALL TABLES WITH (publish_via_partition_root)");
+    f.follow(&[]);
+    cut_over(&mut f, &["--reverse"]);
+    let mut back = way_back(&f);
+    f.on_both("CREATE TABLE late (id int PRIMARY KEY)");
+    f.target.run("CREATE TABLE b_high PARTITION OF b DEFAULT; INSERT INTO b VALUES (1), (20); INSERT INTO a VALUES (1)");
+    f.target.run("INSERT INTO late VALUES (1); INSERT INTO local VALUES (1); UPDATE local SET n = 2");
+    back.wait();
+    back.assert_equal(&["local"]);
+}
+
+#[test]
+fn a_way_back_that_could_not_be_exact_is_refused() {
+    let mut f = Fixture::unpublished(&format!("{SHOP}; CREATE TABLE log (line text)"));
+    f.source.run("ALTER TABLE log REPLICA IDENTITY FULL");
+    f.target.run("ALTER TABLE stock ADD extra int");
+    f.follow(&[]);
+    let faults =
+        ["on the way back", r#"no usable replica identity: "public"."log""#, r#""extra" is missing"#];
+    let text = f.expect(&["cutover", "--yes", "--reverse"], 1, &faults);
+    for sql in suggested_sql(&text).lines() {
+        if sql.contains("REPLICA IDENTITY") { &f.target } else { &f.source }.run(sql);
+    }
+
+    let (what, mut faults) = match f.source.version() {
+        14 => ("sale", vec![]),
+        _ => ("sale (id) WHERE (id > 5)", vec!["a row filter", "a column list"]),
+    };
+    faults.extend(["--append", "a partial publish list", "other subscriptions write to its tables: sub"]);
+    let mut partial = f.another("partial", &f.source, &f.target);
+    partial.publish(&format!("FOR TABLE {what} WITH (publish = 'insert')"));
+    partial.follow(&["--append"]);
+    partial.expect(&["cutover", "--yes", "--reverse"], 1, &faults);
+    partial.stop();
+    partial.expect(&["drop", "--yes"], 0, &[]);
+    cut_over(&mut f, &["--reverse"]);
+}
