@@ -26,6 +26,10 @@ pub enum Measure {
     DelayedReads,
     /// Flushes that it held up.
     DelayedFlushes,
+    /// From the start of `pgbraid cutover` to its exit.
+    CommandSeconds,
+    /// The longest that a write took during a cutover, of those that the source accepted.
+    LongestWriteSeconds,
 }
 
 #[derive(Debug, Clone, Serialize)]

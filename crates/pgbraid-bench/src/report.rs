@@ -83,6 +83,8 @@ fn describe(outcome: &Outcome, measure: Measure) -> String {
         Measure::TargetTransactions => pair("target transactions", 0),
         Measure::DelayedReads => pair("delayed reads", 0),
         Measure::DelayedFlushes => pair("delayed flushes", 0),
+        Measure::CommandSeconds => format!("the command took {} s", median(&ours, 2)),
+        Measure::LongestWriteSeconds => format!("longest accepted write {} s", median(&ours, 2)),
     }
 }
 

@@ -1,4 +1,112 @@
-//! Placeholder.
-pub fn workloads() -> Vec<super::Workload> {
-    Vec::new()
+//! How long writes stop in `pgbraid cutover --reverse`, under pgbench's full load.
+//!
+//! A client writes to the source until it is refused. Once the command has exited it writes to the
+//! target, as a script would have it do. The time is that between its two acknowledged commits.
+
+use std::time::{Duration, Instant};
+
+use pgbraid_sandbox::{Daemon, Database, Error, Result, Subscriber};
+
+use super::Workload;
+use crate::compare::require_equal;
+use crate::contenders::{Contender, MILESTONE};
+use crate::lap::{Lap, Measure};
+use crate::options::Options;
+use crate::pgbench;
+use crate::race::Race;
+use crate::servers::{PUBLICATION, at_once, warm};
+
+const CLIENTS: &str = "--client=8";
+/// The transactions that arrive before the cutover starts.
+const WARM_UP: u64 = 10_000;
+/// Each table that a transaction creates holds several locks.
+const TABLES_PER_TRANSACTION: usize = 100;
+const REFUSAL: &str = "pgbraid cutover has stopped writes";
+
+pub fn workloads() -> Vec<Workload> {
+    let workload = |name: &str, more: &str, tables| Workload {
+        contenders: &[Contender::Pgbraid],
+        ..Workload::new(
+            name,
+            format!("The pause in writes of a cutover under TPC-B from 8 clients{more}"),
+            move |race| race.order.iter().try_for_each(|_| lap(race, tables)),
+        )
+    };
+    vec![workload("cutover", "", 0), workload("cutover-1000", ", with 1000 more tables and sequences", 1000)]
+}
+
+fn fill(options: &Options, database: &Database, tables: u64) -> Result {
+    pgbench::tables(database, options)?;
+    database.run("ALTER TABLE pgbench_history REPLICA IDENTITY FULL")?;
+    let statements: Vec<_> =
+        (0..tables).map(|n| format!("CREATE TABLE part{n} (id serial PRIMARY KEY);")).collect();
+    statements.chunks(TABLES_PER_TRANSACTION).try_for_each(|some| database.run(&some.concat()))
+}
+
+fn lap(race: &Race<'_>, tables: u64) -> Result {
+    let Race { servers, options, watchdog, .. } = *race;
+    let tables = if tables == 0 { 0 } else { options.scaled(tables) };
+    let (source, target) = servers
+        .pair(&format!("cutover with {tables} tables"), &|database: &Database| {
+            fill(options, database, tables)
+        })?;
+    source.run("SELECT nextval(oid) FROM pg_class WHERE relkind = 'S'")?;
+    at_once(|| warm(&source), || warm(&target))?;
+    let (program, name) = (options.pgbraid()?, race.subscription_name());
+    let forward = Subscriber { program, source: source.clone(), target: target.clone(), name };
+    let daemon = forward.start(&[&format!("--publication={PUBLICATION}"), "--no-copy", "--exit-on-error"])?;
+    forward.succeed(&["wait", "--timeout=1min"])?;
+    let arguments = ["--no-vacuum", "--protocol=prepared", "--jobs=2", CLIENTS, "--time=3600"];
+    let load = Daemon::spawn(source.client("pgbench", &arguments))?;
+    let is_warm = format!("SELECT count(*) >= {} FROM pgbench_history", options.scaled(WARM_UP));
+    watchdog.until("the load", || target.holds(&is_warm))?;
+
+    let started = Instant::now();
+    let (writes, (ended, resumed, arrived)) = std::thread::scope(|scope| {
+        let client = scope.spawn(|| write_until_refused(&source));
+        let switched = forward.succeed(&["cutover", "--reverse", "--yes"]).and_then(|_| {
+            let ended = Instant::now();
+            let arrived: u64 = target.value("UPDATE milestone SET reached = reached RETURNING reached")?;
+            Ok((ended, Instant::now(), arrived))
+        });
+        // Nothing else would end the client.
+        let switched = switched.inspect_err(|_| servers.halt());
+        let writes = client.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        switched.and_then(|switched| Ok((writes?, switched)))
+    })?;
+    if arrived != writes.count {
+        return Err(Error(format!("the source acknowledged {} writes, and {arrived} arrived", writes.count)));
+    }
+    load.finish().and_then(|_| daemon.finish())?;
+    require_equal(&source, &target)?;
+
+    forward.succeed(&["drop", "--yes"])?;
+    Subscriber { source: target.clone(), target: source.clone(), ..forward }.succeed(&["drop", "--yes"])?;
+    servers.discard_pair(&source, &target)?;
+    race.record(Lap::new(Contender::Pgbraid, (resumed - writes.last).as_secs_f64()).with([
+        (Measure::CommandSeconds, (ended - started).as_secs_f64()),
+        (Measure::LongestWriteSeconds, writes.longest.as_secs_f64()),
+    ]));
+    Ok(())
+}
+
+/// The writes that the source acknowledged.
+struct Writes {
+    count: u64,
+    last: Instant,
+    longest: Duration,
+}
+
+fn write_until_refused(source: &Database) -> Result<Writes> {
+    let mut writes = Writes { count: 0, last: Instant::now(), longest: Duration::ZERO };
+    loop {
+        match source.run(MILESTONE) {
+            Ok(()) => {
+                let longest = writes.longest.max(writes.last.elapsed());
+                writes = Writes { count: writes.count + 1, last: Instant::now(), longest };
+            }
+            Err(error) if error.0.contains(REFUSAL) => return Ok(writes),
+            Err(error) => return Err(error),
+        }
+    }
 }
