@@ -98,14 +98,25 @@ fn getting_started_leads_from_two_empty_servers_to_a_monitored_subscription() {
     );
 }
 
-#[test]
-fn migrating_leads_from_a_built_in_subscription_to_pgbraid_and_back_under_load() {
+/// A guide's commands, on the servers of the first guide.
+fn rehearse(guide: &str) -> String {
     let start = |heading: &str| commands("getting-started.md", |found| found.ends_with(heading));
     let walk = [
         start("Start two servers"),
         start("Create the roles and the database"),
-        commands("migrating.md", |_| true),
+        commands(guide, |_| true),
         start("Remove the servers"),
     ];
-    assert_shows(&follow(&walk.concat()), &["adopted slot \"sales\" with 4 table(s)", "Equal: "]);
+    follow(&walk.concat())
+}
+
+#[test]
+fn upgrading_leads_to_the_new_server_and_back_under_load() {
+    let phrases = ["The target has taken over", "The way back is ready", "Equal: ", "The fence is lifted"];
+    assert_shows(&rehearse("upgrading.md"), &phrases);
+}
+
+#[test]
+fn migrating_leads_from_a_built_in_subscription_to_pgbraid_and_back_under_load() {
+    assert_shows(&rehearse("migrating.md"), &["adopted slot \"sales\" with 4 table(s)", "Equal: "]);
 }
