@@ -71,7 +71,7 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 /// A name without a schema means the tables of that name in `public`, or failing that in the only schema that has any.
-fn matching<'a>(members: &'a [Member], pattern: &Pattern) -> Result<Vec<&'a Member>> {
+pub(super) fn matching<'a>(members: &'a [Member], pattern: &Pattern) -> Result<Vec<&'a Member>> {
     let matches = |in_any_schema: bool| -> Vec<&Member> {
         let is_match = |member: &&Member| {
             pattern.matches(&member.table.name, in_any_schema || member.table.name.schema == "public")
