@@ -109,8 +109,10 @@ impl<'a> Helm<'a> {
             self.obey(&notes.orders, engine);
             notes.writers = self.options.writers;
         }
-        self.is_holding = notes.orders.hold.is_some();
-        engine.hold_at(notes.orders.hold);
+        // Orders that the lease has yet to fetch may include a hold.
+        let hold = if notes.orders.number < self.orders { Some(Lsn::default()) } else { notes.orders.hold };
+        self.is_holding = hold.is_some();
+        engine.hold_at(hold);
         engine.set_synchronous(notes.is_synchronous);
         if self.is_outdated {
             engine.stop_at(Lsn::default());
