@@ -1,1 +1,19 @@
-//! Placeholder.
+//! The decisions of `pgbraid verify`: how rows are hashed, narrowed down, judged and mended.
+//!
+//! Each server adds up the hashes of its rows, so neither their order nor their partitions matter.
+//! Where the sums differ they are taken again by buckets of keys, and only the rows of the buckets
+//! that differ are listed and merged.
+
+mod diff;
+mod hash;
+mod mend;
+mod reading;
+mod trail;
+mod verdict;
+
+pub use diff::{Difference, Entry, Tally, merge};
+pub use hash::Dialect;
+pub use mend::{Query, Row, sort_out, write};
+pub use reading::{Comparison, Reading};
+pub use trail::Trail;
+pub use verdict::{Counts, Promise, Verdict};

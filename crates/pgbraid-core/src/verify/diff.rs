@@ -1,0 +1,214 @@
+//! From sums to the buckets that differ, and from their rows to the differences.
+
+use std::cmp::Ordering;
+
+use serde::{Deserialize, Serialize};
+
+/// Listing this many rows costs less than another scan for their buckets.
+const FEW_ROWS: u64 = 10_000;
+const ROWS_PER_BUCKET: u64 = 32;
+/// A server can group this many in its default `work_mem`.
+const MOST_BUCKETS: u64 = 16_384;
+/// What a row adds to its bucket besides its hash.
+const ROW_WEIGHT: u64 = 0x9E37_79B9_7F4A_7C15;
+
+/// The sums of one table: the source's rows are added, and the target's taken away.
+#[derive(Debug, Clone)]
+pub struct Tally {
+    /// The rows of the source and of the target.
+    pub rows: [u64; 2],
+    balances: Vec<u64>,
+}
+
+impl Default for Tally {
+    /// All rows are in one bucket.
+    fn default() -> Self {
+        Self { rows: [0; 2], balances: vec![0] }
+    }
+}
+
+impl Tally {
+    /// The number of buckets, which is a power of two.
+    pub fn buckets(&self) -> usize {
+        self.balances.len()
+    }
+
+    /// Takes in some rows of a bucket, and the sum of their hashes.
+    pub fn add(&mut self, is_source: bool, bucket: usize, rows: u64, sum: i128) {
+        let weight = (sum as u64).wrapping_add(rows.wrapping_mul(ROW_WEIGHT));
+        let balance = &mut self.balances[bucket];
+        *balance = if is_source { balance.wrapping_add(weight) } else { balance.wrapping_sub(weight) };
+        self.rows[usize::from(!is_source)] += rows;
+    }
+
+    /// Whether both sides hold the same rows.
+    pub fn is_even(&self) -> bool {
+        self.rows[0] == self.rows[1] && self.balances.iter().all(|&balance| balance == 0)
+    }
+
+    /// For each bucket, whether its rows have to be listed.
+    pub fn uneven(&self) -> Vec<bool> {
+        self.balances.iter().map(|&balance| balance != 0 || self.buckets() == 1).collect()
+    }
+
+    /// An empty tally with more buckets, if another scan is likely to pay.
+    pub fn finer(&self) -> Option<Self> {
+        let (fewer, more) = (self.rows[0].min(self.rows[1]), self.rows[0].max(self.rows[1]));
+        let buckets = (more / ROWS_PER_BUCKET).next_power_of_two().min(MOST_BUCKETS);
+        (fewer > FEW_ROWS).then(|| Self { rows: [0; 2], balances: vec![0; buckets as usize] })
+    }
+}
+
+/// How the target departs from the source in one row. A repair goes in this order, which frees unique values first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Difference {
+    /// Only the target has it.
+    Extra,
+    /// Both have its key, with other values.
+    Changed,
+    /// Only the source has it.
+    Missing,
+}
+
+impl Difference {
+    /// All of them, in order.
+    pub const ALL: [Self; 3] = [Self::Extra, Self::Changed, Self::Missing];
+
+    /// The word for it in a report.
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Extra => "extra",
+            Self::Changed => "changed",
+            Self::Missing => "missing",
+        }
+    }
+}
+
+/// A row as it is listed.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry {
+    /// The hash of its key, or of the whole row if the table has no key.
+    pub key: i64,
+    /// The hash of the whole row.
+    pub row: i64,
+    /// The hash of this very version of it.
+    pub version: i64,
+    /// Its `ctid`.
+    pub place: String,
+    /// The length of its text.
+    pub bytes: u64,
+    /// Its key's values, or the start of its text if the table has no key.
+    pub values: Vec<Option<String>>,
+}
+
+/// Reports the differences between two lists that are ordered by `key` and `row`, in constant memory.
+///
+/// An extra row comes with the target's entry, and any other with the source's.
+pub fn merge<E>(
+    mut source: impl FnMut() -> Result<Option<Entry>, E>,
+    mut target: impl FnMut() -> Result<Option<Entry>, E>,
+    mut report: impl FnMut(Difference, Entry) -> Result<(), E>,
+) -> Result<(), E> {
+    let (mut ours, mut theirs) = (source()?, target()?);
+    // A row with no equal, whose key may yet turn up on the other side.
+    let mut lone: Option<(Difference, Entry)> = None;
+    loop {
+        let order = match (&ours, &theirs) {
+            (Some(ours), Some(theirs)) => (ours.key, ours.row).cmp(&(theirs.key, theirs.row)),
+            (Some(_), None) => Ordering::Less,
+            (None, Some(_)) => Ordering::Greater,
+            (None, None) => return lone.map_or(Ok(()), |(kind, entry)| report(kind, entry)),
+        };
+        let (kind, entry) = match order {
+            Ordering::Less => (Difference::Missing, std::mem::replace(&mut ours, source()?)),
+            Ordering::Greater => (Difference::Extra, std::mem::replace(&mut theirs, target()?)),
+            Ordering::Equal => {
+                (ours, theirs) = (source()?, target()?);
+                continue;
+            }
+        };
+        let entry = entry.expect("the lesser side has an entry");
+        match lone.take() {
+            Some((other, earlier)) if other != kind && earlier.key == entry.key => {
+                report(Difference::Changed, if kind == Difference::Missing { entry } else { earlier })?
+            }
+            earlier => {
+                earlier.map_or(Ok(()), |(kind, entry)| report(kind, entry))?;
+                lone = Some((kind, entry));
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn differences(source: &[(i64, i64)], target: &[(i64, i64)]) -> Vec<(Difference, i64, i64)> {
+        let list = |rows: &[(i64, i64)]| {
+            let mut rows = rows.to_vec();
+            rows.sort_unstable();
+            let mut rows = rows.into_iter();
+            move || Ok::<_, ()>(rows.next().map(|(key, row)| Entry { key, row, ..Entry::default() }))
+        };
+        let mut found = Vec::new();
+        let note = |kind, entry: Entry| {
+            found.push((kind, entry.key, entry.row));
+            Ok(())
+        };
+        merge(list(source), list(target), note).unwrap();
+        found
+    }
+
+    #[test]
+    fn only_the_bucket_that_differs_is_listed() {
+        let mut tally = Tally::default();
+        tally.add(true, 0, 50_000, 7);
+        assert!(tally.finer().is_none(), "against an empty table every row differs");
+        tally.add(false, 0, 50_000, 8);
+        let mut tally = tally.finer().unwrap();
+        tally.add(true, 1, 2, -5);
+        tally.add(true, 1, 1, i128::from(i64::MIN) * 3);
+        tally.add(false, 1, 3, i128::from(i64::MIN) * 3 - 5);
+        assert!(tally.is_even());
+        tally.add(true, 2, 1, 0);
+        assert_eq!(tally.uneven()[..4], [false, false, true, false]);
+    }
+
+    proptest! {
+        #[test]
+        fn rows_with_one_key_are_paired(
+            source in prop::collection::btree_map(0..12i64, 0..3i64, 0..12),
+            target in prop::collection::btree_map(0..12i64, 0..3i64, 0..12),
+        ) {
+            let expected: Vec<_> = (0..12).filter_map(|key| match (source.get(&key), target.get(&key)) {
+                (Some(&row), None) => Some((Difference::Missing, key, row)),
+                (None, Some(&row)) => Some((Difference::Extra, key, row)),
+                (Some(&row), Some(&other)) if row != other => Some((Difference::Changed, key, row)),
+                _ => None,
+            }).collect();
+            let rows = |side: BTreeMap<i64, i64>| side.into_iter().collect::<Vec<_>>();
+            prop_assert_eq!(differences(&rows(source), &rows(target)), expected);
+        }
+
+        #[test]
+        fn rows_without_a_key_are_counted(
+            source in prop::collection::vec(0..5i64, 0..20),
+            target in prop::collection::vec(0..5i64, 0..20),
+        ) {
+            let rows = |side: &[i64]| side.iter().map(|&row| (row, row)).collect::<Vec<_>>();
+            let found = differences(&rows(&source), &rows(&target));
+            let mut expected = Vec::new();
+            for row in 0..5 {
+                let [ours, theirs] = [&source, &target].map(|side| side.iter().filter(|&&it| it == row).count());
+                let kind = if ours > theirs { Difference::Missing } else { Difference::Extra };
+                expected.extend(vec![(kind, row, row); ours.abs_diff(theirs)]);
+            }
+            prop_assert_eq!(found, expected);
+        }
+    }
+}

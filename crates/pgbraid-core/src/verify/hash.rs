@@ -1,0 +1,147 @@
+//! A row's hash as SQL, which is the same on both servers exactly if the target holds the source's row.
+//!
+//! Hashing a row's text is several times slower than reading the row, so common types use the server's own
+//! functions. Those serve `=`, and are blind to some differences: `int8` and timestamps fold their
+//! halves, `numeric` drops its sign and scale, and -0 is 0. Each such type gets a form that is not.
+//!
+//! Every column has a seed of its own, and NULL counts as 0. The columns are mixed once more
+//! before rows are added up, or two rows that have traded a value would cancel out.
+
+use crate::catalog::TargetColumn;
+use crate::sql::ident;
+use crate::types::{BOOL, TEXT};
+
+const BYTEA: u32 = 17;
+const INT8: u32 = 20;
+const INT2: u32 = 21;
+const INT4: u32 = 23;
+const JSON: u32 = 114;
+const FLOAT4: u32 = 700;
+const FLOAT8: u32 = 701;
+const BPCHAR: u32 = 1042;
+const VARCHAR: u32 = 1043;
+const DATE: u32 = 1082;
+const TIME: u32 = 1083;
+const TIMESTAMP: u32 = 1114;
+const TIMESTAMPTZ: u32 = 1184;
+const BIT: u32 = 1560;
+const VARBIT: u32 = 1562;
+const NUMERIC: u32 = 1700;
+const UUID: u32 = 2950;
+const JSONB: u32 = 3802;
+/// Lower OIDs mean the same type on every server.
+const FIRST_LOCAL_OID: u32 = 10_000;
+/// The server recurses once for each operator in a chain, so long ones are bracketed.
+const CHAIN: usize = 40;
+
+/// What the two servers have in common.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Dialect {
+    /// They keep the same text in different bytes.
+    pub recodes: bool,
+    /// Their hash functions give different results for the same bytes, as under another byte order.
+    pub hashes_differ: bool,
+    /// Chosen anew for each comparison, so that no collision lasts.
+    pub seed: u64,
+}
+
+/// One column's part in the hash of a row.
+#[derive(Debug, Clone)]
+pub(super) struct Term {
+    pub(super) source: String,
+    pub(super) target: String,
+}
+
+/// A value as its type writes it. A cast to text may say something else, or be the table owner's code.
+pub(super) fn output(value: &str) -> String {
+    format!("(CASE WHEN num_nulls({value}) = 0 THEN concat({value}) END)")
+}
+
+/// Mixes terms into one `int8`.
+pub(super) fn combine<'a>(terms: impl IntoIterator<Item = &'a String>) -> String {
+    let terms: Vec<String> = terms.into_iter().map(|term| format!("coalesce({term}, 0)")).collect();
+    let chains: Vec<String> = terms.chunks(CHAIN).map(|chain| format!("({})", chain.join(" # "))).collect();
+    format!("hashint4extended(0, {})", if chains.is_empty() { "0".into() } else { chains.join(" # ") })
+}
+
+impl Dialect {
+    /// The term for the column at `position`.
+    pub(super) fn term(self, position: usize, source: &TargetColumn, target: &TargetColumn) -> Term {
+        let seed = self.seed.wrapping_add((position as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15)) as i64;
+        let (type_oid, source, target) = common_form(source, target);
+        Term { source: self.hash(&source, type_oid, seed), target: self.hash(&target, type_oid, seed) }
+    }
+
+    fn hash(self, value: &str, type_oid: u32, seed: i64) -> String {
+        let wide_seed = format!("'{seed}'::int8");
+        let text = |text: &str| self.hash_text(text, seed);
+        let bytes = |bytes: &str| match self.hashes_differ {
+            true => portable(bytes, seed),
+            false => format!("hash_array_extended(ARRAY[{bytes}], {wide_seed})"),
+        };
+        match type_oid {
+            INT2 | INT4 => format!("hashint4extended({value}, {wide_seed})"),
+            BOOL => format!("hashint4extended({value}::bool::int4, {wide_seed})"),
+            INT8 => format!("hashint8extended({value}, hashint8extended({value}::int8 >> 32, {wide_seed}))"),
+            TEXT | VARCHAR => text(value),
+            BPCHAR | NUMERIC | JSON => text(&format!("{value}::text")),
+            JSONB if self.recodes => text(&ascii_json(value)),
+            JSONB => text(&format!("{value}::text")),
+            BYTEA => bytes(&format!("{value}::bytea")),
+            DATE => bytes(&format!("date_send({value})")),
+            TIME => bytes(&format!("time_send({value})")),
+            TIMESTAMP => bytes(&format!("timestamp_send({value})")),
+            TIMESTAMPTZ => bytes(&format!("timestamptz_send({value})")),
+            UUID if !self.hashes_differ => format!("uuid_hash_extended({value}, {wide_seed})"),
+            // Their bytes would not do: a NaN that has travelled as text has lost its sign.
+            FLOAT4 | FLOAT8 if !self.hashes_differ => format!(
+                "CASE WHEN {value} = 0 THEN {} ELSE hashfloat8extended({value}, {wide_seed}) END",
+                text(&output(value))
+            ),
+            _ => text(&output(value)),
+        }
+    }
+
+    fn hash_text(self, text: &str, seed: i64) -> String {
+        match (self.recodes, self.hashes_differ) {
+            (true, _) => portable(&format!("convert_to({text}, 'UTF8')"), seed),
+            (false, true) => portable(&format!("convert_to({text}, getdatabaseencoding())"), seed),
+            (false, false) => format!("hashtextextended({text} COLLATE \"C\", '{seed}'::int8)"),
+        }
+    }
+}
+
+/// A hash of bytes that is the same on any machine.
+fn portable(bytes: &str, seed: i64) -> String {
+    let digest = format!("('x' || encode(substr(sha256({bytes}), 1, 8), 'hex'))::bit(64)::int8");
+    format!("hashint4extended('{}'::int4, {digest})", seed as i32)
+}
+
+/// `jsonb` orders its keys by their bytes, so it is read again with all that is not ASCII spelt out.
+fn ascii_json(value: &str) -> String {
+    let octal = format!("encode(convert_to({value}::text, 'UTF8'), 'escape') COLLATE \"C\"");
+    format!(r"replace(replace(replace({octal}, '\\', chr(1)), '\', '\u0001'), chr(1), '\')::jsonb::text")
+}
+
+/// A type, and each side's column as that type.
+///
+/// Between different types a value travels as text. So the source reads its own text as the target's
+/// type, which rounds as the target did. It takes no length, since that would cut in silence.
+fn common_form(source: &TargetColumn, target: &TargetColumn) -> (u32, String, String) {
+    let (ours, theirs) = (ident(&source.name), ident(&target.name));
+    let is_integer = |oid| matches!(oid, INT2 | INT4 | INT8);
+    let is_alike = source.base_oid == target.base_oid && [source.typmod, -1].contains(&target.typmod);
+    let read_as = |sql_type: &str| format!("{}::{sql_type}", output(&ours));
+    match (source.base_oid, target.base_oid) {
+        (INT2 | INT4, INT2 | INT4) => (INT4, ours, theirs),
+        (from, to) if is_integer(from) && is_integer(to) => (INT8, ours, theirs),
+        (TEXT | VARCHAR, TEXT | VARCHAR) => (TEXT, ours, theirs),
+        (_, TEXT | VARCHAR) => (TEXT, output(&ours), theirs),
+        // Without a length its trailing blanks are part of the value.
+        (_, BPCHAR) if target.typmod == -1 => (TEXT, output(&ours), output(&theirs)),
+        (_, FIRST_LOCAL_OID..) => (TEXT, output(&ours), output(&theirs)),
+        (_, to) if is_alike => (to, ours, theirs),
+        (_, to @ (BPCHAR | BIT | VARBIT)) => (to, read_as(&target.base_type), theirs),
+        (_, to) => (to, read_as(&target.stored_type), theirs),
+    }
+}
