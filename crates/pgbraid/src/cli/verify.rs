@@ -1,6 +1,84 @@
-//! Placeholder.
+//! `pgbraid verify`.
+
+use std::io::Write;
+use std::time::Duration;
+
+use pgbraid_core::Problem;
+use pgbraid_core::pattern::Pattern;
+use pgbraid_core::units::parse_duration;
+use pgbraid_pq::Interrupt;
+
+use super::common::{Common, require_source, say};
+use super::resync::matching;
+use crate::db::Side;
+use crate::error::{Kind, Result};
+use crate::setting::connections;
+use crate::target::members;
+use crate::verify::report::Report;
+use crate::verify::session::Session;
+use crate::verify::{self, Options, Tables};
+
 #[derive(clap::Args)]
-pub struct Args {}
-pub fn run(_: &Args, _: &pgbraid_pq::Interrupt) -> crate::error::Result<()> {
-    unimplemented!()
+pub struct Args {
+    #[command(flatten)]
+    common: Common,
+    /// Compare only matching tables; patterns as in pg_dump
+    #[arg(long, value_name = "PATTERN")]
+    table: Vec<Pattern>,
+    /// Insert, update and delete rows on the target until it equals the source
+    #[arg(long)]
+    repair: bool,
+    /// Let the repair run triggers and expressions of tables whose owner has fewer privileges than pgbraid
+    #[arg(long, requires = "repair")]
+    trust_table_owners: bool,
+    /// Connections that read at once on each side
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = connections)]
+    workers: usize,
+    /// Print this many extra, changed and missing rows of each table
+    #[arg(long, value_name = "N", default_value_t = 20)]
+    show: usize,
+    /// Print one JSON object on one line
+    #[arg(long)]
+    json: bool,
+    /// Give up after this long, with exit status 5 [default: never]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    timeout: Option<Duration>,
+}
+
+pub fn run(args: &Args, signalled: &Interrupt) -> Result<()> {
+    let stop = signalled.child();
+    if let Some((time, stop)) = args.timeout.map(|time| (time, stop.clone())) {
+        std::thread::spawn(move || stop.sleep(time).map(|()| stop.raise()));
+    }
+    let report = examine(args, stop).map_err(|error| {
+        let error = match error.kind {
+            Kind::Interrupted if !signalled.is_raised() => Kind::TimedOut.because(Problem::new("timed out")),
+            Kind::Interrupted | Kind::Transient => error,
+            _ => return error,
+        };
+        let mended = if args.repair { "Rows that were repaired stay so." } else { "Nothing was changed." };
+        error.context("verify did not finish").map(|problem| problem.detail(mended))
+    })?;
+    if args.json {
+        writeln!(std::io::stdout(), "{}", report.json()).ok();
+    } else {
+        report.lines().iter().for_each(say);
+    }
+    report.conclude()
+}
+
+fn examine(args: &Args, stop: Interrupt) -> Result<Report> {
+    let &Args { ref common, repair, trust_table_owners, workers, show, .. } = args;
+    let servers = (common.server(Side::Source)?, common.server(Side::Target)?);
+    let options = Options { repair, trust_table_owners, workers, show };
+    let session = &mut Session::open(servers, &common.name, options, stop)?;
+    require_source(&mut session.source_db, &session.subscription)?;
+    let (members, mut chosen) = (members::load(&mut session.target_db, &common.name)?, Tables::new());
+    for pattern in &args.table {
+        chosen.extend(matching(&members, pattern)?.iter().map(|it| (it.table.oid, it.table.name.clone())));
+    }
+    if repair {
+        session.begin_repair()?;
+    }
+    verify::run(session, Some(chosen).filter(|chosen| !chosen.is_empty()))
 }

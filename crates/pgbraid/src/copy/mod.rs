@@ -5,7 +5,7 @@
 
 pub mod fit;
 mod plan;
-mod pool;
+pub mod pool;
 pub mod schema;
 mod worker;
 
@@ -16,7 +16,7 @@ use pgbraid_pq::Interrupt;
 use crate::context::{Both, Context};
 use crate::db::Db;
 use crate::error::{Kind, Result};
-use crate::report::meter::Meter;
+use crate::report::meter::{Meter, Work};
 use crate::source::snapshot::Snapshot;
 use crate::target::{indexes, members, ownership};
 use plan::Plan;
@@ -47,8 +47,11 @@ pub fn copy(
     let ended = both.source.execute("ROLLBACK");
     let plan = plan.and_then(|plan| ended.map(|_| plan))?;
 
-    let meter =
-        Meter::start(plan.loads.iter().map(|load| load.bytes).sum(), plan.tables.len() + plan.empty.len());
+    let meter = Meter::start(
+        Work::Copy,
+        plan.loads.iter().map(|load| load.bytes).sum(),
+        plan.tables.len() + plan.empty.len(),
+    );
     both.target.transaction(|db| {
         ownership::assert_owner(db, &context.subscription)?;
         members::advance(db, context.name(), &plan.empty, stage, snapshot.position)?;

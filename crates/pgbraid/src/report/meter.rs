@@ -1,4 +1,4 @@
-//! The progress of a copy: a bar on a terminal, and a plain line now and then elsewhere.
+//! The progress of a copy or a comparison: a bar on a terminal, and a plain line now and then elsewhere.
 //!
 //! It counts the tables' size on the source, which the bytes that travel only approximate.
 
@@ -14,7 +14,15 @@ const LINE_EVERY: Duration = Duration::from_secs(10);
 const TEMPLATE: &str =
     "{bar:24} {binary_bytes}/{binary_total_bytes}, {binary_bytes_per_sec}, {eta} left, {wide_msg}";
 
+#[derive(Clone, Copy)]
+pub enum Work {
+    Copy,
+    Comparison,
+}
+
 pub struct Meter {
+    /// The verb for what is done.
+    done: &'static str,
     bar: ProgressBar,
     tables: usize,
     state: Mutex<State>,
@@ -35,11 +43,16 @@ pub struct Gauge<'a> {
 }
 
 impl Meter {
-    pub fn start(bytes: u64, tables: usize) -> Self {
-        tracing::info!("copying {tables} table(s), {}", format_size(bytes));
+    pub fn start(work: Work, bytes: u64, tables: usize) -> Self {
+        let (doing, done) = match work {
+            Work::Copy => ("copying", "copied"),
+            Work::Comparison => ("comparing", "compared"),
+        };
+        tracing::info!("{doing} {tables} table(s), {}", format_size(bytes));
         let style = ProgressStyle::with_template(TEMPLATE).expect("the template is valid");
         let bar = super::log::bars().add(ProgressBar::new(bytes).with_style(style));
         Self {
+            done,
             bar,
             tables,
             state: Mutex::new(State { finished: 0, under_way: Vec::new(), last_line: Instant::now() }),
@@ -58,6 +71,11 @@ impl Meter {
         Gauge { meter: self, name, left: bytes }
     }
 
+    /// Some tables have to be read once more.
+    pub fn extend(&self, bytes: u64) {
+        self.bar.inc_length(bytes);
+    }
+
     pub fn finish_tables(&self, count: usize) {
         self.state().finished += count;
     }
@@ -65,7 +83,8 @@ impl Meter {
     pub fn finish(&self) {
         self.bar.finish_and_clear();
         tracing::info!(
-            "copied {} table(s) in {:.1} s",
+            "{} {} table(s) in {:.1} s",
+            self.done,
             self.state().finished,
             self.bar.elapsed().as_secs_f64()
         );
@@ -85,7 +104,8 @@ impl Meter {
                 [self.bar.position(), self.bar.length().unwrap_or(0), self.bar.per_sec() as u64]
                     .map(format_size);
             tracing::info!(
-                "copied {done} of {total}, {rate}/s, {} left, {}",
+                "{} {done} of {total}, {rate}/s, {} left, {}",
+                self.done,
                 HumanDuration(self.bar.eta()),
                 self.summary(&state)
             );

@@ -22,6 +22,7 @@ pub struct Layout {
     /// The row filter as SQL.
     pub filter: Option<String>,
     pub sends_inserts: bool,
+    pub sends_updates: bool,
     /// Whether updates or deletes are sent.
     pub finds_rows: bool,
     lists_differ: bool,

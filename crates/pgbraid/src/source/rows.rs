@@ -26,7 +26,8 @@ pub struct Selection<'a> {
 }
 
 impl Selection<'_> {
-    fn query(&self, columns: &str) -> String {
+    /// A query for these columns. It ends in a condition, which more can be added to.
+    pub fn query(&self, columns: &str) -> String {
         let pages = self
             .pages
             .as_ref()

@@ -3,6 +3,7 @@
 //! Only the creation of a slot gives one. The slot is temporary, so that no failure can leave it behind.
 
 use std::sync::Mutex;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
 
 use pgbraid_core::continuity::SourceNow;
@@ -31,40 +32,62 @@ pub struct Snapshot {
     _exporter: Mutex<Db>,
 }
 
-impl Snapshot {
+/// A connection that is ready to take a snapshot.
+pub struct Exporter {
+    db: Db,
+    now: SourceNow,
+}
+
+impl Exporter {
+    pub fn connect(source: &Server, interrupt: &Interrupt) -> Result<Self> {
+        let mut db = source.connect_for_replication("pgbraid snapshot", interrupt)?;
+        Ok(Self { now: server::identify(&mut db)?, db })
+    }
+
+    pub fn pid(&self) -> i32 {
+        self.db.pid
+    }
+
     /// Waits for the source's open transactions to end, saying which.
-    pub fn take(source: &Server, interrupt: &Interrupt) -> Result<Self> {
-        let mut exporter = source.connect_for_replication("pgbraid snapshot", interrupt)?;
-        let mut now = server::identify(&mut exporter)?;
+    pub fn export(self, source: &Server, interrupt: &Interrupt) -> Result<Snapshot> {
+        let Self { mut db, mut now } = self;
         let slot = format!("pgbraid_snapshot_{:016x}", fastrand::u64(..));
-        let (pid, created) = (exporter.pid, interrupt.child());
+        let (waiter, created) = ((db.pid, now.is_standby), &interrupt.child());
         let rows = std::thread::scope(|scope| {
-            scope.spawn(|| report_waits(source, (pid, now.is_standby), &created));
-            let rows = exporter.execute(&format!(
+            let (_creating, over) = mpsc::channel();
+            scope.spawn(move || report_waits(source, waiter, &over, created));
+            let rows = db.execute(&format!(
                 "CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT"
             ));
             created.raise();
             rows.map_err(slot::creation_failed)
         })?;
-        let position = exporter.field(&rows, 1)?;
+        let position = db.field(&rows, 1)?;
         now.wal_end = now.wal_end.max(position);
-        Ok(Self {
-            position,
-            name: exporter.field(&rows, 2)?,
-            slot,
-            source: now,
-            _exporter: Mutex::new(exporter),
-        })
+        Ok(Snapshot { position, name: db.field(&rows, 2)?, slot, source: now, _exporter: Mutex::new(db) })
+    }
+}
+
+impl Snapshot {
+    /// Waits for the source's open transactions to end, saying which.
+    pub fn take(source: &Server, interrupt: &Interrupt) -> Result<Self> {
+        Exporter::connect(source, interrupt)?.export(source, interrupt)
     }
 
     /// Starts a transaction that sees the snapshot.
     pub fn import(&self, db: &mut Db) -> Result<()> {
-        let begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
-        db.execute(&format!("{begin}; SET TRANSACTION SNAPSHOT {}", literal(&self.name))).map(drop)
+        import(db, &self.name)
     }
 }
 
-fn report_waits(source: &Server, (pid, is_standby): (i32, bool), created: &Interrupt) {
+/// Starts a transaction that sees the exported snapshot of this name.
+pub fn import(db: &mut Db, name: &str) -> Result<()> {
+    let begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
+    db.execute(&format!("{begin}; SET TRANSACTION SNAPSHOT {}", literal(name))).map(drop)
+}
+
+/// Ends as soon as `over` is closed, since replication may be held until it has.
+fn report_waits(source: &Server, (pid, is_standby): (i32, bool), over: &Receiver<()>, created: &Interrupt) {
     let sql = "SELECT format('transaction %s (%s)', l.transactionid, coalesce(
                    (SELECT format('prepared as %L in database %I', gid, database)
                     FROM pg_prepared_xacts WHERE transaction = l.transactionid),
@@ -74,7 +97,7 @@ fn report_waits(source: &Server, (pid, is_standby): (i32, bool), created: &Inter
                    'on the primary'))
                FROM pg_locks l WHERE pid = $1::int AND NOT granted AND locktype = 'transactionid'";
     let mut pause = FIRST_REPORT;
-    while created.sleep(pause).is_ok() {
+    while over.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
         let blockers = source
             .connect("lookout", created)
             .and_then(|mut db| db.column::<String>(sql, &[&pid.to_string()]));

@@ -13,6 +13,8 @@ use crate::error::{Error, Result};
 use crate::setting::Settings;
 
 const POLL: Duration = Duration::from_millis(10);
+/// The advisory lock that makes the hold on subscription `$1` count.
+const HOLD_LOCK: &str = "hashtextextended('pgbraid hold ' || $1, 0)";
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
 pub struct Orders {
@@ -46,6 +48,27 @@ pub fn set(db: &mut Db, name: &str, settings: &Settings) -> Result<i64> {
 
 pub fn set_paused(db: &mut Db, name: &str, paused: bool) -> Result<i64> {
     give(db, name, "paused = $2", &paused.to_string())
+}
+
+/// Holds apply at `position` for as long as this session lasts, and returns the order's number.
+///
+/// It returns `None` while another session has a hold.
+pub fn try_hold(db: &mut Db, name: &str, position: Lsn) -> Result<Option<i64>> {
+    let is_ours = db.value(&format!("SELECT pg_try_advisory_lock({HOLD_LOCK})"), &[name])?;
+    if is_ours { give(db, name, "hold_lsn = $2", &position.to_string()).map(Some) } else { Ok(None) }
+}
+
+pub fn move_hold(db: &mut Db, name: &str, position: Lsn) -> Result<()> {
+    let sql = "UPDATE pgbraid.subscription SET hold_lsn = $2 WHERE name = $1 AND hold_lsn <> $2";
+    db.query(sql, &[name, &position.to_string()]).map(drop)
+}
+
+/// Ends this session's hold. A position that cannot be cleared at once is void without the lock.
+pub fn release_hold(db: &mut Db, name: &str) -> Result<()> {
+    let sql = "UPDATE pgbraid.subscription SET hold_lsn = NULL
+               WHERE name = (SELECT name FROM pgbraid.subscription WHERE name = $1 FOR NO KEY UPDATE SKIP LOCKED)";
+    db.query(sql, &[name])?;
+    db.query(&format!("SELECT pg_advisory_unlock({HOLD_LOCK})"), &[name]).map(drop)
 }
 
 pub fn max_writers(db: &mut Db, name: &str) -> Result<usize> {

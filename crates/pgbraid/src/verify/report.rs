@@ -1,0 +1,228 @@
+//! What a verification found: as text, as JSON, and as an exit status.
+
+use pgbraid_core::problem::{excerpt, list, printable};
+use pgbraid_core::sql::{TableName, join};
+use pgbraid_core::verify::{Counts, Difference, Promise, Verdict};
+use pgbraid_core::{Lsn, Problem};
+use serde_json::{Map, Value, json};
+
+use super::align::Stall;
+use crate::error::{Kind, Result};
+
+/// The result for one table.
+pub struct Finding {
+    pub name: TableName,
+    pub verdict: Verdict,
+    pub promise: Option<Promise>,
+    /// The rows of the source and of the target, if they were read.
+    pub rows: Option<[u64; 2]>,
+    pub counts: Counts,
+    pub repaired: Counts,
+    /// The names of the key's columns.
+    pub key: Vec<String>,
+    /// Some of the rows that differ: each one's key, or its text if there is no key.
+    pub shown: Vec<(Difference, Vec<Option<String>>)>,
+    /// Why it could not be compared or repaired.
+    pub problem: Option<Problem>,
+}
+
+impl Default for Finding {
+    fn default() -> Self {
+        Self::new(&TableName::default(), Verdict::Unknown)
+    }
+}
+
+impl Finding {
+    pub fn new(name: &TableName, verdict: Verdict) -> Self {
+        let (name, counts, repaired) = (name.clone(), Counts::default(), Counts::default());
+        let (key, shown) = Default::default();
+        Self { name, verdict, promise: None, rows: None, counts, repaired, key, shown, problem: None }
+    }
+
+    pub fn unknown(name: &TableName, problem: Problem) -> Self {
+        Self { problem: Some(problem), ..Self::new(name, Verdict::Unknown) }
+    }
+
+    fn excuse(&self) -> Option<&'static str> {
+        let is_needed = self.verdict == Verdict::Excused || self.counts[Difference::Extra] > 0;
+        self.promise.filter(|_| is_needed).and_then(Promise::excuse)
+    }
+
+    /// By kind, and then with shorter values first, which puts numbers in order.
+    fn in_order(&self) -> Vec<&(Difference, Vec<Option<String>>)> {
+        let mut shown: Vec<_> = self.shown.iter().collect();
+        shown.sort_by_cached_key(|(kind, values)| {
+            (*kind, values.iter().flatten().map(|value| (value.len(), value.clone())).collect::<Vec<_>>())
+        });
+        shown
+    }
+
+    fn lines(&self) -> Vec<String> {
+        let verdict = match self.verdict {
+            Verdict::Equal => return Vec::new(),
+            Verdict::Excused => "differs as expected",
+            Verdict::Repaired => "is repaired",
+            Verdict::Behind => "differs, perhaps only because the target is behind",
+            Verdict::Unknown => "was not compared",
+            Verdict::Differs => "differs",
+        };
+        let rows = self
+            .rows
+            .map(|[source, target]| format!("{source} row(s) on the source, {target} on the target"));
+        let facts: Vec<String> =
+            rows.into_iter().chain([self.counts.to_string()]).filter(|it| !it.is_empty()).collect();
+        let mut lines = vec![match facts[..] {
+            [] => format!("{} {verdict}", self.name),
+            _ => format!("{} {verdict}: {}", self.name, facts.join("; ")),
+        }];
+        for (kind, values) in self.in_order() {
+            let values = join(values.iter().map(|value| value.as_deref().map_or("null".into(), excerpt)));
+            let row = if self.key.is_empty() { values } else { format!("({})=({values})", join(&self.key)) };
+            lines.push(format!("  {:7} {row}", kind.word()));
+        }
+        let is_fault = |&kind: &Difference| self.promise.is_some_and(|promise| promise.forbids(kind));
+        let faults: u64 = Difference::ALL.into_iter().filter(is_fault).map(|kind| self.counts[kind]).sum();
+        let unshown = faults - self.shown.len() as u64;
+        lines.extend((unshown > 0 && !self.shown.is_empty()).then(|| format!("  and {unshown} more")));
+        lines.extend(self.excuse().map(|excuse| format!("  {excuse}")));
+        let has_remains = self.verdict != Verdict::Repaired && self.repaired != Counts::default();
+        lines.extend(has_remains.then(|| format!("  repaired so far: {}", self.repaired)));
+        let problem = self.problem.as_ref().map(ToString::to_string).unwrap_or_default();
+        lines.extend(problem.lines().map(|line| format!("  {line}")));
+        lines
+    }
+
+    fn json(&self) -> Value {
+        let counts = |counts: Counts| -> Map<String, Value> {
+            Difference::ALL.into_iter().map(|kind| (kind.word().into(), counts[kind].into())).collect()
+        };
+        let row = |(kind, values): &(Difference, Vec<Option<String>>)| {
+            let mut values = values.iter().map(|value| json!(value.as_deref().map(legible)));
+            match self.key[..] {
+                [] => json!({ "difference": kind.word(), "row": values.next() }),
+                _ => {
+                    let key: Map<String, Value> =
+                        self.key.iter().map(|name| legible(name)).zip(values).collect();
+                    json!({ "difference": kind.word(), "key": key })
+                }
+            }
+        };
+        json!({
+            "schema": legible(&self.name.schema),
+            "table": legible(&self.name.table),
+            "verdict": self.verdict.word(),
+            "source_rows": self.rows.map(|rows| rows[0]),
+            "target_rows": self.rows.map(|rows| rows[1]),
+            "differences": counts(self.counts),
+            "repaired": counts(self.repaired),
+            "rows": self.in_order().into_iter().map(row).collect::<Vec<_>>(),
+            "note": self.problem.as_ref().map(ToString::to_string).or(self.excuse().map(Into::into)),
+        })
+    }
+}
+
+/// JSON has escapes of its own for control characters, but none for bytes that are no character.
+fn legible(text: &str) -> String {
+    text.chars().map(|it| if it.is_control() { it.to_string() } else { printable(&it.to_string()) }).collect()
+}
+
+pub struct Report {
+    /// The subscription.
+    pub name: String,
+    pub is_repair: bool,
+    /// Those of the source's and the target's last snapshots.
+    pub positions: [Lsn; 2],
+    pub stall: Option<Stall>,
+    pub findings: Vec<Finding>,
+}
+
+impl Report {
+    fn with(&self, verdict: Verdict) -> Vec<&TableName> {
+        self.findings.iter().filter(|it| it.verdict == verdict).map(|it| &it.name).collect()
+    }
+
+    fn verdict(&self) -> Verdict {
+        self.findings.iter().map(|finding| finding.verdict).max().unwrap_or(Verdict::Equal)
+    }
+
+    pub fn lines(&self) -> Vec<String> {
+        let labels = [
+            (Verdict::Equal, "equal"),
+            (Verdict::Excused, "different as expected"),
+            (Verdict::Repaired, "repaired"),
+            (Verdict::Behind, "undecided"),
+            (Verdict::Unknown, "not compared"),
+            (Verdict::Differs, "different"),
+        ];
+        let counted = labels.map(|(verdict, label)| (self.with(verdict).len(), label));
+        let tally = join(
+            counted.iter().filter(|(count, _)| *count > 0).map(|(count, label)| format!("{count} {label}")),
+        );
+        let rows: u64 = self.findings.iter().filter_map(|finding| finding.rows).map(|rows| rows[0]).sum();
+        let summary = match self.findings.len() {
+            0 => format!("Subscription \"{}\" has no tables.", self.name),
+            tables => format!("Of {tables} table(s) with {rows} row(s) at {}: {tally}.", self.positions[0]),
+        };
+        self.findings.iter().flat_map(Finding::lines).chain([summary]).collect()
+    }
+
+    pub fn json(&self) -> Value {
+        json!({
+            "name": self.name,
+            "verdict": self.verdict().word(),
+            "source_lsn": self.positions[0],
+            "target_lsn": self.positions[1],
+            "tables": self.findings.iter().map(Finding::json).collect::<Vec<_>>(),
+        })
+    }
+
+    /// Fails unless every table is known to be as it should be.
+    pub fn conclude(&self) -> Result<()> {
+        let (verdict, name) = (self.verdict(), &self.name);
+        let tables = list(self.with(verdict));
+        let (kind, problem) = match verdict {
+            Verdict::Equal | Verdict::Excused | Verdict::Repaired => return Ok(()),
+            Verdict::Behind => {
+                (Kind::Refused, Problem::new(format!("cannot tell whether {tables} would be equal")))
+            }
+            Verdict::Unknown => (Kind::Refused, Problem::new(format!("could not compare {tables}"))),
+            Verdict::Differs => {
+                let has_rows = self.findings.iter().any(|it| it.verdict == verdict && it.rows.is_some());
+                let hint = match (has_rows, self.is_repair) {
+                    (false, _) => String::new(),
+                    (true, false) => format!("To mend the rows: pgbraid verify --name {name} --repair"),
+                    (true, true) => format!("To copy a table afresh: pgbraid resync --name {name} TABLE"),
+                };
+                (
+                    Kind::Faults,
+                    Problem::new(format!("the target differs from the source in {tables}")).hint(hint),
+                )
+            }
+        };
+        let stall = self.stall.as_ref().filter(|_| !self.with(Verdict::Behind).is_empty());
+        Err(kind.because(stall.into_iter().fold(problem, |problem, stall| self.explain(problem, stall))))
+    }
+
+    fn explain(&self, problem: Problem, stall: &Stall) -> Problem {
+        let (name, [source, target]) = (&self.name, self.positions);
+        let problem = problem.detail(format!(
+            "The source is at {source} and the target at {target}, so it may only lack changes that are on their way."
+        ));
+        match stall {
+            Stall::Stopped => problem
+                .detail("No daemon runs the subscription.")
+                .hint("Start pgbraid run, and verify again."),
+            Stall::Paused => {
+                problem.detail("The subscription is paused.").hint("Run pgbraid resume, and verify again.")
+            }
+            Stall::Blocked(error) => problem
+                .detail(format!("The subscription is blocked: {}", error.lines().next().unwrap_or_default()))
+                .hint("If a missing row blocks it, let it pass over that row, and then repair:")
+                .run(format!("pgbraid set --name {name} on-missing=skip"))
+                .run(format!("pgbraid wait --name {name}"))
+                .run(format!("pgbraid verify --name {name} --repair"))
+                .run(format!("pgbraid set --name {name} on-missing=stop"))
+                .hint("For a key that exists already, set on-conflict=source-wins in the same way."),
+        }
+    }
+}

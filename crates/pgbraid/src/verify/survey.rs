@@ -1,0 +1,178 @@
+//! Decides, under the two snapshots, what there is to compare.
+
+use std::sync::OnceLock;
+
+use hashbrown::{HashMap, HashSet};
+use pgbraid_core::bind::{Misfit, Origin, Policy, bind};
+use pgbraid_core::catalog::TargetTable;
+use pgbraid_core::membership::{self, Member, Stage};
+use pgbraid_core::sql::TableName;
+use pgbraid_core::table::Table;
+use pgbraid_core::verify::{Comparison, Dialect, Promise, Reading, Verdict};
+use pgbraid_core::{Lsn, Problem};
+
+use super::Tables;
+use super::align::Point;
+use super::reader::{Setback, patiently};
+use super::report::Finding;
+use super::session::Session;
+use crate::db::{Db, Side};
+use crate::error::Result;
+use crate::source::layout::{self, Layout, Leaf};
+use crate::source::{own_publication, publication};
+use crate::target::{catalog, members};
+
+/// A table that both sides have.
+pub struct Subject {
+    pub layout: Layout,
+    pub table: Table,
+    /// It changes when the table is copied again.
+    pub start: Lsn,
+    pub promise: Promise,
+    pub comparison: Comparison,
+    /// The source's and the target's leaves that have pages.
+    leaves: [Vec<Leaf>; 2],
+    /// Why it is not read any further.
+    pub setback: OnceLock<Setback>,
+}
+
+impl Subject {
+    pub fn oid(&self) -> u32 {
+        self.layout.relation.oid
+    }
+
+    pub fn name(&self) -> &TableName {
+        &self.table.name
+    }
+
+    /// Its size on both sides together.
+    pub fn bytes(&self) -> u64 {
+        self.leaves.iter().flatten().map(|leaf| leaf.extent.bytes).sum()
+    }
+
+    pub fn on(&self, side: Side) -> (&Reading, &[Leaf]) {
+        match side {
+            Side::Source => (&self.comparison.source, &self.leaves[0]),
+            Side::Target => (&self.comparison.target, &self.leaves[1]),
+        }
+    }
+}
+
+/// Binds a layout as the writers would.
+pub fn bind_layout(layout: &Layout, target: Option<&TargetTable>, policy: Policy) -> Result<Table, Misfit> {
+    let origin =
+        Origin { relation: &layout.relation, base_type: &|oid| layout.base_type(oid), partial: false };
+    bind(0, &origin, target, policy)
+}
+
+/// The tables to compare, and a finding for each of the others.
+pub fn tables(
+    session: &Session,
+    point: &mut Point,
+    chosen: Option<&Tables>,
+) -> Result<(Vec<Subject>, Vec<(u32, Finding)>)> {
+    let (subscription, stop) = (&session.subscription, &session.stop);
+    let (source, target) = (&mut point.source.db, &mut point.target.db);
+    let mut unfit = Vec::new();
+    let ready = ready_members(session, (source, target), point.position, chosen, &mut unfit)?;
+    let oids: Vec<u32> = ready.keys().copied().collect();
+    let generated = subscription.own_publication && own_publication::sends_generated(source);
+    let (layouts, source_leaves) = patiently(source, stop, "a table of the source", |db| {
+        Ok((layout::layouts(db, &oids, &subscription.publications, generated)?, layout::leaves(db, &oids)?))
+    })?;
+    let names: Vec<&TableName> = layouts.iter().map(|layout| &layout.relation.name).collect();
+    let (sources, targets) = (catalog::describe(source, &names)?, catalog::describe(target, &names)?);
+    let oids: Vec<u32> = targets.iter().flatten().map(|table| table.oid).collect();
+    let target_leaves = patiently(target, stop, "a table of the target", |db| layout::leaves(db, &oids))?;
+    let mut leaves = [source_leaves, target_leaves].map(by_root);
+    let sql =
+        "SELECT schema_name AS schema, table_name AS table FROM pgbraid.member WHERE subscription <> $1";
+    let shared: HashSet<TableName> = target.rows(sql, &[session.name()])?.into_iter().collect();
+    let dialect = dialect(source, target)?;
+
+    let mut subjects = Vec::new();
+    for ((layout, source), target) in layouts.into_iter().zip(sources).zip(targets) {
+        let (oid, name) = (layout.relation.oid, &layout.relation.name);
+        // What stands in the way of writing does not matter to a reader.
+        let target = target.map(|table| TargetTable {
+            rules: Vec::new(),
+            needs_replica_role: Vec::new(),
+            foreign_code: Vec::new(),
+            ..table
+        });
+        let table = match bind_layout(&layout, target.as_ref(), Policy::default()) {
+            Ok(table) => table,
+            Err(misfit) => {
+                let problem = Some(misfit.explain(&layout.relation, &layout.types, &session.target.role));
+                unfit.push((oid, Finding { problem, ..Finding::new(name, Verdict::Differs) }));
+                continue;
+            }
+        };
+        let (is_shared, member) = (subscription.append || shared.contains(name), &ready[&oid]);
+        let promise =
+            Promise::of(is_shared, member.table.partial, layout.sends_inserts && layout.sends_updates);
+        let comparison = (source.as_ref().zip(target.as_ref()))
+            .and_then(|sides| Comparison::new(&table, sides, layout.filter.as_deref(), promise, dialect))
+            .expect("one snapshot shows the same columns to every query");
+        let mut leaves =
+            [leaves[0].remove(&oid), leaves[1].remove(&table.oid)].map(Option::unwrap_or_default);
+        let setback = OnceLock::new();
+        if leaves.iter().flatten().any(|leaf| leaf.rewritten) {
+            setback.set(Setback::Outdated).ok();
+        }
+        leaves.iter_mut().for_each(|leaves| leaves.retain(|leaf| leaf.extent.pages > 0));
+        subjects.push(Subject { layout, table, start: member.start, promise, comparison, leaves, setback });
+    }
+    Ok((subjects, unfit))
+}
+
+/// The chosen tables that the stream has followed up to `position` without a gap. The others are added to `unfit`.
+fn ready_members(
+    session: &Session,
+    (source, target): (&mut Db, &mut Db),
+    position: Lsn,
+    chosen: Option<&Tables>,
+    unfit: &mut Vec<(u32, Finding)>,
+) -> Result<HashMap<u32, Member>> {
+    let published = publication::tables(source, &session.subscription.publications)?;
+    let members = members::load(target, session.name())?;
+    let broken: HashSet<u32> =
+        membership::compare(&members, &published, position).again.iter().map(|table| table.oid).collect();
+    let mut followed: HashMap<u32, Member> = (members.into_iter())
+        .filter(|it| it.stage == Stage::Ready && it.start <= position && !broken.contains(&it.table.oid))
+        .map(|member| (member.table.oid, member))
+        .collect();
+    let (mut unpublished, mut ready) = (chosen.cloned().unwrap_or_default(), HashMap::new());
+    for table in published.into_iter().filter(|table| chosen.is_none_or(|it| it.contains_key(&table.oid))) {
+        unpublished.remove(&table.oid);
+        match followed.remove(&table.oid) {
+            Some(member) => drop(ready.insert(table.oid, Member { table, ..member })),
+            None => {
+                let problem = Problem::new("it is not copied yet").hint("pgbraid wait returns when it is.");
+                unfit.push((table.oid, Finding::unknown(&table.name, problem)));
+            }
+        }
+    }
+    let gone = |(oid, name)| (oid, Finding::unknown(&name, Problem::new("it is no longer published")));
+    unfit.extend(unpublished.into_iter().map(gone));
+    Ok(ready)
+}
+
+fn by_root(leaves: Vec<Leaf>) -> HashMap<u32, Vec<Leaf>> {
+    let mut by_root: HashMap<u32, Vec<Leaf>> = HashMap::new();
+    leaves.into_iter().for_each(|leaf| by_root.entry(leaf.root).or_default().push(leaf));
+    by_root
+}
+
+/// Whether text is converted on its way. To or from `SQL_ASCII` its bytes pass unchanged.
+pub fn recodes(source: &Db, target: &Db) -> bool {
+    let encodings = [source, target].map(|db| db.connection.reported(c"server_encoding"));
+    encodings[0] != encodings[1] && !encodings.iter().any(|encoding| encoding == "SQL_ASCII")
+}
+
+fn dialect(source: &mut Db, target: &mut Db) -> Result<Dialect> {
+    let sample = r#"SELECT concat_ws(' ', hashtextextended('more than twelve bytes' COLLATE "C", 1),
+                                     hashfloat8extended(0.1, 2), hash_array_extended(ARRAY['\x0102030405'::bytea], 3))"#;
+    let hashes_differ = source.value::<String>(sample, &[])? != target.value::<String>(sample, &[])?;
+    Ok(Dialect { recodes: recodes(source, target), hashes_differ, seed: fastrand::u64(..) })
+}

@@ -1,0 +1,104 @@
+//! The rows to mend, in chunks, in a file that has no name. There may be more of them than memory holds.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::{Mutex, PoisonError};
+
+use pgbraid_core::verify::{Difference, Entry};
+
+use crate::error::{Error, Result};
+use crate::spool;
+
+/// A chunk ends at this many rows, or once their text is this long.
+const CHUNK: (usize, u64) = (2000, 4 << 20);
+
+/// Some rows of one table that differ in the same way.
+#[derive(Debug, Clone, Copy)]
+pub struct Chunk {
+    /// The table's OID on the source.
+    pub table: u32,
+    pub kind: Difference,
+    pub rows: usize,
+    /// The length of the rows' text.
+    pub bytes: u64,
+    offset: u64,
+    length: usize,
+}
+
+pub struct Worklist {
+    file: File,
+    chunks: Mutex<Vec<Chunk>>,
+}
+
+/// Collects one table's rows.
+pub struct Writer<'a> {
+    worklist: &'a Worklist,
+    table: u32,
+    /// For each kind of difference, the rows of the next chunk and their bytes.
+    open: [(Vec<Entry>, u64); 3],
+}
+
+fn failed(error: impl Into<std::io::Error>) -> Error {
+    Error::from(error.into())
+        .context("cannot keep the list of rows to repair")
+        .map(|problem| problem.hint("Set TMPDIR to a folder that has room."))
+}
+
+impl Worklist {
+    pub fn new() -> Result<Self> {
+        Ok(Self { file: spool::create(&spool::default_folder()).map_err(failed)?, chunks: Mutex::default() })
+    }
+
+    pub fn writer(&self, table: u32) -> Writer<'_> {
+        Writer { worklist: self, table, open: Default::default() }
+    }
+
+    /// By table, and in the order in which they are to be mended.
+    pub fn chunks(&self) -> Vec<Chunk> {
+        let mut chunks = self.chunks.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        chunks.sort_by_key(|chunk| (chunk.table, chunk.kind));
+        chunks
+    }
+
+    pub fn read(&self, chunks: &[Chunk]) -> Result<Vec<Entry>> {
+        let mut entries = Vec::new();
+        for chunk in chunks {
+            let mut bytes = vec![0; chunk.length];
+            self.file.read_exact_at(&mut bytes, chunk.offset).map_err(failed)?;
+            entries.extend(serde_json::from_slice::<Vec<Entry>>(&bytes).map_err(failed)?);
+        }
+        Ok(entries)
+    }
+}
+
+impl Writer<'_> {
+    pub fn push(&mut self, kind: Difference, entry: Entry) -> Result<()> {
+        let (entries, bytes) = &mut self.open[kind as usize];
+        *bytes += entry.bytes;
+        entries.push(entry);
+        if entries.len() >= CHUNK.0 || *bytes >= CHUNK.1 { self.flush(kind) } else { Ok(()) }
+    }
+
+    pub fn finish(mut self) -> Result<()> {
+        Difference::ALL.into_iter().try_for_each(|kind| self.flush(kind))
+    }
+
+    fn flush(&mut self, kind: Difference) -> Result<()> {
+        let (entries, bytes) = std::mem::take(&mut self.open[kind as usize]);
+        if !entries.is_empty() {
+            let text = serde_json::to_vec(&entries).map_err(failed)?;
+            let mut chunks = self.worklist.chunks.lock().unwrap_or_else(PoisonError::into_inner);
+            let offset = chunks.last().map_or(0, |last| last.offset + last.length as u64);
+            self.worklist.file.write_all_at(&text, offset).map_err(failed)?;
+            chunks.push(Chunk {
+                table: self.table,
+                kind,
+                rows: entries.len(),
+                bytes,
+                offset,
+                length: text.len(),
+            });
+        }
+        Ok(())
+    }
+}
