@@ -11,6 +11,8 @@ use crate::contenders::Contender;
 #[serde(rename_all = "snake_case")]
 pub enum Measure {
     TransactionsPerSecond,
+    /// The initial copy of the data that the lap verified.
+    CopySeconds,
     /// Of pgbraid's process, or of the apply worker. The backends that pgbraid writes through are left out.
     CpuSeconds,
     /// The most that pgbraid's process had resident, in units of 2^20 bytes.

@@ -72,6 +72,10 @@ fn describe(outcome: &Outcome, measure: Measure) -> String {
         |label, decimals| format!("{label} {} / {}", median(&ours, decimals), median(&theirs, decimals));
     match measure {
         Measure::TransactionsPerSecond => pair("tx/s", 0),
+        Measure::CopySeconds => {
+            let share = ratios(&seconds(outcome, Pgbraid), &ours).map(|share| 100.0 * share.median);
+            format!("{}% of its initial copy's {} s", median(share.as_slice(), 0), median(&ours, 2))
+        }
         Measure::CpuSeconds => {
             let share = ratios(&ours, &theirs).map(|share| format!(" ({:.1}%)", 100.0 * share.median));
             pair("own CPU seconds", 2) + &share.unwrap_or_default()
