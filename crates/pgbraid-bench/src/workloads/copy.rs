@@ -35,7 +35,7 @@ pub fn workloads() -> Vec<Workload> {
     empty.into_iter().chain(filled).collect()
 }
 
-fn create(database: &Database, tables: u64, rows: u64) -> Result {
+pub(super) fn create(database: &Database, tables: u64, rows: u64) -> Result {
     let table = |number| {
         let rows = match number {
             0 => format!("SELECT n, md5(n::text) || md5((-n)::text) FROM generate_series(1, {rows}) n"),
