@@ -4,12 +4,14 @@
 //! So the daemon is held first, at a position that trails the source, and then exactly at the
 //! snapshot's. Nothing rests on the hold having worked: the target's snapshot shows the progress row.
 
+use std::cmp::Ordering;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use hashbrown::HashSet;
 use pgbraid_core::verify::Trail;
 use pgbraid_core::{Lsn, Problem};
+use pgbraid_pq::Interrupt;
 use serde::Deserialize;
 
 use super::backlog;
@@ -18,6 +20,7 @@ use crate::db::{Db, LOCK_NOT_AVAILABLE, Side};
 use crate::error::{Kind, Result};
 use crate::source::server;
 use crate::source::snapshot::{Exporter, Snapshot};
+use crate::target::state::Subscription;
 use crate::target::{orders, ownership};
 
 const POLL: Duration = Duration::from_millis(2);
@@ -73,7 +76,7 @@ struct Standing {
     obeyed: i64,
 }
 
-fn standing(db: &mut Db, session: (&str, &str)) -> Result<Standing> {
+fn standing(db: &mut Db, Subscription { name, token, .. }: &Subscription) -> Result<Standing> {
     let sql = "SELECT p.lsn AS progress, paused, coalesce(b.error, s.report ->> 'trouble') AS error,
                       coalesce((s.report ->> 'obeyed')::int8, 0) AS obeyed,
                       EXISTS (SELECT FROM pgbraid.prepared JOIN pgbraid.witness USING (subscription, xid)
@@ -81,16 +84,19 @@ fn standing(db: &mut Db, session: (&str, &str)) -> Result<Standing> {
                FROM pgbraid.subscription JOIN pgbraid.progress p ON p.subscription = name AND p.lane = 'main'
                LEFT JOIN pgbraid.blocked b ON b.subscription = name AND b.lane = 'main'
                LEFT JOIN pgbraid.status s ON s.subscription = name
-               WHERE name = $1 AND token = $2";
-    db.row(sql, &[session.0, session.1])?.ok_or_else(|| {
-        Kind::Refused.because(Problem::new(format!("subscription \"{}\" was dropped meanwhile", session.0)))
+               WHERE name = $1 AND token = $2 AND phase = 'following'";
+    db.row(sql, &[name, token])?.ok_or_else(|| {
+        let problem = Problem::new(format!("subscription \"{name}\" no longer follows its source"))
+            .detail("It was dropped or cut over, so the target may rightly differ.");
+        Kind::Refused
+            .because(problem.hint("After cutover --reverse, verify the subscription that leads back."))
     })
 }
 
 /// Where the daemon stands now, and why it will not move, if it will not.
 fn look(session: &mut Session) -> Result<(Standing, Option<Stall>)> {
     let Session { target_db, subscription, .. } = session;
-    let mut standing = standing(target_db, (&subscription.name, &subscription.token))?;
+    let mut standing = standing(target_db, subscription)?;
     let stall = match (ownership::is_locked(target_db, &subscription.name)?, standing.paused) {
         (false, _) => Some(Stall::Stopped),
         (true, true) => Some(Stall::Paused),
@@ -175,11 +181,10 @@ fn attempt(session: &mut Session, failures: u32) -> Result<Option<Point>> {
     let stall = await_progress(session, position, POLL)?;
     target.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")?;
     let mut target = keep(target)?;
-    let Standing { progress: applied, is_finishing, .. } =
-        standing(&mut target.db, (session.name(), &session.subscription.token))?;
+    let Standing { progress: applied, is_finishing, .. } = standing(&mut target.db, &session.subscription)?;
     let pending = match (applied.cmp(&position), &stall) {
-        (std::cmp::Ordering::Equal, _) if !is_finishing => Some(HashSet::new()),
-        (std::cmp::Ordering::Less, Some(_)) => {
+        (Ordering::Equal, _) if !is_finishing => Some(HashSet::new()),
+        (Ordering::Less, Some(_)) => {
             let pending = backlog::tables(session, applied..position)?;
             // The slot no longer has what a daemon has applied meanwhile.
             if look(session)?.0.progress != applied {
@@ -226,7 +231,7 @@ fn export(
     session: &mut Session,
     exporter: Exporter,
     mut trail: Trail,
-    creating: &pgbraid_pq::Interrupt,
+    creating: &Interrupt,
 ) -> Result<Snapshot> {
     let Session { source, source_db, target_db, subscription, .. } = session;
     let sql = "SELECT EXISTS (SELECT FROM pg_stat_get_activity($1::int) WHERE wait_event = 'transactionid')";

@@ -145,9 +145,10 @@ fn attempt(
     target_db.transaction(|db| {
         let fence = "SELECT set_config('synchronous_commit', $5, true)
                      FROM pgbraid.progress p JOIN pgbraid.member USING (subscription)
-                     WHERE subscription = $1 AND lane = 'main' AND lsn = $2
+                     JOIN pgbraid.subscription s ON s.name = subscription
+                     WHERE subscription = $1 AND phase = 'following' AND lane = 'main' AND lsn = $2
                        AND source_oid = $3 AND start_lsn = $4 AND stage = 'ready' AND NOT resync
-                     FOR SHARE OF p";
+                     FOR SHARE OF s, p";
         let values = [point.applied.to_string(), subject.oid().to_string(), subject.start.to_string()];
         if db
             .query(fence, &[&subscription.name, &values[0], &values[1], &values[2], &target.durable])?

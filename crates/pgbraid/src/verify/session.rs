@@ -55,7 +55,7 @@ impl Session {
         let (target, mut target_db) =
             Target::open(target.speaking_as(&source_db), Some(&system), &purpose, &stop)?;
         let subscription = state::require(&mut target_db, name)?;
-        if subscription.phase != Phase::Following {
+        if matches!(subscription.phase, Phase::Creating | Phase::Copying) {
             let problem = Problem::new(format!("subscription \"{name}\" has not finished its initial copy"));
             return Err(Kind::Refused.because(problem.hint("pgbraid wait returns when it has.")));
         }

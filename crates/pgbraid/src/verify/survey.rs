@@ -22,6 +22,9 @@ use crate::source::layout::{self, Layout, Leaf};
 use crate::source::{own_publication, publication};
 use crate::target::{catalog, members};
 
+/// The tables that cannot be compared, by their OID on the source.
+type Unfit = Vec<(u32, Finding)>;
+
 /// A table that both sides have.
 pub struct Subject {
     pub layout: Layout,
@@ -70,7 +73,7 @@ pub fn tables(
     session: &Session,
     point: &mut Point,
     chosen: Option<&Tables>,
-) -> Result<(Vec<Subject>, Vec<(u32, Finding)>)> {
+) -> Result<(Vec<Subject>, Unfit)> {
     let (subscription, stop) = (&session.subscription, &session.stop);
     let (source, target) = (&mut point.source.db, &mut point.target.db);
     let mut unfit = Vec::new();
@@ -85,8 +88,9 @@ pub fn tables(
     let oids: Vec<u32> = targets.iter().flatten().map(|table| table.oid).collect();
     let target_leaves = patiently(target, stop, "a table of the target", |db| layout::leaves(db, &oids))?;
     let mut leaves = [source_leaves, target_leaves].map(by_root);
-    let sql =
-        "SELECT schema_name AS schema, table_name AS table FROM pgbraid.member WHERE subscription <> $1";
+    let sql = "SELECT schema_name AS schema, table_name AS table
+               FROM pgbraid.member JOIN pgbraid.subscription ON name = subscription
+               WHERE name <> $1 AND (append OR phase IN ('copying', 'following'))";
     let shared: HashSet<TableName> = target.rows(sql, &[session.name()])?.into_iter().collect();
     let dialect = dialect(source, target)?;
 
@@ -132,7 +136,7 @@ fn ready_members(
     (source, target): (&mut Db, &mut Db),
     position: Lsn,
     chosen: Option<&Tables>,
-    unfit: &mut Vec<(u32, Finding)>,
+    unfit: &mut Unfit,
 ) -> Result<HashMap<u32, Member>> {
     let published = publication::tables(source, &session.subscription.publications)?;
     let members = members::load(target, session.name())?;
