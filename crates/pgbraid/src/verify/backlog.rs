@@ -15,8 +15,9 @@ use crate::db::{Db, Side};
 use crate::error::{Kind, Result};
 use crate::target::state::Subscription;
 
-/// The source keeps what it decodes in a temporary file, so these bound the WAL and the time.
-const LONGEST: (u64, &str) = (1 << 30, "10s");
+/// The source keeps what it decodes in a temporary file, so these bound the WAL, and the time of each
+/// statement. All of them must end before the hold's lease does.
+const LONGEST: (u64, &str) = (1 << 30, "5s");
 
 /// The source OIDs of the tables that transactions committed in this stretch change, if that can be told.
 pub fn tables(session: &Session, stretch: Range<Lsn>) -> Result<Option<HashSet<u32>>> {
