@@ -59,8 +59,12 @@ fn the_printed_command_runs_the_way_back_for_an_owner_who_is_no_superuser() {
     // The fence is no trigger that would make every change a statement of its own.
     let mut back = way_back(&f);
     f.target.run("DO $$ BEGIN FOR i IN 1..20 LOOP UPDATE sale SET note = i; END LOOP; END $$");
-    back.expect(&["resync", "stock", "--yes"], 0, &[]);
     back.settle();
+    back.expect(&["resync", "sale", "--yes"], 0, &[]);
+    back.settle();
+    f.source.run("SET LOCAL pgbraid.subscription = 'sub'; DELETE FROM sale");
+    back.expect(&["verify", "--repair"], 0, &[]);
+    back.assert_equal(&[]);
     assert!(back.stop()["collapsed"] > 0);
     let lookalike =
         "SET LOCAL application_name = 'pgbraid copy sub'; SET LOCAL pgbraid.subscription = 'other'";

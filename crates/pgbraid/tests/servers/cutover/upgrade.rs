@@ -43,6 +43,7 @@ fn an_upgrade_and_its_rollback_lose_no_acknowledged_commit() {
     let load = Load::start(&f.source);
     f.expect(&["check"], 0, &[]);
     f.follow(&[]);
+    f.expect(&["verify"], 0, &[]);
     cut_over(&mut f, &["--reverse"]);
     let on_the_old_side = load.acknowledged();
     assert_eq!(f.target.count(PAYMENTS), on_the_old_side);
@@ -50,6 +51,7 @@ fn an_upgrade_and_its_rollback_lose_no_acknowledged_commit() {
 
     let load = Load::start(&f.target);
     let mut back = way_back(&f);
+    back.expect(&["verify"], 0, &[]);
     cut_over(&mut back, &[]);
     assert_eq!(f.source.count(PAYMENTS), on_the_old_side + load.acknowledged());
     f.assert_equal(&[]);
