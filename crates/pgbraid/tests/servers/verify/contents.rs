@@ -236,3 +236,14 @@ fn the_rows_of_another_source_are_left_alone() {
     f.expect(&["verify", "--repair"], 0, &["missing (id)=(2)", "1 repaired"]);
     assert_eq!(f.target.rows("TABLE t ORDER BY 1"), ["1", "2", "3"]);
 }
+
+#[test]
+fn a_table_may_have_as_many_columns_as_the_server_allows() {
+    let columns: Vec<_> = (1..1600).map(|at| format!("c{at} int8")).collect();
+    let f = Fixture::new(&format!("CREATE TABLE wide (id int PRIMARY KEY, {})", columns.join(", ")));
+    f.source.run("INSERT INTO wide (id, c1599) VALUES (1, 1)");
+    f.catch_up(&[]);
+    f.target.run("UPDATE wide SET c1599 = NULL, c1598 = 1");
+    f.expect(&["verify", "--repair"], 0, &["changed (id)=(1)"]);
+    f.assert_equal(&[]);
+}

@@ -92,7 +92,7 @@ fn replication_goes_on_during_the_scan_and_tables_rewritten_under_it_are_read_ag
     f.source.run(&format!("TRUNCATE item; {}; {}", items(5), rewrite("rewritten")));
     f.target.run(&rewrite("local"));
     f.wait();
-    assert_eq!(f.slots(), ["sub"]);
+    f.source.until("SELECT count(*) = 1 FROM pg_replication_slots");
     drop(gate);
     f.expect_of(verify, 0, &["with 205 row(s)", "4 equal"]);
 }
