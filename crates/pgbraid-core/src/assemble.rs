@@ -100,6 +100,8 @@ impl From<DecodeError> for Obstacle {
 pub struct Scope {
     /// Where its commit record starts. That is not known for one that is still running.
     pub commit: Option<Lsn>,
+    /// When it committed, in microseconds since 2000, if that is known.
+    pub time: i64,
     /// If it commits before this, some of its changes are in a table's copy already.
     pub floor: Lsn,
     /// Whether someone is waiting for progress to pass it.
@@ -111,6 +113,11 @@ impl Scope {
     /// A transaction whose commit record starts here.
     pub fn committed(commit: Lsn) -> Self {
         Self { commit: Some(commit), ..Self::default() }
+    }
+
+    /// The same with its commit time.
+    pub fn at(self, time: i64) -> Self {
+        Self { time, ..self }
     }
 }
 
@@ -156,6 +163,7 @@ impl Assembler {
         scope: Option<&mut Scope>,
         catalog: &mut dyn Catalog,
     ) -> Result<Option<Change>, Obstacle> {
+        let time = scope.as_ref().map_or(0, |scope| scope.time);
         let (effect, commit) = match (message, scope) {
             (Message::Row { relation, old, new, insert }, Some(scope)) => {
                 (self.row(relation, (old, new), insert, scope, catalog)?, scope.commit)
@@ -180,7 +188,12 @@ impl Assembler {
         Ok(effect.map(|effect| {
             // A running transaction's changes go to the spool, which finds its own barriers.
             let is_rebound = commit.is_some() && std::mem::take(&mut self.rebound);
-            Change { commit: commit.unwrap_or_default(), barrier: is_rebound || effect.is_barrier(), effect }
+            Change {
+                commit: commit.unwrap_or_default(),
+                time,
+                barrier: is_rebound || effect.is_barrier(),
+                effect,
+            }
         }))
     }
 
@@ -292,12 +305,14 @@ impl Assembler {
         let (old, mut new) =
             (old.map(|old| old.keep(&mut self.block)), new.map(|new| new.keep(&mut self.block)));
         if let (true, Some(new)) = (partial, &mut new) {
-            if insert {
+            if insert || (table.stamps.is_some() && !table.full) {
                 return Err(Obstacle::Incomplete(lacks_value(&table)));
             }
-            if new.pick(&table.key).any(|cell| cell == Cell::Unchanged) {
+            // In a group the target's row may be another node's, so the winner brings every value.
+            let is_needed = |at| table.stamps.is_some() || table.is_key(at);
+            if new.cells().enumerate().any(|(at, cell)| cell == Cell::Unchanged && is_needed(at)) {
                 let old = old.as_ref().ok_or_else(|| Obstacle::Incomplete(lacks_old_row(&table)))?;
-                *new = new.filled_from(old, table.format, |at| table.is_key(at));
+                *new = new.filled_from(old, table.format, is_needed);
             }
         }
         let old = if insert { None } else { old.or_else(|| new.clone()) };
@@ -324,6 +339,7 @@ impl Assembler {
             Some(first) if self.skips(scope) => {
                 skipped(scope, first.clone(), "truncate", crate::problem::list(&names))
             }
+            Some(_) if self.rules.policy.merges => return Err(Obstacle::Incomplete(cannot_merge(&names))),
             Some(_) if self.rules.policy.append => return Err(Obstacle::Incomplete(shares_tables(&names))),
             Some(_) => Some(Effect::Truncate(Arc::new(Truncate { tables, restart_identity }))),
         })
@@ -356,14 +372,21 @@ fn shares_tables(names: &[TableName]) -> Problem {
     .hint("If it also wrote rows, then run pgbraid resync --append for its tables.")
 }
 
+fn cannot_merge(names: &[TableName]) -> Problem {
+    Problem::new(format!(
+        "cannot truncate {}: the nodes of a group would not converge",
+        crate::problem::list(names)
+    ))
+    .detail("TRUNCATE does not say which rows it removed. The trigger that refuses it was switched off.")
+    .hint("Delete the table's rows on this node, and skip the transaction.")
+}
+
 fn lacks_value(table: &Table) -> Problem {
     Problem::new(format!(
         "cannot apply changes to {}: the source left a large value out of a new row",
         table.name
     ))
-    .detail(
-        "This happens when an update moves a row into a row filter and leaves a TOASTed column unchanged.",
-    )
+    .detail("This happens when an update leaves a TOASTed column unchanged, in a group or as it enters a row filter.")
     .hint("To have such values sent from now on, run this on the source:")
     .run(format!("ALTER TABLE {} REPLICA IDENTITY FULL;", table.name))
 }

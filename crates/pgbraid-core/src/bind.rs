@@ -22,6 +22,10 @@ pub struct Policy {
     pub trust_table_owners: bool,
     /// The tables hold rows from elsewhere too, so they are never emptied.
     pub append: bool,
+    /// Only changes that were made on the source itself are wanted.
+    pub is_local_only: bool,
+    /// The subscription links two nodes of a group, so the last write to a key wins.
+    pub merges: bool,
 }
 
 /// Why changes cannot be applied to a table.
@@ -43,6 +47,8 @@ pub enum Misfit {
     NeedsReplicaRole(Vec<String>),
     /// This code would run with more privileges than its owner has.
     ForeignCode(Vec<String>),
+    /// It is a group's, and the target does not stamp its writes or does not find them by the primary key.
+    Unstamped,
 }
 
 impl Misfit {
@@ -103,6 +109,8 @@ impl Misfit {
             .detail(format!("Without it these would not behave as under a subscription: {}.", list(names)))
             .hint("On PostgreSQL 14 connect as a superuser. On 15 and later, run this on the target as one:")
             .run(format!("GRANT SET ON PARAMETER session_replication_role TO {};", ident(role))),
+Self::Unstamped => problem("it has not been taken into the group on the target".into())
+                .hint("pgbraid group check says why. It needs the same primary key on every node, and its pgbraid triggers."),
             Self::ForeignCode(code) => {
                 problem(format!("its owner would gain the privileges of {}", ident(role)))
                     .detail(format!(
@@ -165,8 +173,15 @@ pub fn bind(
     let is_own = |ours: &&TargetColumn| !ours.generated && !columns.iter().any(|sent| sent.name == ours.name);
     let is_hidden =
         |index: &Index| index.constrains && !key_index.is_some_and(|key| std::ptr::eq(key, index));
+    let position = |part: &IndexKey| columns.iter().position(|column| column.name == part.column);
+    let stamps = match key_index.filter(|index| index.primary && target.stamped) {
+        _ if !policy.merges => None,
+        Some(index) => Some(index.keys.iter().filter_map(position).collect()),
+        None => return Err(Misfit::Unstamped),
+    };
     Ok(Table {
         id,
+        stamps,
         oid: target.oid,
         name: relation.name.clone(),
         partitioned: target.is_partitioned(),

@@ -17,6 +17,8 @@ pub struct TargetTable {
     pub indexes: Vec<Index>,
     /// Triggers that fire under pgbraid's `session_replication_role`.
     pub triggers: Vec<Trigger>,
+    /// Whether a group's triggers stamp every write to it.
+    pub stamped: bool,
     /// Rules that would rewrite pgbraid's statements.
     pub rules: Vec<String>,
     /// Foreign keys and triggers that behave differently because the role `replica` cannot be set.

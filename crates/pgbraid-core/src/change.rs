@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crate::Lsn;
 use crate::charset::Charset;
+use crate::merge::Write;
 use crate::pgoutput::{Cell, Tuple, Xid};
 use crate::problem::excerpt;
 use crate::sql::{TableName, join};
@@ -110,6 +111,8 @@ pub enum Verdict {
 pub struct Change {
     /// Where its transaction's commit record starts.
     pub commit: Lsn,
+    /// When that committed, in microseconds since 2000. It is 0 for a change that was streamed.
+    pub time: i64,
     /// Whether no change may be moved across it, in either direction.
     pub barrier: bool,
     /// What it does.
@@ -159,6 +162,15 @@ pub enum Step {
         /// The rows.
         rows: Vec<Row>,
     },
+    /// Distinct keys of a group's table. Each takes its new state unless the target has a later one.
+    Merge {
+        /// The table.
+        table: Arc<Table>,
+        /// The last change to each key.
+        writes: Vec<Write>,
+        /// Whether rows may have to trade unique values.
+        rewrite: bool,
+    },
     /// Changes one by one, in source order.
     InOrder(Vec<Change>),
 }
@@ -168,6 +180,7 @@ impl Step {
     pub fn rows(&self) -> usize {
         match self {
             Self::Set { rows, .. } => rows.len(),
+            Self::Merge { writes, .. } => writes.len(),
             Self::InOrder(changes) => changes.len(),
         }
     }

@@ -11,8 +11,9 @@ use hashbrown::{HashMap, HashTable};
 
 use crate::change::{Change, Effect, Step};
 use crate::collapse::{Collapsed, Work, collapse};
+use crate::merge::last_writes;
 use crate::sql::TableName;
-use crate::table::Table;
+use crate::table::{Strategy, Table};
 
 const FIRST_DEMOTION: Duration = Duration::from_secs(1);
 const LONGEST_DEMOTION: Duration = Duration::from_secs(64);
@@ -58,7 +59,7 @@ impl Scheduler {
                 let last = std::mem::replace(&mut entry.or_insert((hash, 0)).get_mut().1, serial);
                 waits || last >= oldest
             };
-            if collapse(table, &changes, demoted, touch, &mut work) == Collapsed::Not {
+            if reduce(table, &changes, demoted, touch, &mut work) == Collapsed::Not {
                 self.whole_tables.insert(table.oid, serial);
             }
         }
@@ -78,7 +79,7 @@ impl Scheduler {
             }
             let mut work = Work::default();
             for (table, changes) in by_table(run) {
-                collapse(table, &changes, self.is_demoted(table.oid, now), |_| false, &mut work);
+                reduce(table, &changes, self.is_demoted(table.oid, now), |_| false, &mut work);
             }
             steps.extend(work.early.into_iter().chain(work.tail));
         }
@@ -108,6 +109,20 @@ impl Scheduler {
         self.demotions.insert(table.oid, Demotion { name: table.name.clone(), until: now + length, length });
         true
     }
+}
+
+fn reduce(
+    table: &Arc<Table>,
+    changes: &[&Change],
+    rewrite: bool,
+    touch: impl FnMut(u64) -> bool,
+    work: &mut Work,
+) -> Collapsed {
+    if table.stamps.is_some() && table.strategy == Strategy::SetBased {
+        last_writes(table, changes, rewrite, touch, work);
+        return Collapsed::ByKey;
+    }
+    collapse(table, changes, rewrite, touch, work)
 }
 
 /// The row changes of each table, in the order of the tables' bindings, so that all writers take locks alike.

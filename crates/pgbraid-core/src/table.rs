@@ -88,6 +88,8 @@ pub struct Table {
     pub referenced_by: Vec<u32>,
     /// Whether pgbraid may restart its sequences.
     pub owned: bool,
+    /// In a group, the positions of the primary key's columns in its own order, which is that of the stamps.
+    pub stamps: Option<Vec<usize>>,
     /// The policy for an inserted key that exists.
     pub on_conflict: OnConflict,
     /// The policy for a missing row.

@@ -57,6 +57,10 @@ const NUMERIC: u32 = 1700;
 pub const BOOL: u32 = 16;
 /// The OID of `text`.
 pub const TEXT: u32 = 25;
+/// The OID of `timestamptz`.
+pub const TIMESTAMPTZ: u32 = 1184;
+/// The OID of `pg_lsn`.
+pub const LSN: u32 = 3220;
 
 /// Whether values of this type may travel in binary between columns that both have it.
 pub fn travels_in_binary(oid: u32) -> bool {

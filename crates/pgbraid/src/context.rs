@@ -45,6 +45,8 @@ pub struct Options {
     pub spool_dir: PathBuf,
     pub spool_limit: u64,
     pub two_phase: bool,
+    /// Whether `--origin` is `none`, if it is given.
+    pub is_local_only: Option<bool>,
     pub policy: Policy,
     pub until_caught_up: bool,
     pub exit_on_error: bool,
@@ -67,7 +69,8 @@ impl Context {
     }
 
     pub fn policy(&self) -> Policy {
-        Policy { append: self.subscription.append, ..self.options.policy }
+        let Subscription { append, is_local_only, ref peer, .. } = self.subscription;
+        Policy { append, is_local_only, merges: peer.is_some(), ..self.options.policy }
     }
 
     /// Reads the subscription again, and fails if it is no longer this daemon's.

@@ -71,9 +71,15 @@ pub enum Side {
     Target,
 }
 
+impl Side {
+    fn word(self) -> &'static str {
+        if self == Self::Source { "source" } else { "target" }
+    }
+}
+
 impl fmt::Display for Side {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Source { "source" } else { "target" })
+        f.write_str(self.word())
     }
 }
 
@@ -87,7 +93,8 @@ fn borrowed(hosts: &Hosts) -> Vec<(&str, &str)> {
 /// Where to connect. It has no `Debug`, since the string may hold a password.
 #[derive(Clone)]
 pub struct Server {
-    side: Side,
+    /// What messages call it, which is also its option.
+    side: &'static str,
     conninfo: String,
     /// The client encoding; by default the server's own.
     encoding: Option<String>,
@@ -99,7 +106,12 @@ pub struct Server {
 
 impl Server {
     pub fn new(side: Side, conninfo: String) -> Self {
-        Self { side, conninfo, encoding: None, keeps_sessions: Arc::default(), hosts: Arc::default() }
+        Self { side: side.word(), ..Self::node(conninfo) }
+    }
+
+    /// A node of a group, which is both a source and a target.
+    pub fn node(conninfo: String) -> Self {
+        Self { side: "node", conninfo, encoding: None, keeps_sessions: Arc::default(), hosts: Arc::default() }
     }
 
     /// The same server, speaking the encoding of the database that `source` is connected to.
@@ -204,7 +216,7 @@ impl Server {
     }
 }
 
-fn connect_error(side: Side, error: &pgbraid_pq::Error) -> Error {
+fn connect_error(side: &str, error: &pgbraid_pq::Error) -> Error {
     if matches!(error, pgbraid_pq::Error::Interrupted) {
         return Error::interrupted();
     }
@@ -249,7 +261,7 @@ pub struct Db {
     pub charset: Charset,
     /// The process id of its backend.
     pub pid: i32,
-    side: Side,
+    side: &'static str,
 }
 
 impl Db {

@@ -12,6 +12,7 @@ mod cutover;
 mod daemon;
 mod db;
 mod error;
+mod group;
 mod report;
 mod setting;
 mod source;

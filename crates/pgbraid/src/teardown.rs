@@ -5,8 +5,8 @@ use pgbraid_pq::Interrupt;
 use crate::db::Db;
 use crate::error::Result;
 use crate::source::{own_publication, slot};
-use crate::target::schema;
 use crate::target::state::{self, Lane, Phase, Subscription};
+use crate::target::{origin, schema};
 
 /// Drops its slots and its own publication.
 pub fn clear_source(source: &mut Db, subscription: &Subscription, interrupt: &Interrupt) -> Result<()> {
@@ -29,6 +29,7 @@ pub fn clear_source(source: &mut Db, subscription: &Subscription, interrupt: &In
 
 /// Drops its state, and the schema with the last subscription.
 pub fn clear_target(target: &mut Db, name: &str) -> Result<()> {
+    slot::once_released(&Interrupt::default(), || origin::remove_all(target, name))?;
     target.transaction(|db| {
         state::remove(db, name)?;
         schema::remove_if_unused(db)

@@ -1,5 +1,6 @@
 //! One-dimensional arrays in binary form, whose elements need no escaping.
 
+use super::Value;
 use crate::pgoutput::Format;
 use crate::plan::Field;
 use crate::table::Table;
@@ -15,6 +16,11 @@ impl Array {
             (_, Format::Text) => types::TEXT,
             (Field::Old(at) | Field::New(at), Format::Binary) => table.columns[at].base_oid,
         };
+        Self::of(element, length)
+    }
+
+    /// An array for `length` values of the type with this OID.
+    pub(super) fn of(element: u32, length: usize) -> Self {
         let (dimensions, may_have_nulls, lower_bound) = (1, 1, 1);
         let mut bytes = Vec::with_capacity(20 + 12 * length);
         for word in [dimensions, may_have_nulls, element, length as u32, lower_bound] {
@@ -27,8 +33,8 @@ impl Array {
         push_counted(&mut self.0, value);
     }
 
-    pub(super) fn finish(self) -> Vec<u8> {
-        self.0
+    pub(super) fn finish(self) -> Value<'static> {
+        Value { format: Format::Binary, bytes: Some(self.0.into()) }
     }
 }
 

@@ -4,16 +4,18 @@
 
 mod array;
 mod copy;
+mod merge;
 
 use std::borrow::Cow;
 use std::sync::Arc;
 
 use hashbrown::HashMap;
 
+use self::array::Array;
 use crate::change::{Change, Effect, Row, Step, Verb};
 use crate::pgoutput::{Cell, Format, Tuple};
-use crate::plan::{self, Field, Resolution, Shape};
-use crate::table::{Locator, OnConflict, OnMissing, Table};
+use crate::plan::{self, Contest, Field, Resolution, Shape};
+use crate::table::{Locator, OnConflict, OnMissing, Strategy, Table};
 
 /// From this many inserts on, COPY is worth its two extra round trips.
 const COPY_ROWS: usize = 200;
@@ -55,6 +57,17 @@ pub enum Statement<'a> {
         /// The number of rows in it.
         rows: usize,
     },
+    /// A statement about a table's stamps.
+    Contest {
+        /// The table.
+        table: &'a Arc<Table>,
+        /// Which one.
+        contest: Contest,
+        /// Its parameters.
+        values: Vec<Value<'a>>,
+        /// If present, it must be filled with the statement's numbers at once.
+        answer: Option<&'a mut Vec<i32>>,
+    },
     /// A statement without parameters.
     Plain(String),
 }
@@ -68,6 +81,11 @@ pub fn encode<'s, E>(
     match step {
         Step::Set { table, verb, rows } => {
             set(table, *verb, rows, &mut |statement| emit(statement, Subject::Set(table)))
+        }
+        Step::Merge { table, writes, rewrite } => {
+            merge::merge(table, writes, *rewrite, false, &mut |statement| {
+                emit(statement, Subject::Set(table))
+            })
         }
         Step::InOrder(changes) => changes.iter().try_for_each(|change| {
             one_change(change, resolves, &mut |statement| emit(statement, Subject::Change(change)))
@@ -88,6 +106,10 @@ type Emit<'e, E> = dyn FnMut(Statement<'_>) -> Result<(), E> + 'e;
 
 fn one_change<E>(change: &Change, resolves: bool, emit: &mut Emit<'_, E>) -> Result<(), E> {
     let (table, row) = match &change.effect {
+        Effect::Row(table, _) if table.stamps.is_some() => {
+            let mut writes = crate::merge::writes(change);
+            return writes.try_for_each(|write| merge::merge(table, &[write], false, resolves, emit));
+        }
         Effect::Row(table, row) => (table, row),
         Effect::Truncate(truncate) => {
             return plan::truncate(truncate).into_iter().map(Statement::Plain).try_for_each(emit);
@@ -132,8 +154,12 @@ fn shape_of(table: &Table, verb: Verb, row: &Row, resolution: Option<Resolution>
         resolution,
     };
     let Some(new) = &row.new else { return shape };
-    let keeps_key =
-        verb == Verb::Update && resolution != Some(Resolution::Insert) && table.same_key(row.keyed(), new);
+    // Another node's row may have an equal key in other bytes.
+    let may_differ = table.stamps.is_some() && table.strategy != Strategy::SetBased;
+    let keeps_key = verb == Verb::Update
+        && resolution != Some(Resolution::Insert)
+        && !may_differ
+        && table.same_key(row.keyed(), new);
     for keeps_key in [keeps_key, false] {
         let is_set = |&(at, cell): &(usize, Cell<'_>)| {
             cell != Cell::Unchanged && !table.columns[at].generated && !(keeps_key && table.is_key(at))
@@ -245,16 +271,22 @@ fn alike<E>(table: &Arc<Table>, mut shape: Shape, rows: &[&Row], emit: &mut Emit
         return rows.iter().copied().map(one).try_for_each(emit);
     }
     shape.many = true;
-    let mut arrays: Vec<array::Array> =
-        fields.iter().map(|&field| array::Array::new(table, field, rows.len())).collect();
-    for row in rows {
-        for_fields(&fields, row, |index, value| arrays[index].push(value));
-    }
-    let arrays =
-        arrays.into_iter().map(|array| Value { format: Format::Binary, bytes: Some(array.finish().into()) });
-    let values =
-        arrays.chain([Value::text(if shape.verb == Verb::Absent { 0 } else { rows.len() })]).collect();
+    let mut values = arrays(table, &fields, rows.iter().copied());
+    values.push(Value::text(if shape.verb == Verb::Absent { 0 } else { rows.len() }));
     emit(Statement::Shaped { table, shape, values })
+}
+
+/// An array for each field.
+fn arrays<'r>(
+    table: &Table,
+    fields: &[Field],
+    rows: impl ExactSizeIterator<Item = &'r Row>,
+) -> Vec<Value<'static>> {
+    let mut arrays: Vec<Array> = fields.iter().map(|&field| Array::new(table, field, rows.len())).collect();
+    for row in rows {
+        for_fields(fields, row, |index, value| arrays[index].push(value));
+    }
+    arrays.into_iter().map(Array::finish).collect()
 }
 
 /// Orders keys about as their index does, so that neighbours share its pages.

@@ -46,6 +46,8 @@ counters! {
     obstructions,
     /// Times a table was demoted.
     demotions,
+/// Changes that met a conflict or were skipped, as pgbraid.conflict lists them.
+    conflicts,
     /// Transactions that the source began to stream.
     streams,
     /// Times a streamed transaction was started on the target before its turn.

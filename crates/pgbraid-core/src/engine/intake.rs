@@ -29,7 +29,7 @@ const SPOOLED_SHARE: usize = 8;
 /// What is being received.
 #[derive(Debug)]
 enum Open {
-    /// A transaction that has ended on the source. It has no scope if it is applied already.
+    /// A transaction that has ended on the source. It has no scope if it is applied already, or not wanted.
     Whole(Lsn, Option<Scope>),
     /// A chunk of a running transaction.
     Chunk(Xid),
@@ -146,6 +146,11 @@ impl Intake {
                     Message::Row { .. } | Message::Truncate { .. } if self.open.is_none() => {
                         return Err(DecodeError::Inconsistent("a change is outside any transaction").into());
                     }
+                    Message::Origin if self.assembler.rules().policy.is_local_only => {
+                        if let Some(Open::Whole(_, scope)) = &mut self.open {
+                            *scope = None;
+                        }
+                    }
                     Message::Row { .. }
                     | Message::Truncate { .. }
                     | Message::Relation(_)
@@ -240,7 +245,8 @@ impl Intake {
 
     fn begin(&mut self, commit: Lsn, time: i64) {
         // One transaction's end is often the next one's commit LSN, so equal is no repeat.
-        self.open = Some(Open::Whole(commit, (commit >= self.position).then(|| Scope::committed(commit))));
+        let scope = (commit >= self.position).then(|| Scope::committed(commit).at(time));
+        self.open = Some(Open::Whole(commit, scope));
         self.committed_at = time;
     }
 
@@ -274,6 +280,7 @@ impl Intake {
             };
             self.backlog.push(Change {
                 commit: at,
+                time,
                 barrier: true,
                 effect: Effect::Skipped(Arc::new(skipped)),
             });

@@ -95,7 +95,7 @@ impl Engine {
             (Vec::new(), self.scheduler.in_turn(&batch.changes, now))
         } else {
             let work = self.scheduler.divide(&batch.changes, flight.serial, oldest, now);
-            flight.counts.row_waits = rows(work.tail.iter().filter(|step| matches!(step, Step::Set { .. })));
+            flight.counts.row_waits = rows(work.tail.iter().filter(|step| !matches!(step, Step::InOrder(_))));
             (work.early, work.tail)
         };
         flight.counts.changes = batch.changes.len() as u64;

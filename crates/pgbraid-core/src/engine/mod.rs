@@ -161,6 +161,7 @@ impl Engine {
     /// Takes an event from the target.
     pub fn handle(&mut self, event: Event, now: Duration) {
         match event {
+            Event::Recorded(count) => self.counters.conflicts += count,
             // Commits that were sent before the stop may still land, but nothing more is decided.
             _ if self.is_stopped => {}
             Event::Finished { writer, serial, outcome } => {

@@ -94,6 +94,8 @@ pub enum Event {
         /// How long it took, or why it failed.
         outcome: Result<Duration, Box<Failure>>,
     },
+    /// A writer has committed the records of this many conflicts.
+    Recorded(u64),
     /// The answer to [`Action::Probe`].
     Probed {
         /// The batch that was asked about.

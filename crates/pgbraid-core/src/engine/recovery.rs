@@ -28,7 +28,7 @@ pub(super) struct Replay {
     pub(super) suspect: Option<Lsn>,
     /// A batch failed at its commit, so each transaction goes alone.
     pub(super) singly: bool,
-    /// Since the last commit, a failed batch was given another try with a table demoted.
+    /// Since the last commit, a failed batch was given another try: with a table demoted, or after a lock wait.
     retried: bool,
 }
 
@@ -70,7 +70,7 @@ impl Engine {
         } else {
             let demoted = failure.clash.is_some_and(|table| self.scheduler.demote(&table, now));
             self.counters.demotions += u64::from(demoted);
-            if !demoted || std::mem::replace(&mut self.replay.retried, true) {
+            if !(demoted || failure.transient) || std::mem::replace(&mut self.replay.retried, true) {
                 self.replay_through(last);
             }
         }

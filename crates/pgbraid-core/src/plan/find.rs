@@ -29,7 +29,7 @@ pub(super) fn value(column: &TargetColumn) -> String {
 ///
 /// With a plain `=` in a join, the planner may read a table that it thinks is empty through the
 /// whole index and loop over the changes for each row. `ANY` leaves it only the lookup.
-fn equals(column: &TargetColumn, part: &IndexKey, other: &str, in_join: bool) -> String {
+pub(super) fn equals(column: &TargetColumn, part: &IndexKey, other: &str, in_join: bool) -> String {
     let collate = collate(part);
     match in_join && column.scalar {
         true => format!("{} {} ANY (ARRAY[{other}]{collate})", value(column), part.operator),

@@ -10,10 +10,12 @@
 
 mod find;
 mod shape;
+mod stamps;
 mod statement;
 mod whole_table;
 
 pub use shape::{Field, Resolution, Shape};
+pub use stamps::{CLOCK_AHEAD, Contest, PEER_SETTING, STAMP_TIME, stamp_table};
 pub use statement::statement;
 pub use whole_table::{copy_guard, copy_in, record_skipped, truncate};
 

@@ -20,7 +20,7 @@ struct Builder<'a> {
 pub fn statement(table: &Table, shape: &Shape) -> String {
     let fields: Vec<Field> = shape.fields(table).collect();
     let given =
-        join(fields.iter().enumerate().map(|(index, &field)| parameter(table, shape, field, index + 1)));
+        join(fields.iter().enumerate().map(|(index, &field)| parameter(table, shape.many, field, index + 1)));
     let inline = if shape.many { "" } else { "NOT MATERIALIZED " };
     let ctes = vec![format!("given AS {inline}(SELECT {given})")];
     let mut builder = Builder { table, shape, ctes, condition: String::new() };
@@ -28,13 +28,13 @@ pub fn statement(table: &Table, shape: &Shape) -> String {
     format!("WITH {}\n{query}", builder.ctes.join(",\n"))
 }
 
-fn parameter(table: &Table, shape: &Shape, field: Field, number: usize) -> String {
+pub(super) fn parameter(table: &Table, many: bool, field: Field, number: usize) -> String {
     let (name, sql_type, is_text) = match field {
         Field::Old(at) => (format!("o{at}"), &*table.columns[at].base_type, table.format == Format::Text),
         Field::New(at) => (format!("n{at}"), &*table.columns[at].base_type, table.format == Format::Text),
         Field::Keeps(at) => (format!("k{at}"), "boolean", false),
     };
-    match (shape.many, is_text) {
+    match (many, is_text) {
         (false, _) => format!("${number}::{sql_type} AS {name}"),
         (true, false) => format!("unnest(${number}::{sql_type}[]) AS {name}"),
         // An array of arrays or of composites would be flattened, so each element is cast by itself.

@@ -154,7 +154,7 @@ impl Journal {
                 }
                 Subject::Whole(effect) => (effect.clone(), false),
             };
-            let change = Change { commit, barrier: is_rebound || effect.is_barrier(), effect };
+            let change = Change { commit, time: 0, barrier: is_rebound || effect.is_barrier(), effect };
             bytes += change.size();
             changes.push(change);
         }

@@ -50,7 +50,13 @@ fn the_target_is_always_a_prefix_and_ends_complete() {
         } = tally;
         assert!(2 * engine.transactions > 3 * engine.batches, "transactions were hardly batched: {tally:?}");
         let paths = [blocks, rereads, stuck_on_prepared, returns_to_savepoint, confirmations_ahead, holds];
-        let counts = engine.all().into_iter().map(|(.., count)| count).chain(paths);
+        // Only the daemon's own writers report conflicts.
+        let counts = engine
+            .all()
+            .into_iter()
+            .filter(|(name, ..)| *name != "conflicts")
+            .map(|(.., count)| count)
+            .chain(paths);
         assert!(counts.min() > Some(5), "a path was hardly taken: {tally:?}");
     }
 }

@@ -81,6 +81,7 @@ pub fn operations(steps: &[Step], rng: &mut Rng) -> VecDeque<Operation> {
                 Effect::Truncate(truncate) => add(&truncate.tables[0], Some(change.commit), Work::Truncate),
                 Effect::Skipped(_) => unreachable!("nothing is skipped"),
             }),
+            Step::Merge { .. } => unreachable!("no table here is a group's"),
             Step::Set { table, verb, rows } => {
                 let mut rows = rows.clone();
                 rng.shuffle(&mut rows);

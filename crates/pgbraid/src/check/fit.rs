@@ -89,7 +89,7 @@ fn bind_mended(
             ..TargetColumn::default()
         };
         match misfit {
-            Misfit::MissingTable | Misfit::NotATable => return (misfits, None),
+            Misfit::MissingTable | Misfit::NotATable | Misfit::Unstamped => return (misfits, None),
             Misfit::Unlogged => mended.unlogged = false,
             Misfit::MissingColumns(missing) => mended.columns.extend(missing.into_iter().map(stand_in)),
             Misfit::Cuts(at) => {

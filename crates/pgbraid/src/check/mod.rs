@@ -13,6 +13,7 @@ mod existing;
 mod findings;
 mod fit;
 mod omissions;
+pub mod origins;
 mod peer;
 mod publication;
 mod servers;
@@ -22,6 +23,7 @@ mod state;
 mod target_tables;
 mod types;
 
+use pgbraid_core::Problem;
 use pgbraid_core::continuity::SourceNow;
 use pgbraid_pq::Interrupt;
 
@@ -29,6 +31,7 @@ use crate::context::{Both, Options};
 use crate::db::{Db, Side};
 use crate::error::Result;
 use crate::source::own_publication::{self, Candidate};
+use crate::source::stream::ORIGIN_FILTER;
 use crate::source::{self, dump, layout, server};
 use crate::target::session::Target;
 pub use cutover::{drift, way_back};
@@ -143,6 +146,12 @@ fn examine(
     let options = case.options;
     if let Some(target) = &mut target {
         servers::check_target(target, findings);
+        if options.is_local_only == Some(true) {
+            let sessions = options.writers.max(if options.no_copy { 0 } else { options.copy_workers });
+            let shortfalls =
+                findings.probe("the target's origins", |_| origins::shortfalls(target.db, sessions));
+            shortfalls.into_iter().flatten().for_each(|problem| findings.refuse(problem));
+        }
         findings.probe("the target's connections", |findings| {
             capacity::check_connections(case, Side::Target, target, findings)
         });
@@ -160,6 +169,11 @@ fn examine(
     }
 
     findings.note(server::require_logical(source.db));
+    if options.two_phase && options.is_local_only == Some(true) && source.db.version() < ORIGIN_FILTER {
+        let problem =
+            Problem::new("--origin none and --two-phase together need a source of PostgreSQL 16 or later");
+        findings.refuse(problem.hint("Leave one of them out."));
+    }
     if case.is_new() {
         findings.probe("the source's fences", |findings| {
             cutover::check_unfenced(&options.name, source.db, findings)

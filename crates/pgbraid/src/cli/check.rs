@@ -22,10 +22,14 @@ pub struct Args {
 }
 
 pub fn run(args: Args, matches: &ArgMatches) -> Result<()> {
-    let Findings { errors, warnings } = check::inspect(args.run.options(matches)?);
+    report(check::inspect(args.run.options(matches)?), args.json)
+}
+
+/// Prints the findings, and fails if one is an error.
+pub(super) fn report(Findings { errors, warnings }: Findings, json: bool) -> Result<()> {
     let errors: Vec<Problem> = errors.into_iter().map(|error| *error.problem).collect();
     let summary = format!("found {} error(s) and {} warning(s)", errors.len(), warnings.len());
-    let text = if args.json {
+    let text = if json {
         let all = |problems: &[Problem]| problems.iter().map(as_json).collect::<Vec<_>>();
         format!("{}\n", json!({ "errors": all(&errors), "warnings": all(&warnings) }))
     } else {

@@ -27,6 +27,10 @@ pub struct Common {
 }
 
 impl Common {
+    pub fn between(source: &str, target: &str, name: String) -> Self {
+        Self { source: Some(source.into()), target: Some(target.into()), name }
+    }
+
     /// The string is checked here and not by the argument parser, whose errors would quote a password.
     pub fn server(&self, side: Side) -> Result<Server> {
         self.server_as(side, side)

@@ -2,7 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use clap::{Args as _, FromArgMatches};
 use pgbraid_core::Problem;
 use pgbraid_core::cutover::way_back::shell_word;
 use pgbraid_core::units::parse_duration;
@@ -77,13 +76,10 @@ pub fn run(args: &Args, stop: &Interrupt) -> Result<()> {
 }
 
 /// What `pgbraid run --no-copy` would have between these servers.
-fn options(args: &Args, (source, target): (Server, Server), trusts_table_owners: bool) -> Result<Options> {
-    let words = ["run", "--no-copy", "--source=", "--target=", &format!("--name={}", args.common.name)];
-    let matches = super::run::Args::augment_args(clap::Command::new("run")).get_matches_from(words);
-    let mut options =
-        super::run::Args::from_arg_matches(&matches).expect("it has parsed them").options(&matches)?;
+fn options(args: &Args, servers: (Server, Server), trusts_table_owners: bool) -> Result<Options> {
+    let mut options = super::run::usual(&args.common.name, servers)?;
     options.policy.trust_table_owners = trusts_table_owners;
-    Ok(Options { source, target, ..options })
+    Ok(Options { no_copy: true, ..options })
 }
 
 /// All that comes after the commit point. There is no plan if an earlier attempt passed that.

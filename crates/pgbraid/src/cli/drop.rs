@@ -42,7 +42,7 @@ pub fn run(args: &Args) -> Result<()> {
     let (name, interrupt) = (&args.common.name, Interrupt::default());
     let (_, mut target) =
         Target::open(args.common.server(Side::Target)?, None, &format!("drop {name}"), &interrupt)?;
-    state::require(&mut target, name)?;
+    state::require(&mut target, name)?.require_unlinked("drop")?;
     lock(&mut target, name)?;
     let mut subscription = state::require(&mut target, name)?;
     if subscription.phase == Phase::Retired {
@@ -133,7 +133,7 @@ fn forget(args: &Args, target: &mut Db, subscription: &Subscription) -> Result<(
     Ok(())
 }
 
-fn lock(target: &mut Db, name: &str) -> Result<()> {
+pub(super) fn lock(target: &mut Db, name: &str) -> Result<()> {
     let started = Instant::now();
     loop {
         let problem = if !ownership::try_lock(target, name)? {

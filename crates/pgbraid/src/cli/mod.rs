@@ -7,6 +7,7 @@ mod cutover;
 mod demo;
 mod drop;
 mod generate;
+mod group;
 mod pause;
 mod resync;
 mod run;
@@ -64,6 +65,9 @@ enum Command {
     Cutover(cutover::Args),
     /// Remove the subscription's slot, own publication and state, and leave the data
     Drop(drop::Args),
+    /// Keep several nodes that all take writes equal
+    #[command(subcommand)]
+    Group(Box<group::Command>),
     /// Replicate pgbench between two throwaway servers
     Demo(demo::Args),
     /// Write shell completions, man pages or the command reference
@@ -83,10 +87,12 @@ pub fn main() -> ExitCode {
         }
         Err(help) => help.exit(),
     };
-    match &command {
-        Command::Run(args) => log::start(args.log_format, true),
-        _ => log::start(LogFormat::Text, false),
-    }
+    let daemon_format = match &command {
+        Command::Run(args) => Some(args.log_format),
+        Command::Group(command) => command.log_format(),
+        _ => None,
+    };
+    log::start(daemon_format.unwrap_or(LogFormat::Text), daemon_format.is_some());
     // A thread that panicked would leave the others waiting for it. All state is in the target, so exiting is safe.
     let report_panic = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -123,6 +129,7 @@ fn dispatch(command: Command, matches: &ArgMatches) -> Result<()> {
         Command::Verify(args) => verify::run(&args, &on_signal()?),
         Command::Cutover(args) => cutover::run(&args, &on_signal()?),
         Command::Drop(args) => drop::run(&args),
+        Command::Group(command) => command.run(matches),
         Command::Demo(args) => demo::run(&args, &on_signal()?),
         Command::Generate(what) => generate::run(&what, Cli::command()),
     }

@@ -28,6 +28,7 @@ pub fn run(args: &Args) -> Result<()> {
     let name = &args.common.name;
     let target = &mut args.common.connect(Side::Target, "resync")?;
     let subscription = state::require(target, name)?;
+    subscription.require_unlinked("resync")?;
     let members = members::load(target, name)?;
     let mut chosen = Vec::new();
     for pattern in &args.tables {

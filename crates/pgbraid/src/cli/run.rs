@@ -3,9 +3,9 @@
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 
-use clap::ArgMatches;
 use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
 use clap::parser::ValueSource;
+use clap::{ArgMatches, Args as _, FromArgMatches};
 use pgbraid_core::bind::Policy;
 use pgbraid_core::pattern::Pattern;
 use pgbraid_core::table::{OnConflict, OnMissing};
@@ -16,7 +16,7 @@ use pgbraid_pq::Interrupt;
 use super::common::{Common, slot_name};
 use crate::board::Board;
 use crate::context::{Options, Streaming};
-use crate::db::Side;
+use crate::db::{Server, Side};
 use crate::error::{Kind, Result};
 use crate::report::log::LogFormat;
 use crate::report::metrics;
@@ -90,6 +90,9 @@ pub struct Args {
     /// Prepare on the target what the source prepares
     #[arg(long, help_heading = "Apply")]
     two_phase: bool,
+    /// Take all changes, or only those made on the source itself [default: any, or what was last given]
+    #[arg(long, help_heading = "Apply", value_name = "ORIGIN", value_parser = ["any", "none"])]
+    origin: Option<String>,
     /// When an inserted key already exists
     #[arg(long, help_heading = "Apply", value_name = "POLICY", default_value = "stop", value_parser = one_of(ON_CONFLICT))]
     on_conflict: OnConflict,
@@ -111,7 +114,7 @@ pub struct Args {
     pub log_format: LogFormat,
 }
 
-fn address(text: &str) -> Result<SocketAddr, String> {
+pub(super) fn address(text: &str) -> Result<SocketAddr, String> {
     let named = || text.to_socket_addrs().ok()?.next();
     let address = text.parse().ok().map(|port| (Ipv4Addr::LOCALHOST, port).into()).or_else(named);
     address.ok_or_else(|| "give a port, or an address and a port such as 0.0.0.0:9187".into())
@@ -132,17 +135,40 @@ fn one_of<T: Copy + Send + Sync + 'static>(
         .try_map(move |word| setting::one_of(choices, &word))
 }
 
+/// The keys of `pgbraid set` that the command line gives.
+pub(super) fn explicit(matches: &ArgMatches) -> Vec<&'static str> {
+    let is_given = |id: &str| {
+        matches.ids().any(|known| known == id) && matches.value_source(id) == Some(ValueSource::CommandLine)
+    };
+    setting::KEYS.into_iter().filter(|key| is_given(&key.replace('-', "_"))).collect()
+}
+
+/// The number of writers, and its cap.
+pub(super) fn writer_counts(
+    writers: usize,
+    most: Option<usize>,
+    matches: &ArgMatches,
+) -> Result<(usize, usize)> {
+    let most = most.unwrap_or(writers.max(USUAL_MAX_WRITERS));
+    if writers > most && explicit(matches).contains(&"writers") {
+        let problem = Problem::new(format!("--writers {writers} is more than --max-writers {most}"));
+        return Err(Kind::Usage.because(problem.hint("Raise --max-writers, or leave it out.")));
+    }
+    Ok((writers.min(most), most))
+}
+
+/// What `pgbraid run` with no other options would have between these servers.
+pub(super) fn usual(name: &str, (source, target): (Server, Server)) -> Result<Options> {
+    let words = ["run", "--source=", "--target=", &format!("--name={name}")];
+    let matches = Args::augment_args(clap::Command::new("run")).get_matches_from(words);
+    let options = Args::from_arg_matches(&matches).expect("it has parsed them").options(&matches)?;
+    Ok(Options { source, target, ..options })
+}
+
 impl Args {
     pub fn options(self, matches: &ArgMatches) -> Result<Options> {
-        let Self { on_conflict, on_missing, trust_table_owners, append, writers, .. } = self;
-        let max_writers = self.max_writers.unwrap_or(writers.max(USUAL_MAX_WRITERS));
-        let is_explicit =
-            |key: &&str| matches.value_source(&key.replace('-', "_")) == Some(ValueSource::CommandLine);
-        if writers > max_writers && is_explicit(&"writers") {
-            let problem =
-                Problem::new(format!("--writers {writers} is more than --max-writers {max_writers}"));
-            return Err(Kind::Usage.because(problem.hint("Raise --max-writers, or leave it out.")));
-        }
+        let Self { on_conflict, on_missing, trust_table_owners, append, .. } = self;
+        let (writers, max_writers) = writer_counts(self.writers, self.max_writers, matches)?;
         Ok(Options {
             source: self.common.server(Side::Source)?,
             target: self.common.server(Side::Target)?,
@@ -155,17 +181,18 @@ impl Args {
             copy_schema: self.copy_schema,
             keep_indexes: self.keep_indexes,
             copy_workers: self.copy_workers,
-            writers: writers.min(max_writers),
+            writers,
             max_writers,
             memory: self.memory,
             streaming: self.streaming,
             spool_dir: self.spool_dir.unwrap_or_else(spool::default_folder),
             spool_limit: self.spool_limit,
             two_phase: self.two_phase,
-            policy: Policy { on_conflict, on_missing, trust_table_owners, append },
+            is_local_only: self.origin.map(|origin| origin == "none"),
+            policy: Policy { on_conflict, on_missing, trust_table_owners, append, ..Policy::default() },
             until_caught_up: self.until_caught_up,
             exit_on_error: self.exit_on_error,
-            explicit: setting::KEYS.into_iter().filter(is_explicit).collect(),
+            explicit: explicit(matches),
         })
     }
 }
@@ -174,7 +201,7 @@ pub fn run(args: Args, matches: &ArgMatches, stop: &Interrupt) -> Result<()> {
     let (address, board) = (args.metrics, Board::default());
     let options = args.options(matches)?;
     if let Some(address) = address {
-        metrics::serve(address, options.name.clone(), board.clone())?;
+        metrics::serve(address, vec![(options.name.clone(), board.clone())])?;
     }
     daemon::run(&options, &board, stop)
 }

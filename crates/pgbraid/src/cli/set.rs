@@ -5,7 +5,7 @@ use std::time::Duration;
 use pgbraid_core::Problem;
 
 use super::common::{Common, say};
-use crate::db::Side;
+use crate::db::{Db, Side};
 use crate::error::{Kind, Result};
 use crate::setting::{Setting, Settings};
 use crate::target::{orders, state, status};
@@ -22,7 +22,7 @@ pub struct Args {
     settings: Vec<(String, String)>,
 }
 
-fn assignment(text: &str) -> Result<(String, String), String> {
+pub(super) fn assignment(text: &str) -> Result<(String, String), String> {
     let (key, value) = text.split_once('=').ok_or("write KEY=VALUE, such as writers=6")?;
     let key = key.replace('_', "-");
     Setting::parse(&key, value).map(|_| (key, value.into()))
@@ -32,6 +32,12 @@ pub fn run(args: &Args) -> Result<()> {
     let (name, settings) = (&args.common.name, Settings::from_iter(args.settings.iter().cloned()));
     let target = &mut args.common.connect(Side::Target, "set")?;
     state::require(target, name)?;
+    vet(target, name, &settings)?;
+    say(give(target, name, &settings)?);
+    Ok(())
+}
+
+pub(super) fn vet(target: &mut Db, name: &str, settings: &Settings) -> Result<()> {
     let most = orders::max_writers(target, name)?;
     if let Some(Ok(Setting::Writers(count))) =
         settings.get("writers").map(|value| Setting::parse("writers", value))
@@ -43,7 +49,12 @@ pub fn run(args: &Args) -> Result<()> {
             Kind::Usage.because(problem.hint(format!("Start pgbraid run with --max-writers {count} first.")))
         );
     }
-    let number = orders::set(target, name, &settings)?;
+    Ok(())
+}
+
+/// Stores the settings, and returns the words for when they take effect.
+pub(super) fn give(target: &mut Db, name: &str, settings: &Settings) -> Result<String> {
+    let number = orders::set(target, name, settings)?;
     let condition = status::condition(target, name)?;
     let patience = if condition.is_starting || condition.error.is_some() { Duration::ZERO } else { BRIEFLY };
     let when = match orders::await_obedience(target, name, number, &super::after(Some(patience))) {
@@ -55,6 +66,5 @@ pub fn run(args: &Args) -> Result<()> {
         Err(error) => return Err(error),
     };
     let all: Vec<String> = settings.iter().map(|(key, value)| format!("{key}={value}")).collect();
-    say(format!("Set {}. {when}", all.join(" ")));
-    Ok(())
+    Ok(format!("Set {}. {when}", all.join(" ")))
 }

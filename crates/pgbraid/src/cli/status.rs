@@ -57,21 +57,21 @@ enum Cutover {
 }
 
 #[derive(Serialize)]
-struct Status {
+pub(super) struct Status {
     name: String,
-    state: &'static str,
+    pub(super) state: &'static str,
     cutover: Option<Cutover>,
     running: bool,
     paused: bool,
     synchronous: bool,
-    writers: usize,
+    pub(super) writers: usize,
     applied_lsn: Option<Lsn>,
     source_lsn: Option<Lsn>,
-    lag_bytes: Option<u64>,
-    lag_seconds: Option<f64>,
+    pub(super) lag_bytes: Option<u64>,
+    pub(super) lag_seconds: Option<f64>,
     catch_up_seconds: Option<f64>,
     retained_wal_bytes: Option<u64>,
-    error: Option<String>,
+    pub(super) error: Option<String>,
     /// Why the figures of the source are the daemon's last ones, and not fresh.
     source_error: Option<String>,
     tables: Vec<Table>,
@@ -80,13 +80,13 @@ struct Status {
     spooled_bytes: u64,
     prepared_transactions: usize,
     settings: Settings,
-    counters: BTreeMap<String, u64>,
+    pub(super) counters: BTreeMap<String, u64>,
 }
 
 pub fn run(args: &Args, stop: &Interrupt) -> Result<()> {
     let (mut target, mut source, mut has_printed) = (None, None, false);
     loop {
-        let text = match gather(args, (&mut source, &mut target), stop) {
+        let text = match gather(&args.common, (&mut source, &mut target), stop) {
             Ok(status) if args.json => format!("{}\n", serde_json::json!(status)),
             Ok(status) => describe(&status).expect("a string takes any text"),
             Err(error) if error.kind == Kind::Interrupted && args.watch => return Ok(()),
@@ -134,15 +134,15 @@ fn sight(source: &mut Db, subscription: &Subscription) -> Result<(Sighting, Opti
     Ok((server::glance(source, &subscription.slot)?.into(), cutover))
 }
 
-fn gather(
-    args: &Args,
+pub(super) fn gather(
+    common: &Common,
     (source, target): (&mut Option<Db>, &mut Option<Db>),
     stop: &Interrupt,
 ) -> Result<Status> {
-    let (name, target) = (&args.common.name, connected(&args.common, Side::Target, target, stop)?);
+    let (name, target) = (&common.name, connected(common, Side::Target, target, stop)?);
     let subscription = state::require(target, name)?;
     // The source goes first, so that what it commits meanwhile does not count as lag.
-    let fresh = connected(&args.common, Side::Source, source, stop).and_then(|db| sight(db, &subscription));
+    let fresh = connected(common, Side::Source, source, stop).and_then(|db| sight(db, &subscription));
     let (running, condition) = (ownership::is_locked(target, name)?, status::condition(target, name)?);
     let Stored { age, report } = status::load(target, name)?.unwrap_or_default();
     let last = report.source.map(|last| Sighting { time: last.time + age, ..last });
@@ -315,6 +315,9 @@ fn describe(status: &Status) -> Result<String, std::fmt::Error> {
             count("empty")
         ),
     )?;
+    if count("conflicts") > 0 {
+        line("Conflicts", count("conflicts").to_string())?;
+    }
     if status.prepared_transactions > 0 {
         line("Prepared", status.prepared_transactions.to_string())?;
     }

@@ -38,11 +38,11 @@ struct Waiter<'a> {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let mut waiter = Waiter {
-        common: &args.common,
-        expired: super::after(args.timeout),
-        pending: "No server has answered.".into(),
-    };
+    until(&args.common, &super::after(args.timeout))
+}
+
+pub(super) fn until(common: &Common, expired: &Interrupt) -> Result<()> {
+    let mut waiter = Waiter { common, expired: expired.clone(), pending: "No server has answered.".into() };
     loop {
         match waiter.attempt() {
             Err(error) if may_pass(&error) => {
@@ -56,7 +56,7 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 /// The state's tables go for a moment when a creation that was cut short is undone.
-fn may_pass(error: &Error) -> bool {
+pub(super) fn may_pass(error: &Error) -> bool {
     (error.kind == Kind::Transient && !error.has_code(REJECTED))
         || error.has_code("42P01")
         || error.has_code("3F000")

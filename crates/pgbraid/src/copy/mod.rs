@@ -62,16 +62,11 @@ pub fn copy(
         )
     })?;
     meter.finish_tables(plan.empty.len());
-    for table in plan.split().filter(|table| table.is_dirty) {
-        both.target.transaction(|db| {
-            crate::target::load::clear(db, &table.fit.table)?;
-            ownership::assert_owner(db, &context.subscription)
-        })?;
-    }
+    let job = worker::Job { context, plan: &plan, snapshot, stage, meter: &meter };
+    job.clear_split(interrupt)?;
     if stage == Stage::Ready {
         set_indexes_aside(context, both.target, &plan)?;
     }
-    let job = worker::Job { context, plan: &plan, snapshot, stage, meter: &meter };
     let changed = job.run(interrupt)?;
     meter.finish();
     match (plan.refusal, changed.iter().chain(&plan.changed).next()) {

@@ -19,7 +19,7 @@ use crate::report::meter::{Gauge, Meter};
 use crate::source::rows::{self, Selection};
 use crate::source::snapshot::Snapshot;
 use crate::target::state::Lane;
-use crate::target::{load, members, ownership};
+use crate::target::{load, members, origin, ownership};
 
 pub struct Job<'a> {
     pub context: &'a Context,
@@ -70,6 +70,23 @@ impl Job<'_> {
         Ok(abandoned.map(|(table, _)| table.fit.table.name.clone()).collect())
     }
 
+    /// Empties the tables that an earlier copy has left rows in, and that take more than one transaction.
+    pub fn clear_split(&self, interrupt: &Interrupt) -> Result<()> {
+        let dirty: Vec<&Planned> = self.plan.split().filter(|table| table.is_dirty).collect();
+        pool::run(
+            &dirty,
+            1,
+            interrupt,
+            |abort| self.connect(abort),
+            |worker, table| {
+                worker.target.transaction(|db| {
+                    load::clear(db, &table.fit.table)?;
+                    ownership::assert_owner(db, &self.context.subscription)
+                })
+            },
+        )
+    }
+
     fn connect(&self, interrupt: &Interrupt) -> Result<Worker> {
         let purpose = format!("copy {}", self.context.name());
         let mut source = self.context.options.source.connect(&purpose, interrupt)?;
@@ -78,6 +95,7 @@ impl Job<'_> {
         let mut target = self.context.target.connect(&purpose, interrupt)?;
         target.set(&[("synchronous_commit", "off")])?;
         ownership::join_crew(&mut target, self.context.name(), Lane::Helper)?;
+        origin::assume(&mut target, &self.context.subscription)?;
         Ok(Worker { source, target })
     }
 

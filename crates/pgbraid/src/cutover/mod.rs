@@ -96,6 +96,7 @@ impl<'a> Cutover<'a> {
         locks::await_turn(&mut source, name, None, &deadline)?;
         locks::await_turn(&mut target, name, None, &deadline)?;
         let subscription = state::require(&mut target, name)?;
+        subscription.require_unlinked("cut over")?;
         let fence = fence::find(&mut source, name, &subscription.token)?;
         if subscription.phase == Phase::Retired && fence.as_ref().is_none_or(|fence| fence.gate == Gate::Open)
         {

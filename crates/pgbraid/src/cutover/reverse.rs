@@ -23,8 +23,8 @@ use crate::error::{Kind, Result};
 use crate::source::own_publication::{self, Selection};
 use crate::source::snapshot::Snapshot;
 use crate::source::{publication, slot};
-use crate::target::members;
 use crate::target::state::{self, Lane, Phase, Subscription};
+use crate::target::{members, origin};
 
 /// The name holds the token, so it is free even where both databases share a cluster.
 pub fn slot_name(forward: &Subscription) -> String {
@@ -182,6 +182,7 @@ impl WayBack {
             tables,
             excluded_tables: [forward.excluded_tables.clone(), others].concat(),
             source,
+            is_local_only: false,
             ..forward.clone()
         };
         Ok(Self { tables: publication::tables(both.target, &subscription.publications)?, subscription })
@@ -198,7 +199,9 @@ impl WayBack {
         source.transaction(|db| {
             match state::load(db, name)? {
                 Some(known) if known.token == self.subscription.token => return Ok(()),
-                Some(known) if known.phase == Phase::Retired => state::remove(db, name)?,
+                Some(known) if known.phase == Phase::Retired => {
+                    origin::remove_all(db, name).and_then(|()| state::remove(db, name))?
+                }
                 _ => {}
             }
             state::insert(db, &self.subscription)?;

@@ -4,6 +4,7 @@
 //! killed daemon made on the source is found again, and is known to be its own: the publication by
 //! a token in its comment, and the slot by the position that was recorded just before it was made.
 
+use pgbraid_core::continuity::SourceIdentity;
 use pgbraid_core::dump::SchemaStep;
 use pgbraid_core::membership::{Published, Stage};
 use pgbraid_core::pattern::Pattern;
@@ -23,16 +24,11 @@ use crate::target::session::Target;
 use crate::target::state::{self, Lane, Phase, Subscription};
 use crate::target::{members, ownership, schema_steps};
 
-pub fn create(
-    options: &Options,
-    (target, board): (Target, Board),
-    both: &mut Both<'_>,
-    interrupt: &Interrupt,
-) -> Result<(Context, Option<Snapshot>)> {
-    let Clearance { now, additions, adoption } = check::before_creating(options, &target, both, interrupt)?;
+/// The subscription that these options ask for, before anything is made.
+pub fn blank(options: &Options, source: SourceIdentity) -> Subscription {
     let texts = |patterns: &[Pattern]| patterns.iter().map(|pattern| pattern.as_str().to_owned()).collect();
     let own_publication = options.publications.is_empty();
-    let subscription = Subscription {
+    Subscription {
         name: options.name.clone(),
         token: format!("{:016x}", fastrand::u64(..)),
         phase: Phase::Creating,
@@ -43,7 +39,9 @@ pub fn create(
         excluded_tables: texts(&options.selection.excluded),
         keyless: options.selection.keyless.map(|keyless| keyless.word().into()),
         append: options.policy.append,
-        source: now.identity,
+        is_local_only: options.is_local_only.unwrap_or_default(),
+        peer: None,
+        source,
         epoch: 0,
         skip_lsn: None,
         two_phase_at: None,
@@ -53,7 +51,17 @@ pub fn create(
         progress: None,
         helper_progress: None,
         schema_pending: false,
-    };
+    }
+}
+
+pub fn create(
+    options: &Options,
+    (target, board): (Target, Board),
+    both: &mut Both<'_>,
+    interrupt: &Interrupt,
+) -> Result<(Context, Option<Snapshot>)> {
+    let Clearance { now, additions, adoption } = check::before_creating(options, &target, both, interrupt)?;
+    let subscription = blank(options, now.identity);
     let context = Context { options: options.clone(), target, subscription, board };
     if let Some(adoption) = adoption {
         return adopt::adopt(&context, both, adoption).map(|()| (context, None));

@@ -121,10 +121,17 @@ impl<'a> Site<'a> {
                     (serial, writer.roll_back().map(|()| Ok(Duration::ZERO))?)
                 }
             };
+            self.report_conflicts(writer);
             self.inbox.post(Report::Event(Event::Finished { writer: number, serial, outcome }));
         }
         self.pids[number].compare_exchange(pid, 0, Ordering::Relaxed, Ordering::Relaxed).ok();
         Ok(())
+    }
+
+    fn report_conflicts(&self, writer: &mut Writer<'_>) {
+        if let count @ 1.. = writer.take_recorded() {
+            self.inbox.post(Report::Event(Event::Recorded(count)));
+        }
     }
 
     fn look_out(&self, probes: Receiver<(Serial, usize)>) -> Result<()> {
@@ -179,6 +186,7 @@ impl<'scope, 'env> Hands<'scope, 'env> {
             && let Ok(Some(connected)) = hand.desk.try_lock().as_deref_mut()
             && let outcome @ Ok(_) = connected.run(&job)?
         {
+            self.site.report_conflicts(connected);
             return Ok(Some(Event::Finished { writer, serial: job.serial, outcome }));
         }
         hand.orders.send(Order::Run(Job { is_lone: false, ..job })).ok();

@@ -22,11 +22,11 @@ use crate::context::{Both, Context, Streaming};
 use crate::copy::fit::Unfit;
 use crate::error::{Error, Kind, Result};
 use crate::source::server::TimelineGuard;
-use crate::source::stream::{Manner, Stream};
+use crate::source::stream::{Manner, ORIGIN_FILTER, Stream};
 use crate::source::{layout, server, slot};
 use crate::spool;
 use crate::target::ownership::{self, Claim};
-use crate::target::state::{self, Lane};
+use crate::target::state::{self, Lane, Subscription};
 use crate::target::writer::Crew;
 
 /// What one stream is to do.
@@ -111,7 +111,7 @@ impl Pursuit {
         if let Some(pid) = claim.walsender {
             slot::evict(both.source, &subscription.slot_of(self.lane), pid, &self.label(context), interrupt)?;
         }
-        let terms = self.terms(context, course, claim.lsn);
+        let terms = self.terms(context, course, claim.lsn, both.source.version());
         let prepared = match self.lane {
             Lane::Main => two_phase::arrange(both, subscription, (&terms, claim.lsn), interrupt)?,
             Lane::Helper => Vec::new(),
@@ -140,24 +140,30 @@ impl Pursuit {
         self.pass(context, both, reached).map(|()| reached)
     }
 
-    fn terms(&self, context: &Context, course: &Course<'_>, position: Lsn) -> Terms {
+    fn terms(&self, context: &Context, course: &Course<'_>, position: Lsn, version: u32) -> Terms {
         let (options, is_main) = (&context.options, self.lane == Lane::Main);
         let ahead = |hurdle: Lsn| Some(hurdle).filter(|&hurdle| hurdle > position);
         let skip =
             context.subscription.skip_lsn.into_iter().chain(self.void).filter(|&skip| skip >= position).min();
+        // A link needs each change's commit time. An older source cannot filter by origin, and may not name it in time.
+        let Subscription { is_local_only, ref peer, .. } = context.subscription;
+        let at_commit = peer.is_some() || (is_local_only && version < ORIGIN_FILTER);
+        let wants_two_phase = is_main && options.two_phase && !at_commit;
         let is_troubled = self.suspect.or(skip).is_some();
         let ready = course.members.iter().filter(|member| member.stage == Stage::Ready);
         let agreed = ready.map(|member| member.start).max().unwrap_or_default();
         let whole_until = ahead(self.whole_until);
-        let plain_until = ahead(self.plain_until.max(agreed)).filter(|_| is_main && options.two_phase);
+        let plain_until = ahead(self.plain_until.max(agreed)).filter(|_| wants_two_phase);
         let hurdles = [self.suspect, skip, self.blocked_at].into_iter().flatten().map(Lsn::next);
         let manner = Manner {
             format: if self.needs_text || is_troubled { Format::Text } else { Format::Binary },
             streaming: is_main
                 && options.streaming != Streaming::Off
                 && !is_troubled
+                && !at_commit
                 && whole_until.is_none(),
-            two_phase: is_main && options.two_phase && plain_until.is_none(),
+            two_phase: wants_two_phase && plain_until.is_none(),
+            is_local_only: is_local_only && version >= ORIGIN_FILTER,
         };
         Terms {
             manner,

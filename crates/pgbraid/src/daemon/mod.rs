@@ -7,14 +7,14 @@
 
 mod adopt;
 pub mod continuity;
-mod create;
+pub mod create;
 mod crew;
 mod follow;
 mod helm;
 mod join;
 mod lane;
 mod lease;
-mod retry;
+pub mod retry;
 mod roster;
 mod round;
 mod sentry;
@@ -205,6 +205,9 @@ impl Daemon<'_> {
         }
         continuity::require_same_choices(options, &subscription)?;
         subscription.epoch = ownership::take_over(both.target, &subscription.name)?;
+        if let Some(is_local_only) = options.is_local_only {
+            state::set_local_only(both.target, &subscription.name, is_local_only)?;
+        }
         if let Some(keyless) = options.selection.keyless {
             state::set_keyless(both.target, &subscription.name, keyless.word())?;
         }

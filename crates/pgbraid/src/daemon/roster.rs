@@ -1,14 +1,15 @@
 //! Compares the subscription's tables with its publications, and records the difference.
 
-use hashbrown::HashSet;
-use pgbraid_core::Lsn;
+use hashbrown::{HashMap, HashSet};
 use pgbraid_core::membership::{Changes, Member, Published, Stage, compare};
 use pgbraid_core::problem::{list, printable};
+use pgbraid_core::{Lsn, Problem};
 
 use crate::context::{Both, Context};
 use crate::copy::fit::{Fitting, Unfit};
 use crate::db::LOCK_NOT_AVAILABLE;
 use crate::error::Result;
+use crate::group::stamps;
 use crate::source::{publication, server};
 use crate::target::{members, ownership};
 
@@ -22,6 +23,8 @@ pub struct Roster {
     pub deferred: Vec<u32>,
     /// The publications were read after the source had reached this.
     pub position: Lsn,
+    /// For a link of a group, where each new table's changes start. It needs no copy.
+    starts: HashMap<u32, Lsn>,
 }
 
 impl Roster {
@@ -33,17 +36,32 @@ impl Roster {
         super::continuity::require_publications(both.source, subscription)?;
         let members = members::load(both.target, context.name())?;
         let mut changes = compare(&members, &published, subscription.progress.unwrap_or_default());
+        let stamped = subscription.peer.as_ref().map(|_| stamps::all(both.source)).transpose()?;
+        // A link never copies. Its table starts afresh when the source has taken it in again, empty.
+        if stamped.is_some() {
+            changes.gone.extend(changes.again.iter().map(|table| table.oid));
+            changes.new.extend(changes.again.drain(..).map(|table| (table, false)));
+            changes.new.iter_mut().for_each(|(_, replaces)| *replaces = false);
+        }
         // A successor inherits its predecessor's place, fit or not: only a member remembers that it must be cleared.
         let newcomers: Vec<u32> =
             changes.new.iter().filter(|(_, replaces)| !replaces).map(|(table, _)| table.oid).collect();
-        let (unfit, deferred) = match vet(context, both, &newcomers) {
+        let (mut unfit, deferred) = match vet(context, both, &newcomers) {
             Err(error) if error.has_code(LOCK_NOT_AVAILABLE) => (Vec::new(), newcomers),
             outcome => (outcome?, Vec::new()),
         };
+        let mut starts = HashMap::new();
+        for (table, stamped) in changes.new.iter().filter_map(|(table, _)| Some((table, stamped.as_ref()?))) {
+            match stamped.get(&table.oid).filter(|stamped| stamped.covers(table)) {
+                Some(stamped) => drop(starts.insert(table.oid, stamped.since)),
+                None if unfit.iter().any(|known| known.source_oid == table.oid) => {}
+                None => unfit.push(unstamped(table)),
+            }
+        }
         let refused: HashSet<u32> =
             unfit.iter().map(|table| table.source_oid).chain(deferred.iter().copied()).collect();
         changes.new.retain(|(table, _)| !refused.contains(&table.oid));
-        Ok(Self { members, changes, unfit, deferred, position })
+        Ok(Self { members, changes, unfit, deferred, position, starts })
     }
 
     pub fn has_changes(&self) -> bool {
@@ -77,6 +95,11 @@ impl Roster {
             members::mark_left(db, name, &leaving, left_at)?;
             members::refresh(db, name, &refreshed)?;
             members::admit(db, name, &fresh, Stage::Waiting, false)?;
+            for (table, &start) in
+                fresh.iter().filter_map(|table| Some((table, self.starts.get(&table.oid)?)))
+            {
+                members::advance(db, name, &[table.oid], Stage::Ready, start)?;
+            }
             members::admit(db, name, &dirty, Stage::Waiting, true)?;
             // Under --append, whoever asks for a resync has deleted the earlier rows.
             let cleared = dirty
@@ -98,6 +121,13 @@ impl Roster {
         self.members = members::load(both.target, name)?;
         Ok(())
     }
+}
+
+fn unstamped(table: &Published) -> Unfit {
+    let problem =
+        Problem::new(format!("{} has not been taken into the group on the node that writes it", table.name))
+            .hint("That takes a few seconds. If it lasts, pgbraid group check says why.");
+    Unfit { source_oid: table.oid, name: table.name.clone(), is_missing: false, problem }
 }
 
 /// No stream runs meanwhile, and the lock's holder may be a synchronous commit that waits for one.

@@ -27,7 +27,7 @@ pub fn start(format: LogFormat, timed: bool) {
         LogFormat::Text => builder.event_format(Text { timed }).init(),
         LogFormat::Json => {
             BARS.get_or_init(|| MultiProgress::with_draw_target(ProgressDrawTarget::hidden()));
-            builder.json().flatten_event(true).with_target(false).init();
+            builder.json().flatten_event(true).with_target(false).with_thread_names(true).init();
         }
     }
 }
@@ -66,6 +66,10 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
         if self.timed {
             SystemTime.format_time(&mut line)?;
             line.write_char(' ')?;
+        }
+        // Only a group names its threads, after the node or link that each serves.
+        if let Some(name) = std::thread::current().name().filter(|name| *name != "main") {
+            write!(line, "[{name}] ")?;
         }
         line.write_str(match *event.metadata().level() {
             Level::ERROR => "error: ",

@@ -8,6 +8,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::{Duration, SystemTime};
 
 use pgbraid_core::Problem;
+use prometheus::proto::MetricFamily;
 use prometheus::{GaugeVec, IntCounter, Opts, Registry, TextEncoder};
 
 use crate::board::Board;
@@ -21,19 +22,19 @@ const CLIENT_TIME: Duration = Duration::from_secs(2);
 /// After a failure to accept, as when the process has run out of files.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-/// Serves until the process ends.
-pub fn serve(address: SocketAddr, name: String, board: Board) -> Result<()> {
+/// Serves until the process ends. Each board comes with its subscription's name.
+pub fn serve(address: SocketAddr, boards: Vec<(String, Board)>) -> Result<()> {
     let listener = TcpListener::bind(address).map_err(|error| {
         let problem = Problem::new(format!("cannot serve --metrics on {address}: {error}"));
         Kind::Usage.because(problem.hint("Choose a free port, and an address of this machine."))
     })?;
     tracing::info!("serving metrics on http://{}/metrics", listener.local_addr()?);
     for _ in 0..THREADS {
-        let (listener, name, board) = (listener.try_clone()?, name.clone(), board.clone());
+        let (listener, boards) = (listener.try_clone()?, boards.clone());
         std::thread::spawn(move || {
             for client in listener.incoming() {
                 match client {
-                    Ok(client) => answer(&client, &name, &board).unwrap_or_default(),
+                    Ok(client) => answer(&client, &boards).unwrap_or_default(),
                     Err(_) => std::thread::sleep(ACCEPT_PAUSE),
                 }
             }
@@ -42,7 +43,7 @@ pub fn serve(address: SocketAddr, name: String, board: Board) -> Result<()> {
     Ok(())
 }
 
-fn answer(mut client: &TcpStream, name: &str, board: &Board) -> io::Result<()> {
+fn answer(mut client: &TcpStream, boards: &[(String, Board)]) -> io::Result<()> {
     client.set_read_timeout(Some(CLIENT_TIME))?;
     client.set_write_timeout(Some(CLIENT_TIME))?;
     let lines = BufReader::new(client.take(LONGEST_HEAD)).split(b'\n');
@@ -52,11 +53,11 @@ fn answer(mut client: &TcpStream, name: &str, board: &Board) -> io::Result<()> {
     let mut words = request.split([' ', '?']);
     let method = words.next();
     let (status, body) = match (method, words.next()) {
-        (Some("GET" | "HEAD"), Some("/metrics")) => match render(name, board) {
+        (Some("GET" | "HEAD"), Some("/metrics")) => match render(boards) {
             Ok(text) => ("200 OK", text),
             Err(error) => ("500 Internal Server Error", error.to_string()),
         },
-        (Some("GET" | "HEAD"), Some("/healthz")) => match state(board) {
+        (Some("GET" | "HEAD"), Some("/healthz")) => match gravest_state(boards) {
             "blocked" => ("503 Service Unavailable", "blocked\n".into()),
             state => ("200 OK", format!("{state}\n")),
         },
@@ -82,7 +83,26 @@ fn state(board: &Board) -> &'static str {
     }
 }
 
-fn render(name: &str, board: &Board) -> prometheus::Result<String> {
+fn gravest_state(boards: &[(String, Board)]) -> &'static str {
+    let states = boards.iter().map(|(_, board)| state(board));
+    states.max_by_key(|&state| (state == "blocked", state != "streaming")).unwrap_or("starting")
+}
+
+/// The format wants all samples of one name together.
+fn render(boards: &[(String, Board)]) -> prometheus::Result<String> {
+    let mut families: Vec<MetricFamily> = Vec::new();
+    for (name, board) in boards {
+        for mut family in gather(name, board)? {
+            match families.iter_mut().find(|known| known.name() == family.name()) {
+                Some(known) => known.mut_metric().extend(family.take_metric()),
+                None => families.push(family),
+            }
+        }
+    }
+    TextEncoder::new().encode_to_string(&families)
+}
+
+fn gather(name: &str, board: &Board) -> prometheus::Result<Vec<MetricFamily>> {
     let registry =
         Registry::new_custom(Some("pgbraid".into()), Some([("subscription".into(), name.into())].into()))?;
     let gauges = |name: &str, help: &str, labels: &[&str]| {
@@ -158,5 +178,5 @@ fn render(name: &str, board: &Board) -> prometheus::Result<String> {
         counter.inc_by(count);
         registry.register(Box::new(counter))?;
     }
-    TextEncoder::new().encode_to_string(&registry.gather())
+    Ok(registry.gather())
 }

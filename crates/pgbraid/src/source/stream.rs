@@ -29,6 +29,9 @@ const LOCAL_BUFFER: usize = 64 * 1024;
 /// A warning that stays the same is logged again this often.
 const REMIND_EVERY: Duration = Duration::from_secs(60);
 
+/// The first version that can leave out changes with a replication origin.
+pub const ORIGIN_FILTER: u32 = 160_000;
+
 /// What to ask the source for.
 #[derive(Debug, Clone, Copy)]
 pub struct Manner {
@@ -37,6 +40,8 @@ pub struct Manner {
     pub streaming: bool,
     /// Prepared transactions when they are prepared. The slot remembers this for good.
     pub two_phase: bool,
+    /// Only changes that have no replication origin.
+    pub is_local_only: bool,
 }
 
 pub struct Stream {
@@ -54,15 +59,16 @@ impl Stream {
         slot: &str,
         position: Lsn,
         publications: &[String],
-        Manner { format, streaming, two_phase }: Manner,
+        Manner { format, streaming, two_phase, is_local_only }: Manner,
         interrupt: &Interrupt,
     ) -> Result<Self> {
         // The replication grammar has no E'' strings, and takes a backslash as it is.
         let names = join(publications.iter().map(|name| ident(name))).replace('\'', "''");
         let protocol = if two_phase { "proto_version '3', two_phase 'true'" } else { "proto_version '2'" };
+        let origin = if is_local_only { ", origin 'none'" } else { "" };
         let command = format!(
             "START_REPLICATION SLOT {} LOGICAL {position} ({protocol}, publication_names '{names}', \
-             messages 'true', streaming '{streaming}', binary '{}')",
+             messages 'true', streaming '{streaming}', binary '{}'{origin})",
             ident(slot),
             format == Format::Binary,
         );

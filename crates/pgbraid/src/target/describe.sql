@@ -51,6 +51,8 @@ SELECT wanted.place, json_build_object(
         GROUP BY on_root, constrains, identifies, is_primary, keys
         ORDER BY on_root, constrains, identifies, is_primary, keys),
     'triggers', triggers.firing,
+'stamped', 3 * cardinality(family.oids) = (
+        SELECT count(*) FROM pg_trigger WHERE tgrelid = ANY (family.oids) AND tgname LIKE 'pgbraid\_stamp\_%' AND tgenabled = 'A'),
     'rules', ARRAY(
         SELECT rulename FROM pg_rewrite
         WHERE ev_class = c.oid AND (ev_enabled = 'A' OR (ev_enabled = 'R' AND role.is_replica)) ORDER BY 1),
@@ -131,6 +133,10 @@ CROSS JOIN LATERAL (
                CASE k.contype WHEN 'f' THEN format('foreign key %I', k.conname) ELSE format('trigger %I', g.tgname) END AS what) t
     -- The triggers of deferrable unique constraints only check.
     WHERE g.tgrelid = ANY (family.oids) AND coalesce(k.contype NOT IN ('p', 'u', 'x'), true)
+-- A group's triggers read no table. Only a role that may use the schema pgbraid can name their function.
+      AND NOT EXISTS (
+          SELECT FROM pg_proc p JOIN pg_namespace s ON s.oid = p.pronamespace
+          WHERE p.oid = g.tgfoid AND s.nspname = 'pgbraid' AND p.proname LIKE 'guard\_%')
       -- A cutover's fence reads no table, and runs with its own owner's privileges. A WHEN clause would not.
       AND NOT (g.tgqual IS NULL AND EXISTS (
           SELECT FROM pg_proc p JOIN pg_namespace s ON s.oid = p.pronamespace

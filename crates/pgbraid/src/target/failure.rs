@@ -7,7 +7,7 @@ use pgbraid_core::change::{Effect, Row, describe_key};
 use pgbraid_core::encode::Subject;
 use pgbraid_core::engine::Failure;
 use pgbraid_core::pgoutput::Format;
-use pgbraid_core::plan::MISCOUNT;
+use pgbraid_core::plan::{CLOCK_AHEAD, MISCOUNT};
 use pgbraid_core::problem::list;
 use pgbraid_core::sql::ident;
 use pgbraid_core::table::{OnMissing, Table};
@@ -73,6 +73,10 @@ fn row_problem(db: &Db, diagnostic: &Diagnostic, table: &Table, row: &Row, said:
             "Insert the row on the target. pgbraid cannot, since the source left a large unchanged value out."
         }
         _ if is_missing => "Insert the row on the target, or run with --on-missing skip or --on-missing insert.",
+CLOCK_AHEAD => "It is applied when its time has come. Set both nodes' clocks with NTP.",
+        UNIQUE_VIOLATION | EXCLUSION_VIOLATION if table.stamps.is_some() => {
+            "Delete or change the row that is in the way on this node, and likewise on any other that is blocked."
+        }
         UNIQUE_VIOLATION if row.old.is_none() => {
             "Delete or change the target's row. For a clash on the key, --on-conflict source-wins or target-wins also does."
         }

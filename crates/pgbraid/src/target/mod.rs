@@ -9,6 +9,7 @@ pub mod load;
 pub mod lookout;
 pub mod members;
 pub mod orders;
+pub mod origin;
 pub mod ownership;
 mod pipeline;
 pub mod prepared;

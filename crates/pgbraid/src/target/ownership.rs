@@ -12,6 +12,9 @@ use super::state::{Lane, Subscription};
 use crate::db::Db;
 use crate::error::{Error, Kind, Result};
 
+/// What stands for a subscription's name in the lock of whoever sets up a node of a group.
+pub const NODE: &str = "the node";
+
 fn crew(name: &str, lane: Lane) -> String {
     format!("pgbraid {} crew {name}", lane.word())
 }

@@ -7,7 +7,7 @@ use hashbrown::HashMap;
 use pgbraid_core::encode::{Statement, Subject, Value};
 use pgbraid_core::engine::Failure;
 use pgbraid_core::pgoutput::Format;
-use pgbraid_core::plan::{self, Shape};
+use pgbraid_core::plan::{self, Contest, Shape};
 use pgbraid_core::table::Table;
 use pgbraid_pq::{Params, Reply};
 
@@ -36,6 +36,7 @@ pub(super) enum Stop {
 pub(super) enum Key {
     Shaped(u32, Shape),
     CopyGuard(u32),
+    Contest(u32, Contest),
     Fixed(&'static str),
 }
 
@@ -43,6 +44,8 @@ pub(super) enum Key {
 #[derive(Clone, Copy)]
 pub(super) enum Purpose<'job> {
     Apply(Subject<'job>),
+    /// Its rows decide what is applied next.
+    Ask(Subject<'job>),
     /// It is about the whole transaction.
     Control,
     /// The compare-and-set of the progress row.
@@ -72,11 +75,12 @@ pub(super) struct Pipeline<'db, 'job> {
     sent: Vec<(Purpose<'job>, Option<Key>)>,
     /// The number of conflicts and skipped changes recorded, as far as answers have come.
     pub(super) recorded: usize,
+    answer: Vec<i32>,
 }
 
 impl<'db, 'job> Pipeline<'db, 'job> {
     pub(super) fn new(db: &'db mut Db, prepared: &'db mut Prepared) -> Self {
-        Self { db, prepared, sent: Vec::new(), recorded: 0 }
+        Self { db, prepared, sent: Vec::new(), recorded: 0, answer: Vec::new() }
     }
 
     fn broken(&self, error: pgbraid_pq::Error) -> Stop {
@@ -153,6 +157,12 @@ impl<'db, 'job> Pipeline<'db, 'job> {
         match statement {
             Statement::Plain(sql) => self.plain(&sql, purpose),
             Statement::Copy { table, data, rows } => self.copy(table, &data, rows, subject),
+            Statement::Contest { table, contest, values, answer } => {
+                let purpose = if answer.is_some() { Purpose::Ask(subject) } else { purpose };
+                self.prepared(&Key::Contest(table.id, contest), || contest.sql(table), values, purpose)?;
+                answer
+                    .map_or(Ok(()), |answer| self.sync().map(|()| *answer = std::mem::take(&mut self.answer)))
+            }
             Statement::Shaped { table, shape, values } => {
                 let key = Key::Shaped(table.id, shape.clone());
                 self.prepared(&key, || plan::statement(table, &shape), values, purpose)
@@ -198,7 +208,7 @@ impl<'db, 'job> Pipeline<'db, 'job> {
             (pgbraid_pq::Error::Server(said), Purpose::Advance) if said.code == plan::MISCOUNT => {
                 Stop::Broken(ownership::superseded())
             }
-            (pgbraid_pq::Error::Server(said), Purpose::Apply(subject)) => {
+            (pgbraid_pq::Error::Server(said), Purpose::Apply(subject) | Purpose::Ask(subject)) => {
                 Stop::Refused(failure::explain(self.db, said, Some(subject)))
             }
             (pgbraid_pq::Error::Server(said), Purpose::Witness) if said.code == plan::MISCOUNT => {
@@ -229,6 +239,10 @@ impl<'db, 'job> Pipeline<'db, 'job> {
             let Some((purpose, key)) = sent.next() else { return };
             match (reply, purpose) {
                 (Reply::Done(rows), Purpose::Apply(_)) => return self.recorded += rows.len(),
+                (Reply::Done(rows), Purpose::Ask(_)) => {
+                    let number = |row| str::from_utf8(rows.get(row, 0)?).ok()?.parse::<i32>().ok();
+                    return self.answer.extend((0..rows.len()).filter_map(number));
+                }
                 (Reply::Done(rows), Purpose::Commit | Purpose::Prepare) => {
                     return is_rolled_back |= rows.tag() == b"ROLLBACK";
                 }

@@ -14,6 +14,10 @@ CREATE TABLE pgbraid.subscription (
     excluded_tables text[] NOT NULL,
     keyless text,
     append boolean NOT NULL,
+    -- It takes only changes made on the source itself, and marks its own with replication origins.
+    is_local_only boolean NOT NULL,
+    -- If it is a link of a group, the node that it reads.
+    peer text,
     source_system text NOT NULL,
     source_database bigint NOT NULL,
     source_timeline bigint NOT NULL,
@@ -121,6 +125,13 @@ CREATE TABLE pgbraid.conflict (
     operation text NOT NULL,
     resolution text NOT NULL,
     key text NOT NULL,
+    -- In a group, the row that arrived and the later one that stays. A delete has none.
+    lost text,
+    lost_at timestamptz,
+    lost_node text,
+    kept text,
+    kept_at timestamptz,
+    kept_node text,
     PRIMARY KEY (subscription, id)
 );
 

@@ -57,6 +57,10 @@ pub struct Subscription {
     pub excluded_tables: Vec<String>,
     pub keyless: Option<String>,
     pub append: bool,
+    /// Under `--origin none`.
+    pub is_local_only: bool,
+    /// If it is a link of a group, the node that it reads.
+    pub peer: Option<String>,
     pub source: SourceIdentity,
     pub epoch: i64,
     pub skip_lsn: Option<Lsn>,
@@ -77,6 +81,17 @@ impl Subscription {
     /// The helper's name holds the token, so it can be found again and is nobody else's.
     pub fn slot_of(&self, lane: Lane) -> String {
         if lane == Lane::Main { self.slot.clone() } else { format!("pgbraid_helper_{}", self.token) }
+    }
+
+    /// Refuses what would make the nodes of a group differ.
+    pub fn require_unlinked(&self, verb: &str) -> Result<()> {
+        let problem = Problem::new(format!(
+            "cannot {verb} subscription \"{}\": it links two nodes of a group",
+            self.name
+        ));
+        let hint =
+            "To renew a node, take it out with pgbraid group drop --only, empty it, and let it join again.";
+        if self.peer.is_some() { Err(Kind::Refused.because(problem.hint(hint))) } else { Ok(()) }
     }
 
     /// The name that its slot has while that is being replaced.
@@ -120,8 +135,9 @@ pub fn insert(db: &mut Db, new: &Subscription) -> Result<()> {
     schema::ensure(db)?;
     let sql =
         "INSERT INTO pgbraid.subscription (name, token, phase, slot, publications, own_publication, tables,
-                   excluded_tables, keyless, append, source_system, source_database, source_timeline)
-               VALUES ($1, $2, 'creating', $3, $4, $5, $6, $7, nullif($8, ''), $9, $10, $11, $12)";
+                   excluded_tables, keyless, append, source_system, source_database, source_timeline,
+                   is_local_only, peer)
+               VALUES ($1, $2, 'creating', $3, $4, $5, $6, $7, nullif($8, ''), $9, $10, $11, $12, $13, nullif($14, ''))";
     let values = [
         &new.name,
         &new.token,
@@ -135,6 +151,8 @@ pub fn insert(db: &mut Db, new: &Subscription) -> Result<()> {
         &new.source.system,
         &new.source.database.to_string(),
         &new.source.timeline.to_string(),
+        &new.is_local_only.to_string(),
+        new.peer.as_deref().unwrap_or_default(),
     ];
     db.query(sql, &values).map(drop)
 }
@@ -175,6 +193,11 @@ pub fn set_timeline(db: &mut Db, name: &str, timeline: u32) -> Result<()> {
 pub fn set_keyless(db: &mut Db, name: &str, keyless: &str) -> Result<()> {
     let sql = "UPDATE pgbraid.subscription SET keyless = $2 WHERE name = $1";
     db.query(sql, &[name, keyless]).map(drop)
+}
+
+pub fn set_local_only(db: &mut Db, name: &str, is_local_only: bool) -> Result<()> {
+    let sql = "UPDATE pgbraid.subscription SET is_local_only = $2 WHERE name = $1 AND peer IS NULL";
+    db.query(sql, &[name, &is_local_only.to_string()]).map(drop)
 }
 
 pub fn set_skip(db: &mut Db, name: &str, commit: Lsn) -> Result<()> {

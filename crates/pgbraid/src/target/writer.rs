@@ -10,6 +10,7 @@ use pgbraid_core::sql::literal;
 use pgbraid_pq::Interrupt;
 
 use super::closing::{Closing, command};
+use super::origin;
 use super::ownership::{self, Claim};
 use super::pipeline::{Pipeline, Prepared, Purpose, Stop};
 use super::session::Target;
@@ -28,6 +29,9 @@ const PLANNING: [(&str, &str); 7] = [
     ("max_parallel_workers_per_gather", "0"),
 ];
 
+/// In a group the application writes the same rows. Of a deadlock with it, the writer must be the one to give up.
+const YIELDING: &str = "SELECT set_config('lock_timeout', (setting::int / 4 + 1)::text, false) FROM pg_settings WHERE name = 'deadlock_timeout'";
+
 /// What all the writers of one stream share.
 #[derive(Clone, Copy)]
 pub struct Crew<'a> {
@@ -40,6 +44,7 @@ pub struct Crew<'a> {
 pub struct Writer<'a> {
     crew: Crew<'a>,
     db: Db,
+    cancel: Interrupt,
     prepared: Prepared,
     is_open: bool,
     /// Conflicts and skipped changes recorded by the open transaction.
@@ -54,8 +59,12 @@ impl<'a> Writer<'a> {
         let mut db = crew.target.connect(&format!("{kind} {} {name}", number + 1), interrupt)?;
         db.set(&[&PLANNING[..], &[("synchronous_commit", "off"), ("pgbraid.subscription", name)]].concat())?;
         ownership::join_crew(&mut db, name, crew.lane)?;
-        db.connection.cancel_on(cancel);
-        Ok(Self { crew, db, prepared: Prepared::default(), is_open: false, recorded: 0 })
+        origin::assume(&mut db, crew.subscription)?;
+        if crew.subscription.peer.is_some() {
+            db.execute(YIELDING)?;
+        }
+        db.connection.cancel_on(cancel.clone());
+        Ok(Self { crew, db, cancel, prepared: Prepared::default(), is_open: false, recorded: 0 })
     }
 
     pub fn pid(&self) -> i32 {
@@ -64,6 +73,21 @@ impl<'a> Writer<'a> {
 
     /// Runs a job. If the target refuses it, the transaction is rolled back.
     pub fn run(&mut self, job: &Job) -> Result<Result<Duration, Box<Failure>>> {
+        let may_repeat = self.crew.subscription.peer.is_some() && job.begins && !job.is_lone;
+        loop {
+            match self.attempt(job)? {
+                Err(failure) if failure.transient && may_repeat && !self.cancel.is_raised() => {}
+                outcome => return Ok(outcome),
+            }
+        }
+    }
+
+    /// The conflicts and skipped changes that it has committed since the last call.
+    pub fn take_recorded(&mut self) -> u64 {
+        if self.is_open { 0 } else { std::mem::take(&mut self.recorded) as u64 }
+    }
+
+    fn attempt(&mut self, job: &Job) -> Result<Result<Duration, Box<Failure>>> {
         if !job.begins && !self.is_open {
             return Ok(Err(failure(Problem::new("an earlier part of the transaction failed"), true)));
         }
@@ -74,8 +98,9 @@ impl<'a> Writer<'a> {
         match self.send(job, closing.as_ref()) {
             Ok(()) => {
                 self.is_open = job.advance.is_none();
-                if !self.is_open && self.recorded > 0 {
-                    let count = std::mem::take(&mut self.recorded);
+                // In a group conflicts are routine.
+                if !self.is_open && self.recorded > 0 && crew.subscription.peer.is_none() {
+                    let count = self.recorded;
                     tracing::warn!(
                         "resolved or skipped {count} change(s); the table pgbraid.conflict on the target lists them"
                     );
@@ -122,7 +147,7 @@ impl<'a> Writer<'a> {
         for step in &job.steps {
             encode(step, job.resolves, &mut |statement, subject| pipeline.apply(statement, subject))?;
         }
-        if job.resolves {
+        if job.resolves && self.crew.subscription.peer.is_none() {
             pipeline.sync()?;
             if pipeline.recorded > 0 {
                 pipeline.plain(&forget_old_conflicts(&self.crew), Purpose::Control)?;

@@ -10,9 +10,9 @@ use super::Options;
 use crate::db::{Db, Server, Side};
 use crate::error::{Error, Kind, Result};
 use crate::source::server;
-use crate::target::schema;
 use crate::target::session::Target;
 use crate::target::state::{self, Phase, Subscription};
+use crate::target::{origin, schema};
 
 /// A reader gives way at once and tries again, so that it is never part of a deadlock with apply.
 const READING: [(&str, &str); 3] =
@@ -74,6 +74,8 @@ impl Session {
 
     /// Waits until no other repair runs. Two would each insert a missing row that has no key.
     pub fn begin_repair(&mut self) -> Result<()> {
+        self.subscription.require_unlinked("repair")?;
+        origin::assume(&mut self.target_db, &self.subscription)?;
         if !self.options.trust_table_owners {
             schema::require_peer_owner(&mut self.target_db)?;
         }

@@ -14,6 +14,7 @@ mod cutover;
 mod demo;
 mod differential;
 mod gaps;
+mod group;
 mod indexes;
 mod membership;
 mod metrics;

@@ -1,0 +1,47 @@
+//! Whether a server lets pgbraid's sessions have replication origins.
+
+use pgbraid_core::Problem;
+use pgbraid_core::sql::{ident, join};
+
+use crate::db::Db;
+use crate::error::Result;
+use crate::target::schema;
+
+const FUNCTIONS: [&str; 4] = ["create", "oid", "session_setup", "drop"];
+
+/// What stands in the way of this many sessions with an origin each.
+pub fn shortfalls(db: &mut Db, sessions: usize) -> Result<Vec<Problem>> {
+    let mut problems = Vec::new();
+    let functions = FUNCTIONS.map(|name| format!("pg_replication_origin_{name}"));
+    let sql = "SELECT bool_and(has_function_privilege(oid, 'EXECUTE')) FROM pg_proc WHERE proname = ANY ($1::name[])";
+    if !db.value::<bool>(sql, &[&pgbraid_core::sql::array(&functions)])? {
+        let role = ident(&db.value::<String>("SELECT current_user", &[])?);
+        problems.push(
+            Problem::new(
+                "pgbraid may not use replication origins, which keep changes from going round in a loop",
+            )
+            .hint("Run this as a superuser in the database that it writes to:")
+            .run(format!("GRANT EXECUTE ON FUNCTION {} TO {role};", join(functions))),
+        );
+    }
+    let setting =
+        if db.version() >= 180_000 { "max_active_replication_origins" } else { "max_replication_slots" };
+    let limit: usize = db.value("SELECT current_setting($1)::int", &[setting])?;
+    // Those of this database's subscriptions may be the very ones that are asked for.
+    let others = match schema::exists(db)? {
+        true => "WHERE split_part(roname, '_', 2) NOT IN (SELECT token FROM pgbraid.subscription)",
+        false => "",
+    };
+    let taken: usize = db.value(&format!("SELECT count(*) FROM pg_replication_origin {others}"), &[])?;
+    if limit < taken + sessions {
+        problems.push(
+            Problem::new(format!(
+                "pgbraid needs {sessions} replication origins, and {setting} leaves {}",
+                limit.saturating_sub(taken)
+            ))
+            .hint("Use fewer writers, or run this on the server that it writes to, and restart that:")
+            .run(format!("ALTER SYSTEM SET {setting} = {};", taken + 2 * sessions)),
+        );
+    }
+    Ok(problems)
+}

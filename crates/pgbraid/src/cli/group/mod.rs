@@ -1,0 +1,177 @@
+//! `pgbraid group`.
+
+mod drop;
+mod run;
+mod status;
+mod wait;
+
+use std::collections::BTreeSet;
+
+use clap::ArgMatches;
+use pgbraid_core::Problem;
+use pgbraid_core::group::LONGEST_NAME;
+
+use super::common::{Common, say, slot_name};
+use super::{on_signal, set};
+use crate::check::origins;
+use crate::error::{Kind, Result};
+use crate::group::{Group, Node, links};
+use crate::report::log::LogFormat;
+use crate::setting::{Setting, Settings};
+
+/// Each node adds a link to every other, and each link a dozen connections.
+const MOST_NODES: usize = 16;
+const KEYS: [&str; 2] = ["writers", "memory"];
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Bring the nodes into the group if they are new, and carry each one's writes to the others
+    Run(run::Args),
+    /// List all that stands in the way of the group, and change nothing
+    Check(run::CheckArgs),
+    /// Wait until all that any node has committed has reached every other
+    Wait(wait::Args),
+    /// Show each node and each link
+    Status(status::Args),
+    /// Change options of every link
+    Set(SetArgs),
+    /// Remove the group's links, slots and triggers, and leave the data
+    Drop(drop::Args),
+}
+
+#[derive(clap::Args)]
+pub struct Nodes {
+    /// A node's name and its libpq connection string; give it once for each node
+    #[arg(long, required = true, value_name = "NAME=CONNINFO")]
+    node: Vec<String>,
+    /// The group; its links are subscriptions named GROUP_FROM_to_TO
+    #[arg(long, default_value = "pgbraid", value_parser = short_name)]
+    name: String,
+}
+
+#[derive(clap::Args)]
+pub struct SetArgs {
+    #[command(flatten)]
+    nodes: Nodes,
+    /// Keys: writers, memory
+    #[arg(required = true, value_name = "KEY=VALUE", value_parser = assignment)]
+    settings: Vec<(String, String)>,
+}
+
+fn short_name(text: &str) -> Result<String, String> {
+    let name = slot_name(text).ok().filter(|name| name.len() <= LONGEST_NAME);
+    name.ok_or_else(|| format!("use 1 to {LONGEST_NAME} lower-case letters, digits and underscores"))
+}
+
+fn assignment(text: &str) -> Result<(String, String), String> {
+    match text.split_once('=') {
+        Some((key, _)) if !KEYS.contains(&key) => Err(format!("a group's keys are {}", KEYS.join(", "))),
+        _ => set::assignment(text),
+    }
+}
+
+impl Nodes {
+    /// The strings are checked here and not by the argument parser, whose errors would quote a password.
+    fn group(&self) -> Result<Group> {
+        let refuse = |message: String| {
+            let hint =
+                "Write each as --node 'east=host=db1 dbname=shop' or --node east=postgresql://db1/shop.";
+            Err(Kind::Usage.because(Problem::new(message).hint(hint)))
+        };
+        if !(2..=MOST_NODES).contains(&self.node.len()) {
+            return refuse(format!(
+                "a group has 2 to {MOST_NODES} nodes, and --node names {}",
+                self.node.len()
+            ));
+        }
+        let mut nodes = Vec::new();
+        for (text, number) in self.node.iter().zip(1..) {
+            let (name, conninfo) = text.split_once('=').unwrap_or_default();
+            match short_name(name) {
+                Err(cause) => {
+                    return refuse(format!("--node number {number} does not start with a name: {cause}"));
+                }
+                Ok(_) if !pgbraid_pq::check_conninfo(conninfo) || !conninfo.contains(['=', ':']) => {
+                    return refuse(format!(
+                        "--node number {number} has no valid connection string after its name"
+                    ));
+                }
+                Ok(name) => nodes.push(Node { name, conninfo: conninfo.into() }),
+            }
+        }
+        nodes.sort_by(|left, right| left.name.cmp(&right.name));
+        if let Some(pair) = nodes.windows(2).find(|pair| pair[0].name == pair[1].name) {
+            return refuse(format!("--node names {} twice", pair[0].name));
+        }
+        let group = Group { name: self.name.clone(), nodes };
+        let links: BTreeSet<String> = group.pairs().map(|(from, to)| group.link(from, to)).collect();
+        if links.len() < group.pairs().count() {
+            return refuse("two links would have one name, since a node's name holds \"to\"".into());
+        }
+        Ok(group)
+    }
+}
+
+/// The node that an option names.
+fn named<'a>(group: &'a Group, option: &str, name: &str) -> Result<&'a Node> {
+    group.nodes.iter().find(|node| node.name == name).ok_or_else(|| {
+        let known = pgbraid_core::problem::list(group.nodes.iter().map(|node| &node.name));
+        Kind::Usage.because(
+            Problem::new(format!("{option} {name} is not among the nodes"))
+                .hint(format!("They are {known}.")),
+        )
+    })
+}
+
+/// A link, as the commands for one subscription take it.
+fn as_subscription(group: &Group, from: &Node, to: &Node) -> Common {
+    Common::between(&from.conninfo, &to.conninfo, group.link(from, to))
+}
+
+impl Command {
+    /// The form of a daemon's log.
+    pub fn log_format(&self) -> Option<LogFormat> {
+        if let Self::Run(args) = self { Some(args.log_format) } else { None }
+    }
+
+    pub fn run(self, matches: &ArgMatches) -> Result<()> {
+        let matches = matches.subcommand().map_or(matches, |(_, matches)| matches);
+        match self {
+            Self::Run(args) => run::run(&args, matches, &on_signal()?),
+            Self::Check(args) => run::check(&args, matches),
+            Self::Wait(args) => wait::run(&args),
+            Self::Status(args) => status::run(&args),
+            Self::Set(args) => set_all(&args),
+            Self::Drop(args) => drop::run(&args),
+        }
+    }
+}
+
+/// Every link is checked before any is changed.
+fn set_all(args: &SetArgs) -> Result<()> {
+    let (group, settings) = (args.nodes.group()?, Settings::from_iter(args.settings.iter().cloned()));
+    let mut targets = Vec::new();
+    for node in &group.nodes {
+        let (mut db, record) = group.visit(node, &Default::default())?;
+        let mut vet = || {
+            let absent = Problem::new("it is not in the group").hint("pgbraid group run brings it in.");
+            record.as_ref().ok_or(Kind::Refused.because(absent))?;
+            let links = links::all(&mut db)?;
+            links.iter().try_for_each(|link| set::vet(&mut db, &link.name, &settings))?;
+            if let Some(Ok(Setting::Writers(count))) =
+                settings.get("writers").map(|count| Setting::parse("writers", count))
+                && let Some(problem) = origins::shortfalls(&mut db, count * links.len())?.pop()
+            {
+                return Err(Kind::Refused.because(problem));
+            }
+            Ok(links)
+        };
+        targets.push((vet().map_err(|error| node.blame(error))?, db));
+    }
+    for (links, db) in &mut targets {
+        for link in links {
+            say(format!("{}: {}", link.name, set::give(db, &link.name, &settings)?));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,106 @@
+//! `pgbraid group run` and `pgbraid group check`.
+
+use std::net::SocketAddr;
+
+use clap::ArgMatches;
+use clap::builder::NonEmptyStringValueParser;
+use pgbraid_core::bind::Policy;
+use pgbraid_pq::Interrupt;
+
+use super::{Nodes, named};
+use crate::board::Board;
+use crate::cli::run::{address, explicit, usual, writer_counts};
+use crate::context::{Options, Streaming};
+
+use crate::error::Result;
+use crate::group::{self, Mesh};
+use crate::report::log::LogFormat;
+use crate::report::metrics;
+use crate::setting::{connections, memory};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    nodes: Nodes,
+    /// Publications that hold the same tables on every node
+    #[arg(long, required = true, value_name = "A,B", value_delimiter = ',', value_parser = NonEmptyStringValueParser::new())]
+    publication: Vec<String>,
+    /// Write to this node only, and leave each of the others to a process of its own
+    #[arg(long, value_name = "NAME")]
+    local: Option<String>,
+    /// Run triggers and expressions of tables whose owner has fewer privileges than pgbraid
+    #[arg(long)]
+    trust_table_owners: bool,
+    /// Exit on an error that a person must mend, in place of waiting for that
+    #[arg(long)]
+    exit_on_error: bool,
+    /// Serve /metrics and /healthz here; a bare port means loopback
+    #[arg(long, value_name = "ADDRESS", value_parser = address)]
+    metrics: Option<SocketAddr>,
+    /// The form of log lines
+    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    pub log_format: LogFormat,
+    /// Connections that apply at once, 1 to 64
+    #[arg(long, help_heading = "Each link", value_name = "N", default_value_t = 4, value_parser = connections)]
+    writers: usize,
+    /// The most writers that pgbraid group set may ask for [default: 8, or --writers if that is more]
+    #[arg(long, help_heading = "Each link", value_name = "N", value_parser = connections)]
+    max_writers: Option<usize>,
+    /// The bound on memory for changes, whatever the backlog
+    #[arg(long, help_heading = "Each link", value_name = "SIZE", default_value = "256MB", value_parser = memory)]
+    memory: usize,
+    /// Connections that copy at once into a node that joins
+    #[arg(long, help_heading = "Each link", value_name = "N", default_value_t = 4, value_parser = connections)]
+    copy_workers: usize,
+}
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct CheckArgs {
+    /// Print one JSON object on one line
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    run: Args,
+}
+
+impl Args {
+    fn mesh(&self, matches: &ArgMatches) -> Result<Mesh> {
+        let group = self.nodes.group()?;
+        let server = group.nodes[0].server();
+        let (writers, max_writers) = writer_counts(self.writers, self.max_writers, matches)?;
+        let options = Options {
+            publications: self.publication.clone(),
+            streaming: Streaming::Off,
+            policy: Policy { trust_table_owners: self.trust_table_owners, ..Policy::default() },
+            exit_on_error: self.exit_on_error,
+            writers,
+            max_writers,
+            memory: self.memory,
+            copy_workers: self.copy_workers,
+            explicit: explicit(matches),
+            ..usual(&group.name, (server.clone(), server))?
+        };
+        Ok(Mesh { group, options })
+    }
+}
+
+pub fn run(args: &Args, matches: &ArgMatches, stop: &Interrupt) -> Result<()> {
+    let mesh = args.mesh(matches)?;
+    let group = &mesh.group;
+    let local = match &args.local {
+        Some(name) => vec![named(group, "--local", name)?],
+        None => group.nodes.iter().collect(),
+    };
+    let links = local.iter().flat_map(|to| group.peers(to).map(|from| group.link(from, to)));
+    let boards: Vec<(String, Board)> = links.map(|name| (name, Board::default())).collect();
+    if let Some(address) = args.metrics {
+        metrics::serve(address, boards.clone())?;
+    }
+    group::run(&mesh, &local, &boards, stop)
+}
+
+pub fn check(args: &CheckArgs, matches: &ArgMatches) -> Result<()> {
+    let mesh = args.run.mesh(matches)?;
+    crate::cli::check::report(group::check::inspect(&mesh, &Interrupt::default()), args.json)
+}

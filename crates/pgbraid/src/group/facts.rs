@@ -1,0 +1,138 @@
+//! What a group needs to know about one node.
+
+use std::collections::BTreeMap;
+
+use hashbrown::HashMap;
+use pgbraid_core::group::admission::{Contents, Record};
+use pgbraid_core::group::series::Series;
+use pgbraid_core::group::triggers::KeyColumn;
+use pgbraid_core::membership::Published;
+use pgbraid_core::sql::{TableName, array, ident, join};
+use serde::Deserialize;
+
+use super::stamps;
+use crate::db::Db;
+use crate::error::Result;
+use crate::source::{layout, publication};
+
+#[derive(Deserialize)]
+pub struct Sequence {
+    /// As SQL.
+    pub name: String,
+    pub column: String,
+    /// Whether a unique index has that column alone.
+    pub is_whole_key: bool,
+    pub series: Option<Series>,
+}
+
+#[derive(Deserialize)]
+pub struct TableFacts {
+    pub oid: u32,
+    pub name: TableName,
+    pub is_partitioned: bool,
+    pub is_owned: bool,
+    /// Whether it has ever held a row.
+    pub has_pages: bool,
+    /// The table and its partitions as SQL, where they need `REPLICA IDENTITY FULL` and lack it.
+    pub lack_full: Vec<String>,
+    /// Empty unless it has a primary key that is never deferred.
+    pub key: Vec<KeyColumn>,
+    /// Each one's type, by its name.
+    pub columns: BTreeMap<String, String>,
+    pub other_unique: Vec<String>,
+    pub has_foreign_key: bool,
+    /// Whether a built-in subscription writes to it.
+    pub is_subscribed: bool,
+    pub has_triggers: bool,
+    /// Those that fill columns of unique indexes.
+    pub sequences: Vec<Sequence>,
+    #[serde(skip)]
+    pub entries: Vec<u32>,
+    /// Whether some rows, columns or kinds of change are not published.
+    #[serde(skip)]
+    pub is_filtered: bool,
+    #[serde(skip)]
+    pub is_stamped: bool,
+}
+
+pub struct Facts {
+    pub node: String,
+    pub record: Option<Record>,
+    pub tables: BTreeMap<TableName, TableFacts>,
+}
+
+impl Facts {
+    pub fn of(db: &mut Db, node: &str, record: Option<Record>, publications: &[String]) -> Result<Self> {
+        let published = publication::tables(db, publications)?;
+        let oids: Vec<u32> = published.iter().map(|table| table.oid).collect();
+        let published: HashMap<u32, Published> = oids.iter().copied().zip(published).collect();
+        let layouts = layout::layouts(db, &oids, publications, false)?;
+        let layouts: HashMap<u32, _> =
+            layouts.into_iter().map(|layout| (layout.relation.oid, layout)).collect();
+        let stamped = if record.is_some() { stamps::all(db)? } else { HashMap::new() };
+        let mut tables = BTreeMap::new();
+        for mut table in db.rows::<TableFacts>(include_str!("facts.sql"), &[&array(&oids)])? {
+            let (published, Some(layout)) = (&published[&table.oid], layouts.get(&table.oid)) else {
+                continue;
+            };
+            let is_unsent = |(name, kind): (&String, &String)| {
+                !kind.ends_with(" GENERATED") && layout.relation.columns.iter().all(|sent| sent.name != *name)
+            };
+            table.is_filtered =
+                published.partial || layout.filter.is_some() || table.columns.iter().any(is_unsent);
+            table.is_stamped = stamped.get(&table.oid).is_some_and(|stamped| stamped.covers(published));
+            table.entries.clone_from(&published.entries);
+            for sequence in &mut table.sequences {
+                sequence.series = series(db, &sequence.name)?;
+            }
+            tables.insert(table.name.clone(), table);
+        }
+        Ok(Self { node: node.into(), record, tables })
+    }
+
+    pub fn is_empty(&self, db: &mut Db) -> Result<bool> {
+        for table in self.tables.values().filter(|table| table.has_pages) {
+            if table.has_rows(db)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Reads every row.
+    pub fn contents(&self, db: &mut Db) -> Result<Contents> {
+        let mut contents = Contents::new();
+        for table in self.tables.values() {
+            let row = join(table.columns.keys().map(|name| ident(name)));
+            let sql = format!(
+                "SELECT concat(count(*), ':', sum(hashtextextended(ROW({row})::text COLLATE \"C\", 0))) FROM {}",
+                table.name.own_rows(table.is_partitioned)
+            );
+            contents.insert(table.name.to_string(), db.value(&sql, &[])?);
+        }
+        Ok(contents)
+    }
+}
+
+impl TableFacts {
+    pub fn has_rows(&self, db: &mut Db) -> Result<bool> {
+        db.value(&format!("SELECT EXISTS (SELECT FROM {})", self.name.own_rows(self.is_partitioned)), &[])
+    }
+
+    /// Whether it or a partition has ever held a row, now.
+    pub fn was_written(&self, db: &mut Db) -> Result<bool> {
+        let sql = "SELECT bool_or(pg_relation_size(oid) > 0)
+                   FROM (SELECT $1::oid UNION SELECT relid FROM pg_partition_tree($1::oid)) family(oid)";
+        db.value(sql, &[&self.oid.to_string()])
+    }
+}
+
+/// Only the sequence itself says where one that was restarted goes on.
+fn series(db: &mut Db, name: &str) -> Result<Option<Series>> {
+    let sql = format!(
+        "SELECT last_value::numeric + CASE WHEN is_called THEN seqincrement ELSE 0 END AS next, seqincrement AS step,
+                CASE WHEN seqincrement > 0 THEN seqmax ELSE seqmin END AS end
+         FROM {name} AS state, pg_sequence WHERE seqrelid = $1::regclass"
+    );
+    db.row(&sql, &[name])
+}

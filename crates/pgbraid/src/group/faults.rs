@@ -1,0 +1,127 @@
+//! What keeps a table from converging, given the facts of every node.
+
+use pgbraid_core::Problem;
+use pgbraid_core::group::series::{Series, interleaved};
+use pgbraid_core::problem::list;
+use pgbraid_core::sql::{TableName, ident};
+
+use super::facts::{Facts, Sequence, TableFacts};
+use crate::check::Findings;
+
+pub fn of_table(name: &TableName, nodes: &[Facts], findings: &mut Findings) {
+    let (having, lacking): (Vec<_>, Vec<_>) = nodes.iter().partition(|facts| facts.tables.contains_key(name));
+    if !lacking.is_empty() {
+        let lacking = list(lacking.iter().map(|facts| &facts.node));
+        findings.refuse(Problem::new(format!("{name} is not published on node {lacking}")).hint(
+            "Create it on every node, and add it to the publication there; or take it out everywhere.",
+        ));
+    }
+    let tables: Vec<(&str, &TableFacts)> =
+        having.iter().map(|facts| (&*facts.node, &facts.tables[name])).collect();
+    let Some(&(first_node, first)) = tables.first() else { return };
+    let shape = |table: &TableFacts| (table.columns.clone(), table.key.clone());
+    if let Some((node, _)) = tables.iter().find(|(_, table)| shape(table) != shape(first)) {
+        findings.refuse(
+            Problem::new(format!("{name} has other columns, types or another primary key on node {node} than on node {first_node}"))
+                .hint("Make them the same on every node."),
+        );
+    }
+    for facts in &having {
+        of_node(facts, &facts.tables[name], findings);
+    }
+    first.sequences.iter().for_each(|sequence| of_sequence(sequence, &tables, findings));
+    if let Some((_, table)) = tables.iter().find(|(_, table)| !table.other_unique.is_empty()) {
+        findings.warn(
+            Problem::new(format!(
+                "two nodes can give one value of {} to different rows",
+                list(&table.other_unique)
+            ))
+            .hint("The links then block until you change one of the rows. Have one node issue such values."),
+        );
+    }
+    if tables.iter().any(|(_, table)| table.has_foreign_key) {
+        findings.warn(
+            Problem::new(format!("foreign keys of {name} are checked only on the node that writes"))
+                .hint("A row can lose its parent to a delete on another node. Mark parents as deleted, and remove them later."),
+        );
+    }
+}
+
+fn of_node(facts: &Facts, table: &TableFacts, findings: &mut Findings) {
+    let name = &table.name;
+    let problem = |cause: &str| Problem::new(format!("{name} on node {} {cause}", facts.node));
+    if table.key.is_empty() {
+        findings.refuse(
+            problem("has no primary key, or a deferrable one")
+                .detail("The nodes could not tell which writes are to the same row.")
+                .hint("Give it one on every node, or take it out of the publication."),
+        );
+    }
+    if !table.lack_full.is_empty() {
+        let problem = problem("needs REPLICA IDENTITY FULL")
+            .detail("An update that wins has to bring its key and all its values, also large ones that it left unchanged.")
+            .hint("Run this there:");
+        let statements =
+            table.lack_full.iter().map(|name| format!("ALTER TABLE {name} REPLICA IDENTITY FULL;"));
+        findings.refuse(crate::check::with_statements(problem, statements));
+    }
+    if table.is_filtered {
+        findings.refuse(
+            problem("is published only in part")
+                .hint("Publish it with no row filter and no column list, and with every kind of change."),
+        );
+    }
+    if table.is_subscribed {
+        findings.refuse(
+            problem("is written by a built-in subscription, whose changes the other nodes would not get")
+                .hint("Drop that subscription, or replace it with pgbraid run."),
+        );
+    }
+    if !table.is_stamped && !table.is_owned {
+        findings.refuse(
+            problem("belongs to another role").hint("Connect as its owner, who can create its triggers."),
+        );
+    }
+    if table.is_stamped && !table.has_triggers {
+        let enable = |event| format!("ALTER TABLE {name} ENABLE ALWAYS TRIGGER pgbraid_stamp_{event};");
+        let problem = problem("has lost its pgbraid triggers, or they are not always enabled")
+            .detail("Writes without them can lose to older ones.")
+            .hint("Run this there:");
+        findings.refuse(["insert", "update", "delete"].map(enable).into_iter().fold(problem, Problem::run));
+    }
+    if !table.is_stamped
+        && table.has_pages
+        && facts.record.as_ref().is_some_and(|record| record.born.is_some())
+    {
+        findings.refuse(written_early(&facts.node, name));
+    }
+}
+
+pub fn written_early(node: &str, name: &TableName) -> Problem {
+    Problem::new(format!("{name} on node {node} was written before the group had taken it in"))
+        .detail("The other nodes may lack its rows.")
+        .hint("Save its rows, and TRUNCATE it on every node that allows that. Once pgbraid group wait")
+        .hint("has returned, insert them on one node. Or take it out of the publication on every node.")
+}
+
+fn of_sequence(sequence: &Sequence, tables: &[(&str, &TableFacts)], findings: &mut Findings) {
+    let own = |table: &'_ TableFacts| {
+        let found = table.sequences.iter().find(|other| other.column == sequence.column)?;
+        Some((found.name.clone(), found.series?))
+    };
+    let drawn: Vec<(&str, (String, Series))> =
+        tables.iter().filter_map(|&(node, table)| Some((node, own(table)?))).collect();
+    let all: Vec<Series> = drawn.iter().map(|(_, (_, series))| *series).collect();
+    if !(0..all.len()).any(|at| all[..at].iter().any(|earlier| earlier.may_meet(all[at]))) {
+        return;
+    }
+    let problem = Problem::new(format!("sequence {} can give the same value on two nodes", sequence.name))
+        .detail(format!("Rows that draw one {} would replace or block each other.", ident(&sequence.column)));
+    let problem = drawn.iter().enumerate().fold(problem, |problem, (place, (node, (name, _)))| {
+        let (step, next) = interleaved(&all, place);
+        problem
+            .hint(format!("Run this on node {node}, while no node draws from it:"))
+            .run(format!("ALTER SEQUENCE {name} INCREMENT {step} RESTART {next};"))
+    });
+    findings.add(sequence.is_whole_key, problem);
+}

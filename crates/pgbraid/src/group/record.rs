@@ -1,0 +1,60 @@
+//! A node's own row in its database.
+
+use std::collections::BTreeMap;
+
+use pgbraid_core::Lsn;
+use pgbraid_core::group::admission::{Contents, Record, Standing};
+use pgbraid_core::sql::array;
+use serde_json::json;
+
+use crate::db::Db;
+use crate::error::Result;
+use crate::target::schema;
+
+pub fn load(db: &mut Db) -> Result<Option<Record>> {
+    let sql = "SELECT EXISTS (SELECT FROM pg_tables WHERE (schemaname, tablename) = ('pgbraid', 'node'))";
+    if schema::exists(db)? && db.value(sql, &[])? { db.row("TABLE pgbraid.node", &[]) } else { Ok(None) }
+}
+
+/// Call it in a transaction.
+pub fn create(
+    db: &mut Db,
+    (group, name): (&str, &str),
+    standing: Standing,
+    publications: &[String],
+) -> Result<()> {
+    schema::ensure(db)?;
+    db.execute(include_str!("record.sql"))?;
+    let values = [group, name, standing.word(), &array(publications)];
+    db.query("INSERT INTO pgbraid.node VALUES ($1, $2, $3, $4)", &values).map(drop)
+}
+
+pub fn add_reader(db: &mut Db, reader: &str) -> Result<()> {
+    db.query("UPDATE pgbraid.node SET readers = readers || $1::text WHERE $1 <> ALL (readers)", &[reader])
+        .map(drop)
+}
+
+pub fn forget(db: &mut Db, peer: &str) -> Result<()> {
+    let sql = "UPDATE pgbraid.node SET readers = array_remove(readers, $1), inherited = inherited - $1::text";
+    db.query(sql, &[peer]).map(drop)
+}
+
+pub fn set_birth(
+    db: &mut Db,
+    born: Lsn,
+    contents: Option<&Contents>,
+    inherited: &BTreeMap<String, Lsn>,
+) -> Result<()> {
+    let sql = "UPDATE pgbraid.node SET born = $1, contents = nullif($2::jsonb, 'null'), inherited = $3";
+    db.query(sql, &[&born.to_string(), &json!(contents).to_string(), &json!(inherited).to_string()]).map(drop)
+}
+
+pub fn make_member(db: &mut Db) -> Result<()> {
+    db.execute("UPDATE pgbraid.node SET standing = 'member'").map(drop)
+}
+
+/// Call it in a transaction, once no table is stamped.
+pub fn remove(db: &mut Db) -> Result<()> {
+    db.execute("DROP TABLE pgbraid.node, pgbraid.stamped; DROP FUNCTION pgbraid.await_clock")?;
+    schema::remove_if_unused(db)
+}

@@ -1,0 +1,41 @@
+//! The slots in which a node keeps its writes for the others.
+
+use pgbraid_core::continuity::check_slot;
+use pgbraid_core::group::admission::Record;
+use pgbraid_core::{Lsn, Problem};
+use pgbraid_pq::Interrupt;
+
+use super::{Group, Node, record};
+use crate::db::Db;
+use crate::error::{Kind, Result};
+use crate::source::slot;
+use crate::source::snapshot::Snapshot;
+
+/// Starts a slot for each of these readers, in place of any earlier one, at the snapshot that it returns.
+pub fn start(
+    group: &Group,
+    (node, own): (&Node, &Record),
+    readers: &[&Node],
+    db: &mut Db,
+    interrupt: &Interrupt,
+) -> Result<Snapshot> {
+    for reader in readers {
+        let name = group.link(node, reader);
+        if !own.readers.contains(&reader.name) && slot::find(db, &name)?.is_some() {
+            let problem =
+                Problem::new(format!("it has a replication slot \"{name}\" that the group did not make"));
+            return Err(Kind::Refused
+                .because(problem.hint("Choose another --name, or drop the slot if nothing needs it.")));
+        }
+        record::add_reader(db, &reader.name)?;
+        slot::remove(db, &name, interrupt)?;
+    }
+    let snapshot = Snapshot::take(&node.server(), interrupt)?;
+    readers.iter().try_for_each(|reader| slot::keep(db, &snapshot.slot, &group.link(node, reader)))?;
+    Ok(snapshot)
+}
+
+/// Whether the slot has every write from `start` on, if it exists.
+pub fn reaches_back(db: &mut Db, name: &str, start: Lsn) -> Result<Option<bool>> {
+    Ok(slot::find(db, name)?.map(|slot| check_slot(Some(&slot), start).is_ok()))
+}

@@ -1,0 +1,131 @@
+//! Which of a node's tables are stamped, and the upkeep of their stamps.
+
+use hashbrown::HashMap;
+use pgbraid_core::Lsn;
+use pgbraid_core::group::triggers::{self, Stamping};
+use pgbraid_core::membership::Published;
+use pgbraid_core::plan::{STAMP_TIME, stamp_table};
+use pgbraid_core::sql::{TableName, array, join};
+use serde::Deserialize;
+
+use super::facts::TableFacts;
+use crate::db::Db;
+use crate::error::Result;
+
+/// Stamps are copied, and deleted, this many at a time.
+const CHUNK: usize = 10_000;
+
+#[derive(Deserialize)]
+pub struct Stamped {
+    pub relation: u32,
+    pub entries: Vec<u32>,
+    /// Its writes from here on are the group's.
+    pub since: Lsn,
+    /// A link into this node still has a table of its name.
+    pub is_linked: bool,
+}
+
+impl Stamped {
+    /// Whether the table has been published all the time.
+    pub fn covers(&self, table: &Published) -> bool {
+        table.entries.iter().any(|entry| self.entries.contains(entry))
+    }
+}
+
+/// By the table's OID.
+pub fn all(db: &mut Db) -> Result<HashMap<u32, Stamped>> {
+    let sql = "SELECT s.*, (relation IN (SELECT c.oid::int8 FROM pgbraid.member m
+                                         JOIN pgbraid.subscription u ON u.name = m.subscription AND u.peer IS NOT NULL
+                                         JOIN pg_namespace n ON n.nspname = m.schema_name::name
+                                         JOIN pg_class c ON (c.relnamespace, c.relname) = (n.oid, m.table_name::name))) AS is_linked
+               FROM pgbraid.stamped s";
+    Ok(db.rows::<Stamped>(sql, &[])?.into_iter().map(|stamped| (stamped.relation, stamped)).collect())
+}
+
+fn stamping<'a>(node: &'a str, table: &'a TableFacts) -> Stamping<'a> {
+    Stamping { oid: table.oid, name: &table.name, key: &table.key, node }
+}
+
+/// Starts to stamp a table. Call it in a transaction, which keeps writers out until it ends.
+pub fn start(db: &mut Db, node: &str, table: &TableFacts, is_open: bool) -> Result<()> {
+    db.execute(&stamping(node, table).creation(is_open))?;
+    let sql = "INSERT INTO pgbraid.stamped VALUES ($1, $2, pg_current_wal_insert_lsn())";
+    db.query(sql, &[&table.oid.to_string(), &array(&table.entries)])?;
+    guard(db, Some(table.oid))
+}
+
+/// Lets a table of a node that has joined take writes.
+pub fn open(db: &mut Db, node: &str, table: &TableFacts) -> Result<()> {
+    db.execute(&stamping(node, table).function(true)).map(drop)
+}
+
+/// Refuses TRUNCATE wherever that is not done yet, in one table or all. Partitions do not inherit it.
+pub fn guard(db: &mut Db, only: Option<u32>) -> Result<()> {
+    #[derive(Deserialize)]
+    struct Unguarded {
+        relation: u32,
+        #[serde(flatten)]
+        name: TableName,
+    }
+    let sql = "WITH RECURSIVE tree(relation, oid) AS (
+                   SELECT relation, relation::oid FROM pgbraid.stamped WHERE $1::int8 IN (relation, 0)
+                   UNION ALL
+                   SELECT t.relation, c.oid FROM tree t JOIN pg_inherits i ON i.inhparent = t.oid
+                   JOIN pg_class c ON c.oid = i.inhrelid AND c.relispartition)
+               SELECT relation, nspname AS schema, relname AS table
+               FROM tree JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = relnamespace
+               WHERE NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgname = 'pgbraid_truncate')";
+    let unguarded: Vec<Unguarded> = db.rows(sql, &[&only.unwrap_or_default().to_string()])?;
+    unguarded.iter().try_for_each(|table| db.execute(&triggers::guard(table.relation, &table.name)).map(drop))
+}
+
+pub fn refresh(db: &mut Db, table: &Published) -> Result<()> {
+    let sql = "UPDATE pgbraid.stamped SET entries = $2 WHERE relation = $1";
+    db.query(sql, &[&table.oid.to_string(), &array(&table.entries)]).map(drop)
+}
+
+pub fn stop(db: &mut Db, oid: u32) -> Result<()> {
+    db.execute(&format!("{} DELETE FROM pgbraid.stamped WHERE relation = {oid}", triggers::removal(oid)))
+        .map(drop)
+}
+
+/// The OIDs of the tables that may have stamps.
+pub fn occupied(db: &mut Db) -> Result<Vec<u32>> {
+    let sql = "SELECT relation FROM pgbraid.stamped WHERE pg_relation_size(to_regclass('pgbraid.stamp_' || relation)) > 0";
+    db.column(sql, &[])
+}
+
+pub fn has_any(db: &mut Db, oid: u32) -> Result<bool> {
+    db.value(&format!("SELECT EXISTS (SELECT FROM {})", stamp_table(oid)), &[])
+}
+
+/// Deletes the stamps from before a time, in microseconds since 2000. It waits for no lock on one.
+pub fn prune(db: &mut Db, oid: u32, before: i64) -> Result<()> {
+    let stamps = stamp_table(oid);
+    let sql = format!(
+        "DELETE FROM {stamps} WHERE ctid = ANY (ARRAY(
+             SELECT ctid FROM {stamps} s WHERE {STAMP_TIME} < timestamptz '2000-01-01 00:00+00' + interval '{before} us'
+             LIMIT {CHUNK} FOR UPDATE SKIP LOCKED))"
+    );
+    while db.execute(&sql)?.affected() == Some(CHUNK as u64) {}
+    Ok(())
+}
+
+/// Replaces a table's stamps with those that the donor's open transaction sees for its own table.
+pub fn copy((donor, from): (&mut Db, u32), (own, to): (&mut Db, &TableFacts)) -> Result<()> {
+    let (key, stamps) = (join((0..to.key.len()).map(|place| format!("k{place}"))), stamp_table(to.oid));
+    own.execute(&format!("TRUNCATE {stamps}"))?;
+    donor.execute(&format!(
+        "DECLARE stamps CURSOR FOR SELECT ROW({key}, {STAMP_TIME}, node, false)::text FROM {} s",
+        stamp_table(from)
+    ))?;
+    loop {
+        let rows = donor.execute(&format!("FETCH {CHUNK} stamps"))?;
+        if rows.is_empty() {
+            return donor.execute("CLOSE stamps").map(drop);
+        }
+        let rows =
+            array((0..rows.len()).map(|row| donor.charset.decode(rows.get(row, 0).unwrap_or_default())));
+        own.query(&format!("INSERT INTO {stamps} SELECT * FROM unnest($1::{stamps}[])"), &[&rows])?;
+    }
+}
