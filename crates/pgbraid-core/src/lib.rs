@@ -8,6 +8,7 @@
 pub mod assemble;
 pub mod batch;
 pub mod bind;
+pub mod bulk;
 pub mod catalog;
 pub mod change;
 pub mod charset;

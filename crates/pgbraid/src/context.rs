@@ -45,6 +45,9 @@ pub struct Options {
     pub spool_dir: PathBuf,
     pub spool_limit: u64,
     pub two_phase: bool,
+    /// Under `--commit-order relaxed`.
+    pub is_relaxed: bool,
+    pub decodes_in_bulk: bool,
     /// Whether `--origin` is `none`, if it is given.
     pub is_local_only: Option<bool>,
     pub policy: Policy,

@@ -38,6 +38,8 @@ counters! {
     order_waits,
     /// Batches started while an earlier one had not committed.
     overlapped,
+/// Batches that committed before an earlier one, under relaxed commit order.
+    overtakes,
     /// Source transactions applied in pieces.
     large,
     /// Batches applied row by row after a failure.
@@ -68,6 +70,8 @@ counters! {
     flushes,
     /// Messages from the source, keepalives included.
     messages,
-    /// Their bytes.
+/// Their bytes.
     bytes,
+    /// Those of the messages that were decoded in bulk.
+    bulk_messages,
 }

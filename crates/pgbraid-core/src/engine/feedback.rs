@@ -34,11 +34,14 @@ impl Engine {
     pub(super) fn idle_write_at(&self) -> Option<Duration> {
         let (Intake { awaited, ending, .. }, position) = (&self.intake, self.reachable());
         let (committed, durable) = (self.progress.committed(), self.progress.durable());
-        if !self.flights.is_empty() || self.next_due().is_some() || durable >= position.max(committed) {
+        let is_working = !self.flights.is_empty() || !self.overtaking.is_empty() || self.next_due().is_some();
+        if is_working || durable >= position.max(committed) {
             return None;
         }
         let is_awaited = ending.is_some() || self.hold.is_some() || durable < committed.max(*awaited);
-        let is_urgent = is_awaited || self.progress.runs_short(position);
+        let is_urgent = is_awaited
+            || self.overtaken.iter().any(|&end| end <= position)
+            || self.progress.runs_short(position);
         Some(if is_urgent { Duration::ZERO } else { self.progress.committed_at() + IDLE_WRITE })
     }
 }

@@ -59,6 +59,8 @@ pub(super) struct Flight {
     pub(super) exclusive: bool,
     /// It is applied row by row, so its failure is real.
     pub(super) in_order: bool,
+    /// It may commit as soon as its early steps are done.
+    pub(super) may_overtake: bool,
     pub(super) begun: bool,
     /// When its first transaction committed on the source.
     pub(super) time: Option<i64>,
@@ -81,6 +83,7 @@ impl Flight {
             tail,
             exclusive,
             in_order,
+            may_overtake: false,
             begun,
             time: None,
             counts: Counters::default(),

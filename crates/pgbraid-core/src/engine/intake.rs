@@ -5,6 +5,7 @@
 //! ordinary transaction when the commit follows.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
 use hashbrown::HashSet;
@@ -12,6 +13,7 @@ use hashbrown::HashSet;
 use crate::Lsn;
 use crate::assemble::{Assembler, Catalog, Obstacle, Rules, STATE_SCHEMA, Scope, Unavailable};
 use crate::batch::Backlog;
+use crate::bulk::Item;
 use crate::change::{Change, Close, Effect, Skipped, Verdict};
 use crate::pgoutput::{DecodeError, Frame, Message, Seal, Xid};
 use crate::sql::TableName;
@@ -48,6 +50,8 @@ pub(super) struct Intake {
     pub(super) prepared: HashSet<Xid>,
     /// The prepared transactions that came whole and that progress has not passed, by position.
     pub(super) preparing: VecDeque<(Lsn, Xid)>,
+    /// The transactions that commit in these stretches are applied already.
+    pub(super) applied: Vec<Range<Lsn>>,
     /// Every transaction that commits before this is applied, in flight or in the backlog.
     pub(super) position: Lsn,
     /// The end of the last transaction that gave the target anything to do.
@@ -58,6 +62,8 @@ pub(super) struct Intake {
     pub(super) wants_reply: bool,
     pub(super) is_dry: bool,
     pub(super) is_behind: bool,
+    /// How many transactions in a row have come late, with no streamed one open.
+    pub(super) late: usize,
     /// When the newest transaction committed, by the source's clock.
     committed_at: i64,
     /// The messages in chunks since anything else came.
@@ -84,6 +90,8 @@ impl Intake {
             wants_reply: false,
             is_dry: true,
             is_behind: false,
+            late: 0,
+            applied: Vec::new(),
             committed_at: 0,
             streamed: 0,
             until: None,
@@ -115,19 +123,37 @@ impl Intake {
         matches!(self.open, Some(Open::Chunk(..)))
     }
 
+    pub(super) fn is_between_transactions(&self) -> bool {
+        self.open.is_none() && self.streams.count() == 0
+    }
+
     pub(super) fn receive(&mut self, frame: &[u8], catalog: &mut dyn Catalog) {
+        self.admit(Frame::decode(frame), frame.len(), catalog);
+    }
+
+    pub(super) fn receive_bulk(&mut self, item: Item<'_>, catalog: &mut dyn Catalog) {
+        match item {
+            Item::Message(message) => {
+                self.counters.bulk_messages += 1;
+                self.admit(Ok(Frame::Data { sent_at: i64::MAX, message }), message.len(), catalog)
+            }
+            Item::End(position) => self.reach(position),
+        }
+    }
+
+    fn admit(&mut self, frame: Result<Frame<'_>, DecodeError>, length: usize, catalog: &mut dyn Catalog) {
         assert!(self.ending.is_none(), "input was taken after the stream ended");
         self.counters.messages += 1;
-        self.counters.bytes += frame.len() as u64;
-        if let Err(obstacle) = self.take(frame, catalog) {
+        self.counters.bytes += length as u64;
+        if let Err(obstacle) = frame.map_err(Obstacle::from).and_then(|frame| self.take(frame, catalog)) {
             self.backlog.discard_open();
             let commit = if let Some(Open::Whole(commit, _)) = self.open { commit } else { self.position };
             self.ending = Some(Halt::Obstacle { commit, obstacle });
         }
     }
 
-    fn take(&mut self, frame: &[u8], catalog: &mut dyn Catalog) -> Result<(), Obstacle> {
-        match Frame::decode(frame)? {
+    fn take(&mut self, frame: Frame<'_>, catalog: &mut dyn Catalog) -> Result<(), Obstacle> {
+        match frame {
             Frame::Keepalive { position, wants_reply } => {
                 self.reach(position);
                 if wants_reply {
@@ -160,6 +186,7 @@ impl Intake {
                     _ => self.boundary(message, catalog)?,
                 }
                 let is_late = self.committed_at != 0 && sent_at.saturating_sub(self.committed_at) > BEHIND;
+                self.late = if is_late && self.streams.count() == 0 { self.late } else { 0 };
                 self.is_behind = is_late || self.streamed > LONG_STREAM;
             }
         }
@@ -244,10 +271,14 @@ impl Intake {
     }
 
     fn begin(&mut self, commit: Lsn, time: i64) {
-        // One transaction's end is often the next one's commit LSN, so equal is no repeat.
-        let scope = (commit >= self.position).then(|| Scope::committed(commit).at(time));
+        let scope = (!self.is_repeat(commit)).then(|| Scope::committed(commit).at(time));
         self.open = Some(Open::Whole(commit, scope));
-        self.committed_at = time;
+        (self.committed_at, self.late) = (time, self.late + 1);
+    }
+
+    /// One transaction's end is often the next one's commit LSN, so equal is no repeat.
+    fn is_repeat(&self, commit: Lsn) -> bool {
+        commit < self.position || self.applied.iter().any(|stretch| stretch.contains(&commit))
     }
 
     fn open_stream(&mut self, xid: Xid, is_first: bool) {
@@ -298,8 +329,9 @@ impl Intake {
     ) -> Result<(), Obstacle> {
         let Seal { xid, at: commit, end, time } = seal;
         self.committed_at = time;
-        if commit < self.position {
+        if self.is_repeat(commit) {
             self.streams.remove(xid);
+            self.reach(end);
             return Ok(());
         }
         // The source does not always send the abort of a sub-transaction whose changes it has sent.
@@ -343,7 +375,7 @@ impl Intake {
                 self.last_work = end;
                 self.prepared.extend(if let Close::Prepare(xid, _) = close { Some(xid) } else { None });
             }
-            None => self.counters.empty += u64::from(!is_marked),
+            None => self.counters.empty += u64::from(!is_marked && end > self.position),
         }
         self.reach(end);
         if is_marked {

@@ -9,6 +9,7 @@ use crate::pace::{Aim, SMALL_BATCH};
 use crate::pgoutput::Xid;
 
 use super::flight::{Cargo, Flight};
+use super::overtake::is_self_contained;
 use super::recovery::Replay;
 use super::{Action, Engine, Job};
 
@@ -87,7 +88,8 @@ impl Engine {
         let batch = self.cut(self.pace.full_batch(aim).max(share), |_| true);
         let is_lone = batch.transactions.len() == 1 && self.flights.is_empty();
         self.lone_batches = if is_lone { self.lone_batches.saturating_add(1) } else { 0 };
-        let oldest = self.flights.front().map_or(flight.serial, |oldest| oldest.serial);
+        let uncommitted = self.flights.front().into_iter().chain(&self.overtaking);
+        let oldest = uncommitted.fold(flight.serial, |oldest, other| oldest.min(other.serial));
         let has_barrier = batch.changes.iter().any(|change| change.barrier);
         // The scheduler does not know which rows a prepared transaction holds.
         flight.exclusive = has_barrier || batch.transactions[0].close != Close::Commit;
@@ -110,6 +112,11 @@ impl Engine {
         } else if early.is_empty() {
             self.pace.observe(batch.changes.len(), Duration::ZERO, aim);
         }
+        flight.may_overtake = self.limits.is_relaxed
+            && !flight.exclusive
+            && tail.is_empty()
+            && !early.is_empty()
+            && is_self_contained(&batch);
         (flight.cargo, flight.tail) = (Cargo::Batch(batch), tail);
         early
     }

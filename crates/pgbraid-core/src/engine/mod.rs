@@ -11,6 +11,7 @@ mod feedback;
 mod flight;
 mod intake;
 mod launch;
+mod overtake;
 mod protocol;
 mod recovery;
 mod speculate;
@@ -25,6 +26,7 @@ pub use protocol::{Action, Blocker, Event, Failure, Gauges, Halt, Job, Limits};
 use crate::Lsn;
 use crate::assemble::{Catalog, Rules};
 use crate::batch::Transaction;
+use crate::bulk::Item;
 use crate::change::{Change, Close, Step, Verdict};
 use crate::pace::{Aim, Pace};
 use crate::pgoutput::Xid;
@@ -46,8 +48,12 @@ pub struct Engine {
     pace: Pace,
     scheduler: Scheduler,
     progress: Progress,
-    /// Oldest first. Only the first may commit.
+    /// Oldest first. Only the first may move the progress row.
     flights: VecDeque<Flight>,
+    /// Flights whose commit has been sent out of turn.
+    overtaking: Vec<Flight>,
+    /// The ends of the stretches that are committed, and that progress has not passed.
+    overtaken: Vec<Lsn>,
     /// For each writer, the jobs and rollbacks that it has not answered.
     unanswered: Vec<usize>,
     last_serial: Serial,
@@ -74,6 +80,8 @@ impl Engine {
             scheduler: Scheduler::default(),
             progress: Progress::claimed(position),
             flights: VecDeque::new(),
+            overtaking: Vec::new(),
+            overtaken: Vec::new(),
             unanswered: vec![0; limits.writers],
             last_serial: 0,
             replay: Replay::default(),
@@ -130,6 +138,26 @@ impl Engine {
         self.intake.receive(frame, catalog);
     }
 
+    /// Whether input may now come from elsewhere: no transaction is partly received.
+    pub fn is_between_transactions(&self) -> bool {
+        self.intake.is_between_transactions()
+    }
+
+    /// Every transaction that commits before this has been received.
+    pub fn received(&self) -> Lsn {
+        self.intake.position
+    }
+
+    /// How many transactions in a row the source has sent long after their commit, with no streamed one open.
+    pub fn late_transactions(&self) -> usize {
+        self.intake.late
+    }
+
+    /// Takes a message that was decoded in bulk. Call it only while [`Self::wants_input`].
+    pub fn receive_bulk(&mut self, item: Item<'_>, catalog: &mut dyn Catalog) {
+        self.intake.receive_bulk(item, catalog);
+    }
+
     /// The source has nothing more to send for now.
     pub fn input_ran_dry(&mut self) {
         self.intake.is_dry = true;
@@ -154,7 +182,12 @@ impl Engine {
 
     /// The memory that received changes hold, apart from the pieces that a writer has been given.
     pub fn held_bytes(&self) -> usize {
-        let held = self.flights.iter().filter_map(|flight| flight.cargo.batch()).map(|batch| batch.bytes);
+        let held = self
+            .flights
+            .iter()
+            .chain(&self.overtaking)
+            .filter_map(|flight| flight.cargo.batch())
+            .map(|batch| batch.bytes);
         self.intake.backlog.bytes() + held.sum::<usize>()
     }
 
@@ -166,6 +199,7 @@ impl Engine {
             _ if self.is_stopped => {}
             Event::Finished { writer, serial, outcome } => {
                 self.unanswered[writer] -= 1;
+                let Some(outcome) = self.overtook(serial, outcome) else { return };
                 match (self.flights.iter().position(|flight| flight.serial == serial), outcome) {
                     (Some(at), Ok(time)) => self.succeeded(at, time, now),
                     (Some(at), Err(failure)) => self.failed(at, failure, now),
@@ -185,6 +219,7 @@ impl Engine {
             None if self.is_stopped => return None,
             None => (self.confirm(now).or_else(|| self.abandon()))
                 .or_else(|| self.continue_oldest(now))
+                .or_else(|| self.overtake())
                 .or_else(|| self.launch(now))
                 .or_else(|| self.speculate(now))
                 .or_else(|| self.probe(now))
@@ -218,7 +253,11 @@ impl Engine {
             (_, None) => false,
             (Some(Cargo::Large(large)), Some(Halt::Obstacle { commit, .. })) => large == commit,
             (Some(_), _) => false,
-            (None, _) => self.intake.backlog.first().is_none() && self.idle_write_at().is_none(),
+            (None, _) => {
+                self.intake.backlog.first().is_none()
+                    && self.overtaking.is_empty()
+                    && self.idle_write_at().is_none()
+            }
         };
         if let Some(halt) = self.intake.ending.clone().filter(|_| is_over) {
             self.stop(halt);
@@ -228,6 +267,9 @@ impl Engine {
 
     /// Gives the oldest flight its tail, or its next piece.
     fn continue_oldest(&mut self, now: Duration) -> Option<Action> {
+        if self.flights.front()?.cargo.commits().is_some_and(|(_, last)| self.is_overtaking_before(last)) {
+            return None;
+        }
         let oldest = self.flights.front_mut().filter(|oldest| oldest.closing.is_none())?;
         let (unanswered, in_order) = (self.unanswered[oldest.writer], oldest.in_order);
         // One piece waits behind the running one, so that the writer never idles.
@@ -264,6 +306,7 @@ impl Engine {
             let to = if successor == Successor::None { self.reachable().max(end) } else { end };
             (job.advance, job.close) =
                 (Some(self.progress.advance(to.max(self.progress.committed()), successor, now)), close);
+            job.passes_overtaken = self.overtaken.iter().any(|&end| end <= to);
         }
         let oldest = &self.flights[0];
         let is_whole = !oldest.begun && !oldest.exclusive && job.advance.is_some() && !job.steps.is_empty();
@@ -275,7 +318,7 @@ impl Engine {
     fn successor(&self) -> Successor {
         match self.flights.get(1) {
             Some(next) if self.unanswered[next.writer] == 0 => Successor::Ready,
-            None if self.next_due().is_none() => Successor::None,
+            None if self.next_due().is_none() && self.overtaking.is_empty() => Successor::None,
             _ => Successor::Later,
         }
     }
@@ -321,6 +364,7 @@ impl Engine {
             return;
         };
         self.progress.acknowledge(advance, now);
+        self.overtaken.retain(|&end| end > advance.to);
         let preparing = &mut self.intake.preparing;
         preparing.drain(..preparing.partition_point(|&(at, _)| at < advance.to));
         let held = cargo.batch().map_or(1, |batch| batch.transactions.len() as u64);

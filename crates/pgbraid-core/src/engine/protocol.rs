@@ -1,5 +1,6 @@
 //! What the engine is told, and what it asks for.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,13 +28,15 @@ pub struct Limits {
     pub spool_bytes: u64,
     /// Whether a streamed transaction is applied before its commit.
     pub speculates: bool,
+    /// Whether a batch may commit before earlier ones that it does not depend on.
+    pub is_relaxed: bool,
 }
 
 impl Limits {
     /// The limits that keep `writers` within `memory` bytes, with no spool.
     pub fn within(memory: usize, writers: usize) -> Self {
         let batch_bytes = (memory / COPIES / Self::batches_held(writers)).min(MAX_BATCH_BYTES);
-        Self { writers, batch_bytes, spool_bytes: 0, speculates: false }
+        Self { writers, batch_bytes, spool_bytes: 0, speculates: false, is_relaxed: false }
     }
 
     /// One batch for each writer (a large transaction has two pieces out), two in the backlog, and one
@@ -62,6 +65,10 @@ pub struct Job {
     pub advance: Option<Advance>,
     /// How it does that.
     pub close: Close,
+    /// That move passes a stretch which was committed out of turn, so its record can go.
+    pub passes_overtaken: bool,
+    /// If present, the job ends by recording this stretch of the stream and committing, out of turn.
+    pub overtakes: Option<Range<Lsn>>,
     /// It is a whole transaction of a synchronous client that has the source to itself. Nothing else can
     /// happen until it is done, so it may run on the caller's thread as long as it waits for no lock.
     pub is_lone: bool,

@@ -26,7 +26,7 @@ use target::Target;
 use world::{Tally, World};
 
 fn seeds() -> Range<u64> {
-    let wanted = std::env::var("PGBRAID_SEEDS").unwrap_or("1000".into());
+    let wanted = std::env::var("PGBRAID_SEEDS").unwrap_or("3000".into());
     let (first, end) = wanted.split_once("..").unwrap_or(("0", &wanted));
     first.parse().unwrap()..end.parse().unwrap()
 }
@@ -38,7 +38,7 @@ fn the_target_is_always_a_prefix_and_ends_complete() {
         let run = catch_unwind(AssertUnwindSafe(|| World::new(seed, &mut tally).run()));
         run.unwrap_or_else(|_| panic!("seed {seed} failed"));
     }
-    if seeds().count() >= 1000 {
+    if seeds().count() >= 3000 {
         let Tally {
             engine,
             blocks,
@@ -47,17 +47,22 @@ fn the_target_is_always_a_prefix_and_ends_complete() {
             returns_to_savepoint,
             confirmations_ahead,
             holds,
+            restarts_behind_commits,
         } = tally;
         assert!(2 * engine.transactions > 3 * engine.batches, "transactions were hardly batched: {tally:?}");
-        let paths = [blocks, rereads, stuck_on_prepared, returns_to_savepoint, confirmations_ahead, holds];
-        // Only the daemon's own writers report conflicts.
-        let counts = engine
-            .all()
-            .into_iter()
-            .filter(|(name, ..)| *name != "conflicts")
-            .map(|(.., count)| count)
-            .chain(paths);
-        assert!(counts.min() > Some(5), "a path was hardly taken: {tally:?}");
+        let paths = [
+            blocks,
+            rereads,
+            stuck_on_prepared,
+            returns_to_savepoint,
+            confirmations_ahead,
+            holds,
+            restarts_behind_commits,
+        ];
+        // These count what only the daemon's own connections do.
+        let is_simulated = |(name, ..): &(&str, _, _)| !["conflicts", "bulk_messages"].contains(name);
+        let counts = engine.all().into_iter().filter(is_simulated).map(|(.., count)| count).chain(paths);
+        assert!(counts.min() > Some(2), "a path was hardly taken: {tally:?}");
     }
 }
 

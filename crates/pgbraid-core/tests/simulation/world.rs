@@ -1,6 +1,7 @@
 //! Plays the daemon's part: carries out the engine's actions in a random order, with faults, and checks the promises.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -43,6 +44,7 @@ struct Session {
     engine: Engine,
     frames: VecDeque<Vec<u8>>,
     writers: Vec<Writer>,
+    most_writers: usize,
     probe: Option<(Serial, usize)>,
     now: Duration,
 }
@@ -51,6 +53,8 @@ struct Session {
 struct Commit {
     position: Lsn,
     allowed: Lsn,
+    /// What is committed beyond that position.
+    overtaken: Vec<Range<Lsn>>,
     target: Target,
 }
 
@@ -64,6 +68,7 @@ pub struct Tally {
     pub returns_to_savepoint: u64,
     pub confirmations_ahead: u64,
     pub holds: u64,
+    pub restarts_behind_commits: u64,
 }
 
 pub struct World<'a> {
@@ -95,11 +100,13 @@ impl<'a> World<'a> {
         let mut rng = Rng::with_seed(seed);
         let (length, is_poisoned, is_varied) = (rng.usize(1..150), rng.u8(..5) == 0, rng.u8(..4) > 0);
         let history = History::generate(&mut rng, length, is_poisoned, is_varied);
+        let wants_two_phase = rng.bool();
         let limits = Limits {
             writers: [1, 2, 4, 8][rng.usize(..4)],
             batch_bytes: [600, 3000, 30_000][rng.usize(..3)],
             spool_bytes: if rng.u8(..8) == 0 { 2000 } else { 1 << 30 },
             speculates: rng.u8(..4) > 0,
+            is_relaxed: !wants_two_phase && rng.u8(..3) > 0,
         };
         let mut state = history.initial.clone();
         state[PLAIN].extend(is_poisoned.then_some(POISON));
@@ -109,10 +116,15 @@ impl<'a> World<'a> {
             history,
             limits,
             wants_streaming: rng.u8(..3) > 0,
-            wants_two_phase: rng.bool(),
+            wants_two_phase,
             is_synchronous: rng.u8(..3) == 0,
             has_bad_disk: rng.u8(..8) == 0,
-            commits: vec![Commit { position: START, allowed: START, target: target.clone() }],
+            commits: vec![Commit {
+                position: START,
+                allowed: START,
+                overtaken: Vec::new(),
+                target: target.clone(),
+            }],
             target,
             confirmed: START,
             two_phase_at: None,
@@ -135,7 +147,8 @@ impl<'a> World<'a> {
                 return self.tally.engine += session.engine.counters();
             }
             let halt = self.step(&mut session);
-            let crashes = self.crashes_left > 0 && self.rng.u16(..1500) == 0;
+            let odds = if self.newest().overtaken.is_empty() { 1500 } else { 40 };
+            let crashes = self.crashes_left > 0 && self.rng.u16(..odds) == 0;
             if halt.is_some() || crashes {
                 halt.into_iter().for_each(|halt| self.halted(halt));
                 if crashes {
@@ -147,6 +160,7 @@ impl<'a> World<'a> {
                     };
                     self.commits.truncate(kept);
                     self.wants_two_phase ^= self.rng.u8(..4) == 0;
+                    self.limits.is_relaxed = !self.wants_two_phase && self.rng.bool();
                 }
                 self.tally.engine += session.engine.counters();
                 session = self.connect();
@@ -173,6 +187,9 @@ impl<'a> World<'a> {
         if !self.holds_poison {
             self.target.remove(POISON);
         }
+        last.overtaken.retain(|stretch| stretch.end > position);
+        let overtaken = last.overtaken.clone();
+        self.plain_until = overtaken.iter().fold(self.plain_until, |until, stretch| until.max(stretch.end));
         if self.wants_two_phase && position >= self.plain_until {
             self.two_phase_at.get_or_insert(position);
         } else {
@@ -183,13 +200,17 @@ impl<'a> World<'a> {
                 .into_iter()
                 .for_each(|xid| self.target.end(PREPARED + xid as usize, false));
         }
-        assert_eq!(self.target.state(), self.expected(position), "a restart skips or repeats changes");
+        if overtaken.is_empty() {
+            assert_eq!(self.target.state(), self.expected(position), "a restart skips or repeats changes");
+        }
+        self.tally.restarts_behind_commits += u64::from(!overtaken.is_empty());
         (last.position, last.target) = (position, self.target.clone());
         self.commits = vec![last];
 
         let spool = Memory::new(self.limits.spool_bytes, self.has_bad_disk.then(|| self.rng.fork()));
         let mut engine = Engine::new(self.limits, schema::rules(), position, spool);
         engine.inherit_prepared(&self.target.prepared);
+        engine.inherit_overtaken(&overtaken);
         engine.set_synchronous(self.is_synchronous);
         // A stream may be unable to end before a hold does.
         self.hold = None;
@@ -205,7 +226,7 @@ impl<'a> World<'a> {
             &mut self.rng,
         );
         let writers = (0..self.limits.writers).map(|_| Writer::default()).collect();
-        Session { engine, frames, writers, probe: None, now: Duration::ZERO }
+        Session { engine, frames, writers, most_writers: 0, probe: None, now: Duration::ZERO }
     }
 
     fn halted(&mut self, halt: Halt) {
@@ -227,7 +248,9 @@ impl<'a> World<'a> {
                         self.holds_poison && self.history.poisoned == Some(commit),
                         "a false conflict at {commit}"
                     );
-                    assert_eq!(self.target.state(), self.expected(commit), "earlier work is missing");
+                    if self.newest().overtaken.is_empty() {
+                        assert_eq!(self.target.state(), self.expected(commit), "earlier work is missing");
+                    }
                     self.holds_poison = false;
                     self.tally.blocks += 1;
                 }
@@ -262,7 +285,9 @@ impl<'a> World<'a> {
             self.tally.holds += 1;
             session.engine.hold_at(None);
         }
-        let bound = Limits::batches_held(session.writers.len()) * self.limits.batch_bytes + ONE_ROW;
+        // Batches that were recalled from a writer stay when it goes.
+        session.most_writers = session.most_writers.max(session.writers.len());
+        let bound = Limits::batches_held(session.most_writers) * self.limits.batch_bytes + ONE_ROW;
         assert!(session.engine.held_bytes() <= bound, "memory is past its bound");
         while let Some(action) = session.engine.poll(session.now) {
             match action {
@@ -337,7 +362,8 @@ impl<'a> World<'a> {
                 }
                 Kind::Abort => false,
             };
-            assert!(!is_work, "a transaction was confirmed before it was durable");
+            let is_durable = durable.overtaken.iter().any(|stretch| stretch.contains(&transaction.commit));
+            assert!(!is_work || is_durable, "a transaction was confirmed before it was durable");
         }
         self.tally.confirmations_ahead += u64::from(position > durable.position.max(self.confirmed));
         self.confirmed = self.confirmed.max(position);
@@ -397,7 +423,7 @@ impl<'a> World<'a> {
                     None => (
                         job.serial,
                         Ok(Duration::from_micros(self.rng.u64(..100_000))),
-                        job.advance.map(|_| true),
+                        (job.advance.is_some() || job.overtakes.is_some()).then_some(true),
                     ),
                 }
             }
@@ -409,6 +435,9 @@ impl<'a> World<'a> {
         match order {
             Some(Order::Run(Job { advance: Some(advance), close, .. }, _)) if commits => {
                 self.commit(number, advance, &close)
+            }
+            Some(Order::Run(Job { overtakes: Some(stretch), .. }, _)) if commits => {
+                self.overtake(number, stretch)
             }
             _ => self.target.end(number, false),
         }
@@ -440,15 +469,30 @@ impl<'a> World<'a> {
             "a conflict passed in silence"
         );
         assert!((advance.to.0..=advance.to.0 + ALLOWANCE).contains(&advance.allowed.0));
-        assert_eq!(
-            self.target.state(),
-            self.expected(advance.to),
-            "the target is not the source at {}",
-            advance.to
-        );
+        let mut overtaken = self.newest().overtaken.clone();
+        overtaken.retain(|stretch| stretch.end > advance.to);
+        if overtaken.is_empty() {
+            assert_eq!(
+                self.target.state(),
+                self.expected(advance.to),
+                "the target is not the source at {}",
+                advance.to
+            );
+        }
         let allowed = self.newest().allowed.max(advance.allowed);
         self.commits.drain(..if advance.durable { self.commits.len() } else { 0 });
-        self.commits.push(Commit { position: advance.to, allowed, target: self.target.clone() });
+        self.commits.push(Commit { position: advance.to, allowed, overtaken, target: self.target.clone() });
+    }
+
+    fn overtake(&mut self, writer: usize, stretch: Range<Lsn>) {
+        let &Commit { position, allowed, ref overtaken, .. } = self.newest();
+        assert!(
+            self.limits.is_relaxed && position <= stretch.start,
+            "progress passed a batch before its commit"
+        );
+        let overtaken = [&overtaken[..], &[stretch]].concat();
+        self.target.end(writer, true);
+        self.commits.push(Commit { position, allowed, overtaken, target: self.target.clone() });
     }
 }
 

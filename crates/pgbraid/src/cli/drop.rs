@@ -17,7 +17,7 @@ use crate::source::slot;
 use crate::target::ownership::{self, Claim};
 use crate::target::session::Target;
 use crate::target::state::{self, Lane, Phase, Subscription};
-use crate::target::{indexes, members, prepared};
+use crate::target::{indexes, members, overtaken, prepared};
 use crate::teardown;
 use pgbraid_core::problem::list;
 
@@ -167,9 +167,10 @@ fn hand_over(
         return Err(unready());
     }
     let Claim { lsn: position, allowed, .. } = ownership::claim(target, subscription, Lane::Main)?;
-    if members::load(target, &subscription.name)?
-        .iter()
-        .any(|member| member.stage != Stage::Ready || member.start > position)
+    if !overtaken::load(target, &subscription.name)?.is_empty()
+        || members::load(target, &subscription.name)?
+            .iter()
+            .any(|member| member.stage != Stage::Ready || member.start > position)
     {
         return Err(unready());
     }

@@ -78,6 +78,12 @@ pub struct Args {
     /// The bound on memory for changes, whatever the backlog
     #[arg(long, help_heading = "Apply", value_name = "SIZE", default_value = "256MB", value_parser = memory)]
     memory: usize,
+    /// Commit in the source's order, or let independent batches commit as they finish
+    #[arg(long, help_heading = "Apply", value_name = "ORDER", default_value = "strict", value_parser = ["strict", "relaxed"])]
+    commit_order: String,
+    /// When far behind, decode the backlog through SQL on a temporary copy of the slot
+    #[arg(long, help_heading = "Apply", value_name = "MODE", default_value = "auto", value_parser = ["auto", "off"])]
+    bulk_decoding: String,
     /// Large transactions that still run on the source: apply them at once, only spool them, or do not ask for them
     #[arg(long, help_heading = "Apply", value_name = "MODE", default_value = "parallel", value_parser = one_of(STREAMING))]
     streaming: Streaming,
@@ -169,6 +175,11 @@ impl Args {
     pub fn options(self, matches: &ArgMatches) -> Result<Options> {
         let Self { on_conflict, on_missing, trust_table_owners, append, .. } = self;
         let (writers, max_writers) = writer_counts(self.writers, self.max_writers, matches)?;
+        let is_relaxed = self.commit_order == "relaxed";
+        if is_relaxed && self.two_phase {
+            let problem = Problem::new("--commit-order relaxed does not go with --two-phase");
+            return Err(Kind::Usage.because(problem.hint("Leave one of them out.")));
+        }
         Ok(Options {
             source: self.common.server(Side::Source)?,
             target: self.common.server(Side::Target)?,
@@ -188,6 +199,8 @@ impl Args {
             spool_dir: self.spool_dir.unwrap_or_else(spool::default_folder),
             spool_limit: self.spool_limit,
             two_phase: self.two_phase,
+            is_relaxed,
+            decodes_in_bulk: self.bulk_decoding == "auto",
             is_local_only: self.origin.map(|origin| origin == "none"),
             policy: Policy { on_conflict, on_missing, trust_table_owners, append, ..Policy::default() },
             until_caught_up: self.until_caught_up,

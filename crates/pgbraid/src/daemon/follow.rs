@@ -16,6 +16,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::crew::{Hands, Inbox, Report};
 use super::helm::Helm;
+use super::scout::{Fed, Scout};
 use super::surveyor::Bound;
 use crate::context::Both;
 use crate::db::PATIENCE;
@@ -77,12 +78,15 @@ enum Input {
     Gushing,
     /// Some frames came, and the socket is empty.
     Drained,
+    /// The source is decoding a chunk in bulk.
+    Decoding,
     Nothing,
 }
 
 pub struct Follower<'a, 'scope, 'env> {
     pub engine: &'a mut Engine,
     pub stream: Stream,
+    pub scout: Scout<'scope, 'env>,
     pub catalog: LiveCatalog<'a>,
     pub hands: Hands<'scope, 'env>,
     pub helm: &'a mut Helm<'env>,
@@ -106,8 +110,13 @@ impl Follower<'_, '_, '_> {
             if self.wind_down.is_raised() {
                 self.engine.stop_at(Lsn::default());
             }
-            let input = self.read()?;
+            let input = match self.scout.feed(self.engine, &mut self.catalog, FRAMES_AT_ONCE)? {
+                Fed::No => self.read()?,
+                Fed::Fully => Input::Plenty,
+                Fed::Partly => Input::Decoding,
+            };
             let now = started.elapsed();
+            self.scout.consider(self.engine, now);
             while let Some(report) = self.inbox.take() {
                 match report {
                     Report::Event(event) => {
@@ -149,11 +158,12 @@ impl Follower<'_, '_, '_> {
 
     fn read(&mut self) -> Result<Input> {
         let (mut frames, mut since_fill) = (0, FULL_READ);
+        let is_relieved = self.scout.is_ready();
         let input = loop {
             if !self.engine.wants_input() {
                 break Input::Unwanted;
             }
-            if frames == FRAMES_AT_ONCE {
+            if frames == FRAMES_AT_ONCE || (is_relieved && self.engine.is_between_transactions()) {
                 break Input::Plenty;
             }
             match self.stream.next()? {
@@ -185,6 +195,7 @@ impl Follower<'_, '_, '_> {
         let (longest, watches_source) = match input {
             _ if !self.engine.wants_input() => (LONGEST_WAIT, false),
             Input::Plenty | Input::Unwanted => return Ok(()),
+            Input::Decoding => (4 * NAP, false),
             Input::Gushing => (NAP, true),
             Input::Drained if self.engine.is_behind() => (LONG_NAP, false),
             Input::Drained if self.engine.is_busy() => (NAP, false),

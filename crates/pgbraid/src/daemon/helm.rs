@@ -26,6 +26,7 @@ pub fn limits(options: &Options, lane: Lane) -> Limits {
         Lane::Main => Limits {
             spool_bytes: spool_limit,
             speculates: streaming == Streaming::Parallel,
+            is_relaxed: options.is_relaxed,
             ..Limits::within(memory - memory / HELPER_SHARE, writers)
         },
         Lane::Helper => Limits::within(memory / HELPER_SHARE, writers.min(HELPER_WRITERS)),

@@ -22,7 +22,7 @@ use crate::error::{Error, Kind, Result};
 use crate::source::snapshot::Snapshot;
 use crate::source::{server, slot};
 use crate::target::state::{self, Lane};
-use crate::target::{members, ownership};
+use crate::target::{members, overtaken, ownership};
 
 /// The helper has nearly caught up when it reaches a new mark within this time.
 const NEARLY: Duration = Duration::from_secs(1);
@@ -181,6 +181,8 @@ pub fn hand_over(context: &mut Context, both: &mut Both<'_>, interrupt: &Interru
     // The main lane resumes where its slot is, which under an allowance may be past its row.
     let claim = ownership::claim(both.target, &context.subscription, Lane::Main)?;
     let main = claim.allowed.min(server::position(both.source)?).max(claim.lsn);
+    // Nor does it read again what it has committed out of turn.
+    let main = main.max(overtaken::end(&overtaken::load(both.target, context.name())?));
     let mut pursuit = Pursuit::new(Lane::Helper, context.name(), both.target)?;
     let (reached, members) = catch_up(context, both, &mut pursuit, main, interrupt)?;
     let joined = members::at_stage(&members, Stage::Joining);

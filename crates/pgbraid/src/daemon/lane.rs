@@ -16,17 +16,20 @@ use pgbraid_pq::Interrupt;
 use super::crew::{Hands, Inbox, Report, Site};
 use super::follow::{Follower, LiveCatalog};
 use super::helm::{self, Helm};
+use super::scout::Scout;
 use super::surveyor::{self, Bound};
+use super::terms::Lessons;
 use super::{continuity, sentry, two_phase};
-use crate::context::{Both, Context, Streaming};
+use crate::context::{Both, Context};
 use crate::copy::fit::Unfit;
 use crate::error::{Error, Kind, Result};
 use crate::source::server::TimelineGuard;
-use crate::source::stream::{Manner, ORIGIN_FILTER, Stream};
+use crate::source::stream::{Manner, Stream};
 use crate::source::{layout, server, slot};
 use crate::spool;
+use crate::target::overtaken;
 use crate::target::ownership::{self, Claim};
-use crate::target::state::{self, Lane, Subscription};
+use crate::target::state::{self, Lane};
 use crate::target::writer::Crew;
 
 /// What one stream is to do.
@@ -41,31 +44,10 @@ pub struct Course<'a> {
     pub wind_down: &'a Interrupt,
 }
 
-/// How one stream is read.
-pub struct Terms {
-    pub manner: Manner,
-    /// The commit LSN of the transaction to skip.
-    skip: Option<Lsn>,
-    /// The position from which the stream applies to every ready table.
-    pub agreed: Lsn,
-    /// Where it ends, because its work is done or better terms are possible.
-    until: Option<Lsn>,
-}
-
-/// What a lane has learned from its streams.
+/// The streams of one lane, one after another.
 pub struct Pursuit {
     lane: Lane,
-    needs_text: bool,
-    /// The commit LSN of a transaction that failed, and is to be applied in source order.
-    suspect: Option<Lsn>,
-    /// The lane is recorded as blocked, until it has passed the transaction with this commit LSN.
-    blocked_at: Option<Lsn>,
-    /// The position of a prepared transaction that is skipped because the source has rolled it back.
-    void: Option<Lsn>,
-    /// Up to here transactions are read at their commit, and not while they run.
-    whole_until: Lsn,
-    /// Up to here prepared transactions are too.
-    plain_until: Lsn,
+    lessons: Lessons,
     is_announced: bool,
 }
 
@@ -73,27 +55,18 @@ impl Pursuit {
     pub fn new(lane: Lane, name: &str, target: &mut crate::db::Db) -> Result<Self> {
         let blocked = state::blocked(target, name)?.into_iter().find(|blocked| blocked.lane == lane);
         let blocked_at = blocked.map(|blocked| blocked.commit_lsn.unwrap_or_default());
-        Ok(Self {
-            lane,
-            needs_text: false,
-            suspect: None,
-            blocked_at,
-            void: None,
-            whole_until: Lsn::default(),
-            plain_until: Lsn::default(),
-            is_announced: false,
-        })
+        Ok(Self { lane, lessons: Lessons { blocked_at, ..Lessons::default() }, is_announced: false })
     }
 
     pub fn is_blocked(&self) -> bool {
-        self.blocked_at.is_some()
+        self.lessons.blocked_at.is_some()
     }
 
     /// Takes note of the error that ended an attempt.
     pub fn note(&mut self, error: &Error) {
         self.is_announced &= error.kind != Kind::Transient;
         if error.kind == Kind::Blocked {
-            self.blocked_at = Some(error.commit.unwrap_or_default());
+            self.lessons.blocked_at = Some(error.commit.unwrap_or_default());
         }
     }
 
@@ -111,7 +84,13 @@ impl Pursuit {
         if let Some(pid) = claim.walsender {
             slot::evict(both.source, &subscription.slot_of(self.lane), pid, &self.label(context), interrupt)?;
         }
-        let terms = self.terms(context, course, claim.lsn, both.source.version());
+        let overtaken = match self.lane {
+            Lane::Main => overtaken::load(both.target, context.name())?,
+            Lane::Helper => Vec::new(),
+        };
+        // Such a stretch says which commits to pass over, and nothing about a prepare.
+        self.lessons.plain_until = self.lessons.plain_until.max(overtaken::end(&overtaken));
+        let terms = self.lessons.terms(context, (self.lane, course), claim.lsn, both.source.version());
         let prepared = match self.lane {
             Lane::Main => two_phase::arrange(both, subscription, (&terms, claim.lsn), interrupt)?,
             Lane::Helper => Vec::new(),
@@ -123,13 +102,14 @@ impl Pursuit {
         let spool = Box::new(spool::Files::new(context.options.spool_dir.clone()));
         let mut engine = Engine::new(helm::limits(&context.options, self.lane), rules, claim.lsn, spool);
         engine.inherit_prepared(&prepared);
-        self.suspect.into_iter().for_each(|commit| engine.replay_through(commit));
+        engine.inherit_overtaken(&overtaken);
+        self.lessons.suspect.into_iter().for_each(|commit| engine.replay_through(commit));
         terms.until.into_iter().for_each(|position| engine.stop_at(position));
-        let halt = self.follow(context, both, course, (claim, stream, &mut engine), interrupt);
+        let halt = self.follow(context, both, course, (claim, stream, terms.manner, &mut engine), interrupt);
         let reached = engine.progress().durable();
         match halt {
             Ok(halt) => match self.interpret(context, both, course, halt) {
-                Err(error) if is_void(both, &engine, &error)? => self.void = error.commit,
+                Err(error) if is_void(both, &engine, &error)? => self.lessons.void = error.commit,
                 outcome => outcome?,
             },
             Err(error) if error.kind == Kind::Unmendable && error.code.is_some() => {
@@ -140,47 +120,14 @@ impl Pursuit {
         self.pass(context, both, reached).map(|()| reached)
     }
 
-    fn terms(&self, context: &Context, course: &Course<'_>, position: Lsn, version: u32) -> Terms {
-        let (options, is_main) = (&context.options, self.lane == Lane::Main);
-        let ahead = |hurdle: Lsn| Some(hurdle).filter(|&hurdle| hurdle > position);
-        let skip =
-            context.subscription.skip_lsn.into_iter().chain(self.void).filter(|&skip| skip >= position).min();
-        // A link needs each change's commit time. An older source cannot filter by origin, and may not name it in time.
-        let Subscription { is_local_only, ref peer, .. } = context.subscription;
-        let at_commit = peer.is_some() || (is_local_only && version < ORIGIN_FILTER);
-        let wants_two_phase = is_main && options.two_phase && !at_commit;
-        let is_troubled = self.suspect.or(skip).is_some();
-        let ready = course.members.iter().filter(|member| member.stage == Stage::Ready);
-        let agreed = ready.map(|member| member.start).max().unwrap_or_default();
-        let whole_until = ahead(self.whole_until);
-        let plain_until = ahead(self.plain_until.max(agreed)).filter(|_| wants_two_phase);
-        let hurdles = [self.suspect, skip, self.blocked_at].into_iter().flatten().map(Lsn::next);
-        let manner = Manner {
-            format: if self.needs_text || is_troubled { Format::Text } else { Format::Binary },
-            streaming: is_main
-                && options.streaming != Streaming::Off
-                && !is_troubled
-                && !at_commit
-                && whole_until.is_none(),
-            two_phase: wants_two_phase && plain_until.is_none(),
-            is_local_only: is_local_only && version >= ORIGIN_FILTER,
-        };
-        Terms {
-            manner,
-            skip,
-            agreed,
-            until: hurdles.chain(course.until).chain(whole_until).chain(plain_until).min(),
-        }
-    }
-
     /// Forgets the troubles that lie before `position`.
     fn pass(&mut self, context: &Context, both: &mut Both<'_>, position: Lsn) -> Result<()> {
-        self.suspect.take_if(|commit| *commit < position);
-        if self.blocked_at.is_some_and(|commit| commit < position) {
+        self.lessons.suspect.take_if(|commit| *commit < position);
+        if self.lessons.blocked_at.is_some_and(|commit| commit < position) {
             if state::unblock(both.target, context.name(), self.lane)? {
                 tracing::info!("no longer blocked");
             }
-            self.blocked_at = None;
+            self.lessons.blocked_at = None;
         }
         Ok(())
     }
@@ -260,7 +207,7 @@ impl Pursuit {
         context: &Context,
         both: &mut Both<'_>,
         course: &Course<'_>,
-        (claim, stream, engine): (Claim, Stream, &mut Engine),
+        (claim, stream, manner, engine): (Claim, Stream, Manner, &mut Engine),
         interrupt: &Interrupt,
     ) -> Result<Halt> {
         let crew =
@@ -289,7 +236,11 @@ impl Pursuit {
                 error: None,
             };
             let helm = &mut Helm::new(context, self.lane, stream.pid());
+            // A copy of the slot would not decode two-phase commits.
+            let may_scout = self.lane == Lane::Main && context.options.decodes_in_bulk && !manner.two_phase;
+            let scout = Scout::new(scope, context, may_scout.then_some(manner), &site.over);
             let halt = Follower {
+                scout,
                 engine,
                 stream,
                 catalog,
@@ -324,12 +275,13 @@ impl Pursuit {
             Halt::Reread { commit, cause, without_two_phase } => {
                 tracing::warn!("reading the transaction at {commit} again, whole: {}", printable(&cause));
                 // Others in the backlog may meet the same, and each new start makes the source decode again.
-                self.whole_until = server::position(both.source)?.max(commit.next());
-                self.plain_until = if without_two_phase { self.whole_until } else { self.plain_until };
+                self.lessons.whole_until = server::position(both.source)?.max(commit.next());
+                self.lessons.plain_until =
+                    if without_two_phase { self.lessons.whole_until } else { self.lessons.plain_until };
                 return Ok(());
             }
             Halt::Stuck(failure) => return Err(Kind::Blocked.because(failure.problem)),
-            Halt::Refused { commit, in_order, failure } => match self.suspect.replace(commit) {
+            Halt::Refused { commit, in_order, failure } => match self.lessons.suspect.replace(commit) {
                 Some(suspect) if suspect == commit && in_order => (commit, failure.problem),
                 _ => return Ok(()),
             },
@@ -366,7 +318,7 @@ impl Pursuit {
                 .map(|table| table.problem.clone()),
             Obstacle::NeedsText(table) => {
                 tracing::info!("switching to text format for the types of {}", printable(&table.to_string()));
-                self.needs_text = true;
+                self.lessons.needs_text = true;
                 None
             }
             Obstacle::Misfit(relation, misfit) => Some(misfit.explain(

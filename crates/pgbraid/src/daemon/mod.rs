@@ -17,8 +17,10 @@ mod lease;
 pub mod retry;
 mod roster;
 mod round;
+mod scout;
 mod sentry;
 mod surveyor;
+mod terms;
 pub mod two_phase;
 
 use std::time::Duration;

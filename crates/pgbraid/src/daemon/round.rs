@@ -11,7 +11,7 @@ use pgbraid_pq::Interrupt;
 use super::join::{self, Joiner};
 use super::lane::{Course, Pursuit};
 use super::roster::Roster;
-use super::{continuity, surveyor};
+use super::{continuity, surveyor, terms};
 use crate::context::{Both, Context};
 use crate::copy::{self, schema};
 use crate::db::Db;
@@ -114,8 +114,7 @@ impl<'a> Rounds<'a> {
                 self.joiner = Some(Joiner::start(self.context.clone(), self.stop));
             }
         }
-        // From here on all tables show the source at one moment.
-        let agreed = roster.members.iter().map(|member| member.start).max().unwrap_or_default();
+        let agreed = terms::agreed(&roster.members);
         let until = match self.joiner {
             Some(_) => None,
             None if !roster.deferred.is_empty() => None,

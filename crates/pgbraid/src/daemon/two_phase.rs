@@ -10,7 +10,7 @@ use pgbraid_core::problem::{list, printable};
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
-use super::lane::Terms;
+use super::terms::Terms;
 use crate::context::Both;
 use crate::error::{Kind, Result};
 use crate::source::slot;

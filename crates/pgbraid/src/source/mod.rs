@@ -1,5 +1,6 @@
 //! Everything that is said to the source.
 
+pub mod bulk;
 pub mod dump;
 pub mod layout;
 pub mod own_publication;

@@ -1,12 +1,14 @@
 //! The statements that end a target transaction and move the progress row.
 
-use pgbraid_core::Problem;
+use std::ops::Range;
+
 use pgbraid_core::change::{Close, Verdict};
 use pgbraid_core::encode::Value;
 use pgbraid_core::pgoutput::Xid;
 use pgbraid_core::problem::printable;
 use pgbraid_core::progress::Advance;
 use pgbraid_core::sql::literal;
+use pgbraid_core::{Lsn, Problem};
 
 use super::pipeline::{Key, Pipeline, Purpose, Stop};
 use super::prepared;
@@ -33,7 +35,43 @@ pub(super) fn command(
     pipeline.prepared(&Key::Fixed(sql), || sql.into(), Vec::new(), purpose)
 }
 
+/// Commits ahead of the progress row. The lock on that row lets it move, and makes a successor's claim wait.
+pub(super) fn overtake(
+    pipeline: &mut Pipeline<'_, '_>,
+    crew: &Crew<'_>,
+    stretch: &Range<Lsn>,
+) -> Result<(), Stop> {
+    let sql = || {
+        let row = format!(
+            "SELECT subscription, $1::pg_lsn, $2::pg_lsn FROM pgbraid.progress
+             WHERE subscription = {} AND lane = 'main' AND epoch = {} FOR KEY SHARE",
+            literal(&crew.subscription.name),
+            crew.claim.epoch,
+        );
+        counted(&format!("INSERT INTO pgbraid.overtaken {row} RETURNING 1"), "1")
+    };
+    let values = vec![Value::text(stretch.start), Value::text(stretch.end)];
+    pipeline.prepared(&Key::Fixed("overtake"), sql, values, Purpose::Advance)?;
+    command(pipeline, "COMMIT", Purpose::Commit)
+}
+
 impl Closing<'_> {
+    /// Deletes the records of the stretches that progress is about to pass.
+    pub(super) fn forget_overtaken(&self, pipeline: &mut Pipeline<'_, '_>) -> Result<(), Stop> {
+        let sql = || {
+            format!(
+                "DELETE FROM pgbraid.overtaken WHERE subscription = {} AND end_lsn <= $1::pg_lsn",
+                self.name()
+            )
+        };
+        pipeline.prepared(
+            &Key::Fixed("forget overtaken"),
+            sql,
+            vec![Value::text(self.advance.to)],
+            Purpose::Control,
+        )
+    }
+
     fn name(&self) -> String {
         literal(&self.crew.subscription.name)
     }

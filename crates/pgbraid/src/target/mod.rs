@@ -10,6 +10,7 @@ pub mod lookout;
 pub mod members;
 pub mod orders;
 pub mod origin;
+pub mod overtaken;
 pub mod ownership;
 mod pipeline;
 pub mod prepared;

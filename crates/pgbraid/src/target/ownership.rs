@@ -140,6 +140,9 @@ pub fn claim(db: &mut Db, subscription: &Subscription, lane: Lane) -> Result<Cla
                WHERE subscription = $1 AND lane = $2 RETURNING lsn, allowed, epoch, walsender";
     let mut claim: Claim = db.transaction(|db| {
         assert_owner(db, subscription)?;
+        // A commit out of turn has only a lock that an update does not wait for.
+        let lock = "SELECT FROM pgbraid.progress WHERE subscription = $1 AND lane = $2 FOR UPDATE";
+        db.query(lock, &[&subscription.name, lane.word()])?;
         db.row(sql, &[&subscription.name, lane.word()])?.ok_or_else(superseded)
     })?;
     if lane == Lane::Main && subscription.two_phase_at.is_some() {

@@ -84,7 +84,7 @@ pub fn remove_if_unused(db: &mut Db) -> Result<()> {
     let drop_all =
         "DROP TABLE pgbraid.version, pgbraid.subscription, pgbraid.progress, pgbraid.blocked, pgbraid.member,
                                pgbraid.schema_step, pgbraid.conflict, pgbraid.prepared, pgbraid.witness,
-                               pgbraid.status;
+                               pgbraid.status, pgbraid.overtaken;
                     DROP FUNCTION pgbraid.miscount, pgbraid.record;
                     DROP SCHEMA pgbraid";
     drop_unless_needed(db, drop_all)

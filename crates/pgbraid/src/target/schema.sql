@@ -62,6 +62,14 @@ CREATE TABLE pgbraid.progress (
     PRIMARY KEY (subscription, lane)
 );
 
+-- Under relaxed commit order, the source transactions that commit in these stretches are applied too.
+CREATE TABLE pgbraid.overtaken (
+    subscription text,
+    start_lsn pg_lsn,
+    end_lsn pg_lsn,
+    PRIMARY KEY (subscription, end_lsn, start_lsn)
+);
+
 -- The source's prepared transactions that progress has passed, and that have changes for the target.
 CREATE TABLE pgbraid.prepared (
     subscription text,

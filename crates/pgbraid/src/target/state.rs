@@ -252,8 +252,17 @@ pub fn unblock(db: &mut Db, name: &str, lane: Lane) -> Result<bool> {
 
 /// Removes all of a subscription's state. Call it in a transaction.
 pub fn remove(db: &mut Db, name: &str) -> Result<()> {
-    for table in ["conflict", "status", "prepared", "witness", "schema_step", "member", "blocked", "progress"]
-    {
+    for table in [
+        "conflict",
+        "status",
+        "prepared",
+        "witness",
+        "overtaken",
+        "schema_step",
+        "member",
+        "blocked",
+        "progress",
+    ] {
         db.query(&format!("DELETE FROM pgbraid.{table} WHERE subscription = $1"), &[name])?;
     }
     db.query("DELETE FROM pgbraid.subscription WHERE name = $1", &[name]).map(drop)

@@ -9,7 +9,7 @@ use pgbraid_core::engine::{Failure, Job};
 use pgbraid_core::sql::literal;
 use pgbraid_pq::Interrupt;
 
-use super::closing::{Closing, command};
+use super::closing::{Closing, command, overtake};
 use super::origin;
 use super::ownership::{self, Claim};
 use super::pipeline::{Pipeline, Prepared, Purpose, Stop};
@@ -97,7 +97,7 @@ impl<'a> Writer<'a> {
         let closing = job.advance.map(|advance| Closing { crew: &crew, advance, close: &job.close });
         match self.send(job, closing.as_ref()) {
             Ok(()) => {
-                self.is_open = job.advance.is_none();
+                self.is_open = job.advance.is_none() && job.overtakes.is_none();
                 // In a group conflicts are routine.
                 if !self.is_open && self.recorded > 0 && crew.subscription.peer.is_none() {
                     let count = self.recorded;
@@ -152,6 +152,12 @@ impl<'a> Writer<'a> {
             if pipeline.recorded > 0 {
                 pipeline.plain(&forget_old_conflicts(&self.crew), Purpose::Control)?;
             }
+        }
+        if let Some(stretch) = &job.overtakes {
+            overtake(&mut pipeline, &self.crew, stretch)?;
+        }
+        if let Some(closing) = closing.filter(|_| job.passes_overtaken) {
+            closing.forget_overtaken(&mut pipeline)?;
         }
         closing.map_or(Ok(()), |closing| closing.end(&mut pipeline))?;
         pipeline.sync()?;

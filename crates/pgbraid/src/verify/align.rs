@@ -71,6 +71,8 @@ struct Standing {
     progress: Lsn,
     /// A prepared transaction may have committed ahead of the progress row.
     is_finishing: bool,
+    /// So has a batch, under relaxed commit order.
+    is_overtaken: bool,
     paused: bool,
     error: Option<String>,
     obeyed: i64,
@@ -80,7 +82,8 @@ fn standing(db: &mut Db, Subscription { name, token, .. }: &Subscription) -> Res
     let sql = "SELECT p.lsn AS progress, paused, coalesce(b.error, s.report ->> 'trouble') AS error,
                       coalesce((s.report ->> 'obeyed')::int8, 0) AS obeyed,
                       EXISTS (SELECT FROM pgbraid.prepared JOIN pgbraid.witness USING (subscription, xid)
-                              WHERE subscription = name) AS is_finishing
+                              WHERE subscription = name) AS is_finishing,
+                      EXISTS (SELECT FROM pgbraid.overtaken WHERE subscription = name AND end_lsn > p.lsn) AS is_overtaken
                FROM pgbraid.subscription JOIN pgbraid.progress p ON p.subscription = name AND p.lane = 'main'
                LEFT JOIN pgbraid.blocked b ON b.subscription = name AND b.lane = 'main'
                LEFT JOIN pgbraid.status s ON s.subscription = name
@@ -181,9 +184,10 @@ fn attempt(session: &mut Session, failures: u32) -> Result<Option<Point>> {
     let stall = await_progress(session, position, POLL)?;
     target.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")?;
     let mut target = keep(target)?;
-    let Standing { progress: applied, is_finishing, .. } = standing(&mut target.db, &session.subscription)?;
+    let Standing { progress: applied, is_finishing, is_overtaken, .. } =
+        standing(&mut target.db, &session.subscription)?;
     let pending = match (applied.cmp(&position), &stall) {
-        (Ordering::Equal, _) if !is_finishing => Some(HashSet::new()),
+        (Ordering::Equal, _) if !is_finishing && !is_overtaken => Some(HashSet::new()),
         (Ordering::Less, Some(_)) => {
             let pending = backlog::tables(session, applied..position)?;
             // The slot no longer has what a daemon has applied meanwhile.

@@ -4,6 +4,7 @@
 //! it, both are the newest that is installed. A test that finds no server fails.
 
 mod availability;
+mod bulk;
 mod check;
 mod commands;
 mod config;
@@ -22,6 +23,7 @@ mod operate;
 mod order;
 mod privileges;
 mod publication;
+mod relaxed;
 mod scenarios;
 mod schema;
 mod streams;

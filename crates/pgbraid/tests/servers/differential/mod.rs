@@ -43,7 +43,8 @@ fn random_flags(rng: &mut Rng, can_prepare: bool) -> Vec<&'static str> {
         &["--spool-limit=1GB", "--spool-limit=1GB", "--spool-limit=1GB", "--spool-limit=40kB"],
     ];
     let two_phase = (can_prepare && rng.bool()).then_some("--two-phase");
-    choices.iter().map(|flags| pick(rng, flags)).chain(two_phase).collect()
+    let order = two_phase.or(rng.bool().then_some("--commit-order=relaxed"));
+    choices.iter().map(|flags| pick(rng, flags)).chain(order).collect()
 }
 
 struct World {

@@ -1,11 +1,15 @@
-//! A link that can die without a reset.
+//! A link that can die without a reset, or slow down.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use super::listener::{Listener, dial};
+
+/// A trickle is this many bytes in this time.
+const DROP: (usize, Duration) = (200, Duration::from_millis(10));
 
 /// Forwards connections to a server on loopback.
 pub struct Proxy {
@@ -20,12 +24,19 @@ struct Link {
     greeting: String,
     ends: [TcpStream; 2],
     is_dead: AtomicBool,
+    /// After this many bytes from the server, the rest only trickles.
+    rush: usize,
 }
 
 impl Link {
     fn pump(&self, from: usize) {
         let (mut input, mut output, mut buffer) = (&self.ends[from], &self.ends[1 - from], [0; 16 * 1024]);
-        while let Ok(length @ 1..) = input.read(&mut buffer) {
+        let mut rush = if from == 1 { self.rush } else { usize::MAX };
+        while let Ok(length @ 1..) = input.read(&mut buffer[..rush.clamp(DROP.0, 16 * 1024)]) {
+            rush = rush.saturating_sub(length);
+            if rush == 0 {
+                std::thread::sleep(DROP.1);
+            }
             if self.is_dead.load(Ordering::SeqCst) || output.write_all(&buffer[..length]).is_err() {
                 break;
             }
@@ -38,13 +49,20 @@ impl Link {
 
 impl Proxy {
     pub fn to(port: u16) -> Self {
+        Self::slowing(port, "", usize::MAX)
+    }
+
+    /// Connections whose `application_name` starts like this get only a trickle after their first bytes.
+    pub fn slowing(port: u16, application: &str, first_bytes: usize) -> Self {
+        let slowed = format!("application_name\0{application}");
         let links = Arc::<Mutex<Vec<Weak<Link>>>>::default();
         let known = Arc::clone(&links);
         let listener = Listener::start(move |client| {
             let mut packet = [0; 1024];
             let length = client.peek(&mut packet)?;
             let greeting = String::from_utf8_lossy(&packet[..length]).into_owned();
-            let link = Arc::new(Link { greeting, ends: [client, dial(port)?], is_dead: false.into() });
+            let rush = if greeting.contains(&slowed) { first_bytes } else { usize::MAX };
+            let link = Arc::new(Link { greeting, rush, ends: [client, dial(port)?], is_dead: false.into() });
             known.lock().unwrap().push(Arc::downgrade(&link));
             std::thread::scope(|scope| {
                 scope.spawn(|| link.pump(0));

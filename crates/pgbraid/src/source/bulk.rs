@@ -1,0 +1,136 @@
+//! Decodes the backlog through SQL, on a temporary copy of the slot, so that it can run ahead of what is confirmed.
+//!
+//! The output goes into files without a name, which frees the source to decode the next chunk. Nothing
+//! depends on it: after any failure the stream reads the same transactions, and reports what is wrong.
+
+use std::fs::File;
+use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
+use std::path::Path;
+
+use crossbeam_channel::Sender;
+use pgbraid_core::Lsn;
+use pgbraid_core::bulk::{Chunk, Chunks, Item, Reading};
+use pgbraid_core::pgoutput::Format;
+use pgbraid_core::sql::{ident, join, literal};
+use pgbraid_pq::CopyRead;
+
+use crate::db::Db;
+use crate::error::{Error, Result};
+use crate::spool;
+
+/// A file is handed on once it holds this much.
+pub const SEGMENT: u64 = 4 << 20;
+const BUFFER: usize = 128 * 1024;
+/// The signature, flags and extension length of binary COPY, and then a row's count of fields.
+const HEADERS: (usize, usize) = (19, 2);
+
+/// What to decode.
+pub struct Request<'a> {
+    pub slot: &'a str,
+    pub publications: &'a [String],
+    pub format: Format,
+    pub is_local_only: bool,
+    /// The stream has every transaction that commits before this.
+    pub received: Lsn,
+    pub folder: &'a Path,
+}
+
+/// Messages, each after its length.
+pub struct Segment {
+    file: BufReader<File>,
+    left: u64,
+    /// It is the last of the chunk that ends here.
+    end: Option<Lsn>,
+    message: Vec<u8>,
+}
+
+impl Segment {
+    pub fn next(&mut self) -> io::Result<Option<Item<'_>>> {
+        if self.left == 0 {
+            return Ok(self.end.take().map(Item::End));
+        }
+        let mut length = [0; 4];
+        self.file.read_exact(&mut length)?;
+        self.message.resize(u32::from_be_bytes(length) as usize, 0);
+        self.file.read_exact(&mut self.message)?;
+        self.left -= 4 + self.message.len() as u64;
+        Ok(Some(Item::Message(&self.message)))
+    }
+}
+
+/// Sends segments until the backlog is small. It sends none if the source is no place for this.
+pub fn decode(db: &mut Db, request: &Request<'_>, segments: &Sender<Segment>) -> Result<()> {
+    // A copy of the slot would not wait for standbys, and one on a standby could cross onto a new timeline.
+    // Two slots stay free for a table that joins.
+    let is_suitable = "SELECT NOT pg_is_in_recovery() AND coalesce(current_setting('synchronized_standby_slots', true), '') = ''
+                              AND current_setting('max_replication_slots')::int - count(*) > 2
+                       FROM pg_replication_slots";
+    let mut chunks = Chunks::after(request.received);
+    let first = if db.value(is_suitable, &[])? { chunks.next(reading(db, request.slot)?) } else { None };
+    let Some(mut next) = first else { return Ok(()) };
+    let copy = format!("pgbraid_bulk_{:016x}", fastrand::u64(..));
+    // Lets the backend notice within a chunk that pgbraid is gone. Not every platform has it.
+    db.set(&[("client_connection_check_interval", "200ms")]).ok();
+    db.query("SELECT pg_copy_logical_replication_slot($1, $2, true)", &[request.slot, &copy])?;
+    loop {
+        let now = chunk(db, request, (&copy, next), segments)?;
+        let Some(later) = chunks.next(now) else { return Ok(()) };
+        next = later;
+    }
+}
+
+fn reading(db: &mut Db, slot: &str) -> Result<Reading> {
+    let sql =
+        "SELECT restart_lsn AS restart, confirmed_flush_lsn AS confirmed, pg_current_wal_flush_lsn() AS end
+               FROM pg_replication_slots WHERE slot_name = $1";
+    db.row(sql, &[slot])?.ok_or_else(|| db.unexpected("no slot"))
+}
+
+/// Returns where the slot is afterwards.
+fn chunk(
+    db: &mut Db,
+    request: &Request<'_>,
+    (slot, Chunk { upto, messages }): (&str, Chunk),
+    segments: &Sender<Segment>,
+) -> Result<Reading> {
+    let origin = if request.is_local_only && db.version() >= 160_000 { ", 'origin', 'none'" } else { "" };
+    db.execute(&format!(
+        "COPY (SELECT (pg_logical_slot_get_binary_changes('{slot}', '{upto}', {messages}, 'proto_version', '2',
+                   'publication_names', {}, 'messages', 'true', 'binary', '{}'{origin})).data) TO STDOUT (FORMAT binary)",
+        literal(&join(request.publications.iter().map(|name| ident(name)))),
+        request.format == Format::Binary,
+    ))?;
+    let create = || spool::create(request.folder).map(|file| BufWriter::with_capacity(BUFFER, file));
+    let (mut file, mut length, mut header) = (create()?, 0, HEADERS.0 + HEADERS.1);
+    loop {
+        let after = match db.connection.try_read_copy().map_err(|error| db.error(error))? {
+            CopyRead::Data(row) => {
+                // The trailer is only a count of fields.
+                let counted = row.get(std::mem::replace(&mut header, HEADERS.1)..).unwrap_or_default();
+                file.write_all(counted)?;
+                length += counted.len() as u64;
+                None
+            }
+            CopyRead::Pending => {
+                db.connection.await_copy().map(|()| None).map_err(|error| db.error(error))?
+            }
+            CopyRead::Ended(_) => Some(reading(db, slot)?),
+        };
+        if length < SEGMENT && after.is_none() {
+            continue;
+        }
+        // PostgreSQL 18 only warns of a missing publication, and goes on without its changes.
+        if let Some(warning) = db.connection.take_notices().first() {
+            return Err(db.refusal(warning));
+        }
+        let mut full = std::mem::replace(&mut file, create()?).into_inner().map_err(io::Error::from)?;
+        full.rewind()?;
+        let (full, left) = (BufReader::with_capacity(BUFFER, full), std::mem::take(&mut length));
+        segments
+            .send(Segment { file: full, left, end: after.map(|slot| slot.confirmed), message: Vec::new() })
+            .map_err(|_| Error::interrupted())?;
+        if let Some(after) = after {
+            return Ok(after);
+        }
+    }
+}
