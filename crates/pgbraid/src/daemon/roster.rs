@@ -8,8 +8,8 @@ use pgbraid_core::{Lsn, Problem};
 use crate::context::{Both, Context};
 use crate::copy::fit::{Fitting, Unfit};
 use crate::db::LOCK_NOT_AVAILABLE;
-use crate::error::Result;
-use crate::group::stamps;
+use crate::error::{Kind, Result};
+use crate::group::{faults, stamps};
 use crate::source::{publication, server};
 use crate::target::{members, ownership};
 
@@ -39,6 +39,10 @@ impl Roster {
         let stamped = subscription.peer.as_ref().map(|_| stamps::all(both.source)).transpose()?;
         // A link never copies. Its table starts afresh when the source has taken it in again, empty.
         if stamped.is_some() {
+            let is_published = |name: &&_| published.iter().any(|table| table.name == **name);
+            if let Some(name) = stamps::rekeyed(both.target)?.iter().find(is_published) {
+                return Err(Kind::Blocked.because(faults::rekeyed("the target", name)));
+            }
             changes.gone.extend(changes.again.iter().map(|table| table.oid));
             changes.new.extend(changes.again.drain(..).map(|table| (table, false)));
             changes.new.iter_mut().for_each(|(_, replaces)| *replaces = false);

@@ -35,6 +35,12 @@ pub struct TableFacts {
     pub has_pages: bool,
     /// The table and its partitions as SQL, where they need `REPLICA IDENTITY FULL` and lack it.
     pub lack_full: Vec<String>,
+    /// Whether it has `REPLICA IDENTITY FULL` or needs it.
+    pub takes_full: bool,
+    /// Whether it has a virtual generated column.
+    pub has_virtual: bool,
+    /// The publications that could send its stored generated columns, and do not.
+    pub omit_generated: Vec<String>,
     /// Empty unless it has a primary key that is never deferred.
     pub key: Vec<KeyColumn>,
     /// Each one's type, by its name.
@@ -53,12 +59,27 @@ pub struct TableFacts {
     pub is_filtered: bool,
     #[serde(skip)]
     pub is_stamped: bool,
+    /// Whether its primary key has changed since it was taken in.
+    #[serde(skip)]
+    pub is_rekeyed: bool,
+}
+
+/// Another node's table, whose changes a link applies to the table of that name here.
+#[derive(Deserialize)]
+pub struct Followed {
+    pub peer: String,
+    pub oid: u32,
+    #[serde(flatten)]
+    pub name: TableName,
+    pub entries: Vec<u32>,
 }
 
 pub struct Facts {
     pub node: String,
     pub record: Option<Record>,
     pub tables: BTreeMap<TableName, TableFacts>,
+    /// Those for which this node now has a table that it has not taken in.
+    pub orphans: Vec<Followed>,
 }
 
 impl Facts {
@@ -69,7 +90,10 @@ impl Facts {
         let layouts = layout::layouts(db, &oids, publications, false)?;
         let layouts: HashMap<u32, _> =
             layouts.into_iter().map(|layout| (layout.relation.oid, layout)).collect();
-        let stamped = if record.is_some() { stamps::all(db)? } else { HashMap::new() };
+        let (stamped, rekeyed, mut orphans) = match record {
+            Some(_) => (stamps::all(db)?, stamps::rekeyed(db)?, followed(db)?),
+            None => Default::default(),
+        };
         let mut tables = BTreeMap::new();
         for mut table in db.rows::<TableFacts>(include_str!("facts.sql"), &[&array(&oids)])? {
             let (published, Some(layout)) = (&published[&table.oid], layouts.get(&table.oid)) else {
@@ -81,13 +105,15 @@ impl Facts {
             table.is_filtered =
                 published.partial || layout.filter.is_some() || table.columns.iter().any(is_unsent);
             table.is_stamped = stamped.get(&table.oid).is_some_and(|stamped| stamped.covers(published));
+            table.is_rekeyed = rekeyed.contains(&table.name);
             table.entries.clone_from(&published.entries);
             for sequence in &mut table.sequences {
                 sequence.series = series(db, &sequence.name)?;
             }
             tables.insert(table.name.clone(), table);
         }
-        Ok(Self { node: node.into(), record, tables })
+        orphans.retain(|theirs| tables.get(&theirs.name).is_some_and(|table| !table.is_stamped));
+        Ok(Self { node: node.into(), record, tables, orphans })
     }
 
     pub fn is_empty(&self, db: &mut Db) -> Result<bool> {
@@ -125,6 +151,12 @@ impl TableFacts {
                    FROM (SELECT $1::oid UNION SELECT relid FROM pg_partition_tree($1::oid)) family(oid)";
         db.value(sql, &[&self.oid.to_string()])
     }
+}
+
+fn followed(db: &mut Db) -> Result<Vec<Followed>> {
+    let sql = "SELECT peer, source_oid AS oid, schema_name AS schema, table_name AS table, entries
+               FROM pgbraid.member JOIN pgbraid.subscription ON name = subscription WHERE peer IS NOT NULL";
+    db.rows(sql, &[])
 }
 
 /// Only the sequence itself says where one that was restarted goes on.

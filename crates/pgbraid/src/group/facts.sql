@@ -1,6 +1,11 @@
 -- What a group needs to know about each table in $1.
 SELECT c.oid::int8, json_build_object('schema', n.nspname, 'table', c.relname) AS name, c.relkind = 'p' AS is_partitioned,
-       family.is_owned, family.has_pages, family.lack_full,
+       family.is_owned, family.has_pages, family.lack_full, family.takes_full, generated.has_virtual,
+       CASE WHEN generated.has_stored THEN ARRAY(
+           SELECT pubname FROM pg_publication p
+           WHERE to_jsonb(p) ->> 'pubgencols' = 'n' AND (pubupdate OR pubdelete)
+             AND pubname IN (SELECT pubname FROM pg_publication_tables WHERE (schemaname, tablename) = (n.nspname, c.relname))
+           ORDER BY 1) ELSE '{}' END AS omit_generated,
        ARRAY(SELECT json_build_object(
                  'name', a.attname, 'base_type', format_type(base.oid, -1),
                  'collate', coalesce((SELECT format('COLLATE %s.%I', collnamespace::regnamespace, collname)
@@ -46,8 +51,13 @@ CROSS JOIN LATERAL (
         SELECT i.inhrelid FROM tree JOIN pg_inherits i ON i.inhparent = tree.oid WHERE c.relkind = 'p')
     SELECT array_agg(oid) AS oids, bool_and(pg_has_role(relowner, 'USAGE')) AS is_owned,
            bool_or(pg_relation_size(oid) > 0) AS has_pages,
+           bool_or(reltoastrelid <> 0 OR relreplident <> 'd') AS takes_full,
            CASE WHEN bool_or(reltoastrelid <> 0 OR relreplident IN ('i', 'n'))
                 THEN coalesce(array_agg(oid::regclass::text) FILTER (WHERE relreplident <> 'f'), '{}') ELSE '{}' END AS lack_full
     FROM tree JOIN pg_class USING (oid)
 ) family
+CROSS JOIN LATERAL (
+    SELECT bool_or(attgenerated = 's') IS TRUE AS has_stored, bool_or(attgenerated = 'v') IS TRUE AS has_virtual
+    FROM pg_attribute WHERE attrelid = c.oid AND NOT attisdropped
+) generated
 WHERE c.oid = ANY ($1::oid[])

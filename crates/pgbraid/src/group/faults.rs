@@ -5,10 +5,10 @@ use pgbraid_core::group::series::{Series, interleaved};
 use pgbraid_core::problem::list;
 use pgbraid_core::sql::{TableName, ident};
 
-use super::facts::{Facts, Sequence, TableFacts};
+use super::facts::{Facts, Followed, Sequence, TableFacts};
 use crate::check::Findings;
 
-pub fn of_table(name: &TableName, nodes: &[Facts], findings: &mut Findings) {
+pub(super) fn of_table(name: &TableName, nodes: &[Facts], findings: &mut Findings) {
     let (having, lacking): (Vec<_>, Vec<_>) = nodes.iter().partition(|facts| facts.tables.contains_key(name));
     if !lacking.is_empty() {
         let lacking = list(lacking.iter().map(|facts| &facts.node));
@@ -28,6 +28,20 @@ pub fn of_table(name: &TableName, nodes: &[Facts], findings: &mut Findings) {
     }
     for facts in &having {
         of_node(facts, &facts.tables[name], findings);
+        if let Some(peer) = keeps_predecessor(facts, name, &tables) {
+            findings.refuse(
+                Problem::new(format!(
+                    "{name} was created or published anew on node {}, and not on node {peer}",
+                    facts.node
+                ))
+                .detail("It would lack the rows that the other nodes have kept.")
+                .hint("Drop and create it on every node. To keep the rows instead, run")
+                .hint(format!(
+                    "pgbraid group drop --only {}, empty that node's tables, and let it join again.",
+                    facts.node
+                )),
+            );
+        }
     }
     first.sequences.iter().for_each(|sequence| of_sequence(sequence, &tables, findings));
     if let Some((_, table)) = tables.iter().find(|(_, table)| !table.other_unique.is_empty()) {
@@ -47,6 +61,50 @@ pub fn of_table(name: &TableName, nodes: &[Facts], findings: &mut Findings) {
     }
 }
 
+/// A node that still has the very table which this one followed with an earlier table of the name.
+fn keeps_predecessor<'a>(
+    facts: &'a Facts,
+    name: &TableName,
+    tables: &[(&str, &TableFacts)],
+) -> Option<&'a str> {
+    let is_kept = |followed: &&Followed| {
+        tables.iter().any(|(node, table)| {
+            (*node, table.oid) == (&*followed.peer, followed.oid)
+                && table.entries.iter().any(|entry| followed.entries.contains(entry))
+        })
+    };
+    facts
+        .orphans
+        .iter()
+        .filter(|followed| followed.name == *name)
+        .find(is_kept)
+        .map(|followed| &*followed.peer)
+}
+
+/// Under `REPLICA IDENTITY FULL`, 18 refuses the application's updates unless every generated column is published.
+fn of_identity(table: &TableFacts, problem: impl Fn(&str) -> Problem) -> Option<Problem> {
+    if table.takes_full && table.has_virtual {
+        return Some(
+            problem("has a virtual generated column, which does not go with REPLICA IDENTITY FULL")
+                .detail("A group needs that identity for it, and the server would refuse its updates and deletes.")
+                .hint("Replace the column with a stored one, or take the table out of the publication."),
+        );
+    }
+    let publish = |name: &String| {
+        format!("ALTER PUBLICATION {} SET (publish_generated_columns = stored);", ident(name))
+    };
+    let full = table.lack_full.iter().map(|name| format!("ALTER TABLE {name} REPLICA IDENTITY FULL;"));
+    let problem = match (table.takes_full && !table.omit_generated.is_empty(), table.lack_full.is_empty()) {
+        (false, true) => return None,
+        (false, false) => problem("needs REPLICA IDENTITY FULL")
+            .detail("An update that wins has to bring its key and all its values, also large ones that it left unchanged."),
+        (true, _) => problem("needs REPLICA IDENTITY FULL, with its generated columns published")
+            .detail("Under that identity the server refuses its updates and deletes while a publication leaves them out."),
+    };
+    let statements = table.omit_generated.iter().map(publish).chain(full);
+    Some(crate::check::with_statements(problem.hint("Run this there:"), statements))
+}
+
 fn of_node(facts: &Facts, table: &TableFacts, findings: &mut Findings) {
     let name = &table.name;
     let problem = |cause: &str| Problem::new(format!("{name} on node {} {cause}", facts.node));
@@ -57,14 +115,10 @@ fn of_node(facts: &Facts, table: &TableFacts, findings: &mut Findings) {
                 .hint("Give it one on every node, or take it out of the publication."),
         );
     }
-    if !table.lack_full.is_empty() {
-        let problem = problem("needs REPLICA IDENTITY FULL")
-            .detail("An update that wins has to bring its key and all its values, also large ones that it left unchanged.")
-            .hint("Run this there:");
-        let statements =
-            table.lack_full.iter().map(|name| format!("ALTER TABLE {name} REPLICA IDENTITY FULL;"));
-        findings.refuse(crate::check::with_statements(problem, statements));
+    if table.is_rekeyed {
+        findings.refuse(rekeyed(&format!("node {}", facts.node), name));
     }
+    of_identity(table, problem).into_iter().for_each(|problem| findings.refuse(problem));
     if table.is_filtered {
         findings.refuse(
             problem("is published only in part")
@@ -95,6 +149,13 @@ fn of_node(facts: &Facts, table: &TableFacts, findings: &mut Findings) {
     {
         findings.refuse(written_early(&facts.node, name));
     }
+}
+
+pub fn rekeyed(place: &str, name: &TableName) -> Problem {
+    Problem::new(format!("{name} on {place} has another primary key than when the group took it in"))
+        .detail("Its writes are timed by the former key, so an older one could win.")
+        .hint("Put the former key back. Or save its rows, drop and create it on every node, and")
+        .hint("insert them on one node once pgbraid group wait has returned.")
 }
 
 pub fn written_early(node: &str, name: &TableName) -> Problem {

@@ -187,6 +187,7 @@ impl<'a> Keeper<'a> {
             .values()
             .filter(|left| !left.is_linked)
             .try_for_each(|left| stamps::stop(db, left.relation))?;
+        stamps::unguard(db)?;
         stamps::guard(db, None)?;
         if new.is_empty() && self.compared_at.elapsed() < COMPARE_EVERY {
             return Ok(());

@@ -5,7 +5,7 @@
 
 pub mod check;
 mod facts;
-mod faults;
+pub mod faults;
 mod join;
 mod keeper;
 pub mod links;

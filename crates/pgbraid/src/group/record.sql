@@ -18,7 +18,9 @@ CREATE TABLE pgbraid.stamped (
     relation bigint PRIMARY KEY,
     -- The catalog rows that publish it. If none is left, the other nodes may have missed writes.
     entries bigint[] NOT NULL,
-    since pg_lsn NOT NULL
+    since pg_lsn NOT NULL,
+    -- The numbers of the columns that its triggers stamp.
+    key smallint[] NOT NULL
 );
 
 -- A write is not applied before its own time, so that a local write that follows it is always later.

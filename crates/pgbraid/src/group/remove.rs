@@ -4,15 +4,19 @@ use std::time::Duration;
 
 use pgbraid_core::group::admission::Record;
 use pgbraid_core::group::link_name;
+use pgbraid_core::problem::printable;
 use pgbraid_pq::Interrupt;
 
 use super::{links, record, stamps};
-use crate::db::Db;
-use crate::error::Result;
+use crate::db::{Db, LOCK_NOT_AVAILABLE};
+use crate::error::{Error, Result};
 use crate::source::slot;
 use crate::target::state::Subscription;
 use crate::target::{indexes, ownership};
 use crate::teardown;
+
+/// The pause in which the statements that have queued behind a request for a lock get their turn.
+const LOCK_PAUSE: Duration = Duration::from_millis(500);
 
 /// Removes a link's state from its target.
 pub(super) fn link(db: &mut Db, link: &Subscription) -> Result<()> {
@@ -34,6 +38,24 @@ pub fn from_node(db: &mut Db, own: &Record, peer: Option<&str>, interrupt: &Inte
     if let Some(peer) = peer {
         return record::forget(db, peer);
     }
-    stamps::all(db)?.into_keys().try_for_each(|oid| stamps::stop(db, oid))?;
+    stamps::all(db)?.into_keys().try_for_each(|oid| unstamp(db, oid, interrupt))?;
     db.transaction(record::remove)
+}
+
+/// Dropping a trigger locks out even readers, and they queue behind the request. So it never waits for long.
+fn unstamp(db: &mut Db, oid: u32, interrupt: &Interrupt) -> Result<()> {
+    let mut has_told = false;
+    loop {
+        let attempt =
+            |db: &mut Db| db.execute("SET LOCAL lock_timeout = 200").and_then(|_| stamps::stop(db, oid));
+        match db.transaction(attempt) {
+            Err(error) if error.has_code(LOCK_NOT_AVAILABLE) => {}
+            outcome => return outcome,
+        }
+        if !std::mem::replace(&mut has_told, true) {
+            let name: String = db.value("SELECT $1::oid::regclass::text", &[&oid.to_string()])?;
+            tracing::info!("waiting for the transactions that use {}", printable(&name));
+        }
+        interrupt.sleep(LOCK_PAUSE).map_err(|_| Error::interrupted())?;
+    }
 }

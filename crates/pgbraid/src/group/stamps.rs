@@ -42,6 +42,14 @@ pub fn all(db: &mut Db) -> Result<HashMap<u32, Stamped>> {
     Ok(db.rows::<Stamped>(sql, &[])?.into_iter().map(|stamped| (stamped.relation, stamped)).collect())
 }
 
+/// The tables whose primary key is no longer the one that their triggers stamp.
+pub fn rekeyed(db: &mut Db) -> Result<Vec<TableName>> {
+    let sql = "SELECT nspname AS schema, relname AS table
+               FROM pgbraid.stamped s JOIN pg_constraint ON (conrelid, contype) = (relation::oid, 'p') AND conkey <> s.key
+               JOIN pg_class c ON c.oid = conrelid JOIN pg_namespace n ON n.oid = relnamespace";
+    db.rows(sql, &[])
+}
+
 fn stamping<'a>(node: &'a str, table: &'a TableFacts) -> Stamping<'a> {
     Stamping { oid: table.oid, name: &table.name, key: &table.key, node }
 }
@@ -49,7 +57,8 @@ fn stamping<'a>(node: &'a str, table: &'a TableFacts) -> Stamping<'a> {
 /// Starts to stamp a table. Call it in a transaction, which keeps writers out until it ends.
 pub fn start(db: &mut Db, node: &str, table: &TableFacts, is_open: bool) -> Result<()> {
     db.execute(&stamping(node, table).creation(is_open))?;
-    let sql = "INSERT INTO pgbraid.stamped VALUES ($1, $2, pg_current_wal_insert_lsn())";
+    let sql = "INSERT INTO pgbraid.stamped SELECT $1::int8, $2::int8[], pg_current_wal_insert_lsn(),
+                   (SELECT conkey FROM pg_constraint WHERE (conrelid, contype) = ($1::int8::oid, 'p'))";
     db.query(sql, &[&table.oid.to_string(), &array(&table.entries)])?;
     guard(db, Some(table.oid))
 }
@@ -77,6 +86,19 @@ pub fn guard(db: &mut Db, only: Option<u32>) -> Result<()> {
                WHERE NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgname = 'pgbraid_truncate')";
     let unguarded: Vec<Unguarded> = db.rows(sql, &[&only.unwrap_or_default().to_string()])?;
     unguarded.iter().try_for_each(|table| db.execute(&triggers::guard(table.relation, &table.name)).map(drop))
+}
+
+/// Lets partitions that were detached be truncated again.
+pub fn unguard(db: &mut Db) -> Result<()> {
+    let sql = "SELECT nspname AS schema, relname AS table
+               FROM pgbraid.stamped JOIN pg_trigger ON tgfoid = to_regproc('pgbraid.guard_' || relation)
+               JOIN pg_class c ON c.oid = tgrelid JOIN pg_namespace n ON n.oid = relnamespace
+               WHERE tgname = 'pgbraid_truncate' AND c.oid <> relation::oid
+                 AND relation::oid NOT IN (SELECT relid::oid FROM pg_partition_ancestors(c.oid))";
+    let detached: Vec<TableName> = db.rows(sql, &[])?;
+    detached
+        .iter()
+        .try_for_each(|table| db.execute(&format!("DROP TRIGGER pgbraid_truncate ON {table}")).map(drop))
 }
 
 pub fn refresh(db: &mut Db, table: &Published) -> Result<()> {

@@ -21,13 +21,10 @@ pub fn assume(db: &mut Db, subscription: &Subscription) -> Result<()> {
 }
 
 fn label(db: &mut Db, token: &str) -> Result<()> {
-    let create = "SELECT pg_replication_origin_create($1) FROM pg_advisory_xact_lock(hashtextextended('pgbraid origins', 0))
-                  WHERE pg_replication_origin_oid($1) IS NULL";
     let mut number = 0;
     loop {
         let name = format!("pgbraid_{token}_{number}");
-        let taken = db
-            .query(create, &[&name])
+        let taken = create(db, &name)
             .and_then(|_| db.query("SELECT pg_replication_origin_session_setup($1)", &[&name]));
         match taken {
             Err(error) if error.has_code(IN_USE) && number < 4 * MOST_CONNECTIONS => number += 1,
@@ -36,6 +33,15 @@ fn label(db: &mut Db, token: &str) -> Result<()> {
             }
         }
     }
+}
+
+/// The lock has a statement of its own, since the server tests a constant condition before it reads the `FROM` list.
+fn create(db: &mut Db, name: &str) -> Result<()> {
+    db.transaction(|db| {
+        db.execute("SELECT pg_advisory_xact_lock(hashtextextended('pgbraid origins', 0))")?;
+        let sql = "SELECT pg_replication_origin_create($1) WHERE pg_replication_origin_oid($1) IS NULL";
+        db.query(sql, &[name]).map(drop)
+    })
 }
 
 /// Drops a subscription's origins. It fails with SQLSTATE 55006 while a session has one.

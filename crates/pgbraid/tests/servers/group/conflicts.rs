@@ -166,8 +166,8 @@ fn a_clash_on_a_second_unique_index_blocks_until_a_row_is_changed() {
     nodes.start(&[]);
     nodes.all.iter().for_each(|node| node.until("SELECT count(*) = 1 FROM pgbraid.blocked"));
     nodes.expect(&["status"], 0, &["Link a to b: blocked", "seat_place_key", "on this node"]);
-    nodes[0].run("UPDATE seat SET place = 8");
-    nodes[1].run("UPDATE seat SET place = 9");
+    nodes[0].run("UPDATE seat SET place = 8 WHERE id = 1");
+    nodes[1].run("UPDATE seat SET place = 9 WHERE id = 2");
     nodes.settle();
     assert_eq!(nodes[0].rows("TABLE seat ORDER BY 1"), ["1|8", "2|9"]);
 }

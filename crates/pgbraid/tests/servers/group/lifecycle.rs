@@ -1,5 +1,7 @@
 //! Nodes and tables come into a group, and leave it.
 
+use pgbraid_sandbox::Daemon;
+
 use super::{ITEM, Nodes, server};
 use crate::support::{Background, Db, assert_says, suggested_sql};
 
@@ -149,6 +151,20 @@ fn set_reaches_every_link_and_drop_leaves_only_the_rows() {
         ];
         assert_eq!((leftovers.map(|from| node.count(from)), node.count("item")), ([0; 4], rows));
     }
+}
+
+#[test]
+fn drop_waits_for_an_open_transaction_without_holding_up_the_others() {
+    let mut nodes = Nodes::new(2, ITEM);
+    nodes.follow();
+    nodes.kill();
+    let open = nodes[0].begin("TABLE item");
+    nodes.daemons.push(Daemon::spawn(nodes.command(&["drop", "--yes"])).unwrap());
+    nodes.await_log("waiting for the transactions that use public.item");
+    nodes[0].run("INSERT INTO item VALUES (1)");
+    drop(open);
+    assert_eq!(nodes.daemons.remove(0).finish().unwrap().status, Some(0));
+    assert_eq!(nodes[0].count("pg_trigger"), 0);
 }
 
 #[test]

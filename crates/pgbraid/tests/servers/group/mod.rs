@@ -4,6 +4,7 @@ mod conflicts;
 mod lifecycle;
 mod origins;
 mod seeded;
+mod tables;
 
 use std::ops::Index;
 use std::process::Command;

@@ -1,5 +1,6 @@
 //! `run --origin none`, by itself.
 
+use super::Nodes;
 use crate::support::Fixture;
 
 const SCHEMA: &str = "CREATE TABLE note (id int PRIMARY KEY)";
@@ -28,4 +29,15 @@ fn two_subscriptions_in_opposite_directions_make_no_loop() {
         fixture.expect(&["drop", "--yes"], 0, &[]);
         assert_eq!(fixture.target.count("pg_replication_origin"), 0);
     }
+}
+
+#[test]
+fn writers_that_start_together_create_each_origin_once() {
+    let mut nodes = Nodes::new(2, SCHEMA);
+    let gate = nodes[0].begin("SELECT pg_advisory_xact_lock(hashtextextended('pgbraid origins', 0))");
+    nodes.start(&["--exit-on-error"]);
+    nodes[0].until("SELECT count(*) = 2 FROM pg_stat_activity WHERE application_name LIKE 'pgbraid writer%' AND wait_event = 'advisory'");
+    drop(gate);
+    nodes[0].until("SELECT count(*) = 4 FROM pg_replication_origin");
+    nodes.wait();
 }
