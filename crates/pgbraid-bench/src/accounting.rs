@@ -2,8 +2,8 @@
 
 use pgbraid_sandbox::{Error, Result};
 use procfs::process::Process;
-use procfs::{CpuInfo, Current, Meminfo, ProcError};
-use serde::Serialize;
+use procfs::{CpuInfo, Current, CurrentSI, KernelStats, Meminfo, ProcError};
+use serde::{Deserialize, Serialize};
 
 /// What a living process has used since it started.
 #[derive(Debug, Clone, Copy)]
@@ -26,7 +26,14 @@ impl Usage {
     }
 }
 
-#[derive(Debug, Serialize)]
+/// The seconds that all processors together have worked since the machine started.
+pub fn machine_cpu_seconds() -> Result<f64> {
+    let time = KernelStats::current().map_err(unreadable)?.total;
+    let ticks = time.user + time.nice + time.system + time.irq.unwrap_or(0) + time.softirq.unwrap_or(0);
+    Ok(ticks as f64 / procfs::ticks_per_second() as f64)
+}
+
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Machine {
     pub processor: String,
     /// Those that this process may use.
@@ -36,6 +43,12 @@ pub struct Machine {
 }
 
 impl Machine {
+    /// Its hardware, in a phrase.
+    pub fn describe(&self) -> String {
+        let gigabytes = self.memory_bytes as f64 / f64::from(1 << 30);
+        format!("{} cores of {} with {gigabytes:.0} GB", self.cores, self.processor)
+    }
+
     pub fn this() -> Result<Self> {
         let processors = CpuInfo::current().map_err(unreadable)?;
         Ok(Self {

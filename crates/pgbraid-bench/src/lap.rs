@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::contenders::Contender;
 
 /// A figure that a lap may have beside its time.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Measure {
     TransactionsPerSecond,
@@ -15,6 +15,8 @@ pub enum Measure {
     CopySeconds,
     /// Of pgbraid's process, or of the apply worker. The backends that pgbraid writes through are left out.
     CpuSeconds,
+    /// Of the whole machine: both servers, the subscriber, and whatever else runs there.
+    MachineCpuSeconds,
     /// The most that pgbraid's process had resident, in units of 2^20 bytes.
     PeakMegabytes,
     /// `pgoutput` messages from the walsender, for each source transaction.
@@ -32,6 +34,19 @@ pub enum Measure {
     CommandSeconds,
     /// The longest that a write took during a cutover, of those that the source accepted.
     LongestWriteSeconds,
+    /// The rate at which the load committed on the source.
+    SourceTransactionsPerSecond,
+    /// Of a trivial query through the delaying proxy, as measured.
+    RoundTripMilliseconds,
+    /// From a commit's acknowledgement by the source to its being seen on the target.
+    MedianLatencyMilliseconds,
+    P99LatencyMilliseconds,
+    /// The mean time between two looks at the target.
+    ResolutionMilliseconds,
+    /// pgbench's connections, where a family of workloads varies them.
+    Clients,
+    /// pgbraid's `--writers`, where a workload varies them.
+    Writers,
 }
 
 #[derive(Debug, Clone, Serialize)]

@@ -1,13 +1,15 @@
 //! Races pgbraid against PostgreSQL's built-in subscriber.
 //!
 //! A *workload* is one kind of work, a *contender* is something that replicates it, and a *lap* is
-//! one contender doing that work once. All laps of a workload run on the same two servers, in
-//! alternating order, and each ends with a comparison of the tables. Speed is reported and never
+//! one contender doing that work once. All laps of a workload but a peer's run on the same two servers,
+//! in alternating order, and each ends with a comparison of the tables. Speed is reported and never
 //! asserted: only an error or a difference fails the run.
 
 mod accounting;
+mod charts;
 mod compare;
 mod contenders;
+mod delay;
 mod lap;
 mod options;
 mod pgbench;
@@ -40,7 +42,12 @@ fn main() -> ExitCode {
     let options = Options::parse();
     let workloads = workloads::select(workloads::all(), &options.patterns)
         .unwrap_or_else(|error| Options::command().error(ErrorKind::InvalidValue, error).exit());
-    match if options.list { say(&report::catalog(&workloads)) } else { run(&workloads, &options) } {
+    let done = match &options.out {
+        _ if options.list => say(&report::catalog(&workloads)),
+        Some(folder) if !options.chart.is_empty() => charts::redraw(&options.chart, folder),
+        _ => run(&workloads, &options),
+    };
+    match done {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error}");
@@ -68,10 +75,10 @@ fn run(workloads: &[Workload], options: &Options) -> Result {
             outcome.notes.push(format!("skipped: needs PostgreSQL {} on both sides", workload.since));
         } else {
             // Servers that saw a failure may hold its leftovers, so only the others are used again.
-            let pair = servers.take().map_or_else(|| Servers::start(&installations), Ok);
+            let pair = servers.take().map_or_else(|| Servers::start(&installations, &[]), Ok);
             let raced = pair.and_then(|mut pair| {
                 pair.use_disk(workload.disk)?;
-                race::run(workload, &pair, options, &interrupted, &mut outcome.laps).map(|()| pair)
+                race::run(workload, &pair, options, &interrupted, &mut outcome).map(|()| pair)
             });
             match raced {
                 Ok(pair) => servers = Some(pair),
@@ -81,6 +88,7 @@ fn run(workloads: &[Workload], options: &Options) -> Result {
         if interrupted.load(Ordering::SeqCst) {
             return Err(Error("interrupted".into()));
         }
+        outcome.notes.extend(report::growth(&outcome, &results.workloads));
         say(&report::row(&outcome))?;
         if let Some(error) = &outcome.error {
             eprintln!("error: {}: {error}", workload.name);
@@ -88,6 +96,9 @@ fn run(workloads: &[Workload], options: &Options) -> Result {
         }
         results.workloads.push(outcome);
         results.save(options)?;
+    }
+    if let Some(folder) = &options.out {
+        charts::draw(&[folder.join(results::FILE)], folder)?;
     }
     if failed.is_empty() { Ok(()) } else { Err(Error(format!("these failed: {}", failed.join(", ")))) }
 }

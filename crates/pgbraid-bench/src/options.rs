@@ -34,9 +34,12 @@ pub struct Options {
     /// The program to measure [default: pgbraid beside this one]
     #[arg(long, value_name = "PATH")]
     pgbraid: Option<PathBuf>,
-    /// Write every lap, with versions and hardware, to results.json in this folder
+    /// Write every lap, with versions and hardware, to results.json in this folder, and SVG charts
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
+    /// Run nothing, and draw the charts of these results into --out; a later file's workloads win
+    #[arg(long, value_name = "RESULTS.json", num_args = 1.., requires = "out", conflicts_with_all = ["list", "patterns"])]
+    pub chart: Vec<PathBuf>,
     /// Fail a workload when one lap, with its set-up, takes longer
     #[arg(long, value_name = "SECONDS", default_value_t = 1800)]
     pub time_limit: u32,
@@ -56,7 +59,10 @@ impl Options {
 
     /// Whether `--only` lets this contender run.
     pub fn admits(&self, contender: Contender) -> bool {
-        self.only.is_none_or(|side| (side == Side::Pgbraid) == (contender == Contender::Pgbraid))
+        self.only.is_none_or(|side| match side {
+            Side::Pgbraid => contender.is_pgbraid(),
+            Side::Builtin => matches!(contender, Contender::Builtin | Contender::BuiltinUnstreamed),
+        })
     }
 
     /// The path of `pgbraid`.
@@ -125,5 +131,13 @@ mod tests {
         assert_eq!(admitted(""), [true, true, true]);
         assert_eq!(admitted("--only builtin"), [false, true, true]);
         assert_eq!(admitted("--only pgbraid"), [true, false, false]);
+    }
+
+    #[test]
+    fn a_variant_is_on_pgbraids_side_and_a_peer_on_neither() {
+        let all = [Contender::Flag("--memory=64MB"), Contender::Writers(2), Contender::Pglogical];
+        let admitted = |line| all.map(|contender| parse(line).unwrap().admits(contender));
+        assert_eq!(admitted("--only pgbraid"), [true, true, false]);
+        assert_eq!(admitted("--only builtin"), [false; 3]);
     }
 }

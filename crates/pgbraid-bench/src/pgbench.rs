@@ -8,7 +8,7 @@ use crate::options::Options;
 use crate::race::Race;
 
 /// The scale factor of its tables: two million accounts, in about 300 MB.
-const SCALE: u64 = 20;
+pub const SCALE: u64 = 20;
 
 /// Creates its tables.
 pub fn tables(database: &Database, options: &Options) -> Result {
@@ -35,6 +35,8 @@ pub struct Load<'a> {
     pub variables: Vec<(&'a str, u64)>,
     /// Whether commits wait for the disk, and for a synchronous standby if there is one.
     pub is_durable: bool,
+    /// Transactions a second from all clients together, in place of as many as they can.
+    pub rate: Option<u64>,
 }
 
 impl Load<'_> {
@@ -57,6 +59,7 @@ impl Load<'_> {
             format!("--define=clients={}", self.clients),
         ];
         arguments.extend(self.variables.iter().map(|(name, value)| format!("--define={name}={value}")));
+        arguments.extend(self.rate.map(|rate| format!("--rate={rate}")));
         arguments.push(match self.script {
             Script::Builtin(name) => format!("--builtin={name}"),
             Script::Custom(text) => {

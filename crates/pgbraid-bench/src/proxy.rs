@@ -2,14 +2,19 @@
 //!
 //! A TCP relay on loopback reads the server's side of each connection as protocol messages. Only a
 //! walsender enters CopyBoth mode, so what other connections copy is not counted. It cannot read TLS.
+//!
+//! A proxy can also be made to [delay](crate::delay) in place of counting.
 
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
+use std::time::Duration;
 
 use pgbraid_sandbox::Result;
+
+use crate::delay;
 
 /// A type byte, and a length that counts itself.
 const HEADER: usize = 5;
@@ -72,6 +77,15 @@ pub struct Proxy {
 impl Proxy {
     /// Relays to this port on loopback.
     pub fn start(server: u16) -> Result<Self> {
+        Self::listen(server, None)
+    }
+
+    /// Adds this much to each round trip, and counts nothing.
+    pub fn delaying(server: u16, round_trip: Duration) -> Result<Self> {
+        Self::listen(server, Some(round_trip / 2))
+    }
+
+    fn listen(server: u16, each_way: Option<Duration>) -> Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         let port = listener.local_addr()?.port();
         let proxy = Self { port, traffic: Arc::default(), is_closed: Arc::default() };
@@ -80,7 +94,7 @@ impl Proxy {
             for client in listener.incoming().take_while(|_| !is_closed.load(Ordering::SeqCst)).flatten() {
                 let traffic = Arc::clone(&traffic);
                 // The client sees a failure as a closed connection, and reports that.
-                thread::spawn(move || relay(&client, server, &traffic));
+                thread::spawn(move || relay(&client, server, &traffic, each_way));
             }
         });
         Ok(proxy)
@@ -104,9 +118,18 @@ impl Drop for Proxy {
     }
 }
 
-fn relay(client: &TcpStream, port: u16, traffic: &Mutex<Traffic>) -> io::Result<()> {
+fn relay(
+    client: &TcpStream,
+    port: u16,
+    traffic: &Mutex<Traffic>,
+    each_way: Option<Duration>,
+) -> io::Result<()> {
     let server = &TcpStream::connect((Ipv4Addr::LOCALHOST, port))?;
     client.set_nodelay(true).and_then(|()| server.set_nodelay(true))?;
+    if let Some(each_way) = each_way {
+        delay::relay(client, server, each_way);
+        return Ok(());
+    }
     let mut scanner = Scanner::default();
     thread::scope(|scope| {
         scope.spawn(|| pump(client, server, |_| {}));

@@ -9,6 +9,7 @@ use pgbraid_sandbox::Result;
 use crate::contenders::Contender;
 use crate::lap::Lap;
 use crate::options::Options;
+use crate::results::Outcome;
 use crate::servers::Servers;
 use crate::watchdog::Watchdog;
 use crate::workloads::Workload;
@@ -22,9 +23,31 @@ pub struct Race<'a> {
     pub order: Vec<Contender>,
     subscriptions: Cell<u32>,
     laps: RefCell<Vec<Lap>>,
+    notes: RefCell<Vec<String>>,
 }
 
-impl Race<'_> {
+impl<'a> Race<'a> {
+    fn new(
+        servers: &'a Servers,
+        options: &'a Options,
+        watchdog: &'a Watchdog<'a>,
+        order: Vec<Contender>,
+    ) -> Self {
+        let (laps, notes) = Default::default();
+        Self { servers, options, watchdog, order, subscriptions: Cell::new(0), laps, notes }
+    }
+
+    /// For setting up some of this race's laps on other servers. They are still recorded here.
+    pub fn part(&self, servers: &'a Servers, is_in: impl Fn(Contender) -> bool) -> Self {
+        let order = self.order.iter().copied().filter(|&contender| is_in(contender)).collect();
+        Self::new(servers, self.options, self.watchdog, order)
+    }
+
+    /// Adds something that a reader must know to judge the figures.
+    pub fn note(&self, text: impl Into<String>) {
+        self.notes.borrow_mut().push(text.into());
+    }
+
     /// Keeps a finished lap, and starts the time limit afresh for the next.
     pub fn record(&self, lap: Lap) {
         self.laps.borrow_mut().push(lap);
@@ -37,22 +60,25 @@ impl Race<'_> {
     }
 }
 
-/// Runs a workload. Laps that ended before an error stay in `laps`.
+/// Runs a workload. Laps that ended before an error stay in `outcome`.
 pub fn run(
     workload: &Workload,
     servers: &Servers,
     options: &Options,
     interrupted: &AtomicBool,
-    laps: &mut Vec<Lap>,
+    outcome: &mut Outcome,
 ) -> Result {
     let watchdog = &Watchdog::new(Duration::from_secs(options.time_limit.into()), interrupted);
     let mut order = order(workload.contenders, options.rounds, workload.single_builtin_lap);
     order.retain(|&contender| options.admits(contender));
-    let race =
-        Race { servers, options, watchdog, order, subscriptions: Cell::new(0), laps: RefCell::default() };
-    let outcome = watchdog.guard(|| servers.halt(), || (workload.run)(&race));
-    laps.extend(race.laps.take());
-    outcome
+    if workload.builtin_on_request && options.only.is_none() {
+        order.retain(|contender| contender.is_pgbraid());
+    }
+    let race = Race::new(servers, options, watchdog, order);
+    let ended = watchdog.guard(|| servers.halt(), || (workload.run)(&race));
+    outcome.laps.extend(race.laps.take());
+    outcome.notes.extend(race.notes.take());
+    ended
 }
 
 /// Every other round runs backwards (ABBA), so that a steady drift favours nobody.

@@ -22,16 +22,14 @@ pub fn heading(results: &Results) -> String {
     let Results { source, target, machine, rounds, scale, rows, builtin_streaming, .. } = results;
     let pgbraid = results.pgbraid.as_deref().unwrap_or("No pgbraid");
     format!(
-        "{pgbraid}, PostgreSQL {source} to {target}, all on {} cores of {} with {:.0} GB.\n\
+        "{pgbraid}, PostgreSQL {source} to {target}, all on {}.\n\
          Rounds: {rounds}. Scale: {scale}. Rows in a large transaction: {rows}.\n\
          The built-in subscriber has binary = true and, unless stated, streaming = {builtin_streaming}.\n\
          Figures are medians. The ratio is the built-in subscriber's time over pgbraid's, round by round.\n\
          A pair of measures is pgbraid / built-in.\n\n\
          | Workload | pgbraid (s) | Built-in (s) | Ratio | Range | Measures |\n\
          |---|--:|--:|--:|--:|---|",
-        machine.cores,
-        machine.processor,
-        machine.memory_bytes as f64 / f64::from(1 << 30),
+        machine.describe(),
     )
 }
 
@@ -46,11 +44,41 @@ pub fn row(outcome: &Outcome) -> String {
     });
     let taken: BTreeSet<_> = outcome.laps.iter().flat_map(|lap| lap.measures.keys()).collect();
     let remarks: Vec<_> = (against_unstreamed(outcome).into_iter())
+        .chain(further_contenders(outcome))
         .chain(taken.into_iter().map(|&measure| describe(outcome, measure)))
         .chain(outcome.notes.iter().cloned())
         .collect();
-    let (ours, theirs, remarks) = (median(&ours, 2), median(&theirs, 2), remarks.join("; "));
+    let (ours, theirs, remarks) = (time(&ours), time(&theirs), remarks.join("; "));
     format!("| {} | {ours} | {theirs} | {ratio} | {range} | {remarks} |", outcome.name)
+}
+
+/// How a workload named `*-x10` compares with its `*-x1`, if that ran before.
+pub fn growth(large: &Outcome, earlier: &[Outcome]) -> Option<String> {
+    let name = format!("{}-x1", large.name.strip_suffix("-x10")?);
+    let small = earlier.iter().find(|outcome| outcome.name == name && outcome.error.is_none())?;
+    let time = ratios(&seconds(large, Pgbraid), &seconds(small, Pgbraid))?.median;
+    let peaks = |outcome| values(outcome, Pgbraid, Measure::PeakMegabytes);
+    let memory = ratios(&peaks(large), &peaks(small))?.median;
+    Some(format!("{time:.2}x the time of {name}, and {memory:.2}x its peak memory"))
+}
+
+/// Those that have no column: pgbraid's variants, and peers.
+fn further_contenders(outcome: &Outcome) -> impl Iterator<Item = String> {
+    let contenders: BTreeSet<_> = outcome.laps.iter().map(|lap| lap.contender).collect();
+    let further = contenders.into_iter().filter(|one| ![Pgbraid, Builtin, BuiltinUnstreamed].contains(one));
+    further.map(|contender| {
+        let (ours, theirs) = (seconds(outcome, Pgbraid), seconds(outcome, contender));
+        let verdict = match contender {
+            Contender::Flag(_) => ratios(&ours, &theirs)
+                .map(|ratio| format!(", so the default costs {:+.1}%", 100.0 * (ratio.median - 1.0))),
+            Contender::Pglogical => {
+                ratios(&theirs, &ours).map(|ratio| format!(", {:.2}x pgbraid's time", ratio.median))
+            }
+            _ => None,
+        };
+        let rate = median(&values(outcome, contender, Measure::TransactionsPerSecond), 0);
+        format!("{contender} {} s ({rate} tx/s){}", time(&theirs), verdict.unwrap_or_default())
+    })
 }
 
 fn against_unstreamed(outcome: &Outcome) -> Option<String> {
@@ -64,10 +92,7 @@ fn against_unstreamed(outcome: &Outcome) -> Option<String> {
 }
 
 fn describe(outcome: &Outcome, measure: Measure) -> String {
-    let [ours, theirs] = [Pgbraid, Builtin].map(|contender| {
-        let laps = outcome.laps.iter().filter(|lap| lap.contender == contender);
-        laps.filter_map(|lap| lap.measures.get(&measure).copied()).collect::<Vec<_>>()
-    });
+    let [ours, theirs] = [Pgbraid, Builtin].map(|contender| values(outcome, contender, measure));
     let pair =
         |label, decimals| format!("{label} {} / {}", median(&ours, decimals), median(&theirs, decimals));
     match measure {
@@ -81,6 +106,14 @@ fn describe(outcome: &Outcome, measure: Measure) -> String {
             pair("own CPU seconds", 2) + &share.unwrap_or_default()
         }
         Measure::PeakMegabytes => format!("pgbraid's peak memory {} MB", median(&ours, 1)),
+        Measure::MachineCpuSeconds => pair("machine's CPU seconds", 2),
+        Measure::SourceTransactionsPerSecond => pair("source tx/s", 0),
+        Measure::RoundTripMilliseconds => pair("measured round trip ms", 2),
+        Measure::MedianLatencyMilliseconds => pair("median latency ms", 2),
+        Measure::P99LatencyMilliseconds => pair("99th percentile ms", 2),
+        Measure::ResolutionMilliseconds => pair("resolution ms", 2),
+        Measure::Clients => pair("clients", 0),
+        Measure::Writers => format!("pgbraid's column is for {} writers", median(&ours, 0)),
         Measure::MessagesPerTransaction => pair("messages/tx", 2),
         Measure::BytesPerTransaction => pair("bytes/tx", 1),
         Measure::KeepalivesPerTransaction => pair("keepalives/tx", 2),
@@ -94,6 +127,16 @@ fn describe(outcome: &Outcome, measure: Measure) -> String {
 
 fn seconds(outcome: &Outcome, contender: Contender) -> Vec<f64> {
     outcome.laps.iter().filter(|lap| lap.contender == contender).map(|lap| lap.seconds).collect()
+}
+
+fn values(outcome: &Outcome, contender: Contender, measure: Measure) -> Vec<f64> {
+    let laps = outcome.laps.iter().filter(|lap| lap.contender == contender);
+    laps.filter_map(|lap| lap.measures.get(&measure).copied()).collect()
+}
+
+/// A latency would round to nothing in two decimals.
+fn time(seconds: &[f64]) -> String {
+    median(seconds, if seconds.iter().all(|&seconds| seconds < 0.05) { 4 } else { 2 })
 }
 
 fn median(values: &[f64], decimals: usize) -> String {
@@ -135,6 +178,25 @@ mod tests {
             "| work | 4.00 | 6.00 | 1.50x | 1.50-1.50 | \
              built-in with streaming = off 10.00 s; time saved against that 60% / 40% |"
         );
+    }
+
+    #[test]
+    fn a_variant_shows_what_the_default_costs() {
+        let variant = Lap::new(Contender::Flag("--fast"), 4.0).with_throughput(100);
+        let row = row(&outcome([Lap::new(Pgbraid, 5.0), variant]));
+        assert!(row.contains("| pgbraid --fast 4.00 s (25 tx/s), so the default costs +25.0%;"), "{row}");
+    }
+
+    #[test]
+    fn ten_times_the_work_is_compared_with_the_same_work_once() {
+        let sized = |name: &str, seconds, peak| Outcome {
+            name: name.into(),
+            ..outcome([Lap::new(Pgbraid, seconds).with([(Measure::PeakMegabytes, peak)])])
+        };
+        let earlier = [sized("b-x1", 1.0, 1.0), sized("a-x1", 2.0, 40.0)];
+        let said = growth(&sized("a-x10", 19.0, 50.0), &earlier);
+        assert_eq!(said.as_deref(), Some("9.50x the time of a-x1, and 1.25x its peak memory"));
+        assert_eq!(growth(&sized("c-x10", 19.0, 50.0), &earlier), None);
     }
 
     #[test]

@@ -15,6 +15,9 @@ use crate::servers::Disk;
 use crate::slow_disk;
 use crate::workloads::Workload;
 
+/// Its name under `--out`.
+pub const FILE: &str = "results.json";
+
 #[derive(Debug, Serialize)]
 pub struct Results {
     /// Seconds since 1970.
@@ -78,7 +81,7 @@ impl Results {
     /// Replaces the file under `--out` in one step, so a run that is cut short leaves what it had.
     pub fn save(&self, options: &Options) -> Result {
         let Some(folder) = &options.out else { return Ok(()) };
-        let (draft, file) = (folder.join("results.json.new"), folder.join("results.json"));
+        let (draft, file) = (folder.join("results.json.new"), folder.join(FILE));
         let write = || {
             fs::create_dir_all(folder)?;
             fs::write(&draft, serde_json::to_string_pretty(self)? + "\n")?;
@@ -88,7 +91,7 @@ impl Results {
     }
 }
 
-fn full_version(installation: &Installation) -> Result<String> {
+pub fn full_version(installation: &Installation) -> Result<String> {
     let said = run(installation.command("postgres").arg("--version"))?;
     let number = said.split_whitespace().find(|word| word.starts_with(|c: char| c.is_ascii_digit()));
     Ok(number.unwrap_or(said.trim()).into())

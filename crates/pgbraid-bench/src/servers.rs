@@ -61,9 +61,9 @@ pub struct Server {
 }
 
 impl Server {
-    fn start(installation: &Installation) -> Result<Self> {
+    fn start(installation: &Installation, settings: &[(&str, &str)]) -> Result<Self> {
         let newer = if installation.version >= 18 { &SETTINGS_FROM_18[..] } else { &[] };
-        let cluster = Cluster::new(installation, &[&SETTINGS[..], newer].concat())?;
+        let cluster = Cluster::new(installation, &[&SETTINGS[..], newer, settings].concat())?;
         Ok(Self { cluster, templates: Mutex::default() })
     }
 
@@ -78,14 +78,20 @@ impl Server {
         Ok(database)
     }
 
-    /// A copy of the template of this name, which `fill` makes the first time.
-    pub fn copy_of(&self, name: &str, fill: Fill<'_>) -> Result<Database> {
+    /// The database that is the template of this name, which `fill` makes the first time.
+    pub fn template(&self, name: &str, fill: Fill<'_>) -> Result<String> {
         let mut templates = self.templates.lock().unwrap_or_else(PoisonError::into_inner);
         if !templates.contains_key(name) {
             templates.insert(name.into(), self.build(fill)?.name);
         }
+        Ok(templates[name].clone())
+    }
+
+    /// A copy of that template.
+    pub fn copy_of(&self, name: &str, fill: Fill<'_>) -> Result<Database> {
+        let template = self.template(name, fill)?;
         let strategy = if self.cluster.installation.version >= 15 { "STRATEGY FILE_COPY" } else { "" };
-        self.cluster.create_database(&format!("TEMPLATE {} {strategy}", templates[name]))
+        self.cluster.create_database(&format!("TEMPLATE {template} {strategy}"))
     }
 
     pub fn discard(&self, database: &Database) -> Result {
@@ -101,8 +107,10 @@ pub struct Servers {
 }
 
 impl Servers {
-    pub fn start([source, target]: &[Installation; 2]) -> Result<Self> {
-        let (source, target) = at_once(|| Server::start(source), || Server::start(target))?;
+    /// `settings` are for both, beyond the usual ones.
+    pub fn start([source, target]: &[Installation; 2], settings: &[(&str, &str)]) -> Result<Self> {
+        let (source, target) =
+            at_once(|| Server::start(source, settings), || Server::start(target, settings))?;
         Ok(Self { source, target, slow_disk: None })
     }
 
@@ -115,7 +123,20 @@ impl Servers {
         cluster.configure("shared_buffers", if is_slow { SMALL_BUFFERS } else { CACHED_BUFFERS })?;
         cluster.stop(Shutdown::Fast)?;
         self.slow_disk = is_slow.then(|| SlowDisk::build(cluster.folder())).transpose()?;
-        cluster.start_with(&self.slow_disk.iter().flat_map(SlowDisk::environment).collect::<Vec<_>>())
+        self.start_target()
+    }
+
+    fn start_target(&self) -> Result {
+        let environment: Vec<_> = self.slow_disk.iter().flat_map(SlowDisk::environment).collect();
+        self.target.cluster.start_with(&environment)
+    }
+
+    /// Changes a setting of both that needs a restart.
+    pub fn restart_with(&self, name: &str, value: &str) -> Result {
+        let stop =
+            |cluster: &Cluster| cluster.configure(name, value).and_then(|()| cluster.stop(Shutdown::Fast));
+        let source = || stop(&self.source.cluster).and_then(|()| self.source.cluster.start());
+        at_once(source, || stop(&self.target.cluster).and_then(|()| self.start_target())).map(drop)
     }
 
     /// Equal databases on the source and the target. The source's is published.

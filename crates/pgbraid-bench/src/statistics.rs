@@ -17,6 +17,13 @@ pub fn spread(values: &[f64]) -> Option<Spread> {
     Some(Spread { least, median, most })
 }
 
+/// The least value that this share of the values does not exceed. Nothing if there are none.
+pub fn percentile(values: &[f64], percent: usize) -> Option<f64> {
+    let mut sorted = values.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    sorted.get((sorted.len() * percent).div_ceil(100).saturating_sub(1)).copied()
+}
+
 /// Divides each round's value by the other contender's in the same round.
 ///
 /// Those two laps ran next to each other, so a machine whose speed drifts moves both. A contender
@@ -35,6 +42,13 @@ mod tests {
         assert_eq!(spread(&[9.0, 1.0, 2.0]), Some(Spread { least: 1.0, median: 2.0, most: 9.0 }));
         assert_eq!(spread(&[9.0, 1.0, 2.0, 4.0]).unwrap().median, 3.0);
         assert_eq!(spread(&[]), None);
+    }
+
+    #[test]
+    fn a_percentile_is_one_of_the_values() {
+        let values: Vec<_> = (1..=200).rev().map(f64::from).collect();
+        assert_eq!([50, 99].map(|percent| percentile(&values, percent)), [Some(100.0), Some(198.0)]);
+        assert_eq!([percentile(&[7.0], 99), percentile(&[], 99)], [Some(7.0), None]);
     }
 
     #[test]

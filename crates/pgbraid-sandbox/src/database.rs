@@ -79,7 +79,8 @@ impl Database {
         format!("{} password={}", self.public_conninfo(), self.login.1)
     }
 
-    fn public_conninfo(&self) -> String {
+    /// The same without the password, for a command line.
+    pub fn public_conninfo(&self) -> String {
         let hosts = vec!["127.0.0.1"; self.ports.len()].join(",");
         let ports = self.ports.iter().map(u16::to_string).collect::<Vec<_>>().join(",");
         let address = format!("host={hosts} hostaddr={hosts} sslmode=disable port={ports}");

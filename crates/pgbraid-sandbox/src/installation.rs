@@ -38,7 +38,8 @@ impl Installation {
         })
     }
 
-    fn at(bin: PathBuf) -> Option<Self> {
+    /// The programs in this folder, if all are there.
+    pub fn at(bin: PathBuf) -> Option<Self> {
         PROGRAMS.iter().all(|program| bin.join(program).is_file()).then_some(())?;
         let said = run(Command::new(bin.join("postgres")).arg("--version")).ok()?;
         let version = said.split(|c: char| !c.is_ascii_digit()).find_map(|digits| digits.parse().ok())?;

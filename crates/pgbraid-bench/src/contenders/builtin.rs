@@ -1,14 +1,11 @@
 //! `CREATE SUBSCRIPTION`, with the fastest settings that its version has.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use pgbraid_sandbox::{Cluster, Database, Error, Result};
+use pgbraid_sandbox::{Cluster, Database, Result};
 
-use super::{Driver, Terms};
+use super::{CHECK_EVERY, Driver, Terms, stopped};
 use crate::servers::PUBLICATION;
-
-const CHECK_EVERY: Duration = Duration::from_secs(1);
-const LOG_LINES: usize = 15;
 
 /// The best value of `streaming` when the older of the two servers has this version.
 pub fn best_streaming(version: u32) -> &'static str {
@@ -42,6 +39,9 @@ impl<'a> Builtin<'a> {
         );
         if terms.two_phase {
             options += ", two_phase = true";
+        }
+        if terms.group {
+            options += ", origin = none";
         }
         if target.installation.version >= 15 {
             options += ", disable_on_error = true";
@@ -77,10 +77,7 @@ impl Driver for Builtin<'_> {
         {
             return Ok(());
         }
-        let log = self.cluster.log();
-        let lines: Vec<_> = log.lines().collect();
-        let tail = lines[lines.len().saturating_sub(LOG_LINES)..].join("\n");
-        Err(Error(format!("the built-in subscriber stopped on an error:\n{tail}")))
+        Err(stopped("the built-in subscriber", self.cluster))
     }
 
     fn is_ready(&mut self) -> Result<bool> {

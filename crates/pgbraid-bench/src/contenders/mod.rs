@@ -5,28 +5,66 @@
 
 pub mod builtin;
 mod pgbraid;
+pub mod pglogical;
 
-use std::time::Instant;
+use std::fmt;
+use std::time::{Duration, Instant};
 
-use pgbraid_sandbox::{Database, Result};
-use serde::Serialize;
+use pgbraid_sandbox::{Cluster, Database, Error, Result};
+use serde::{Serialize, Serializer};
 
 use crate::accounting::Usage;
 use crate::compare::require_equal;
 use crate::lap::Measure;
 use crate::race::Race;
+use crate::servers::Servers;
 
 /// Marks a place in the stream, for [`Subscription::await_milestone`].
 pub const MILESTONE: &str = "UPDATE milestone SET reached = reached + 1";
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
+/// How often a subscriber inside the target is asked whether it still runs.
+const CHECK_EVERY: Duration = Duration::from_secs(1);
+const LOG_LINES: usize = 15;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Contender {
     Pgbraid,
+    /// pgbraid with one more argument.
+    Flag(&'static str),
+    /// pgbraid with this many writers, whatever the [`Terms`] say.
+    Writers(u32),
     /// `CREATE SUBSCRIPTION` at its fastest.
     Builtin,
     /// The same with `streaming = off`.
     BuiltinUnstreamed,
+    Pglogical,
+}
+
+impl Contender {
+    /// Whether it is pgbraid in any form.
+    pub fn is_pgbraid(self) -> bool {
+        matches!(self, Self::Pgbraid | Self::Flag(_) | Self::Writers(_))
+    }
+}
+
+/// Its name in the raw results.
+impl fmt::Display for Contender {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Pgbraid => f.write_str("pgbraid"),
+            Self::Flag(flag) => write!(f, "pgbraid {flag}"),
+            Self::Writers(writers) => write!(f, "pgbraid --writers={writers}"),
+            Self::Builtin => f.write_str("builtin"),
+            Self::BuiltinUnstreamed => f.write_str("builtin_unstreamed"),
+            Self::Pglogical => f.write_str("pglogical"),
+        }
+    }
+}
+
+impl Serialize for Contender {
+    fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
 }
 
 /// What a workload asks of a subscription.
@@ -41,6 +79,28 @@ pub struct Terms {
     pub writers: Option<u32>,
     /// Reach the source through this port.
     pub proxy: Option<u16>,
+    /// Reach the target through this one. Only pgbraid has such a link.
+    pub target_proxy: Option<u16>,
+    /// Be a link of a two-node group, or for the built-in subscriber have `origin = none`.
+    pub group: bool,
+}
+
+impl Terms {
+    /// The `--writers` that this contender is given, if any.
+    pub fn writers_of(self, contender: Contender) -> Option<u32> {
+        match contender {
+            Contender::Writers(writers) => Some(writers),
+            _ => self.writers.filter(|_| contender.is_pgbraid()),
+        }
+    }
+}
+
+/// The failure of a subscriber that lives in this server, with the end of its log.
+fn stopped(who: &str, cluster: &Cluster) -> Error {
+    let log = cluster.log();
+    let lines: Vec<_> = log.lines().collect();
+    let tail = lines[lines.len().saturating_sub(LOG_LINES)..].join("\n");
+    Error(format!("{who} stopped on an error:\n{tail}"))
 }
 
 /// How one kind of subscriber is run.
@@ -64,7 +124,7 @@ pub struct Subscription<'a> {
     pub target: Database,
     source: Database,
     race: &'a Race<'a>,
-    /// Also its slot's name, and its `application_name` on the source.
+    /// Outside a group and but for pglogical, also its slot's name, and its `application_name` on the source.
     name: String,
     terms: Terms,
     driver: Box<dyn Driver + 'a>,
@@ -79,10 +139,16 @@ impl<'a> Subscription<'a> {
         terms: Terms,
     ) -> Result<Self> {
         let name = race.subscription_name();
-        let ends = (terms.proxy.map_or_else(|| source.clone(), |port| source.through(port)), target.clone());
+        let reach =
+            |end: &Database, proxy: Option<u16>| proxy.map_or_else(|| end.clone(), |port| end.through(port));
+        let target_proxy = terms.target_proxy.filter(|_| contender.is_pgbraid());
+        let ends = (reach(source, terms.proxy), reach(target, target_proxy));
         let driver: Box<dyn Driver> = match contender {
-            Contender::Pgbraid => {
-                Box::new(pgbraid::Pgbraid::new(race.options.pgbraid()?, &name, ends, terms))
+            Contender::Pgbraid | Contender::Flag(_) | Contender::Writers(_) => {
+                Box::new(pgbraid::Pgbraid::new(race, contender, &name, ends, terms)?)
+            }
+            Contender::Pglogical => {
+                Box::new(pglogical::Pglogical::new(&race.servers.target.cluster, &name, ends)?)
             }
             Contender::Builtin | Contender::BuiltinUnstreamed => {
                 let streams = contender == Contender::Builtin;
@@ -93,6 +159,11 @@ impl<'a> Subscription<'a> {
         // Connecting is then no part of a lap.
         source.run("SELECT").and_then(|()| target.run("SELECT"))?;
         Ok(Self { contender, target, source, race, name, terms, driver })
+    }
+
+    /// Those that it runs between.
+    pub fn servers(&self) -> &'a Servers {
+        self.race.servers
     }
 
     /// Creates it or resumes it, and does not wait for it.
@@ -136,16 +207,16 @@ impl<'a> Subscription<'a> {
         Ok(())
     }
 
-    /// Stops it, so that a backlog can build up.
+    /// Stops it, so that a backlog can build up. Any other subscription to its source is paused already.
     pub fn pause(&mut self) -> Result {
         self.driver.pause()?;
-        let idle = format!("SELECT NOT active FROM pg_replication_slots WHERE slot_name = '{}'", self.name);
-        self.race.watchdog.until("the slot to be released", || self.source.holds(&idle))
+        let idle = "SELECT NOT bool_or(active) FROM pg_replication_slots WHERE database = current_database()";
+        self.race.watchdog.until("the slot to be released", || self.source.holds(idle))
     }
 
     /// Waits until the source's latest [`MILESTONE`] is visible on the target, and says when that was.
     ///
-    /// Every contender commits in the source's order, so all that came before is visible too.
+    /// If the contender commits in the source's order, all that came before is visible too.
     pub fn await_milestone(&mut self) -> Result<Instant> {
         let reached: u32 = self.source.value("SELECT reached FROM milestone")?;
         let query = format!("SELECT reached >= {reached} FROM milestone");
@@ -153,6 +224,17 @@ impl<'a> Subscription<'a> {
             .watchdog
             .until("the last transaction", || self.check().and_then(|()| self.target.holds(&query)))?;
         Ok(Instant::now())
+    }
+
+    /// Waits until a query holds on the target, and says when the query that found so was sent.
+    pub fn await_target(&mut self, what: &str, query: &str) -> Result<Instant> {
+        let mut asked = Instant::now();
+        self.race.watchdog.until(what, || {
+            self.check()?;
+            asked = Instant::now();
+            self.target.holds(query)
+        })?;
+        Ok(asked)
     }
 
     /// Commits a milestone, and waits for it.
@@ -169,7 +251,7 @@ impl<'a> Subscription<'a> {
     /// Only pgbraid has such a figure: what a backend has resident is mostly shared buffers.
     pub fn peak_memory(&self) -> Result<Option<(Measure, f64)>> {
         let peak = || Ok((Measure::PeakMegabytes, Usage::of(self.driver.pid()?)?.peak_megabytes));
-        (self.contender == Contender::Pgbraid).then(peak).transpose()
+        self.contender.is_pgbraid().then(peak).transpose()
     }
 
     /// Compares the tables, and removes the subscription.
@@ -177,9 +259,8 @@ impl<'a> Subscription<'a> {
         if self.terms.synchronous {
             self.race.servers.source.cluster.configure("synchronous_standby_names", "")?;
         }
-        require_equal(&self.source, &self.target).map_err(|error| {
-            pgbraid_sandbox::Error(format!("after a lap of {:?}: {error}", self.contender))
-        })?;
+        require_equal(&self.source, &self.target)
+            .map_err(|error| Error(format!("after a lap of {}: {error}", self.contender)))?;
         self.driver.remove()
     }
 

@@ -1,14 +1,18 @@
 //! The `pgbraid` program, through its command line alone and with its defaults.
 
-use std::path::PathBuf;
+use std::io::Write;
 
 use pgbraid_sandbox::{Daemon, Database, Error, Outcome, Result, Subscriber};
+use tempfile::NamedTempFile;
 
-use super::{Driver, Terms};
+use super::{Contender, Driver, Terms};
+use crate::race::Race;
 use crate::servers::PUBLICATION;
 
 pub(super) struct Pgbraid {
     subscriber: Subscriber,
+    /// Only a group has this file: its nodes are named on the command line, which anyone can read.
+    group_passwords: Option<NamedTempFile>,
     flags: Vec<String>,
     daemon: Option<Daemon>,
     /// A `pgbraid wait` that has not answered yet.
@@ -16,20 +20,51 @@ pub(super) struct Pgbraid {
 }
 
 impl Pgbraid {
-    pub fn new(program: PathBuf, name: &str, (source, target): (Database, Database), terms: Terms) -> Self {
+    pub fn new(
+        race: &Race<'_>,
+        contender: Contender,
+        name: &str,
+        (source, target): (Database, Database),
+        terms: Terms,
+    ) -> Result<Self> {
         let mut flags = vec![format!("--publication={PUBLICATION}"), "--exit-on-error".into()];
-        flags.extend((!terms.copy).then(|| "--no-copy".into()));
+        flags.extend((!terms.copy && !terms.group).then(|| "--no-copy".into()));
         flags.extend(terms.two_phase.then(|| "--two-phase".into()));
-        flags.extend(terms.writers.map(|writers| format!("--writers={writers}")));
-        let subscriber = Subscriber { program, source, target, name: name.into() };
-        Self { subscriber, flags, daemon: None, waiter: None }
+        flags.extend(terms.writers_of(contender).map(|writers| format!("--writers={writers}")));
+        if let Contender::Flag(flag) = contender {
+            flags.push(flag.into());
+        }
+        let mut group_passwords = terms.group.then(NamedTempFile::new).transpose()?;
+        if let Some(file) = &mut group_passwords {
+            for (server, database) in [(&race.servers.source, &source), (&race.servers.target, &target)] {
+                writeln!(file, "*:{}:*:*:{}", server.cluster.port(), database.password())?;
+            }
+        }
+        let subscriber = Subscriber { program: race.options.pgbraid()?, source, target, name: name.into() };
+        Ok(Self { subscriber, group_passwords, flags, daemon: None, waiter: None })
+    }
+
+    fn spawn(&self, verb: &str, flags: &[String]) -> Result<Daemon> {
+        let words = if self.group_passwords.is_some() { &["group", verb][..] } else { &[verb] };
+        let mut command = self.subscriber.command(words);
+        if let Some(file) = &self.group_passwords {
+            let nodes = [("a", &self.subscriber.source), ("b", &self.subscriber.target)];
+            command.args(nodes.map(|(name, node)| format!("--node={name}={}", node.public_conninfo())));
+            command.env("PGPASSFILE", file.path());
+        }
+        command.args(flags);
+        Daemon::spawn(command)
     }
 }
 
 impl Driver for Pgbraid {
     fn start(&mut self) -> Result {
-        self.daemon =
-            Some(self.subscriber.start(&self.flags.iter().map(String::as_str).collect::<Vec<_>>())?);
+        self.daemon = Some(self.spawn("run", &self.flags)?);
+        // Once a group is formed, only the link to the target runs, like the subscription that it races.
+        let local = "--local=b".to_owned();
+        if self.group_passwords.is_some() && !self.flags.contains(&local) {
+            self.flags.push(local);
+        }
         Ok(())
     }
 
@@ -43,7 +78,7 @@ impl Driver for Pgbraid {
 
     fn is_ready(&mut self) -> Result<bool> {
         if self.waiter.is_none() {
-            self.waiter = Some(Daemon::spawn(self.subscriber.command(&["wait"]))?);
+            self.waiter = Some(self.spawn("wait", &[])?);
         }
         outcome_if_ended(&mut self.waiter)?
             .map_or(Ok(false), |outcome| success("wait", &outcome).map(|()| true))
@@ -55,7 +90,7 @@ impl Driver for Pgbraid {
 
     fn remove(&mut self) -> Result {
         self.pause()?;
-        success("drop", &self.subscriber.call(&["drop", "--yes"])?)
+        success("drop", &self.spawn("drop", &["--yes".into()])?.finish()?)
     }
 }
 

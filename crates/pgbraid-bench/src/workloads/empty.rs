@@ -59,6 +59,7 @@ fn run(race: &Race<'_>, percent: u64, terms: Terms) -> Result {
         transactions: race.options.scaled(TRANSACTIONS),
         variables: vec![("n", 0), ("percent", percent)],
         is_durable: true,
+        rate: None,
     };
     let proxy = Proxy::start(race.servers.source.cluster.port())?;
     let terms = Terms { proxy: Some(proxy.port()), ..terms };

@@ -4,12 +4,19 @@
 //! [`Subscription::finish`](crate::contenders::Subscription::finish), which compares the tables, and
 //! leaves the servers as it found them but for templates.
 
+mod backlog;
 mod catch_up;
 mod copy;
 mod cutover;
 mod empty;
+mod group;
 mod large;
+mod latency;
+mod peers;
+mod sustained;
 mod synchronous;
+mod tuning;
+mod variants;
 mod verify;
 
 use pgbraid_sandbox::{Error, Result};
@@ -29,6 +36,8 @@ pub struct Workload {
     pub contenders: &'static [Contender],
     /// For work that takes the built-in subscriber minutes.
     pub single_builtin_lap: bool,
+    /// The built-in subscriber runs only under `--only builtin`.
+    pub builtin_on_request: bool,
     pub disk: Disk,
     /// The oldest major version that can run it.
     pub since: u32,
@@ -46,6 +55,7 @@ impl Workload {
             summary: summary.into(),
             contenders: &[Contender::Pgbraid, Contender::Builtin],
             single_builtin_lap: false,
+            builtin_on_request: false,
             disk: Disk::Cached,
             since: 14,
             run: Box::new(run),
@@ -56,6 +66,12 @@ impl Workload {
 pub fn all() -> Vec<Workload> {
     let families = [
         catch_up::workloads,
+        tuning::workloads,
+        variants::workloads,
+        group::workloads,
+        peers::workloads,
+        sustained::workloads,
+        latency::workloads,
         copy::workloads,
         large::workloads,
         synchronous::workloads,

@@ -34,6 +34,7 @@ fn run(race: &Race<'_>, clients: u64, transactions: u64, writers: Option<u32>) -
         transactions: options.scaled(transactions),
         variables: Vec::new(),
         is_durable: true,
+        rate: None,
     };
     for &contender in &race.order {
         let (source, target) =

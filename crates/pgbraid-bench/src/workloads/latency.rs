@@ -1,0 +1,139 @@
+//! The time from a commit on the source until it is visible on the target, under TPC-B at a fixed rate.
+//!
+//! One session commits probes at random moments, without waiting for earlier ones to arrive, so a stall
+//! counts as often as it lasts. Another looks at the target at one pace from start to end. Both are
+//! ordinary clients that share a clock: no trigger or commit time makes a subscriber work differently,
+//! and the looking costs each the same. A probe is seen up to one look late. A lap's time is the median.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use pgbraid_sandbox::{Database, Error, Result};
+
+use super::Workload;
+use super::backlog::TPC_B;
+use crate::contenders::{MILESTONE, Subscription, Terms};
+use crate::lap::{Lap, Measure};
+use crate::pgbench::{Load, Script};
+use crate::race::Race;
+use crate::servers::{at_once, warm};
+use crate::statistics::percentile;
+
+const SECONDS: u64 = 6;
+const PROBES_PER_SECOND: f64 = 200.0;
+const PAUSE_BETWEEN_LOOKS: Duration = Duration::from_micros(100);
+
+/// When the milestone had a value.
+type Sighting = (u32, Instant);
+
+pub fn workloads() -> Vec<Workload> {
+    let workload = |(name, rate, clients)| {
+        let summary = format!(
+            "Commit-to-visible latency of {PROBES_PER_SECOND} probes a second, beside {rate} durable TPC-B transactions a second"
+        );
+        Workload::new(name, summary, move |race| run(race, rate, clients))
+    };
+    [("latency-light", 100, 2), ("latency-heavy", 1_500, 16)].map(workload).into()
+}
+
+fn run(race: &Race<'_>, rate: u64, clients: u64) -> Result {
+    race.note(format!("the times are median latencies; the load aims at {rate} tx/s"));
+    let load = Load {
+        script: Script::Builtin("tpcb-like"),
+        clients,
+        transactions: race.options.scaled(rate * SECONDS),
+        variables: Vec::new(),
+        is_durable: true,
+        rate: Some(rate),
+    };
+    for &contender in &race.order {
+        let (source, target) = TPC_B.pair(race)?;
+        let mut subscription = Subscription::new(race, contender, (&source, &target), Terms::default())?;
+        subscription.establish()?;
+        at_once(|| warm(&source), || warm(&target))?;
+
+        let (is_loaded, has_arrived) = (AtomicBool::new(false), AtomicBool::new(false));
+        let ((sightings, resolution), (commits, seconds)) = at_once(
+            || watch(&target, &has_arrived),
+            || {
+                let loaded = at_once(
+                    || probe(&source, &is_loaded),
+                    || then_raise(load.run(race, &source, || subscription.check()), &is_loaded),
+                );
+                then_raise(loaded.and_then(|loaded| subscription.flush().map(|_| loaded)), &has_arrived)
+            },
+        )?;
+        let latencies = milliseconds(&commits, &sightings).unwrap_or_default();
+        let (median, tail) = (percentile(&latencies, 50).zip(percentile(&latencies, 99)))
+            .ok_or_else(|| Error("a probe was never seen on the target".into()))?;
+        subscription.finish()?;
+        race.servers.discard_pair(&source, &target)?;
+        race.record(Lap::new(contender, median / 1000.0).with([
+            (Measure::SourceTransactionsPerSecond, load.total() as f64 / seconds),
+            (Measure::MedianLatencyMilliseconds, median),
+            (Measure::P99LatencyMilliseconds, tail),
+            (Measure::ResolutionMilliseconds, 1000.0 * resolution.as_secs_f64()),
+        ]));
+    }
+    Ok(())
+}
+
+/// Lets another thread end, whether or not this one has failed.
+fn then_raise<T>(outcome: Result<T>, flag: &AtomicBool) -> Result<T> {
+    flag.store(true, Ordering::SeqCst);
+    outcome
+}
+
+/// Commits durably at the moments of a Poisson process. Returns when each commit was acknowledged.
+fn probe(source: &Database, stop: &AtomicBool) -> Result<Vec<Sighting>> {
+    let statement = format!("{MILESTONE} RETURNING reached");
+    let (mut random, mut due, mut commits) = (fastrand::Rng::with_seed(1), Instant::now(), Vec::new());
+    while commits.is_empty() || !stop.load(Ordering::SeqCst) {
+        due += Duration::from_secs_f64(-(1.0 - random.f64()).ln() / PROBES_PER_SECOND);
+        thread::sleep(due.saturating_duration_since(Instant::now()));
+        commits.push((source.value(&statement)?, Instant::now()));
+    }
+    Ok(commits)
+}
+
+/// Returns the first sighting of each value, and the mean time between two looks.
+fn watch(target: &Database, stop: &AtomicBool) -> Result<(Vec<Sighting>, Duration)> {
+    target.run("DEALLOCATE ALL; PREPARE look AS SELECT reached FROM milestone")?;
+    let (started, mut looks, mut sightings) = (Instant::now(), 0, Vec::<Sighting>::new());
+    loop {
+        let is_last = stop.load(Ordering::SeqCst);
+        let reached = target.value("EXECUTE look")?;
+        if sightings.last().is_none_or(|&(last, _)| last < reached) {
+            sightings.push((reached, Instant::now()));
+        }
+        looks += 1;
+        if is_last {
+            return Ok((sightings, started.elapsed() / looks));
+        }
+        thread::sleep(PAUSE_BETWEEN_LOOKS);
+    }
+}
+
+/// Each commit's latency, or nothing if one was not seen. A value shows that all below it have arrived.
+fn milliseconds(commits: &[Sighting], sightings: &[Sighting]) -> Option<Vec<f64>> {
+    let latency = |&(value, committed): &Sighting| {
+        let (_, seen) = sightings.get(sightings.partition_point(|&(reached, _)| reached < value))?;
+        Some(1000.0 * seen.saturating_duration_since(committed).as_secs_f64())
+    };
+    commits.iter().map(latency).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn commits_that_arrive_together_each_count_their_own_wait() {
+        let start = Instant::now();
+        let at = |(value, seconds)| (value, start + Duration::from_secs(seconds));
+        let (commits, sightings) = ([(2, 1), (3, 2), (4, 9)].map(at), [(1, 0), (3, 5), (4, 8)].map(at));
+        assert_eq!(milliseconds(&commits, &sightings), Some(vec![4000.0, 3000.0, 0.0]));
+        assert_eq!(milliseconds(&commits, &sightings[..2]), None);
+    }
+}

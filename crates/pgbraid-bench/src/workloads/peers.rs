@@ -1,0 +1,64 @@
+//! A backlog for pglogical too.
+//!
+//! Debian 12 packages it for PostgreSQL 15, so it has two servers of its own, with a backlog that is
+//! written in the same way. `--versions 15:15` puts the others on that version as well.
+
+use pgbraid_sandbox::Result;
+
+use super::Workload;
+use super::backlog::{Backlog, LOOPED_TPC_B};
+use crate::contenders::Contender::{Builtin, Pgbraid, Pglogical};
+use crate::contenders::pglogical;
+use crate::race::Race;
+use crate::results::full_version;
+use crate::servers::Servers;
+
+pub fn workloads() -> Vec<Workload> {
+    let workload = |name, backlog: Backlog| Workload {
+        contenders: &[Pgbraid, Builtin, Pglogical],
+        ..backlog.workload_with(name, "TPC-B transactions, with pglogical on PostgreSQL 15 as a peer", run)
+    };
+    let backlog = Backlog { transactions: 120_000, ..LOOPED_TPC_B };
+    vec![workload("peers", backlog), workload("peers-slow-disk", backlog.on_slow_disk())]
+}
+
+fn run(backlog: &Backlog, race: &Race<'_>) -> Result {
+    if !race.order.contains(&Pglogical) {
+        return backlog.run_with(race, |_, terms| terms, &[]);
+    }
+    let Some(installation) = pglogical::installation() else {
+        race.note(format!("skipped: needs pglogical; on Debian 12, {}", pglogical::HOW_TO_INSTALL));
+        return Ok(());
+    };
+    let mut own = Servers::start(&[installation.clone(), installation], &pglogical::SETTINGS)?;
+    own.use_disk(backlog.disk)?;
+    race.note(versions(race.servers, &own)?);
+    race.watchdog.guard(|| own.halt(), || laps(backlog, race, &own))
+}
+
+fn versions(usual: &Servers, own: &Servers) -> Result<String> {
+    let [source, target, peer] =
+        [&usual.source, &usual.target, &own.source].map(|server| full_version(&server.cluster.installation));
+    let query = "SELECT default_version FROM pg_available_extensions WHERE name = 'pglogical'";
+    let extension: String = own.source.cluster.admin().value(query)?;
+    let (source, target, peer) = (source?, target?, peer?);
+    Ok(format!(
+        "pgbraid and the built-in subscriber on PostgreSQL {source} to {target}, \
+         pglogical {extension} on {peer} to {peer}"
+    ))
+}
+
+fn laps(backlog: &Backlog, race: &Race<'_>, own: &Servers) -> Result {
+    let parts = [race.part(race.servers, |one| one != Pglogical), race.part(own, |one| one == Pglogical)];
+    let mut prepared = Vec::new();
+    for part in &parts {
+        let (source, subscriptions) = backlog.subscribe(part, |_, terms| terms)?;
+        let (transactions, _) = backlog.write(part, &source)?;
+        prepared.push((source, subscriptions, transactions));
+    }
+    for &contender in &race.order {
+        let (_, subscriptions, transactions) = &mut prepared[usize::from(contender == Pglogical)];
+        race.record(backlog.drain(subscriptions.remove(0), *transactions)?);
+    }
+    race.servers.source.discard(&prepared[0].0)
+}

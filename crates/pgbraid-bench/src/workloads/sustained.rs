@@ -1,0 +1,104 @@
+//! TPC-B at full speed while the subscriber runs: transactions, divided by the time from the start of
+//! the load until the target has caught up.
+//!
+//! Commits on the source wait for no disk, which would otherwise set the pace for every contender.
+
+use std::time::Instant;
+
+use pgbraid_sandbox::Result;
+
+use super::Workload;
+use super::backlog::TPC_B;
+use crate::contenders::Contender::{self, Builtin, Pgbraid, Writers};
+use crate::contenders::{Subscription, Terms};
+use crate::lap::{Lap, Measure};
+use crate::pgbench::{Load, Script};
+use crate::race::Race;
+use crate::servers::{Disk, warm};
+
+struct Family {
+    suffix: &'static str,
+    disk: Disk,
+    transactions: u64,
+    /// Those of the contender that the ratio is for.
+    writers: u32,
+    /// With 16 clients.
+    every_count: &'static [Contender],
+    /// With fewer and with more.
+    some_counts: &'static [Contender],
+}
+
+const CACHED: Family = Family {
+    suffix: "",
+    disk: Disk::Cached,
+    transactions: 24_000,
+    writers: 4,
+    every_count: &[Pgbraid, Builtin, Writers(1), Writers(6), Writers(8), Writers(16)],
+    some_counts: &[Pgbraid, Builtin, Writers(16)],
+};
+
+const SLOW: Family = Family {
+    suffix: "-slow-disk",
+    disk: Disk::Slow,
+    transactions: 16_000,
+    writers: 16,
+    every_count: &[Pgbraid, Builtin, Writers(1), Writers(4), Writers(6), Writers(8)],
+    some_counts: &[Pgbraid, Builtin, Writers(4)],
+};
+
+pub fn workloads() -> Vec<Workload> {
+    let workload = |family: &'static Family, clients: u64| {
+        let disk = if family.disk == Disk::Slow { ", onto a simulated disk" } else { "" };
+        let summary = format!(
+            "{} TPC-B transactions from {clients} clients, until they have arrived{disk}",
+            family.transactions
+        );
+        Workload {
+            contenders: if clients == 16 { family.every_count } else { family.some_counts },
+            disk: family.disk,
+            ..Workload::new(format!("sustained-{clients}{}", family.suffix), summary, move |race| {
+                run(race, family, clients)
+            })
+        }
+    };
+    [&CACHED, &SLOW]
+        .into_iter()
+        .flat_map(|family| [4, 16, 64].map(|clients| workload(family, clients)))
+        .collect()
+}
+
+fn run(race: &Race<'_>, family: &Family, clients: u64) -> Result {
+    let load = Load {
+        script: Script::Builtin("tpcb-like"),
+        clients,
+        transactions: race.options.scaled(family.transactions),
+        variables: Vec::new(),
+        is_durable: false,
+        rate: None,
+    };
+    let terms = Terms { writers: Some(family.writers), ..Terms::default() };
+    for &contender in &race.order {
+        let (source, target) = TPC_B.pair(race)?;
+        let mut subscription = Subscription::new(race, contender, (&source, &target), terms)?;
+        subscription.establish()?;
+        warm(&source)?;
+
+        let ((loading, trailing), delays) = race.servers.on_disk(&target, || {
+            // pgbench's own time leaves out its connecting, which grows with the clients.
+            let loading = load.run(race, &source, || subscription.check())?;
+            let loaded = Instant::now();
+            // A commit that waits for the disk releases the WAL before it to the walsender at once.
+            Ok((loading, (subscription.flush()? - loaded).as_secs_f64()))
+        })?;
+        let lap = Lap::new(contender, loading + trailing).with_throughput(load.total()).with(delays).with([
+            (Measure::SourceTransactionsPerSecond, load.total() as f64 / loading),
+            (Measure::Clients, clients as f64),
+        ]);
+        let lap = lap.with(terms.writers_of(contender).map(|writers| (Measure::Writers, writers.into())));
+        let lap = lap.with(subscription.peak_memory()?);
+        subscription.finish()?;
+        race.servers.discard_pair(&source, &target)?;
+        race.record(lap);
+    }
+    Ok(())
+}
