@@ -31,8 +31,10 @@ pub struct Unavailable;
 
 /// The way to what the stream does not say.
 pub trait Catalog {
-    /// The target's table of this name, if there is one.
-    fn describe(&mut self, name: &TableName) -> Result<Option<TargetTable>, Unavailable>;
+    /// The target's table of this name, if there is one, as it was at some time after the transaction
+    /// whose commit record starts at `commit`. With no position, as it is now.
+    fn describe(&mut self, name: &TableName, commit: Option<Lsn>)
+    -> Result<Option<TargetTable>, Unavailable>;
 
     /// Those of the sub-transactions that the source rolled back, or `None` if it no longer knows.
     fn rolled_back(&mut self, parts: &[Xid]) -> Result<Option<Vec<Xid>>, Unavailable>;
@@ -246,12 +248,13 @@ impl Assembler {
         self.rules.skip.is_some() && self.rules.skip == scope.commit
     }
 
-    fn bind(&mut self, oid: u32, catalog: &mut dyn Catalog) -> Result<Arc<Table>, Obstacle> {
+    fn bind(&mut self, oid: u32, scope: &Scope, catalog: &mut dyn Catalog) -> Result<Arc<Table>, Obstacle> {
         let Known { relation, membership, bound } = &self.relations[&oid];
         if let Some(table) = bound {
             return Ok(Arc::clone(table));
         }
-        let target = catalog.describe(&relation.name).map_err(|Unavailable| Obstacle::Unavailable)?;
+        let target =
+            catalog.describe(&relation.name, scope.commit).map_err(|Unavailable| Obstacle::Unavailable)?;
         let origin = Origin {
             relation,
             base_type: &|oid| self.domains.get(&oid).copied().unwrap_or(oid),
@@ -296,7 +299,7 @@ impl Assembler {
         }
         let table = match bound {
             Some(table) => Arc::clone(table),
-            None => self.bind(oid, catalog)?,
+            None => self.bind(oid, scope, catalog)?,
         };
         if !insert && (table.locator == Locator::Nothing || (table.full && old.is_none())) {
             return Err(Obstacle::Incomplete(lacks_old_row(&table)));
@@ -331,7 +334,7 @@ impl Assembler {
             let Some(known) = self.wanted(oid, scope)? else { continue };
             names.push(known.relation.name.clone());
             if !self.skips(scope) {
-                tables.push(self.bind(oid, catalog)?);
+                tables.push(self.bind(oid, scope, catalog)?);
             }
         }
         Ok(match names.first() {

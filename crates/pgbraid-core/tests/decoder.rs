@@ -23,7 +23,11 @@ impl Catalog for TwoColumns {
         Err(Unavailable)
     }
 
-    fn describe(&mut self, _: &TableName) -> Result<Option<TargetTable>, Unavailable> {
+    fn describe(
+        &mut self,
+        _: &TableName,
+        _: Option<pgbraid_core::Lsn>,
+    ) -> Result<Option<TargetTable>, Unavailable> {
         let columns = ["a", "b"].map(|name| TargetColumn { name: name.into(), ..TargetColumn::default() });
         Ok(Some(TargetTable { kind: "r".into(), columns: columns.into(), ..TargetTable::default() }))
     }

@@ -40,7 +40,12 @@ impl Engine {
     }
 
     pub(super) fn overtake(&mut self) -> Option<Action> {
-        let is_ready = |flight: &Flight| flight.may_overtake && self.unanswered[flight.writer] == 0;
+        // A batch that was cut after a recall can lie on both sides of one that is still committing.
+        let covers = |flight: &Flight| {
+            self.overtaking.iter().any(|other| stretch(flight).contains(&stretch(other).start))
+        };
+        let is_ready =
+            |flight: &Flight| flight.may_overtake && self.unanswered[flight.writer] == 0 && !covers(flight);
         let at = 1 + self.flights.iter().skip(1).position(is_ready)?;
         let flight = self.flights.remove(at)?;
         let job = Job { serial: flight.serial, overtakes: Some(stretch(&flight)), ..Job::default() };

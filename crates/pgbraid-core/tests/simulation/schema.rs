@@ -41,7 +41,11 @@ impl Catalog for Schema {
         Ok(Some(parts.iter().copied().filter(|part| self.0.contains(part)).collect()))
     }
 
-    fn describe(&mut self, name: &TableName) -> Result<Option<TargetTable>, Unavailable> {
+    fn describe(
+        &mut self,
+        name: &TableName,
+        _: Option<pgbraid_core::Lsn>,
+    ) -> Result<Option<TargetTable>, Unavailable> {
         let table: usize = name.table.parse().unwrap();
         let column =
             |name: &str| TargetColumn { name: name.into(), base_oid: INT4, typmod: -1, ..Default::default() };

@@ -437,7 +437,7 @@ impl<'a> World<'a> {
                 self.commit(number, advance, &close)
             }
             Some(Order::Run(Job { overtakes: Some(stretch), .. }, _)) if commits => {
-                self.overtake(number, stretch)
+                self.overtake(number, stretch, &session.writers)
             }
             _ => self.target.end(number, false),
         }
@@ -484,11 +484,16 @@ impl<'a> World<'a> {
         self.commits.push(Commit { position: advance.to, allowed, overtaken, target: self.target.clone() });
     }
 
-    fn overtake(&mut self, writer: usize, stretch: Range<Lsn>) {
+    fn overtake(&mut self, writer: usize, stretch: Range<Lsn>, others: &[Writer]) {
         let &Commit { position, allowed, ref overtaken, .. } = self.newest();
         assert!(
             self.limits.is_relaxed && position <= stretch.start,
             "progress passed a batch before its commit"
+        );
+        let is_covered = |order: &Order| matches!(order, Order::Run(Job { overtakes: Some(other), .. }, _) if stretch.contains(&other.start));
+        assert!(
+            !others.iter().flat_map(|other| &other.orders).any(is_covered),
+            "a stretch covers an uncommitted batch"
         );
         let overtaken = [&overtaken[..], &[stretch]].concat();
         self.target.end(writer, true);

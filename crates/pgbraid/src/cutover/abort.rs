@@ -43,7 +43,7 @@ impl Abort<'_> {
         let mut fences = fence::all(&mut source, name)?;
         let mut was_closed = open(&mut source, &mut fences, |fence| fence.gate == Gate::Closed)?;
         let sealed = fences.iter().find(|fence| fence.gate != Gate::Open);
-        match (self.ask_target(&mut source), sealed) {
+        match (self.ask_target(&mut source, sealed), sealed) {
             (Err(error), Some(sealed)) => return Err(undecided(error, sealed)),
             (Err(error), None) if fences.is_empty() && self.former.is_none() => return Err(error),
             (Err(error), None) => {
@@ -90,10 +90,18 @@ impl Abort<'_> {
     }
 
     /// The subscription, once no commit point can be in flight. If it is not cut over, its way back is removed.
-    fn ask_target(&self, source: &mut Db) -> Result<Option<Subscription>> {
+    fn ask_target(&self, source: &mut Db, sealed: Option<&Fence>) -> Result<Option<Subscription>> {
         let server = self.target.clone()?.speaking_as(source);
         let target = &mut server.connect(&format!("cutover {}", self.name), self.interrupt)?;
-        let Some(subscription) = state::load(target, self.name)? else { return Ok(None) };
+        let Some(subscription) = state::load(target, self.name)? else {
+            return match sealed.and_then(|fence| fence.target.as_ref()) {
+                Some(meant) if *meant != fence::whereabouts(target)? => {
+                    let problem = Problem::new("the cutover was to another database than this target");
+                    Err(Kind::Refused.because(problem.hint("Check --target.")))
+                }
+                _ => Ok(None),
+            };
+        };
         server::require_same(source, &subscription.source, self.name)?;
         locks::await_turn(target, self.name, self.former.map(|pids| pids.1), self.interrupt)?;
         let subscription = state::require(target, self.name)?;

@@ -11,7 +11,7 @@ WITH RECURSIVE down(oid) AS (
     SELECT i.inhparent FROM up JOIN pg_inherits i ON i.inhrelid = up.oid
 )
 SELECT c.oid::int8, json_build_object('schema', n.nspname, 'table', c.relname) AS name,
-       c.relkind = 'f' AS is_foreign, c.oid IN (SELECT oid FROM down) AS is_published,
+       c.relkind = 'f' AS is_foreign, c.relkind = 'p' AS is_partitioned, c.oid IN (SELECT oid FROM down) AS is_published,
        pg_has_role(c.relowner, 'USAGE') AS is_owned, has_schema_privilege(n.oid, 'USAGE') AS may_reach,
        ARRAY(SELECT attname FROM pg_attribute
              WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = '') AS columns

@@ -8,7 +8,8 @@
 use std::time::Instant;
 
 use hashbrown::HashSet;
-use pgbraid_core::cutover::{FENCE_PREFIX, Gate};
+use pgbraid_core::Problem;
+use pgbraid_core::cutover::{FENCE_PREFIX, Gate, predecessor};
 use pgbraid_core::sql::{TableName, array, ident, literal};
 use pgbraid_pq::Interrupt;
 use serde::Deserialize;
@@ -17,6 +18,7 @@ use super::locks::{self, Rivals};
 use crate::db::Db;
 use crate::error::Result;
 use crate::target::schema;
+use crate::target::state::Subscription;
 
 /// Closing the gate flushes what came before it.
 const NO_FLUSH: &str = "SET LOCAL synchronous_commit = off";
@@ -29,6 +31,7 @@ pub struct Relative {
     pub oid: u32,
     pub name: TableName,
     is_foreign: bool,
+    pub is_partitioned: bool,
     /// Whether it is one of the given tables or a partition of one, and not just above one.
     pub is_published: bool,
     pub is_owned: bool,
@@ -48,6 +51,8 @@ pub struct Fence {
     pub gate: Gate,
     /// That of its gate.
     oid: u32,
+    /// The [`whereabouts`] of the database that it hands over to.
+    pub target: Option<String>,
 }
 
 /// The fences that subscriptions of this name have in the database.
@@ -56,21 +61,53 @@ pub fn all(db: &mut Db, name: &str) -> Result<Vec<Fence>> {
                     SELECT c.oid, c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
                     WHERE n.nspname = 'pgbraid' AND c.relkind = 'S' AND c.relname LIKE 'gate\_%'
                       AND obj_description(c.oid, 'pg_class') = $1)
-                SELECT substr(relname, 6) AS token, coalesce(pg_sequence_last_value(oid), 0) AS gate, oid::int8 FROM gate";
-    db.rows(sql, &[&format!("{LABEL}{name}")])
+                SELECT substr(relname, 6) AS token, coalesce(pg_sequence_last_value(oid), 0) AS gate, oid::int8,
+                       (SELECT obj_description(p.oid, 'pg_proc') FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
+                        WHERE nspname = 'pgbraid' AND proname = ($2 || substr(relname, 6))::name) AS target
+                FROM gate";
+    db.rows(sql, &[&format!("{LABEL}{name}"), FENCE_PREFIX])
 }
 
 pub fn find(db: &mut Db, name: &str, token: &str) -> Result<Option<Fence>> {
     Ok(all(db, name)?.into_iter().find(|fence| fence.token == token))
 }
 
+/// What tells a database from all others but its standbys.
+pub fn whereabouts(db: &mut Db) -> Result<String> {
+    let sql = "SELECT format('Hands over to database %s of cluster %s', oid, system_identifier)
+               FROM pg_database, pg_control_system() WHERE datname = current_database()";
+    db.value(sql, &[])
+}
+
+/// The fault if a subscription's tables on the target are behind a fence that its cutover would not open.
+pub fn in_the_way(target: &mut Db, subscription: &Subscription) -> Result<Option<Problem>> {
+    let sql = "WITH gate AS MATERIALIZED (
+                   SELECT DISTINCT g.oid FROM pgbraid.member JOIN pg_namespace n ON nspname = schema_name
+                   JOIN pg_class c ON (c.relnamespace, c.relname) = (n.oid, table_name)
+                   JOIN pg_trigger ON tgrelid = c.oid AND starts_with(tgname, $2) AND tgenabled = 'A' AND tgname <> $2 || $3
+                   JOIN pg_class g ON g.relname = ('gate_' || substr(tgname, length($2) + 1))::name
+                        AND g.relnamespace = 'pgbraid'::regnamespace AND g.relkind = 'S'
+                   WHERE subscription = $1)
+               SELECT substr(obj_description(oid, 'pg_class'), length($4) + 1) FROM gate
+               WHERE pg_sequence_last_value(oid) IS DISTINCT FROM 1";
+    let (prefix, own) = (format!("pgbraid_{FENCE_PREFIX}"), predecessor(&subscription.token));
+    let names: Vec<String> = target.column(sql, &[&subscription.name, &prefix, &own, LABEL])?;
+    Ok(names.first().map(|name| {
+        Problem::new(format!(
+            "the target refuses writes: another cutover, of subscription \"{name}\", has fenced it"
+        ))
+        .hint("If that cutover was cut short, run it again, or with --abort.")
+        .hint("If it has finished, pgbraid drop and then cutover --abort in its direction remove the fence.")
+    }))
+}
+
 impl Fence {
     /// Finds it, or makes it: open, and on no table yet.
-    pub fn ensure(db: &mut Db, name: &str, token: &str) -> Result<Self> {
+    pub fn ensure(db: &mut Db, name: &str, token: &str, target: &str) -> Result<Self> {
         if let Some(fence) = find(db, name, token)? {
             return Ok(fence);
         }
-        let fence = Self { token: token.into(), gate: Gate::Open, oid: 0 };
+        let fence = Self { token: token.into(), gate: Gate::Open, oid: 0, target: None };
         let (gate, function) = (fence.sequence(), fence.function());
         let body = include_str!("fence.sql")
             .replace("{name}", &literal(name))
@@ -82,10 +119,11 @@ impl Fence {
             db.execute(&format!(
                 "CREATE SEQUENCE {gate}; {}; COMMENT ON SEQUENCE {gate} IS {}; GRANT SELECT ON SEQUENCE {gate} TO PUBLIC;
                  CREATE FUNCTION {function}() RETURNS trigger LANGUAGE plpgsql
-                 SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS {}",
+                 SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS {};
+                 COMMENT ON FUNCTION {function}() IS {}",
                 fence.setting(Gate::Open),
                 literal(&format!("{LABEL}{name}")),
-                literal(&body),
+                literal(&body), literal(target),
             ))
         })?;
         find(db, name, token)?.ok_or_else(|| db.unexpected("no fence"))

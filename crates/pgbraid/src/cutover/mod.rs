@@ -101,9 +101,14 @@ impl<'a> Cutover<'a> {
         if subscription.phase == Phase::Retired && fence.as_ref().is_none_or(|fence| fence.gate == Gate::Open)
         {
             let problem = Problem::new(format!(
-                "subscription \"{name}\" was cut over, and the source has taken writes since"
+                "subscription \"{name}\" was cut over, and its fence has been lifted since"
             ))
             .hint("To start over, run pgbraid drop and make a new subscription.");
+            return Err(Kind::Refused.because(problem));
+        }
+        if subscription.phase.is_cut_over()
+            && let Some(problem) = fence::in_the_way(&mut target, &subscription)?
+        {
             return Err(Kind::Refused.because(problem));
         }
         let (is_begun, is_staked) = (fence.is_some(), false);
@@ -156,7 +161,8 @@ impl<'a> Cutover<'a> {
         let both = &mut Both { source: &mut self.source, target: &mut self.target };
         drain::catch_up(both, subscription, deadline)?;
         self.is_begun = true;
-        let fence = Fence::ensure(both.source, &subscription.name, &subscription.token)?;
+        let whereabouts = fence::whereabouts(both.target)?;
+        let fence = Fence::ensure(both.source, &subscription.name, &subscription.token, &whereabouts)?;
         match &request.backward {
             Some(options) => {
                 reverse::prepare(options, subscription, &plan.tables, both.target, deadline)
@@ -214,7 +220,7 @@ impl<'a> Cutover<'a> {
         let Self { request, stop, is_begun, is_staked, source, target, .. } = self;
         let error = explain_interruption(error, stop);
         if is_staked {
-            return error.map(|problem| {
+            return Error { kind: Kind::Refused, ..error }.map(|problem| {
                 problem
                     .detail("It is not known whether the target has taken over. The source refuses writes.")
                     .hint("Run the same command again to finish, or with --abort to go back if it has not.")

@@ -63,6 +63,7 @@ pub fn examine(
     findings.attempt(|findings| check_copies(both, subscription, findings));
     findings.attempt(|findings| check_prepared(both.source, findings, interrupt));
     findings.attempt(|findings| check_slot(both.source, subscription, findings));
+    findings.refuse(fence::in_the_way(both.target, subscription)?);
     findings.warn(synchronous(both.source, name)?);
 
     let tables = publication::tables(both.source, &subscription.publications)?;

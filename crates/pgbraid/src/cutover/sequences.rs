@@ -12,6 +12,7 @@ use crate::check::{Account, Findings, Peer, merged, with_fix};
 use crate::context::Both;
 use crate::db::{Db, Side};
 use crate::error::{Kind, Result};
+use crate::target::catalog;
 
 /// Sequences in one statement. Each takes a place in the server's lock table.
 const AT_ONCE: usize = 100;
@@ -31,7 +32,7 @@ pub struct Sequences {
     target: Vec<Sequence>,
     /// Places in those two.
     pairs: Vec<(usize, usize)>,
-    /// Those that fill no column, and that the target lacks.
+    /// Those that the target lacks, and that fill no column, or one of a partitioned table that it lacks too.
     pub missing: Vec<TableName>,
 }
 
@@ -48,11 +49,19 @@ impl Sequences {
         let (carried, orphans): (Vec<_>, Vec<_>) =
             ours.iter().zip(heirs).partition(|(_, heirs)| !heirs.is_empty());
 
+        // The application inserts through a partitioned table, also if only its partitions are published.
+        let above: Vec<&TableName> =
+            tables.iter().filter(|it| it.is_partitioned && !it.is_published).map(|it| &it.name).collect();
+        let shared = above
+            .iter()
+            .zip(catalog::describe(target.db, &above)?)
+            .filter_map(|(&name, it)| it.map(|_| name));
         let published: HashSet<&TableName> =
-            tables.iter().filter(|table| table.is_published).map(|table| &table.name).collect();
+            tables.iter().filter(|table| table.is_published).map(|table| &table.name).chain(shared).collect();
         let orphans = || orphans.iter().map(|(found, _)| &found.sequence);
         findings.refuse(merged(orphans().filter_map(|sequence| lacking(sequence, &published))));
-        let missing = orphans().filter(|it| it.columns.is_empty()).map(|it| it.name.clone()).collect();
+        let is_missed = |it: &&Sequence| it.columns.iter().all(|(table, _)| above.contains(&table));
+        let missing = orphans().filter(is_missed).map(|it| it.name.clone()).collect();
 
         let mut places: Vec<usize> = carried.iter().flat_map(|(_, heirs)| heirs).copied().collect();
         places.sort_unstable();

@@ -81,7 +81,8 @@ pub fn require_same_history(subscription: &Subscription, members: &[Member], now
         .iter()
         .map(|member| member.start)
         .chain(subscription.progress)
-        .chain(subscription.helper_progress);
+        .chain(subscription.helper_progress)
+        .chain(subscription.overtaken_to);
     check_history(&subscription.source, positions.max().unwrap_or_default(), now).map_err(|cause| match cause
     {
         Gap::SourceBehind(end) if now.is_standby => Kind::Transient.because(Problem::new(format!(

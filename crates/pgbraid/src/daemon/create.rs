@@ -50,6 +50,7 @@ pub fn blank(options: &Options, source: SourceIdentity) -> Subscription {
         orders: 0,
         progress: None,
         helper_progress: None,
+        overtaken_to: None,
         schema_pending: false,
     }
 }

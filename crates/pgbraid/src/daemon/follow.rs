@@ -6,24 +6,16 @@
 use std::time::{Duration, Instant};
 
 use pgbraid_core::Lsn;
-use pgbraid_core::assemble::{Catalog, Unavailable};
-use pgbraid_core::catalog::TargetTable;
 use pgbraid_core::engine::{Action, Engine, Event, Halt};
-use pgbraid_core::pgoutput::Xid;
-use pgbraid_core::sql::TableName;
 use pgbraid_pq::Interrupt;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::crew::{Hands, Inbox, Report};
 use super::helm::Helm;
+use super::live_catalog::LiveCatalog;
 use super::scout::{Fed, Scout};
-use super::surveyor::Bound;
-use crate::context::Both;
-use crate::db::PATIENCE;
 use crate::error::{Error, Result};
-use crate::source::server;
 use crate::source::stream::Stream;
-use crate::target::catalog;
 use crate::target::state::Lane;
 
 /// How long the socket is left to fill while a batch is in flight.
@@ -38,34 +30,6 @@ const FRAMES_AT_ONCE: usize = 2048;
 const GUSH: usize = 32 * 1024;
 /// libpq asks the socket for at least this much, so a smaller read has emptied it.
 const FULL_READ: usize = 8 * 1024;
-
-/// Both servers, as the engine sees them.
-pub struct LiveCatalog<'a> {
-    pub both: Both<'a>,
-    pub bound: &'a Bound,
-    pub error: Option<Error>,
-}
-
-impl Catalog for LiveCatalog<'_> {
-    fn describe(&mut self, name: &TableName) -> Result<Option<TargetTable>, Unavailable> {
-        // Nothing else is attended to meanwhile, not even a source that waits to shut down.
-        self.both.target.connection.set_patience(PATIENCE);
-        let described =
-            catalog::describe(self.both.target, &[name]).map_err(|error| self.error = Some(error));
-        self.both.target.connection.set_patience(Duration::MAX);
-        let table = described.map_err(|()| Unavailable)?.pop().flatten();
-        if let Some(table) = &table {
-            self.bound.remember(name.clone(), table.clone());
-        }
-        Ok(table)
-    }
-
-    fn rolled_back(&mut self, parts: &[Xid]) -> Result<Option<Vec<Xid>>, Unavailable> {
-        server::rolled_back(self.both.source, parts)
-            .map_err(|error| self.error = Some(error))
-            .map_err(|()| Unavailable)
-    }
-}
 
 /// Why reading stopped.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -14,8 +14,9 @@ use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
 use super::crew::{Hands, Inbox, Report, Site};
-use super::follow::{Follower, LiveCatalog};
+use super::follow::Follower;
 use super::helm::{self, Helm};
+use super::live_catalog::LiveCatalog;
 use super::scout::Scout;
 use super::surveyor::{self, Bound};
 use super::terms::Lessons;
@@ -230,15 +231,12 @@ impl Pursuit {
                 });
             }
             let hands = Hands::hire(scope, &site, helm::limits(&context.options, self.lane).writers);
-            let catalog = LiveCatalog {
-                both: Both { source: both.source, target: both.target },
-                bound: &bound,
-                error: None,
-            };
+            let catalog =
+                LiveCatalog::new(Both { source: both.source, target: both.target }, &bound, course.members);
             let helm = &mut Helm::new(context, self.lane, stream.pid());
             // A copy of the slot would not decode two-phase commits.
             let may_scout = self.lane == Lane::Main && context.options.decodes_in_bulk && !manner.two_phase;
-            let scout = Scout::new(scope, context, may_scout.then_some(manner), &site.over);
+            let scout = Scout::new(scope, context, may_scout.then_some(manner), stream.pid(), &site.over);
             let halt = Follower {
                 scout,
                 engine,

@@ -14,6 +14,7 @@ mod helm;
 mod join;
 mod lane;
 mod lease;
+mod live_catalog;
 pub mod retry;
 mod roster;
 mod round;

@@ -7,7 +7,7 @@
 use std::thread::Scope;
 use std::time::Duration;
 
-use crossbeam_channel::{Receiver, TryRecvError, bounded};
+use crossbeam_channel::{Receiver, TryRecvError, unbounded};
 use pgbraid_core::Lsn;
 use pgbraid_core::Problem;
 use pgbraid_core::assemble::Catalog;
@@ -17,21 +17,22 @@ use pgbraid_pq::Interrupt;
 
 use crate::context::Context;
 use crate::error::{Kind, Result};
-use crate::source::bulk::{self, Request, SEGMENT, Segment};
+use crate::source::bulk::{self, Outlet, Request, SEGMENT, Segment};
 use crate::source::stream::Manner;
 
 /// After a look that led to nothing, the next comes this much later. The pause doubles up to the second time.
 const LOOK_AGAIN: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(60));
 /// If the engine was full this recently, it is the target that is slow.
 const HUNGER: Duration = Duration::from_millis(250);
-/// The most files that wait. They take at most half of `--spool-limit`, with the two that are in use.
-const MOST_SEGMENTS: u64 = 64;
+/// The files take at most half of `--spool-limit`, within these bounds.
+const ROOM: (u64, u64) = (3 * SEGMENT, 64 * SEGMENT);
 
 pub struct Scout<'scope, 'env> {
     scope: &'scope Scope<'scope, 'env>,
     context: &'env Context,
     /// `None` if this stream is never read in bulk.
     manner: Option<Manner>,
+    walsender: i32,
     over: &'env Interrupt,
     /// When to look at the backlog next, and the pause after that.
     look: (Duration, Duration),
@@ -67,9 +68,10 @@ impl<'scope, 'env> Scout<'scope, 'env> {
         scope: &'scope Scope<'scope, 'env>,
         context: &'env Context,
         manner: Option<Manner>,
+        walsender: i32,
         over: &'env Interrupt,
     ) -> Self {
-        Self { scope, context, manner, over, look: (Duration::ZERO, LOOK_AGAIN.0), run: None }
+        Self { scope, context, manner, walsender, over, look: (Duration::ZERO, LOOK_AGAIN.0), run: None }
     }
 
     /// Whether a chunk is waiting for the transaction that the walsender is sending to end.
@@ -84,26 +86,28 @@ impl<'scope, 'env> Scout<'scope, 'env> {
         }
         let is_late = engine.late_transactions() > 0;
         self.run.take_if(|run| run.current.is_none() && !is_late);
-        let room =
-            (self.context.options.spool_limit / 2 / SEGMENT).min(MOST_SEGMENTS).saturating_sub(2) as usize;
+        let room = (self.context.options.spool_limit / 2).min(ROOM.1);
         let is_due =
             self.run.is_none() && now >= self.look.0 && engine.late_transactions() >= LATE_TRANSACTIONS;
-        let Some(Manner { format, is_local_only, .. }) = self.manner.filter(|_| is_due && room > 0) else {
+        let Some(Manner { format, is_local_only, .. }) = self.manner.filter(|_| is_due && room >= ROOM.0)
+        else {
             return;
         };
         if self.context.board.notes().is_synchronous {
             return;
         }
         self.look = (now + self.look.1, (2 * self.look.1).min(LOOK_AGAIN.1));
-        let ((sender, segments), abort) = (bounded(room), self.over.child());
+        let ((sender, segments), abort) = (unbounded(), self.over.child());
         let (Context { options, subscription, .. }, received, interrupt) =
             (self.context, engine.received(), abort.clone());
+        let walsender = self.walsender;
         self.scope.spawn(move || {
             let (slot, publications, folder) =
                 (&subscription.slot, &subscription.publications, &options.spool_dir);
-            let request = Request { slot, publications, format, is_local_only, received, folder };
+            let request =
+                Request { slot, publications, format, is_local_only, received, walsender, folder, room };
             let db = options.source.connect(&format!("bulk {}", subscription.name), &interrupt);
-            match db.and_then(|mut db| bulk::decode(&mut db, &request, &sender)) {
+            match db.and_then(|mut db| bulk::decode(&mut db, &request, &Outlet::new(sender, interrupt))) {
                 Err(error) if error.kind != Kind::Interrupted => {
                     tracing::info!("going on without decoding in bulk: {}", error.problem.message)
                 }

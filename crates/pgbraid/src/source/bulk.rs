@@ -6,20 +6,25 @@
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use crossbeam_channel::Sender;
-use pgbraid_core::Lsn;
 use pgbraid_core::bulk::{Chunk, Chunks, Item, Reading};
 use pgbraid_core::pgoutput::Format;
 use pgbraid_core::sql::{ident, join, literal};
-use pgbraid_pq::CopyRead;
+use pgbraid_core::{Lsn, Problem};
+use pgbraid_pq::{CopyRead, Interrupt};
 
 use crate::db::Db;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::spool;
 
 /// A file is handed on once it holds this much.
 pub const SEGMENT: u64 = 4 << 20;
+/// A chunk's statement holds back vacuum on the source, so it waits for room this often, for this long each time.
+const PAUSES: (u32, Duration) = (500, Duration::from_millis(10));
 const BUFFER: usize = 128 * 1024;
 /// The signature, flags and extension length of binary COPY, and then a row's count of fields.
 const HEADERS: (usize, usize) = (19, 2);
@@ -32,48 +37,94 @@ pub struct Request<'a> {
     pub is_local_only: bool,
     /// The stream has every transaction that commits before this.
     pub received: Lsn,
+    /// The stream's backend, by which its server is known.
+    pub walsender: i32,
     pub folder: &'a Path,
+    /// The bound on the bytes in files, which one message may exceed.
+    pub room: u64,
 }
 
 /// Messages, each after its length.
 pub struct Segment {
-    file: BufReader<File>,
+    /// Until it is read.
+    file: Option<(BufReader<File>, Share)>,
     left: u64,
     /// It is the last of the chunk that ends here.
     end: Option<Lsn>,
     message: Vec<u8>,
 }
 
+/// A file's part of the bytes that all files hold.
+struct Share(Arc<AtomicU64>, u64);
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.0.fetch_sub(self.1, Ordering::Relaxed);
+    }
+}
+
 impl Segment {
     pub fn next(&mut self) -> io::Result<Option<Item<'_>>> {
-        if self.left == 0 {
-            return Ok(self.end.take().map(Item::End));
-        }
+        self.file.take_if(|_| self.left == 0);
+        let Some((file, _)) = &mut self.file else { return Ok(self.end.take().map(Item::End)) };
         let mut length = [0; 4];
-        self.file.read_exact(&mut length)?;
+        file.read_exact(&mut length)?;
         self.message.resize(u32::from_be_bytes(length) as usize, 0);
-        self.file.read_exact(&mut self.message)?;
+        file.read_exact(&mut self.message)?;
         self.left -= 4 + self.message.len() as u64;
         Ok(Some(Item::Message(&self.message)))
     }
 }
 
+/// Where segments go.
+pub struct Outlet {
+    segments: Sender<Segment>,
+    held: Arc<AtomicU64>,
+    interrupt: Interrupt,
+}
+
+impl Outlet {
+    pub fn new(segments: Sender<Segment>, interrupt: Interrupt) -> Self {
+        Self { segments, held: Arc::default(), interrupt }
+    }
+
+    fn send(&self, file: BufWriter<File>, left: u64, end: Option<Lsn>) -> Result<()> {
+        let mut file = file.into_inner().map_err(io::Error::from)?;
+        file.rewind()?;
+        self.held.fetch_add(left, Ordering::Relaxed);
+        let file = Some((BufReader::with_capacity(BUFFER, file), Share(Arc::clone(&self.held), left)));
+        self.segments.send(Segment { file, left, end, message: Vec::new() }).map_err(|_| Error::interrupted())
+    }
+
+    /// Waits until another segment fits, and takes each pause from `pauses`.
+    fn await_room(&self, room: u64, pauses: &mut u32) -> Result<()> {
+        while self.held.load(Ordering::Relaxed) + SEGMENT > room {
+            let slow = || Kind::Transient.because(Problem::new("the target takes longer than the source"));
+            *pauses = pauses.checked_sub(1).ok_or_else(slow)?;
+            self.interrupt.sleep(PAUSES.1).map_err(|_| Error::interrupted())?;
+        }
+        Ok(())
+    }
+}
+
 /// Sends segments until the backlog is small. It sends none if the source is no place for this.
-pub fn decode(db: &mut Db, request: &Request<'_>, segments: &Sender<Segment>) -> Result<()> {
+pub fn decode(db: &mut Db, request: &Request<'_>, outlet: &Outlet) -> Result<()> {
     // A copy of the slot would not wait for standbys, and one on a standby could cross onto a new timeline.
-    // Two slots stay free for a table that joins.
+    // Two slots stay free for a table that joins. After a failover the address may lead to another server.
     let is_suitable = "SELECT NOT pg_is_in_recovery() AND coalesce(current_setting('synchronized_standby_slots', true), '') = ''
                               AND current_setting('max_replication_slots')::int - count(*) > 2
+                              AND count(*) FILTER (WHERE (slot_name, active_pid) = ($1, $2::int)) = 1
                        FROM pg_replication_slots";
     let mut chunks = Chunks::after(request.received);
-    let first = if db.value(is_suitable, &[])? { chunks.next(reading(db, request.slot)?) } else { None };
+    let is_suitable = db.value(is_suitable, &[request.slot, &request.walsender.to_string()])?;
+    let first = if is_suitable { chunks.next(reading(db, request.slot)?) } else { None };
     let Some(mut next) = first else { return Ok(()) };
     let copy = format!("pgbraid_bulk_{:016x}", fastrand::u64(..));
     // Lets the backend notice within a chunk that pgbraid is gone. Not every platform has it.
     db.set(&[("client_connection_check_interval", "200ms")]).ok();
     db.query("SELECT pg_copy_logical_replication_slot($1, $2, true)", &[request.slot, &copy])?;
     loop {
-        let now = chunk(db, request, (&copy, next), segments)?;
+        let now = chunk(db, request, (&copy, next), outlet)?;
         let Some(later) = chunks.next(now) else { return Ok(()) };
         next = later;
     }
@@ -91,7 +142,7 @@ fn chunk(
     db: &mut Db,
     request: &Request<'_>,
     (slot, Chunk { upto, messages }): (&str, Chunk),
-    segments: &Sender<Segment>,
+    outlet: &Outlet,
 ) -> Result<Reading> {
     let origin = if request.is_local_only && db.version() >= 160_000 { ", 'origin', 'none'" } else { "" };
     db.execute(&format!(
@@ -102,6 +153,7 @@ fn chunk(
     ))?;
     let create = || spool::create(request.folder).map(|file| BufWriter::with_capacity(BUFFER, file));
     let (mut file, mut length, mut header) = (create()?, 0, HEADERS.0 + HEADERS.1);
+    let mut pauses = PAUSES.0;
     loop {
         let after = match db.connection.try_read_copy().map_err(|error| db.error(error))? {
             CopyRead::Data(row) => {
@@ -123,12 +175,9 @@ fn chunk(
         if let Some(warning) = db.connection.take_notices().first() {
             return Err(db.refusal(warning));
         }
-        let mut full = std::mem::replace(&mut file, create()?).into_inner().map_err(io::Error::from)?;
-        full.rewind()?;
-        let (full, left) = (BufReader::with_capacity(BUFFER, full), std::mem::take(&mut length));
-        segments
-            .send(Segment { file: full, left, end: after.map(|slot| slot.confirmed), message: Vec::new() })
-            .map_err(|_| Error::interrupted())?;
+        let full = std::mem::replace(&mut file, create()?);
+        outlet.send(full, std::mem::take(&mut length), after.map(|slot| slot.confirmed))?;
+        outlet.await_room(request.room, &mut pauses)?;
         if let Some(after) = after {
             return Ok(after);
         }

@@ -6,7 +6,7 @@
 use pgbraid_core::dump::Wave;
 use pgbraid_core::table::Table;
 
-use super::schema_steps::{self, Outcome};
+use super::schema_steps;
 use super::state::Subscription;
 use crate::db::{Db, LOCK_NOT_AVAILABLE};
 use crate::error::Result;
@@ -50,16 +50,12 @@ pub fn restore(db: &mut Db, subscription: &Subscription) -> Result<()> {
     let pending = schema_steps::pending(db, &subscription.name)?;
     for step in pending.iter().filter(|step| step.wave == Wave::SetAside) {
         tracing::info!("building {} again", pgbraid_core::problem::printable(&step.object));
-        let outcome = db.transaction(|db| {
-            let outcome = schema_steps::run(db, step)
+        db.transaction(|db| {
+            schema_steps::run(db, step)
                 .map_err(|error| error.context(format!("cannot create {}", step.object)))?;
-            db.execute(&schema_steps::removal(subscription, step)).map(|_| outcome)
-        });
-        if let Outcome::Omitted(error) =
-            outcome.map_err(|error| schema_steps::explain(error, subscription, step))?
-        {
-            tracing::warn!("{}", error.context(format!("left out {}", step.object)).problem);
-        }
+            db.execute(&schema_steps::removal(subscription, step))
+        })
+        .map_err(|error| schema_steps::explain(error, subscription, step))?;
     }
     Ok(())
 }

@@ -15,6 +15,8 @@ WHERE t.oid = $2::oid AND t.relkind = 'r' AND NOT t.relhassubclass
   -- What an index runs must not depend on who builds it.
   AND i.indexprs IS NULL AND i.indpred IS NULL
   AND i.indisvalid AND i.indimmediate AND NOT (i.indisexclusion OR i.indisreplident OR i.indisclustered OR x.relispartition)
+  -- A table that is published onward takes no update without its replica identity.
+  AND NOT (i.indisprimary AND t.relreplident = 'd' AND EXISTS (SELECT FROM pg_publication WHERE pubupdate OR pubdelete))
   -- Other kinds, such as a vector index, may come out differently when built from rows.
   AND x.relam IN (SELECT oid FROM pg_am WHERE amname IN ('btree', 'hash', 'gin', 'gist'))
   AND x.reltablespace = 0 AND (k.oid IS NULL OR x.reloptions IS NULL)

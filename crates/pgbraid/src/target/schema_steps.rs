@@ -53,6 +53,8 @@ pub fn run(db: &mut Db, step: &SchemaStep) -> Result<Outcome> {
     let outcome = match attempt(db, &step.sql) {
         Ok(()) if step.owner_sql.is_empty() => Outcome::Created,
         Ok(()) => attempt(db, &step.owner_sql).map_or_else(Outcome::Unowned, |()| Outcome::Created),
+        // The step is all that is left of the user's index, and what has its name may be anything.
+        Err(error) if step.wave == Wave::SetAside => return Err(error),
         Err(error) if EXISTS.iter().any(|code| error.has_code(code)) => Outcome::Existed,
         Err(error) if step.optional || may_be_left_out(&error) => Outcome::Omitted(error),
         Err(error) => return Err(error),
@@ -70,7 +72,12 @@ fn attempt(db: &mut Db, sql: &str) -> Result<()> {
 
 /// Adds the way out to the error of a step that a person must mend.
 pub fn explain(error: Error, subscription: &Subscription, step: &SchemaStep) -> Error {
-    let hint = "Mend the cause, or create it yourself. To do without it, run this on the target:";
+    let hint = match step.wave {
+        Wave::SetAside => {
+            "Mend the cause. To do without it, or if you have created it yourself, run this on the target:"
+        }
+        _ => "Mend the cause, or create it yourself. To do without it, run this on the target:",
+    };
     match error.kind {
         Kind::Blocked => {
             error.map(|problem| problem.hint(hint).run(format!("{};", removal(subscription, step))))

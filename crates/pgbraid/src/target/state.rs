@@ -73,6 +73,8 @@ pub struct Subscription {
     /// The position of the main lane, once its slot has one.
     pub progress: Option<Lsn>,
     pub helper_progress: Option<Lsn>,
+    /// The end of the last stretch that was committed out of turn.
+    pub overtaken_to: Option<Lsn>,
     /// Whether the copy has objects left to create.
     pub schema_pending: bool,
 }
@@ -108,6 +110,7 @@ pub fn load(db: &mut Db, name: &str) -> Result<Option<Subscription>> {
                       json_build_object('system', source_system, 'database', source_database, 'timeline', source_timeline) AS source,
                       (SELECT lsn FROM pgbraid.progress WHERE subscription = s.name AND lane = 'main') AS progress,
                       (SELECT lsn FROM pgbraid.progress WHERE subscription = s.name AND lane = 'helper') AS helper_progress,
+                      (SELECT max(end_lsn) FROM pgbraid.overtaken WHERE subscription = s.name) AS overtaken_to,
                       EXISTS (SELECT FROM pgbraid.schema_step WHERE subscription = s.name) AS schema_pending
                FROM pgbraid.subscription s WHERE name = $1";
     db.row(sql, &[name])

@@ -31,6 +31,7 @@ const MOST_ATTEMPTS: u32 = 5;
 const NEAR: (u64, Duration) = (16 << 20, Duration::from_secs(1));
 /// The target ends the hold of a verify that is frozen or cut off for this long.
 const HOLD_LEASE: &str = "15s";
+const RENEWAL: Duration = Duration::from_secs(1);
 
 /// Why the target does not move.
 #[derive(Debug, Clone)]
@@ -161,6 +162,20 @@ pub fn take(session: &mut Session) -> Result<Point> {
 pub fn release(session: &mut Session) -> Result<()> {
     orders::release_hold(&mut session.target_db, &session.subscription.name)?;
     set_lease(&mut session.target_db, "0")
+}
+
+/// Renews the hold's lease while `work` runs on a thread of its own.
+pub fn keeping_hold<T: Send>(session: &mut Session, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    let (sender, done) = mpsc::channel();
+    std::thread::scope(|scope| {
+        scope.spawn(move || sender.send(work()).ok());
+        loop {
+            match done.recv_timeout(RENEWAL) {
+                Err(RecvTimeoutError::Timeout) => session.target_db.execute("SELECT").map(drop)?,
+                outcome => return outcome.expect("a panic ends the process"),
+            }
+        }
+    })
 }
 
 fn set_lease(db: &mut Db, time: &str) -> Result<()> {

@@ -139,7 +139,12 @@ fn attempt(
     let (comparison, is_extra) = (&subject.comparison, job.chunks[0].kind == Difference::Extra);
     let rows = match is_extra {
         true => Vec::new(),
-        false => briefly(&mut point.source.db, |db| look_up(db, &comparison.source.look_up(entries, true)))?,
+        false if comparison.key.is_empty() && !table.full && !table.key.is_empty() => {
+            return Err(ambiguous_key());
+        }
+        false => align::keeping_hold(session, || {
+            briefly(&mut point.source.db, |db| look_up(db, &comparison.source.look_up(entries, true)))
+        })?,
     };
     let Session { target_db, target, subscription, .. } = session;
     target_db.transaction(|db| {
@@ -173,6 +178,14 @@ fn attempt(
         Ok(())
     })?;
     Ok(repaired)
+}
+
+fn ambiguous_key() -> Error {
+    let problem = Problem::new(
+        "the target may have several rows with one key, so a changed row looks like a missing one",
+    )
+    .hint("Give it a unique index on the source's key, or mend the rows by hand.");
+    Kind::Blocked.because(problem)
 }
 
 /// The table as it is now, if the writers would take it.

@@ -10,9 +10,9 @@ use super::Options;
 use crate::db::{Db, Server, Side};
 use crate::error::{Error, Kind, Result};
 use crate::source::server;
+use crate::target::schema;
 use crate::target::session::Target;
 use crate::target::state::{self, Phase, Subscription};
-use crate::target::{origin, schema};
 
 /// A reader gives way at once and tries again, so that it is never part of a deadlock with apply.
 const READING: [(&str, &str); 3] =
@@ -75,7 +75,15 @@ impl Session {
     /// Waits until no other repair runs. Two would each insert a missing row that has no key.
     pub fn begin_repair(&mut self) -> Result<()> {
         self.subscription.require_unlinked("repair")?;
-        origin::assume(&mut self.target_db, &self.subscription)?;
+        if self.subscription.is_local_only {
+            let problem = Problem::new(format!(
+                "cannot repair subscription \"{}\": it has --origin none",
+                self.name()
+            ))
+            .detail("The target may rightly have writes that the source lacks, and lack some that it has.")
+            .hint("Stop the writes to both, run verify without --repair, and mend the rows by hand.");
+            return Err(Kind::Refused.because(problem));
+        }
         if !self.options.trust_table_owners {
             schema::require_peer_owner(&mut self.target_db)?;
         }

@@ -88,10 +88,8 @@ pub fn tables(
     let oids: Vec<u32> = targets.iter().flatten().map(|table| table.oid).collect();
     let target_leaves = patiently(target, stop, "a table of the target", |db| layout::leaves(db, &oids))?;
     let mut leaves = [source_leaves, target_leaves].map(by_root);
-    let sql = "SELECT schema_name AS schema, table_name AS table
-               FROM pgbraid.member JOIN pgbraid.subscription ON name = subscription
-               WHERE name <> $1 AND (append OR phase IN ('copying', 'following'))";
-    let shared: HashSet<TableName> = target.rows(sql, &[session.name()])?.into_iter().collect();
+    let shared: HashSet<u32> =
+        target.column(include_str!("shared.sql"), &[session.name()])?.into_iter().collect();
     let dialect = dialect(source, target)?;
 
     let mut subjects = Vec::new();
@@ -112,7 +110,7 @@ pub fn tables(
                 continue;
             }
         };
-        let (is_shared, member) = (subscription.append || shared.contains(name), &ready[&oid]);
+        let (is_shared, member) = (subscription.append || shared.contains(&table.oid), &ready[&oid]);
         let promise =
             Promise::of(is_shared, member.table.partial, layout.sends_inserts && layout.sends_updates);
         let comparison = (source.as_ref().zip(target.as_ref()))

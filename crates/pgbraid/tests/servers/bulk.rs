@@ -1,5 +1,7 @@
 //! A long backlog is decoded through SQL, and nothing depends on that.
 
+use std::os::unix::fs::MetadataExt;
+
 use crate::support::{Fixture, Proxy, ledger};
 
 const TRANSFERS: u64 = 9000;
@@ -90,4 +92,24 @@ fn the_stream_goes_on_alone_if_asked_to_or_if_slots_or_room_are_short() {
         f.target.until("SELECT count(*) > 1650 FROM entry");
         assert_eq!(f.stop()["bulk_messages"], 0, "with {flag}");
     }
+}
+
+#[test]
+fn a_stalled_target_leaves_the_files_bounded_and_the_source_free_to_vacuum() {
+    let wide = "INSERT INTO note SELECT count(*), repeat('x', 10000000) FROM note;";
+    let (mut f, _proxy) = behind(&format!("{}{}", ROUND.repeat(6), wide.repeat(12)));
+    let gate = f.target.gate("entry", "n = 5000");
+    f.start(&["--spool-limit=24MB", "--memory=8MB"]);
+    f.target.await_lock_wait("pgbraid writer");
+    f.await_log("the target takes longer than the source");
+    await_only_main_slot(&f);
+    let open = std::fs::read_dir(format!("/proc/{}/fd", f.daemon().pid())).unwrap();
+    let unnamed = open.filter_map(|entry| std::fs::metadata(entry.ok()?.path()).ok());
+    let bytes: u64 = unnamed.filter(|file| file.is_file() && file.nlink() == 0).map(|file| file.len()).sum();
+    assert!((1..23_000_000).contains(&bytes), "{bytes}");
+    f.kill();
+    drop(gate);
+    f.subscriber.source = (*f.source).clone();
+    f.catch_up(&[]);
+    f.assert_equal(&[]);
 }

@@ -14,7 +14,7 @@ fn definitions(db: &Db) -> Vec<String> {
     db.rows(
         "SELECT indexdef FROM pg_indexes WHERE schemaname = 'public' UNION ALL
          SELECT conname || pg_get_constraintdef(oid) FROM pg_constraint
-         WHERE connamespace = 'public'::regnamespace AND contype <> 'c' ORDER BY 1",
+         WHERE connamespace = 'public'::regnamespace AND contype IN ('p', 'u') ORDER BY 1",
     )
 }
 
@@ -90,4 +90,28 @@ fn all_stay_on_request_or_while_the_table_is_in_use() {
         f.assert_equal(&[]);
         assert_eq!(f.target.rows(OIDS), before);
     }
+}
+
+#[test]
+fn one_whose_name_or_table_is_taken_meanwhile_is_not_given_up() {
+    let (mut f, before) = killed_in_the_copy();
+    f.target.run(r#"CREATE VIEW "the code" AS SELECT"#);
+    f.start(&[]);
+    f.await_blocked(r#"cannot create index public."the code""#);
+    f.stop();
+    f.target.run(r#"DROP VIEW "the code"; ALTER TABLE "it'em" RENAME TO moved"#);
+    f.expect(&["drop", "--yes"], 1, &["cannot create index"]);
+    f.target.run(r#"ALTER TABLE moved RENAME TO "it'em""#);
+    f.expect(&["drop", "--yes"], 0, &[]);
+    assert_eq!(definitions(&f.target), before);
+}
+
+#[test]
+fn the_key_of_a_table_that_is_published_onward_stays() {
+    let f = Fixture::new(SCHEMA);
+    f.source.run(ROWS);
+    f.target.run("CREATE PUBLICATION onward FOR ALL TABLES");
+    let key = f.target.rows(OIDS).remove(0);
+    f.catch_up(&[]);
+    assert_eq!(f.target.rows(OIDS)[0], key);
 }

@@ -17,6 +17,7 @@ mod differential;
 mod gaps;
 mod group;
 mod indexes;
+mod many_tables;
 mod membership;
 mod metrics;
 mod operate;

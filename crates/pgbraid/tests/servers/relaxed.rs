@@ -81,3 +81,18 @@ fn kills_and_crashes_under_load_lose_and_repeat_nothing_and_verify_sees_no_fault
 fn it_does_not_go_with_two_phase() {
     Fixture::new(SCHEMA).expect(&["run", FLAGS[0], "--two-phase"], 2, &["Leave one of them out"]);
 }
+
+#[test]
+fn a_timeline_that_forked_before_a_commit_out_of_turn_is_refused() {
+    let (mut f, holder) = stuck();
+    let standby = f.source_server().standby().unwrap();
+    standby.promote().unwrap();
+    f.source.run(&inserts("later"));
+    f.target.until("SELECT count(*) > 300 FROM later");
+    f.kill();
+    drop(holder);
+    let promoted = Db::from(standby.database(&f.source.name));
+    promoted.run("SELECT pg_create_logical_replication_slot('sub', 'pgoutput')");
+    promoted.run("INSERT INTO later SELECT generate_series(1, 20000)");
+    f.another("sub", &promoted, &f.target).expect(&["run"], 4, &["another timeline"]);
+}

@@ -150,3 +150,13 @@ fn a_finished_cutover_ends_the_daemons_and_keeps_the_fence_until_it_is_asked_to_
     f.source.run(SELL);
     assert!([&f.source, &f.target].iter().all(|db| db.holds("SELECT to_regnamespace('pgbraid') IS NULL")));
 }
+
+#[test]
+fn abort_opens_no_fence_for_the_wrong_target() {
+    let mut f = shop();
+    cut_over(&mut f, &[]);
+    let stranger = Db::from(f.target_server().create_database("").unwrap());
+    f.another("sub", &f.source, &stranger).expect(&["cutover", "--abort", "--yes"], 1, &["Check --target"]);
+    f.expect(&["drop", "--yes"], 0, &[]);
+    assert_fenced(&f.source, SELL);
+}

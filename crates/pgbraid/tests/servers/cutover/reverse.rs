@@ -120,3 +120,23 @@ fn a_way_back_that_could_not_be_exact_is_refused() {
     partial.expect(&["drop", "--yes"], 0, &[]);
     cut_over(&mut f, &["--reverse"]);
 }
+
+#[test]
+fn a_target_that_another_cutover_has_fenced_is_not_announced() {
+    let mut f = shop();
+    cut_over(&mut f, &["--reverse"]);
+    let mut back = way_back(&f);
+    let (rollback, holder) = cutover_held_before_its_commit(&back, &[]);
+    drop((rollback, holder));
+    f.expect(&["cutover", "--yes"], 1, &["the target refuses writes"]);
+    back.expect(&["cutover", "--abort"], 0, &[]);
+
+    back.stop();
+    back.expect(&["drop", "--yes"], 0, &[]);
+    back.follow(&["--no-copy"]);
+    back.expect(&["cutover", "--yes"], 1, &["the target refuses writes"]);
+    f.expect(&["drop", "--yes"], 0, &[]);
+    f.expect(&["cutover", "--abort", "--yes"], 0, &[]);
+    cut_over(&mut back, &[]);
+    f.source.run(SELL);
+}

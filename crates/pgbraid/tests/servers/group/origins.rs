@@ -24,6 +24,7 @@ fn two_subscriptions_in_opposite_directions_make_no_loop() {
     }
     forth.assert_equal(&[]);
     assert_eq!(forth.source.count("note"), 10_000);
+    forth.expect(&["verify", "--repair"], 1, &["it has --origin none"]);
     for mut fixture in [forth, back] {
         assert_eq!(fixture.stop()["transactions"], 1);
         fixture.expect(&["drop", "--yes"], 0, &[]);

@@ -3,6 +3,7 @@
 mod contents;
 mod live;
 mod repair;
+mod shared;
 mod stalled;
 
 use pgbraid_sandbox::Daemon;
