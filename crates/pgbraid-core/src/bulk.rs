@@ -11,6 +11,8 @@ use crate::Lsn;
 
 /// After this many late transactions in a row, the backlog is worth a look.
 pub const LATE_TRANSACTIONS: usize = 1000;
+/// For longer messages than this, on average, the extra copies cost more than the sends.
+const LONGEST_MEAN: u64 = 256;
 /// The stream has drained a smaller backlog before a first chunk would have paid for itself.
 const WORTH_STARTING: u64 = 32 << 20;
 /// Less than this is left to the stream.
@@ -23,6 +25,11 @@ const LARGEST_CHUNK: u32 = 2_000_000;
 const LONGEST_READ: u64 = 1 << 30;
 /// The subscription's own slot frees no WAL meanwhile, so the stream takes over after this much.
 const LONGEST_RUN: u64 = 8 << 30;
+
+/// Whether messages like these come faster in bulk.
+pub fn suits(messages: u64, bytes: u64) -> bool {
+    bytes <= messages * LONGEST_MEAN
+}
 
 /// A piece of a chunk.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -5,6 +5,11 @@ use std::time::Duration;
 /// A batch with fewer changes is sent in one round trip when it can be.
 pub const SMALL_BATCH: usize = 64;
 
+/// A step costs the target as much as several rows, so a batch over many tables grows until each has this many.
+const ROWS_PER_STEP: usize = 32;
+/// It may then keep a writer busy for this long.
+const SCATTERED: Duration = Duration::from_millis(600);
+
 /// What batches are sized for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Aim {
@@ -38,12 +43,14 @@ impl Aim {
 #[derive(Debug)]
 pub struct Pace {
     seconds_per_change: f64,
+    /// Those of the last batch.
+    steps: usize,
 }
 
 impl Default for Pace {
     /// A slow target, so that the first batches are small and spread over all writers.
     fn default() -> Self {
-        Self { seconds_per_change: 100e-6 }
+        Self { seconds_per_change: 100e-6, steps: 0 }
     }
 }
 
@@ -57,13 +64,19 @@ impl Pace {
         }
     }
 
+    /// Takes in the number of steps that a batch was divided into.
+    pub fn observe_steps(&mut self, steps: usize) {
+        self.steps = steps;
+    }
+
     fn changes_in(&self, time: Duration, aim: Aim) -> usize {
         ((time.as_secs_f64() / self.seconds_per_change) as usize).max(aim.sizes().fewest)
     }
 
     /// The number of changes in a full batch.
     pub fn full_batch(&self, aim: Aim) -> usize {
-        self.changes_in(aim.sizes().full, aim)
+        let scattered = (self.steps * ROWS_PER_STEP).min(self.changes_in(SCATTERED, aim));
+        self.changes_in(aim.sizes().full, aim).max(if aim == Aim::Throughput { scattered } else { 0 })
     }
 
     /// The fewest changes for which to start another writer while one is busy.

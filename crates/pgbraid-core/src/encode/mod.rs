@@ -20,6 +20,9 @@ use crate::table::{Locator, OnConflict, OnMissing, Strategy, Table};
 /// From this many inserts on, COPY is worth its two extra round trips.
 const COPY_ROWS: usize = 200;
 
+/// libpq moves all that is unsent after each write to its socket, so much larger statements cost more for each byte.
+const STATEMENT_BYTES: usize = 256 * 1024;
+
 /// One parameter.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Value<'a> {
@@ -261,7 +264,7 @@ fn updates<E>(table: &Arc<Table>, rows: Vec<&Row>, emit: &mut Emit<'_, E>) -> Re
     groups.into_iter().try_for_each(|(shape, rows)| alike(table, shape, &rows, emit))
 }
 
-/// One statement for rows that give the same columns.
+/// The statements for rows that give the same columns.
 fn alike<E>(table: &Arc<Table>, mut shape: Shape, rows: &[&Row], emit: &mut Emit<'_, E>) -> Result<(), E> {
     shape.probes = rows.iter().all(|row| probes(table, row));
     let fields: Vec<Field> = shape.fields(table).collect();
@@ -271,9 +274,15 @@ fn alike<E>(table: &Arc<Table>, mut shape: Shape, rows: &[&Row], emit: &mut Emit
         return rows.iter().copied().map(one).try_for_each(emit);
     }
     shape.many = true;
-    let mut values = arrays(table, &fields, rows.iter().copied());
-    values.push(Value::text(if shape.verb == Verb::Absent { 0 } else { rows.len() }));
-    emit(Statement::Shaped { table, shape, values })
+    let bytes: usize = rows.iter().flat_map(|row| &row.new).map(|new| new.as_bytes().len()).sum();
+    // Rows that trade values, or that only their contents tell apart, are found all at once.
+    let are_independent = shape.verb != Verb::Rewrite && matches!(table.locator, Locator::Unique(_));
+    let statements = if are_independent { bytes / STATEMENT_BYTES + 1 } else { 1 };
+    rows.chunks(rows.len().div_ceil(statements)).try_for_each(|rows| {
+        let mut values = arrays(table, &fields, rows.iter().copied());
+        values.push(Value::text(if shape.verb == Verb::Absent { 0 } else { rows.len() }));
+        emit(Statement::Shaped { table, shape: shape.clone(), values })
+    })
 }
 
 /// An array for each field.

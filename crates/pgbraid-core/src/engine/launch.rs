@@ -100,6 +100,7 @@ impl Engine {
             flight.counts.row_waits = rows(work.tail.iter().filter(|step| !matches!(step, Step::InOrder(_))));
             (work.early, work.tail)
         };
+        self.pace.observe_steps(early.len());
         flight.counts.changes = batch.changes.len() as u64;
         flight.counts.collapsed = flight.counts.changes.saturating_sub(rows(early.iter().chain(&tail)));
         // A job of its own for the early steps is what measures the target.

@@ -11,8 +11,8 @@ use crossbeam_channel::{Receiver, TryRecvError, unbounded};
 use pgbraid_core::Lsn;
 use pgbraid_core::Problem;
 use pgbraid_core::assemble::Catalog;
-use pgbraid_core::bulk::LATE_TRANSACTIONS;
-use pgbraid_core::engine::Engine;
+use pgbraid_core::bulk::{LATE_TRANSACTIONS, suits};
+use pgbraid_core::engine::{Counters, Engine};
 use pgbraid_pq::Interrupt;
 
 use crate::context::Context;
@@ -36,6 +36,8 @@ pub struct Scout<'scope, 'env> {
     over: &'env Interrupt,
     /// When to look at the backlog next, and the pause after that.
     look: (Duration, Duration),
+    /// The messages and bytes that came before the backlog.
+    before: (u64, u64),
     run: Option<Run>,
 }
 
@@ -71,7 +73,16 @@ impl<'scope, 'env> Scout<'scope, 'env> {
         walsender: i32,
         over: &'env Interrupt,
     ) -> Self {
-        Self { scope, context, manner, walsender, over, look: (Duration::ZERO, LOOK_AGAIN.0), run: None }
+        Self {
+            scope,
+            context,
+            manner,
+            walsender,
+            over,
+            look: (Duration::ZERO, LOOK_AGAIN.0),
+            before: (0, 0),
+            run: None,
+        }
     }
 
     /// Whether a chunk is waiting for the transaction that the walsender is sending to end.
@@ -86,6 +97,10 @@ impl<'scope, 'env> Scout<'scope, 'env> {
         }
         let is_late = engine.late_transactions() > 0;
         self.run.take_if(|run| run.current.is_none() && !is_late);
+        let Counters { messages, bytes, .. } = engine.counters();
+        if !is_late {
+            self.before = (messages, bytes);
+        }
         let room = (self.context.options.spool_limit / 2).min(ROOM.1);
         let is_due =
             self.run.is_none() && now >= self.look.0 && engine.late_transactions() >= LATE_TRANSACTIONS;
@@ -93,7 +108,9 @@ impl<'scope, 'env> Scout<'scope, 'env> {
         else {
             return;
         };
-        if self.context.board.notes().is_synchronous {
+        if self.context.board.notes().is_synchronous
+            || !suits(messages - self.before.0, bytes - self.before.1)
+        {
             return;
         }
         self.look = (now + self.look.1, (2 * self.look.1).min(LOOK_AGAIN.1));

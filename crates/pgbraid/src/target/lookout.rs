@@ -12,8 +12,10 @@ pub fn blockers(db: &mut Db, pid: i32) -> Result<Vec<i32>> {
     if db.execute(&format!("SELECT WHERE pg_blocking_pids({pid}) <> '{{}}'"))?.is_empty() {
         return Ok(Vec::new());
     }
+    // Writers take turns at making a table longer, and keep that lock only for a moment.
     let sql = "WITH RECURSIVE blocker(pid) AS (
                    SELECT unnest(pg_blocking_pids($1::int))
+                   WHERE NOT EXISTS (SELECT FROM pg_stat_get_activity($1::int) WHERE wait_event = 'extend')
                    UNION SELECT unnest(pg_blocking_pids(pid)) FROM blocker WHERE pid <> 0)
                SELECT pid FROM blocker";
     db.column(sql, &[&pid.to_string()])

@@ -17,6 +17,8 @@ use crate::error::Error;
 
 /// Statements queued before waiting for the socket to take them, which bounds libpq's buffer.
 const FLUSH_EVERY: usize = 64;
+/// The same in bytes of parameters.
+const FLUSH_BYTES: usize = 64 * 1024;
 /// Past this many, the prepared statements are dropped, which bounds the server's memory.
 const MAX_PREPARED: usize = 4096;
 /// The size of the parameter buffer that is kept between statements.
@@ -127,6 +129,7 @@ impl<'db, 'job> Pipeline<'db, 'job> {
         }
         self.open()?;
         let Prepared { names, params, .. } = &mut *self.prepared;
+        let size: usize = values.iter().flat_map(|value| &value.bytes).map(|bytes| bytes.len()).sum();
         for Value { format, bytes } in values {
             if format == Format::Binary {
                 params.binary(bytes.as_deref())
@@ -136,6 +139,7 @@ impl<'db, 'job> Pipeline<'db, 'job> {
         }
         let sent = self.db.connection.send_prepared(&names[key], params);
         params.clear(KEPT_BUFFER);
+        let sent = sent.and_then(|()| if size >= FLUSH_BYTES { self.db.connection.flush() } else { Ok(()) });
         self.note(sent, purpose, None)
     }
 
