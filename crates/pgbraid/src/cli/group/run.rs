@@ -11,7 +11,6 @@ use super::{Nodes, named};
 use crate::board::Board;
 use crate::cli::run::{address, explicit, usual, writer_counts};
 use crate::context::{Options, Streaming};
-
 use crate::error::Result;
 use crate::group::{self, Mesh};
 use crate::report::log::LogFormat;
@@ -52,6 +51,9 @@ pub struct Args {
     /// Connections that copy at once into a node that joins
     #[arg(long, help_heading = "Each link", value_name = "N", default_value_t = 4, value_parser = connections)]
     copy_workers: usize,
+    /// When far behind, decode the backlog through SQL on a temporary copy of the slot
+    #[arg(long, help_heading = "Each link", value_name = "MODE", default_value = "auto", value_parser = ["auto", "off"])]
+    bulk_decoding: String,
 }
 
 #[derive(clap::Args)]
@@ -78,6 +80,7 @@ impl Args {
             max_writers,
             memory: self.memory,
             copy_workers: self.copy_workers,
+            decodes_in_bulk: self.bulk_decoding == "auto",
             explicit: explicit(matches),
             ..usual(&group.name, (server.clone(), server))?
         };

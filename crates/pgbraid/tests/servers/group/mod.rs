@@ -1,5 +1,6 @@
 //! Active-active groups. They need PostgreSQL 16, so all nodes have the newest version that is installed.
 
+mod backlog;
 mod conflicts;
 mod lifecycle;
 mod origins;

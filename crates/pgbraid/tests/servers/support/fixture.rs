@@ -267,7 +267,7 @@ impl Drop for Fixture {
 }
 
 #[track_caller]
-fn counters(log: &str) -> Counters {
+pub fn counters(log: &str) -> Counters {
     let Some((_, figures)) = log.lines().rev().find_map(|line| line.split_once(" stopped ")) else {
         panic!("the daemon did not print its counters:\n{log}");
     };

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 pub use background::Background;
 pub use db::Db;
-pub use fixture::Fixture;
+pub use fixture::{Fixture, counters};
 pub use proxy::Proxy;
 
 /// How long a condition may take. Only a failing test waits this long.
