@@ -20,7 +20,6 @@ struct Settings {
     gives_feedback: bool,
     /// `synchronized_standby_slots`, from 17 on.
     awaited_slots: Option<String>,
-    has_standbys: bool,
     standby_slots: Vec<String>,
 }
 
@@ -32,8 +31,6 @@ pub fn check_source(case: &Case<'_>, source: &mut Peer<'_>, findings: &mut Findi
     let sql = "SELECT current_setting('max_slot_wal_keep_size') = '-1' AS keeps_all_wal,
                       current_setting('hot_standby_feedback')::bool AS gives_feedback,
                       current_setting('synchronized_standby_slots', true) AS awaited_slots,
-                      EXISTS (SELECT FROM pg_stat_replication JOIN pg_stat_activity a USING (pid) WHERE a.datid IS NULL)
-                          AS has_standbys,
                       ARRAY(SELECT slot_name FROM pg_replication_slots
                             WHERE slot_type = 'physical' AND active AND NOT temporary ORDER BY 1) AS standby_slots";
     let settings: Settings = source.db.row(sql, &[])?.ok_or_else(|| source.db.unexpected("no row"))?;
@@ -47,7 +44,7 @@ pub fn check_source(case: &Case<'_>, source: &mut Peer<'_>, findings: &mut Findi
     }
     if source.account.is_on_standby {
         check_standby(case, source.db.version(), &settings, findings);
-    } else if settings.has_standbys && settings.awaited_slots.as_deref() == Some("") {
+    } else if settings.awaited_slots.as_deref() == Some("") && server::has_standbys(source.db)? {
         findings.warn(unawaited_standbys(&settings.standby_slots));
     }
     Ok(())

@@ -119,11 +119,8 @@ fn check_prepared(source: &mut Db, findings: &mut Findings, interrupt: &Interrup
 }
 
 fn check_slot(source: &mut Db, subscription: &Subscription, findings: &mut Findings) -> Result<()> {
-    let (name, has_standbys) = (
-        &subscription.slot,
-        "SELECT EXISTS (SELECT FROM pg_stat_replication JOIN pg_stat_activity a USING (pid) WHERE a.datid IS NULL)",
-    );
-    if slot::find(source, name)?.is_none() && source.value(has_standbys, &[])? {
+    let name = &subscription.slot;
+    if slot::find(source, name)?.is_none() && server::has_standbys(source)? {
         findings.warn(
             Problem::new(format!(
                 "slot \"{name}\" is not on this server, so pgbraid must be reading from a standby"

@@ -7,7 +7,7 @@ use pgbraid_core::sql::TableName;
 use pgbraid_pq::Interrupt;
 
 use super::facts::Facts;
-use super::{Mesh, Node, faults};
+use super::{Mesh, Node, faults, record};
 use crate::check::{self, Findings, origins};
 use crate::context::Options;
 use crate::db::Db;
@@ -109,14 +109,15 @@ fn of_link(
     findings: &mut Findings,
     interrupt: &Interrupt,
 ) -> Result<()> {
-    let (options, (mut db, record)) = (mesh.options(from, to), mesh.group.visit(from, interrupt)?);
-    // Such a link is being made or runs already, and reports its own troubles.
-    if record.is_some_and(|record| record.readers.contains(&to.name))
-        && slot::find(&mut db, &options.name)?.is_some()
-    {
+    let (options, db) = (mesh.options(from, to), &mut mesh.group.visit(from, interrupt)?.0);
+    if has_begun(db, &options.name, to)? {
         return Ok(());
     }
     let Findings { errors, warnings } = check::inspect(Options { no_copy: true, ..options });
+    // Another node may have begun it meanwhile, and its slot would then look like a stranger's.
+    if has_begun(db, &mesh.group.link(from, to), to)? {
+        return Ok(());
+    }
     let context = format!("from source {} to target {}", from.name, to.name);
     findings.errors.extend(errors.into_iter().map(|error| error.context(&context)));
     for warning in warnings {
@@ -125,4 +126,11 @@ fn of_link(
         }
     }
     Ok(())
+}
+
+/// Such a link is being made or runs already, and reports its own troubles.
+fn has_begun(source: &mut Db, link: &str, to: &Node) -> Result<bool> {
+    // A reader is recorded before its slot is made.
+    Ok(slot::find(source, link)?.is_some()
+        && record::load(source)?.is_some_and(|record| record.readers.contains(&to.name)))
 }

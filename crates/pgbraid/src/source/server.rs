@@ -152,3 +152,11 @@ pub fn glance(db: &mut Db, slot: &str) -> Result<Glance> {
     );
     db.row(&sql, &[slot])?.ok_or_else(|| db.unexpected("no row"))
 }
+
+/// Whether a physical standby is connected.
+pub fn has_standbys(db: &mut Db) -> Result<bool> {
+    // A logical walsender has no database either while it logs in, but then it has no role yet.
+    let sql = "SELECT EXISTS (SELECT FROM pg_stat_replication JOIN pg_stat_activity a USING (pid)
+                              WHERE a.datid IS NULL AND a.usesysid IS NOT NULL)";
+    db.value(sql, &[])
+}

@@ -3,7 +3,7 @@
 use pgbraid_sandbox::Daemon;
 
 use super::{ITEM, Nodes, server};
-use crate::support::{Background, Db, assert_says, suggested_sql};
+use crate::support::{Background, Db, Proxy, assert_says, suggested_sql, until};
 
 /// Each success adds a row that no other node has, and fights over a few others.
 fn scribblers(node: &Db, number: usize) -> Background {
@@ -40,6 +40,28 @@ fn an_empty_node_joins_under_load_with_a_process_for_each_and_a_kill_in_its_copy
     assert!(nodes[2].holds("SELECT count(*) = 3 AND bool_and(whole) FROM (
         SELECT count(*) = max(id) % 1000000 AS whole FROM item WHERE note = 'alone' GROUP BY id / 1000000) each_node"));
     assert_eq!(nodes[2].count("item WHERE note = 'first'"), 5000);
+}
+
+#[test]
+fn a_slot_that_another_node_makes_during_the_check_is_not_a_strangers() {
+    let mut nodes = Nodes::new(2, ITEM);
+    let (arrived, has_arrived) = crossbeam_channel::unbounded();
+    let (hold, held) = crossbeam_channel::unbounded::<()>();
+    let proxy = Proxy::start(nodes.servers[0].port(), "pgbraid check pgbraid_a_to_b", move || {
+        arrived.send(()).ok();
+        held.recv().ok();
+        usize::MAX
+    });
+    let slow = nodes[0].through(proxy.port()).into();
+    let direct = std::mem::replace(&mut nodes.all[0], slow);
+    let check = Daemon::spawn(nodes.command(&["check"])).unwrap();
+    until("the check of the link", || !has_arrived.is_empty());
+    nodes.all[0] = direct;
+    nodes.start(&["--local=a"]);
+    nodes[0].until("SELECT count(*) > 0 FROM pg_replication_slots WHERE slot_name = 'pgbraid_a_to_b'");
+    drop(hold);
+    let outcome = check.finish().unwrap();
+    assert_eq!(outcome.status, Some(0), "{}", outcome.text);
 }
 
 #[test]

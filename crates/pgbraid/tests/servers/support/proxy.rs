@@ -54,14 +54,20 @@ impl Proxy {
 
     /// Connections whose `application_name` starts like this get only a trickle after their first bytes.
     pub fn slowing(port: u16, application: &str, first_bytes: usize) -> Self {
-        let slowed = format!("application_name\0{application}");
+        Self::start(port, application, move || first_bytes)
+    }
+
+    /// Calls `meet` for each connection whose `application_name` starts like this, before it passes.
+    /// The answer is how many bytes come at full speed.
+    pub fn start(port: u16, application: &str, meet: impl Fn() -> usize + Send + Sync + 'static) -> Self {
+        let watched = format!("application_name\0{application}");
         let links = Arc::<Mutex<Vec<Weak<Link>>>>::default();
         let known = Arc::clone(&links);
         let listener = Listener::start(move |client| {
             let mut packet = [0; 1024];
             let length = client.peek(&mut packet)?;
             let greeting = String::from_utf8_lossy(&packet[..length]).into_owned();
-            let rush = if greeting.contains(&slowed) { first_bytes } else { usize::MAX };
+            let rush = if greeting.contains(&watched) { meet() } else { usize::MAX };
             let link = Arc::new(Link { greeting, rush, ends: [client, dial(port)?], is_dead: false.into() });
             known.lock().unwrap().push(Arc::downgrade(&link));
             std::thread::scope(|scope| {
