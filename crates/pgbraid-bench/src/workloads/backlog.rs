@@ -198,7 +198,12 @@ impl Backlog {
             Lap::new(subscription.contender, time.as_secs_f64()).with_throughput(transactions).with(delays);
         let lap = lap.with([subscription.cpu()?, (Measure::MachineCpuSeconds, machine_cpu)]);
         let lap = lap.with(subscription.peak_memory()?);
+        // DROP DATABASE can wait for ever beside pglogical's workers. Their servers go with the workload.
+        let stays = subscription.contender == Contender::Pglogical;
         subscription.finish()?;
-        servers.target.discard(&target).map(|()| lap)
+        if !stays {
+            servers.target.discard(&target)?;
+        }
+        Ok(lap)
     }
 }
