@@ -18,6 +18,7 @@ pub mod cutover;
 pub mod dump;
 pub mod encode;
 pub mod engine;
+pub mod escape;
 pub mod group;
 pub mod lag;
 pub mod lsn;

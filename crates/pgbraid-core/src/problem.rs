@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::escape::{printable, printable_sql};
+
 /// How much of a value from a user's table may appear in a message.
 const EXCERPT_CHARS: usize = 200;
 
@@ -39,7 +41,7 @@ impl Problem {
     /// Adds a statement to run.
     #[must_use]
     pub fn run(self, sql: impl fmt::Display) -> Self {
-        self.hint(format!("  {sql}"))
+        self.hint(format!("  {}", printable_sql(&sql.to_string())))
     }
 }
 
@@ -60,19 +62,6 @@ impl fmt::Display for Problem {
         }
         Ok(())
     }
-}
-
-/// The text with control characters and undecodable bytes written as escapes.
-pub fn printable(text: &str) -> String {
-    let mut out = String::with_capacity(text.len());
-    for character in text.chars() {
-        match crate::charset::escaped_byte(character) {
-            Some(byte) => out.push_str(&format!("\\x{byte:02X}")),
-            None if character.is_control() => out.extend(character.escape_default()),
-            None => out.push(character),
-        }
-    }
-    out
 }
 
 /// The start of a text that may hold row data.

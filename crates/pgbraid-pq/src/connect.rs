@@ -95,7 +95,7 @@ unsafe fn take_options(options: *mut pq_sys::PQconninfoOption) -> Option<Vec<(St
     Some(given)
 }
 
-fn parse(conninfo: &str) -> Option<Vec<(String, String)>> {
+pub(crate) fn parse(conninfo: &str) -> Option<Vec<(String, String)>> {
     let text = CString::new(conninfo).ok()?;
     // SAFETY: the text is a C string, and the array becomes ours.
     unsafe { take_options(pq_sys::PQconninfoParse(text.as_ptr(), ptr::null_mut())) }
@@ -106,27 +106,6 @@ impl Drop for Handle {
         // SAFETY: we own the connection.
         unsafe { pq_sys::PQfinish(self.raw()) }
     }
-}
-
-/// Whether libpq can read this connection string, URI or bare database name.
-///
-/// The reason is withheld, since libpq quotes the text and so may quote a password.
-pub fn check_conninfo(conninfo: &str) -> bool {
-    match conninfo.contains(['=', '\0']) || conninfo.contains("://") {
-        true => parse(conninfo).is_some(),
-        false => true,
-    }
-}
-
-/// The connection string with `overrides` and without its password, and the password.
-pub fn split_password(conninfo: &str, overrides: &[(&str, &str)]) -> (String, Option<String>) {
-    let mut options = parse(conninfo).unwrap_or_else(|| owned(&[("dbname", conninfo)]));
-    options.extend(owned(overrides));
-    let password = options.extract_if(.., |(key, _)| key == "password").last().map(|(_, password)| password);
-    let quoted = |(key, value): &(String, String)| {
-        format!("{key}='{}'", value.replace('\\', "\\\\").replace('\'', "\\'"))
-    };
-    (options.iter().map(quoted).collect::<Vec<_>>().join(" "), password)
 }
 
 pub(crate) fn owned(options: &[(&str, &str)]) -> Vec<(String, String)> {

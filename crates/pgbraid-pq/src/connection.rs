@@ -10,7 +10,8 @@ use std::time::Duration;
 use pq_sys::{ExecStatusType, PGcancelConn, PGresult};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::connect::{Handle, c_string, check_conninfo, connect, owned};
+use crate::connect::{Handle, c_string, connect, owned};
+use crate::conninfo::check_conninfo;
 use crate::interrupt::SLICE;
 use crate::rows::{c_bytes, diagnose};
 use crate::{Diagnostic, Error, Interrupt, Params, Rows};
@@ -21,6 +22,8 @@ const MAX_NOTICES: usize = 64;
 #[derive(Debug, Default)]
 struct Notices {
     any: AtomicBool,
+    /// The server reports a cancelled wait for its standbys only as a warning, and the commit succeeds.
+    is_unreplicated: AtomicBool,
     list: Mutex<Vec<Diagnostic>>,
 }
 
@@ -189,7 +192,17 @@ impl Connection {
                 last = Some(rows.checked());
             }
         }
+        self.require_replicated()?;
         last.unwrap_or_else(|| Err(self.handle.error()))
+    }
+
+    /// Fails if a commit since the last call did not wait for the synchronous standbys as it should have.
+    pub(crate) fn require_replicated(&self) -> Result<(), Error> {
+        if self.notices.is_unreplicated.swap(false, Ordering::Relaxed) {
+            Err(Error::Unreplicated)
+        } else {
+            Ok(())
+        }
     }
 
     pub(crate) fn next_result(&mut self) -> Result<Option<Rows>, Error> {
@@ -271,6 +284,7 @@ impl Connection {
 unsafe extern "C" fn keep_notice(notices: *mut c_void, result: *const PGresult) {
     // SAFETY: libpq passes the pointer registered in `open`, and a live result.
     let (notices, notice) = unsafe { (&*notices.cast::<Notices>(), diagnose(result)) };
+    notices.is_unreplicated.fetch_or(notice.function == "SyncRepWaitForLSN", Ordering::Relaxed);
     let mut list = notices.list.lock().unwrap_or_else(PoisonError::into_inner);
     if list.len() < MAX_NOTICES {
         list.push(notice);

@@ -17,6 +17,8 @@ pub struct Diagnostic {
     pub hint: Vec<u8>,
     /// The violated constraint, or nothing.
     pub constraint: Vec<u8>,
+    /// The server's function that reported it, never translated.
+    pub function: String,
 }
 
 impl fmt::Display for Diagnostic {
@@ -34,6 +36,9 @@ pub enum Error {
     /// The connection could not be made or is lost.
     #[error("{0}")]
     Connection(String),
+    /// A transaction has committed, but its wait for the server's synchronous standbys was cancelled.
+    #[error("a commit's wait for its synchronous standbys was cancelled")]
+    Unreplicated,
     /// The connection's [`Interrupt`](crate::Interrupt) was raised. The connection is unusable.
     #[error("interrupted")]
     Interrupted,

@@ -7,6 +7,7 @@
 
 mod connect;
 mod connection;
+mod conninfo;
 mod copy;
 mod error;
 mod interrupt;
@@ -14,8 +15,8 @@ mod params;
 mod pipeline;
 mod rows;
 
-pub use connect::{check_conninfo, split_password};
 pub use connection::Connection;
+pub use conninfo::{SECRET_OPTIONS, SplitConninfo, check_conninfo};
 pub use copy::{CopyData, CopyRead};
 pub use error::{Diagnostic, Error};
 pub use interrupt::Interrupt;

@@ -80,6 +80,7 @@ impl Connection {
             }
         }
         // SAFETY: the connection is live.
-        self.sent(unsafe { pq_sys::PQexitPipelineMode(self.handle.raw()) })
+        self.sent(unsafe { pq_sys::PQexitPipelineMode(self.handle.raw()) })?;
+        self.require_replicated()
     }
 }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use pgbraid_core::Problem;
 use pgbraid_core::charset::Charset;
 use pgbraid_core::sql::{join, literal};
-use pgbraid_pq::{Connection, Diagnostic, Interrupt, Params, Rows};
+use pgbraid_pq::{Connection, Diagnostic, Interrupt, Params, Rows, SplitConninfo};
 use serde::de::DeserializeOwned;
 
 use crate::error::{Error, Kind, Result};
@@ -119,9 +119,9 @@ impl Server {
         Self { encoding: Some(source.connection.reported(c"server_encoding")), ..self.clone() }
     }
 
-    /// The connection string without its password, and the password, for another program.
-    pub fn for_program(&self) -> (String, Option<String>) {
-        pgbraid_pq::split_password(&self.conninfo, &borrowed(&self.hosts()))
+    /// The connection string with these options, for another program.
+    pub fn for_program(&self, options: &[(&str, &str)]) -> SplitConninfo {
+        SplitConninfo::new(&self.conninfo, &[&borrowed(&self.hosts())[..], options].concat())
     }
 
     /// Opens a connection whose `application_name` is `pgbraid <purpose>`.
@@ -220,10 +220,18 @@ fn connect_error(side: &str, error: &pgbraid_pq::Error) -> Error {
     if matches!(error, pgbraid_pq::Error::Interrupted) {
         return Error::interrupted();
     }
-    // libpq gives no SQLSTATE for a failed connection, so only its words tell a refusal from an outage.
     let text = error.to_string();
-    let says = |words: &[&str]| words.iter().any(|words| text.contains(words));
-    let is_rejected = says(&[
+    let problem = Problem::new(format!("cannot connect to the {side}: {text}"))
+        .hint(format!("Check --{side}, and that the server is running and lets this role in."));
+    Error {
+        code: Some(if is_rejection(&text) { REJECTED } else { UNREACHABLE }.into()),
+        ..Kind::Transient.because(problem)
+    }
+}
+
+/// Whether a failure to connect is a refusal, and not an outage. libpq gives no SQLSTATE, so only its words tell.
+fn is_rejection(text: &str) -> bool {
+    const REFUSALS: [&str; 9] = [
         "FATAL",
         "fe_sendauth",
         "certificate",
@@ -232,20 +240,15 @@ fn connect_error(side: &str, error: &pgbraid_pq::Error) -> Error {
         "channel binding",
         "authentication method",
         "invalid ",
-        "service",
-    ]) && !says(&[
-        "the database system is",
-        "too many",
-        "connection slots",
-        "max_wal_senders",
-        "terminating",
-    ]);
-    let problem = Problem::new(format!("cannot connect to the {side}: {text}"))
-        .hint(format!("Check --{side}, and that the server is running and lets this role in."));
-    Error {
-        code: Some(if is_rejected { REJECTED } else { UNREACHABLE }.into()),
-        ..Kind::Transient.because(problem)
-    }
+        "service file",
+    ];
+    const OUTAGES: [&str; 5] =
+        ["the database system is", "too many", "connection slots", "max_wal_senders", "terminating"];
+    // The names of hosts, roles and databases stand in double quotes, and may hold any of those words.
+    let words: String = text.split('"').step_by(2).collect();
+    let is_unknown_service = words.starts_with("definition of service");
+    (is_unknown_service || REFUSALS.iter().any(|phrase| words.contains(phrase)))
+        && !OUTAGES.iter().any(|phrase| words.contains(phrase))
 }
 
 /// Whether an error with this SQLSTATE may pass with nobody's help.
@@ -361,6 +364,9 @@ impl Db {
             pgbraid_pq::Error::Interrupted => Error::interrupted(),
             pgbraid_pq::Error::Connection(text) => Kind::Transient
                 .because(Problem::new(format!("lost the connection to the {}: {text}", self.side))),
+            pgbraid_pq::Error::Unreplicated => {
+                Kind::Transient.because(Problem::new(format!("on the {}, {error}", self.side)))
+            }
             pgbraid_pq::Error::Server(diagnostic) => self.refusal(&diagnostic),
         }
     }
@@ -373,5 +379,28 @@ impl Db {
             .hint(text(&diagnostic.hint));
         let kind = if is_transient(&diagnostic.code) { Kind::Transient } else { Kind::Blocked };
         Error { code: Some(diagnostic.code.as_str().into()), ..kind.because(problem) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_do_not_decide_whether_a_server_refuses_or_is_down() {
+        for outage in [
+            r#"connection to server at "postgres-service" (10.0.0.1), port 5432 failed: Connection refused"#,
+            r#"could not translate host name "certificates.FATAL" to address: Name or service not known"#,
+            r#"connection to server at "db", port 5432 failed: FATAL: sorry, too many clients already"#,
+        ] {
+            assert!(!is_rejection(outage), "{outage}");
+        }
+        for refusal in [
+            r#"connection to server at "terminating", port 5432 failed: FATAL: role "too many" does not exist"#,
+            r#"definition of service "shop" not found"#,
+            r#"service file "/etc/pg_service.conf" not found"#,
+        ] {
+            assert!(is_rejection(refusal), "{refusal}");
+        }
     }
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use crate::Lsn;
 use crate::change::{Skipped, Truncate};
+use crate::escape::printable;
 use crate::pgoutput::Format;
-use crate::problem::printable;
 use crate::sql::{ident, join, literal};
 use crate::table::Table;
 

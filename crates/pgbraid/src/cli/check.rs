@@ -4,7 +4,7 @@ use std::io::Write;
 
 use clap::ArgMatches;
 use pgbraid_core::Problem;
-use pgbraid_core::problem::printable;
+use pgbraid_core::escape::printable;
 use serde_json::{Value, json};
 
 use super::run;

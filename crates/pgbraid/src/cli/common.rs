@@ -88,7 +88,7 @@ impl Consent {
 
     /// The same for a command that catches signals, which would not end the wait for an answer.
     pub fn obtain_unless(&self, consequence: &str, stop: &Interrupt) -> Result<()> {
-        let consequence = pgbraid_core::problem::printable(consequence);
+        let consequence = pgbraid_core::escape::printable(consequence);
         if self.yes {
             return Ok(());
         }
@@ -112,5 +112,5 @@ impl Consent {
 
 /// Prints a result. A reader that has gone away is no failure of the command.
 pub fn say(line: impl std::fmt::Display) {
-    writeln!(std::io::stdout(), "{}", pgbraid_core::problem::printable(&line.to_string())).ok();
+    writeln!(std::io::stdout(), "{}", pgbraid_core::escape::printable(&line.to_string())).ok();
 }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use pgbraid_core::Problem;
-use pgbraid_core::cutover::way_back::shell_word;
+use pgbraid_core::escape::shell_word;
 use pgbraid_core::units::parse_duration;
 use pgbraid_pq::Interrupt;
 
@@ -108,7 +108,7 @@ fn conclude(
         "The source refuses writes to those tables. The subscription's slot is dropped, and its daemon exits.",
     );
     if has_way_back {
-        let word = |side| args.common.server(side).map(|server| shell_word(&server.for_program().0));
+        let word = |side| args.common.server(side).map(|server| shell_word(&server.for_program(&[]).public));
         let (name, source, target) = (&args.common.name, word(Side::Target)?, word(Side::Source)?);
         let trust = if args.trust_table_owners { " --trust-table-owners" } else { "" };
         say(

@@ -20,7 +20,8 @@ mod wait;
 use std::process::ExitCode;
 
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
-use pgbraid_pq::Interrupt;
+use pgbraid_core::escape::printable;
+use pgbraid_pq::{Interrupt, SECRET_OPTIONS};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::error::{Kind, Result};
@@ -82,7 +83,7 @@ pub fn main() -> ExitCode {
     let (command, matches) = match parsed {
         Ok(parsed) => parsed,
         Err(error) if error.use_stderr() => {
-            eprint!("{}", without_passwords(&error.to_string()));
+            without_secrets(&error.to_string()).lines().for_each(|line| eprintln!("{}", printable(line)));
             return Kind::Usage.exit_status().into();
         }
         Err(help) => help.exit(),
@@ -109,10 +110,9 @@ pub fn main() -> ExitCode {
 }
 
 /// The parser quotes an argument that it does not understand, which may be a connection string or part of one.
-fn without_passwords(text: &str) -> String {
-    let password =
-        regex_lite::Regex::new(r"(?i)(password\s*=|://[^:/@\s]*:)[^\n]*").expect("the pattern is valid");
-    password.replace_all(text, "${1}...").into_owned()
+fn without_secrets(text: &str) -> String {
+    let pattern = format!(r"(?i)((?:{})\s*=|://[^:/@\s]*:)[^\n]*", SECRET_OPTIONS.join("|"));
+    regex_lite::Regex::new(&pattern).expect("the pattern is valid").replace_all(text, "${1}...").into_owned()
 }
 
 fn dispatch(command: Command, matches: &ArgMatches) -> Result<()> {

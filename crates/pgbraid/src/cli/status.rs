@@ -10,7 +10,8 @@ use std::time::Duration;
 use indicatif::HumanDuration;
 use pgbraid_core::Lsn;
 use pgbraid_core::cutover::Gate;
-use pgbraid_core::problem::{list, printable};
+use pgbraid_core::escape::{printable, printable_json};
+use pgbraid_core::problem::list;
 use pgbraid_core::units::format_size;
 use pgbraid_pq::Interrupt;
 use serde::Serialize;
@@ -87,7 +88,7 @@ pub fn run(args: &Args, stop: &Interrupt) -> Result<()> {
     let (mut target, mut source, mut has_printed) = (None, None, false);
     loop {
         let text = match gather(&args.common, (&mut source, &mut target), stop) {
-            Ok(status) if args.json => format!("{}\n", serde_json::json!(status)),
+            Ok(status) if args.json => format!("{}\n", printable_json(&serde_json::json!(status))),
             Ok(status) => describe(&status).expect("a string takes any text"),
             Err(error) if error.kind == Kind::Interrupted && args.watch => return Ok(()),
             Err(error) if error.kind == Kind::Transient && has_printed => {

@@ -1,9 +1,9 @@
 //! `pgbraid verify`.
 
-use std::io::Write;
 use std::time::Duration;
 
 use pgbraid_core::Problem;
+use pgbraid_core::escape::printable_json;
 use pgbraid_core::pattern::Pattern;
 use pgbraid_core::units::parse_duration;
 use pgbraid_pq::Interrupt;
@@ -60,7 +60,7 @@ pub fn run(args: &Args, signalled: &Interrupt) -> Result<()> {
         error.context("verify did not finish").map(|problem| problem.detail(mended))
     })?;
     if args.json {
-        writeln!(std::io::stdout(), "{}", report.json()).ok();
+        say(printable_json(&report.json()));
     } else {
         report.lines().iter().for_each(say);
     }

@@ -7,7 +7,8 @@
 
 use std::time::{Duration, Instant};
 
-use pgbraid_core::problem::{list, printable};
+use pgbraid_core::escape::printable;
+use pgbraid_core::problem::list;
 use pgbraid_core::sql::{TableName, literal};
 use pgbraid_pq::Interrupt;
 use serde::Deserialize;

@@ -7,9 +7,9 @@ use std::sync::atomic::AtomicI32;
 
 use pgbraid_core::assemble::{Membership, Obstacle, Rules};
 use pgbraid_core::engine::{Engine, Halt};
+use pgbraid_core::escape::printable;
 use pgbraid_core::membership::{Member, Stage};
 use pgbraid_core::pgoutput::Format;
-use pgbraid_core::problem::printable;
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 

@@ -1,8 +1,9 @@
 //! Compares the subscription's tables with its publications, and records the difference.
 
 use hashbrown::{HashMap, HashSet};
+use pgbraid_core::escape::printable;
 use pgbraid_core::membership::{Changes, Member, Published, Stage, compare};
-use pgbraid_core::problem::{list, printable};
+use pgbraid_core::problem::list;
 use pgbraid_core::{Lsn, Problem};
 
 use crate::context::{Both, Context};

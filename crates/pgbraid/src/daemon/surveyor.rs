@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use hashbrown::HashMap;
 use pgbraid_core::Problem;
 use pgbraid_core::catalog::TargetTable;
-use pgbraid_core::problem::printable;
+use pgbraid_core::escape::printable;
 use pgbraid_core::sql::TableName;
 use pgbraid_pq::Interrupt;
 

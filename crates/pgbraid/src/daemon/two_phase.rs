@@ -5,8 +5,9 @@
 //! the target. The way out of every such case is the same: end two-phase decoding, and roll back
 //! what is prepared on the target. The source then sends each of those whole when it commits.
 
+use pgbraid_core::escape::printable;
 use pgbraid_core::pgoutput::Xid;
-use pgbraid_core::problem::{list, printable};
+use pgbraid_core::problem::list;
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 

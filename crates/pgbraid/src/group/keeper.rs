@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use hashbrown::HashSet;
 use pgbraid_core::Problem;
 use pgbraid_core::assemble::MAX_RECORDED;
+use pgbraid_core::escape::printable;
 use pgbraid_core::group::admission::{Record, Standing};
 use pgbraid_core::group::horizon::{Horizon, Look};
-use pgbraid_core::problem::printable;
 
 use super::{Node, Run, check, faults, links, record, slots, stamps};
 use crate::check::Findings;

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use pgbraid_core::escape::printable;
 use pgbraid_core::group::admission::Record;
 use pgbraid_core::group::link_name;
-use pgbraid_core::problem::printable;
 use pgbraid_pq::Interrupt;
 
 use super::{links, record, stamps};

@@ -6,7 +6,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
-use pgbraid_core::problem::{list, printable};
+use pgbraid_core::escape::printable;
+use pgbraid_core::problem::list;
 use pgbraid_core::sql::TableName;
 use pgbraid_core::units::format_size;
 

@@ -1,7 +1,7 @@
 //! The source's schema, from `pg_dump`.
 
 use std::ffi::OsString;
-use std::io::Read;
+use std::io::{Read, Seek, Write};
 use std::os::unix::ffi::OsStringExt;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
@@ -9,18 +9,48 @@ use std::time::Duration;
 use pgbraid_core::Problem;
 use pgbraid_core::dump::{self, Entry};
 use pgbraid_core::sql::{TableName, array};
-use pgbraid_pq::Interrupt;
+use pgbraid_pq::{Interrupt, SplitConninfo};
 
 use crate::db::{Db, Server};
 use crate::error::{Error, Kind, Result};
 
 const PROGRAM: &str = "pg_dump";
+/// Constants are written as the steps will read them, whatever the two databases' own settings.
+const SETTINGS: &str = "-c standard_conforming_strings=on -c lc_monetary=C";
 
 /// Which tables a dump holds.
 pub enum Scope<'a> {
     /// The whole database but for these tables.
     Without(&'a [TableName]),
     Only(&'a [TableName]),
+}
+
+/// The program, without pgbraid's own connection strings in its environment.
+fn command() -> Command {
+    let mut command = Command::new(PROGRAM);
+    command.env_remove("PGBRAID_SOURCE").env_remove("PGBRAID_TARGET").stdin(Stdio::null());
+    command
+}
+
+/// Gives the program the secrets in a way that other users cannot read.
+///
+/// Only the password has a variable of the environment. The others go in a service file that has no name.
+fn pass_secrets(command: &mut Command, mut secrets: Vec<(String, String)>, db: &Db) -> Result<()> {
+    let password = secrets.extract_if(.., |(key, _)| key == "password").last();
+    command.envs(password.map(|(_, password)| ("PGPASSWORD", password)));
+    let Some((first, _)) = secrets.first() else { return Ok(()) };
+    if !db.connection.option("service").is_empty() {
+        let problem = Problem::new(format!("cannot pass {first} to {PROGRAM} together with a service"));
+        return Err(
+            Kind::Refused.because(problem.hint(format!("Move {first} from --source into the service file.")))
+        );
+    }
+    let mut file = tempfile::tempfile()?;
+    writeln!(file, "[pgbraid]")?;
+    secrets.iter().try_for_each(|(key, value)| writeln!(file, "{key}={value}"))?;
+    file.rewind()?;
+    command.stdin(file).env("PGSERVICEFILE", "/dev/stdin").env("PGSERVICE", "pgbraid");
+    Ok(())
 }
 
 /// Refuses a `pg_dump` that is missing, or too old for the source.
@@ -32,7 +62,7 @@ pub fn require_program(db: &Db) -> Result<()> {
         );
         Kind::Refused.because(Problem::new(format!("--copy-schema needs {PROGRAM}, and {cause}")).hint(hint))
     };
-    let output = Command::new(PROGRAM).arg("--version").stdin(Stdio::null()).output();
+    let output = command().arg("--version").output();
     let said = output.map_err(|error| refuse(format!("it cannot be started: {error}")))?.stdout;
     let said = String::from_utf8_lossy(&said);
     match said.split(|c: char| !c.is_ascii_digit()).find_map(|digits| digits.parse::<u32>().ok()) {
@@ -58,9 +88,10 @@ pub fn unrelated_tables(db: &mut Db, published: &[u32]) -> Result<Vec<TableName>
 
 pub fn schema(source: &Server, db: &Db, scope: &Scope<'_>, interrupt: &Interrupt) -> Result<Vec<Entry>> {
     let failed = |cause: String| Kind::Blocked.because(Problem::new(format!("{PROGRAM} failed: {cause}")));
-    let (conninfo, password) = source.for_program();
-    let options = std::env::var("PGOPTIONS").unwrap_or_default() + " -c standard_conforming_strings=on";
-    let mut command = Command::new(PROGRAM);
+    let options = format!("{} {SETTINGS}", db.connection.option("options"));
+    let SplitConninfo { public, secrets } = source.for_program(&[("options", &options)]);
+    let mut command = command();
+    pass_secrets(&mut command, secrets, db)?;
     command.args([
         "--schema-only",
         "--format=custom",
@@ -69,7 +100,7 @@ pub fn schema(source: &Server, db: &Db, scope: &Scope<'_>, interrupt: &Interrupt
         "--no-password",
     ]);
     command.args(["--exclude-schema=pgbraid", "--encoding", &db.connection.reported(c"server_encoding")]);
-    command.arg(format!("--dbname={conninfo}")).envs(password.map(|password| ("PGPASSWORD", password)));
+    command.arg(format!("--dbname={public}"));
     let (flag, tables) = match scope {
         Scope::Without(tables) => ("--exclude-table", tables),
         Scope::Only(tables) => {
@@ -80,16 +111,10 @@ pub fn schema(source: &Server, db: &Db, scope: &Scope<'_>, interrupt: &Interrupt
     };
     command
         .args(tables.iter().map(|table| OsString::from_vec(db.charset.encode(&format!("{flag}={table}")))));
-    command.env("PGOPTIONS", options).env("PGCLIENTENCODING", db.connection.reported(c"server_encoding"));
-    let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+    command.env("PGCLIENTENCODING", db.connection.reported(c"server_encoding"));
+    let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
     let archive = finish(child.map_err(|error| failed(error.to_string()))?, interrupt)?.map_err(failed)?;
-    let entries = dump::entries(&archive, db.charset).map_err(|error| failed(error.to_string()))?;
-    match entries.iter().any(|entry| entry.kind == "STDSTRINGS" && entry.create.contains("off")) {
-        true => Err(failed("it ran with standard_conforming_strings off".into()).map(|problem| {
-            problem.hint("Add -c standard_conforming_strings=on to the options in --source.")
-        })),
-        false => Ok(entries),
-    }
+    dump::entries(&archive, db.charset).map_err(|error| failed(error.to_string()))
 }
 
 /// The child's output if it succeeds, and its complaint if not.

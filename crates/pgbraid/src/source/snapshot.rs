@@ -7,7 +7,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
 
 use pgbraid_core::continuity::SourceNow;
-use pgbraid_core::problem::printable;
+use pgbraid_core::escape::printable;
 use pgbraid_core::sql::literal;
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;

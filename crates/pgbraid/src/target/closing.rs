@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use pgbraid_core::change::{Close, Verdict};
 use pgbraid_core::encode::Value;
+use pgbraid_core::escape::printable;
 use pgbraid_core::pgoutput::Xid;
-use pgbraid_core::problem::printable;
 use pgbraid_core::progress::Advance;
 use pgbraid_core::sql::literal;
 use pgbraid_core::{Lsn, Problem};

@@ -49,7 +49,7 @@ pub fn set_aside(db: &mut Db, subscription: &str, table: &Table) -> Result<usize
 pub fn restore(db: &mut Db, subscription: &Subscription) -> Result<()> {
     let pending = schema_steps::pending(db, &subscription.name)?;
     for step in pending.iter().filter(|step| step.wave == Wave::SetAside) {
-        tracing::info!("building {} again", pgbraid_core::problem::printable(&step.object));
+        tracing::info!("building {} again", pgbraid_core::escape::printable(&step.object));
         db.transaction(|db| {
             schema_steps::run(db, step)
                 .map_err(|error| error.context(format!("cannot create {}", step.object)))?;

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use hashbrown::HashSet;
 use pgbraid_core::Lsn;
-use pgbraid_core::problem::printable;
+use pgbraid_core::escape::printable;
 use pgbraid_core::sql::ident;
 
 use super::session::Session;

@@ -1,6 +1,6 @@
 //! What a verification found: as text, as JSON, and as an exit status.
 
-use pgbraid_core::problem::{excerpt, list, printable};
+use pgbraid_core::problem::{excerpt, list};
 use pgbraid_core::sql::{TableName, join};
 use pgbraid_core::verify::{Counts, Difference, Promise, Verdict};
 use pgbraid_core::{Lsn, Problem};
@@ -97,19 +97,18 @@ impl Finding {
             Difference::ALL.into_iter().map(|kind| (kind.word().into(), counts[kind].into())).collect()
         };
         let row = |(kind, values): &(Difference, Vec<Option<String>>)| {
-            let mut values = values.iter().map(|value| json!(value.as_deref().map(legible)));
+            let mut values = values.iter().map(|value| json!(value));
             match self.key[..] {
                 [] => json!({ "difference": kind.word(), "row": values.next() }),
                 _ => {
-                    let key: Map<String, Value> =
-                        self.key.iter().map(|name| legible(name)).zip(values).collect();
+                    let key: Map<String, Value> = self.key.iter().cloned().zip(values).collect();
                     json!({ "difference": kind.word(), "key": key })
                 }
             }
         };
         json!({
-            "schema": legible(&self.name.schema),
-            "table": legible(&self.name.table),
+            "schema": self.name.schema,
+            "table": self.name.table,
             "verdict": self.verdict.word(),
             "source_rows": self.rows.map(|rows| rows[0]),
             "target_rows": self.rows.map(|rows| rows[1]),
@@ -119,11 +118,6 @@ impl Finding {
             "note": self.problem.as_ref().map(ToString::to_string).or(self.excuse().map(Into::into)),
         })
     }
-}
-
-/// JSON has escapes of its own for control characters, but none for bytes that are no character.
-fn legible(text: &str) -> String {
-    text.chars().map(|it| if it.is_control() { it.to_string() } else { printable(&it.to_string()) }).collect()
 }
 
 pub struct Report {

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use pgbraid_core::Problem;
-use pgbraid_core::problem::printable;
+use pgbraid_core::escape::printable;
 use pgbraid_pq::Interrupt;
 
 use super::Options;

@@ -60,7 +60,9 @@ pub fn run(args: &Args) -> Result<()> {
         nodes.push(NodeStatus { name: &node.name, state, error });
     }
     if args.json {
-        say(serde_json::json!({ "name": group.name, "nodes": nodes, "links": all }));
+        say(pgbraid_core::escape::printable_json(
+            &serde_json::json!({ "name": group.name, "nodes": nodes, "links": all }),
+        ));
         return Ok(());
     }
     for NodeStatus { name, state, error } in &nodes {
