@@ -9,10 +9,12 @@ use std::sync::Arc;
 use bytes::BytesMut;
 use hashbrown::HashMap;
 
-use crate::bind::{Misfit, Origin, Policy, bind};
-use crate::catalog::TargetTable;
+use crate::bind::{Origin, Policy, bind};
+use crate::catalog::{SourceDetails, TargetTable};
 use crate::change::{Change, Effect, Row, Skipped, Truncate, describe_key, operation};
 use crate::charset::Charset;
+use crate::membership::Coverage;
+use crate::misfit::Misfit;
 use crate::pgoutput::{Cell, DecodeError, Format, Message, RawTuple, Relation, Xid};
 use crate::sql::TableName;
 use crate::table::{Locator, Table};
@@ -29,12 +31,22 @@ pub const MAX_RECORDED: usize = 10_000;
 #[derive(Debug)]
 pub struct Unavailable;
 
+/// What the two catalogs say about a table of the stream.
+#[derive(Debug, Default)]
+pub struct Description {
+    /// Its table on the target, if there is one.
+    pub target: Option<TargetTable>,
+    /// What the source's catalog adds to the layout.
+    pub details: SourceDetails,
+    /// Its newest name on the source.
+    pub name: TableName,
+}
+
 /// The way to what the stream does not say.
 pub trait Catalog {
-    /// The target's table of this name, if there is one, as it was at some time after the transaction
-    /// whose commit record starts at `commit`. With no position, as it is now.
-    fn describe(&mut self, name: &TableName, commit: Option<Lsn>)
-    -> Result<Option<TargetTable>, Unavailable>;
+    /// The table as it was at some time after the transaction whose commit record starts at `commit`.
+    /// With no position, as it is now.
+    fn describe(&mut self, relation: &Relation, commit: Option<Lsn>) -> Result<Description, Unavailable>;
 
     /// Those of the sub-transactions that the source rolled back, or `None` if it no longer knows.
     fn rolled_back(&mut self, parts: &[Xid]) -> Result<Option<Vec<Xid>>, Unavailable>;
@@ -47,8 +59,8 @@ pub enum Membership {
     Applied {
         /// The position of the snapshot that the table was copied under.
         start: Lsn,
-        /// Whether the publication leaves out some kinds of change.
-        partial: bool,
+        /// How many of its changes are published.
+        coverage: Coverage,
     },
     /// Passes over its changes.
     Ignored,
@@ -253,12 +265,18 @@ impl Assembler {
         if let Some(table) = bound {
             return Ok(Arc::clone(table));
         }
-        let target =
-            catalog.describe(&relation.name, scope.commit).map_err(|Unavailable| Obstacle::Unavailable)?;
+        let Description { target, details, name } =
+            catalog.describe(relation, scope.commit).map_err(|Unavailable| Obstacle::Unavailable)?;
         let origin = Origin {
             relation,
             base_type: &|oid| self.domains.get(&oid).copied().unwrap_or(oid),
-            partial: matches!(membership, Some(Membership::Applied { partial: true, .. })),
+            details: &details,
+            name: &name,
+            coverage: if let Some(Membership::Applied { coverage, .. }) = membership {
+                *coverage
+            } else {
+                Coverage::Whole
+            },
         };
         self.bindings += 1;
         let mut table = bind(self.bindings, &origin, target.as_ref(), self.rules.policy)

@@ -6,7 +6,8 @@
 use std::collections::VecDeque;
 
 use crate::Lsn;
-use crate::change::{Change, Close, Effect};
+use crate::change::{Change, Close, Effect, Verdict};
+use crate::continuity::Commit;
 use crate::pgoutput::{Seal, Xid};
 
 /// The memory that a transaction which is prepared or finished holds apart from its changes.
@@ -27,8 +28,18 @@ pub struct Transaction {
     pub spooled: Option<Xid>,
     /// Whether it shares its target transaction with no other.
     pub alone: bool,
+    /// All the changes that were streamed for it may have been rolled back.
+    pub may_be_empty: bool,
     changes: usize,
     bytes: usize,
+}
+
+impl Transaction {
+    /// Its commit, if the source is sure to send that again when it is asked.
+    pub fn certain_commit(&self) -> Option<Commit> {
+        let commits = matches!(self.close, Close::Commit | Close::Finish(_, Verdict::Commit));
+        (commits && !self.may_be_empty).then_some(Commit { lsn: self.commit, time: self.time })
+    }
 }
 
 /// Consecutive whole transactions.
@@ -87,7 +98,13 @@ impl Backlog {
     }
 
     /// Queues a transaction whose changes are in the spool. It counts as holding `bytes`.
-    pub fn push_spooled(&mut self, Seal { xid, at: commit, end, time }: Seal, close: Close, bytes: usize) {
+    pub fn push_spooled(
+        &mut self,
+        Seal { xid, at: commit, end, time }: Seal,
+        close: Close,
+        bytes: usize,
+        may_be_empty: bool,
+    ) {
         self.bytes += bytes;
         self.whole.push_back(Transaction {
             commit,
@@ -96,6 +113,7 @@ impl Backlog {
             close,
             spooled: Some(xid),
             alone: true,
+            may_be_empty,
             changes: 0,
             bytes,
         });

@@ -3,13 +3,15 @@
 //! Columns are matched by name. The key and the strategy come from the *target's* indexes and
 //! triggers, since those decide what a statement will really do.
 
-use crate::Problem;
-use crate::catalog::{Index, IndexKey, TargetColumn, TargetTable};
+use crate::access::{Access, Obstacle, Runs, Use};
+use crate::catalog::{Index, IndexKey, SourceDetails, TargetColumn, TargetTable};
+use crate::conversion::{Conversion, Leaf, ValueCheck, conversion};
+use crate::membership::Coverage;
+use crate::misfit::Misfit;
 use crate::pgoutput::{Format, Identity, Relation, RelationColumn};
-use crate::problem::list;
-use crate::sql::{ident, join};
+use crate::sql::TableName;
 use crate::table::{Locator, OnConflict, OnMissing, Strategy, Table};
-use crate::types;
+use crate::types::{self, FIRST_LOCAL_OID};
 
 /// The user's choices that a binding takes in.
 #[derive(Debug, Clone, Copy, Default)]
@@ -18,7 +20,7 @@ pub struct Policy {
     pub on_conflict: OnConflict,
     /// For a missing row. Without one, it depends on the publication's `publish` list.
     pub on_missing: Option<OnMissing>,
-    /// Run code attached to a table even if its owner has fewer privileges than pgbraid.
+    /// Run a table's code as pgbraid's role even if its owner has fewer privileges.
     pub trust_table_owners: bool,
     /// The tables hold rows from elsewhere too, so they are never emptied.
     pub append: bool,
@@ -28,112 +30,40 @@ pub struct Policy {
     pub merges: bool,
 }
 
-/// Why changes cannot be applied to a table.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Misfit {
-    /// The target has no such table.
-    MissingTable,
-    /// The name belongs to a view, a foreign table or the like.
-    NotATable,
-    /// A crash of the target would empty the table behind pgbraid's back.
-    Unlogged,
-    /// The target lacks the columns at these positions.
-    MissingColumns(Vec<usize>),
-    /// The target's type for the column at this position would cut long values short with no error.
-    Cuts(usize),
-    /// These rules would rewrite the statements.
-    Rules(Vec<String>),
-    /// These triggers and foreign keys need `session_replication_role`.
-    NeedsReplicaRole(Vec<String>),
-    /// This code would run with more privileges than its owner has.
-    ForeignCode(Vec<String>),
-    /// It is a group's, and the target does not stamp its writes or does not find them by the primary key.
-    Unstamped,
-}
-
-impl Misfit {
-    /// The error for a person. `types` holds each source column's type as SQL.
-    pub fn explain(&self, relation: &Relation, types: &[String], role: &str) -> Problem {
-        let name = &relation.name;
-        let problem = |cause: String| Problem::new(format!("cannot apply changes to {name}: {cause}"));
-        let column = |at: usize| ident(&relation.columns[at].name);
-        let definition = |at: usize| format!("{} {}", column(at), types[at]);
-        let all = 0..relation.columns.len();
-        match self {
-            Self::MissingTable => {
-                let key =
-                    all.clone().filter(|&at| relation.identity == Identity::Key && relation.columns[at].key);
-                let key = Some(join(key.map(column))).filter(|key| !key.is_empty());
-                let parts = all.map(definition).chain(key.map(|key| format!("PRIMARY KEY ({key})")));
-                let problem = problem("the table is missing on the target".into()).hint(
-                    "Create it on the target from pg_dump --schema-only, or with just its columns and key:",
-                );
-                match name.schema.as_str() {
-                    "public" => problem,
-                    schema => problem.run(format!("CREATE SCHEMA IF NOT EXISTS {};", ident(schema))),
-                }
-                .run(format!("CREATE TABLE {name} ({});", join(parts)))
-            }
-            Self::NotATable => problem("on the target it is not a table, or has a foreign partition".into())
-                .hint("Replace it with an ordinary or partitioned table."),
-            Self::Unlogged => {
-                problem("it is unlogged on the target, so a crash would lose confirmed rows".into())
-                    .hint("Run this on the target, for the table or its unlogged partitions:")
-                    .run(format!("ALTER TABLE {name} SET LOGGED;"))
-            }
-            Self::MissingColumns(missing) => {
-                let (noun, verb) = if missing.len() == 1 { ("column", "is") } else { ("columns", "are") };
-                problem(format!(
-                    "{noun} {} {verb} missing on the target",
-                    list(missing.iter().map(|&at| column(at)))
-                ))
-                .hint("Run this on the target:")
-                .run(format!(
-                    "ALTER TABLE {name} {};",
-                    join(missing.iter().map(|&at| format!("ADD COLUMN {}", definition(at))))
-                ))
-            }
-            Self::Cuts(at) => {
-                problem(format!("the target's type for column {} would cut long values short", column(*at)))
-                    .hint("Run this on the target:")
-                    .run(format!("ALTER TABLE {name} ALTER COLUMN {} TYPE {};", column(*at), types[*at]))
-            }
-            Self::Rules(rules) => rules.iter().fold(
-                problem(format!("rules would rewrite them: {}", list(rules.iter().map(|rule| ident(rule)))))
-                    .hint("Run this on the target:"),
-                |problem, rule| problem.run(format!("ALTER TABLE {name} DISABLE RULE {};", ident(rule))),
-            ),
-            Self::NeedsReplicaRole(names) => problem(
-                "pgbraid may not set session_replication_role, and the table needs it".into(),
-            )
-            .detail(format!("Without it these would not behave as under a subscription: {}.", list(names)))
-            .hint("On PostgreSQL 14 connect as a superuser. On 15 and later, run this on the target as one:")
-            .run(format!("GRANT SET ON PARAMETER session_replication_role TO {};", ident(role))),
-Self::Unstamped => problem("it has not been taken into the group on the target".into())
-                .hint("pgbraid group check says why. It needs the same primary key on every node, and its pgbraid triggers."),
-            Self::ForeignCode(code) => {
-                problem(format!("its owner would gain the privileges of {}", ident(role)))
-                    .detail(format!(
-                        "This code is attached to the table and would run as that role: {}.",
-                        list(code)
-                    ))
-                    .hint("Connect to the target as the table's owner, or pass --trust-table-owners.")
-            }
-        }
-    }
-}
-
 /// What is known about a source table beyond its layout.
 pub struct Origin<'a> {
     /// The layout.
     pub relation: &'a Relation,
     /// Resolves a domain to its built-in base type; any other type is returned as it is.
     pub base_type: &'a dyn Fn(u32) -> u32,
-    /// Whether the publication leaves out some kinds of change, so that missing rows are to be expected.
-    pub partial: bool,
+    /// What the source's catalog adds. It may be blank unless [`needs_details`].
+    pub details: &'a SourceDetails,
+    /// The table's name on the source now, which is newer than the layout's.
+    pub name: &'a TableName,
+    /// How many of its changes are published.
+    pub coverage: Coverage,
 }
 
-/// Binds a layout to the target table of the same name, in the fastest format that is safe for it.
+impl Origin<'_> {
+    /// What the type of the column at this position is made of.
+    fn leaves(&self, at: usize) -> Vec<Leaf> {
+        let &RelationColumn { type_oid, typmod, .. } = &self.relation.columns[at];
+        match self.details.types.iter().find(|known| (known.oid, known.typmod) == (type_oid, typmod)) {
+            Some(known) => known.leaves.clone(),
+            None => vec![Leaf::built_in((self.base_type)(type_oid), typmod, "")],
+        }
+    }
+}
+
+/// Whether binding depends on what only the source's catalog says.
+pub fn needs_details(relation: &Relation, target: &TargetTable) -> bool {
+    target.columns.iter().any(|ours| match relation.columns.iter().find(|sent| sent.name == ours.name) {
+        None => !ours.generated,
+        Some(sent) => ours.generated || (sent.type_oid >= FIRST_LOCAL_OID && !ours.is_enum),
+    })
+}
+
+/// Binds a layout to its target table, in the fastest format that is safe for it.
 pub fn bind(
     id: u32,
     origin: &Origin<'_>,
@@ -141,7 +71,7 @@ pub fn bind(
     policy: Policy,
 ) -> Result<Table, Misfit> {
     let relation = origin.relation;
-    let target = usable(relation, target, policy)?;
+    let target = usable(origin, target)?;
     let found = |column: &RelationColumn| target.columns.iter().find(|ours| ours.name == column.name);
     let missing: Vec<usize> =
         (0..relation.columns.len()).filter(|&at| found(&relation.columns[at]).is_none()).collect();
@@ -150,17 +80,16 @@ pub fn bind(
     }
     let columns: Vec<TargetColumn> = relation.columns.iter().filter_map(found).cloned().collect();
     let source_type = |at: usize| (origin.base_type)(relation.columns[at].type_oid);
-    let cuts =
-        |&at: &usize| !columns[at].generated && types::cuts_in_silence(source_type(at), columns[at].base_oid);
-    if let Some(at) = (0..columns.len()).find(cuts) {
-        return Err(Misfit::Cuts(at));
-    }
-    let binary = columns
-        .iter()
-        .enumerate()
-        .all(|(at, ours)| ours.base_oid == source_type(at) && types::travels_in_binary(ours.base_oid));
-
+    require_same_generation(origin, target, &columns)?;
+    let checks = value_checks(origin, &columns)?;
     let (key, locator, key_index) = locate(relation, &columns, &target.indexes);
+    let access = access(target, &columns, &key, policy)?;
+    let binary = checks.is_empty()
+        && access.role().is_none()
+        && columns
+            .iter()
+            .enumerate()
+            .all(|(at, ours)| ours.base_oid == source_type(at) && types::travels_in_binary(ours.base_oid));
     let compares_as_bytes = |(&at, part): (&usize, &IndexKey)| {
         let (source, ours) = ((source_type(at), relation.columns[at].typmod), &columns[at]);
         part.plain && (ours.is_enum || types::keys_compare_as_bytes(source, (ours.base_oid, ours.typmod)))
@@ -183,7 +112,12 @@ pub fn bind(
         id,
         stamps,
         oid: target.oid,
-        name: relation.name.clone(),
+        name: target.name.clone(),
+        checks,
+        access,
+        owner: target.exposure.owner.oid,
+        family: target.exposure.family.clone(),
+        fingerprint: target.exposure.fingerprint,
         partitioned: target.is_partitioned(),
         format: if binary { Format::Binary } else { Format::Text },
         own_columns: target.columns.iter().filter(is_own).map(|ours| ours.name.clone()).collect(),
@@ -196,40 +130,82 @@ pub fn bind(
         commits_alone: target.triggers.iter().any(|trigger| trigger.deferrable),
         referenced_by: target.referenced_by.clone(),
         owned: target.owned,
-        on_conflict: policy.on_conflict,
-        on_missing: policy.on_missing.unwrap_or(if origin.partial {
-            OnMissing::Skip
-        } else {
+        on_conflict: match (policy.on_conflict, origin.coverage) {
+            (OnConflict::Stop, Coverage::UnevenFilters) => OnConflict::SourceWins,
+            (chosen, _) => chosen,
+        },
+        on_missing: policy.on_missing.unwrap_or(if origin.coverage == Coverage::Whole {
             OnMissing::Stop
+        } else {
+            OnMissing::Skip
         }),
     })
 }
 
-fn usable<'a>(
-    relation: &Relation,
-    target: Option<&'a TargetTable>,
-    policy: Policy,
-) -> Result<&'a TargetTable, Misfit> {
+fn usable<'a>(origin: &Origin<'_>, target: Option<&'a TargetTable>) -> Result<&'a TargetTable, Misfit> {
     match target {
         None => Err(Misfit::MissingTable),
+        Some(table) if ![&origin.relation.name, origin.name].contains(&&table.name) => {
+            Err(Misfit::Renamed(table.name.clone()))
+        }
         Some(table) if !matches!(table.kind.as_str(), "r" | "p") => Err(Misfit::NotATable),
         Some(table) if table.unlogged => Err(Misfit::Unlogged),
         Some(table) if !table.needs_replica_role.is_empty() => {
             Err(Misfit::NeedsReplicaRole(table.needs_replica_role.clone()))
         }
         Some(table) if !table.rules.is_empty() => Err(Misfit::Rules(table.rules.clone())),
-        Some(table) => {
-            let is_sent = |name: &String| relation.columns.iter().any(|column| column.name == *name);
-            let runs =
-                table.foreign_code.iter().filter(|code| !code.default_of.as_ref().is_some_and(is_sent));
-            let code: Vec<String> = runs.map(|code| code.what.clone()).collect();
-            if code.is_empty() || policy.trust_table_owners {
-                Ok(table)
-            } else {
-                Err(Misfit::ForeignCode(code))
-            }
-        }
+        Some(table) => Ok(table),
     }
+}
+
+/// Refuses a column that one side generates and the other does not, unless its values are sent and stored.
+fn require_same_generation(
+    origin: &Origin<'_>,
+    target: &TargetTable,
+    sent: &[TargetColumn],
+) -> Result<(), Misfit> {
+    let SourceDetails { generated, has_column_list, .. } = origin.details;
+    if let Some(at) = sent.iter().position(|ours| ours.generated && !generated.contains(&ours.name)) {
+        return Err(Misfit::TargetGenerates(at));
+    }
+    // A column list that leaves the column out makes it the target's own.
+    let is_unfilled = |ours: &&TargetColumn| {
+        !has_column_list
+            && !ours.generated
+            && generated.contains(&ours.name)
+            && sent.iter().all(|it| it.name != ours.name)
+    };
+    target
+        .columns
+        .iter()
+        .find(is_unfilled)
+        .map_or(Ok(()), |ours| Err(Misfit::SourceGenerates(ours.name.clone())))
+}
+
+fn value_checks(origin: &Origin<'_>, columns: &[TargetColumn]) -> Result<Vec<(usize, ValueCheck)>, Misfit> {
+    let stored = columns.iter().enumerate().filter(|(_, ours)| !ours.generated);
+    let checks = stored.filter_map(|(at, ours)| match conversion(&origin.leaves(at), ours) {
+        Conversion::Exact => None,
+        Conversion::Checked(check) => Some(Ok((at, check))),
+        Conversion::Lossy => Some(Err(Misfit::Cuts(at))),
+    });
+    checks.collect()
+}
+
+fn access(
+    target: &TargetTable,
+    columns: &[TargetColumn],
+    key: &[usize],
+    policy: Policy,
+) -> Result<Access, Misfit> {
+    let sent: Vec<&str> = columns.iter().map(|column| &*column.name).collect();
+    let (exposure, usage) = (&target.exposure, Use::Write(&sent));
+    let access = exposure.access(usage, policy.trust_table_owners).map_err(Misfit::ForeignCode)?;
+    let reads_own_type = policy.merges && key.iter().any(|&at| columns[at].base_oid >= FIRST_LOCAL_OID);
+    if access.role().is_some() && reads_own_type && exposure.code.iter().any(|code| code.runs == Runs::Type) {
+        return Err(Misfit::ForeignCode(exposure.denial(usage, Obstacle::KeyType)));
+    }
+    Ok(access)
 }
 
 /// Chooses the key columns, the way to find them, and the unique index if one is used.

@@ -1,12 +1,40 @@
-//! What the target's catalog says about a table.
+//! What the two catalogs say about a table.
 
 use serde::Deserialize;
+
+use crate::access::Exposure;
+use crate::conversion::Leaf;
+use crate::sql::TableName;
+
+/// What the source's catalog says about a table, and the stream does not.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+pub struct SourceDetails {
+    /// The names of its generated columns.
+    pub generated: Vec<String>,
+    /// Whether a publication names the columns that it sends.
+    pub has_column_list: bool,
+    /// Its columns' types that are not built in.
+    pub types: Vec<SourceType>,
+}
+
+/// A type that is not built in, as a column of the source has it.
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+pub struct SourceType {
+    /// Its OID.
+    pub oid: u32,
+    /// The column's length or precision, or -1.
+    pub typmod: i32,
+    /// What it is made of.
+    pub leaves: Vec<Leaf>,
+}
 
 /// A table on the target, together with its partitions.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
 pub struct TargetTable {
     /// Its OID on the target.
     pub oid: u32,
+    /// Its name.
+    pub name: TableName,
     /// `pg_class.relkind`.
     pub kind: String,
     /// Whether a crash of the target empties it or one of its partitions.
@@ -27,8 +55,8 @@ pub struct TargetTable {
     pub referenced_by: Vec<u32>,
     /// Whether pgbraid's role has its owner's privileges.
     pub owned: bool,
-    /// Code that pgbraid would run for an owner who lacks pgbraid's privileges.
-    pub foreign_code: Vec<Code>,
+    /// Its owner, and the code that is attached to it.
+    pub exposure: Exposure,
 }
 
 impl TargetTable {
@@ -63,6 +91,8 @@ pub struct TargetColumn {
     pub generated: bool,
     /// Whether it is `GENERATED ALWAYS AS IDENTITY`, which no UPDATE may set.
     pub always_identity: bool,
+    /// What the base type is made of, unless it is built in.
+    pub leaves: Vec<Leaf>,
 }
 
 /// An index on the target.
@@ -89,15 +119,6 @@ pub struct IndexKey {
     pub collation: Option<String>,
     /// Whether the operator class is the type's default and the collation is deterministic.
     pub plain: bool,
-}
-
-/// A trigger or an expression that is attached to a table.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
-pub struct Code {
-    /// What it is, for people.
-    pub what: String,
-    /// For a default, its column: it does not run if the source sends that column.
-    pub default_of: Option<String>,
 }
 
 /// A trigger that fires for pgbraid.

@@ -176,6 +176,19 @@ pub enum Step {
 }
 
 impl Step {
+    /// The tables that it changes, some of them more than once.
+    pub fn tables(&self) -> impl Iterator<Item = &Arc<Table>> {
+        let (own, changes) = match self {
+            Self::Set { table, .. } | Self::Merge { table, .. } => (Some(table), &[][..]),
+            Self::InOrder(changes) => (None, &changes[..]),
+        };
+        own.into_iter().chain(changes.iter().flat_map(|change| match &change.effect {
+            Effect::Row(table, _) => std::slice::from_ref(table),
+            Effect::Truncate(truncate) => &truncate.tables,
+            Effect::Skipped(_) => &[],
+        }))
+    }
+
     /// The number of rows or changes in it.
     pub fn rows(&self) -> usize {
         match self {

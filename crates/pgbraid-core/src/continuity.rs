@@ -52,6 +52,61 @@ pub struct SourceNow {
     pub is_standby: bool,
 }
 
+/// A commit on the source. No other history has one at the same position and time.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize)]
+pub struct Commit {
+    /// Where its record starts.
+    pub lsn: Lsn,
+    /// When it was written, in microseconds since 2000.
+    pub time: i64,
+}
+
+/// A transaction that the slot sends again, although the target's position has passed it.
+#[derive(Debug, Clone, serde::Deserialize)]
+pub struct Resent {
+    /// Its commit.
+    pub commit: Commit,
+    /// Whether it was itself replicated from elsewhere.
+    pub has_origin: bool,
+    /// The source OIDs of the tables that it changes.
+    pub tables: Vec<u32>,
+}
+
+/// What the progress row says about the stream just before its position.
+#[derive(Debug, Clone, Copy, serde::Deserialize)]
+pub struct RecentHistory {
+    /// The last commit that the source is sure to send again.
+    pub last_commit: Option<Commit>,
+    /// No transaction that commits from here on had changes for the target.
+    pub quiet_from: Lsn,
+}
+
+impl RecentHistory {
+    /// The position from which commits have to be read again, for a slot that is confirmed up to `confirmed`.
+    pub fn start(self, confirmed: Lsn) -> Lsn {
+        self.last_commit.map_or(self.quiet_from, |last| last.lsn.min(self.quiet_from)).max(confirmed)
+    }
+
+    /// Checks that the source sends again what it sent before.
+    ///
+    /// A source that was restored from a disk snapshot keeps its identity and timeline, and soon writes other
+    /// WAL past the target's position. But its slot went back with it, and so has that other WAL to show.
+    pub fn check(
+        self,
+        confirmed: Lsn,
+        resent: &[Resent],
+        is_for_target: impl Fn(&Resent) -> bool,
+    ) -> Result<(), Gap> {
+        let is_lost = |last: Commit| last.lsn >= confirmed && resent.iter().all(|it| it.commit != last);
+        let is_new = |it: &Resent| it.commit.lsn >= self.quiet_from && is_for_target(it);
+        if self.last_commit.is_some_and(is_lost) || resent.iter().any(is_new) {
+            Err(Gap::Rewritten)
+        } else {
+            Ok(())
+        }
+    }
+}
+
 /// Why replication cannot go on.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Gap {
@@ -61,6 +116,9 @@ pub enum Gap {
     /// The target holds changes that this source never made.
     #[error("the source is on another timeline, which lacks changes that the target has applied")]
     Fork,
+    /// The source has other WAL than it sent, on the same timeline.
+    #[error("the source's WAL no longer holds the transactions that it sent to the target")]
+    Rewritten,
     /// The source's WAL ends before the target's position.
     #[error("the source's WAL ends at {0}, before changes that the target has applied")]
     SourceBehind(Lsn),
@@ -86,6 +144,7 @@ impl Gap {
             Self::Fork => {
                 "A standby that was behind has been promoted, or the source was recovered to an earlier time."
             }
+            Self::Rewritten => "The source was restored from a disk snapshot, and has been written to since.",
             Self::SourceBehind(_) => "The source was restored from a backup, or this is a standby that lags.",
             Self::SlotMissing => {
                 "The slot was dropped, or did not survive a failover. A new one would skip changes."
@@ -142,6 +201,23 @@ mod tests {
 
     fn on(timeline: u32) -> SourceIdentity {
         SourceIdentity { system: "7".into(), database: 5, timeline }
+    }
+
+    #[test]
+    fn a_restored_source_lacks_the_last_commit_or_has_one_in_the_quiet_stretch() {
+        let resent = |lsn, time, table| Resent {
+            commit: Commit { lsn: Lsn(lsn), time },
+            has_origin: false,
+            tables: vec![table],
+        };
+        let recent = RecentHistory { last_commit: Some(resent(50, 7, 1).commit), quiet_from: Lsn(58) };
+        let check =
+            |confirmed, resent: &[Resent]| recent.check(Lsn(confirmed), resent, |it| it.tables == [1]);
+        assert_eq!(check(40, &[resent(50, 7, 1), resent(60, 8, 2)]), Ok(()));
+        assert_eq!(check(58, &[]), Ok(()));
+        assert_eq!(check(50, &[]), Err(Gap::Rewritten));
+        assert_eq!(check(40, &[resent(50, 9, 1)]), Err(Gap::Rewritten));
+        assert_eq!(check(58, &[resent(58, 9, 1)]), Err(Gap::Rewritten));
     }
 
     #[test]

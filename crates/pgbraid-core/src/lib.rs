@@ -5,6 +5,7 @@
 //! returns actions, so the daemon and the simulator run the same code.
 #![forbid(unsafe_code)]
 
+pub mod access;
 pub mod assemble;
 pub mod batch;
 pub mod bind;
@@ -14,6 +15,7 @@ pub mod change;
 pub mod charset;
 pub mod collapse;
 pub mod continuity;
+pub mod conversion;
 pub mod cutover;
 pub mod dump;
 pub mod encode;
@@ -24,6 +26,7 @@ pub mod lag;
 pub mod lsn;
 pub mod membership;
 pub mod merge;
+pub mod misfit;
 pub mod pace;
 pub mod pattern;
 pub mod pgoutput;

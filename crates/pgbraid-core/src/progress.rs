@@ -5,20 +5,27 @@
 //! makes them durable with it.
 //!
 //! The slot is never confirmed past what the row allows, so a slot that is further on proves a gap.
-//! A synchronous standby holds up every commit of the source's cluster, published or not. So that
-//! those with nothing for the target cost it no write, the row then allows a stretch of WAL ahead.
+//! A synchronous standby holds up every commit of the source's cluster, published or not. So that a run
+//! of commits with nothing for the target costs it few writes, the row then allows some WAL ahead.
+//!
+//! A restored disk snapshot brings back an old row with its old allowance. So changes are confirmed only
+//! together with a position past every earlier allowance, and the source's WAL is padded to get there.
 
 use std::time::Duration;
 
 use crate::Lsn;
+use crate::continuity::Commit;
 
 /// Under load, one commit in this long waits for the disk.
 const FLUSH_EVERY: Duration = Duration::from_millis(200);
-
 /// The same, while the source's clients wait for it.
 const AWAITED_FLUSH_EVERY: Duration = Duration::from_millis(2);
-/// How much WAL past the row a synchronous standby may confirm, if it holds nothing for the target.
+/// The most WAL past the row that a synchronous standby may confirm, if it holds nothing for the target.
 pub const ALLOWANCE: u64 = 4 << 20;
+/// An allowance is this many times the WAL since the last write, so padding stays in proportion to real WAL.
+const ALLOWANCE_GROWTH: u64 = 8;
+/// Padding delays a commit by more than a write does, so only this many writes in a row with no changes earn an allowance.
+const IDLE_WRITES_BEFORE_ALLOWANCE: u32 = 4;
 
 /// A position before which the target can lose nothing. Only this module can make one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,6 +49,17 @@ pub struct Advance {
     pub allowed: Lsn,
     /// Whether the commit waits for the disk.
     pub durable: bool,
+    /// What it passes.
+    pub passed: Passed,
+}
+
+/// What a move of the progress row passes. A source that was restored is recognized by it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Passed {
+    /// If there were changes for the target, a position that none of them commits at or after.
+    pub changes_before: Option<Lsn>,
+    /// The last commit that the source is sure to send again if it is asked.
+    pub last_commit: Option<Commit>,
 }
 
 /// What is known to come after a commit.
@@ -55,12 +73,23 @@ pub(crate) enum Successor {
 }
 
 /// The progress row, as far as its commits are acknowledged.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Progress {
     committed: Lsn,
     durable: Lsn,
+    /// How far the durable row lets the slot be confirmed.
     allowed: Lsn,
-    confirmable: DurableLsn,
+    /// The same for the newest row, which may not be durable.
+    granted: Lsn,
+    /// The size of the last allowance.
+    last_grant: u64,
+    /// What the rows before the last changes allowed. Only a position past it may be confirmed.
+    floor: Lsn,
+    /// The source has been asked to pad its WAL past this.
+    padded: Lsn,
+    /// The writes with no changes since the last changes.
+    idle_writes: u32,
+    confirmable: Lsn,
     committed_at: Duration,
     flushed_at: Duration,
     /// Whether the source's commits wait for our confirmation.
@@ -70,14 +99,15 @@ pub struct Progress {
 impl Progress {
     /// Starts from a row that was just rewritten by a commit that waited for the disk.
     pub(crate) fn claimed(position: Lsn) -> Self {
-        Self {
-            committed: position,
-            durable: position,
-            allowed: position,
-            confirmable: DurableLsn(position),
-            committed_at: Duration::ZERO,
-            flushed_at: Duration::ZERO,
-            is_synchronous: false,
+        let (committed, durable, allowed, granted, confirmable) =
+            (position, position, position, position, position);
+        Self { committed, durable, allowed, granted, confirmable, ..Self::default() }
+    }
+
+    /// Takes over the claimed row's allowance. Changes may have followed it that were never confirmed.
+    pub(crate) fn inherit_allowance(&mut self, allowed: Lsn) {
+        if allowed > self.committed {
+            (self.granted, self.floor, self.confirmable) = (allowed, allowed, Lsn::default());
         }
     }
 
@@ -93,7 +123,7 @@ impl Progress {
 
     /// What the source may be told.
     pub fn confirmable(&self) -> DurableLsn {
-        self.confirmable
+        DurableLsn(self.confirmable)
     }
 
     /// When the row last moved.
@@ -101,38 +131,64 @@ impl Progress {
         self.committed_at
     }
 
-    /// The stream has reached `position`, and nothing after `last_work` is for the target.
-    pub(crate) fn pass_empty(&mut self, last_work: Lsn, position: Lsn) {
-        if self.durable >= last_work {
-            self.confirmable = self.confirmable.max(DurableLsn(position.min(self.allowed)));
+    fn allow_confirming(&mut self, position: Lsn) {
+        if position > self.floor {
+            self.confirmable = self.confirmable.max(position);
         }
     }
 
-    /// Whether the allowance should be renewed before it holds up a commit.
+    /// The stream has reached `position`, and nothing after `last_work` is for the target.
+    pub(crate) fn pass_empty(&mut self, last_work: Lsn, position: Lsn) {
+        if self.durable >= last_work {
+            self.allow_confirming(position.min(self.allowed));
+        }
+    }
+
+    /// The position that the source's WAL has to pass before changes can be confirmed. Each is given once.
+    pub(crate) fn take_padding(&mut self, last_work: Lsn, position: Lsn) -> Option<Lsn> {
+        let floor = if last_work > self.committed { self.granted } else { self.floor };
+        let is_needed = floor >= position && floor > self.padded;
+        is_needed.then(|| self.padded = floor).map(|()| floor)
+    }
+
+    /// Whether the row should be written now, because a confirmation waits for that or soon will.
     pub(crate) fn runs_short(&self, position: Lsn) -> bool {
-        self.is_synchronous && self.allowed.0.saturating_sub(position.0) < ALLOWANCE / 2
+        if self.durable <= self.floor {
+            return position > self.floor;
+        }
+        self.is_synchronous && position.0 + self.last_grant / 2 > self.allowed.0
     }
 
     /// The move to `to`.
-    pub(crate) fn advance(&self, to: Lsn, successor: Successor, now: Duration) -> Advance {
+    pub(crate) fn advance(&self, to: Lsn, passed: Passed, successor: Successor, now: Duration) -> Advance {
         assert!(to >= self.committed, "progress would move back from {} to {to}", self.committed);
         let durable = match (successor, self.is_synchronous) {
             (Successor::None, _) | (Successor::Later, true) => true,
             (Successor::Ready, true) => now >= self.flushed_at + AWAITED_FLUSH_EVERY,
             (_, false) => now >= self.flushed_at + FLUSH_EVERY,
         };
-        let allowed = Lsn(to.0.saturating_add(if self.is_synchronous { ALLOWANCE } else { 0 }));
-        Advance { from: self.committed, to, allowed, durable }
+        let is_idle = passed.changes_before.is_none() && self.idle_writes >= IDLE_WRITES_BEFORE_ALLOWANCE;
+        // An odd position is no record's end, so no commit ends exactly where an allowance does.
+        let allowed = match self.is_synchronous && is_idle && to > self.floor {
+            true => Lsn((to.0 + (ALLOWANCE_GROWTH * (to.0 - self.committed.0)).min(ALLOWANCE - 1)) | 1),
+            false => to,
+        };
+        Advance { from: self.committed, to, allowed, durable, passed }
     }
 
     /// The target acknowledged the commit that made this move.
     pub(crate) fn acknowledge(&mut self, advance: Advance, now: Duration) {
         assert_eq!(advance.from, self.committed, "commits are acknowledged in order");
         (self.committed, self.committed_at) = (advance.to, now);
+        self.idle_writes = self.idle_writes.saturating_add(1);
+        if advance.passed.changes_before.is_some() {
+            (self.floor, self.idle_writes) = (self.granted, 0);
+        }
+        (self.granted, self.last_grant) =
+            (self.granted.max(advance.allowed), advance.allowed.0 - advance.to.0);
         if advance.durable {
-            (self.durable, self.flushed_at) = (advance.to, now);
-            self.allowed = self.allowed.max(advance.allowed);
-            self.confirmable = self.confirmable.max(DurableLsn(advance.to));
+            (self.durable, self.allowed, self.flushed_at) = (advance.to, self.granted, now);
+            self.allow_confirming(advance.to);
         }
     }
 }

@@ -38,18 +38,16 @@ pub struct Load {
     pub bytes: u64,
 }
 
-/// The loads for these tables, those of the largest table first. With `whole`, each table is one load.
-pub fn split(tables: &[Vec<Extent>], workers: usize, whole: bool) -> Vec<Load> {
+/// The loads for these tables, those of the largest table first. A table that `is_whole` is one load.
+pub fn split(tables: &[Vec<Extent>], workers: usize, is_whole: impl Fn(usize) -> bool) -> Vec<Load> {
     let size = |extents: &[Extent]| extents.iter().map(|extent| extent.bytes).sum::<u64>();
     let total: u64 = tables.iter().map(|extents| size(extents)).sum();
-    let limit = match whole || workers == 1 {
-        true => u64::MAX,
-        false => (total / (workers as u64 * RANGES_PER_WORKER)).clamp(SMALLEST_RANGE, LARGEST_RANGE),
-    };
+    let share = (total / (workers as u64 * RANGES_PER_WORKER)).clamp(SMALLEST_RANGE, LARGEST_RANGE);
     let mut order: Vec<usize> = (0..tables.len()).collect();
     order.sort_by_cached_key(|&table| std::cmp::Reverse(size(&tables[table])));
     let mut loads = Vec::new();
     for table in order {
+        let limit = if workers == 1 || is_whole(table) { u64::MAX } else { share };
         let mut load = Load { table, parts: Vec::new(), bytes: 0 };
         for (extent, &Extent { pages, bytes }) in tables[table].iter().enumerate() {
             let (pages, ranges) = (u64::from(pages), bytes.div_ceil(limit).min(pages.into()).max(1));
@@ -77,9 +75,9 @@ mod tests {
     fn a_small_heap_with_much_toast_is_split_and_goes_first() {
         let tables =
             [vec![Extent { pages: 100, bytes: 819_200 }], vec![Extent { pages: 16, bytes: 800 << 20 }]];
-        let loads = split(&tables, 4, false);
+        let loads = split(&tables, 4, |_| false);
         assert_eq!(loads.iter().map(|load| load.table).collect::<Vec<_>>(), [1, 1, 1, 1, 1, 1, 1, 1, 0]);
-        assert_eq!(split(&tables, 4, true).len(), 2);
+        assert_eq!(split(&tables, 4, |_| true).len(), 2);
     }
 
     proptest! {
@@ -90,7 +88,7 @@ mod tests {
         ) {
             let extents = |table: &Vec<(u32, u64)>| table.iter().map(|&(pages, bytes)| Extent { pages, bytes }).collect();
             let tables: Vec<Vec<Extent>> = sizes.iter().map(extents).collect();
-            let loads = split(&tables, workers, false);
+            let loads = split(&tables, workers, |_| false);
             for (table, extents) in tables.iter().enumerate() {
                 prop_assert!(loads.iter().any(|load| load.table == table));
                 for extent in 0..extents.len() {

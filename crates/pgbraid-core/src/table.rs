@@ -2,7 +2,9 @@
 
 use std::hash::{BuildHasher, Hash, Hasher};
 
+use crate::access::Access;
 use crate::catalog::{IndexKey, TargetColumn};
+use crate::conversion::ValueCheck;
 use crate::pgoutput::{Format, Tuple};
 use crate::sql::TableName;
 
@@ -62,7 +64,7 @@ pub struct Table {
     pub id: u32,
     /// The OID on the target.
     pub oid: u32,
-    /// The name on both sides.
+    /// The name on the target.
     pub name: TableName,
     /// Whether the target keeps the rows in partitions.
     pub partitioned: bool,
@@ -70,6 +72,16 @@ pub struct Table {
     pub format: Format,
     /// The target column for each column of the stream.
     pub columns: Vec<TargetColumn>,
+    /// The checks on the columns, by position, that would round or cut some values in silence.
+    pub checks: Vec<(usize, ValueCheck)>,
+    /// With whose privileges its statements run.
+    pub access: Access,
+    /// The OID of its owner.
+    pub owner: u32,
+    /// The OIDs of the table and its partitions.
+    pub family: Vec<u32>,
+    /// Its [`Exposure::fingerprint`](crate::access::Exposure::fingerprint) when it was bound.
+    pub fingerprint: i64,
     /// Stored columns that only the target has.
     pub own_columns: Vec<String>,
     /// The ascending positions of the columns that identify a row.
@@ -100,6 +112,22 @@ impl Table {
     /// The table as the subject of a statement.
     pub fn own_rows(&self) -> String {
         self.name.own_rows(self.partitioned)
+    }
+
+    /// The positions of the columns that the target does not compute.
+    pub fn stored(&self) -> impl Iterator<Item = usize> {
+        (0..self.columns.len()).filter(|&at| !self.columns[at].generated)
+    }
+
+    /// Whether a merge can tell a changed row from a new one.
+    pub fn has_merge_key(&self) -> bool {
+        let is_keyed = matches!(self.locator, Locator::Unique(_)) || (!self.full && !self.key.is_empty());
+        is_keyed && self.key.iter().all(|&at| !self.columns[at].generated)
+    }
+
+    /// The positions of the columns by which a merge pairs rows.
+    pub fn merge_key(&self) -> Vec<usize> {
+        if self.has_merge_key() { self.key.clone() } else { self.stored().collect() }
     }
 
     /// Whether the column at this position is part of the key.

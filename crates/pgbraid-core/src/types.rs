@@ -50,17 +50,48 @@ const BINARY: [(u32, &str, Equality); 35] = [
     (3926, "int8range", Equality::Exact),
 ];
 
-const INTEGERS: [u32; 3] = [20, 21, 23];
-const STRINGS: [u32; 2] = [25, 1043];
-const NUMERIC: u32 = 1700;
-/// The OID of `bool`.
-pub const BOOL: u32 = 16;
-/// The OID of `text`.
-pub const TEXT: u32 = 25;
-/// The OID of `timestamptz`.
-pub const TIMESTAMPTZ: u32 = 1184;
-/// The OID of `pg_lsn`.
-pub const LSN: u32 = 3220;
+const INTEGERS: [u32; 3] = [INT2, INT4, INT8];
+const STRINGS: [u32; 2] = [TEXT, VARCHAR];
+
+pub use oids::*;
+
+/// The OIDs of the built-in types that have these names in SQL.
+#[allow(missing_docs)]
+mod oids {
+    pub const BOOL: u32 = 16;
+    pub const BYTEA: u32 = 17;
+    pub const CHAR: u32 = 18;
+    pub const NAME: u32 = 19;
+    pub const INT8: u32 = 20;
+    pub const INT2: u32 = 21;
+    pub const INT4: u32 = 23;
+    pub const TEXT: u32 = 25;
+    pub const OID: u32 = 26;
+    pub const JSON: u32 = 114;
+    pub const FLOAT4: u32 = 700;
+    pub const FLOAT8: u32 = 701;
+    pub const MONEY: u32 = 790;
+    pub const BPCHAR: u32 = 1042;
+    pub const VARCHAR: u32 = 1043;
+    pub const DATE: u32 = 1082;
+    pub const TIME: u32 = 1083;
+    pub const TIMESTAMP: u32 = 1114;
+    pub const TIMESTAMPTZ: u32 = 1184;
+    pub const INTERVAL: u32 = 1186;
+    pub const TIMETZ: u32 = 1266;
+    pub const BIT: u32 = 1560;
+    pub const VARBIT: u32 = 1562;
+    pub const NUMERIC: u32 = 1700;
+    pub const UUID: u32 = 2950;
+    pub const LSN: u32 = 3220;
+    pub const JSONB: u32 = 3802;
+    pub const TSRANGE: u32 = 3908;
+    pub const TSTZRANGE: u32 = 3910;
+    pub const DATERANGE: u32 = 3912;
+}
+
+/// Lower OIDs mean the same type on every server.
+pub const FIRST_LOCAL_OID: u32 = 10_000;
 
 /// Whether values of this type may travel in binary between columns that both have it.
 pub fn travels_in_binary(oid: u32) -> bool {
@@ -70,16 +101,6 @@ pub fn travels_in_binary(oid: u32) -> bool {
 /// The OID of a type that travels in binary, by its name in `pg_catalog`.
 pub fn binary_type_named(name: &[u8]) -> Option<u32> {
     BINARY.iter().find(|(_, known, _)| known.as_bytes() == name).map(|&(oid, ..)| oid)
-}
-
-/// Whether the target's type cuts a longer value of the source's type short, where others raise an error.
-pub fn cuts_in_silence(source: u32, target: u32) -> bool {
-    const CHAR_AND_NAME: [u32; 2] = [18, 19];
-    const THEIR_ARRAYS: [u32; 2] = [1002, 1003];
-    const STRING_ARRAYS: [u32; 4] = [1003, 1009, 1014, 1015];
-    source != target
-        && (CHAR_AND_NAME.contains(&target)
-            || (THEIR_ARRAYS.contains(&target) && STRING_ARRAYS.contains(&source)))
 }
 
 /// Whether two source values (type and modifier) are equal on the target only if their bytes are.

@@ -1,11 +1,11 @@
 //! The decoder and the assembler meet bytes that no server would send.
 
 use pgbraid_core::Lsn;
-use pgbraid_core::assemble::{Assembler, Catalog, Membership, Rules, Scope, Unavailable};
+use pgbraid_core::assemble::{Assembler, Catalog, Description, Membership, Rules, Scope, Unavailable};
 use pgbraid_core::catalog::{TargetColumn, TargetTable};
 use pgbraid_core::charset::Charset;
-use pgbraid_core::pgoutput::{Cell, DecodeError, Format, Frame, Message, Xid};
-use pgbraid_core::sql::TableName;
+use pgbraid_core::membership::Coverage;
+use pgbraid_core::pgoutput::{Cell, DecodeError, Format, Frame, Message, Relation, Xid};
 use proptest::prelude::*;
 
 const BEGIN: &[u8] = b"B\0\0\0\0\0\0\0\x10\0\0\0\0\0\0\0\0\0\0\0\x07";
@@ -23,13 +23,16 @@ impl Catalog for TwoColumns {
         Err(Unavailable)
     }
 
-    fn describe(
-        &mut self,
-        _: &TableName,
-        _: Option<pgbraid_core::Lsn>,
-    ) -> Result<Option<TargetTable>, Unavailable> {
+    fn describe(&mut self, relation: &Relation, _: Option<Lsn>) -> Result<Description, Unavailable> {
         let columns = ["a", "b"].map(|name| TargetColumn { name: name.into(), ..TargetColumn::default() });
-        Ok(Some(TargetTable { kind: "r".into(), columns: columns.into(), ..TargetTable::default() }))
+        let name = relation.name.clone();
+        let target = TargetTable {
+            name: name.clone(),
+            kind: "r".into(),
+            columns: columns.into(),
+            ..TargetTable::default()
+        };
+        Ok(Description { target: Some(target), details: Default::default(), name })
     }
 }
 
@@ -39,7 +42,7 @@ fn accepted(messages: &[Vec<u8>]) -> usize {
         format: Format::Text,
         charset: Charset::named("UTF8"),
         policy: Default::default(),
-        tables: [(1, Membership::Applied { start: Lsn(0), partial: false })].into_iter().collect(),
+        tables: [(1, Membership::Applied { start: Lsn(0), coverage: Coverage::Whole })].into_iter().collect(),
         surveyed: Lsn(0),
         skip: None,
     });

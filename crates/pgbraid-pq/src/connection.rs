@@ -104,6 +104,14 @@ impl Connection {
         unsafe { pq_sys::PQserverVersion(self.handle.raw()) as u32 }
     }
 
+    /// Whether a transaction block is open.
+    pub fn is_in_transaction(&self) -> bool {
+        // SAFETY: the connection is live.
+        unsafe {
+            pq_sys::PQtransactionStatus(self.handle.raw()) != pq_sys::PGTransactionStatusType::PQTRANS_IDLE
+        }
+    }
+
     /// The process id of the backend.
     pub fn backend_pid(&self) -> i32 {
         // SAFETY: the connection is live.

@@ -51,6 +51,10 @@ pub struct Options {
     /// Whether `--origin` is `none`, if it is given.
     pub is_local_only: Option<bool>,
     pub policy: Policy,
+    /// The state's tables may be created although a publication on the target would send them to a subscriber.
+    pub publishes_state: bool,
+    /// Slots on the target that pgbraid itself reads.
+    pub known_slots: Vec<String>,
     pub until_caught_up: bool,
     pub exit_on_error: bool,
     /// The options that were given explicitly, and so replace what `pgbraid set` has stored.

@@ -6,7 +6,7 @@
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use pgbraid_core::Problem;
 use pgbraid_core::charset::Charset;
@@ -27,6 +27,8 @@ pub const PATIENCE: Duration = Duration::from_secs(15);
 
 /// How often a proxy is tested, in case it picks backends at random.
 const PROBES: usize = 3;
+/// A backend that outlives its client by this long is in a pool.
+const BACKEND_EXIT: Duration = Duration::from_secs(3);
 
 /// Connection options for which the user's own choice wins.
 const DEFAULTS: [(&str, &str); 4] = [
@@ -36,8 +38,12 @@ const DEFAULTS: [(&str, &str); 4] = [
     ("keepalives_count", "3"),
 ];
 
-const PINNED: [(&str, &str); 24] = [
-    ("search_path", ""),
+/// With `pg_temp` last, no temporary table or type can stand in for a built-in one.
+pub const SEARCH_PATH: &str = "pg_catalog, pg_temp";
+
+/// The first is restored first after a table owner's code has run.
+pub const PINNED: [(&str, &str); 24] = [
+    ("search_path", SEARCH_PATH),
     ("DateStyle", "ISO, MDY"),
     ("IntervalStyle", "postgres"),
     ("TimeZone", "UTC"),
@@ -86,8 +92,8 @@ impl fmt::Display for Side {
 /// The connection options that list several servers.
 type Hosts = Vec<(&'static str, String)>;
 
-fn borrowed(hosts: &Hosts) -> Vec<(&str, &str)> {
-    hosts.iter().map(|(keyword, list)| (*keyword, list.as_str())).collect()
+fn borrowed<'a>(options: &'a [(&'static str, String)]) -> Vec<(&'a str, &'a str)> {
+    options.iter().map(|(keyword, value)| (*keyword, value.as_str())).collect()
 }
 
 /// Where to connect. It has no `Debug`, since the string may hold a password.
@@ -102,6 +108,8 @@ pub struct Server {
     keeps_sessions: Arc<AtomicBool>,
     /// They start with the server that answered last.
     hosts: Arc<Mutex<Hosts>>,
+    /// Settings that replace those in [`PINNED`], once the two servers have agreed on them.
+    formats: Arc<Mutex<Vec<(&'static str, String)>>>,
 }
 
 impl Server {
@@ -111,7 +119,13 @@ impl Server {
 
     /// A node of a group, which is both a source and a target.
     pub fn node(conninfo: String) -> Self {
-        Self { side: "node", conninfo, encoding: None, keeps_sessions: Arc::default(), hosts: Arc::default() }
+        let (keeps_sessions, hosts, formats) = Default::default();
+        Self { side: "node", conninfo, encoding: None, keeps_sessions, hosts, formats }
+    }
+
+    /// Gives these settings to every later connection, from this value or a clone of it.
+    pub fn use_formats(&self, formats: &[(&'static str, String)]) {
+        *self.formats.lock().unwrap_or_else(PoisonError::into_inner) = formats.to_vec();
     }
 
     /// The same server, speaking the encoding of the database that `source` is connected to.
@@ -136,6 +150,21 @@ impl Server {
 
     fn hosts(&self) -> MutexGuard<'_, Hosts> {
         self.hosts.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Whether a proxy on the way keeps a backend for its next client. `db` is a connection to this server.
+    pub fn reuses_backends(&self, db: &mut Db, interrupt: &Interrupt) -> Result<bool> {
+        if db.pid == db.connection.backend_pid() {
+            return Ok(false);
+        }
+        let (pid, closed) = (self.connect("probe", interrupt)?.pid.to_string(), Instant::now());
+        while db.value("SELECT EXISTS (SELECT FROM pg_stat_get_activity($1::int))", &[&pid])? {
+            if closed.elapsed() > BACKEND_EXIT {
+                return Ok(true);
+            }
+            interrupt.sleep(Duration::from_millis(10)).map_err(|_| Error::interrupted())?;
+        }
+        Ok(false)
     }
 
     /// Of several hosts it takes the primary, unless the connection string says otherwise.
@@ -207,7 +236,8 @@ impl Server {
         }
         let encoding = self.encoding.clone().unwrap_or_else(|| connection.reported(c"server_encoding"));
         let mut db = Db { connection, charset: Charset::named(&encoding), pid, side };
-        let mut settings = PINNED.to_vec();
+        let formats = self.formats.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let mut settings = [&PINNED[..], &borrowed(&formats)].concat();
         settings.push(("client_encoding", &encoding));
         settings.extend((version >= 170_000).then_some(("transaction_timeout", "0")));
         db.set(&settings)?;
@@ -270,6 +300,16 @@ pub struct Db {
 impl Db {
     pub fn version(&self) -> u32 {
         self.connection.server_version()
+    }
+
+    /// What messages call its server.
+    pub fn side(&self) -> &'static str {
+        self.side
+    }
+
+    /// The role whose privileges the session has.
+    pub fn role(&mut self) -> Result<String> {
+        self.value("SELECT current_user", &[])
     }
 
     /// Ends the session. Every later statement fails.

@@ -13,6 +13,7 @@ mod daemon;
 mod db;
 mod error;
 mod group;
+mod privilege;
 mod report;
 mod setting;
 mod source;

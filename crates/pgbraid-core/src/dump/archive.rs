@@ -20,6 +20,12 @@ pub enum ArchiveError {
 /// One object.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Entry {
+    /// Its number in the dump.
+    pub id: u32,
+    /// The numbers of the entries that it depends on.
+    pub dependencies: Vec<u32>,
+    /// The name of its schema.
+    pub schema: String,
     /// Its kind, such as `TABLE` or `FK CONSTRAINT`.
     pub kind: String,
     /// Its name, for people.
@@ -88,21 +94,25 @@ fn contents(cursor: &mut Cursor<'_>, minor: u8, offset_size: usize, charset: Cha
     let text = |cursor: &mut Cursor<'_>| cursor.string().map(|bytes| charset.decode(bytes));
     let mut entries = Vec::new();
     for _ in 0..cursor.int()? {
-        // Its number and whether it has rows; its catalog and OID.
-        cursor.skip(2, 2)?;
+        let id = cursor.int()?.try_into().ok()?;
+        // Whether it has rows; its catalog and OID.
+        cursor.skip(1, 2)?;
         let (name, kind, section) = (text(cursor)?, text(cursor)?, cursor.int()?);
         let (create, drop) = (text(cursor)?, text(cursor)?);
-        // Its COPY statement, schema and tablespace.
-        cursor.skip(0, 3)?;
-        let access_method = text(cursor)?;
+        let (_copy, schema, _tablespace, access_method) =
+            (text(cursor)?, text(cursor)?, text(cursor)?, text(cursor)?);
         // Its relkind.
         cursor.skip(usize::from(minor >= 16), 0)?;
         let owner = text(cursor)?;
-        // WITH OIDS; the entries that it depends on; the place of its rows.
+        // WITH OIDS.
         cursor.skip(0, 1)?;
-        while !cursor.string()?.is_empty() {}
+        let dependencies = std::iter::from_fn(|| text(cursor)?.parse().ok()).collect();
+        // The place of its rows.
         cursor.take(1 + offset_size)?;
         entries.push(Entry {
+            id,
+            dependencies,
+            schema,
             kind,
             name,
             follows_rows: section == POST_DATA,

@@ -4,7 +4,10 @@
 //! be told from a failure, and it cannot hold foreign keys back until the tables agree.
 
 mod archive;
+mod roles;
 mod steps;
+mod user_code;
 
 pub use archive::{ArchiveError, Entry, entries};
+pub use roles::{RolePlan, SourceRole, TargetRoles, plan_roles};
 pub use steps::{SchemaStep, Wave, steps};

@@ -12,9 +12,11 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 
 use self::array::Array;
+pub use self::array::text_array;
 use crate::change::{Change, Effect, Row, Step, Verb};
+use crate::escape::printable;
 use crate::pgoutput::{Cell, Format, Tuple};
-use crate::plan::{self, Contest, Field, Resolution, Shape};
+use crate::plan::{self, Command, Contest, Field, Resolution, Shape};
 use crate::table::{Locator, OnConflict, OnMissing, Strategy, Table};
 
 /// From this many inserts on, COPY is worth its two extra round trips.
@@ -35,7 +37,12 @@ pub struct Value<'a> {
 impl Value<'_> {
     /// A value in its text form.
     pub fn text(value: impl ToString) -> Self {
-        Self { format: Format::Text, bytes: Some(value.to_string().into_bytes().into()) }
+        Self::optional(Some(value))
+    }
+
+    /// The same, or NULL.
+    pub fn optional(value: Option<impl ToString>) -> Self {
+        Self { format: Format::Text, bytes: value.map(|value| value.to_string().into_bytes().into()) }
     }
 }
 
@@ -71,8 +78,19 @@ pub enum Statement<'a> {
         /// If present, it must be filled with the statement's numbers at once.
         answer: Option<&'a mut Vec<i32>>,
     },
+    /// A run of [`plan::value_check`] on the array `$1`.
+    Check {
+        /// The table.
+        table: &'a Arc<Table>,
+        /// The column's position.
+        column: usize,
+        /// Its new values.
+        values: Value<'a>,
+    },
+    /// A run of [`plan::RECORD_SKIPPED`]. Its values are names and messages, and not yet in the connection's encoding.
+    Skipped([String; 4]),
     /// A statement without parameters.
-    Plain(String),
+    Plain(Command),
 }
 
 /// Passes on the statements for a step, in order. With `resolves`, conflict policies act.
@@ -118,7 +136,13 @@ fn one_change<E>(change: &Change, resolves: bool, emit: &mut Emit<'_, E>) -> Res
             return plan::truncate(truncate).into_iter().map(Statement::Plain).try_for_each(emit);
         }
         Effect::Skipped(skipped) => {
-            return emit(Statement::Plain(plan::record_skipped(change.commit, skipped)));
+            let (table, key) = (skipped.table.to_string(), printable(&skipped.key));
+            return emit(Statement::Skipped([
+                change.commit.to_string(),
+                table,
+                skipped.operation.into(),
+                key,
+            ]));
         }
     };
     let is_unique = matches!(table.locator, Locator::Unique(_));
@@ -140,10 +164,21 @@ fn one_change<E>(change: &Change, resolves: bool, emit: &mut Emit<'_, E>) -> Res
             _ => (Verb::Update, None),
         },
     };
+    check_values(table, &[&row], emit)?;
     let shape = shape_of(table, verb, &row, resolution.filter(|_| resolves));
     let mut values = scalars(table, &shape, &row);
     values.extend(shape.resolution.map(|_| Value::text(change.commit)));
     emit(Statement::Shaped { table, shape, values })
+}
+
+/// Has the target refuse the rows if it would round or cut one of their new values.
+fn check_values<E>(table: &Arc<Table>, rows: &[&Row], emit: &mut Emit<'_, E>) -> Result<(), E> {
+    if table.checks.is_empty() || rows.iter().any(|row| row.new.is_none()) {
+        return Ok(());
+    }
+    let fields: Vec<Field> = table.checks.iter().map(|(at, _)| Field::New(*at)).collect();
+    let mut each = table.checks.iter().zip(arrays(table, &fields, rows.iter().copied()));
+    each.try_for_each(|(&(column, _), values)| emit(Statement::Check { table, column, values }))
 }
 
 /// The statement for one row.
@@ -198,8 +233,8 @@ fn for_fields<'r>(fields: &[Field], row: &'r Row, mut each: impl FnMut(usize, Op
         each(
             index,
             match (field, cell) {
-                (Field::Keeps(_), Some(Cell::Unchanged)) => Some(&[1]),
-                (Field::Keeps(_), _) => Some(&[0]),
+                (Field::Keeps(_), Some(Cell::Unchanged)) => Some(b"t"),
+                (Field::Keeps(_), _) => Some(b"f"),
                 (_, Some(Cell::Value(value))) => Some(value),
                 _ => None,
             },
@@ -223,21 +258,23 @@ fn set<E>(table: &Arc<Table>, verb: Verb, rows: &[Row], emit: &mut Emit<'_, E>) 
         rows.sort_by_cached_key(|row| locality(table, row.keyed()));
     }
     let Some(&first) = rows.first() else { return Ok(()) };
+    check_values(table, &rows, emit)?;
     let mut shape = shape_of(table, verb, first, None);
     match verb {
-        Verb::Insert if rows.len() >= COPY_ROWS && !shape.sets.is_empty() => {
+        Verb::Insert
+            if rows.len() >= COPY_ROWS && !shape.sets.is_empty() && table.access.role().is_none() =>
+        {
             let data = copy::rows(table, rows.iter().filter_map(|row| row.new.as_ref()));
             return emit(Statement::Copy { table, data, rows: rows.len() });
         }
         Verb::Update => return updates(table, rows, emit),
         Verb::Rewrite if rows.len() > 1 => {
-            let stored = (0..table.columns.len()).filter(|&at| !table.columns[at].generated);
             let mut keeps = vec![false; table.columns.len()];
             for (at, cell) in rows.iter().flat_map(|row| &row.new).flat_map(|new| new.cells().enumerate()) {
                 keeps[at] |= cell == Cell::Unchanged;
             }
-            shape.sets = stored.clone().map(|at| at as u16).collect();
-            shape.keeps = stored.filter(|&at| keeps[at]).map(|at| at as u16).collect();
+            shape.sets = table.stored().map(|at| at as u16).collect();
+            shape.keeps = table.stored().filter(|&at| keeps[at]).map(|at| at as u16).collect();
         }
         _ => {}
     }

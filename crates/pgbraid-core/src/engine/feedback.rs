@@ -30,11 +30,18 @@ impl Engine {
         })
     }
 
+    pub(super) fn pad(&mut self) -> Option<Action> {
+        self.progress.take_padding(self.intake.last_work, self.intake.position).map(Action::Pad)
+    }
+
     /// When to move the progress row with no changes, because it is behind or not durable.
     pub(super) fn idle_write_at(&self) -> Option<Duration> {
         let (Intake { awaited, ending, .. }, position) = (&self.intake, self.reachable());
         let (committed, durable) = (self.progress.committed(), self.progress.durable());
-        let is_working = !self.flights.is_empty() || !self.overtaking.is_empty() || self.next_due().is_some();
+        let is_working = !self.flights.is_empty()
+            || !self.overtaking.is_empty()
+            || self.next_due().is_some()
+            || self.large_due().is_some();
         if is_working || durable >= position.max(committed) {
             return None;
         }

@@ -15,6 +15,7 @@ use crate::assemble::{Assembler, Catalog, Obstacle, Rules, STATE_SCHEMA, Scope, 
 use crate::batch::Backlog;
 use crate::bulk::Item;
 use crate::change::{Change, Close, Effect, Skipped, Verdict};
+use crate::continuity::Commit;
 use crate::pgoutput::{DecodeError, Frame, Message, Seal, Xid};
 use crate::sql::TableName;
 use crate::streamed::{Outcome, Spool, Streams};
@@ -56,6 +57,8 @@ pub(super) struct Intake {
     pub(super) position: Lsn,
     /// The end of the last transaction that gave the target anything to do.
     pub(super) last_work: Lsn,
+    /// The last transaction with a message of pgbraid's.
+    pub(super) last_marker: Option<Commit>,
     /// Someone waits for progress to reach this.
     pub(super) awaited: Lsn,
     /// The source asked for a status update.
@@ -69,6 +72,8 @@ pub(super) struct Intake {
     /// The messages in chunks since anything else came.
     streamed: usize,
     until: Option<Lsn>,
+    /// No transaction that commits at or after this is taken, and the stream ends there.
+    pub(super) limit: Option<Lsn>,
     /// No more input is taken. The stream ends this way once the backlog is applied.
     pub(super) ending: Option<Halt>,
     pub(super) counters: Counters,
@@ -86,6 +91,7 @@ impl Intake {
             preparing: VecDeque::new(),
             position,
             last_work: position,
+            last_marker: None,
             awaited: position,
             wants_reply: false,
             is_dry: true,
@@ -95,6 +101,7 @@ impl Intake {
             committed_at: 0,
             streamed: 0,
             until: None,
+            limit: None,
             ending: None,
             counters: Counters::default(),
         }
@@ -230,6 +237,9 @@ impl Intake {
             self.streamed = 0;
         }
         match (message, self.open.take()) {
+            (Message::Begin { commit, .. }, None) if self.limit.is_some_and(|limit| commit >= limit) => {
+                self.reach(commit)
+            }
             (Message::Begin { commit, committed_at }, None) => self.begin(commit, committed_at),
             (Message::BeginPrepare(Seal { xid, at, .. }), None) if at < self.position => {
                 self.open_stream(xid, true);
@@ -356,7 +366,8 @@ impl Intake {
                 self.queue((commit, end), close, is_marked);
             }
             (Outcome::Spooled, is_marked) => {
-                self.backlog.push_spooled(seal, close.clone(), self.spooled_bytes);
+                let may_be_empty = !rolled_back.is_empty() || self.streams.is_empty(xid);
+                self.backlog.push_spooled(seal, close.clone(), self.spooled_bytes, may_be_empty);
                 self.passed(end, Some(&close), is_marked);
             }
         }
@@ -365,6 +376,9 @@ impl Intake {
 
     /// Completes the transaction whose changes are in the backlog.
     fn queue(&mut self, (commit, end): (Lsn, Lsn), close: Close, is_marked: bool) {
+        if is_marked && close == Close::Commit {
+            self.last_marker = Some(Commit { lsn: commit, time: self.committed_at });
+        }
         let is_work = self.backlog.close((commit, end), self.committed_at, close.clone());
         self.passed(end, is_work.then_some(&close), is_marked);
     }

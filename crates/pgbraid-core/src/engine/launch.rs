@@ -20,8 +20,7 @@ impl Engine {
         }
         let is_alone = self.flights.is_empty();
         let spooled = self.next_due().and_then(|first| first.spooled);
-        let large =
-            self.intake.backlog.oversized(self.limits.batch_bytes).filter(|&commit| self.is_due(commit));
+        let large = self.large_due();
         let first = large.or(self.next_due().map(|first| first.commit));
         let time = self.next_due().map(|first| first.time).or(self.intake.receiving().map(|(_, time)| time));
         let in_order = first.is_some() && first <= self.replay.through;
@@ -51,6 +50,11 @@ impl Engine {
         let action = (!early.is_empty()).then(|| flight.job(Job { steps: early, ..Job::default() }, now));
         self.flights.push_back(flight);
         action.or_else(|| self.continue_oldest(now)).or_else(|| self.launch(now))
+    }
+
+    /// The commit LSN of the next transaction to apply, if it is too large for a batch. It may still be arriving.
+    pub(super) fn large_due(&self) -> Option<Lsn> {
+        self.intake.backlog.oversized(self.limits.batch_bytes).filter(|&commit| self.is_due(commit))
     }
 
     /// The flight for the first transaction, on the writer that has started on it if there is one.

@@ -30,7 +30,7 @@ use crate::bulk::Item;
 use crate::change::{Change, Close, Step, Verdict};
 use crate::pace::{Aim, Pace};
 use crate::pgoutput::Xid;
-use crate::progress::{DurableLsn, Progress, Successor};
+use crate::progress::{DurableLsn, Passed, Progress, Successor};
 use crate::schedule::{Scheduler, Serial};
 use crate::streamed::Spool;
 use flight::{Cargo, Flight};
@@ -102,6 +102,11 @@ impl Engine {
         self.prepared = self.intake.prepared.len();
     }
 
+    /// Tells it, before any input, how far the progress row lets the slot be confirmed.
+    pub fn inherit_allowance(&mut self, allowed: Lsn) {
+        self.progress.inherit_allowance(allowed);
+    }
+
     /// Applies row by row up to and including the transaction with this commit LSN.
     pub fn replay_through(&mut self, commit: Lsn) {
         self.replay.through = self.replay.through.max(Some(commit));
@@ -109,6 +114,12 @@ impl Engine {
 
     /// Ends the stream at the first transaction boundary at or after `position`.
     pub fn stop_at(&mut self, position: Lsn) {
+        self.intake.stop_at(position);
+    }
+
+    /// Ends a stream of whole transactions just before the first that commits at or after `position`.
+    pub fn stop_before(&mut self, position: Lsn) {
+        self.intake.limit = Some(position);
         self.intake.stop_at(position);
     }
 
@@ -221,6 +232,7 @@ impl Engine {
                 .or_else(|| self.continue_oldest(now))
                 .or_else(|| self.overtake())
                 .or_else(|| self.launch(now))
+                .or_else(|| self.pad())
                 .or_else(|| self.speculate(now))
                 .or_else(|| self.probe(now))
                 .or_else(|| self.dismiss())
@@ -300,13 +312,20 @@ impl Engine {
             }
             _ => return None,
         };
-        if let Some(Transaction { end, close, .. }) = last {
+        if let Some(last) = last {
             let successor = self.successor();
             // What the source has passed since holds nothing for the target.
-            let to = if successor == Successor::None { self.reachable().max(end) } else { end };
-            (job.advance, job.close) =
-                (Some(self.progress.advance(to.max(self.progress.committed()), successor, now)), close);
+            let to = if successor == Successor::None { self.reachable().max(last.end) } else { last.end };
+            let to = to.max(self.progress.committed());
             job.passes_overtaken = self.overtaken.iter().any(|&end| end <= to);
+            // A flight that only moves the progress row has no transaction.
+            let own = Some(&last).filter(|last| last.end > Lsn::default());
+            let marker = self.intake.last_marker.filter(|marker| marker.lsn < to);
+            let passed = Passed {
+                changes_before: if job.passes_overtaken { Some(to) } else { own.map(|last| last.end) },
+                last_commit: own.and_then(Transaction::certain_commit).max(marker),
+            };
+            (job.advance, job.close) = (Some(self.progress.advance(to, passed, successor, now)), last.close);
         }
         let oldest = &self.flights[0];
         let is_whole = !oldest.begun && !oldest.exclusive && job.advance.is_some() && !job.steps.is_empty();

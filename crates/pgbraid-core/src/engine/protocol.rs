@@ -151,6 +151,8 @@ pub enum Action {
     },
     /// Tell the source that it may discard WAL before this position.
     Confirm(DurableLsn),
+    /// Have the source write WAL past this position, at which an allowance ends.
+    Pad(Lsn),
     /// End the stream. No action follows.
     Stop(Halt),
 }

@@ -66,14 +66,25 @@ pub(super) fn finder(table: &Table, shape: &Shape) -> Finder {
     }
 }
 
+/// The text that these columns would have in the table, given each one's value as its base type.
+pub(super) fn image_of(table: &Table, columns: &[usize], value: impl Fn(usize) -> String) -> String {
+    image(columns.iter().map(|&at| format!("{}::{}", value(at), table.columns[at].stored_type)))
+}
+
+/// The text of these columns of `t`.
+pub(super) fn stored_image(table: &Table, columns: &[usize]) -> String {
+    image(columns.iter().map(|&at| format!("t.{}", ident(&table.columns[at].name))))
+}
+
+fn image(values: impl Iterator<Item = String>) -> String {
+    format!("ROW({})::text COLLATE \"C\"", join(values))
+}
+
 /// Finds rows by their text, which every type has and which tells 1.0 from 1.00 and NULL from NULL.
 /// Of equal rows, exactly as many are found as there are changes.
 fn by_image(table: &Table, probe: &[(usize, IndexKey)], many: bool) -> Finder {
-    let image = |each: &dyn Fn(usize) -> String| {
-        format!("ROW({})::text COLLATE \"C\"", join(table.key.iter().map(|&at| each(at))))
-    };
     let stored = |at: usize| format!("g.o{at}::{}", table.columns[at].stored_type);
-    let (theirs, ours) = (image(&stored), image(&|at| format!("t.{}", ident(&table.columns[at].name))));
+    let ours = stored_image(table, &table.key);
     let narrowed = |other: &dyn Fn(usize) -> String| -> String {
         probe
             .iter()
@@ -84,7 +95,7 @@ fn by_image(table: &Table, probe: &[(usize, IndexKey)], many: bool) -> Finder {
         format!("SELECT t.tableoid AS rel, t.ctid AS at, {ours} AS image FROM {} AS t", table.own_rows());
     let condition = "u.wanted AND t.ctid = u.at AND t.tableoid = u.rel".into();
     if !many {
-        let first = format!("{rows} WHERE {ours} = {theirs}{} LIMIT 1", narrowed(&stored));
+        let first = format!("{rows} WHERE {ours} = g.image{} LIMIT 1", narrowed(&stored));
         let u = format!("u AS MATERIALIZED (SELECT true AS wanted, * FROM given g, LATERAL ({first}) m)");
         return Finder { ctes: vec![u], condition };
     }
@@ -100,10 +111,7 @@ fn by_image(table: &Table, probe: &[(usize, IndexKey)], many: bool) -> Finder {
         |rows: String| format!("SELECT *, row_number() OVER (PARTITION BY image) AS twin FROM {rows}");
     // IS TRUE keeps the subquery a hash lookup, and a FULL JOIN can only be hashed or merged.
     let ctes = vec![
-        format!(
-            "w AS ({})",
-            numbered(format!("(SELECT true AS wanted, {theirs} AS image, * FROM given g) s"))
-        ),
+        format!("w AS ({})", numbered("(SELECT true AS wanted, * FROM given) s".into())),
         format!(
             "m AS ({})",
             numbered(format!("({candidates}) s WHERE (image IN (SELECT image FROM w)) IS TRUE"))

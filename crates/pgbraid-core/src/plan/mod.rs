@@ -6,18 +6,22 @@
 //! explicit cast truncates in silence and an assignment raises an error.
 //!
 //! Matching no row is not an error to the server, and COMMIT may be pipelined behind the
-//! statement, so each one checks its own count and raises through `pgbraid.miscount`.
+//! statement, so each one checks its own count and raises through `pgbraid.miscount`. One that runs
+//! as the table's owner may not call that, and returns the call's arguments instead.
 
 mod find;
+mod guard;
+pub mod load;
 mod shape;
 mod stamps;
 mod statement;
 mod whole_table;
 
+pub use guard::{ALTERED, LOSSY_VALUE, guard, lock, value_check};
 pub use shape::{Field, Resolution, Shape};
 pub use stamps::{CLOCK_AHEAD, Contest, PEER_SETTING, STAMP_TIME, stamp_table};
-pub use statement::statement;
-pub use whole_table::{copy_guard, copy_in, record_skipped, truncate};
+pub use statement::{AFTER_OWNER, statement};
+pub use whole_table::{Command, RECORD_SKIPPED, copy_in, truncate};
 
 /// The SQLSTATE that `pgbraid.miscount` raises.
 pub const MISCOUNT: &str = "PB001";

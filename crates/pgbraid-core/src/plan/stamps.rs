@@ -6,11 +6,13 @@
 //! A local write is stamped before it commits. Its true time is the commit time of the stamp's own
 //! transaction, which is what the other nodes read from the stream.
 
+use crate::access::Role;
 use crate::sql::{ident, join, literal};
 use crate::table::{Locator, Table};
 
 use super::Field;
 use super::find::equals;
+use super::guard::guard_ctes;
 use super::statement::parameter;
 
 /// The true time of the stamp `s`.
@@ -58,18 +60,42 @@ impl Contest {
             unreachable!("a group's table has a primary key")
         };
         let fields = self.fields(table);
-        let arrays = fields.iter().zip(1..).map(|(&field, number)| parameter(table, true, field, number));
         let (times, last) = (format!("${}::timestamptz[]", fields.len() + 1), fields.len() + 2);
         let last_type = if matches!(self, Self::Record { .. }) { "pg_lsn" } else { "bool" };
-        let given = format!(
-            "(SELECT {}, unnest({times}) AS at, unnest(${last}::{last_type}[]) AS given) u",
-            join(arrays)
-        );
         let (stamps, peer) = (stamp_table(table.oid), format!("(SELECT current_setting('{PEER_SETTING}'))"));
         let each = table.key.iter().zip(parts);
         let row =
             each.clone().map(|(&at, part)| equals(&table.columns[at], part, &format!("u.o{at}"), false));
         let row = format!("FROM {} AS t WHERE {}", table.own_rows(), row.collect::<Vec<_>>().join(" AND "));
+        let version = |values: String| format!("left(ROW({values})::text, {VERSION_LENGTH})");
+        let held = match self {
+            Self::Claim => format!("(SELECT true {row} FOR NO KEY UPDATE)"),
+            Self::Outcome => format!("(SELECT count(*) {row})"),
+            Self::Record { .. } => {
+                format!(
+                    "(SELECT {} {row})",
+                    version(join(table.columns.iter().map(|column| format!("t.{}", ident(&column.name)))))
+                )
+            }
+        };
+        let array = |(&field, number): (&Field, usize)| match field {
+            // Only the owner may read a value as one of its own types.
+            Field::New(at) if table.access.role().is_some() => format!("unnest(${number}::text[]) AS n{at}"),
+            _ => parameter(table, true, field, &format!("${number}")),
+        };
+        let mut arrays: Vec<String> = fields.iter().zip(1..).map(array).collect();
+        let held = match table.access.role() {
+            None => held,
+            Some(role) => {
+                arrays.push(format!("unnest({}) AS held", as_owner(table, role, &held)));
+                "u.held".into()
+            }
+        };
+        let given = format!(
+            "(SELECT {}, unnest({times}) AS at, unnest(${last}::{last_type}[]) AS given) u",
+            join(arrays)
+        );
+        let guard: String = guard_ctes(table).into_iter().map(|cte| cte + ", ").collect();
         let stamp = each.map(|(at, part)| {
             let place = order.iter().position(|known| known == at).expect("both list the key's columns");
             format!("s.k{place} {} u.o{at}", part.operator)
@@ -77,8 +103,8 @@ impl Contest {
         let stamp = format!("FROM {stamps} s WHERE {}", stamp.collect::<Vec<_>>().join(" AND "));
         match self {
             Self::Claim => format!(
-                "WITH locked AS MATERIALIZED (
-                     SELECT *, (SELECT true {row} FOR NO KEY UPDATE) IS NOT NULL AS found FROM {given}
+                "WITH {guard}locked AS MATERIALIZED (
+                   SELECT *, {held} IS NOT NULL AS found FROM {given}
                      WHERE (SELECT pgbraid.await_clock(max(at)) FROM unnest({times}) at)
                  ), won AS (
                      INSERT INTO {stamps} AS s SELECT {}, at, {peer}, false FROM locked
@@ -90,23 +116,22 @@ impl Contest {
                 join((0..order.len()).map(|place| format!("k{place}"))),
             ),
             Self::Outcome => format!(
-                "SELECT CASE WHEN (SELECT NOT s.is_local AND (s.at, s.node) = (u.at, {peer}) {stamp})
-                             THEN (SELECT count(*) {row}) ELSE -1 END
-                 FROM {given}"
+                "WITH {guard}outcome AS (
+                   SELECT CASE WHEN (SELECT NOT s.is_local AND (s.at, s.node) = (u.at, {peer}) {stamp}) THEN {held}::int8 ELSE -1 END
+                   FROM {given})
+                 TABLE outcome"
             ),
             Self::Record { has_rows } => {
-                let version = |values: String| format!("left(ROW({values})::text, {VERSION_LENGTH})");
-                let kept =
-                    version(join(table.columns.iter().map(|column| format!("t.{}", ident(&column.name)))));
-                let lost = version(join((0..table.columns.len()).map(|at| format!("u.n{at}"))));
+let lost = version(join((0..table.columns.len()).map(|at| format!("u.n{at}"))));
                 let (operation, lost) = if has_rows { ("write", &*lost) } else { ("delete", "NULL") };
                 let names = format!("({})=", join(table.key.iter().map(|&at| &table.columns[at].name)));
                 format!(
-                    "INSERT INTO pgbraid.conflict (subscription, commit_lsn, relation, operation, resolution, key,
+                    "WITH {guard}u AS (SELECT * FROM {given})
+                     INSERT INTO pgbraid.conflict (subscription, commit_lsn, relation, operation, resolution, key,
                                                    lost, lost_at, lost_node, kept, kept_at, kept_node)
                      SELECT current_setting('pgbraid.subscription'), u.given, {}, '{operation}', 'later-wins',
-                            left({} || ROW({})::text, 500), {lost}, u.at, {peer}, (SELECT {kept} {row}), later.*
-                     FROM {given}, LATERAL (SELECT {STAMP_TIME}, s.node {stamp} OFFSET 0) later RETURNING 1",
+                            left({} || ROW({})::text, 500), {lost}, u.at, {peer}, {held}, later.*
+                     FROM u, LATERAL (SELECT {STAMP_TIME}, s.node {stamp} OFFSET 0) later RETURNING 1",
                     literal(&table.name.to_string()),
                     literal(&names),
                     join(table.key.iter().map(|at| format!("u.o{at}"))),
@@ -114,4 +139,16 @@ impl Contest {
             }
         }
     }
+}
+
+/// An array with the text of `held` for each key, which the owner evaluates. The keys are the first parameters.
+fn as_owner(table: &Table, role: &Role, held: &str) -> String {
+    // The command is put together on the server. No name holds a zero byte, so that marks the place of each array.
+    let keys = join(table.key.iter().map(|&at| parameter(table, true, Field::Old(at), "\0")));
+    let command = format!("SELECT ARRAY[{held}::text] FROM (SELECT {keys}) u");
+    let pieces = command.split('\0').enumerate().map(|(number, piece)| match number {
+        0 => literal(piece),
+        _ => format!("quote_literal(${number}::text[]::text), {}", literal(piece)),
+    });
+    format!("ARRAY(SELECT r[1] FROM {} r)", role.call(&format!("concat({})", join(pieces)), "NULL", true))
 }

@@ -3,47 +3,98 @@
 use crate::change::Verb;
 use crate::pgoutput::Format;
 use crate::sql::{ident, join, literal};
-use crate::table::{Strategy, Table};
+use crate::table::{Locator, Strategy, Table};
 
-use super::find::{any_key, finder, value};
+use super::find::{any_key, finder, image_of, value};
+use super::guard::guard_ctes;
 use super::{Field, Resolution, Shape};
 
+/// The select list that pgbraid's own role runs for each array `r` that a statement has returned as the owner.
+pub const AFTER_OWNER: &str = "CASE r[1] WHEN 'miscount' THEN pgbraid.miscount(r[2]::int8, r[3]::int8) \
+                               ELSE pgbraid.record(r[2]::pg_lsn, r[3], r[4], r[5], r[6]) END";
+
 /// A statement under construction. The expression `c` ends up with a row for each row found.
-struct Builder<'a> {
+pub(super) struct Builder<'a> {
     table: &'a Table,
     shape: &'a Shape,
-    ctes: Vec<String>,
-    condition: String,
+    pub(super) ctes: Vec<String>,
+    pub(super) condition: String,
 }
 
 /// The text of the statement with this shape. It returns a row only if it recorded a conflict.
 pub fn statement(table: &Table, shape: &Shape) -> String {
     let fields: Vec<Field> = shape.fields(table).collect();
-    let given =
-        join(fields.iter().enumerate().map(|(index, &field)| parameter(table, shape.many, field, index + 1)));
+    let mut builder = Builder::new(table, shape);
     let inline = if shape.many { "" } else { "NOT MATERIALIZED " };
-    let ctes = vec![format!("given AS {inline}(SELECT {given})")];
-    let mut builder = Builder { table, shape, ctes, condition: String::new() };
+    builder.ctes = guard_ctes(table);
+    builder.ctes.push(format!("given AS {inline}(SELECT {})", join(given(table, shape.many, &fields))));
     let query = builder.build(&format!("${}", fields.len() + 1));
     format!("WITH {}\n{query}", builder.ctes.join(",\n"))
 }
 
-pub(super) fn parameter(table: &Table, many: bool, field: Field, number: usize) -> String {
-    let (name, sql_type, is_text) = match field {
-        Field::Old(at) => (format!("o{at}"), &*table.columns[at].base_type, table.format == Format::Text),
-        Field::New(at) => (format!("n{at}"), &*table.columns[at].base_type, table.format == Format::Text),
-        Field::Keeps(at) => (format!("k{at}"), "boolean", false),
+/// The columns of `given`. Where rows are found by their text, the old values become one column, `image`: a select
+/// list holds at most 1664 entries, and a table up to 1600 columns.
+fn given(table: &Table, many: bool, fields: &[Field]) -> Vec<String> {
+    let each = fields.iter().copied().zip(1..);
+    let named = |(field, number)| parameter(table, many, field, &format!("${number}"));
+    let (Locator::Image { probe }, Some(Field::Old(_))) = (&table.locator, fields.first()) else {
+        return each.map(named).collect();
+    };
+    let old = |at| {
+        argument(
+            table,
+            many,
+            Field::Old(at),
+            &format!("${}", table.key.partition_point(|&other| other < at) + 1),
+        )
+    };
+    let is_needed = |(field, _): &(Field, usize)| !matches!(field, Field::Old(at) if probe.iter().all(|(other, _)| other != at));
+    [format!("{} AS image", image_of(table, &table.key, old))]
+        .into_iter()
+        .chain(each.filter(is_needed).map(named))
+        .collect()
+}
+
+/// A field's value, or each of its values, from the SQL for its parameter.
+fn argument(table: &Table, many: bool, field: Field, parameter: &str) -> String {
+    let (sql_type, is_text) = match field {
+        Field::Old(at) | Field::New(at) => (&*table.columns[at].base_type, table.format == Format::Text),
+        Field::Keeps(_) => ("boolean", true),
     };
     match (many, is_text) {
-        (false, _) => format!("${number}::{sql_type} AS {name}"),
-        (true, false) => format!("unnest(${number}::{sql_type}[]) AS {name}"),
+        (false, _) => format!("{parameter}::{sql_type}"),
+        (true, false) => format!("unnest({parameter}::{sql_type}[])"),
         // An array of arrays or of composites would be flattened, so each element is cast by itself.
-        (true, true) => format!("unnest(${number}::text[])::{sql_type} AS {name}"),
+        (true, true) => format!("unnest({parameter}::text[])::{sql_type}"),
     }
 }
 
-impl Builder<'_> {
-    fn define(&mut self, name: &str, query: String) {
+/// The same under the field's name.
+pub(super) fn parameter(table: &Table, many: bool, field: Field, parameter: &str) -> String {
+    let name = match field {
+        Field::Old(at) => format!("o{at}"),
+        Field::New(at) => format!("n{at}"),
+        Field::Keeps(at) => format!("k{at}"),
+    };
+    format!("{} AS {name}", argument(table, many, field, parameter))
+}
+
+impl<'a> Builder<'a> {
+    pub(super) fn new(table: &'a Table, shape: &'a Shape) -> Self {
+        Self { table, shape, ctes: Vec::new(), condition: String::new() }
+    }
+
+    /// A call of one of the state's functions, or under [`AFTER_OWNER`] its name and arguments.
+    fn call(&self, function: &str, arguments: &[&str]) -> String {
+        match self.table.access.role() {
+            None => format!("pgbraid.{function}({})", join(arguments)),
+            Some(_) => {
+                format!("ARRAY['{function}', {}]", join(arguments.iter().map(|it| format!("({it})::text"))))
+            }
+        }
+    }
+
+    pub(super) fn define(&mut self, name: &str, query: String) {
         self.ctes.push(format!("{name} AS ({query})"));
     }
 
@@ -63,7 +114,8 @@ impl Builder<'_> {
         if shape.verb == Verb::Insert && shape.resolution.is_none() {
             let insert = self.insert("");
             if observed {
-                return insert;
+                self.define("c", insert);
+                return "SELECT NULL::text[] WHERE false".into();
             }
             self.define("c", format!("{insert} RETURNING 1"));
         } else {
@@ -96,7 +148,10 @@ impl Builder<'_> {
                     (false, Verb::Absent) => "0".into(),
                     (false, _) => "1".into(),
                 };
-                format!("SELECT pgbraid.miscount(count(*), {wanted}) FROM c HAVING count(*) <> {wanted}")
+                format!(
+                    "SELECT {} FROM c HAVING count(*) <> {wanted}",
+                    self.call("miscount", &["count(*)", &wanted])
+                )
             }
         }
     }
@@ -111,13 +166,20 @@ impl Builder<'_> {
             _ => ("update", "= 0"),
         };
         let names = format!("({})=", join(self.table.key.iter().map(|&at| &self.table.columns[at].name)));
-        let values = join(self.table.key.iter().map(|at| format!("o{at}")));
-        format!(
-            "SELECT pgbraid.record({commit}::pg_lsn, {}, '{operation}', '{}', {} || (SELECT ROW({values})::text FROM given)) \
-             FROM c HAVING count(*) {conflicts}",
+        let values = match self.table.locator {
+            Locator::Image { .. } => "image".into(),
+            _ => format!("ROW({})::text", join(self.table.key.iter().map(|at| format!("o{at}")))),
+        };
+        let arguments = [
+            format!("{commit}::pg_lsn"),
             literal(&self.table.name.to_string()),
-            resolution.word(),
-            literal(&names),
+            literal(operation),
+            literal(resolution.word()),
+            format!("{} || (SELECT {values} FROM given)", literal(&names)),
+        ];
+        format!(
+            "SELECT {} FROM c HAVING count(*) {conflicts}",
+            self.call("record", &arguments.each_ref().map(String::as_str))
         )
     }
 
@@ -128,9 +190,13 @@ impl Builder<'_> {
         }
     }
 
-    fn insert(&self, filter: &str) -> String {
+    pub(super) fn insert(&self, filter: &str) -> String {
+        self.insert_from(&format!("given{filter}"))
+    }
+
+    pub(super) fn insert_from(&self, rows: &str) -> String {
         let into = self.insert_into(self.sets().map(|at| self.name(at)).collect());
-        format!("{into} SELECT {} FROM given{filter}", join(self.sets().map(|at| format!("n{at}"))))
+        format!("{into} SELECT {} FROM {rows}", join(self.sets().map(|at| format!("n{at}"))))
     }
 
     fn select(&self, also: &str) -> String {
@@ -150,7 +216,7 @@ impl Builder<'_> {
     }
 
     /// No UPDATE may set a `GENERATED ALWAYS` identity, so rows in which one changes are rewritten.
-    fn update(&mut self) -> String {
+    pub(super) fn update(&mut self) -> String {
         let (identities, plain): (Vec<usize>, Vec<usize>) =
             self.sets().partition(|&at| self.table.columns[at].always_identity);
         let same: Vec<String> =

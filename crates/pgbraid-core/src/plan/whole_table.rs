@@ -1,13 +1,27 @@
-//! Statements that take no parameters: COPY, TRUNCATE, and the record of a skipped change.
+//! Statements that are not about single rows: COPY, TRUNCATE, and the record of a skipped change.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::Lsn;
-use crate::change::{Skipped, Truncate};
-use crate::escape::printable;
+use super::{guard, lock};
+use crate::access::{Access, Role};
+use crate::change::Truncate;
 use crate::pgoutput::Format;
-use crate::sql::{ident, join, literal};
+use crate::sql::{ident, join};
 use crate::table::Table;
+
+/// Records a change of a transaction that the user skipped, given its commit LSN, table, operation and key.
+pub const RECORD_SKIPPED: &str =
+    "SELECT pgbraid.record($1::pg_lsn, $2::text, $3::text, 'transaction-skipped', $4::text)";
+
+/// A statement without parameters or rows.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Command {
+    /// Its text.
+    pub sql: String,
+    /// The role that it runs as, unless that is pgbraid's.
+    pub role: Option<Role>,
+}
 
 /// Starts a COPY into every column that the target does not compute.
 pub fn copy_in(table: &Table) -> String {
@@ -17,23 +31,29 @@ pub fn copy_in(table: &Table) -> String {
     format!("COPY {} ({columns}) FROM STDIN (FORMAT {format})", table.name)
 }
 
-/// Raises if a column's type has changed since the table was bound. Run it after a binary COPY,
-/// which holds the lock: that carries no types, and would read an `int4` as a `float4` without a word.
-pub fn copy_guard(table: &Table) -> String {
-    let types = join(table.columns.iter().map(|column| format!("pg_typeof(t.{})::oid", ident(&column.name))));
-    let expected = join(table.columns.iter().map(|column| column.type_oid.to_string()));
-    format!(
-        "SELECT pgbraid.miscount(0, 1) FROM (SELECT) one LEFT JOIN {} AS t ON false WHERE ARRAY[{types}] <> '{{{expected}}}'",
-        table.own_rows()
-    )
+/// Empties exactly these tables. Those of an owner whose code would run are emptied as that owner.
+pub fn truncate(truncate: &Truncate) -> Vec<Command> {
+    let Truncate { tables, restart_identity } = truncate;
+    let own = |sql| Command { sql, role: None };
+    let guarded = tables.iter().filter(|table| table.access == Access::Guarded);
+    let mut commands: Vec<Command> = guarded.flat_map(|table| [lock(table), guard(table)]).map(own).collect();
+    let roles: BTreeMap<u32, &Role> =
+        tables.iter().filter_map(|table| table.access.role()).map(|role| (role.oid, role)).collect();
+    for role in roles.values().copied().map(Some).chain([None]) {
+        let group = tables.iter().filter(|table| roles.get(&table.owner).copied() == role);
+        commands.extend(
+            emptying(group.collect(), *restart_identity)
+                .into_iter()
+                .map(|sql| Command { sql, role: role.cloned() }),
+        );
+    }
+    commands.extend(tables.iter().map(|table| own(guard(table))));
+    commands
 }
 
-/// Empties exactly these tables.
-///
 /// TRUNCATE refuses a table that another refers to, and CASCADE would empty that other one too,
 /// although the source did not. Such a table's rows are deleted.
-pub fn truncate(truncate: &Truncate) -> Vec<String> {
-    let mut together: Vec<&Arc<Table>> = truncate.tables.iter().collect();
+fn emptying(mut together: Vec<&Arc<Table>>, restart_identity: bool) -> Vec<String> {
     let mut statements = Vec::new();
     let is_outside = |oid: &u32, together: &[&Arc<Table>]| !together.iter().any(|table| table.oid == *oid);
     while let Some(at) =
@@ -42,18 +62,9 @@ pub fn truncate(truncate: &Truncate) -> Vec<String> {
         statements.push(format!("DELETE FROM {}", together.remove(at).own_rows()));
     }
     if !together.is_empty() {
-        let restart = truncate.restart_identity && together.iter().all(|table| table.owned);
+        let restart = restart_identity && together.iter().all(|table| table.owned);
         let tables = join(together.iter().map(|table| table.own_rows()));
         statements.push(format!("TRUNCATE {tables}{}", if restart { " RESTART IDENTITY" } else { "" }));
     }
     statements
-}
-
-/// Records a change of a transaction that the user skipped.
-pub fn record_skipped(commit: Lsn, skipped: &Skipped) -> String {
-    let (table, key) = (literal(&skipped.table.to_string()), literal(&printable(&skipped.key)));
-    format!(
-        "SELECT pgbraid.record('{commit}', {table}, '{}', 'transaction-skipped', {key})",
-        skipped.operation
-    )
 }

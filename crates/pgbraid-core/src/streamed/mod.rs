@@ -116,6 +116,11 @@ impl Streams {
         self.all.values().map(|stream| stream.journal.length()).sum()
     }
 
+    /// Whether none of a transaction's changes is in the spool.
+    pub(crate) fn is_empty(&self, xid: Xid) -> bool {
+        self.all.get(&xid).is_none_or(|stream| stream.journal.length() == 0)
+    }
+
     /// Whether so much of the spool will be freed by waiting that reading on would only fill it.
     pub(crate) fn is_backed_up(&self) -> bool {
         self.ended_bytes > self.spool_limit / 2

@@ -8,29 +8,10 @@
 //! before rows are added up, or two rows that have traded a value would cancel out.
 
 use crate::catalog::TargetColumn;
+use crate::conversion::ValueCheck;
 use crate::sql::ident;
-use crate::types::{BOOL, TEXT};
+use crate::types::*;
 
-const BYTEA: u32 = 17;
-const INT8: u32 = 20;
-const INT2: u32 = 21;
-const INT4: u32 = 23;
-const JSON: u32 = 114;
-const FLOAT4: u32 = 700;
-const FLOAT8: u32 = 701;
-const BPCHAR: u32 = 1042;
-const VARCHAR: u32 = 1043;
-const DATE: u32 = 1082;
-const TIME: u32 = 1083;
-const TIMESTAMP: u32 = 1114;
-const TIMESTAMPTZ: u32 = 1184;
-const BIT: u32 = 1560;
-const VARBIT: u32 = 1562;
-const NUMERIC: u32 = 1700;
-const UUID: u32 = 2950;
-const JSONB: u32 = 3802;
-/// Lower OIDs mean the same type on every server.
-const FIRST_LOCAL_OID: u32 = 10_000;
 /// The server recurses once for each operator in a chain, so long ones are bracketed.
 const CHAIN: usize = 40;
 
@@ -53,7 +34,7 @@ pub(super) struct Term {
 }
 
 /// A value as its type writes it. A cast to text may say something else, or be the table owner's code.
-pub(super) fn output(value: &str) -> String {
+pub fn output(value: &str) -> String {
     format!("(CASE WHEN num_nulls({value}) = 0 THEN concat({value}) END)")
 }
 
@@ -65,11 +46,27 @@ pub(super) fn combine<'a>(terms: impl IntoIterator<Item = &'a String>) -> String
 }
 
 impl Dialect {
-    /// The term for the column at `position`.
-    pub(super) fn term(self, position: usize, source: &TargetColumn, target: &TargetColumn) -> Term {
+    /// The term for the column at `position`. A source's value that fails `check` equals nothing on the target.
+    pub(super) fn term(
+        self,
+        position: usize,
+        source: &TargetColumn,
+        target: &TargetColumn,
+        check: Option<&ValueCheck>,
+    ) -> Term {
+        let fits = check
+            .filter(|check| check.is_portable)
+            .map(|check| check.holds_for(&output(&ident(&source.name))));
         let seed = self.seed.wrapping_add((position as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15)) as i64;
         let (type_oid, source, target) = common_form(source, target);
-        Term { source: self.hash(&source, type_oid, seed), target: self.hash(&target, type_oid, seed) }
+        let (source, target) = (self.hash(&source, type_oid, seed), self.hash(&target, type_oid, seed));
+        match fits {
+            Some(fits) => Term {
+                source: format!("CASE WHEN NOT ({fits}) THEN '{seed}'::int8 ELSE {source} END"),
+                target,
+            },
+            None => Term { source, target },
+        }
     }
 
     fn hash(self, value: &str, type_oid: u32, seed: i64) -> String {
@@ -126,7 +123,7 @@ fn ascii_json(value: &str) -> String {
 /// A type, and each side's column as that type.
 ///
 /// Between different types a value travels as text. So the source reads its own text as the target's
-/// type, which rounds as the target did. It takes no length, since that would cut in silence.
+/// type, as the target did. It takes no length, since that would cut in silence.
 fn common_form(source: &TargetColumn, target: &TargetColumn) -> (u32, String, String) {
     let (ours, theirs) = (ident(&source.name), ident(&target.name));
     let is_integer = |oid| matches!(oid, INT2 | INT4 | INT8);

@@ -4,7 +4,7 @@ use hashbrown::HashMap;
 
 use crate::change::Verb;
 use crate::pgoutput::Format;
-use crate::plan::{Field, Shape, statement};
+use crate::plan::{Field, Shape, statement, value_check};
 use crate::sql::join;
 use crate::table::{Strategy, Table};
 
@@ -48,7 +48,16 @@ pub fn sort_out<'a>(source: &'a [Row], target: &[Row]) -> (Vec<&'a Row>, Vec<&'a
     source.iter().filter(is_wrong).partition(|row| !keys[&row.key].1.is_empty())
 }
 
-/// Inserts, updates or rewrites rows. `None` if there are none.
+/// The statements that raise if the target would round or cut one of the rows' values.
+pub fn checks(table: &Table, rows: &[Row]) -> Vec<Query> {
+    let check = |&(at, _): &(usize, _)| Query {
+        sql: value_check(table, at, "unnest($1::text[])"),
+        values: vec![text_array(rows.iter().map(|row| &row.values[at]))],
+    };
+    table.checks.iter().map(check).collect()
+}
+
+/// Inserts, updates or rewrites rows, as [`statement`] does. `None` if there are none.
 pub fn write(table: &Table, verb: Verb, rows: &[&Row]) -> Option<Query> {
     let is_set = |&at: &usize| !table.columns[at].generated && (verb != Verb::Update || !table.is_key(at));
     let shape = Shape {
@@ -64,7 +73,10 @@ pub fn write(table: &Table, verb: Verb, rows: &[&Row]) -> Option<Query> {
     };
     let mut values: Vec<String> = shape.fields(table).map(column).collect();
     let sql = match values[..] {
-        [] => format!("INSERT INTO {} SELECT FROM generate_series(1, $1::int8)", table.name),
+        [] => format!(
+            "WITH c AS (INSERT INTO {} SELECT FROM generate_series(1, $1::int8)) SELECT NULL::text[] WHERE false",
+            table.name
+        ),
         _ => statement(&Table { format: Format::Text, ..table.clone() }, &shape),
     };
     // A trigger may cancel an insert, so under one the rows are not counted.

@@ -12,8 +12,8 @@ mod trail;
 mod verdict;
 
 pub use diff::{Difference, Entry, Tally, merge};
-pub use hash::Dialect;
-pub use mend::{Query, Row, sort_out, write};
+pub use hash::{Dialect, output};
+pub use mend::{Query, Row, checks, sort_out, write};
 pub use reading::{Comparison, Reading};
 pub use trail::Trail;
 pub use verdict::{Counts, Promise, Verdict};

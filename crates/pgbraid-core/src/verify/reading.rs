@@ -38,7 +38,7 @@ pub struct Reading {
 }
 
 impl Comparison {
-    /// `None` if a side lacks a column of `table`. Columns that the target computes are left out.
+    /// `None` if a side lacks a column of `table`. Columns that both sides generate count, also if they are not sent.
     pub fn new(
         table: &Table,
         (source, target): (&TargetTable, &TargetTable),
@@ -54,14 +54,21 @@ impl Comparison {
         };
         let find = |ours: &TargetColumn| source.columns.iter().find(|it| it.name == ours.name).cloned();
         let sent: Vec<TargetColumn> = table.columns.iter().map(find).collect::<Option<_>>()?;
+        let check = |at| table.checks.iter().find(|(checked, _)| *checked == at).map(|(_, check)| check);
+        let is_unsent = |ours: &&TargetColumn| ours.generated && sent.iter().all(|it| it.name != ours.name);
+        let generated = target
+            .columns
+            .iter()
+            .filter(is_unsent)
+            .filter_map(|ours| Some((find(ours).filter(|it| it.generated)?, ours)));
+        let pairs = sent.iter().cloned().zip(&table.columns).chain(generated).enumerate();
         let terms: Vec<Term> =
-            (0..sent.len()).map(|at| dialect.term(at, &sent[at], &table.columns[at])).collect();
-        let compared = || (0..sent.len()).filter(|at| !table.columns[*at].generated || key.contains(at));
+            pairs.map(|(at, (theirs, ours))| dialect.term(at, &theirs, ours, check(at))).collect();
         let reading = |side: &TargetTable, columns: &[TargetColumn], term: fn(&Term) -> &String| {
-            let row_hash = combine(compared().map(|at| term(&terms[at])));
+            let row_hash = combine(terms.iter().map(term));
             let key_columns: Vec<&TargetColumn> = key.iter().map(|&at| &columns[at]).collect();
             Reading {
-                rows: table.name.own_rows(side.is_partitioned()),
+                rows: side.name.own_rows(side.is_partitioned()),
                 filter: "true".into(),
                 columns: columns.iter().map(|column| ident(&column.name)).collect(),
                 key: key_columns.iter().map(|column| ident(&column.name)).collect(),
@@ -100,6 +107,16 @@ fn probe(index: &Index, key: &[&TargetColumn]) -> Option<String> {
 }
 
 impl Reading {
+    /// The types of the columns of [`Self::entries`].
+    pub fn entry_types(&self) -> Vec<&'static str> {
+        [&["int8", "int8", "int8", "text", "int8"][..], &vec!["text"; self.key.len().max(1)]].concat()
+    }
+
+    /// The number of columns that [`Self::look_up`] returns.
+    pub fn look_up_width(&self, whole: bool) -> usize {
+        2 + if whole { self.columns.len() } else { 0 }
+    }
+
     /// The publication's row filter, or `true`.
     pub fn filter(&self) -> &str {
         &self.filter
@@ -137,7 +154,7 @@ impl Reading {
     pub fn entries(&self, for_repair: bool, wrap: impl Fn(String) -> String) -> String {
         let text = format!("ROW({})::text", join(&self.columns));
         let whereabouts = match for_repair {
-            true => format!("{}, ctid, octet_length({text})", self.version()),
+            true => format!("{}, ctid::text, octet_length({text})", self.version()),
             false => "0, '', 0".into(),
         };
         let values = match self.key[..] {
@@ -173,9 +190,10 @@ impl Reading {
         Query { sql, values }
     }
 
-    /// Deletes the listed versions of rows. One that has been written to since then stays.
+    /// Deletes the listed versions of rows, and returns an empty array for each. One that has been written to since then stays.
     pub fn delete(&self, entries: &[Entry]) -> Query {
-        self.at_places(&format!("DELETE FROM {} AS t WHERE true", self.rows), entries)
+        let query = self.at_places(&format!("DELETE FROM {} AS t WHERE true", self.rows), entries);
+        Query { sql: format!("{} RETURNING '{{}}'::text[]", query.sql), ..query }
     }
 
     fn at_places(&self, head: &str, entries: &[Entry]) -> Query {

@@ -47,6 +47,7 @@ fn the_target_is_always_a_prefix_and_ends_complete() {
             stuck_on_prepared,
             returns_to_savepoint,
             confirmations_ahead,
+            paddings,
             holds,
             restarts_behind_commits,
         } = tally;
@@ -57,6 +58,7 @@ fn the_target_is_always_a_prefix_and_ends_complete() {
             stuck_on_prepared,
             returns_to_savepoint,
             confirmations_ahead,
+            paddings,
             holds,
             restarts_behind_commits,
         ];
@@ -90,7 +92,7 @@ fn collapsing_equals_replaying_one_by_one() {
     for seed in seeds() {
         let rng = &mut Rng::with_seed(seed);
         let length = rng.usize(1..12);
-        let history = History::generate(rng, length, false, false);
+        let history = History::generate(rng, length, false, false, false);
         let changes = changes_of(&history);
         let mut scheduler = Scheduler::default();
         let is_demoted = rng.bool();

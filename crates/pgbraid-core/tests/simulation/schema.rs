@@ -2,11 +2,12 @@
 
 use hashbrown::HashSet;
 use pgbraid_core::Lsn;
+use pgbraid_core::assemble::Description;
 use pgbraid_core::assemble::{Catalog, Membership, Rules, Unavailable};
 use pgbraid_core::catalog::{Index, IndexKey, TargetColumn, TargetTable, Trigger};
 use pgbraid_core::charset::Charset;
+use pgbraid_core::pgoutput::Relation;
 use pgbraid_core::pgoutput::{Cell, Format, Tuple, Xid};
-use pgbraid_core::sql::TableName;
 
 /// A key, a value that is unique in one table, and a value that may be TOASTed.
 pub type Row = [u32; 3];
@@ -43,9 +44,9 @@ impl Catalog for Schema {
 
     fn describe(
         &mut self,
-        name: &TableName,
-        _: Option<pgbraid_core::Lsn>,
-    ) -> Result<Option<TargetTable>, Unavailable> {
+        Relation { name, .. }: &Relation,
+        _: Option<Lsn>,
+    ) -> Result<Description, Unavailable> {
         let table: usize = name.table.parse().unwrap();
         let column =
             |name: &str| TargetColumn { name: name.into(), base_oid: INT4, typmod: -1, ..Default::default() };
@@ -60,20 +61,17 @@ impl Catalog for Schema {
             _ => vec![unique("k")],
         };
         let triggers = if table == TRIGGERED { vec![Trigger::default()] } else { vec![] };
-        Ok(Some(TargetTable {
-            oid: table as u32,
-            kind: "r".into(),
-            columns: COLUMNS.map(column).into(),
-            indexes,
-            triggers,
-            ..Default::default()
-        }))
+        let (oid, name, columns) = (table as u32, name.clone(), COLUMNS.map(column).into());
+        let target =
+            TargetTable { oid, name, kind: "r".into(), columns, indexes, triggers, ..Default::default() };
+        Ok(Description { target: Some(target), ..Default::default() })
     }
 }
 
 pub fn rules() -> Rules {
-    let tables =
-        (0..TABLES as u32).map(|oid| (oid, Membership::Applied { start: Lsn(0), partial: false })).collect();
+    let tables = (0..TABLES as u32)
+        .map(|oid| (oid, Membership::Applied { start: Lsn(0), coverage: Default::default() }))
+        .collect();
     Rules {
         format: Format::Text,
         charset: Charset::named("UTF8"),

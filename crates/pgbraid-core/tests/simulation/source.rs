@@ -68,7 +68,13 @@ struct Author<'a> {
 
 impl History {
     /// With `is_varied`, it has savepoints, rollbacks and prepared transactions.
-    pub fn generate(rng: &mut Rng, length: usize, is_poisoned: bool, is_varied: bool) -> Self {
+    pub fn generate(
+        rng: &mut Rng,
+        length: usize,
+        is_poisoned: bool,
+        is_varied: bool,
+        has_quiet_runs: bool,
+    ) -> Self {
         let mut tables: Vec<usize> =
             (0..TABLES).filter(|&table| rng.u8(..if table == TRIGGERED { 6 } else { 2 }) == 0).collect();
         tables.push(rng.usize(..=SECOND_UNIQUE));
@@ -96,6 +102,8 @@ impl History {
             // One transaction's end is often the next one's commit LSN.
             let commit = Lsn(end.0 + author.rng.u64(..2) * 40);
             let kind = match author.rng.u8(..if is_varied && poison_at != Some(number) { 20 } else { 1 }) {
+                // A run with nothing for the target lets a synchronous standby earn an allowance.
+                _ if has_quiet_runs && number % 50 >= 25 && poison_at != Some(number) => author.abort(),
                 17 => author.abort(),
                 18 => author.prepare(number),
                 15 | 16 | 19 if !author.undecided.is_empty() => author.finish(),

@@ -82,7 +82,7 @@ impl Wire<'_> {
     }
 
     fn keepalive(&mut self, at: Lsn, wants_reply: bool) {
-        self.frames.push_back([b"k", &at.0.to_be_bytes()[..], &[0; 8], &[wants_reply.into()]].concat());
+        self.frames.push_back(keepalive(at, wants_reply));
     }
 
     fn change(&mut self, table: usize, message: &[u8], part: Option<Xid>) {
@@ -156,4 +156,8 @@ impl Wire<'_> {
             self.keepalive(at.end, false);
         }
     }
+}
+
+pub fn keepalive(at: Lsn, wants_reply: bool) -> Vec<u8> {
+    [b"k", &at.0.to_be_bytes()[..], &[0; 8], &[wants_reply.into()]].concat()
 }

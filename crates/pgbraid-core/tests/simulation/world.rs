@@ -25,6 +25,7 @@ const ONE_ROW: usize = 512;
 const MOST_WRITERS: usize = 8;
 const START: Lsn = Lsn(100);
 
+#[allow(clippy::large_enum_variant)]
 enum Order {
     Run(Job, VecDeque<Operation>),
     RollBack(Serial),
@@ -67,6 +68,7 @@ pub struct Tally {
     pub stuck_on_prepared: u64,
     pub returns_to_savepoint: u64,
     pub confirmations_ahead: u64,
+    pub paddings: u64,
     pub holds: u64,
     pub restarts_behind_commits: u64,
 }
@@ -79,6 +81,10 @@ pub struct World<'a> {
     wants_streaming: bool,
     wants_two_phase: bool,
     is_synchronous: bool,
+    /// The source sends a frame only when the target is idle, as for one synchronous client.
+    is_paced: bool,
+    /// For each commit with changes, its position and what the row before it allowed.
+    restorable: Vec<(Lsn, Lsn)>,
     has_bad_disk: bool,
     target: Target,
     /// What the target would or might have after a crash. The first is durable.
@@ -99,7 +105,8 @@ impl<'a> World<'a> {
     pub fn new(seed: u64, tally: &'a mut Tally) -> Self {
         let mut rng = Rng::with_seed(seed);
         let (length, is_poisoned, is_varied) = (rng.usize(1..150), rng.u8(..5) == 0, rng.u8(..4) > 0);
-        let history = History::generate(&mut rng, length, is_poisoned, is_varied);
+        let is_paced = rng.u8(..4) == 0;
+        let history = History::generate(&mut rng, length, is_poisoned, is_varied, is_paced);
         let wants_two_phase = rng.bool();
         let limits = Limits {
             writers: [1, 2, 4, 8][rng.usize(..4)],
@@ -117,7 +124,9 @@ impl<'a> World<'a> {
             limits,
             wants_streaming: rng.u8(..3) > 0,
             wants_two_phase,
-            is_synchronous: rng.u8(..3) == 0,
+            is_synchronous: is_paced || rng.u8(..3) == 0,
+            is_paced,
+            restorable: Vec::new(),
             has_bad_disk: rng.u8(..8) == 0,
             commits: vec![Commit {
                 position: START,
@@ -204,6 +213,8 @@ impl<'a> World<'a> {
             assert_eq!(self.target.state(), self.expected(position), "a restart skips or repeats changes");
         }
         self.tally.restarts_behind_commits += u64::from(!overtaken.is_empty());
+        let allowed = last.allowed;
+        self.restorable.retain(|&(end, _)| end <= position);
         (last.position, last.target) = (position, self.target.clone());
         self.commits = vec![last];
 
@@ -211,6 +222,7 @@ impl<'a> World<'a> {
         let mut engine = Engine::new(self.limits, schema::rules(), position, spool);
         engine.inherit_prepared(&self.target.prepared);
         engine.inherit_overtaken(&overtaken);
+        engine.inherit_allowance(allowed);
         engine.set_synchronous(self.is_synchronous);
         // A stream may be unable to end before a hold does.
         self.hold = None;
@@ -316,6 +328,11 @@ impl<'a> World<'a> {
                     session.writers.resize_with(count, Writer::default);
                 }
                 Action::Confirm(position) => self.confirm(position.get()),
+                Action::Pad(position) => {
+                    self.tally.paddings += 1;
+                    self.history.end = self.history.end.max(position.next());
+                    session.frames.push_back(wire::keepalive(self.history.end, false));
+                }
                 Action::Stop(halt) => return Some(halt),
             }
         }
@@ -365,12 +382,17 @@ impl<'a> World<'a> {
             let is_durable = durable.overtaken.iter().any(|stretch| stretch.contains(&transaction.commit));
             assert!(!is_work || is_durable, "a transaction was confirmed before it was durable");
         }
+        assert!(
+            self.restorable.iter().all(|&(end, allowed)| position < end || position > allowed),
+            "a restored target would not notice that it lacks confirmed changes"
+        );
         self.tally.confirmations_ahead += u64::from(position > durable.position.max(self.confirmed));
         self.confirmed = self.confirmed.max(position);
     }
 
     fn feed(&mut self, session: &mut Session) {
-        for _ in 0..self.rng.usize(..40) {
+        let is_waiting = self.is_paced && session.engine.is_busy() && self.rng.u8(..8) > 0;
+        for _ in 0..if self.is_paced { usize::from(!is_waiting) } else { self.rng.usize(..40) } {
             if let Some(frame) = session.engine.wants_input().then(|| session.frames.pop_front()).flatten() {
                 session.engine.receive(&frame, &mut self.schema);
             }
@@ -478,6 +500,9 @@ impl<'a> World<'a> {
                 "the target is not the source at {}",
                 advance.to
             );
+        }
+        if self.expected(advance.from) != self.expected(advance.to) {
+            self.restorable.push((advance.to, self.newest().allowed));
         }
         let allowed = self.newest().allowed.max(advance.allowed);
         self.commits.drain(..if advance.durable { self.commits.len() } else { 0 });

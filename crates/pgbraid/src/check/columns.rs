@@ -42,7 +42,7 @@ fn mismatches(Pair { layout, table }: &Pair<'_>, access: &Access) -> Vec<(Mismat
                 ("cannot take the source's values", "Any value but NULL would be refused.", "Run")
             }
             Mismatch::Narrower => {
-                ("is narrower", "A value that does not fit blocks replication, or is rounded.", "Run")
+                ("is narrower", "A value that does not fit blocks replication.", "Run")
             }
             Mismatch::Other => (
                 "has another type",

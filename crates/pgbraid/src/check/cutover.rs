@@ -31,7 +31,12 @@ pub fn drift(
     findings: &mut Findings,
 ) -> Result<Vec<Layout>> {
     let existing = Existing::new(subscription.clone(), members::load(target.db, &subscription.name)?);
-    let case = Case { options, standing: Standing::Exists(Box::new(existing)), is_replica: true };
+    let case = Case {
+        options,
+        is_local_only: false,
+        standing: Standing::Exists(Box::new(existing)),
+        is_replica: true,
+    };
     let layouts = layout::layouts(source.db, tables, &subscription.publications, false)?;
     fit::check_layouts(&layouts, findings);
     let matched = fit::check(&case, &layouts, target, findings)?;
@@ -50,13 +55,13 @@ pub fn way_back(
     let mut findings = Findings::default();
     findings.attempt(|findings| {
         let purpose = format!("check {}", options.name);
-        let (Target { is_replica, .. }, mut old) = Target::open(options.target.speaking_as(new), None, &purpose, interrupt)?;
-        let case = Case { options, standing: Standing::New, is_replica };
+        let (Target { is_replica, .. }, mut old) = Target::open(&options.target.speaking_as(new), None, &purpose, interrupt)?;
+        let case = Case { options, is_local_only: false, standing: Standing::New, is_replica };
         let (source, target) = (&mut Peer::of(new)?, &mut Peer::of(&mut old)?);
         if !options.policy.trust_table_owners {
             findings.note(schema::require_peer_owner(target.db));
         }
-        state::check_access(target, findings)?;
+        state::check_access(options, target, findings)?;
         if findings.note(server::require_logical(source.db)).is_some() {
             findings.note(servers::identify(options, source, interrupt));
         }

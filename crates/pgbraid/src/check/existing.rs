@@ -3,7 +3,7 @@
 //! Its daemon may be running. So the target's positions are read before the end of the source's WAL,
 //! and once more after the slot: in any other order, progress would look like a gap.
 
-use hashbrown::HashSet;
+use hashbrown::{HashMap, HashSet};
 use pgbraid_core::Lsn;
 use pgbraid_core::continuity::{Slot, SourceNow, check_slot};
 use pgbraid_core::membership::{Member, Stage, compare};
@@ -21,12 +21,17 @@ pub struct Existing {
     members: Vec<Member>,
     /// The source OIDs of the tables that need no copy.
     pub copied: HashSet<u32>,
+    /// The OID of each one's table on the target.
+    pub targets: HashMap<u32, u32>,
 }
 
 impl Existing {
     pub fn new(subscription: Subscription, members: Vec<Member>) -> Self {
-        let copied = members.iter().filter(|member| member.stage != Stage::Waiting && !member.resync);
-        Self { copied: copied.map(|member| member.table.oid).collect(), subscription, members }
+        let copied = members
+            .iter()
+            .filter(|member| member.copy.is_none() && member.resync.is_none() && !member.is_target_replaced);
+        let targets = copied.clone().filter_map(|member| Some((member.table.oid, member.target?))).collect();
+        Self { copied: copied.map(|member| member.table.oid).collect(), targets, subscription, members }
     }
 
     /// Takes in what `pgbraid set` has stored, as `run` would.
@@ -76,8 +81,8 @@ pub fn uncopied(both: &mut Both<'_>, subscription: &Subscription) -> Result<Vec<
     let published = publication::tables(both.source, &subscription.publications)?;
     let members = members::load(both.target, &subscription.name)?;
     let changes = compare(&members, &published, Lsn::default());
-    names
-        .extend(changes.new.into_iter().map(|(table, _)| table).chain(changes.again).map(|table| table.name));
+    let due = changes.new.into_iter().chain(changes.again).map(|admission| admission.table);
+    names.extend(due.chain(changes.postponed).map(|table| table.name));
     names.extend(
         members.into_iter().filter(|member| member.stage != Stage::Ready).map(|member| member.table.name),
     );

@@ -3,15 +3,16 @@
 use std::borrow::Cow;
 use std::mem::discriminant;
 
-use pgbraid_core::bind::{Misfit, Origin, Policy, bind};
+use pgbraid_core::bind::Policy;
 use pgbraid_core::catalog::{TargetColumn, TargetTable};
+use pgbraid_core::misfit::Misfit;
 use pgbraid_core::table::Table;
 
 use super::findings::{grouped, merged};
 use super::{Case, Findings, Peer};
 use crate::error::Result;
 use crate::source::layout::Layout;
-use crate::target::catalog;
+use crate::target::catalog::{self, Wanted};
 
 /// The type of a column that is missing or would cut values, and has a finding already.
 pub const REPORTED: u32 = 0;
@@ -43,8 +44,11 @@ pub fn check<'a>(
     target: &mut Peer<'_>,
     findings: &mut Findings,
 ) -> Result<Matched<'a>> {
-    let names: Vec<_> = layouts.iter().map(|layout| &layout.relation.name).collect();
-    let described = catalog::describe(target.db, &names)?;
+    let bound = |oid| case.existing().and_then(|existing| existing.targets.get(&oid).copied());
+    let wanted = layouts
+        .iter()
+        .map(|Layout { relation, .. }| Wanted { oid: bound(relation.oid), name: &relation.name });
+    let described = catalog::describe(target.db, &wanted.collect::<Vec<_>>())?;
     let is_pending = case.existing().is_some_and(|existing| existing.subscription.schema_pending);
     let (mut matched, mut faults) = (Matched::default(), Vec::new());
     for (layout, description) in layouts.iter().zip(described) {
@@ -74,10 +78,10 @@ fn bind_mended(
     policy: Policy,
 ) -> (Vec<Misfit>, Option<Table>) {
     let relation = &layout.relation;
-    let origin = Origin { relation, base_type: &|oid| layout.base_type(oid), partial: false };
+
     let (mut misfits, mut target) = (Vec::new(), target.map(Cow::Borrowed));
     loop {
-        let misfit = match bind(0, &origin, target.as_deref(), policy) {
+        let misfit = match layout.bind(target.as_deref(), policy) {
             Ok(table) => return (misfits, Some(table)),
             Err(misfit) => misfit,
         };
@@ -89,16 +93,19 @@ fn bind_mended(
             ..TargetColumn::default()
         };
         match misfit {
-            Misfit::MissingTable | Misfit::NotATable | Misfit::Unstamped => return (misfits, None),
+            Misfit::MissingTable | Misfit::NotATable | Misfit::Unstamped | Misfit::Renamed(_) => {
+                return (misfits, None);
+            }
             Misfit::Unlogged => mended.unlogged = false,
             Misfit::MissingColumns(missing) => mended.columns.extend(missing.into_iter().map(stand_in)),
-            Misfit::Cuts(at) => {
+            Misfit::SourceGenerates(name) => mended.columns.retain(|column| column.name != name),
+            Misfit::Cuts(at) | Misfit::TargetGenerates(at) => {
                 mended.columns.retain(|column| column.name != relation.columns[at].name);
                 mended.columns.push(stand_in(at));
             }
             Misfit::Rules(_) => mended.rules.clear(),
             Misfit::NeedsReplicaRole(_) => mended.needs_replica_role.clear(),
-            Misfit::ForeignCode(_) => mended.foreign_code.clear(),
+            Misfit::ForeignCode(_) => mended.exposure.is_trusted = true,
         }
     }
 }

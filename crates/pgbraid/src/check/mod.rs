@@ -12,6 +12,7 @@ mod cutover;
 mod existing;
 mod findings;
 mod fit;
+mod loops;
 mod omissions;
 pub mod origins;
 mod peer;
@@ -28,6 +29,7 @@ use pgbraid_core::continuity::SourceNow;
 use pgbraid_pq::Interrupt;
 
 use crate::context::{Both, Options};
+use crate::copy::roles::{self, Extent};
 use crate::db::{Db, Side};
 use crate::error::Result;
 use crate::source::own_publication::{self, Candidate};
@@ -49,6 +51,8 @@ pub struct Clearance {
     /// The tables for its own publication.
     pub additions: Vec<Candidate>,
     pub adoption: Option<Adoption>,
+    /// Whether it is to take only the changes that were made on the source itself.
+    pub is_local_only: bool,
 }
 
 /// What the target knows of the subscription.
@@ -57,6 +61,8 @@ enum Standing {
     Exists(Box<Existing>),
     /// The state cannot be read, or creation was cut short. What the source has under its name may be its own.
     Unsure,
+    /// The state is that of an earlier pgbraid, which a check does not migrate.
+    Outdated,
 }
 
 /// The subscription that is being checked.
@@ -65,6 +71,8 @@ struct Case<'a> {
     standing: Standing,
     /// Whether the target lets pgbraid set `session_replication_role`.
     is_replica: bool,
+    /// Whether it has `--origin none`, or takes over from a built-in subscription that has.
+    is_local_only: bool,
 }
 
 impl Case<'_> {
@@ -99,10 +107,11 @@ pub fn before_creating(
     both: &mut Both<'_>,
     interrupt: &Interrupt,
 ) -> Result<Clearance> {
-    let case = Case { options, standing: Standing::New, is_replica: target.is_replica };
+    let is_local_only = loops::is_local_only(options, both.target)?;
+    let case = Case { options, standing: Standing::New, is_replica: target.is_replica, is_local_only };
     let (source, mut target) = (Peer::of(both.source)?, Peer::of(both.target)?);
     let mut findings = Findings::default();
-    findings.attempt(|findings| state::check_access(&mut target, findings));
+    findings.attempt(|findings| state::check_access(options, &mut target, findings));
     let clearance = examine(&case, Some(source), Some(target), &mut findings, interrupt);
     findings.enforce()?;
     Ok(clearance.expect("only an error cuts the checks short"))
@@ -114,7 +123,7 @@ pub fn inspect(mut options: Options) -> Findings {
     let purpose = format!("check {}", options.name);
     let mut source = findings.note(options.source.connect(&purpose, &interrupt).and_then(read_only));
     let server = source.as_ref().map_or_else(|| options.target.clone(), |db| options.target.speaking_as(db));
-    let opened = Target::open(server, None, &purpose, &interrupt)
+    let opened = Target::open(&server, None, &purpose, &interrupt)
         .and_then(|(target, db)| Ok((target.is_replica, read_only(db)?)));
     let (is_replica, mut target) = findings.note(opened).unzip();
 
@@ -127,7 +136,10 @@ pub fn inspect(mut options: Options) -> Findings {
     if let Standing::Exists(existing) = &standing {
         existing.apply_settings(&mut options);
     }
-    let case = Case { options: &options, standing, is_replica: is_replica.unwrap_or(true) };
+    let is_local_only = (target.as_mut().filter(|_| matches!(standing, Standing::New)))
+        .and_then(|target| findings.note(loops::is_local_only(&options, target.db)))
+        .unwrap_or(options.is_local_only == Some(true));
+    let case = Case { options: &options, standing, is_replica: is_replica.unwrap_or(true), is_local_only };
     examine(&case, source, target, &mut findings, &interrupt);
     findings
 }
@@ -146,7 +158,8 @@ fn examine(
     let options = case.options;
     if let Some(target) = &mut target {
         servers::check_target(target, findings);
-        if options.is_local_only == Some(true) {
+        if case.is_local_only {
+            findings.note(origins::require_own_backends(&options.target, target.db, interrupt));
             let sessions = options.writers.max(if options.no_copy { 0 } else { options.copy_workers });
             let shortfalls =
                 findings.probe("the target's origins", |_| origins::shortfalls(target.db, sessions));
@@ -169,7 +182,7 @@ fn examine(
     }
 
     findings.note(server::require_logical(source.db));
-    if options.two_phase && options.is_local_only == Some(true) && source.db.version() < ORIGIN_FILTER {
+    if options.two_phase && case.is_local_only && source.db.version() < ORIGIN_FILTER {
         let problem =
             Problem::new("--origin none and --two-phase together need a source of PostgreSQL 16 or later");
         findings.refuse(problem.hint("Leave one of them out."));
@@ -178,6 +191,9 @@ fn examine(
         findings.probe("the source's fences", |findings| {
             cutover::check_unfenced(&options.name, source.db, findings)
         });
+    }
+    if matches!(case.standing, Standing::Outdated) {
+        return None;
     }
     findings.probe("the source's settings", |findings| servers::check_source(case, source, findings));
     findings.probe("the source's connections", |findings| {
@@ -210,7 +226,13 @@ fn examine(
     if !chosen.oids.is_empty() {
         findings.attempt(|findings| examine_tables(case, &chosen, source, target.as_mut(), findings));
     }
-    Some(Clearance { now: now?, additions: chosen.additions, adoption })
+    if let Some(target) =
+        target.filter(|_| case.is_new() && !case.is_local_only && options.is_local_only.is_none())
+    {
+        let both = &mut Both { source: source.db, target: target.db };
+        findings.probe("for a loop", |findings| loops::check(both, &chosen.oids, findings));
+    }
+    Some(Clearance { now: now?, additions: chosen.additions, adoption, is_local_only: case.is_local_only })
 }
 
 fn examine_tables(
@@ -233,6 +255,15 @@ fn examine_tables(
     findings.probe("what --copy-schema needs", |findings| {
         target_tables::check_creation(case, &matched.to_create, &leaves.unwrap_or_default(), target, findings)
     });
+    if case.options.copy_schema && case.is_new() {
+        check_roles(
+            case,
+            chosen,
+            &matched.to_create,
+            &mut Both { source: source.db, target: target.db },
+            findings,
+        );
+    }
     let access = findings.probe("the target's tables", |_| access::load(target.db, &matched.pairs));
     let access = access.unwrap_or_default();
     target_tables::check_privileges(case, &matched.pairs, &access, &target.account, findings);
@@ -241,4 +272,29 @@ fn examine_tables(
         target_tables::check_empty(&matched.pairs, &access, target.db, findings)?;
     }
     Ok(())
+}
+
+fn check_roles(
+    case: &Case<'_>,
+    chosen: &Chosen,
+    to_create: &[&layout::Layout],
+    both: &mut Both<'_>,
+    findings: &mut Findings,
+) {
+    if let Some(plan) = findings
+        .note(roles::plan(both, &chosen.oids, Extent::Database))
+        .filter(|plan| !plan.created.is_empty())
+    {
+        findings.warn(
+            Problem::new(format!("--copy-schema creates role {} on the target", roles::names(&plan)))
+                .detail("Each gets the source's memberships, and is NOLOGIN with no password.")
+                .hint("Give those that applications connect as LOGIN and a password before a cutover."),
+        );
+    }
+    if !case.options.policy.trust_table_owners {
+        findings.note(roles::require_owners(
+            both,
+            &to_create.iter().map(|table| table.relation.oid).collect::<Vec<_>>(),
+        ));
+    }
 }

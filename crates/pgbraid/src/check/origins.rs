@@ -3,8 +3,10 @@
 use pgbraid_core::Problem;
 use pgbraid_core::sql::{ident, join};
 
-use crate::db::Db;
-use crate::error::Result;
+use pgbraid_pq::Interrupt;
+
+use crate::db::{Db, Server};
+use crate::error::{Kind, Result};
 use crate::target::schema;
 
 const FUNCTIONS: [&str; 4] = ["create", "oid", "session_setup", "drop"];
@@ -28,7 +30,7 @@ pub fn shortfalls(db: &mut Db, sessions: usize) -> Result<Vec<Problem>> {
         if db.version() >= 180_000 { "max_active_replication_origins" } else { "max_replication_slots" };
     let limit: usize = db.value("SELECT current_setting($1)::int", &[setting])?;
     // Those of this database's subscriptions may be the very ones that are asked for.
-    let others = match schema::exists(db)? {
+    let others = match schema::version(db)?.is_some() {
         true => "WHERE split_part(roname, '_', 2) NOT IN (SELECT token FROM pgbraid.subscription)",
         false => "",
     };
@@ -44,4 +46,17 @@ pub fn shortfalls(db: &mut Db, sessions: usize) -> Result<Vec<Problem>> {
         );
     }
     Ok(problems)
+}
+
+/// Refuses a pooler, on whose sessions a replication origin would stay after pgbraid has gone.
+///
+/// No reset that a pooler runs removes one, and the next client's writes would count as replicated.
+pub fn require_own_backends(server: &Server, db: &mut Db, interrupt: &Interrupt) -> Result<()> {
+    if !server.reuses_backends(db, interrupt)? {
+        return Ok(());
+    }
+    let problem = Problem::new(format!("the {} is behind a pooler, where pgbraid cannot use replication origins", db.side()))
+        .detail("An origin would stay on the pooled session, and the application's writes there would never be replicated.")
+        .hint("Under --origin none and in a group, connect to the server directly.");
+    Err(Kind::Refused.because(problem))
 }

@@ -7,14 +7,14 @@ use hashbrown::{HashMap, HashSet};
 use pgbraid_core::Problem;
 use pgbraid_core::pgoutput::Identity;
 use pgbraid_core::problem::list;
-use pgbraid_core::sql::{TableName, array, ident, join};
+use pgbraid_core::sql::{TableName, array, ident};
 use serde::Deserialize;
 
 use super::findings::with_statements;
 use super::peer::Account;
 use super::{Case, Chosen, Findings, Peer};
 use crate::db::Side;
-use crate::error::{Kind, Result};
+use crate::error::Result;
 use crate::source::layout::Layout;
 
 /// A table or partition that holds rows.
@@ -70,18 +70,10 @@ pub fn check(
 
     let sent = |leaf: &Leaf| layout_of[&leaf.root].relation.columns.iter().map(|column| &column.name);
     let unreadable = those(&|leaf| sent(leaf).any(|column| leaf.hidden_columns.contains(column)));
-    if let Some(first) = unreadable.first() {
-        let columns = join(sent(first).map(|column| ident(column)));
-        let refusal = match source.db.execute(&format!("SELECT {columns} FROM ONLY {} LIMIT 0", first.name)) {
-            Err(error) if error.kind != Kind::Blocked => return Err(error),
-            outcome => {
-                outcome.err().map(|error| format!("For the first of them, {}.", error.problem.message))
-            }
-        };
+    if !unreadable.is_empty() {
         let problem = account
             .lacks_on_tables(Side::Source, "SELECT", &names(&unreadable))
-            .detail("Every copy or resync of their rows needs it.")
-            .detail(refusal.unwrap_or_default());
+            .detail("Every copy or resync of their rows needs it.");
         findings.add(fails_copy(&unreadable), problem);
     }
 

@@ -11,7 +11,7 @@ use crate::daemon::continuity;
 use crate::db::Side;
 use crate::error::Result;
 use crate::target::state::{self, Phase};
-use crate::target::{members, schema};
+use crate::target::{downstream, members, schema};
 
 #[derive(Deserialize)]
 struct Schema {
@@ -22,7 +22,7 @@ struct Schema {
 }
 
 /// Says whether the state can be read.
-pub fn check_access(target: &mut Peer<'_>, findings: &mut Findings) -> Result<bool> {
+pub fn check_access(options: &Options, target: &mut Peer<'_>, findings: &mut Findings) -> Result<bool> {
     let sql = "SELECT has_schema_privilege(n.oid, 'USAGE') AS may_use, has_schema_privilege(n.oid, 'CREATE') AS may_create,
                       (SELECT bool_and(has_table_privilege(c.oid, privilege))
                        FROM pg_class c, unnest(ARRAY['SELECT', 'INSERT', 'UPDATE']) privilege
@@ -32,7 +32,11 @@ pub fn check_access(target: &mut Peer<'_>, findings: &mut Findings) -> Result<bo
     let cannot_create = |what: &str| {
         Problem::new(format!("cannot create the schema pgbraid on the target: role {role} lacks {what}"))
     };
-    match target.db.row::<Schema>(sql, &[])? {
+    let schema = target.db.row::<Schema>(sql, &[])?;
+    if !options.publishes_state && schema.as_ref().is_none_or(|schema| schema.may_write.is_none()) {
+        findings.refuse(downstream::find_reader(target.db, &options.known_slots)?);
+    }
+    match schema {
         None if !account.may_create => findings.refuse(
             cannot_create("CREATE on the database")
                 .hint("Grant it that, or run this on the target:")
@@ -64,8 +68,19 @@ pub fn check_access(target: &mut Peer<'_>, findings: &mut Findings) -> Result<bo
 pub fn standing(options: &Options, target: &mut Peer<'_>, findings: &mut Findings) -> Result<Standing> {
     let is_trusted =
         options.policy.trust_table_owners || findings.note(schema::require_peer_owner(target.db)).is_some();
-    if !(check_access(target, findings)? && is_trusted) {
+    if !(check_access(options, target, findings)? && is_trusted) {
         return Ok(Standing::Unsure);
+    }
+    if schema::version(target.db)?.is_some_and(|version| version < schema::VERSION) {
+        let problem = Problem::new(
+            "the state in the target is that of an earlier pgbraid, so its subscriptions were not checked",
+        );
+        findings.warn(
+            problem.hint(
+                "Stop every earlier daemon that writes to this database. pgbraid run then migrates it.",
+            ),
+        );
+        return Ok(Standing::Outdated);
     }
     Ok(match state::load(target.db, &options.name)? {
         None => Standing::New,

@@ -1,15 +1,10 @@
 //! How the values of one type fare in a column of another, which reads their text.
 
-const INT2: u32 = 21;
-const INT4: u32 = 23;
-const INT8: u32 = 20;
-const FLOAT4: u32 = 700;
-const FLOAT8: u32 = 701;
-const NUMERIC: u32 = 1700;
-const DATE: u32 = 1082;
-const VARBIT: u32 = 1562;
-const TIMESTAMPS: [u32; 2] = [1114, 1184];
-const TIMES: [u32; 2] = [1083, 1266];
+use pgbraid_core::conversion::scale;
+use pgbraid_core::types::*;
+
+const TIMESTAMPS: [u32; 2] = [TIMESTAMP, TIMESTAMPTZ];
+const TIMES: [u32; 2] = [TIME, TIMETZ];
 /// The digits after the second in a time with no precision.
 const MICROSECONDS: i32 = 6;
 
@@ -49,10 +44,10 @@ impl Type<'_> {
         match self.oid {
             INT2 | INT4 | INT8 => Family::Integer,
             FLOAT4 | FLOAT8 | NUMERIC => Family::Fraction,
-            16 => Family::Bool,
-            2950 => Family::Uuid,
-            17 => Family::Bytes,
-            25 | 1042 | 1043 => Family::Text,
+            BOOL => Family::Bool,
+            UUID => Family::Uuid,
+            BYTEA => Family::Bytes,
+            TEXT | BPCHAR | VARCHAR => Family::Text,
             oid if oid == DATE || TIMESTAMPS.contains(&oid) => Family::Moment,
             _ if self.name.ends_with("[]") => Family::Array,
             _ => Family::Other,
@@ -101,8 +96,7 @@ fn digits(number: Type<'_>) -> i32 {
 
 /// The digits that a `numeric` with this modifier has before the point, and after it.
 fn around_the_point(typmod: i32) -> (i32, i32) {
-    let (precision, scale) = ((typmod - 4) >> 16, (((typmod - 4) & 0x7ff) ^ 0x400) - 0x400);
-    (precision - scale, scale)
+    (((typmod - 4) >> 16) - scale(typmod), scale(typmod))
 }
 
 /// Whether the target's length or precision is less.

@@ -24,6 +24,9 @@ pub struct Args {
     /// As for run, on the way back
     #[arg(long, requires = "reverse")]
     trust_table_owners: bool,
+    /// As for run, on the way back
+    #[arg(long, requires = "reverse")]
+    publish_state: bool,
     /// Take the cutover back, with exit status 5, if the target has not taken over after this long
     #[arg(long, value_name = "DURATION", default_value = "1min", value_parser = parse_duration)]
     timeout: Duration,
@@ -79,7 +82,7 @@ pub fn run(args: &Args, stop: &Interrupt) -> Result<()> {
 fn options(args: &Args, servers: (Server, Server), trusts_table_owners: bool) -> Result<Options> {
     let mut options = super::run::usual(&args.common.name, servers)?;
     options.policy.trust_table_owners = trusts_table_owners;
-    Ok(Options { no_copy: true, ..options })
+    Ok(Options { no_copy: true, publishes_state: args.publish_state, ..options })
 }
 
 /// All that comes after the commit point. There is no plan if an earlier attempt passed that.

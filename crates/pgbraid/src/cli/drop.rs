@@ -15,7 +15,7 @@ use crate::db::{Db, Side};
 use crate::error::{Kind, Result};
 use crate::source::slot;
 use crate::target::ownership::{self, Claim};
-use crate::target::session::Target;
+use crate::target::session::{Target, is_one_cluster};
 use crate::target::state::{self, Lane, Phase, Subscription};
 use crate::target::{indexes, members, overtaken, prepared};
 use crate::teardown;
@@ -41,7 +41,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let (name, interrupt) = (&args.common.name, Interrupt::default());
     let (_, mut target) =
-        Target::open(args.common.server(Side::Target)?, None, &format!("drop {name}"), &interrupt)?;
+        Target::open(&args.common.server(Side::Target)?, None, &format!("drop {name}"), &interrupt)?;
     state::require(&mut target, name)?.require_unlinked("drop")?;
     lock(&mut target, name)?;
     let mut subscription = state::require(&mut target, name)?;
@@ -80,8 +80,7 @@ pub fn run(args: &Args) -> Result<()> {
         "remove subscription \"{name}\"{slot}, so that it cannot be resumed{rollback}{undecided}"
     ))?;
     if let Some(source) = &mut source
-        && crate::source::server::system_identifier(source)?
-            == crate::source::server::system_identifier(&mut target)?
+        && is_one_cluster(source, &mut target)?
     {
         // In one cluster, the synchronous standby that a commit would wait for may be this subscription.
         target.set(&[("synchronous_commit", "local")])?;

@@ -11,6 +11,7 @@ mod group;
 mod pause;
 mod resync;
 mod run;
+mod schema;
 mod set;
 mod skip;
 mod status;
@@ -60,6 +61,8 @@ enum Command {
     Skip(skip::Args),
     /// Copy tables again while the others keep flowing
     Resync(resync::Args),
+    /// List, retry or skip the steps of a copied schema that were left out
+    Schema(schema::Args),
     /// Compare the tables' contents while both sides are live
     Verify(verify::Args),
     /// Stop writes on the source, drain, move the sequences, and hand over to the target
@@ -126,6 +129,7 @@ fn dispatch(command: Command, matches: &ArgMatches) -> Result<()> {
         Command::Wait(args) => wait::run(&args),
         Command::Skip(args) => skip::run(&args),
         Command::Resync(args) => resync::run(&args),
+        Command::Schema(args) => schema::run(&args),
         Command::Verify(args) => verify::run(&args, &on_signal()?),
         Command::Cutover(args) => cutover::run(&args, &on_signal()?),
         Command::Drop(args) => drop::run(&args),

@@ -1,7 +1,7 @@
 //! `pgbraid resync`.
 
 use pgbraid_core::Problem;
-use pgbraid_core::membership::{Member, Stage};
+use pgbraid_core::membership::{CopyMode, Member};
 use pgbraid_core::pattern::Pattern;
 use pgbraid_core::problem::list;
 
@@ -20,6 +20,9 @@ pub struct Args {
     /// For a subscription made with --append: you have deleted this source's rows, so add them again
     #[arg(long)]
     append: bool,
+    /// Update and add the source's rows, and keep the rows that only the target has
+    #[arg(long, conflicts_with = "append")]
+    keep: bool,
     #[command(flatten)]
     consent: Consent,
 }
@@ -36,6 +39,9 @@ pub fn run(args: &Args) -> Result<()> {
     }
     let names = list(chosen.iter().map(|member| &member.table.name));
     match (subscription.append, args.append) {
+        _ if args.keep => args
+            .consent
+            .obtain(&format!("overwrite rows of {names} with the source's rows of the same key"))?,
         (false, false) => {
             args.consent.obtain(&format!("empty {names} on the target and copy the source's rows again"))?
         }
@@ -44,7 +50,8 @@ pub fn run(args: &Args) -> Result<()> {
             let problem =
                 Problem::new(format!("cannot empty {names}: subscription \"{name}\" was made with --append"))
                     .detail("The target's rows may come from other sources too.")
-                    .hint("Delete this source's rows on the target, then pass --append.");
+                    .hint("Delete this source's rows on the target, then pass --append.")
+                    .hint("To update and add rows by their key, and delete none, pass --keep.");
             return Err(Kind::Refused.because(problem));
         }
         (false, true) => {
@@ -52,21 +59,8 @@ pub fn run(args: &Args) -> Result<()> {
             return Err(Kind::Refused.because(problem.hint("Leave --append out.")));
         }
     }
-    let oids = |is_waiting: bool| -> Vec<u32> {
-        chosen
-            .iter()
-            .filter(|member| (member.stage == Stage::Waiting) == is_waiting)
-            .map(|member| member.table.oid)
-            .collect()
-    };
-    target.transaction(|db| {
-        members::request_resync(db, name, &oids(false))?;
-        if args.append {
-            members::mark_clean(db, name, &oids(true))
-        } else {
-            members::allow_clearing(db, name, &oids(true))
-        }
-    })?;
+    let oids: Vec<u32> = chosen.iter().map(|member| member.table.oid).collect();
+    members::request_resync(target, name, &oids, if args.keep { CopyMode::Keep } else { CopyMode::Replace })?;
     say(format!("pgbraid run will copy {names} again; pgbraid wait returns when it has."));
     Ok(())
 }

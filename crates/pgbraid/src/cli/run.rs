@@ -43,7 +43,7 @@ pub struct Args {
     /// What its own publication does with a table that has no replica identity [default: refuse]
     #[arg(long, help_heading = "Tables", conflicts_with = "publication")]
     keyless: Option<Keyless>,
-    /// Run triggers and expressions of target tables whose owner has fewer privileges than pgbraid
+    /// Run the code on each table as pgbraid's role, and not as the table's owner
     #[arg(long, help_heading = "Tables")]
     trust_table_owners: bool,
 
@@ -65,6 +65,9 @@ pub struct Args {
     /// Leave the target's indexes in place during the initial copy, which is slower than building them after it
     #[arg(long, help_heading = "Start")]
     keep_indexes: bool,
+    /// Create pgbraid's own tables although a FOR ALL TABLES publication on the target sends them to a subscriber
+    #[arg(long, help_heading = "Start")]
+    publish_state: bool,
     /// Connections that copy at once
     #[arg(long, help_heading = "Start", value_name = "N", default_value_t = 4, value_parser = connections)]
     copy_workers: usize,
@@ -203,6 +206,8 @@ impl Args {
             decodes_in_bulk: self.bulk_decoding == "auto",
             is_local_only: self.origin.map(|origin| origin == "none"),
             policy: Policy { on_conflict, on_missing, trust_table_owners, append, ..Policy::default() },
+            publishes_state: self.publish_state,
+            known_slots: Vec::new(),
             until_caught_up: self.until_caught_up,
             exit_on_error: self.exit_on_error,
             explicit: explicit(matches),

@@ -22,6 +22,7 @@ use crate::db::{Db, PATIENCE, Side};
 use crate::error::{Kind, Result};
 use crate::setting::Settings;
 use crate::source::server;
+use crate::target::schema_steps::{self, LeftOut};
 use crate::target::state::{self, Phase, Subscription};
 use crate::target::status::{self, Sighting, Stored};
 use crate::target::{members, ownership};
@@ -77,6 +78,7 @@ pub(super) struct Status {
     source_error: Option<String>,
     tables: Vec<Table>,
     demoted_tables: Vec<String>,
+    left_out: Vec<LeftOut>,
     open_streams: usize,
     spooled_bytes: u64,
     prepared_transactions: usize,
@@ -209,6 +211,7 @@ pub(super) fn gather(
             .map(|member| Table { name: member.table.name.to_string(), state: member.stage.word() })
             .collect(),
         demoted_tables: report.demoted_tables,
+        left_out: schema_steps::left_out(target, name)?,
         open_streams: report.open_streams,
         spooled_bytes: report.spooled_bytes,
         prepared_transactions: report.prepared_transactions,
@@ -269,6 +272,12 @@ fn describe(status: &Status) -> Result<String, std::fmt::Error> {
         if !names.is_empty() {
             line(label, names)?;
         }
+    }
+    if !status.left_out.is_empty() {
+        line(
+            "Left out",
+            format!("{}; see pgbraid schema", list(status.left_out.iter().map(|step| &step.object))),
+        )?;
     }
     let (transactions, batches) = (count("transactions"), count("batches"));
     line(

@@ -28,8 +28,8 @@ pub struct Args {
     /// Insert, update and delete rows on the target until it equals the source
     #[arg(long)]
     repair: bool,
-    /// Let the repair run triggers and expressions of tables whose owner has fewer privileges than pgbraid
-    #[arg(long, requires = "repair")]
+    /// Run the code on each table as pgbraid's role, and not as the table's owner
+    #[arg(long)]
     trust_table_owners: bool,
     /// Connections that read at once on each side
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = connections)]

@@ -4,6 +4,7 @@
 
 use std::time::{Duration, Instant};
 
+use pgbraid_core::continuity::Gap;
 use pgbraid_core::problem::list;
 use pgbraid_core::units::parse_duration;
 use pgbraid_core::{Lsn, Problem};
@@ -12,11 +13,12 @@ use pgbraid_pq::Interrupt;
 use super::common::{Common, require_source, say};
 use crate::check::uncopied;
 use crate::context::Both;
+use crate::daemon::continuity;
 use crate::db::{REJECTED, Side};
 use crate::error::{Error, Kind, Result};
 use crate::source::server;
-use crate::target::members;
 use crate::target::state::{self, Phase, Subscription};
+use crate::target::{members, schema_steps};
 
 const POLL: Duration = Duration::from_millis(20);
 const RECONNECT: Duration = Duration::from_millis(200);
@@ -79,8 +81,15 @@ impl Waiter<'_> {
                 say(format!("Subscription \"{}\" is cut over: nothing more is to come.", subscription.name));
                 return Ok(());
             }
+            let before = state::progress(both.target, &subscription)?.unwrap_or_default();
             let mark = server::mark(both.source)?;
+            // Only a standby can rightly be behind the target.
+            if mark < before && both.source.connection.reported(c"in_hot_standby") != "on" {
+                return Err(continuity::gap(&subscription, &Gap::SourceBehind(mark)));
+            }
             if self.await_progress(both, &subscription, mark)? {
+                schema_steps::reminder(both.target, &subscription.name)?
+                    .inspect(|problem| tracing::warn!("{problem}"));
                 return Ok(());
             }
         }

@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use hashbrown::HashSet;
+use hashbrown::{HashMap, HashSet};
 use pgbraid_core::Problem;
-use pgbraid_core::bind::{Misfit, Origin, bind};
+use pgbraid_core::escape::shell_word;
+use pgbraid_core::membership::{CopyMode, Member};
+use pgbraid_core::misfit::Misfit;
 use pgbraid_core::problem::list;
 use pgbraid_core::sql::{TableName, join};
 use pgbraid_core::table::Table;
@@ -14,11 +16,19 @@ use crate::db::Db;
 use crate::error::{Error, Kind, Result};
 use crate::source::layout::{self, Layout};
 use crate::source::own_publication;
-use crate::target::catalog;
+use crate::target::catalog::{self, Wanted};
+use crate::target::members;
+
+/// How many tables a command in a hint names.
+const NAMED: usize = 20;
 
 pub struct Fit {
     pub layout: Layout,
     pub table: Arc<Table>,
+    /// These three are as in [`Member`].
+    pub mode: CopyMode,
+    pub loads: Vec<u32>,
+    pub extra_rows: Option<u64>,
 }
 
 impl Fit {
@@ -43,31 +53,59 @@ pub struct Fitting {
 
 impl Fitting {
     pub fn of(context: &Context, both: &mut Both<'_>, oids: &[u32]) -> Result<Self> {
+        Self::ignoring(context, both, oids, &HashSet::new())
+    }
+
+    /// The same as if the members with the source OIDs in `gone` had been removed.
+    pub fn ignoring(
+        context: &Context,
+        both: &mut Both<'_>,
+        oids: &[u32],
+        gone: &HashSet<u32>,
+    ) -> Result<Self> {
         let mut fitting = Self::default();
         if oids.is_empty() {
             return Ok(fitting);
         }
         let generated = context.subscription.own_publication && own_publication::sends_generated(both.source);
         let layouts = layout::layouts(both.source, oids, &context.subscription.publications, generated)?;
-        let targets = catalog::describe(
-            both.target,
-            &layouts.iter().map(|layout| &layout.relation.name).collect::<Vec<_>>(),
-        )?;
+        let mut members = members::load(both.target, context.name())?;
+        members.retain(|member| !gone.contains(&member.table.oid));
+        let by_oid: HashMap<u32, &Member> = members.iter().map(|member| (member.table.oid, member)).collect();
+        let feeders: HashMap<u32, &Member> =
+            members.iter().filter_map(|member| Some((member.target?, member))).collect();
+        // Until a table has rows of the source's, the user may put another in its place.
+        let is_bound = |member: &&&Member| member.copy != Some(CopyMode::Fresh) || !member.loads.is_empty();
+        let wanted = layouts.iter().map(|Layout { relation, .. }| Wanted {
+            oid: by_oid.get(&relation.oid).filter(is_bound).and_then(|member| member.target),
+            name: &relation.name,
+        });
+        let targets = catalog::describe(both.target, &wanted.collect::<Vec<_>>())?;
         for (layout, target) in layouts.into_iter().zip(targets) {
-            let relation = &layout.relation;
-            let origin = Origin { relation, base_type: &|oid| layout.base_type(oid), partial: false };
-            let (problem, is_missing) =
-                match (layout.fault(), bind(0, &origin, target.as_ref(), context.policy())) {
-                    (Some(fault), _) => (fault, false),
-                    (None, Err(misfit)) => (
-                        misfit.explain(relation, &layout.types, &context.target.role),
-                        misfit == Misfit::MissingTable,
-                    ),
-                    (None, Ok(table)) => {
-                        fitting.fit.push(Fit { layout, table: Arc::new(table) });
-                        continue;
-                    }
-                };
+            let (relation, member) = (&layout.relation, by_oid.get(&layout.relation.oid));
+            let feeder = target
+                .as_ref()
+                .and_then(|table| feeders.get(&table.oid))
+                .filter(|it| it.table.oid != relation.oid);
+            let fault =
+                layout.fault().or(feeder.map(|feeder| taken_problem(&relation.name, &feeder.table.name)));
+            let (problem, is_missing) = match (fault, layout.bind(target.as_ref(), context.policy())) {
+                (Some(fault), _) => (fault, false),
+                (None, Err(misfit)) => (
+                    misfit.explain(relation, &layout.types, &context.target.role),
+                    misfit == Misfit::MissingTable,
+                ),
+                (None, Ok(table)) => {
+                    fitting.fit.push(Fit {
+                        layout,
+                        table: Arc::new(table),
+                        mode: member.and_then(|member| member.copy).unwrap_or(CopyMode::Fresh),
+                        loads: member.map(|member| member.loads.clone()).unwrap_or_default(),
+                        extra_rows: member.and_then(|member| member.extra_rows),
+                    });
+                    continue;
+                }
+            };
             fitting.unfit.push(Unfit {
                 source_oid: relation.oid,
                 name: relation.name.clone(),
@@ -78,12 +116,25 @@ impl Fitting {
         Ok(fitting)
     }
 
-    /// Counts as unfit each table that `must_be_empty` and holds a row.
-    pub fn reject_occupied(&mut self, target: &mut Db, must_be_empty: impl Fn(&Fit) -> bool) -> Result<()> {
+    /// Counts as unfit each table that holds a row before its first copy.
+    pub fn reject_occupied(&mut self, subscription: &str, target: &mut Db) -> Result<()> {
         let checked: Vec<&Table> =
-            self.fit.iter().filter(|fit| must_be_empty(fit)).map(|fit| &*fit.table).collect();
-        let occupied: HashSet<u32> = catalog::occupied(target, &checked)?.into_iter().collect();
-        self.reject(|fit| occupied.contains(&fit.table.oid), occupied_problem);
+            self.fit.iter().filter(|fit| fit.mode == CopyMode::Fresh).map(|fit| &*fit.table).collect();
+        let with_rows: HashSet<u32> = catalog::occupied(target, &checked)?.into_iter().collect();
+        self.reject(
+            |fit| with_rows.contains(&fit.table.oid),
+            |names| {
+                occupied(names)
+                    .hint(format!(
+                        "To keep them, and update and add the source's rows: {}",
+                        resync_command(subscription, "--keep", names)
+                    ))
+                    .hint(format!(
+                        "To delete them, and copy the source's: {}",
+                        resync_command(subscription, "", names)
+                    ))
+            },
+        );
         Ok(())
     }
 
@@ -117,9 +168,33 @@ impl Fitting {
     }
 }
 
-pub fn occupied_problem(names: &[TableName]) -> Problem {
+/// The command that copies these tables again.
+pub fn resync_command(subscription: &str, flag: &str, names: &[TableName]) -> String {
+    let words = ["pgbraid resync --name", subscription, flag]
+        .into_iter()
+        .filter(|word| !word.is_empty())
+        .map(String::from);
+    words
+        .chain(names.iter().take(NAMED).map(|name| shell_word(&name.to_string())))
+        .collect::<Vec<_>>()
+        .join(" ")
+}
+
+fn taken_problem(name: &TableName, feeder: &TableName) -> Problem {
+    Problem::new(format!(
+        "cannot replicate {name}: the target's table of that name holds the rows of {feeder}"
+    ))
+    .hint(format!("Rename it to {feeder} on the target, as on the source, and create the new table there."))
+}
+
+fn occupied(names: &[TableName]) -> Problem {
     Problem::new(format!("cannot copy into {}: the target already holds rows there", list(names)))
+}
+
+/// The same for a subscription that does not exist yet.
+pub fn occupied_problem(names: &[TableName]) -> Problem {
+    occupied(names)
         .hint("A new subscription can take --no-copy if they are the source's rows, or --append to add to them.")
         .hint("Otherwise empty the target's tables:")
-        .run(format!("TRUNCATE {};", join(names.iter().take(20).map(ToString::to_string))))
+        .run(format!("TRUNCATE {};", join(names.iter().take(NAMED).map(ToString::to_string))))
 }

@@ -1,23 +1,23 @@
 //! Decides, under the snapshot, what there is to copy.
 
-use hashbrown::{HashMap, HashSet};
+use hashbrown::HashMap;
 use pgbraid_core::Problem;
+use pgbraid_core::access::Use;
+use pgbraid_core::membership::CopyMode;
 use pgbraid_core::problem::list;
-use pgbraid_core::split::{Load, split};
+use pgbraid_core::split::{Extent, Load, split};
 use pgbraid_core::sql::TableName;
 
-use super::fit::{Fit, Fitting};
+use super::fit::{Fit, Fitting, resync_command};
 use crate::context::{Both, Context};
 use crate::error::{Error, Kind, Result};
 use crate::source::layout::{self, Leaf};
-use crate::target::members;
+use crate::target::state::Subscription;
 
 pub struct Planned {
     pub fit: Fit,
     /// Its leaves that have pages.
     pub leaves: Vec<Leaf>,
-    /// Whether the target's rows must go first.
-    pub is_dirty: bool,
     pub loads: usize,
 }
 
@@ -25,45 +25,103 @@ impl Planned {
     pub fn bytes(&self) -> u64 {
         self.leaves.iter().map(|leaf| leaf.extent.bytes).sum()
     }
+
+    /// Whether a plain `COPY table TO` gives what is published. That plans no query, and so runs no code.
+    pub fn is_published_whole(&self) -> bool {
+        let Fit { layout, table, .. } = &self.fit;
+        layout.filter.is_none()
+            && table.stored().all(|at| !layout.details.generated.contains(&table.columns[at].name))
+    }
+
+    fn extents(&self) -> Vec<Extent> {
+        // A range of pages takes a query. A leaf that counts as one page is never split.
+        let is_indivisible =
+            |leaf: &Leaf| self.is_published_whole() && leaf.exposure.code_for(Use::Scan).next().is_some();
+        self.leaves
+            .iter()
+            .map(|leaf| if is_indivisible(leaf) { Extent { pages: 1, ..leaf.extent } } else { leaf.extent })
+            .collect()
+    }
 }
 
 pub struct Plan {
     pub tables: Vec<Planned>,
     pub loads: Vec<Load>,
-    /// The source OIDs of tables with nothing to copy and nothing to clear.
-    pub empty: Vec<u32>,
+    /// The tables with nothing to copy and nothing to compare or clear.
+    pub empty: Vec<Fit>,
     /// Tables that the snapshot can no longer read.
     pub changed: Vec<TableName>,
     /// Why some tables are left out.
     pub refusal: Option<Error>,
 }
 
-/// The waiting tables, and the source OIDs of those that are dirty.
-pub fn fit_waiting(
-    context: &Context,
-    both: &mut Both<'_>,
-    waiting: &[u32],
-) -> Result<(Fitting, HashSet<u32>)> {
-    let members = members::load(both.target, context.name())?;
-    let dirty: HashSet<u32> =
-        members.iter().filter(|member| member.dirty).map(|member| member.table.oid).collect();
+/// The tables with a copy due, without those whose copy needs a decision of the user's.
+pub fn fit_waiting(context: &Context, both: &mut Both<'_>, waiting: &[u32]) -> Result<Fitting> {
+    let Subscription { name, append, is_local_only, .. } = &context.subscription;
     let mut fitting = Fitting::of(context, both, waiting)?;
-    let is_dirty = |fit: &Fit| dirty.contains(&fit.source_oid());
-    if context.subscription.append {
-        fitting.reject(is_dirty, |names| {
-            Problem::new(format!("cannot copy {} again: the subscription was made with --append", list(names)))
+    let (replace, keep) = (
+        |table: &[TableName]| resync_command(name, "", table),
+        |table: &[TableName]| resync_command(name, "--keep", table),
+    );
+    let cannot_merge = |names: &[TableName], cause: &str| {
+        Problem::new(format!("cannot copy {} again: {cause}", list(names)))
+    };
+    if *append {
+        // Under --append, whoever asks for a resync has deleted the earlier rows.
+        fitting
+            .fit
+            .iter_mut()
+            .filter(|fit| fit.mode == CopyMode::Replace)
+            .for_each(|fit| fit.mode = CopyMode::Fresh);
+        fitting.reject(|fit| fit.mode == CopyMode::Merge, |names| {
+            cannot_merge(names, "the subscription was made with --append")
                 .detail("The target holds this source's earlier rows, and pgbraid cannot tell them from other sources'.")
                 .hint("Delete this source's rows on the target, then run pgbraid resync --append for these tables.")
+                .hint(format!("To update and add rows by their key, and delete none: {}", keep(names)))
         });
     } else {
-        fitting.reject_occupied(both.target, |fit| !is_dirty(fit))?;
+        fitting.reject_occupied(name, both.target)?;
     }
-    Ok((fitting, dirty))
+    // Rows of no columns cannot be told apart.
+    let is_unmergeable = |fit: &Fit| fit.mode.merges() && fit.table.stored().next().is_none();
+    fitting.reject(is_unmergeable, |names| {
+        cannot_merge(names, "no column is sent").hint(format!("To replace its rows: {}", replace(names)))
+    });
+    fitting.reject(
+        |fit| *is_local_only && fit.mode == CopyMode::Merge,
+        |names| {
+            cannot_merge(names, "under --origin none the target's rows may be newer than the source's").hint(
+                format!(
+                    "Stop the writes to the target, and let them reach the source. Then run: {}",
+                    keep(names)
+                ),
+            )
+        },
+    );
+    while let Some((oid, count)) =
+        fitting.fit.iter().find_map(|fit| Some((fit.source_oid(), fit.extra_rows?)))
+    {
+        fitting.reject(|fit| fit.source_oid() == oid, |names| extra_rows_problem(name, &names[0], count));
+    }
+    Ok(fitting)
+}
+
+pub fn extra_rows_problem(subscription: &str, table: &TableName, count: u64) -> Problem {
+    let command = |flag| resync_command(subscription, flag, std::slice::from_ref(table));
+    Problem::new(format!(
+        "cannot copy {table} again: the target has {count} row(s) that the source does not publish"
+    ))
+    .detail(
+        "Its publication was changed or it was created anew, so the stream may have missed changes to it.",
+    )
+    .detail("The source may have deleted those rows, or they may exist nowhere else. Nothing was changed.")
+    .hint(format!("To keep them, and update and add the source's rows: {}", command("--keep")))
+    .hint(format!("To delete every row, and copy the source's: {}", command("")))
 }
 
 impl Plan {
     pub fn make(context: &Context, both: &mut Both<'_>, waiting: &[u32]) -> Result<Self> {
-        let (fitting, dirty) = fit_waiting(context, both, waiting)?;
+        let fitting = fit_waiting(context, both, waiting)?;
         let mut leaves_of: HashMap<u32, Vec<Leaf>> = HashMap::new();
         for leaf in layout::leaves(both.source, &fitting.fit.iter().map(Fit::source_oid).collect::<Vec<_>>())?
         {
@@ -73,21 +131,20 @@ impl Plan {
         let mut plan =
             Self { tables: Vec::new(), loads: Vec::new(), empty: Vec::new(), changed: Vec::new(), refusal };
         for fit in fitting.fit {
-            let oid = fit.source_oid();
-            let mut leaves = leaves_of.remove(&oid).unwrap_or_default();
+            let mut leaves = leaves_of.remove(&fit.source_oid()).unwrap_or_default();
             if leaves.iter().any(|leaf| leaf.rewritten) {
                 plan.changed.push(fit.table.name.clone());
                 continue;
             }
             leaves.retain(|leaf| leaf.extent.pages > 0);
-            match (leaves.is_empty(), dirty.contains(&oid)) {
-                (true, false) => plan.empty.push(oid),
-                (_, is_dirty) => plan.tables.push(Planned { fit, leaves, is_dirty, loads: 0 }),
+            match leaves.is_empty() && fit.mode == CopyMode::Fresh {
+                true => plan.empty.push(fit),
+                false => plan.tables.push(Planned { fit, leaves, loads: 0 }),
             }
         }
-        let extents: Vec<_> =
-            plan.tables.iter().map(|table| table.leaves.iter().map(|leaf| leaf.extent).collect()).collect();
-        plan.loads = split(&extents, context.options.copy_workers, context.subscription.append);
+        let extents: Vec<_> = plan.tables.iter().map(Planned::extents).collect();
+        let is_whole = |table: usize| context.subscription.append || plan.tables[table].fit.mode.merges();
+        plan.loads = split(&extents, context.options.copy_workers, is_whole);
         for load in &plan.loads {
             plan.tables[load.table].loads += 1;
         }

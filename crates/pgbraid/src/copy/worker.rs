@@ -5,19 +5,26 @@
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use pgbraid_core::membership::Stage;
+use pgbraid_core::membership::{CopyMode, Stage};
+use pgbraid_core::pgoutput::Format;
 use pgbraid_core::split::Load;
 use pgbraid_core::sql::{TableName, ident, join};
+use pgbraid_core::table::Table;
+use pgbraid_core::verify::output;
 use pgbraid_pq::Interrupt;
 
-use super::plan::{Plan, Planned};
+use super::fit::{Fit, resync_command};
+use super::plan::{Plan, Planned, extra_rows_problem};
 use super::pool;
 use crate::context::Context;
 use crate::db::Db;
-use crate::error::Result;
+use crate::error::{Error, Kind, Result};
+use crate::privilege::{self, scan::Scanner};
 use crate::report::meter::{Gauge, Meter};
+use crate::source::layout::Leaf;
 use crate::source::rows::{self, Selection};
 use crate::source::snapshot::Snapshot;
+use crate::target::session::{Span, use_own_formats};
 use crate::target::state::Lane;
 use crate::target::{load, members, origin, ownership};
 
@@ -27,6 +34,7 @@ pub struct Job<'a> {
     pub snapshot: &'a Snapshot,
     pub stage: Stage,
     pub meter: &'a Meter,
+    pub scanner: &'a Scanner,
 }
 
 struct Worker {
@@ -52,7 +60,11 @@ impl Job<'_> {
             }
             let copied = self.load(worker, table, load, tally);
             tally.is_abandoned.fetch_or(!matches!(copied, Ok(true)), Ordering::Relaxed);
-            copied.map(drop).map_err(|error| error.context(format!("cannot copy {}", table.fit.table.name)))
+            // Only the server's errors do not name the table.
+            let name = &table.fit.table.name;
+            copied.map(drop).map_err(|error| {
+                if error.code.is_some() { error.context(format!("cannot copy {name}")) } else { error }
+            })
         };
         pool::run(
             &self.plan.loads,
@@ -70,33 +82,29 @@ impl Job<'_> {
         Ok(abandoned.map(|(table, _)| table.fit.table.name.clone()).collect())
     }
 
-    /// Empties the tables that an earlier copy has left rows in, and that take more than one transaction.
+    /// Empties the tables that the user has asked to replace, and that take more than one transaction.
     pub fn clear_split(&self, interrupt: &Interrupt) -> Result<()> {
-        let dirty: Vec<&Planned> = self.plan.split().filter(|table| table.is_dirty).collect();
-        pool::run(
-            &dirty,
-            1,
-            interrupt,
-            |abort| self.connect(abort),
-            |worker, table| {
-                worker.target.transaction(|db| {
-                    load::clear(db, &table.fit.table)?;
-                    ownership::assert_owner(db, &self.context.subscription)
-                })
-            },
-        )
+        for table in self.plan.split().filter(|table| table.fit.mode == CopyMode::Replace) {
+            connect_to_target(self.context, interrupt)?.transaction(|db| {
+                load::clear(db, &table.fit.table)?;
+                ownership::assert_owner(db, &self.context.subscription)
+            })?;
+        }
+        Ok(())
     }
 
     fn connect(&self, interrupt: &Interrupt) -> Result<Worker> {
-        let purpose = format!("copy {}", self.context.name());
-        let mut source = self.context.options.source.connect(&purpose, interrupt)?;
+        let mut source =
+            self.context.options.source.connect(&format!("copy {}", self.context.name()), interrupt)?;
         source.set(&[("max_parallel_workers_per_gather", "0"), ("enable_tidscan", "on")])?;
+        let queried = self
+            .plan
+            .tables
+            .iter()
+            .filter(|table| !table.is_published_whole() || table.fit.table.stored().next().is_none());
+        self.scanner.prepare(&mut source, queried.flat_map(|table| &table.leaves).map(Leaf::scanned))?;
         self.snapshot.import(&mut source)?;
-        let mut target = self.context.target.connect(&purpose, interrupt)?;
-        target.set(&[("synchronous_commit", "off")])?;
-        ownership::join_crew(&mut target, self.context.name(), Lane::Helper)?;
-        origin::assume(&mut target, &self.context.subscription)?;
-        Ok(Worker { source, target })
+        Ok(Worker { source, target: connect_to_target(self.context, interrupt)? })
     }
 
     /// Says whether the snapshot could still read the table.
@@ -104,21 +112,33 @@ impl Job<'_> {
         let mut gauge = self.meter.begin(&table.fit.table.name, load.bytes);
         let is_whole = table.loads == 1;
         worker.target.execute("BEGIN")?;
-        if is_whole && table.is_dirty {
-            load::clear(&mut worker.target, &table.fit.table)?;
+        let (fit, name) = (&table.fit, self.context.name());
+        if is_whole && fit.mode == CopyMode::Replace {
+            load::clear(&mut worker.target, &fit.table)?;
         }
         for part in &load.parts {
-            let leaf = &table.leaves[part.extent];
-            if !rows::lock(&mut worker.source, leaf)? {
+            let selection = Selection {
+                leaf: &table.leaves[part.extent],
+                pages: part.pages.clone(),
+                filter: fit.layout.filter.as_deref(),
+            };
+            if !rows::lock(&mut worker.source, selection.leaf)? {
                 return worker.target.execute("ROLLBACK").map(|_| false);
             }
-            let selection =
-                Selection { leaf, pages: part.pages.clone(), filter: table.fit.layout.filter.as_deref() };
-            pipe(worker, table, &selection, &mut gauge)?;
+            let is_piped = self.pipe(worker, table, &selection, &mut gauge)?;
             rows::release(&mut worker.source)?;
+            if !is_piped {
+                return worker.target.execute("ROLLBACK").map(|_| false);
+            }
+        }
+        if fit.mode.merges() {
+            self.merge(&mut worker.target, fit)?;
+        } else if is_staged(fit) && !load.parts.is_empty() {
+            load::insert_staged(&mut worker.target, &fit.table)?;
         }
         if !is_whole {
             ownership::assert_owner(&mut worker.target, &self.context.subscription)?;
+            members::note_load(&mut worker.target, name, fit.source_oid())?;
             worker.target.commit()?;
             if tally.committed.fetch_add(1, Ordering::SeqCst) + 1 < table.loads {
                 return Ok(true);
@@ -126,35 +146,89 @@ impl Job<'_> {
             worker.target.execute("BEGIN")?;
         }
         ownership::assert_owner(&mut worker.target, &self.context.subscription)?;
-        members::advance(
-            &mut worker.target,
-            self.context.name(),
-            &[table.fit.source_oid()],
-            self.stage,
-            self.snapshot.position,
-        )?;
+        members::advance(&mut worker.target, name, &[fit.source_oid()], self.stage, self.snapshot.position)?;
         worker.target.commit()?;
         self.meter.finish_tables(1);
         Ok(true)
     }
+
+    /// Passes on some rows of a locked leaf. Says whether it could, without running code that was attached after the snapshot.
+    fn pipe(
+        &self,
+        worker: &mut Worker,
+        planned: &Planned,
+        selection: &Selection<'_>,
+        gauge: &mut Gauge<'_>,
+    ) -> Result<bool> {
+        let (Worker { source, target }, table) = (worker, &*planned.fit.table);
+        let names: Vec<String> = table.stored().map(|at| ident(&table.columns[at].name)).collect();
+        let mut format = if is_staged(&planned.fit) { Format::Text } else { table.format };
+        let rows = if planned.is_published_whole() && selection.pages.is_none() && !names.is_empty() {
+            format!("{} ({})", selection.leaf.name, join(&names))
+        } else {
+            let Some(access) = self.scanner.access(source, selection.leaf.scanned())? else {
+                return Ok(false);
+            };
+            if names.is_empty() {
+                let count = source
+                    .value(&privilege::select(&access, &selection.query("count(*)"), &["int8"]), &[])?;
+                return load::add_blank_rows(target, table, count).map(|()| true);
+            }
+            let mut columns = names;
+            if access.role().is_some() {
+                (columns, format) = (columns.iter().map(|name| output(name)).collect(), Format::Text);
+            }
+            format!(
+                "({})",
+                privilege::select(&access, &selection.query(&join(&columns)), &vec!["text"; columns.len()])
+            )
+        };
+        let mut produce = |write: &mut dyn FnMut(&[u8]) -> Result<()>| {
+            rows::read(source, &rows, format, &mut |chunk| {
+                gauge.add(chunk.len() as u64);
+                write(chunk)
+            })
+        };
+        match is_staged(&planned.fit) {
+            true => load::stage(target, table, &mut produce),
+            false => load::copy(target, &Table { format, ..table.clone() }, &mut produce),
+        }
+        .map(|()| true)
+    }
+
+    /// Merges the staged rows. If the user has to decide first, it commits only that fact and fails.
+    fn merge(&self, db: &mut Db, fit: &Fit) -> Result<()> {
+        let (Fit { layout, table, mode, .. }, name) = (fit, self.context.name());
+        // A source table without pages has staged nothing.
+        load::stage(db, table, &mut |_| Ok(()))?;
+        let differences = load::compare_staged(db, table)?;
+        if !mode.may_merge(differences, !layout.sends_every_delete, table.has_merge_key()) {
+            ownership::assert_owner(db, &self.context.subscription)?;
+            members::mark_extra_rows(db, name, fit.source_oid(), differences.extra)?;
+            return db.commit().and(Err(Kind::Blocked.because(extra_rows_problem(
+                name,
+                &table.name,
+                differences.extra,
+            ))));
+        }
+        // Where updates are not published, the target is meant to keep each row as it was inserted.
+        load::merge_staged(db, table, layout.sends_updates).map_err(|error: Error| {
+            let command = resync_command(name, "", std::slice::from_ref(&table.name));
+            error
+                .map(|problem| problem.hint(format!("To delete every row, and copy the source's: {command}")))
+        })
+    }
 }
 
-fn pipe(
-    worker: &mut Worker,
-    table: &Planned,
-    selection: &Selection<'_>,
-    gauge: &mut Gauge<'_>,
-) -> Result<()> {
-    let (Worker { source, target }, table) = (worker, &table.fit.table);
-    let columns =
-        join(table.columns.iter().filter(|column| !column.generated).map(|column| ident(&column.name)));
-    if columns.is_empty() {
-        return load::add_blank_rows(target, table, rows::count(source, selection)?);
-    }
-    load::copy(target, table, |write| {
-        rows::read(source, selection, &columns, table.format, |chunk| {
-            gauge.add(chunk.len() as u64);
-            write(chunk)
-        })
-    })
+fn is_staged(fit: &Fit) -> bool {
+    (fit.mode.merges() || load::needs_staging(&fit.table)) && fit.table.stored().next().is_some()
+}
+
+/// A connection that writes rows for the copy.
+pub(super) fn connect_to_target(context: &Context, interrupt: &Interrupt) -> Result<Db> {
+    let mut target = context.target.connect(&format!("copy {}", context.name()), interrupt)?;
+    target.set(&[("synchronous_commit", "off")])?;
+    use_own_formats(&mut target, Span::Session)?;
+    ownership::join_crew(&mut target, context.name(), Lane::Helper)?;
+    origin::assume(&mut target, &context.subscription).map(|()| target)
 }

@@ -17,7 +17,7 @@ use serde::Deserialize;
 use super::locks::{self, Rivals};
 use crate::db::Db;
 use crate::error::Result;
-use crate::target::schema;
+use crate::target::schema::{self, Objects};
 use crate::target::state::Subscription;
 
 /// Closing the gate flushes what came before it.
@@ -124,7 +124,8 @@ impl Fence {
                 fence.setting(Gate::Open),
                 literal(&format!("{LABEL}{name}")),
                 literal(&body), literal(target),
-            ))
+))?;
+schema::revoke_default_privileges(db, Objects::New)
         })?;
         find(db, name, token)?.ok_or_else(|| db.unexpected("no fence"))
     }

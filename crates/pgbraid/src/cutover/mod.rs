@@ -31,7 +31,7 @@ use crate::db::Db;
 use crate::error::{Error, Kind, Result};
 use crate::source::{server, slot};
 use crate::target::ownership;
-use crate::target::session::Target;
+use crate::target::session::{Source, Target};
 use crate::target::state::{self, Lane, Phase, Subscription};
 use crate::teardown;
 use abort::Abort;
@@ -89,9 +89,9 @@ impl<'a> Cutover<'a> {
         let (Options { name, source, target, .. }, deadline) =
             (&request.forward, within(request.timeout, stop));
         let purpose = format!("cutover {name}");
-        let mut source = source.connect(&purpose, &deadline)?;
-        let system = server::system_identifier(&mut source)?;
-        let (_, mut target) = Target::open(target.speaking_as(&source), Some(&system), &purpose, &deadline)?;
+        let (server, mut source) = (source, source.connect(&purpose, &deadline)?);
+        let (_, mut target) =
+            Target::open(target, Some(Source { server, db: &mut source }), &purpose, &deadline)?;
         server::require_same(&mut source, &state::require(&mut target, name)?.source, name)?;
         locks::await_turn(&mut source, name, None, &deadline)?;
         locks::await_turn(&mut target, name, None, &deadline)?;

@@ -19,6 +19,7 @@ use crate::db::{Db, Side};
 use crate::error::Result;
 use crate::source::layout::Layout;
 use crate::source::{publication, server, slot};
+use crate::target::schema_steps;
 use crate::target::state::{Phase, Subscription};
 
 /// A prepared transaction that is on its way to its commit is gone within this.
@@ -65,6 +66,7 @@ pub fn examine(
     findings.attempt(|findings| check_slot(both.source, subscription, findings));
     findings.refuse(fence::in_the_way(both.target, subscription)?);
     findings.warn(synchronous(both.source, name)?);
+    findings.warn(schema_steps::reminder(both.target, name)?);
 
     let tables = publication::tables(both.source, &subscription.publications)?;
     let oids: Vec<u32> = tables.iter().map(|table| table.oid).collect();
@@ -218,7 +220,7 @@ fn partial<'a>(tables: &'a [Published], layouts: &'a [Layout], family: &[Relativ
             .map(|layout| &layout.relation.name)
             .collect(),
         columns: layouts.iter().filter(lacks_columns).map(|layout| &layout.relation.name).collect(),
-        changes: tables.iter().filter(|table| table.partial).map(|table| &table.name).collect(),
+        changes: tables.iter().filter(|table| table.is_partial()).map(|table| &table.name).collect(),
     }
 }
 

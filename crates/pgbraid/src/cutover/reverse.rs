@@ -8,7 +8,7 @@
 use pgbraid_core::continuity::SourceIdentity;
 use pgbraid_core::cutover::way_back::patterns;
 use pgbraid_core::cutover::{Gate, successor};
-use pgbraid_core::membership::{Published, Stage};
+use pgbraid_core::membership::Published;
 use pgbraid_core::problem::list;
 use pgbraid_core::sql::{TableName, array, ident};
 use pgbraid_core::{Lsn, Problem};
@@ -92,6 +92,7 @@ pub fn examine(
     let family = fence::family(both.target, &oids)?;
     let leaves = family.iter().filter(|table| table.is_published).map(|table| &table.name).collect();
     let has_slot = slot::find(both.target, &slot_name(forward))?.is_some();
+    let options = &Options { known_slots: vec![forward.slot.clone()], ..options.clone() };
     let back = check::way_back(options, both.target, (oids, &leaves), has_slot, interrupt);
     let explain = |problem: Problem| {
         Problem { message: format!("on the way back: {}", problem.message), ..problem }
@@ -206,7 +207,7 @@ impl WayBack {
             }
             state::insert(db, &self.subscription)?;
             state::open_lane(db, name, Lane::Main, start)?;
-            members::admit(db, name, &self.tables, Stage::Ready, false)?;
+            members::admit_copied(db, name, &self.tables, Lsn::default())?;
             state::set_phase(db, name, Phase::Following)
         })
     }

@@ -54,7 +54,7 @@ impl Sequences {
             tables.iter().filter(|it| it.is_partitioned && !it.is_published).map(|it| &it.name).collect();
         let shared = above
             .iter()
-            .zip(catalog::describe(target.db, &above)?)
+            .zip(catalog::describe_named(target.db, &above)?)
             .filter_map(|(&name, it)| it.map(|_| name));
         let published: HashSet<&TableName> =
             tables.iter().filter(|table| table.is_published).map(|table| &table.name).chain(shared).collect();

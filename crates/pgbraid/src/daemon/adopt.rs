@@ -22,7 +22,7 @@ pub fn adopt(context: &Context, both: &mut Both<'_>, Adoption { start, builtin }
         let name = &subscription.name;
         state::insert(db, subscription)?;
         state::open_lane(db, name, Lane::Main, start)?;
-        members::admit(db, name, &tables, Stage::Ready, false)?;
+        members::admit_copied(db, name, &tables, Lsn::default())?;
         for table in &tables {
             if let Some(copied) =
                 synced.as_ref().and_then(|synced| synced[&table.name]).filter(|&copied| copied > start)

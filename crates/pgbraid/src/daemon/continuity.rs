@@ -1,14 +1,18 @@
 //! Refuses to resume a subscription with another source, other choices, or across a gap.
 
-use pgbraid_core::continuity::{Gap, SourceNow, check_history, check_slot};
-use pgbraid_core::membership::Member;
+use hashbrown::HashMap;
+use pgbraid_core::continuity::{Gap, Resent, SourceNow, check_history, check_slot};
+use pgbraid_core::membership::{Member, Stage};
 use pgbraid_core::pattern::Pattern;
 use pgbraid_core::problem::list;
 use pgbraid_core::{Lsn, Problem};
 
-use crate::context::Options;
+use pgbraid_pq::Interrupt;
+
+use crate::context::{Both, Options};
 use crate::db::Db;
 use crate::error::{Error, Kind, Result};
+use crate::source::history::{self, Request};
 use crate::source::{publication, server, slot};
 use crate::target::state::{self, Subscription};
 
@@ -105,6 +109,40 @@ pub fn require_history(
         state::set_timeline(target, &subscription.name, now.identity.timeline)?;
     }
     Ok(())
+}
+
+/// Checks, once after each start of the source, that its WAL still holds what it sent. The slot must be free.
+///
+/// `replication` is the connection that is about to stream, so no later start can slip in between.
+pub fn require_unrestored(
+    both: &mut Both<'_>,
+    replication: &mut Db,
+    subscription: &Subscription,
+    members: &[Member],
+    interrupt: &Interrupt,
+) -> Result<()> {
+    let (name, started) = (&subscription.name, server::started(replication)?);
+    let Some(recent) = state::unchecked_history(both.target, name, &started)? else { return Ok(()) };
+    let slot =
+        slot::find(both.source, &subscription.slot)?.ok_or_else(|| gap(subscription, &Gap::SlotMissing))?;
+    let confirmed = slot.confirmed.unwrap_or_default();
+    let commits = recent.start(confirmed)..state::progress(both.target, subscription)?.unwrap_or_default();
+    if !commits.is_empty() {
+        let (slot_name, publications) = (&subscription.slot, &subscription.publications);
+        let resent = history::resent(
+            both.source,
+            &Request { slot_name, slot: &slot, publications, commits },
+            interrupt,
+        )?;
+        let ready = members.iter().filter(|member| member.stage == Stage::Ready);
+        let starts: HashMap<u32, Lsn> = ready.map(|member| (member.table.oid, member.start)).collect();
+        let is_for_target = |it: &Resent| {
+            !(it.has_origin && subscription.is_local_only)
+                && it.tables.iter().any(|oid| starts.get(oid).is_some_and(|&start| start <= it.commit.lsn))
+        };
+        recent.check(confirmed, &resent, is_for_target).map_err(|cause| gap(subscription, &cause))?;
+    }
+    state::set_history_checked(both.target, name, &started)
 }
 
 /// A choice that is left out stays as it was made. One that is given must be the same.

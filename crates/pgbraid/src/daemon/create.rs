@@ -4,9 +4,10 @@
 //! killed daemon made on the source is found again, and is known to be its own: the publication by
 //! a token in its comment, and the slot by the position that was recorded just before it was made.
 
+use pgbraid_core::Lsn;
 use pgbraid_core::continuity::SourceIdentity;
-use pgbraid_core::dump::SchemaStep;
-use pgbraid_core::membership::{Published, Stage};
+
+use pgbraid_core::membership::{Admission, Published};
 use pgbraid_core::pattern::Pattern;
 use pgbraid_pq::Interrupt;
 
@@ -22,7 +23,7 @@ use crate::source::snapshot::Snapshot;
 use crate::source::{publication, slot};
 use crate::target::session::Target;
 use crate::target::state::{self, Lane, Phase, Subscription};
-use crate::target::{members, ownership, schema_steps};
+use crate::target::{members, ownership};
 
 /// The subscription that these options ask for, before anything is made.
 pub fn blank(options: &Options, source: SourceIdentity) -> Subscription {
@@ -61,8 +62,10 @@ pub fn create(
     both: &mut Both<'_>,
     interrupt: &Interrupt,
 ) -> Result<(Context, Option<Snapshot>)> {
-    let Clearance { now, additions, adoption } = check::before_creating(options, &target, both, interrupt)?;
-    let subscription = blank(options, now.identity);
+    let Clearance { now, additions, adoption, is_local_only } =
+        check::before_creating(options, &target, both, interrupt)?;
+    let mut subscription = blank(options, now.identity);
+    subscription.is_local_only = is_local_only;
     let context = Context { options: options.clone(), target, subscription, board };
     if let Some(adoption) = adoption {
         return adopt::adopt(&context, both, adoption).map(|()| (context, None));
@@ -96,24 +99,22 @@ fn build(
         own_publication::add(both.source, name, additions)?;
     }
     let tables: Vec<Published> = publication::tables(both.source, &subscription.publications)?;
-    let steps: Vec<SchemaStep> = if options.copy_schema {
-        schema::plan(context, both.source, &tables, interrupt)?
-    } else {
-        Vec::new()
+    let schema = match options.copy_schema {
+        true => schema::Plan::of_database(context, both, &tables, interrupt)?,
+        false => schema::Plan::default(),
     };
     let snapshot = Snapshot::take(&options.source, interrupt)?;
     state::open_lane(both.target, name, Lane::Main, snapshot.position)?;
     slot::keep(both.source, &snapshot.slot, &subscription.slot)?;
     both.target.transaction(|db| {
         ownership::assert_owner(db, subscription)?;
-        members::admit(
-            db,
-            name,
-            &tables,
-            if options.no_copy { Stage::Ready } else { Stage::Waiting },
-            false,
-        )?;
-        schema_steps::store(db, name, &steps)?;
+        match options.no_copy {
+            true => members::admit_copied(db, name, &tables, Lsn::default())?,
+            false => {
+                members::admit(db, name, &tables.iter().cloned().map(Admission::fresh).collect::<Vec<_>>())?
+            }
+        }
+        schema.store(db, name)?;
         state::set_phase(db, name, Phase::Copying)
     })?;
     tracing::info!("created subscription \"{name}\" with {} table(s) at {}", tables.len(), snapshot.position);

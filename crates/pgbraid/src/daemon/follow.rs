@@ -15,6 +15,7 @@ use super::helm::Helm;
 use super::live_catalog::LiveCatalog;
 use super::scout::{Fed, Scout};
 use crate::error::{Error, Result};
+use crate::source::server;
 use crate::source::stream::Stream;
 use crate::target::state::Lane;
 
@@ -113,6 +114,7 @@ impl Follower<'_, '_, '_> {
                     Action::Confirm(position) => {
                         self.stream.confirm(Some(position).filter(|_| self.helm.lane == Lane::Main))?
                     }
+                    Action::Pad(position) => server::pad(self.catalog.both.source, position)?,
                     Action::Stop(halt) => return self.catalog.error.map_or(Ok(halt), Err),
                 }
             }

@@ -80,11 +80,16 @@ fn persist(context: &mut Context, interrupt: &Interrupt) -> Result<()> {
 fn attempt(context: &mut Context, both: &mut Both<'_>, interrupt: &Interrupt) -> Result<()> {
     ownership::settle_copies(both.target, &context.subscription)?;
     discard_broken_helper(context, both)?;
-    if !members::at_stage(&members::load(both.target, context.name())?, Stage::Waiting).is_empty() {
+    if members::load(both.target, context.name())?.iter().any(|member| member.copy.is_some()) {
         let copied = copy_waiting(context, both, interrupt);
+        let mut joining = members::load(both.target, context.name())?;
+        joining.retain(|member| member.stage == Stage::Joining);
         // Tables that were copied go ahead. The error comes back when the others are tried again.
-        if members::at_stage(&members::load(both.target, context.name())?, Stage::Joining).is_empty() {
+        if joining.is_empty() {
             return close(context, both, &[], Lsn::default(), interrupt).and(copied);
+        }
+        if joining.iter().any(|member| member.copy.is_some()) {
+            return copied.and(Err(ownership::superseded()));
         }
     }
     context.refresh(both.target)?;
@@ -95,7 +100,7 @@ fn attempt(context: &mut Context, both: &mut Both<'_>, interrupt: &Interrupt) ->
     let mut previous = Duration::MAX;
     loop {
         let (started, mark) = (Instant::now(), server::mark(both.source)?);
-        let (reached, _) = catch_up(context, both, &mut pursuit, mark, interrupt)?;
+        let (reached, _) = catch_up(context, both, &mut pursuit, Goal::AtLeast(mark), interrupt)?;
         slot::advance(both.source, &context.subscription.slot_of(Lane::Helper), reached, interrupt)?;
         let took = started.elapsed();
         if took < NEARLY || took >= std::mem::replace(&mut previous, took) {
@@ -115,16 +120,16 @@ fn discard_broken_helper(context: &mut Context, both: &mut Both<'_>) -> Result<(
         let joining = members::at_stage(&members::load(both.target, context.name())?, Stage::Joining);
         both.target.transaction(|db| {
             ownership::assert_owner(db, &context.subscription)?;
-            members::mark_dirty(db, context.name(), &joining)?;
+            members::mark_outdated(db, context.name(), &joining)?;
             state::close_lane(db, context.name(), Lane::Helper)
         })?;
     }
     context.refresh(both.target)
 }
 
-fn copy_waiting(context: &Context, both: &mut Both<'_>, interrupt: &Interrupt) -> Result<()> {
+fn copy_waiting(context: &mut Context, both: &mut Both<'_>, interrupt: &Interrupt) -> Result<()> {
     let subscription = &context.subscription;
-    let waiting = copy::vet(context, both)?;
+    let waiting = copy::vet(context, both, interrupt)?;
     let snapshot = Snapshot::take(&context.options.source, interrupt)?;
     let members = members::load(both.target, context.name())?;
     continuity::require_history(both.target, subscription, &members, &snapshot.source)?;
@@ -137,20 +142,39 @@ fn copy_waiting(context: &Context, both: &mut Both<'_>, interrupt: &Interrupt) -
             state::open_lane(db, context.name(), Lane::Helper, snapshot.position)
         })?;
     }
+    // A table that has followed the helper so far must hold exactly what the snapshot does, or more.
+    if members.iter().any(|member| member.stage == Stage::Joining && member.copy.is_some()) {
+        server::mark(both.source)?;
+        let mut pursuit = Pursuit::new(Lane::Helper, context.name(), both.target)?;
+        catch_up(context, both, &mut pursuit, Goal::Exactly(snapshot.position), interrupt)?;
+    }
     state::unblock(both.target, context.name(), Lane::Helper)?;
     copy::copy(context, both, (&snapshot, &waiting), Stage::Joining, interrupt)
 }
 
-/// Follows the helper slot to `goal` or beyond, and returns where it stopped and with which tables.
+/// Where the helper is to stop.
+#[derive(Clone, Copy)]
+enum Goal {
+    AtLeast(Lsn),
+    /// With no transaction that commits there or later.
+    Exactly(Lsn),
+}
+
+/// Follows the helper slot to its goal, and returns where it stopped and with which tables.
 fn catch_up(
     context: &mut Context,
     both: &mut Both<'_>,
     pursuit: &mut Pursuit,
-    goal: Lsn,
+    goal: Goal,
     interrupt: &Interrupt,
 ) -> Result<(Lsn, Vec<Member>)> {
     let members = members::load(both.target, context.name())?;
+    let (goal, limit) = match goal {
+        Goal::AtLeast(position) => (position, None),
+        Goal::Exactly(position) => (position, Some(position)),
+    };
     let course = Course {
+        limit,
         members: &members,
         unfit: &[],
         deferred: &[],
@@ -184,7 +208,7 @@ pub fn hand_over(context: &mut Context, both: &mut Both<'_>, interrupt: &Interru
     // Nor does it read again what it has committed out of turn.
     let main = main.max(overtaken::end(&overtaken::load(both.target, context.name())?));
     let mut pursuit = Pursuit::new(Lane::Helper, context.name(), both.target)?;
-    let (reached, members) = catch_up(context, both, &mut pursuit, main, interrupt)?;
+    let (reached, members) = catch_up(context, both, &mut pursuit, Goal::AtLeast(main), interrupt)?;
     let joined = members::at_stage(&members, Stage::Joining);
     close(context, both, &joined, reached, interrupt)?;
     tracing::info!("{} table(s) joined the stream at {reached}", joined.len());

@@ -33,6 +33,10 @@ use crate::target::ownership::{self, Claim};
 use crate::target::state::{self, Lane};
 use crate::target::writer::Crew;
 
+/// SQLSTATE `undefined_function`. The source sends a type without a binary form as text, but fails at an array
+/// or a composite of one.
+const NO_BINARY_FORM: &str = "42883";
+
 /// What one stream is to do.
 pub struct Course<'a> {
     pub members: &'a [Member],
@@ -42,6 +46,8 @@ pub struct Course<'a> {
     /// A change to any other table ends the stream from this position on.
     pub surveyed: Lsn,
     pub until: Option<Lsn>,
+    /// Nothing is applied that commits at or after this.
+    pub limit: Option<Lsn>,
     pub wind_down: &'a Interrupt,
 }
 
@@ -104,8 +110,10 @@ impl Pursuit {
         let mut engine = Engine::new(helm::limits(&context.options, self.lane), rules, claim.lsn, spool);
         engine.inherit_prepared(&prepared);
         engine.inherit_overtaken(&overtaken);
+        engine.inherit_allowance(claim.allowed);
         self.lessons.suspect.into_iter().for_each(|commit| engine.replay_through(commit));
         terms.until.into_iter().for_each(|position| engine.stop_at(position));
+        course.limit.into_iter().for_each(|position| engine.stop_before(position));
         let halt = self.follow(context, both, course, (claim, stream, terms.manner, &mut engine), interrupt);
         let reached = engine.progress().durable();
         match halt {
@@ -113,6 +121,10 @@ impl Pursuit {
                 Err(error) if is_void(both, &engine, &error)? => self.lessons.void = error.commit,
                 outcome => outcome?,
             },
+            Err(error) if error.has_code(NO_BINARY_FORM) && terms.manner.format == Format::Binary => {
+                tracing::info!("switching to text format: {}", printable(&error.problem.message));
+                self.lessons.needs_text = true;
+            }
             Err(error) if error.kind == Kind::Unmendable && error.code.is_some() => {
                 return Err(error.map(|problem| continuity::start_over(problem, context.name())));
             }
@@ -161,6 +173,7 @@ impl Pursuit {
         claim.note_walsender(both.target, &subscription.name, self.lane, replication.pid)?;
         if self.lane == Lane::Main {
             continuity::require_slot(both.source, subscription, &slot, claim.allowed)?;
+            continuity::require_unrestored(both, &mut replication, subscription, course.members, interrupt)?;
             slot::enable_failover(&mut replication, &slot, interrupt)?;
         }
         let stream = Stream::start(
@@ -193,7 +206,7 @@ impl Pursuit {
         let applied = if self.lane == Lane::Main { Stage::Ready } else { Stage::Joining };
         let members =
             course.members.iter().map(|Member { table, stage, start, .. }| match *stage == applied {
-                true => (table.oid, Membership::Applied { start: *start, partial: table.partial }),
+                true => (table.oid, Membership::Applied { start: *start, coverage: table.coverage }),
                 false => (table.oid, Membership::Ignored),
             });
         let members = members.chain(course.deferred.iter().map(|&oid| (oid, Membership::Ignored)));
@@ -231,8 +244,12 @@ impl Pursuit {
                 });
             }
             let hands = Hands::hire(scope, &site, helm::limits(&context.options, self.lane).writers);
-            let catalog =
-                LiveCatalog::new(Both { source: both.source, target: both.target }, &bound, course.members);
+            let catalog = LiveCatalog::new(
+                Both { source: both.source, target: both.target },
+                &bound,
+                course.members,
+                &context.subscription.publications,
+            );
             let helm = &mut Helm::new(context, self.lane, stream.pid());
             // A copy of the slot would not decode two-phase commits.
             let may_scout = self.lane == Lane::Main && context.options.decodes_in_bulk && !manner.two_phase;

@@ -6,18 +6,18 @@
 
 use hashbrown::{HashMap, HashSet};
 use pgbraid_core::Lsn;
-use pgbraid_core::assemble::{Catalog, Unavailable};
-use pgbraid_core::catalog::TargetTable;
+use pgbraid_core::assemble::{Catalog, Description, Unavailable};
+use pgbraid_core::bind::needs_details;
+use pgbraid_core::catalog::{SourceDetails, TargetTable};
 use pgbraid_core::membership::Member;
-use pgbraid_core::pgoutput::Xid;
-use pgbraid_core::sql::TableName;
+use pgbraid_core::pgoutput::{Relation, Xid};
 
 use super::surveyor::Bound;
 use crate::context::Both;
 use crate::db::PATIENCE;
 use crate::error::{Error, Result};
-use crate::source::server;
-use crate::target::catalog;
+use crate::source::{layout, server};
+use crate::target::catalog::{self, Wanted};
 
 /// This many tables in one query cost about as much as another query.
 const TABLES_PER_QUERY: usize = 40;
@@ -26,36 +26,54 @@ const FEWEST_QUERIES: usize = 4;
 /// In less WAL than this, few of the tables would turn up.
 const BACKLOG: u64 = 256 << 10;
 
+/// Its maps and sets go by a table's OID on the source.
 pub struct LiveCatalog<'a> {
     pub both: Both<'a>,
     pub error: Option<Error>,
     bound: &'a Bound,
+    publications: &'a [String],
+    members: HashMap<u32, Wanted<'a>>,
     /// The tables that the stream has not asked for.
-    unasked: HashSet<&'a TableName>,
+    unasked: HashSet<u32>,
     /// Queries for one table since reading ahead was last considered.
     queries: usize,
-    ahead: HashMap<&'a TableName, TargetTable>,
+    ahead: HashMap<u32, TargetTable>,
     /// The source's position before those were read.
     ahead_of: Lsn,
 }
 
 impl<'a> LiveCatalog<'a> {
-    pub fn new(both: Both<'a>, bound: &'a Bound, members: &'a [Member]) -> Self {
-        let unasked = members.iter().map(|member| &member.table.name).collect();
-        Self {
-            both,
-            error: None,
-            bound,
-            unasked,
-            queries: 0,
-            ahead: HashMap::new(),
-            ahead_of: Lsn::default(),
-        }
+    pub fn new(both: Both<'a>, bound: &'a Bound, members: &'a [Member], publications: &'a [String]) -> Self {
+        let members: HashMap<u32, Wanted<'a>> = members
+            .iter()
+            .map(|member| (member.table.oid, Wanted { oid: member.target, name: &member.table.name }))
+            .collect();
+        let (unasked, ahead, ahead_of) = (members.keys().copied().collect(), HashMap::new(), Lsn::default());
+        Self { both, error: None, bound, publications, members, unasked, queries: 0, ahead, ahead_of }
     }
 
-    fn find(&mut self, name: &TableName, commit: Option<Lsn>) -> Result<Option<TargetTable>> {
-        self.unasked.remove(name);
-        let early = self.ahead.remove(name).filter(|_| commit.is_some_and(|commit| commit < self.ahead_of));
+    fn find(&mut self, relation: &Relation, commit: Option<Lsn>) -> Result<Description> {
+        let wanted =
+            self.members.get(&relation.oid).copied().unwrap_or(Wanted { oid: None, name: &relation.name });
+        let target = self.find_target(relation.oid, wanted, commit)?;
+        let mut details = SourceDetails::default();
+        if target.as_ref().is_some_and(|target| needs_details(relation, target)) {
+            details = layout::details(self.both.source, &[relation.oid], self.publications)?
+                .remove(&relation.oid)
+                .unwrap_or_default();
+            self.bound.remember_details(relation.oid, details.clone());
+        }
+        Ok(Description { target, details, name: wanted.name.clone() })
+    }
+
+    fn find_target(
+        &mut self,
+        oid: u32,
+        wanted: Wanted<'_>,
+        commit: Option<Lsn>,
+    ) -> Result<Option<TargetTable>> {
+        self.unasked.remove(&oid);
+        let early = self.ahead.remove(&oid).filter(|_| commit.is_some_and(|commit| commit < self.ahead_of));
         if early.is_some() {
             return Ok(early);
         }
@@ -65,31 +83,30 @@ impl<'a> LiveCatalog<'a> {
             self.queries = 0;
             self.read_ahead(commit)?;
         }
-        Ok(self.read(&[name])?.pop().flatten())
+        Ok(self.read(&[wanted])?.pop().flatten())
     }
 
     fn read_ahead(&mut self, commit: Lsn) -> Result<()> {
         let position = server::position(self.both.source)?;
         if position.0 >= commit.0 + BACKLOG {
-            let names: Vec<_> = self.unasked.iter().copied().collect();
-            let tables = self.read(&names)?;
+            let (oids, wanted): (Vec<u32>, Vec<_>) =
+                self.unasked.iter().map(|oid| (*oid, self.members[oid])).unzip();
+            let tables = self.read(&wanted)?;
             self.ahead =
-                names.into_iter().zip(tables).filter_map(|(name, table)| Some((name, table?))).collect();
+                oids.into_iter().zip(tables).filter_map(|(oid, table)| Some((oid, table?))).collect();
             self.ahead_of = position;
         }
         Ok(())
     }
 
     /// Describes tables, and has the surveyor watch them from now on.
-    fn read(&mut self, names: &[&TableName]) -> Result<Vec<Option<TargetTable>>> {
+    fn read(&mut self, wanted: &[Wanted<'_>]) -> Result<Vec<Option<TargetTable>>> {
         // Nothing else is attended to meanwhile, not even a source that waits to shut down.
         self.both.target.connection.set_patience(PATIENCE);
-        let described = catalog::describe(self.both.target, names);
+        let described = catalog::describe(self.both.target, wanted);
         self.both.target.connection.set_patience(std::time::Duration::MAX);
         let tables = described?;
-        for (name, table) in names.iter().zip(&tables) {
-            table.iter().for_each(|table| self.bound.remember((*name).clone(), table.clone()));
-        }
+        tables.iter().flatten().for_each(|table| self.bound.remember(table.clone()));
         Ok(tables)
     }
 
@@ -99,12 +116,8 @@ impl<'a> LiveCatalog<'a> {
 }
 
 impl Catalog for LiveCatalog<'_> {
-    fn describe(
-        &mut self,
-        name: &TableName,
-        commit: Option<Lsn>,
-    ) -> Result<Option<TargetTable>, Unavailable> {
-        let outcome = self.find(name, commit);
+    fn describe(&mut self, relation: &Relation, commit: Option<Lsn>) -> Result<Description, Unavailable> {
+        let outcome = self.find(relation, commit);
         self.keep_error(outcome)
     }
 

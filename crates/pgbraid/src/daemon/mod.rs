@@ -34,7 +34,7 @@ use crate::db::{Db, REJECTED};
 use crate::error::{Kind, Result};
 use crate::source::server;
 use crate::source::snapshot::Snapshot;
-use crate::target::session::Target;
+use crate::target::session::{Source, Target};
 use crate::target::state::{self, Lane, Phase};
 use crate::target::{orders, ownership, schema};
 use lease::Lease;
@@ -89,14 +89,14 @@ impl Daemon<'_> {
     fn tenure(&mut self) -> Result<()> {
         let (options, board, tenure) = (self.options, self.board, &self.stop.child());
         let mut source = options.source.connect(&self.purpose(), tenure)?;
-        let system = server::system_identifier(&mut source)?;
-        let (target, mut control) =
-            Target::open(options.target.speaking_as(&source), Some(&system), &self.purpose(), tenure)?;
+        let other = Source { server: &options.source, db: &mut source };
+        let (target, mut control) = Target::open(&options.target, Some(other), &self.purpose(), tenure)?;
         if !options.policy.trust_table_owners {
             schema::require_peer_owner(&mut control)?;
         }
-        // A new subscription learns of this together with all its other faults.
-        if options.two_phase && state::load(&mut control, &options.name)?.is_some() {
+        // Reading the state migrates it, which has to come before the lock. A new subscription learns of what follows
+        // together with all its other faults.
+        if state::load(&mut control, &options.name)?.is_some() && options.two_phase {
             two_phase::require_support(&mut Both { source: &mut source, target: &mut control })?;
         }
         let mut source = Some(source);
@@ -207,6 +207,9 @@ impl Daemon<'_> {
             return create::create(options, (target, board), both, tenure);
         }
         continuity::require_same_choices(options, &subscription)?;
+        if options.is_local_only.unwrap_or(subscription.is_local_only) || subscription.peer.is_some() {
+            crate::check::origins::require_own_backends(target.server(), both.target, tenure)?;
+        }
         subscription.epoch = ownership::take_over(both.target, &subscription.name)?;
         if let Some(is_local_only) = options.is_local_only {
             state::set_local_only(both.target, &subscription.name, is_local_only)?;

@@ -2,16 +2,18 @@
 
 use hashbrown::{HashMap, HashSet};
 use pgbraid_core::escape::printable;
-use pgbraid_core::membership::{Changes, Member, Published, Stage, compare};
+use pgbraid_core::membership::{Admission, Changes, CopyMode, Member, Published, Stage, compare};
 use pgbraid_core::problem::list;
 use pgbraid_core::{Lsn, Problem};
+use pgbraid_pq::Interrupt;
 
 use crate::context::{Both, Context};
 use crate::copy::fit::{Fitting, Unfit};
 use crate::db::LOCK_NOT_AVAILABLE;
 use crate::error::{Kind, Result};
 use crate::group::{faults, stamps};
-use crate::source::{publication, server};
+use crate::source::{publication, server, slot};
+use crate::target::state::{self, Lane, Phase, Subscription};
 use crate::target::{members, ownership};
 
 pub struct Roster {
@@ -20,7 +22,7 @@ pub struct Roster {
     pub changes: Changes,
     /// Published tables that the target cannot take, and that are not members for that reason.
     pub unfit: Vec<Unfit>,
-    /// Newly published tables that are locked on the source, and left for the next survey.
+    /// Newly published tables that are left for a later survey: they are locked, or their predecessor has a backlog.
     pub deferred: Vec<u32>,
     /// The publications were read after the source had reached this.
     pub position: Lsn,
@@ -44,19 +46,29 @@ impl Roster {
             if let Some(name) = stamps::rekeyed(both.target)?.iter().find(is_published) {
                 return Err(Kind::Blocked.because(faults::rekeyed("the target", name)));
             }
-            changes.gone.extend(changes.again.iter().map(|table| table.oid));
-            changes.new.extend(changes.again.drain(..).map(|table| (table, false)));
-            changes.new.iter_mut().for_each(|(_, replaces)| *replaces = false);
+            changes.gone.extend(changes.again.iter().map(|again| again.table.oid));
+            changes.new = changes
+                .new
+                .drain(..)
+                .chain(changes.again.drain(..))
+                .map(|new| Admission::fresh(new.table))
+                .collect();
         }
-        // A successor inherits its predecessor's place, fit or not: only a member remembers that it must be cleared.
+        // An archive has to take its changes from the main lane straight to a new helper, so it waits for a running one.
+        let is_joining = subscription.helper_progress.is_some()
+            || members.iter().any(|member| member.stage != Stage::Ready);
+        let waits = |again: &mut Admission| is_joining && keeps_following(subscription, &members, again);
+        changes.postponed.extend(changes.again.extract_if(.., waits).map(|again| again.table));
+        // A successor inherits its predecessor's place, fit or not: only a member remembers its target table.
+        let gone: HashSet<u32> = changes.gone.iter().copied().collect();
         let newcomers: Vec<u32> =
-            changes.new.iter().filter(|(_, replaces)| !replaces).map(|(table, _)| table.oid).collect();
-        let (mut unfit, deferred) = match vet(context, both, &newcomers) {
+            changes.new.iter().filter(|new| new.mode == CopyMode::Fresh).map(|new| new.table.oid).collect();
+        let (mut unfit, mut deferred) = match vet(context, both, &newcomers, &gone) {
             Err(error) if error.has_code(LOCK_NOT_AVAILABLE) => (Vec::new(), newcomers),
             outcome => (outcome?, Vec::new()),
         };
         let mut starts = HashMap::new();
-        for (table, stamped) in changes.new.iter().filter_map(|(table, _)| Some((table, stamped.as_ref()?))) {
+        for (table, stamped) in changes.new.iter().filter_map(|new| Some((&new.table, stamped.as_ref()?))) {
             match stamped.get(&table.oid).filter(|stamped| stamped.covers(table)) {
                 Some(stamped) => drop(starts.insert(table.oid, stamped.since)),
                 None if unfit.iter().any(|known| known.source_oid == table.oid) => {}
@@ -65,7 +77,10 @@ impl Roster {
         }
         let refused: HashSet<u32> =
             unfit.iter().map(|table| table.source_oid).chain(deferred.iter().copied()).collect();
-        changes.new.retain(|(table, _)| !refused.contains(&table.oid));
+        changes.new.retain(|new| !refused.contains(&new.table.oid));
+        let is_member = |table: &Published| members.iter().any(|member| member.table.oid == table.oid);
+        let postponed = std::mem::take(&mut changes.postponed);
+        deferred.extend(postponed.iter().filter(|table| !is_member(table)).map(|table| table.oid));
         Ok(Self { members, changes, unfit, deferred, position, starts })
     }
 
@@ -79,45 +94,52 @@ impl Roster {
 
     /// Whether the changes take away a table that may be being copied.
     pub fn disturbs_joining(&self) -> bool {
-        let gone: HashSet<u32> = self.changes.gone.iter().copied().collect();
+        let gone: HashSet<u32> = self
+            .changes
+            .gone
+            .iter()
+            .copied()
+            .chain(self.changes.again.iter().map(|it| it.table.oid))
+            .collect();
         self.members.iter().any(|member| member.stage != Stage::Ready && gone.contains(&member.table.oid))
     }
 
-    pub fn record(&mut self, context: &Context, both: &mut Both<'_>) -> Result<()> {
+    pub fn record(&mut self, context: &Context, both: &mut Both<'_>, interrupt: &Interrupt) -> Result<()> {
         if !self.has_changes() {
             return Ok(());
         }
-        let Changes { new, again, refreshed, leaving, gone } = std::mem::take(&mut self.changes);
-        let (replacing, fresh): (Vec<_>, Vec<_>) = new.into_iter().partition(|(_, replaces)| *replaces);
-        let fresh: Vec<Published> = fresh.into_iter().map(|(table, _)| table).collect();
-        let asked: HashSet<u32> =
-            self.members.iter().filter(|member| member.resync).map(|member| member.table.oid).collect();
-        let dirty: Vec<Published> = replacing.into_iter().map(|(table, _)| table).chain(again).collect();
+        let Changes { new, again, refreshed, leaving, gone, .. } = std::mem::take(&mut self.changes);
+        let following =
+            again.iter().filter(|again| keeps_following(&context.subscription, &self.members, again));
+        let following: Vec<u32> = following.map(|again| again.table.oid).collect();
+        let helper_start =
+            if following.is_empty() { None } else { Some(fork_helper(context, both, interrupt)?) };
+        let (fresh, copied_again): (Vec<_>, Vec<_>) =
+            new.into_iter().chain(again).partition(|it| it.mode == CopyMode::Fresh);
         let (name, left_at) = (context.name(), server::position(both.source)?);
         both.target.transaction(|db| {
             ownership::assert_owner(db, &context.subscription)?;
             members::remove(db, name, &gone)?;
             members::mark_left(db, name, &leaving, left_at)?;
             members::refresh(db, name, &refreshed)?;
-            members::admit(db, name, &fresh, Stage::Waiting, false)?;
+            members::admit(db, name, &fresh)?;
             for (table, &start) in
-                fresh.iter().filter_map(|table| Some((table, self.starts.get(&table.oid)?)))
+                fresh.iter().filter_map(|new| Some((&new.table, self.starts.get(&new.table.oid)?)))
             {
-                members::advance(db, name, &[table.oid], Stage::Ready, start)?;
+                members::admit_copied(db, name, std::slice::from_ref(table), start)?;
             }
-            members::admit(db, name, &dirty, Stage::Waiting, true)?;
-            // Under --append, whoever asks for a resync has deleted the earlier rows.
-            let cleared = dirty
-                .iter()
-                .map(|table| table.oid)
-                .filter(|oid| context.subscription.append && asked.contains(oid));
-            members::mark_clean(db, name, &cleared.collect::<Vec<_>>())
+            members::admit(db, name, &copied_again)?;
+            let Some(start) = helper_start else { return Ok(()) };
+            for member in self.members.iter().filter(|member| following.contains(&member.table.oid)) {
+                members::follow_until_copied(db, name, &[member.table.oid], start.max(member.start))?;
+            }
+            state::open_lane(db, name, Lane::Helper, start)
         })?;
         let left =
             self.members.iter().map(|member| &member.table).filter(|table| leaving.contains(&table.oid));
         let news = [
-            ("newly published", fresh.iter().collect()),
-            ("to be copied again", dirty.iter().collect()),
+            ("newly published", fresh.iter().map(|it| &it.table).collect()),
+            ("to be copied again", copied_again.iter().map(|it| &it.table).collect()),
             ("no longer published", left.collect::<Vec<_>>()),
         ];
         for (what, tables) in news.into_iter().filter(|(_, tables)| !tables.is_empty()) {
@@ -128,6 +150,27 @@ impl Roster {
     }
 }
 
+/// Whether a table gets its changes until the moment of its merge.
+///
+/// Where deletes are not published, a row that the source inserts and deletes meanwhile is in no snapshot.
+fn keeps_following(subscription: &Subscription, members: &[Member], again: &Admission) -> bool {
+    let was_partial = |member: &Member| member.table.oid == again.table.oid && member.table.is_partial();
+    // A prepared transaction would reach the table from both lanes.
+    let is_plain = subscription.phase == Phase::Following
+        && subscription.two_phase_at.is_none()
+        && subscription.overtaken_to.is_none();
+    is_plain && again.mode == CopyMode::Merge && again.table.is_partial() && members.iter().any(was_partial)
+}
+
+/// Makes the helper slot as a copy of the subscription's, and returns the position from which it goes on.
+fn fork_helper(context: &Context, both: &mut Both<'_>, interrupt: &Interrupt) -> Result<Lsn> {
+    let (subscription, helper) = (&context.subscription, context.subscription.slot_of(Lane::Helper));
+    let claim = ownership::claim(both.target, subscription, Lane::Main)?;
+    slot::remove(both.source, &helper, interrupt)?;
+    slot::keep(both.source, &subscription.slot, &helper)?;
+    Ok(claim.lsn.max(super::continuity::require_slot(both.source, subscription, &helper, claim.allowed)?))
+}
+
 fn unstamped(table: &Published) -> Unfit {
     let problem =
         Problem::new(format!("{} has not been taken into the group on the node that writes it", table.name))
@@ -136,12 +179,12 @@ fn unstamped(table: &Published) -> Unfit {
 }
 
 /// No stream runs meanwhile, and the lock's holder may be a synchronous commit that waits for one.
-fn vet(context: &Context, both: &mut Both<'_>, newcomers: &[u32]) -> Result<Vec<Unfit>> {
+fn vet(context: &Context, both: &mut Both<'_>, newcomers: &[u32], gone: &HashSet<u32>) -> Result<Vec<Unfit>> {
     if newcomers.is_empty() {
         return Ok(Vec::new());
     }
     both.source.set(&[("lock_timeout", "500ms")])?;
-    let fitting = Fitting::of(context, both, newcomers);
+    let fitting = Fitting::ignoring(context, both, newcomers, gone);
     both.source.set(&[("lock_timeout", "0")])?;
     Ok(fitting?.unfit)
 }

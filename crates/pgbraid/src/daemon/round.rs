@@ -128,6 +128,7 @@ impl<'a> Rounds<'a> {
             deferred: &roster.deferred,
             surveyed: roster.position,
             until,
+            limit: None,
             wind_down: &wind_down,
         };
         let reached = self.pursuit.stream(&self.context, both, &course, self.stop)?;
@@ -150,6 +151,7 @@ impl<'a> Rounds<'a> {
             subscription.progress.unwrap_or_default(),
         )?;
         schema::build(&self.context, both.target, Wave::Tables, self.stop)?;
+        members::bind_by_name(both.target, &subscription.name)?;
         // A table that is admitted now may have been published after the first snapshot.
         let members = match first_snapshot {
             Some(_) => members::load(both.target, self.context.name())?,
@@ -171,7 +173,7 @@ impl<'a> Rounds<'a> {
             let snapshot = match first_snapshot {
                 Some(snapshot) => snapshot,
                 None => {
-                    waiting = copy::vet(context, both)?;
+                    waiting = copy::vet(context, both, self.stop)?;
                     Snapshot::take(&context.options.source, self.stop)?
                 }
             };
@@ -201,6 +203,7 @@ impl<'a> Rounds<'a> {
 
     fn reconcile(&mut self, both: &mut Both<'_>) -> Result<Roster> {
         surveyor::extend_publication(&self.context, both.source)?;
+        members::bind_by_name(both.target, self.context.name())?;
         let mut roster = Roster::survey(&self.context, both)?;
         if self.create_missing(both, &roster)? {
             roster = Roster::survey(&self.context, both)?;
@@ -211,7 +214,8 @@ impl<'a> Rounds<'a> {
             self.context.refresh(both.target)?;
             roster = Roster::survey(&self.context, both)?;
         }
-        roster.record(&self.context, both)?;
+        roster.record(&self.context, both, self.stop)?;
+        self.context.refresh(both.target)?;
         for table in roster.unfit.iter().filter(|table| !self.warned.contains(&table.source_oid)).take(10) {
             tracing::warn!(
                 "{}",
@@ -227,12 +231,16 @@ impl<'a> Rounds<'a> {
 
     /// Under `--copy-schema`, creates newly published tables. Says whether there were any.
     fn create_missing(&self, both: &mut Both<'_>, roster: &Roster) -> Result<bool> {
-        let missing: Vec<TableName> =
-            roster.unfit.iter().filter(|table| table.is_missing).map(|table| table.name.clone()).collect();
+        let (missing, oids): (Vec<TableName>, Vec<u32>) = roster
+            .unfit
+            .iter()
+            .filter(|table| table.is_missing)
+            .map(|table| (table.name.clone(), table.source_oid))
+            .unzip();
         if missing.is_empty() || !self.context.options.copy_schema {
             return Ok(false);
         }
-        match schema::add_tables(&self.context, both, &missing, self.stop) {
+        match schema::add_tables(&self.context, both, (&missing, &oids), self.stop) {
             Err(error) if matches!(error.kind, Kind::Blocked | Kind::Refused) => {
                 tracing::warn!("{}", error.problem);
                 Ok(false)

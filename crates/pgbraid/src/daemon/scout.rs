@@ -13,6 +13,7 @@ use pgbraid_core::Problem;
 use pgbraid_core::assemble::Catalog;
 use pgbraid_core::bulk::{LATE_TRANSACTIONS, suits};
 use pgbraid_core::engine::{Counters, Engine};
+use pgbraid_core::escape::printable;
 use pgbraid_pq::Interrupt;
 
 use crate::context::Context;
@@ -126,7 +127,7 @@ impl<'scope, 'env> Scout<'scope, 'env> {
             let db = options.source.connect(&format!("bulk {}", subscription.name), &interrupt);
             match db.and_then(|mut db| bulk::decode(&mut db, &request, &Outlet::new(sender, interrupt))) {
                 Err(error) if error.kind != Kind::Interrupted => {
-                    tracing::info!("going on without decoding in bulk: {}", error.problem.message)
+                    tracing::info!("going on without decoding in bulk: {}", printable(&error.problem.message))
                 }
                 _ => {}
             }

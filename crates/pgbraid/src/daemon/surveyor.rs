@@ -1,46 +1,66 @@
 //! Watches both catalogs while a stream runs, since the stream announces no DDL.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 use pgbraid_core::Problem;
-use pgbraid_core::catalog::TargetTable;
+use pgbraid_core::catalog::{SourceDetails, TargetTable};
 use pgbraid_core::escape::printable;
-use pgbraid_core::sql::TableName;
+
 use pgbraid_pq::Interrupt;
 
 use super::roster::Roster;
 use crate::context::{Both, Context, selection_of};
 use crate::db::Db;
 use crate::error::{Error, Kind, Result};
-use crate::source::own_publication;
-use crate::target::catalog;
+use crate::source::{layout, own_publication};
+use crate::target::catalog::{self, Wanted};
 
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// Each pause is this many times as long as the survey before it.
 const PAUSE_FACTOR: u32 = 50;
 
-/// The description that each table was bound with.
+/// The descriptions that tables were bound with.
 #[derive(Default)]
-pub struct Bound(Mutex<HashMap<TableName, TargetTable>>);
+pub struct Bound(Mutex<Descriptions>);
+
+/// Each by its OID on its own server.
+#[derive(Default, Clone)]
+struct Descriptions {
+    targets: HashMap<u32, TargetTable>,
+    sources: HashMap<u32, SourceDetails>,
+}
 
 impl Bound {
-    pub fn remember(&self, name: TableName, table: TargetTable) {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(name, table);
+    fn descriptions(&self) -> MutexGuard<'_, Descriptions> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// A table that no longer is as it was bound: it has a new trigger or index, say.
-    fn find_changed(&self, target: &mut Db) -> Result<Option<TableName>> {
-        let bound = self.0.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        let names: Vec<&TableName> = bound.keys().collect();
-        let now = catalog::describe(target, &names)?;
-        Ok(names
-            .into_iter()
-            .zip(now)
-            .find(|(name, now)| now.as_ref() != bound.get(*name))
-            .map(|(name, _)| name.clone()))
+    pub fn remember(&self, table: TargetTable) {
+        self.descriptions().targets.insert(table.oid, table);
+    }
+
+    pub fn remember_details(&self, source_oid: u32, details: SourceDetails) {
+        self.descriptions().sources.insert(source_oid, details);
+    }
+
+    /// Whether a table no longer is as it was bound: it has a new trigger or index, say.
+    fn has_changed(&self, both: &mut Both<'_>, publications: &[String]) -> Result<bool> {
+        let Descriptions { targets, sources } = self.descriptions().clone();
+        let wanted: Vec<_> =
+            targets.values().map(|table| Wanted { oid: Some(table.oid), name: &table.name }).collect();
+        let now = catalog::describe(both.target, &wanted)?;
+        if let Some((table, _)) = targets.values().zip(now).find(|(table, now)| now.as_ref() != Some(table)) {
+            tracing::info!("{} has changed on the target", printable(&table.name.to_string()));
+            return Ok(true);
+        }
+        let oids: Vec<u32> = sources.keys().copied().collect();
+        Ok(!oids.is_empty()
+            && layout::details(both.source, &oids, publications)?
+                .iter()
+                .any(|(oid, now)| *now != sources[oid]))
     }
 }
 
@@ -64,8 +84,7 @@ pub fn await_change(mut context: Context, unfit: &[u32], bound: &Bound, interrup
         if roster.has_changes() || (roster.deferred.is_empty() && roster.unfit_oids() != unfit) {
             return Ok(());
         }
-        if let Some(name) = bound.find_changed(both.target)? {
-            tracing::info!("{} has changed on the target", printable(&name.to_string()));
+        if bound.has_changed(&mut both, &context.subscription.publications)? {
             return Ok(());
         }
         sleep((PAUSE_FACTOR * started.elapsed()).clamp(SHORTEST_PAUSE, LONGEST_PAUSE))?;

@@ -36,7 +36,9 @@ pub fn inspect(mesh: &Mesh, interrupt: &Interrupt) -> Findings {
     for node in &mesh.group.nodes {
         findings.attempt(|findings| {
             let db = &mut mesh.group.visit(node, interrupt)?.0;
-            of_node(mesh, node, db, &mut seen, findings).map_err(|error| node.blame(error))
+            origins::require_own_backends(&node.server(), db, interrupt)
+                .and_then(|()| of_node(mesh, node, db, &mut seen, findings))
+                .map_err(|error| node.blame(error))
         });
     }
     if seen.len() == mesh.group.nodes.len()
@@ -113,7 +115,9 @@ fn of_link(
     if has_begun(db, &options.name, to)? {
         return Ok(());
     }
-    let Findings { errors, warnings } = check::inspect(Options { no_copy: true, ..options });
+    // Origins have been checked for the node as a whole.
+    let Findings { errors, warnings } =
+        check::inspect(Options { no_copy: true, is_local_only: Some(false), ..options });
     // Another node may have begun it meanwhile, and its slot would then look like a stranger's.
     if has_begun(db, &mesh.group.link(from, to), to)? {
         return Ok(());

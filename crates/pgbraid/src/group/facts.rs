@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use hashbrown::HashMap;
+use pgbraid_core::Problem;
 use pgbraid_core::group::admission::{Contents, Record};
 use pgbraid_core::group::series::Series;
 use pgbraid_core::group::triggers::KeyColumn;
@@ -12,8 +13,11 @@ use serde::Deserialize;
 
 use super::stamps;
 use crate::db::Db;
-use crate::error::Result;
-use crate::source::{layout, publication};
+use crate::error::{Kind, Result};
+use crate::privilege::{self, scan::Scanner};
+use crate::source::layout::{self, Leaf};
+use crate::source::snapshot::Snapshot;
+use crate::source::{publication, rows};
 
 #[derive(Deserialize)]
 pub struct Sequence {
@@ -103,7 +107,7 @@ impl Facts {
                 !kind.ends_with(" GENERATED") && layout.relation.columns.iter().all(|sent| sent.name != *name)
             };
             table.is_filtered =
-                published.partial || layout.filter.is_some() || table.columns.iter().any(is_unsent);
+                published.is_partial() || layout.filter.is_some() || table.columns.iter().any(is_unsent);
             table.is_stamped = stamped.get(&table.oid).is_some_and(|stamped| stamped.covers(published));
             table.is_rekeyed = rekeyed.contains(&table.name);
             table.entries.clone_from(&published.entries);
@@ -116,33 +120,56 @@ impl Facts {
         Ok(Self { node: node.into(), record, tables, orphans })
     }
 
-    pub fn is_empty(&self, db: &mut Db) -> Result<bool> {
+    pub fn is_empty(&self, db: &mut Db, trusts_owners: bool) -> Result<bool> {
         for table in self.tables.values().filter(|table| table.has_pages) {
-            if table.has_rows(db)? {
+            if table.has_rows(db, trusts_owners)? {
                 return Ok(false);
             }
         }
         Ok(true)
     }
 
-    /// Reads every row.
-    pub fn contents(&self, db: &mut Db) -> Result<Contents> {
-        let mut contents = Contents::new();
-        for table in self.tables.values() {
+    /// Reads every row that the snapshot shows.
+    pub fn contents(&self, db: &mut Db, snapshot: &Snapshot, scanner: &Scanner) -> Result<Contents> {
+        snapshot.import(db)?;
+        let mut leaves =
+            layout::leaves(db, &self.tables.values().map(|table| table.oid).collect::<Vec<_>>())?;
+        leaves.retain(|leaf| leaf.extent.pages > 0 || leaf.rewritten);
+        db.commit()?;
+        scanner.prepare(db, leaves.iter().map(Leaf::scanned))?;
+        snapshot.import(db)?;
+        let mut sums: HashMap<u32, (&TableFacts, u64, i128)> =
+            self.tables.values().map(|table| (table.oid, (table, 0, 0))).collect();
+        for leaf in &leaves {
+            let (table, count, sum) =
+                sums.get_mut(&leaf.root).expect("each leaf belongs to one of the tables");
+            let access = if rows::lock(db, leaf)? { scanner.access(db, leaf.scanned())? } else { None };
+            let access = access.ok_or_else(|| {
+                Kind::Transient
+                    .because(Problem::new(format!("{} was altered while it was compared", leaf.name)))
+            })?;
             let row = join(table.columns.keys().map(|name| ident(name)));
             let sql = format!(
-                "SELECT concat(count(*), ':', sum(hashtextextended(ROW({row})::text COLLATE \"C\", 0))) FROM {}",
-                table.name.own_rows(table.is_partitioned)
+                "SELECT count(*), coalesce(sum(hashtextextended(ROW({row})::text COLLATE \"C\", 0)), 0) FROM ONLY {}",
+                leaf.name
             );
-            contents.insert(table.name.to_string(), db.value(&sql, &[])?);
+            let found = db.execute(&privilege::select(&access, &sql, &["int8", "numeric"]))?;
+            *count += db.field::<u64>(&found, 0)?;
+            *sum += db.field::<i128>(&found, 1)?;
+            rows::release(db)?;
         }
-        Ok(contents)
+        db.commit()?;
+        let summary = |count, sum| if count == 0 { "0:".into() } else { format!("{count}:{sum}") };
+        Ok(sums
+            .into_values()
+            .map(|(table, count, sum)| (table.name.to_string(), summary(count, sum)))
+            .collect())
     }
 }
 
 impl TableFacts {
-    pub fn has_rows(&self, db: &mut Db) -> Result<bool> {
-        db.value(&format!("SELECT EXISTS (SELECT FROM {})", self.name.own_rows(self.is_partitioned)), &[])
+    pub fn has_rows(&self, db: &mut Db, trusts_owners: bool) -> Result<bool> {
+        privilege::has_rows(db, self.oid, &self.name.own_rows(self.is_partitioned), trusts_owners)
     }
 
     /// Whether it or a partition has ever held a row, now.

@@ -10,7 +10,7 @@ use pgbraid_core::Lsn;
 use pgbraid_core::Problem;
 use pgbraid_core::dump::Wave;
 use pgbraid_core::group::admission::{Record, Standing};
-use pgbraid_core::membership::Stage;
+use pgbraid_core::membership::{Admission, CopyMode, Published, Stage};
 
 use super::facts::Facts;
 use super::setup::{Setup, Step};
@@ -23,7 +23,7 @@ use crate::error::{Kind, Result};
 use crate::source::snapshot::Snapshot;
 use crate::source::{publication, server};
 use crate::target::members;
-use crate::target::session::Target;
+use crate::target::session::{Source, Target};
 use crate::target::state::{self, Phase, Subscription};
 
 /// How far a member has each other node's writes.
@@ -87,9 +87,8 @@ fn copy_from(setup: &mut Setup<'_>, own: &Record, (donor, donor_record): (&Node,
     let mut tables = publication::tables(source, &own.publications)?;
     tables.retain(|table| facts.tables.contains_key(&table.name));
     let snapshot = Snapshot::take(&options.source, interrupt)?;
-    let system = &snapshot.source.identity.system;
-    let (target, mut control) =
-        Target::open(options.target.speaking_as(source), Some(system), &purpose, interrupt)?;
+    let other = Source { server: &options.source, db: source };
+    let (target, mut control) = Target::open(&options.target, Some(other), &purpose, interrupt)?;
     control.transaction(|db| {
         links::insert(
             mesh,
@@ -97,7 +96,10 @@ fn copy_from(setup: &mut Setup<'_>, own: &Record, (donor, donor_record): (&Node,
             (node, db),
             (snapshot.source.identity.clone(), snapshot.position),
         )?;
-        members::admit(db, &name, &tables, Stage::Waiting, true)?;
+        // The node refuses writes while it joins, so any rows are those of an earlier attempt.
+        let replacement =
+            |table: &Published| Admission { mode: CopyMode::Replace, ..Admission::fresh(table.clone()) };
+        members::admit(db, &name, &tables.iter().map(replacement).collect::<Vec<_>>())?;
         state::set_phase(db, &name, Phase::Copying)
     })?;
     // The node has no slots yet, so the rows need no origin.

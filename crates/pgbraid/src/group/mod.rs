@@ -97,7 +97,8 @@ impl Mesh {
     pub fn options(&self, from: &Node, to: &Node) -> Options {
         let source = Server::new(Side::Source, from.conninfo.clone());
         let target = Server::new(Side::Target, to.conninfo.clone());
-        Options { name: self.group.link(from, to), source, target, ..self.options.clone() }
+        let known_slots = self.group.peers(to).map(|reader| self.group.link(to, reader)).collect();
+        Options { name: self.group.link(from, to), source, target, known_slots, ..self.options.clone() }
     }
 }
 

@@ -25,6 +25,7 @@ pub fn create(
 ) -> Result<()> {
     schema::ensure(db)?;
     db.execute(include_str!("record.sql"))?;
+    schema::complete(db)?;
     let values = [group, name, standing.word(), &array(publications)];
     db.query("INSERT INTO pgbraid.node VALUES ($1, $2, $3, $4)", &values).map(drop)
 }

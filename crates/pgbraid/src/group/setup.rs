@@ -16,6 +16,7 @@ use super::{Mesh, Node, check, join, record, slots, stamps};
 use crate::daemon::retry::Retry;
 use crate::db::{Db, REJECTED};
 use crate::error::{Error, Kind, Result};
+use crate::privilege::scan::Scanner;
 use crate::target::ownership;
 use crate::target::state::Lane;
 
@@ -119,7 +120,10 @@ impl Setup<'_> {
         check::inspect(mesh, interrupt).enforce()?;
         let mut sights = BTreeMap::new();
         for (node, facts) in mesh.group.nodes.iter().zip(check::survey(mesh, interrupt)?) {
-            let is_empty = facts.is_empty(&mut mesh.group.visit(node, interrupt)?.0)?;
+            let is_empty = facts.is_empty(
+                &mut mesh.group.visit(node, interrupt)?.0,
+                mesh.options.policy.trust_table_owners,
+            )?;
             let standing = facts.record.map(|record| record.standing);
             sights.insert(&node.name, Sight { name: &node.name, standing, is_empty });
         }
@@ -141,7 +145,7 @@ impl Setup<'_> {
             let stamped = self.db.transaction(|db| {
                 stamps::stop(db, table.oid)?;
                 stamps::start(db, &own.name, table, is_open)?;
-                if is_open || !table.has_rows(db)? {
+                if is_open || !table.has_rows(db, self.mesh.options.policy.trust_table_owners)? {
                     return Ok(());
                 }
                 let problem = Problem::new("it was written while the node was joining");
@@ -156,9 +160,10 @@ impl Setup<'_> {
         let (facts, group) = (self.facts(own)?, &self.mesh.group);
         let peers: Vec<&Node> = group.peers(self.node).collect();
         let snapshot = slots::start(group, (self.node, own), &peers, &mut self.db, self.interrupt)?;
-        snapshot.import(&mut self.db)?;
-        let contents = facts.contents(&mut self.db)?;
-        self.db.commit()?;
+        let trusts_owners = self.mesh.options.policy.trust_table_owners;
+        let scanner =
+            Scanner::new(&self.node.server(), format!("group {}", group.name), trusts_owners, self.interrupt);
+        let contents = facts.contents(&mut self.db, &snapshot, &scanner)?;
         record::set_birth(&mut self.db, snapshot.position, Some(&contents), &BTreeMap::new())
             .map(|()| Step::Taken)
     }

@@ -11,6 +11,7 @@ use serde::Deserialize;
 use super::facts::TableFacts;
 use crate::db::Db;
 use crate::error::Result;
+use crate::target::schema::{self, Objects};
 
 /// Stamps are copied, and deleted, this many at a time.
 const CHUNK: usize = 10_000;
@@ -57,6 +58,7 @@ fn stamping<'a>(node: &'a str, table: &'a TableFacts) -> Stamping<'a> {
 /// Starts to stamp a table. Call it in a transaction, which keeps writers out until it ends.
 pub fn start(db: &mut Db, node: &str, table: &TableFacts, is_open: bool) -> Result<()> {
     db.execute(&stamping(node, table).creation(is_open))?;
+    schema::revoke_default_privileges(db, Objects::New)?;
     let sql = "INSERT INTO pgbraid.stamped SELECT $1::int8, $2::int8[], pg_current_wal_insert_lsn(),
                    (SELECT conkey FROM pg_constraint WHERE (conrelid, contype) = ($1::int8::oid, 'p'))";
     db.query(sql, &[&table.oid.to_string(), &array(&table.entries)])?;

@@ -18,6 +18,16 @@ const PROGRAM: &str = "pg_dump";
 /// Constants are written as the steps will read them, whatever the two databases' own settings.
 const SETTINGS: &str = "-c standard_conforming_strings=on -c lc_monetary=C";
 
+/// A query for the tables `$1`, their parents and their partitions.
+pub const RELATED_TABLES: &str = "
+    WITH RECURSIVE up(oid) AS (
+        SELECT unnest($1::oid[]) UNION SELECT inhparent FROM up JOIN pg_inherits ON inhrelid = up.oid
+    ), down(oid) AS (
+        SELECT unnest($1::oid[]) UNION SELECT c.oid FROM down JOIN pg_inherits ON inhparent = down.oid
+        JOIN pg_class c ON c.oid = inhrelid AND c.relispartition
+    )
+    SELECT oid FROM up UNION SELECT oid FROM down";
+
 /// Which tables a dump holds.
 pub enum Scope<'a> {
     /// The whole database but for these tables.
@@ -74,16 +84,12 @@ pub fn require_program(db: &Db) -> Result<()> {
 
 /// The tables that could be published and are not, nor related by inheritance to one that is.
 pub fn unrelated_tables(db: &mut Db, published: &[u32]) -> Result<Vec<TableName>> {
-    let sql = "WITH RECURSIVE up(oid) AS (
-                   SELECT unnest($1::oid[]) UNION SELECT inhparent FROM up JOIN pg_inherits ON inhrelid = up.oid
-               ), down(oid) AS (
-                   SELECT unnest($1::oid[]) UNION SELECT c.oid FROM down JOIN pg_inherits ON inhparent = down.oid
-                   JOIN pg_class c ON c.oid = inhrelid AND c.relispartition
-               )
-               SELECT n.nspname AS schema, c.relname AS table FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-               WHERE c.oid IN (SELECT oid FROM pg_class WHERE oid >= 16384 AND relkind = 'r' AND relpersistence = 'p'
-                               EXCEPT (SELECT oid FROM up UNION SELECT oid FROM down))";
-    db.rows(sql, &[&array(published)])
+    let sql = format!(
+        "SELECT n.nspname AS schema, c.relname AS table FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+         WHERE c.oid IN (SELECT oid FROM pg_class WHERE oid >= 16384 AND relkind = 'r' AND relpersistence = 'p'
+                         EXCEPT ({RELATED_TABLES}))"
+    );
+    db.rows(&sql, &[&array(published)])
 }
 
 pub fn schema(source: &Server, db: &Db, scope: &Scope<'_>, interrupt: &Interrupt) -> Result<Vec<Entry>> {

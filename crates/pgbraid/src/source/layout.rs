@@ -1,15 +1,24 @@
 //! The columns, rows and files of source tables, read from the catalog in bulk.
 
+use hashbrown::HashMap;
 use pgbraid_core::Problem;
+use pgbraid_core::access::Exposure;
+use pgbraid_core::bind::{Origin, Policy, bind};
+use pgbraid_core::catalog::{SourceDetails, TargetTable};
+use pgbraid_core::membership::Coverage;
+use pgbraid_core::misfit::Misfit;
 use pgbraid_core::pgoutput::Relation;
 use pgbraid_core::problem::list;
 use pgbraid_core::split::Extent;
 use pgbraid_core::sql::{TableName, array};
+use pgbraid_core::table::Table;
 use serde::Deserialize;
 
 use super::publication::for_version;
 use crate::db::Db;
 use crate::error::Result;
+use crate::privilege::{self, scan::Scanned};
+use crate::target::catalog::leaves_sql;
 
 /// What the publications send of a table.
 #[derive(Debug, Deserialize)]
@@ -23,6 +32,11 @@ pub struct Layout {
     pub filter: Option<String>,
     pub sends_inserts: bool,
     pub sends_updates: bool,
+    /// Whether inserts and updates are sent for every published row, and the same for deletes.
+    pub sends_every_write: bool,
+    pub sends_every_delete: bool,
+    #[serde(skip)]
+    pub details: SourceDetails,
     /// Whether updates or deletes are sent.
     pub finds_rows: bool,
     lists_differ: bool,
@@ -34,6 +48,18 @@ pub struct Layout {
 impl Layout {
     pub fn base_type(&self, oid: u32) -> u32 {
         self.bases.iter().find(|(domain, _)| *domain == oid).map_or(oid, |&(_, base)| base)
+    }
+
+    /// Binds it as the stream would.
+    pub fn bind(&self, target: Option<&TargetTable>, policy: Policy) -> Result<Table, Misfit> {
+        let Self { relation, details, .. } = self;
+        let base_type = &|oid| self.base_type(oid);
+        bind(
+            0,
+            &Origin { relation, base_type, details, name: &relation.name, coverage: Coverage::Whole },
+            target,
+            policy,
+        )
     }
 
     /// Why the source's changes to this table could not be applied exactly, whatever the target.
@@ -67,13 +93,27 @@ impl Layout {
 ///
 /// With `generated`, a table that is not published yet is described with its stored generated columns.
 pub fn layouts(db: &mut Db, oids: &[u32], publications: &[String], generated: bool) -> Result<Vec<Layout>> {
-    let (filter, columns) = match db.version() >= 150_000 {
-        true => ("r.prqual", "r.prattrs::int2[]"),
-        false => ("NULL", "NULL::int2[]"),
-    };
-    let sql =
-        for_version(include_str!("layout.sql"), db).replace("{filter}", filter).replace("{list}", columns);
-    db.rows(&sql, &[&array(oids), &array(publications), &generated.to_string()])
+    let sql = for_version(include_str!("layout.sql"), db);
+    let mut layouts: Vec<Layout> =
+        db.rows(&sql, &[&array(oids), &array(publications), &generated.to_string()])?;
+    let mut details = details(db, oids, publications)?;
+    layouts
+        .iter_mut()
+        .for_each(|layout| layout.details = details.remove(&layout.relation.oid).unwrap_or_default());
+    Ok(layouts)
+}
+
+/// What the stream does not say about those of the tables that exist, by OID.
+pub fn details(db: &mut Db, oids: &[u32], publications: &[String]) -> Result<HashMap<u32, SourceDetails>> {
+    #[derive(Deserialize)]
+    struct Found {
+        oid: u32,
+        #[serde(flatten)]
+        details: SourceDetails,
+    }
+    let sql = include_str!("details.sql").replace("{leaves}", &leaves_sql("a.atttypid", "a.atttypmod"));
+    let found: Vec<Found> = db.rows(&for_version(&sql, db), &[&array(oids), &array(publications)])?;
+    Ok(found.into_iter().map(|found| (found.oid, found.details)).collect())
 }
 
 /// The types of a layout's columns as SQL, as far as they still exist.
@@ -93,6 +133,15 @@ pub struct Leaf {
     pub extent: Extent,
     /// Whether it was rewritten, truncated or dropped after the snapshot, and so reads as empty.
     pub rewritten: bool,
+    /// It is blank unless the leaf has pages.
+    #[serde(skip)]
+    pub exposure: Exposure,
+}
+
+impl Leaf {
+    pub fn scanned(&self) -> Scanned<'_> {
+        Scanned { oid: self.oid, name: &self.name, is_partitioned: false, exposure: &self.exposure }
+    }
 }
 
 /// The leaves of these tables. Call it under the snapshot: `pg_class` then shows each one's file at that time.
@@ -112,5 +161,11 @@ pub fn leaves(db: &mut Db, oids: &[u32]) -> Result<Vec<Leaf>> {
                       json_build_object('pages', heap / current_setting('block_size')::int, 'bytes', heap + toast) AS extent,
                       relfilenode IS DISTINCT FROM pg_relation_filenode(oid) AS rewritten
                FROM sized";
-    db.rows(sql, &[&array(oids)])
+    let mut leaves: Vec<Leaf> = db.rows(sql, &[&array(oids)])?;
+    let with_pages: Vec<u32> =
+        leaves.iter().filter(|leaf| leaf.extent.pages > 0).map(|leaf| leaf.oid).collect();
+    let exposures =
+        if with_pages.is_empty() { HashMap::new() } else { privilege::exposures(db, &with_pages)? };
+    leaves.iter_mut().for_each(|leaf| leaf.exposure = exposures.get(&leaf.oid).cloned().unwrap_or_default());
+    Ok(leaves)
 }

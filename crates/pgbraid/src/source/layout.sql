@@ -3,7 +3,7 @@
 -- are sent even if no publication exists yet.
 WITH chosen AS (
     SELECT oid, puballtables, pubviaroot, to_jsonb(p) ->> 'pubgencols' = 's' AS generated,
-           pubinsert, pubupdate, pubupdate OR pubdelete AS finds_rows
+           pubinsert, pubupdate, pubdelete, pubupdate OR pubdelete AS finds_rows
     FROM pg_publication p WHERE pubname = ANY ($2::name[])
 )
 SELECT json_build_object(
@@ -12,6 +12,7 @@ SELECT json_build_object(
            'identity', CASE c.relreplident WHEN 'f' THEN 'Full' ELSE 'Key' END,
            'columns', columns.described) AS relation,
        columns.types, columns.bases, offer.filter, offer.sends_inserts, offer.sends_updates, offer.finds_rows,
+       offer.sends_every_write, offer.sends_every_delete,
        offer.lists > 1 AS lists_differ,
        offer.finds_rows AND c.relreplident <> 'f' AND NOT identity.names <@ columns.names AS key_is_unsent,
        ARRAY(SELECT leaf.oid::regclass::text
@@ -35,9 +36,15 @@ CROSS JOIN LATERAL (
     -- One publication without a row filter cancels those of the others.
     SELECT CASE WHEN bool_and(o.filter IS NOT NULL) THEN string_agg('(' || o.filter || ')', ' OR ') END AS filter,
            count(DISTINCT o.attnums) AS lists, min(o.attnums) AS attnums, coalesce(bool_or(o.finds_rows), true) AS finds_rows,
-           coalesce(bool_or(o.pubinsert), true) AS sends_inserts, coalesce(bool_or(o.pubupdate), true) AS sends_updates
+           coalesce(bool_or(o.pubinsert), true) AS sends_inserts, coalesce(bool_or(o.pubupdate), true) AS sends_updates,
+         -- Each kind of change has the row filters of those publications that send it.
+         coalesce((bool_or(o.pubinsert AND o.filter IS NULL) OR array_agg(o.filter) FILTER (WHERE o.pubinsert) @> array_agg(o.filter))
+              AND (bool_or(o.pubupdate AND o.filter IS NULL) OR array_agg(o.filter) FILTER (WHERE o.pubupdate) @> array_agg(o.filter)),
+                  count(*) = 0) AS sends_every_write,
+         coalesce(bool_or(o.pubdelete AND o.filter IS NULL) OR array_agg(o.filter) FILTER (WHERE o.pubdelete) @> array_agg(o.filter),
+                  count(*) = 0) AS sends_every_delete
     FROM (
-        SELECT p.pubinsert, p.pubupdate, p.finds_rows,
+        SELECT p.pubinsert, p.pubupdate, p.pubdelete, p.finds_rows,
                CASE WHEN NOT wholesale.covers THEN pg_get_expr({filter}, c.oid) END AS filter,
                ARRAY(SELECT a.attnum FROM pg_attribute a
                      WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped

@@ -2,6 +2,7 @@
 
 pub mod bulk;
 pub mod dump;
+pub mod history;
 pub mod layout;
 pub mod own_publication;
 pub mod publication;

@@ -8,10 +8,18 @@ use pgbraid_core::sql::{array, ident};
 use crate::db::Db;
 use crate::error::{Error, Kind, Result};
 
-/// The query with its `{schemas}` filled in for this server.
+/// The query with what PostgreSQL 14 lacks filled in: `{schemas}` for `pg_publication_namespace`, and `{filter}` and
+/// `{list}` for the row filter and the column list of `r`, a row of `pg_publication_rel`.
 pub fn for_version(sql: &str, db: &Db) -> String {
-    let none = "(SELECT 0::oid AS oid, 0::oid AS pnpubid, 0::oid AS pnnspid WHERE false)";
-    sql.replace("{schemas}", if db.version() >= 150_000 { "pg_publication_namespace" } else { none })
+    let [schemas, filter, list] = match db.version() >= 150_000 {
+        true => ["pg_publication_namespace", "r.prqual", "r.prattrs::int2[]"],
+        false => [
+            "(SELECT 0::oid AS oid, 0::oid AS pnpubid, 0::oid AS pnnspid WHERE false)",
+            "NULL",
+            "NULL::int2[]",
+        ],
+    };
+    sql.replace("{schemas}", schemas).replace("{filter}", filter).replace("{list}", list)
 }
 
 /// The tables whose changes the publications send, ordered by OID.

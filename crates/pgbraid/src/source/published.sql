@@ -14,21 +14,28 @@ WITH RECURSIVE candidate AS (
     FROM lineage l JOIN pg_inherits i ON i.inhrelid = l.ancestor JOIN pg_class c ON c.oid = i.inhrelid AND c.relispartition
 ), chosen AS (
     SELECT * FROM pg_publication WHERE pubname = ANY ($1::name[])
-), entry(relid, pubid, entry) AS (
-    SELECT c.oid, p.oid, p.oid FROM candidate c, chosen p WHERE p.puballtables
+), entry(relid, pubid, entry, filter) AS (
+  SELECT c.oid, p.oid, p.oid, NULL FROM candidate c, chosen p WHERE p.puballtables
     UNION ALL
-    SELECT l.relid, r.prpubid, r.oid FROM lineage l JOIN pg_publication_rel r ON r.prrelid = l.ancestor
+    SELECT l.relid, r.prpubid, r.oid, CASE WHEN l.relid = l.ancestor THEN regexp_replace({filter}::text, ':location -?\d+', '', 'g') END
+  FROM lineage l JOIN pg_publication_rel r ON r.prrelid = l.ancestor
     UNION ALL
-    SELECT l.relid, s.pnpubid, s.oid
+    SELECT l.relid, s.pnpubid, s.oid, NULL
     FROM lineage l JOIN pg_class c ON c.oid = l.ancestor JOIN {schemas} s ON s.pnnspid = c.relnamespace
 ), sent AS (
     SELECT c.oid, c.nspname, c.relname, array_agg(e.entry::int8 ORDER BY e.entry) AS entries,
-           NOT (bool_or(pubinsert) AND bool_or(pubupdate) AND bool_or(pubdelete) AND bool_or(pubtruncate)) AS partial
+           CASE WHEN bool_or(filter IS NOT NULL) AND EXISTS (
+                -- A kind of change that is sent, but not for every row that some kind is sent for.
+                SELECT FROM (VALUES (array_agg(filter) FILTER (WHERE pubinsert)), (array_agg(filter) FILTER (WHERE pubupdate)),
+                                    (array_agg(filter) FILTER (WHERE pubdelete))) kind(filters)
+                WHERE array_position(filters, NULL) IS NULL AND NOT filters @> array_agg(e.filter)) THEN 'uneven_filters'
+              WHEN bool_or(pubinsert) AND bool_or(pubupdate) AND bool_or(pubdelete) AND bool_or(pubtruncate) THEN 'whole'
+              ELSE 'partial' END AS coverage
     FROM entry e JOIN chosen p ON p.oid = e.pubid JOIN candidate c ON c.oid = e.relid
     WHERE p.pubviaroot OR c.relkind = 'r'
     GROUP BY c.oid, c.nspname, c.relname
 )
-SELECT oid::int8, json_build_object('schema', nspname, 'table', relname) AS name, entries, partial
+SELECT oid::int8, json_build_object('schema', nspname, 'table', relname) AS name, entries, coverage
 FROM sent
 WHERE oid NOT IN (SELECT relid FROM lineage WHERE ancestor <> relid AND (ancestor IN (SELECT oid FROM sent)) IS TRUE)
 ORDER BY oid

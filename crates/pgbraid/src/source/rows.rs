@@ -43,8 +43,9 @@ impl Selection<'_> {
 
 /// Locks the leaf, and says whether the snapshot can still read it. If so, call [`release`] afterwards.
 pub fn lock(db: &mut Db, leaf: &Leaf) -> Result<bool> {
+    // PREPARE takes the lock with no more than a column's privileges, and plans nothing, so no code runs.
     let sql = format!(
-        "SAVEPOINT reading; SELECT FROM ONLY {} LIMIT 0;
+"SAVEPOINT reading; PREPARE locking AS SELECT FROM ONLY {}; DEALLOCATE locking;
          SELECT FROM pg_class WHERE oid = {} AND oid = to_regclass({}) AND relfilenode = pg_relation_filenode(oid)",
         leaf.name,
         leaf.oid,
@@ -62,20 +63,15 @@ pub fn release(db: &mut Db) -> Result<()> {
     db.execute("ROLLBACK TO reading; RELEASE reading").map(drop)
 }
 
-pub fn count(db: &mut Db, selection: &Selection<'_>) -> Result<u64> {
-    db.value(&selection.query("count(*)"), &[])
-}
-
-/// Passes on the output of COPY without parsing it.
+/// Passes on the output of COPY without parsing it. `rows` is a table with its columns, or a query in parentheses.
 pub fn read(
     db: &mut Db,
-    selection: &Selection<'_>,
-    columns: &str,
+    rows: &str,
     format: Format,
-    mut each: impl FnMut(&[u8]) -> Result<()>,
+    each: &mut dyn FnMut(&[u8]) -> Result<()>,
 ) -> Result<()> {
     let format = if format == Format::Binary { "binary" } else { "text" };
-    db.execute(&format!("COPY ({}) TO STDOUT (FORMAT {format})", selection.query(columns)))?;
+    db.execute(&format!("COPY {rows} TO STDOUT (FORMAT {format})"))?;
     let mut chunk = Vec::with_capacity(CHUNK);
     loop {
         match db.connection.try_read_copy().map_err(|error| db.error(error))? {

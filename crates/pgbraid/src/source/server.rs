@@ -111,6 +111,18 @@ pub fn mark(db: &mut Db) -> Result<Lsn> {
     db.value(sql, &[MARKER_PREFIX])
 }
 
+/// Writes a marker that is long enough to take the WAL past `position`. A standby's WAL gets there by itself.
+pub fn pad(db: &mut Db, position: Lsn) -> Result<()> {
+    let sql = "SELECT pg_logical_emit_message(true, $1, repeat(' ', greatest($2::pg_lsn - pg_current_wal_insert_lsn(), 0)::int))
+               WHERE NOT pg_is_in_recovery()";
+    db.query(sql, &[MARKER_PREFIX, &position.to_string()]).map(drop)
+}
+
+/// When the server was started. Only a start can follow the restore of a disk snapshot.
+pub fn started(db: &mut Db) -> Result<String> {
+    db.value("SELECT extract(epoch FROM pg_postmaster_start_time())::text", &[])
+}
+
 /// Those of the sub-transactions that were rolled back, or `None` if the source has forgotten one.
 pub fn rolled_back(db: &mut Db, parts: &[Xid]) -> Result<Option<Vec<Xid>>> {
     // The stream has only the low half of each number. The whole one is that nearest to the newest.

@@ -120,10 +120,11 @@ impl Closing<'_> {
     }
 
     fn commit(&self, pipeline: &mut Pipeline<'_, '_>, purpose: Purpose<'static>) -> Result<(), Stop> {
-        let Advance { from, to, allowed, durable } = self.advance;
+        let Advance { from, to, allowed, durable, passed } = self.advance;
         let sql = || {
-            let update =
-                "UPDATE pgbraid.progress SET lsn = $2::pg_lsn, allowed = greatest(allowed, $3::pg_lsn)";
+            let update = "UPDATE pgbraid.progress SET lsn = $2::pg_lsn, allowed = greatest(allowed, $3::pg_lsn),
+                            quiet_from = coalesce($5::pg_lsn, quiet_from), last_commit_lsn = coalesce($6::pg_lsn, last_commit_lsn),
+                            last_commit_time = coalesce($7::int8, last_commit_time)";
             counted(
                 &format!(
                     "{update} WHERE {} RETURNING set_config('synchronous_commit', $4, true)",
@@ -133,7 +134,15 @@ impl Closing<'_> {
             )
         };
         let level = if durable { &self.crew.target.durable } else { "off" };
-        let values = vec![Value::text(from), Value::text(to), Value::text(allowed), Value::text(level)];
+        let values = vec![
+            Value::text(from),
+            Value::text(to),
+            Value::text(allowed),
+            Value::text(level),
+            Value::optional(passed.changes_before),
+            Value::optional(passed.last_commit.map(|commit| commit.lsn)),
+            Value::optional(passed.last_commit.map(|commit| commit.time)),
+        ];
         pipeline.prepared(&Key::Fixed("advance"), sql, values, Purpose::Advance)?;
         command(pipeline, "COMMIT", purpose)
     }
@@ -167,11 +176,16 @@ impl Closing<'_> {
             )
         };
         let witnesses = match verdict {
-            Verdict::Commit => Value::text(1),
-            Verdict::Rollback => Value::text(0),
-            Verdict::Skip => Value { bytes: None, ..Value::text("") },
+            Verdict::Commit => Some(1),
+            Verdict::Rollback => Some(0),
+            Verdict::Skip => None,
         };
-        pipeline.prepared(&Key::Fixed("forget"), sql, vec![Value::text(xid), witnesses], Purpose::Witness)
+        pipeline.prepared(
+            &Key::Fixed("forget"),
+            sql,
+            vec![Value::text(xid), Value::optional(witnesses)],
+            Purpose::Witness,
+        )
     }
 
     /// Explains [`Stop::Meddled`].

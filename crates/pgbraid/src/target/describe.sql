@@ -1,7 +1,9 @@
--- Describes the tables named by $1 (schemas) and $2 (names), each together with its partitions.
+-- Describes tables, each together with its partitions: the one with the OID in $3, or if that is 0, the one
+-- named by $1 (schemas) and $2 (names).
 -- It reads only catalogs and locks no table, so it never waits for DDL.
 SELECT wanted.place, json_build_object(
     'oid', c.oid::int8,
+  'name', json_build_object('schema', n.nspname, 'table', c.relname),
     'kind', CASE WHEN family.has_foreign THEN 'f' ELSE c.relkind END,
     'unlogged', family.unlogged,
     'owned', pg_has_role(c.relowner, 'USAGE'),
@@ -10,7 +12,8 @@ SELECT wanted.place, json_build_object(
             'name', a.attname, 'type_oid', a.atttypid::int8, 'base_oid', t.oid::int8, 'typmod', base.typmod,
             'base_type', format_type(t.oid, -1), 'stored_type', format_type(t.oid, base.typmod),
             'is_enum', t.typtype = 'e', 'scalar', t.typarray <> 0 AND t.typtype <> 'c' AND t.typcategory <> 'A',
-            'not_null', a.attnotnull, 'generated', a.attgenerated <> '', 'always_identity', a.attidentity = 'a')
+            'not_null', a.attnotnull, 'generated', a.attgenerated <> '', 'always_identity', a.attidentity = 'a',
+      'leaves', CASE WHEN t.oid < 10000 THEN '{}' ELSE {leaves} END)
         FROM pg_attribute a
         CROSS JOIN LATERAL (
             WITH RECURSIVE chain(oid, typmod, depth) AS (
@@ -62,71 +65,22 @@ SELECT wanted.place, json_build_object(
     'referenced_by', ARRAY(
         SELECT DISTINCT g.tgconstrrelid::int8 FROM pg_trigger g JOIN pg_constraint k ON k.oid = g.tgconstraint
         WHERE g.tgrelid = ANY (family.oids) AND k.confrelid = g.tgrelid AND g.tgconstrrelid <> ALL (family.oids) ORDER BY 1),
-    'foreign_code', CASE WHEN family.owners_are_peers THEN '{}' ELSE ARRAY(
-        SELECT json_build_object('what', what, 'default_of', default_of)
-        FROM (
-            SELECT what, NULL::name, NULL FROM unnest(triggers.names) what
-            UNION
-            SELECT format('the expression of column %I', a.attname), CASE a.attgenerated WHEN '' THEN a.attname END, d.adbin::text
-            FROM pg_attrdef d JOIN pg_attribute a ON a.attrelid = d.adrelid AND a.attnum = d.adnum
-            WHERE d.adrelid = ANY (family.oids)
-            UNION
-            SELECT format('constraint %I', conname), NULL, conbin::text FROM pg_constraint
-            WHERE conrelid = ANY (family.oids) AND conbin IS NOT NULL
-            UNION
-            SELECT format('index %s', indexrelid::regclass), NULL, concat(indexprs, indpred) FROM pg_index
-            WHERE indrelid = ANY (family.oids)
-            UNION
-            SELECT 'the partition key', NULL, partexprs::text FROM pg_partitioned_table
-            WHERE partexprs IS NOT NULL
-              AND partrelid = ANY (family.oids || ARRAY(SELECT relid::oid FROM pg_partition_ancestors(c.oid)))
-            UNION
-            SELECT attached.what, NULL, attached.tree
-            FROM (WITH RECURSIVE used(oid) AS (
-                      SELECT atttypid FROM pg_attribute WHERE attrelid = c.oid AND atttypid >= 16384
-                      UNION
-                      SELECT part FROM used JOIN pg_type t USING (oid), LATERAL (
-                          VALUES (t.typbasetype), (t.typelem)
-                          UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = t.typrelid
-                          UNION ALL SELECT rngsubtype FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid)) parts(part)
-                      WHERE part >= 16384)
-                  SELECT * FROM used) used
-            CROSS JOIN LATERAL (
-                SELECT format('domain %s', t.oid::regtype), concat(t.typdefaultbin, k.conbin)
-                FROM pg_type t LEFT JOIN pg_constraint k ON k.contypid = t.oid WHERE t.oid = used.oid AND t.typtype = 'd'
-                UNION ALL
-                -- In text format, values are cast from text.
-                SELECT format('the cast from text to %s', casttarget::regtype), ':funcid ' || castfunc
-                FROM pg_cast WHERE castsource = 'text'::regtype AND casttarget = used.oid) attached(what, tree)
-        ) code(what, default_of, tree)
-        -- An expression is harmless if it calls only functions that came with the server or an
-        -- extension and that change nothing, or the usual generators.
-        WHERE tree IS NULL OR EXISTS (
-            SELECT FROM regexp_matches(tree, ':(?:op)?funcid (\d+)', 'g') called JOIN pg_proc p ON p.oid = called[1]::oid
-            WHERE (p.oid >= 16384 AND NOT EXISTS (
-                       SELECT FROM pg_depend WHERE classid = 'pg_proc'::regclass AND objid = p.oid AND deptype = 'e'))
-               OR p.proname ~ '_to_xml'
-               OR (p.provolatile = 'v' AND p.proname !~ '^(nextval|random|clock_timestamp|gen_random_uuid|uuid_generate_v.*|uuidv.)$'))
-        GROUP BY what, default_of ORDER BY what) END
+    'exposure', {exposure_json}
 ) AS description
-FROM unnest($1::name[], $2::name[]) WITH ORDINALITY wanted(schema, name, place)
-JOIN pg_namespace n ON n.nspname = wanted.schema
-JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = wanted.name
+FROM unnest($1::name[], $2::name[], $3::oid[]) WITH ORDINALITY wanted(schema, name, oid, place)
+JOIN pg_class c ON c.oid = coalesce(nullif(wanted.oid, 0), (
+  SELECT named.oid FROM pg_class named JOIN pg_namespace n ON n.oid = relnamespace WHERE (nspname, relname) = (wanted.schema, wanted.name)))
+JOIN pg_namespace n ON n.oid = c.relnamespace
+CROSS JOIN LATERAL ({exposure} OFFSET 0) exposure
 CROSS JOIN (SELECT current_setting('session_replication_role') = 'replica' AS is_replica) role
 CROSS JOIN LATERAL (
-    WITH RECURSIVE tree(oid) AS (
-        SELECT c.oid
-        UNION ALL
-        SELECT i.inhrelid FROM tree JOIN pg_inherits i ON i.inhparent = tree.oid WHERE c.relkind = 'p')
-    SELECT array_agg(oid) AS oids, count(*) FILTER (WHERE m.relkind = 'r') AS leaves,
-           bool_or(m.relkind = 'r' AND m.relpersistence <> 'p') AS unlogged, bool_or(m.relkind = 'f') AS has_foreign,
-           bool_and(pg_has_role(m.relowner, current_user, 'MEMBER')) AS owners_are_peers
-    FROM tree, LATERAL (SELECT relkind, relpersistence, relowner FROM pg_class WHERE oid = tree.oid OFFSET 0) m
+    SELECT exposure.oids, count(*) FILTER (WHERE relkind = 'r') AS leaves,
+         bool_or(relkind = 'r' AND relpersistence <> 'p') AS unlogged, bool_or(relkind = 'f') AS has_foreign
+  FROM pg_class WHERE oid = ANY (exposure.oids)
 ) family
 CROSS JOIN LATERAL (
     SELECT coalesce(jsonb_agg(DISTINCT jsonb_build_object('deferrable', g.tgdeferrable)) FILTER (WHERE fires), '[]') AS firing,
-           coalesce(array_agg(DISTINCT what) FILTER (WHERE fires AND NOT g.tgisinternal), '{}') AS names,
-           coalesce(array_agg(DISTINCT what) FILTER (WHERE g.tgenabled IN ('O', 'R') AND NOT role.is_replica), '{}') AS role_dependent
+             coalesce(array_agg(DISTINCT what) FILTER (WHERE g.tgenabled IN ('O', 'R') AND NOT role.is_replica), '{}') AS role_dependent
     FROM pg_trigger g LEFT JOIN pg_constraint k ON k.oid = g.tgconstraint
     CROSS JOIN LATERAL (
         SELECT g.tgenabled = 'A' OR g.tgenabled = CASE WHEN role.is_replica THEN 'R' ELSE 'O' END::"char" AS fires,

@@ -33,7 +33,7 @@ pub fn set_aside(db: &mut Db, subscription: &str, table: &Table) -> Result<usize
         outcome => outcome?,
     };
     db.execute("SET LOCAL lock_timeout = 0")?;
-    let list = "INSERT INTO pgbraid.schema_step
+    let list = "INSERT INTO pgbraid.schema_step (subscription, id, wave, object, sql, owner_sql, optional)
                 SELECT $1, coalesce(max(id), 0) + 1, 'set_aside', $2, $3, '', false
                 FROM pgbraid.schema_step WHERE subscription = $1";
     let indexes = plain(db)?;
@@ -50,12 +50,7 @@ pub fn restore(db: &mut Db, subscription: &Subscription) -> Result<()> {
     let pending = schema_steps::pending(db, &subscription.name)?;
     for step in pending.iter().filter(|step| step.wave == Wave::SetAside) {
         tracing::info!("building {} again", pgbraid_core::escape::printable(&step.object));
-        db.transaction(|db| {
-            schema_steps::run(db, step)
-                .map_err(|error| error.context(format!("cannot create {}", step.object)))?;
-            db.execute(&schema_steps::removal(subscription, step))
-        })
-        .map_err(|error| schema_steps::explain(error, subscription, step))?;
+        db.transaction(|db| schema_steps::run(db, &subscription.name, step, false))?;
     }
     Ok(())
 }

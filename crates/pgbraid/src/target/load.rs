@@ -1,43 +1,111 @@
-//! Fills and empties tables for the initial copy.
+//! Fills, merges into and empties tables outside the stream. Call each function in a transaction.
 
 use std::sync::Arc;
 
+use pgbraid_core::access::Access;
 use pgbraid_core::change::Truncate;
-use pgbraid_core::pgoutput::Format;
-use pgbraid_core::plan;
+use pgbraid_core::membership::Differences;
+use pgbraid_core::plan::{self, Command, load};
+use pgbraid_core::sql::{array, literal};
 use pgbraid_core::table::Table;
 
 use crate::db::Db;
 use crate::error::Result;
+use crate::privilege;
 
-pub fn clear(db: &mut Db, table: &Arc<Table>) -> Result<()> {
-    // Where it takes a DELETE, that would miss the rows of a transaction that is prepared here.
-    db.execute(&format!("LOCK {} IN SHARE ROW EXCLUSIVE MODE", table.own_rows()))?;
-    let statements = plan::truncate(&Truncate { tables: vec![Arc::clone(table)], restart_identity: false });
-    statements.iter().try_for_each(|sql| db.execute(sql).map(drop))
+/// Passes a COPY's input, in chunks, to the function that it is given.
+pub type Producer<'a> = &'a mut dyn FnMut(&mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>;
+
+/// Runs statements on a table, and fails if it is no longer as it was bound.
+pub fn guarded<T>(db: &mut Db, table: &Table, work: impl FnOnce(&mut Db) -> Result<T>) -> Result<T> {
+    if table.access == Access::Guarded {
+        db.execute(&format!("{}; {}", plan::lock(table), plan::guard(table)))?;
+    }
+    privilege::enable(db, [&table.access])?;
+    let value = work(db)?;
+    privilege::settle(db, &table.access)?;
+    db.execute(&plan::guard(table)).map(|_| value)
 }
 
-/// Runs a COPY whose input `produce` passes to the function that it is given.
-pub fn copy(
-    db: &mut Db,
-    table: &Table,
-    produce: impl FnOnce(&mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>,
-) -> Result<()> {
-    db.execute(&plan::copy_in(table))?;
+/// Keeps all other writers out, and waits for transactions that are prepared here.
+fn lock_out_writers(db: &mut Db, table: &Table) -> Result<()> {
+    db.execute(&format!("LOCK {} IN SHARE ROW EXCLUSIVE MODE", table.own_rows())).map(drop)
+}
+
+/// Deletes every row.
+pub fn clear(db: &mut Db, table: &Arc<Table>) -> Result<()> {
+    lock_out_writers(db, table)?;
+    let commands = plan::truncate(&Truncate { tables: vec![Arc::clone(table)], restart_identity: false });
+    guarded(db, table, |db| {
+        let access = |role: Option<_>| role.map_or(Access::Trusted, Access::AsOwner);
+        commands.into_iter().try_for_each(|Command { sql, role }| privilege::execute(db, &access(role), &sql))
+    })
+}
+
+/// Deletes the rows that these transactions have written, and that nobody has changed since.
+pub fn undo(db: &mut Db, table: &Arc<Table>, transactions: &[u32]) -> Result<()> {
+    let (rows, is_ours) =
+        (table.own_rows(), format!("xmin::text::int8 = ANY ({}::int8[])", literal(&array(transactions))));
+    lock_out_writers(db, table)?;
+    guarded(db, table, |db| {
+        let others = privilege::select(
+            &table.access,
+            &format!("SELECT true FROM {rows} WHERE NOT {is_ours} LIMIT 1"),
+            &["bool"],
+        );
+        match db.execute(&others)?.is_empty() {
+            true => clear(db, table),
+            false => privilege::execute(db, &table.access, &format!("DELETE FROM {rows} WHERE {is_ours}")),
+        }
+    })
+}
+
+/// Whether COPY cannot write the table's rows by itself.
+pub fn needs_staging(table: &Table) -> bool {
+    table.access.role().is_some() || !table.checks.is_empty()
+}
+
+/// Adds rows with COPY.
+pub fn copy(db: &mut Db, table: &Table, produce: Producer<'_>) -> Result<()> {
+    guarded(db, table, |db| run_copy(db, &plan::copy_in(table), produce))
+}
+
+/// Keeps rows in text format for [`insert_staged`] or [`merge_staged`].
+pub fn stage(db: &mut Db, table: &Table, produce: Producer<'_>) -> Result<()> {
+    run_copy(db, &load::staging(table), produce)
+}
+
+pub fn insert_staged(db: &mut Db, table: &Table) -> Result<()> {
+    db.execute(&load::check_staged(table))?;
+    guarded(db, table, |db| privilege::execute(db, &table.access, &load::insert_staged(table)))
+}
+
+/// Compares the staged rows with the table's, and keeps other writers out from then on.
+pub fn compare_staged(db: &mut Db, table: &Table) -> Result<Differences> {
+    db.execute(&load::check_staged(table))?;
+    lock_out_writers(db, table)?;
+    let sql = privilege::select(&table.access, &load::count_differences(table), &["int8"; 2]);
+    let counts = guarded(db, table, |db| db.execute(&sql))?;
+    Ok(Differences { extra: db.field(&counts, 0)?, missing: db.field(&counts, 1)? })
+}
+
+pub fn merge_staged(db: &mut Db, table: &Table, overwrites: bool) -> Result<()> {
+    guarded(db, table, |db| privilege::execute(db, &table.access, &load::merge_staged(table, overwrites)))
+}
+
+/// Adds rows of which the source sends no column. COPY has no syntax for that.
+pub fn add_blank_rows(db: &mut Db, table: &Table, count: u64) -> Result<()> {
+    let sql = format!("INSERT INTO {} SELECT FROM generate_series(1, {count})", table.name);
+    guarded(db, table, |db| privilege::execute(db, &table.access, &sql))
+}
+
+fn run_copy(db: &mut Db, sql: &str, produce: Producer<'_>) -> Result<()> {
+    db.execute(sql)?;
     produce(&mut |chunk| {
         // When the target has refused a row, the write fails in general terms and the end of the COPY says why.
         let written =
             db.connection.write_copy(chunk).map_err(|error| db.connection.end_copy().err().unwrap_or(error));
         written.map_err(|error| db.error(error))
     })?;
-    db.connection.end_copy().map_err(|error| db.error(error))?;
-    if table.format == Format::Binary {
-        db.execute(&plan::copy_guard(table))?;
-    }
-    Ok(())
-}
-
-/// Adds rows of which the source sends no column. COPY has no syntax for that.
-pub fn add_blank_rows(db: &mut Db, table: &Table, count: u64) -> Result<()> {
-    db.execute(&format!("INSERT INTO {} SELECT FROM generate_series(1, {count})", table.name)).map(drop)
+    db.connection.end_copy().map(drop).map_err(|error| db.error(error))
 }

@@ -3,11 +3,14 @@
 pub mod builtin;
 pub mod catalog;
 mod closing;
+pub mod ddl;
+pub mod downstream;
 mod failure;
 pub mod indexes;
 pub mod load;
 pub mod lookout;
 pub mod members;
+pub mod migrate;
 pub mod orders;
 pub mod origin;
 pub mod overtaken;

@@ -28,6 +28,11 @@ pub fn try_lock(db: &mut Db, name: &str) -> Result<bool> {
     db.value("SELECT pg_try_advisory_lock(hashtextextended('pgbraid owner ' || $1, 0))", &[name])
 }
 
+/// The same until the transaction ends.
+pub fn try_lock_briefly(db: &mut Db, name: &str) -> Result<bool> {
+    db.value("SELECT pg_try_advisory_xact_lock(hashtextextended('pgbraid owner ' || $1, 0))", &[name])
+}
+
 /// The sessions that hold the advisory lock whose name is `$1`.
 const HOLDERS: &str =
     "FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 1 AND granted AND pid <> pg_backend_pid()
@@ -133,8 +138,7 @@ pub fn claim(db: &mut Db, subscription: &Subscription, lane: Lane) -> Result<Cla
     assert_owner(db, subscription)?;
     dismiss_crew(db, &subscription.name, lane)?;
     let sql = "UPDATE pgbraid.progress
-               SET epoch = epoch + 1, target = here, allowed = CASE WHEN target = here THEN greatest(allowed, lsn) ELSE lsn END,
-                   walsender = CASE WHEN target = here THEN walsender END
+               SET epoch = epoch + 1, target = here, allowed = greatest(allowed, lsn), walsender = CASE WHEN target = here THEN walsender END
                FROM (SELECT concat_ws('/', system_identifier, left(pg_walfile_name(pg_current_wal_lsn()), 8), oid) AS here
                      FROM pg_control_system(), pg_database WHERE datname = current_database()) now
                WHERE subscription = $1 AND lane = $2 RETURNING lsn, allowed, epoch, walsender";
@@ -162,8 +166,7 @@ impl Claim {
     /// Moves the row on to a position before which the target is known to lack nothing.
     pub fn move_to(&mut self, db: &mut Db, name: &str, lane: Lane, position: Lsn) -> Result<()> {
         if position > self.lsn {
-            let sql =
-                "UPDATE pgbraid.progress SET lsn = $4 WHERE subscription = $1 AND lane = $2 AND epoch = $3";
+            let sql = "UPDATE pgbraid.progress SET lsn = $4, quiet_from = $4 WHERE subscription = $1 AND lane = $2 AND epoch = $3";
             let moved =
                 db.query(sql, &[name, lane.word(), &self.epoch.to_string(), &position.to_string()])?;
             moved.affected().filter(|&rows| rows == 1).ok_or_else(superseded)?;

@@ -3,17 +3,20 @@
 use std::ffi::CString;
 use std::sync::Arc;
 
-use hashbrown::HashMap;
-use pgbraid_core::encode::{Statement, Subject, Value};
+use hashbrown::{HashMap, HashSet};
+use pgbraid_core::access::{Access, Role};
+use pgbraid_core::encode::{Statement, Subject, Value, text_array};
 use pgbraid_core::engine::Failure;
 use pgbraid_core::pgoutput::Format;
-use pgbraid_core::plan::{self, Contest, Shape};
+use pgbraid_core::plan::{self, AFTER_OWNER, Command, Contest, Shape};
+use pgbraid_core::sql::literal;
 use pgbraid_core::table::Table;
 use pgbraid_pq::{Params, Reply};
 
 use super::{failure, ownership, prepared};
 use crate::db::{Db, LOCK_NOT_AVAILABLE, is_transient};
 use crate::error::Error;
+use crate::privilege;
 
 /// Statements queued before waiting for the socket to take them, which bounds libpq's buffer.
 const FLUSH_EVERY: usize = 64;
@@ -37,7 +40,10 @@ pub(super) enum Stop {
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(super) enum Key {
     Shaped(u32, Shape),
-    CopyGuard(u32),
+    Guard(u32),
+    Check(u32, usize),
+    /// Runs a statement as the role with this OID.
+    AsOwner(u32),
     Contest(u32, Contest),
     Fixed(&'static str),
 }
@@ -68,6 +74,31 @@ pub(super) struct Prepared {
     names: HashMap<Key, CString>,
     made: u64,
     params: Params,
+    /// The roles for which the session has its functions, for good.
+    enabled: HashSet<u32>,
+    pub(super) transaction: Transaction,
+}
+
+/// What the open transaction has done.
+#[derive(Default)]
+pub(super) struct Transaction {
+    /// The bindings whose partitions it has locked.
+    locked: HashSet<u32>,
+    /// The roles for which it has made the session's functions.
+    enabled: HashSet<u32>,
+    /// The owner that it last ran a statement as. Its code may have deferred triggers.
+    pub(super) owner: Option<Role>,
+}
+
+impl Prepared {
+    pub(super) fn committed(&mut self) {
+        self.enabled.extend(std::mem::take(&mut self.transaction).enabled);
+    }
+
+    /// Says whether the server has to forget the statements too: an owner's code that failed may have replaced some.
+    pub(super) fn rolled_back(&mut self) -> bool {
+        std::mem::take(&mut self.transaction).owner.inspect(|_| self.names.clear()).is_some()
+    }
 }
 
 pub(super) struct Pipeline<'db, 'job> {
@@ -143,11 +174,16 @@ impl<'db, 'job> Pipeline<'db, 'job> {
         self.note(sent, purpose, None)
     }
 
-    fn prepare(&mut self, key: &Key, sql: &str, purpose: Purpose<'job>) -> Result<(), Stop> {
-        if self.prepared.names.len() >= MAX_PREPARED {
+    fn make_room(&mut self, statements: usize) -> Result<(), Stop> {
+        if self.prepared.names.len() + statements > MAX_PREPARED {
             self.prepared.names.clear();
             self.plain("DEALLOCATE ALL", Purpose::Control)?;
         }
+        Ok(())
+    }
+
+    fn prepare(&mut self, key: &Key, sql: &str, purpose: Purpose<'job>) -> Result<(), Stop> {
+        self.make_room(1)?;
         self.open()?;
         self.prepared.made += 1;
         let name = CString::new(format!("s{}", self.prepared.made)).expect("digits are not zero bytes");
@@ -159,9 +195,25 @@ impl<'db, 'job> Pipeline<'db, 'job> {
     pub(super) fn apply(&mut self, statement: Statement<'_>, subject: Subject<'job>) -> Result<(), Stop> {
         let purpose = Purpose::Apply(subject);
         match statement {
-            Statement::Plain(sql) => self.plain(&sql, purpose),
+            Statement::Plain(Command { sql, role: None }) => self.plain(&sql, purpose),
+            Statement::Plain(Command { sql, role: Some(role) }) => {
+                self.act_as(&role, purpose)?;
+                self.plain(&format!("SELECT FROM {}", role.call(&literal(&sql), "NULL", false)), purpose)
+            }
+            Statement::Skipped(texts) => {
+                let values = texts.map(|text| Value {
+                    format: Format::Text,
+                    bytes: Some(self.db.charset.encode(&text).into()),
+                });
+                self.prepared(&Key::Fixed("skipped"), || plan::RECORD_SKIPPED.into(), values.into(), purpose)
+            }
+            Statement::Check { table, column, values } => {
+                let sql = || plan::value_check(table, column, "unnest($1::text[])");
+                self.prepared(&Key::Check(table.id, column), sql, vec![values], purpose)
+            }
             Statement::Copy { table, data, rows } => self.copy(table, &data, rows, subject),
             Statement::Contest { table, contest, values, answer } => {
+                self.enter(table, purpose)?;
                 let purpose = if answer.is_some() { Purpose::Ask(subject) } else { purpose };
                 self.prepared(&Key::Contest(table.id, contest), || contest.sql(table), values, purpose)?;
                 answer
@@ -169,9 +221,80 @@ impl<'db, 'job> Pipeline<'db, 'job> {
             }
             Statement::Shaped { table, shape, values } => {
                 let key = Key::Shaped(table.id, shape.clone());
-                self.prepared(&key, || plan::statement(table, &shape), values, purpose)
+                self.enter(table, purpose)?;
+                let Some(role) = table.access.role() else {
+                    return self.prepared(&key, || plan::statement(table, &shape), values, purpose);
+                };
+                // Preparing another statement can drop all earlier ones, so there has to be room for both.
+                self.make_room(2)?;
+                if !self.prepared.names.contains_key(&key) {
+                    self.prepare(&key, &plan::statement(table, &shape), purpose)?;
+                }
+                let command = Value::text(format!("EXECUTE {}", self.prepared.names[&key].to_string_lossy()));
+                let call = || format!("SELECT {AFTER_OWNER} FROM {} r", role.call("$1", "$2", true));
+                self.prepared(&Key::AsOwner(role.oid), call, vec![command, text_array(&values)], purpose)?;
+                self.guard(table, purpose)
             }
         }
+    }
+
+    /// Queues what has to come before a statement on the table.
+    fn enter(&mut self, table: &Table, purpose: Purpose<'job>) -> Result<(), Stop> {
+        match &table.access {
+            Access::AsOwner(role) => self.act_as(role, purpose),
+            // An insert locks a partition only when it gets there, which is after its guard.
+            Access::Guarded if table.partitioned && self.prepared.transaction.locked.insert(table.id) => {
+                self.plain(&plan::lock(table), purpose)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn guard(&mut self, table: &Table, purpose: Purpose<'job>) -> Result<(), Stop> {
+        self.prepared(&Key::Guard(table.id), || plan::guard(table), Vec::new(), purpose)
+    }
+
+    /// Gives the session the functions for these roles. A transaction that had to make them could not be prepared.
+    pub(super) fn enable_before_begin<'r>(
+        &mut self,
+        roles: impl Iterator<Item = &'r Role>,
+    ) -> Result<(), Stop> {
+        for role in roles {
+            if !self.prepared.enabled.contains(&role.oid) {
+                self.plain(&privilege::creation(role), Purpose::Control)?;
+                self.sync()?;
+                self.prepared.enabled.insert(role.oid);
+            }
+        }
+        Ok(())
+    }
+
+    fn act_as(&mut self, role: &Role, purpose: Purpose<'job>) -> Result<(), Stop> {
+        let Prepared { enabled, transaction, .. } = &mut *self.prepared;
+        if transaction.owner.as_ref() == Some(role) {
+            return Ok(());
+        }
+        if !enabled.contains(&role.oid) && transaction.enabled.insert(role.oid) {
+            self.plain(&privilege::creation(role), purpose)?;
+        }
+        self.settle()?;
+        self.prepared.transaction.owner = Some(role.clone());
+        Ok(())
+    }
+
+    /// Fires the deferred triggers as the owner whose code may have left them. It has to come before COMMIT.
+    pub(super) fn settle(&mut self) -> Result<(), Stop> {
+        self.prepared
+            .transaction
+            .owner
+            .as_ref()
+            .map(Role::settle)
+            .map_or(Ok(()), |sql| self.plain(&sql, Purpose::Commit))
+    }
+
+    /// A rollback to a savepoint gives up the locks that were taken after it.
+    pub(super) fn forget_locks(&mut self) {
+        self.prepared.transaction.locked.clear();
     }
 
     /// COPY cannot be pipelined, so everything before it is answered first.
@@ -182,6 +305,10 @@ impl<'db, 'job> Pipeline<'db, 'job> {
         rows: usize,
         subject: Subject<'job>,
     ) -> Result<(), Stop> {
+        if table.access == Access::Guarded {
+            self.plain(&plan::lock(table), Purpose::Apply(subject))?;
+            self.guard(table, Purpose::Apply(subject))?;
+        }
         self.sync()?;
         let connection = &mut self.db.connection;
         let started = connection.execute(self.db.charset.encode(&plan::copy_in(table)));
@@ -196,13 +323,8 @@ impl<'db, 'job> Pipeline<'db, 'job> {
                     pgbraid_pq::Diagnostic { code: plan::MISCOUNT.into(), message, ..Default::default() };
                 Err(Stop::Refused(failure::explain(self.db, &miscount, Some(subject))))
             }
-            Ok(_) if table.format == Format::Text => Ok(()),
-            Ok(_) => self.prepared(
-                &Key::CopyGuard(table.id),
-                || plan::copy_guard(table),
-                Vec::new(),
-                Purpose::Apply(subject),
-            ),
+            // COPY has no plan to guard. In binary it would read an `int4` as a `float4` without a word.
+            Ok(_) => self.guard(table, Purpose::Apply(subject)),
             Err(error) => Err(self.stop(error, Purpose::Apply(subject))),
         }
     }

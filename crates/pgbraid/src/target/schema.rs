@@ -1,27 +1,57 @@
 //! The versioned schema that holds every subscription's state.
 
 use pgbraid_core::Problem;
+use serde::Deserialize;
 
+use super::migrate;
 use crate::db::Db;
 use crate::error::{Kind, Result};
+use crate::privilege;
 
 /// The version that this binary reads and writes.
-const VERSION: u32 = 1;
-/// Keeps two commands from creating or dropping the schema at once.
-const LOCK: &str = "SELECT pg_advisory_xact_lock(hashtextextended('pgbraid schema', 0))";
+pub const VERSION: u32 = 2;
+/// Keeps two commands from creating, migrating or dropping the schema at once.
+pub(super) const LOCK: &str = "SELECT pg_advisory_xact_lock(hashtextextended('pgbraid schema', 0))";
+const FUNCTIONS: &str = include_str!("functions.sql");
 
-/// Whether the schema exists. A version that this binary does not know is refused.
-pub fn exists(db: &mut Db) -> Result<bool> {
+/// A role that owns something in the schema, and lacks the connected role's privileges.
+#[derive(Deserialize)]
+struct OtherOwner {
+    owner: String,
+    /// An object that pgbraid did not make, and that could run the role's code.
+    code: Option<String>,
+}
+
+fn other_owners(db: &mut Db) -> Result<Vec<OtherOwner>> {
+    // The usual answer comes from a query that is far cheaper to plan.
+    let owners = include_str!("other_owners.sql");
+    if db.execute(owners)?.is_empty() {
+        return Ok(Vec::new());
+    }
+    let code = include_str!("foreign_code.sql").replace("{exposure}", &privilege::exposure_sql(false));
+    db.rows(&format!("SELECT owner, ({code}) AS code FROM ({owners}) owners"), &[FUNCTIONS])
+}
+
+fn would_gain(owner: &str) -> Problem {
+    Problem::new(format!("{owner} owns objects of the schema pgbraid, and would gain this role's privileges"))
+}
+
+/// The stored version, if there is a state. It refuses a state that would run another role's code when it is read.
+pub fn version(db: &mut Db) -> Result<Option<u32>> {
+    if let Some(OtherOwner { owner, code: Some(code) }) = other_owners(db)?.first() {
+        let problem = would_gain(owner).detail(format!("pgbraid did not make {code}."));
+        return Err(Kind::Refused.because(problem.hint(format!("Drop that object, or connect as {owner}."))));
+    }
     let sql = "SELECT EXISTS (SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace \
                WHERE n.nspname = 'pgbraid' AND c.relname = 'version')";
     if !db.value::<bool>(sql, &[])? {
-        return Ok(false);
+        return Ok(None);
     }
     match db.value("SELECT coalesce(max(version), 0) FROM pgbraid.version", &[])? {
-        VERSION => Ok(true),
+        known @ 1..=VERSION => Ok(Some(known)),
         other => Err(Kind::Refused.because(
             Problem::new(format!(
-                "the state in the target has version {other}, and this pgbraid knows only version {VERSION}"
+                "the state in the target has version {other}, and this pgbraid knows only versions 1 to {VERSION}"
             ))
             .detail("Nothing was changed.")
             .hint("Use the newer pgbraid that wrote it."),
@@ -29,16 +59,20 @@ pub fn exists(db: &mut Db) -> Result<bool> {
     }
 }
 
-/// Refuses a schema whose owner would gain the connected role's privileges through the functions in it.
+/// Whether the state exists. One of an earlier version is migrated first.
+pub fn exists(db: &mut Db) -> Result<bool> {
+    match version(db)? {
+        None => Ok(false),
+        Some(VERSION) => Ok(true),
+        Some(_) => migrate::run(db).map(|()| true),
+    }
+}
+
+/// Refuses a schema whose owner would gain the connected role's privileges through the functions and steps in it.
 pub fn require_peer_owner(db: &mut Db) -> Result<()> {
-    let sql = "SELECT nspowner::regrole::text FROM pg_namespace
-               WHERE nspname = 'pgbraid' AND NOT pg_has_role(nspowner, current_user, 'MEMBER')";
-    db.column::<String>(sql, &[])?.first().map_or(Ok(()), |owner| {
-        let problem = Problem::new(format!(
-            "the schema pgbraid on the target belongs to {owner}, who would gain this role's privileges"
-        ))
-        .hint(format!("Connect to the target as {owner}, or pass --trust-table-owners."));
-        Err(Kind::Refused.because(problem))
+    other_owners(db)?.first().map_or(Ok(()), |OtherOwner { owner, .. }| {
+        let hint = format!("Connect to the target as {owner}, or pass --trust-table-owners.");
+        Err(Kind::Refused.because(would_gain(owner).hint(hint)))
     })
 }
 
@@ -48,10 +82,32 @@ pub fn ensure(db: &mut Db) -> Result<()> {
     if exists(db)? {
         return Ok(());
     }
-    ensure_namespace(db).and_then(|()| db.execute(include_str!("schema.sql")).map(drop)).map_err(|error| {
+    let tables = format!("{} INSERT INTO pgbraid.version VALUES ({VERSION})", include_str!("schema.sql"));
+    let created = ensure_namespace(db).and_then(|()| db.execute(&tables)).and_then(|_| complete(db));
+    created.map_err(|error| {
         let hint = "Grant the role CREATE on the target database, or create a schema pgbraid that it owns.";
         error.context("cannot create the schema pgbraid").map(|problem| problem.hint(hint))
     })
+}
+
+/// Gives tables that this transaction has created or migrated their functions, triggers and privileges.
+pub fn complete(db: &mut Db) -> Result<()> {
+    db.execute(&FUNCTIONS.replace("{exposure}", &privilege::exposure_sql(false)))?;
+    revoke_default_privileges(db, Objects::New)
+}
+
+/// Which objects of the schema [`revoke_default_privileges`] looks at.
+#[derive(PartialEq, Eq)]
+pub enum Objects {
+    /// Those that this transaction has created.
+    New,
+    All,
+}
+
+/// The state holds row values and decides what pgbraid runs, so only a grant that names it gives access to it.
+pub fn revoke_default_privileges(db: &mut Db, objects: Objects) -> Result<()> {
+    db.execute(&include_str!("revoke_defaults.sql").replace("{all}", &(objects == Objects::All).to_string()))
+        .map(drop)
 }
 
 /// The same without the state's tables, for a cutover's fence.
@@ -85,7 +141,7 @@ pub fn remove_if_unused(db: &mut Db) -> Result<()> {
         "DROP TABLE pgbraid.version, pgbraid.subscription, pgbraid.progress, pgbraid.blocked, pgbraid.member,
                                pgbraid.schema_step, pgbraid.conflict, pgbraid.prepared, pgbraid.witness,
                                pgbraid.status, pgbraid.overtaken;
-                    DROP FUNCTION pgbraid.miscount, pgbraid.record;
+                    DROP FUNCTION pgbraid.miscount, pgbraid.record, pgbraid.refuse_value, pgbraid.fingerprint, pgbraid.require_unchanged, pgbraid.refuse_writer;
                     DROP SCHEMA pgbraid";
     drop_unless_needed(db, drop_all)
 }

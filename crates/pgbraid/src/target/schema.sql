@@ -1,6 +1,5 @@
--- Version 1 of the state. Every table has a key, so a publication on the target does not break it.
+-- The tables of the state, in its newest version. Every table has a key, so a publication on the target does not break it.
 CREATE TABLE pgbraid.version (version int PRIMARY KEY);
-INSERT INTO pgbraid.version VALUES (1);
 
 CREATE TABLE pgbraid.subscription (
     name text PRIMARY KEY,
@@ -53,12 +52,19 @@ CREATE TABLE pgbraid.progress (
     lsn pg_lsn NOT NULL,
     -- As a synchronous standby, pgbraid confirms WAL up to here if it holds nothing for the target.
     allowed pg_lsn NOT NULL DEFAULT '0/0',
-    -- The target's cluster, timeline and database. On any other, that allowance is void.
+    -- The target's cluster, timeline and database. On any other, the walsender below is unknown.
     target text NOT NULL DEFAULT '',
     -- The source's process that sent the last stream. A frozen daemon's must be ended.
     walsender int,
     -- Raised for each new set of writers.
     epoch bigint NOT NULL DEFAULT 0,
+    -- No transaction with changes for the target commits between here and lsn.
+    quiet_from pg_lsn NOT NULL,
+    -- The last commit that was passed, with its time in microseconds. A source that was restored lacks it.
+    last_commit_lsn pg_lsn,
+    last_commit_time bigint,
+    -- When the source had been started, the last time that its WAL was compared with the three columns above.
+    source_started text NOT NULL DEFAULT '',
     PRIMARY KEY (subscription, lane)
 );
 
@@ -105,10 +111,20 @@ CREATE TABLE pgbraid.member (
     entries bigint[] NOT NULL,
     partial boolean NOT NULL,
     stage text NOT NULL CHECK (stage IN ('waiting', 'joining', 'ready')),
-    dirty boolean NOT NULL,
     start_lsn pg_lsn NOT NULL DEFAULT '0/0',
     left_lsn pg_lsn,
-    resync boolean NOT NULL DEFAULT false,
+    -- Its table on the target. A dump writes the name, so a restore finds the new OID.
+    target regclass,
+    -- The row filters differ between inserts, updates and deletes.
+    uneven_filters boolean NOT NULL DEFAULT false,
+    -- What its next copy does with the rows that the target holds, if one is due.
+    copy text CHECK (copy IN ('fresh', 'merge', 'keep', 'replace')),
+    -- The copy that the user has asked for, until the daemon takes it up.
+    resync text CHECK (resync IN ('keep', 'replace')),
+    -- The transactions that have committed parts of an unfinished copy.
+    loads bigint[] NOT NULL DEFAULT '{}',
+    -- The rows that a merge found only on the target. It waits for the user to decide on them.
+    extra_rows bigint,
     PRIMARY KEY (subscription, source_oid)
 );
 
@@ -121,6 +137,22 @@ CREATE TABLE pgbraid.schema_step (
     sql text NOT NULL,
     owner_sql text NOT NULL,
     optional boolean NOT NULL,
+    -- Takes PUBLIC's privileges away, in the transaction that creates the object.
+    access_sql text NOT NULL DEFAULT '',
+    -- The object as REVOKE names it, if default privileges apply to it.
+    grantable text NOT NULL DEFAULT '',
+    owner text NOT NULL DEFAULT '',
+    schema_name text NOT NULL DEFAULT '',
+    -- Whether it may run code that a user wrote.
+    runs_as_owner boolean NOT NULL DEFAULT false,
+    -- Whether the object gives its owner's privileges to its users, and so must not have another owner.
+    lends_privileges boolean NOT NULL DEFAULT false,
+    -- The steps without which it would widen access.
+    needs int[] NOT NULL DEFAULT '{}',
+    -- Why it failed. It then waits for pgbraid schema --retry.
+    left_out text,
+    -- While it is false, the step waits for pgbraid schema --confirm.
+    is_trusted boolean NOT NULL DEFAULT true,
     PRIMARY KEY (subscription, id)
 );
 
@@ -142,13 +174,3 @@ CREATE TABLE pgbraid.conflict (
     kept_node text,
     PRIMARY KEY (subscription, id)
 );
-
-CREATE FUNCTION pgbraid.miscount(found_rows bigint, wanted_rows bigint) RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    RAISE 'pgbraid found % rows where it expected %', found_rows, wanted_rows USING ERRCODE = 'PB001';
-END $$;
-
-CREATE FUNCTION pgbraid.record(pg_lsn, text, text, text, text) RETURNS void LANGUAGE sql AS $$
-    INSERT INTO pgbraid.conflict (subscription, commit_lsn, relation, operation, resolution, key)
-    VALUES (pg_catalog.current_setting('pgbraid.subscription'), $1, $2, $3, $4, pg_catalog.left($5, 500))
-$$;

@@ -1,6 +1,6 @@
 //! A subscription's own rows in the state.
 
-use pgbraid_core::continuity::SourceIdentity;
+use pgbraid_core::continuity::{RecentHistory, SourceIdentity};
 use pgbraid_core::sql::array;
 use pgbraid_core::{Lsn, Problem};
 use serde::Deserialize;
@@ -111,7 +111,7 @@ pub fn load(db: &mut Db, name: &str) -> Result<Option<Subscription>> {
                       (SELECT lsn FROM pgbraid.progress WHERE subscription = s.name AND lane = 'main') AS progress,
                       (SELECT lsn FROM pgbraid.progress WHERE subscription = s.name AND lane = 'helper') AS helper_progress,
                       (SELECT max(end_lsn) FROM pgbraid.overtaken WHERE subscription = s.name) AS overtaken_to,
-                      EXISTS (SELECT FROM pgbraid.schema_step WHERE subscription = s.name) AS schema_pending
+                      EXISTS (SELECT FROM pgbraid.schema_step WHERE subscription = s.name AND left_out IS NULL) AS schema_pending
                FROM pgbraid.subscription s WHERE name = $1";
     db.row(sql, &[name])
 }
@@ -176,7 +176,7 @@ pub fn switch(db: &mut Db, subscription: &Subscription, mark: Lsn, reverse: bool
     let sql = "UPDATE pgbraid.subscription SET phase = 'switched', reverse_lsn = CASE WHEN $4 THEN pg_current_wal_insert_lsn() END
                WHERE name = $1 AND token = $2 AND phase = 'following'
                  AND EXISTS (SELECT FROM pgbraid.progress WHERE subscription = $1 AND lane = 'main' AND lsn >= $3)
-                 AND NOT EXISTS (SELECT FROM pgbraid.member WHERE subscription = $1 AND (stage <> 'ready' OR resync))
+                 AND NOT EXISTS (SELECT FROM pgbraid.member WHERE subscription = $1 AND (stage <> 'ready' OR resync IS NOT NULL))
                  AND NOT EXISTS (SELECT FROM pgbraid.prepared WHERE subscription = $1)";
     Ok(db.query(sql, &[name, &subscription.token, &mark.to_string(), &reverse.to_string()])?.affected()
         == Some(1))
@@ -199,7 +199,10 @@ pub fn set_keyless(db: &mut Db, name: &str, keyless: &str) -> Result<()> {
 }
 
 pub fn set_local_only(db: &mut Db, name: &str, is_local_only: bool) -> Result<()> {
-    let sql = "UPDATE pgbraid.subscription SET is_local_only = $2 WHERE name = $1 AND peer IS NULL";
+    // Transactions that were passed over for their origin would look like new ones when they are read again.
+    let sql = "WITH changed AS (
+                 UPDATE pgbraid.subscription SET is_local_only = $2 WHERE name = $1 AND peer IS NULL AND is_local_only <> $2 RETURNING name)
+               UPDATE pgbraid.progress SET quiet_from = lsn FROM changed WHERE subscription = name";
     db.query(sql, &[name, &is_local_only.to_string()]).map(drop)
 }
 
@@ -214,8 +217,21 @@ pub fn set_two_phase(db: &mut Db, name: &str, position: Option<Lsn>) -> Result<(
 }
 
 pub fn open_lane(db: &mut Db, name: &str, lane: Lane, position: Lsn) -> Result<()> {
-    let sql = "INSERT INTO pgbraid.progress (subscription, lane, lsn) VALUES ($1, $2, $3)";
+    let sql = "INSERT INTO pgbraid.progress (subscription, lane, lsn, quiet_from) VALUES ($1, $2, $3, $3)";
     db.query(sql, &[name, lane.word(), &position.to_string()]).map(drop)
+}
+
+/// What the main lane last passed, unless it has been compared with the source since that was started.
+pub fn unchecked_history(db: &mut Db, name: &str, source_started: &str) -> Result<Option<RecentHistory>> {
+    let sql = "SELECT quiet_from, CASE WHEN last_commit_lsn IS NOT NULL
+                                       THEN json_build_object('lsn', last_commit_lsn, 'time', last_commit_time) END AS last_commit
+               FROM pgbraid.progress WHERE subscription = $1 AND lane = 'main' AND source_started <> $2";
+    db.row(sql, &[name, source_started])
+}
+
+pub fn set_history_checked(db: &mut Db, name: &str, source_started: &str) -> Result<()> {
+    let sql = "UPDATE pgbraid.progress SET source_started = $2 WHERE subscription = $1 AND lane = 'main'";
+    db.query(sql, &[name, source_started]).map(drop)
 }
 
 pub fn close_lane(db: &mut Db, name: &str, lane: Lane) -> Result<()> {

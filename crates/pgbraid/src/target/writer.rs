@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use pgbraid_core::Problem;
 use pgbraid_core::assemble::MAX_RECORDED;
+use pgbraid_core::change::Step;
 use pgbraid_core::encode::encode;
 use pgbraid_core::engine::{Failure, Job};
 use pgbraid_core::sql::literal;
@@ -13,7 +14,7 @@ use super::closing::{Closing, command, overtake};
 use super::origin;
 use super::ownership::{self, Claim};
 use super::pipeline::{Pipeline, Prepared, Purpose, Stop};
-use super::session::Target;
+use super::session::{Span, Target, use_own_formats};
 use super::state::{Lane, Subscription};
 use crate::db::Db;
 use crate::error::Result;
@@ -58,6 +59,7 @@ impl<'a> Writer<'a> {
         let kind = if crew.lane == Lane::Main { "writer" } else { "helper" };
         let mut db = crew.target.connect(&format!("{kind} {} {name}", number + 1), interrupt)?;
         db.set(&[&PLANNING[..], &[("synchronous_commit", "off"), ("pgbraid.subscription", name)]].concat())?;
+        use_own_formats(&mut db, Span::Session)?;
         ownership::join_crew(&mut db, name, crew.lane)?;
         origin::assume(&mut db, crew.subscription)?;
         if crew.subscription.peer.is_some() {
@@ -91,6 +93,12 @@ impl<'a> Writer<'a> {
         if !job.begins && !self.is_open {
             return Ok(Err(failure(Problem::new("an earlier part of the transaction failed"), true)));
         }
+        // That would bring back deferred triggers which have been fired as their owner.
+        if job.returns_to.is_some() && self.prepared.transaction.owner.is_some() {
+            return self.roll_back().map(|()| {
+                Err(failure(Problem::new("a table owner's code has run in the transaction"), true))
+            });
+        }
         let started = Instant::now();
         self.is_open = true;
         let crew = self.crew;
@@ -98,6 +106,9 @@ impl<'a> Writer<'a> {
         match self.send(job, closing.as_ref()) {
             Ok(()) => {
                 self.is_open = job.advance.is_none() && job.overtakes.is_none();
+                if !self.is_open {
+                    self.prepared.committed();
+                }
                 // In a group conflicts are routine.
                 if !self.is_open && self.recorded > 0 && crew.subscription.peer.is_none() {
                     let count = self.recorded;
@@ -119,7 +130,11 @@ impl<'a> Writer<'a> {
     pub fn roll_back(&mut self) -> Result<()> {
         self.recorded = 0;
         if std::mem::take(&mut self.is_open) {
-            self.db.execute("ROLLBACK")?;
+            self.db.execute(if self.prepared.rolled_back() {
+                "ROLLBACK; DEALLOCATE ALL"
+            } else {
+                "ROLLBACK"
+            })?;
         }
         Ok(())
     }
@@ -127,6 +142,9 @@ impl<'a> Writer<'a> {
     fn send(&mut self, job: &Job, closing: Option<&Closing<'_>>) -> Result<(), Stop> {
         let mut pipeline = Pipeline::new(&mut self.db, &mut self.prepared);
         if job.begins {
+            pipeline.enable_before_begin(
+                job.steps.iter().flat_map(Step::tables).filter_map(|table| table.access.role()),
+            )?;
             closing.map_or(Ok(()), |closing| closing.finish_prepared(&mut pipeline))?;
             command(&mut pipeline, "BEGIN", Purpose::Control)?;
             if job.is_lone {
@@ -140,6 +158,7 @@ impl<'a> Writer<'a> {
         }
         if let Some(number) = job.returns_to {
             pipeline.plain(&format!("ROLLBACK TO s{number}"), Purpose::Control)?;
+            pipeline.forget_locks();
         }
         if let Some(number) = job.savepoint {
             pipeline.plain(&format!("SAVEPOINT s{number}"), Purpose::Control)?;
@@ -152,6 +171,9 @@ impl<'a> Writer<'a> {
             if pipeline.recorded > 0 {
                 pipeline.plain(&forget_old_conflicts(&self.crew), Purpose::Control)?;
             }
+        }
+        if job.overtakes.is_some() || closing.is_some() {
+            pipeline.settle()?;
         }
         if let Some(stretch) = &job.overtakes {
             overtake(&mut pipeline, &self.crew, stretch)?;

@@ -14,6 +14,7 @@ use super::worklist::{Worklist, Writer};
 use crate::copy::pool;
 use crate::db::{Db, Side};
 use crate::error::Result;
+use crate::privilege;
 use crate::source::rows::Selection;
 
 const FETCH: &str = "FETCH 2000 FROM listing";
@@ -43,7 +44,7 @@ pub fn differences(
         |abort| Ok((scan.connect(Side::Source, abort)?, scan.connect(Side::Target, abort)?, abort.clone())),
         |(source, target, abort), (subject, buckets, listed)| {
             let _gauge = scan.meter.begin(subject.name(), subject.bytes());
-            let listing = Listing { subject, buckets, worklist, show: scan.servers.options.show };
+            let listing = Listing { scan, subject, buckets, worklist };
             reader::attend(subject, || {
                 let both = || briefly(source, |source| briefly(target, |target| listing.run(source, target)));
                 listed.set(reader::retrying(abort, &subject.name().to_string(), both)?).ok();
@@ -56,21 +57,21 @@ pub fn differences(
 }
 
 struct Listing<'a> {
+    scan: &'a Scan<'a>,
     subject: &'a Subject,
     buckets: &'a [bool],
     worklist: Option<&'a Worklist>,
-    show: usize,
 }
 
 impl Listing<'_> {
     fn run(&self, source: &mut Db, target: &mut Db) -> Result<Listed> {
         let spelling = Spelling::of_target(source, target);
         // A side that has to wait for a lock must do so before the other has started its scan.
-        reader::lock(source, self.subject.on(Side::Source).1)?;
-        reader::lock(target, self.subject.on(Side::Target).1)?;
+        let queries =
+            (self.query(source, Side::Source, Spelling::Plain)?, self.query(target, Side::Target, spelling)?);
         let (ours, theirs) = std::thread::scope(|scope| {
-            let ours = scope.spawn(|| self.open(source, Side::Source, Spelling::Plain));
-            let theirs = self.open(target, Side::Target, spelling);
+            let ours = scope.spawn(|| Cursor::open(source, &queries.0, Spelling::Plain));
+            let theirs = Cursor::open(target, &queries.1, spelling);
             (ours.join().expect("a panic ends the process"), theirs)
         });
         let (mut ours, mut theirs, mut listed) = (ours?, theirs?, Listed::default());
@@ -80,7 +81,7 @@ impl Listing<'_> {
             if !self.subject.promise.forbids(kind) {
                 return Ok(());
             }
-            if listed.counts[kind] <= self.show as u64 {
+            if listed.counts[kind] <= self.scan.servers.options.show as u64 {
                 listed.shown.push((kind, entry.values.clone()));
             }
             writer.as_mut().map_or(Ok(()), |writer| writer.push(kind, entry))
@@ -89,18 +90,17 @@ impl Listing<'_> {
         writer.map_or(Ok(()), Writer::finish).map(|()| listed)
     }
 
-    fn open<'a>(&self, db: &'a mut Db, side: Side, spelling: Spelling) -> Result<Cursor<'a>> {
+    /// Locks the side's leaves, and returns the query for their entries. It is empty if there are no leaves.
+    fn query(&self, db: &mut Db, side: Side, spelling: Spelling) -> Result<String> {
         let (reading, leaves) = self.subject.on(side);
         let columns = reading.entries(self.worklist.is_some(), |value| spelling.sql(value));
         let condition = reading.is_in(self.buckets);
         let select = |leaf| {
             let selection = Selection { leaf, pages: None, filter: Some(reading.filter()) };
-            format!("{} AND {condition}", selection.query(&columns))
+            let sql = format!("{} AND {condition}", selection.query(&columns));
+            Ok(privilege::select(&self.scan.lock(db, side, leaf)?, &sql, &reading.entry_types()))
         };
-        let all = leaves.iter().map(select).collect::<Vec<_>>().join(" UNION ALL ");
-        let sql = format!("DECLARE listing NO SCROLL CURSOR FOR {all} ORDER BY 1, 2; {FETCH}");
-        let rows = (!leaves.is_empty()).then(|| db.execute(&sql)).transpose()?;
-        Ok(Cursor { db, spelling, rows, next: 0 })
+        Ok(leaves.iter().map(select).collect::<Result<Vec<_>>>()?.join(" UNION ALL "))
     }
 }
 
@@ -150,7 +150,13 @@ struct Cursor<'a> {
     next: usize,
 }
 
-impl Cursor<'_> {
+impl<'a> Cursor<'a> {
+    fn open(db: &'a mut Db, query: &str, spelling: Spelling) -> Result<Self> {
+        let sql = format!("DECLARE listing NO SCROLL CURSOR FOR {query} ORDER BY 1, 2; {FETCH}");
+        let rows = (!query.is_empty()).then(|| db.execute(&sql)).transpose()?;
+        Ok(Self { db, spelling, rows, next: 0 })
+    }
+
     fn next(&mut self) -> Result<Option<Entry>> {
         if self.rows.as_ref().is_some_and(|rows| self.next == rows.len() && !rows.is_empty()) {
             (self.rows, self.next) = (Some(self.db.execute(FETCH)?), 0);

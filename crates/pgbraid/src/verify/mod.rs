@@ -21,6 +21,7 @@ use pgbraid_core::sql::TableName;
 use pgbraid_core::verify::{Counts, Promise, Tally, Verdict};
 use pgbraid_core::{Lsn, Problem};
 
+use crate::db::Side;
 use crate::error::Result;
 use crate::report::meter::{Meter, Work};
 use align::Point;
@@ -124,7 +125,9 @@ fn compare(
 ) -> Result<Vec<(Finding, bool)>> {
     let meter = Meter::start(Work::Comparison, subjects.iter().map(Subject::bytes).sum(), subjects.len());
     let snapshots = [&*point.source.snapshot, &*point.target.snapshot];
-    let scan = Scan { servers: session.servers(), snapshots, meter: &meter };
+    let servers = session.servers();
+    let scanners = [Side::Source, Side::Target].map(|side| servers.scanner(side));
+    let scan = Scan { servers, snapshots, scanners, subjects, meter: &meter };
     let all: Vec<&Subject> = subjects.iter().collect();
     let tallies = sums::take(&scan, &all, vec![Tally::default(); all.len()])?;
     let mut findings: Vec<Finding> = (subjects.iter().zip(&tallies))

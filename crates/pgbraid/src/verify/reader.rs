@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use pgbraid_core::Problem;
+use pgbraid_core::access::Access;
 use pgbraid_pq::{Interrupt, Rows};
 
 use super::session::{Servers, Wait};
 use super::survey::Subject;
 use crate::db::{Db, LOCK_NOT_AVAILABLE, Side};
 use crate::error::{Error, Kind, Result};
+use crate::privilege::scan::Scanner;
 use crate::report::meter::Meter;
 use crate::source::layout::Leaf;
 use crate::source::{rows, snapshot};
@@ -30,14 +32,28 @@ pub struct Scan<'a> {
     pub servers: Servers<'a>,
     /// The names of the source's and the target's snapshots.
     pub snapshots: [&'a str; 2],
+    pub scanners: [Scanner; 2],
+    pub subjects: &'a [Subject],
     pub meter: &'a Meter,
 }
 
 impl Scan<'_> {
     /// Opens a connection that sees the side's snapshot.
     pub fn connect(&self, side: Side, interrupt: &Interrupt) -> Result<Db> {
-        let mut db = self.servers.connect(side, interrupt)?;
-        snapshot::import(&mut db, self.snapshots[usize::from(side == Side::Target)]).map(|()| db)
+        let (mut db, at) = (self.servers.connect(side, interrupt)?, usize::from(side == Side::Target));
+        let leaves = self.subjects.iter().flat_map(|subject| subject.on(side).1);
+        self.scanners[at].prepare(&mut db, leaves.map(Leaf::scanned))?;
+        snapshot::import(&mut db, self.snapshots[at]).map(|()| db)
+    }
+
+    /// Locks a leaf, within [`briefly`], and says how to query it. It fails if that takes a new snapshot.
+    pub fn lock(&self, db: &mut Db, side: Side, leaf: &Leaf) -> Result<Access> {
+        let scanner = &self.scanners[usize::from(side == Side::Target)];
+        let access = if rows::lock(db, leaf)? { scanner.access(db, leaf.scanned())? } else { None };
+        access.ok_or_else(|| {
+            let problem = Problem::new(format!("{} was rewritten or altered", leaf.name));
+            Error { code: Some(GONE[0].into()), ..Kind::Blocked.because(problem) }
+        })
     }
 }
 
@@ -70,17 +86,6 @@ pub fn patiently<T>(
     mut work: impl FnMut(&mut Db) -> Result<T>,
 ) -> Result<T> {
     retrying(stop, what, || briefly(db, &mut work))
-}
-
-/// Locks leaves, within [`briefly`]. It fails if the snapshot would read one as empty.
-pub fn lock(db: &mut Db, leaves: &[Leaf]) -> Result<()> {
-    for leaf in leaves {
-        if !rows::lock(db, leaf)? {
-            let problem = Problem::new(format!("{} was rewritten", leaf.name));
-            return Err(Error { code: Some(GONE[0].into()), ..Kind::Blocked.because(problem) });
-        }
-    }
-    Ok(())
 }
 
 /// Does `work` unless the table has had a setback. An error that concerns only this table becomes one.

@@ -12,20 +12,27 @@ use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 use pgbraid_core::Problem;
+use pgbraid_core::access::{Access, Exposure};
 use pgbraid_core::bind::Policy;
 use pgbraid_core::change::Verb;
+use pgbraid_core::plan::AFTER_OWNER;
 use pgbraid_core::table::Table;
-use pgbraid_core::verify::{Counts, Difference, Entry, Query, Row, sort_out, write};
+use pgbraid_core::verify::{Counts, Difference, Entry, Query, Reading, Row, checks, sort_out, write};
 use pgbraid_pq::Rows;
 
 use super::align::{self, Point};
 use super::reader::{briefly, number};
 use super::session::{Session, Wait};
-use super::survey::{Subject, bind_layout};
+use super::survey::Subject;
 use super::worklist::{Chunk, Worklist};
-use crate::db::{Db, LOCK_NOT_AVAILABLE};
+use crate::db::{Db, LOCK_NOT_AVAILABLE, Side};
 use crate::error::{Error, Kind, Result};
-use crate::target::catalog;
+use crate::privilege;
+use crate::privilege::scan::{Scanned, Scanner};
+use crate::source::snapshot;
+use crate::target::catalog::{self, Wanted};
+use crate::target::load;
+use crate::target::session::{Span, use_own_formats};
 
 /// No chunk is begun once the daemon has been held this long.
 const SPELL: Duration = Duration::from_millis(200);
@@ -53,6 +60,45 @@ struct Job {
     is_knot: bool,
 }
 
+/// Reads the source's rows by key, under each point's snapshot.
+struct SourceRows {
+    db: Db,
+    scanner: Scanner,
+    exposures: HashMap<u32, Exposure>,
+}
+
+impl SourceRows {
+    fn open(session: &Session, subjects: &[&Subject]) -> Result<Self> {
+        let servers = session.servers();
+        let (mut db, scanner) =
+            (servers.connect(Side::Source, servers.stop)?, servers.scanner(Side::Source).for_look_ups());
+        let exposures =
+            privilege::exposures(&mut db, &subjects.iter().map(|it| it.oid()).collect::<Vec<_>>())?;
+        scanner.prepare(&mut db, subjects.iter().filter_map(|it| scanned(it, &exposures)))?;
+        Ok(Self { db, scanner, exposures })
+    }
+
+    fn read(&mut self, subject: &Subject, entries: &[Entry]) -> Result<Vec<Row>> {
+        let table = scanned(subject, &self.exposures).ok_or_else(|| altered(Side::Source))?;
+        briefly(&mut self.db, |db| {
+            table.lock(db)?;
+            let access = self.scanner.access(db, table)?.ok_or_else(|| altered(Side::Source))?;
+            look_up(db, &access, &subject.comparison.source, entries, true)
+        })
+    }
+}
+
+fn scanned<'a>(subject: &'a Subject, exposures: &'a HashMap<u32, Exposure>) -> Option<Scanned<'a>> {
+    let (oid, name) = (subject.oid(), &subject.layout.relation.name);
+    Some(Scanned { oid, name, is_partitioned: subject.is_source_partitioned, exposure: exposures.get(&oid)? })
+}
+
+fn altered(side: Side) -> Error {
+    Kind::Blocked.because(
+        Problem::new(format!("it was altered on the {side} meanwhile")).hint("Run the command again."),
+    )
+}
+
 /// Whether a row needs a unique value that another row has.
 fn is_clash(error: &Error) -> bool {
     error.has_code("23505") || error.has_code("23P01")
@@ -65,18 +111,21 @@ pub fn mend(session: &mut Session, subjects: &[&Subject], worklist: &Worklist) -
         |chunk: Chunk| Some(Job { table: *places.get(&chunk.table)?, chunks: vec![chunk], is_knot: false });
     let mut jobs: VecDeque<Job> = worklist.chunks().into_iter().filter_map(job).collect();
     let mut outcomes: Vec<Outcome> = subjects.iter().map(|_| Outcome::default()).collect();
-    if !jobs.is_empty() {
-        tracing::info!("repairing {} row(s)", jobs.iter().map(|job| job.chunks[0].rows).sum::<usize>());
+    if jobs.is_empty() {
+        return Ok(outcomes);
     }
+    tracing::info!("repairing {} row(s)", jobs.iter().map(|job| job.chunks[0].rows).sum::<usize>());
+    let mut source = SourceRows::open(session, subjects)?;
     let (mut wait, mut pause) = (Wait::begin(&session.stop), LOCK_PAUSE.0);
     while !jobs.is_empty() {
-        let (mut point, held, mut locked) = (align::take(session)?, Instant::now(), None);
-        point.source.db.execute(PLANNING)?;
+        let (point, held, mut locked) = (align::take(session)?, Instant::now(), None);
+        snapshot::import(&mut source.db, &point.source.snapshot)?;
+        source.db.execute(PLANNING)?;
         while let Some(job) = jobs.pop_front() {
             let (subject, outcome) = (subjects[job.table], &mut outcomes[job.table]);
             let done = match outcome.obstacle {
                 Some(_) => continue,
-                None => attempt(session, &mut point, subject, &job, &worklist.read(&job.chunks)?),
+                None => attempt(session, &point, &mut source, subject, &job, &worklist.read(&job.chunks)?),
             };
             match done {
                 Ok(repaired) => outcome.repaired += repaired,
@@ -93,6 +142,7 @@ pub fn mend(session: &mut Session, subjects: &[&Subject], worklist: &Worklist) -
             }
         }
         align::release(session)?;
+        source.db.execute("ROLLBACK")?;
         drop(point);
         pause = match locked {
             Some(name) => {
@@ -126,7 +176,8 @@ fn explain(error: Error, subject: &Subject) -> Problem {
 /// Mends the rows of a job in one transaction. Rows that cannot be judged at this point are left to the next pass.
 fn attempt(
     session: &mut Session,
-    point: &mut Point,
+    point: &Point,
+    source: &mut SourceRows,
     subject: &Subject,
     job: &Job,
     entries: &[Entry],
@@ -142,9 +193,7 @@ fn attempt(
         false if comparison.key.is_empty() && !table.full && !table.key.is_empty() => {
             return Err(ambiguous_key());
         }
-        false => align::keeping_hold(session, || {
-            briefly(&mut point.source.db, |db| look_up(db, &comparison.source.look_up(entries, true)))
-        })?,
+        false => align::keeping_hold(session, || source.read(subject, entries))?,
     };
     let Session { target_db, target, subscription, .. } = session;
     target_db.transaction(|db| {
@@ -152,7 +201,7 @@ fn attempt(
                      FROM pgbraid.progress p JOIN pgbraid.member USING (subscription)
                      JOIN pgbraid.subscription s ON s.name = subscription
                      WHERE subscription = $1 AND phase = 'following' AND lane = 'main' AND lsn = $2
-                       AND source_oid = $3 AND start_lsn = $4 AND stage = 'ready' AND NOT resync
+                       AND source_oid = $3 AND start_lsn = $4 AND stage = 'ready' AND resync IS NULL
                      FOR SHARE OF s, p";
         let values = [point.applied.to_string(), subject.oid().to_string(), subject.start.to_string()];
         if db
@@ -162,20 +211,26 @@ fn attempt(
             return Ok(());
         }
         db.execute(&format!("{PLANNING}; SET CONSTRAINTS ALL DEFERRED"))?;
-        if is_extra {
-            repaired[Difference::Extra] =
-                run(db, &comparison.target.delete(entries))?.affected().unwrap_or(0);
-            return Ok(());
-        }
-        let (updates, inserts) = match comparison.key[..] {
-            [] => (Vec::new(), rows.iter().collect()),
-            _ => sort_out(&rows, &look_up(db, &comparison.target.look_up(entries, false))?),
-        };
-        update(db, &table, &updates)?;
-        apply(db, &table, Verb::Insert, &inserts)?;
-        (repaired[Difference::Changed], repaired[Difference::Missing]) =
-            (updates.len() as u64, inserts.len() as u64);
-        Ok(())
+        load::guarded(db, &table, |db| {
+            if is_extra {
+                repaired[Difference::Extra] =
+                    run(db, &table.access, &comparison.target.delete(entries), "r")?.len() as u64;
+                return Ok(());
+            }
+            let (updates, inserts) = match comparison.key[..] {
+                [] => (Vec::new(), rows.iter().collect()),
+                _ => sort_out(&rows, &look_up(db, &table.access, &comparison.target, entries, false)?),
+            };
+            use_own_formats(db, Span::Transaction)?;
+            checks(&table, &rows)
+                .iter()
+                .try_for_each(|check| run(db, &Access::Trusted, check, "").map(drop))?;
+            update(db, &table, &updates)?;
+            apply(db, &table, Verb::Insert, &inserts)?;
+            (repaired[Difference::Changed], repaired[Difference::Missing]) =
+                (updates.len() as u64, inserts.len() as u64);
+            Ok(())
+        })
     })?;
     Ok(repaired)
 }
@@ -192,13 +247,15 @@ fn ambiguous_key() -> Error {
 fn writable(session: &mut Session, subject: &Subject) -> Result<Table> {
     let (layout, was) = (&subject.layout, &subject.table);
     let policy = Policy { trust_table_owners: session.options.trust_table_owners, ..Policy::default() };
-    let target = catalog::describe(&mut session.target_db, &[subject.name()])?.pop().flatten();
-    let problem = match bind_layout(layout, target.as_ref(), policy) {
-        Ok(now) if (now.oid, &now.columns, &now.key) == (was.oid, &was.columns, &was.key) => return Ok(now),
-        Ok(_) => Problem::new("it was altered on the target meanwhile").hint("Run the command again."),
-        Err(misfit) => misfit.explain(&layout.relation, &layout.types, &session.target.role),
-    };
-    Err(Kind::Blocked.because(problem))
+    let wanted = Wanted { oid: Some(was.oid), name: &was.name };
+    let target = catalog::describe(&mut session.target_db, &[wanted])?.pop().flatten();
+    match layout.bind(target.as_ref(), policy) {
+        Ok(now) if (now.oid, &now.columns, &now.key) == (was.oid, &was.columns, &was.key) => Ok(now),
+        Ok(_) => Err(altered(Side::Target)),
+        Err(misfit) => {
+            Err(Kind::Blocked.because(misfit.explain(&layout.relation, &layout.types, &session.target.role)))
+        }
+    }
 }
 
 /// Rows that trade unique values cannot be updated one by one, so they are deleted and inserted again.
@@ -214,15 +271,28 @@ fn update(db: &mut Db, table: &Table, rows: &[&Row]) -> Result<()> {
 }
 
 fn apply(db: &mut Db, table: &Table, verb: Verb, rows: &[&Row]) -> Result<()> {
-    write(table, verb, rows).map_or(Ok(()), |query| run(db, &query).map(drop))
+    write(table, verb, rows).map_or(Ok(()), |query| run(db, &table.access, &query, AFTER_OWNER).map(drop))
 }
 
-fn run(db: &mut Db, query: &Query) -> Result<Rows> {
-    db.query(&query.sql, &query.values.iter().map(String::as_str).collect::<Vec<_>>())
+/// `outside` is as for [`privilege::query_as`].
+fn run(db: &mut Db, access: &Access, query: &Query, outside: &str) -> Result<Rows> {
+    let values: Vec<&str> = query.values.iter().map(String::as_str).collect();
+    match access.role() {
+        None => db.query(&query.sql, &values),
+        Some(role) => privilege::query_as(db, role, &query.sql, outside, &values),
+    }
 }
 
-fn look_up(db: &mut Db, query: &Query) -> Result<Vec<Row>> {
-    let rows = run(db, query)?;
+fn look_up(
+    db: &mut Db,
+    access: &Access,
+    reading: &Reading,
+    entries: &[Entry],
+    whole: bool,
+) -> Result<Vec<Row>> {
+    let query = reading.look_up(entries, whole);
+    let values: Vec<&str> = query.values.iter().map(String::as_str).collect();
+    let rows = privilege::query(db, access, &query.sql, reading.look_up_width(whole), &values)?;
     let read = |row| {
         let values =
             (2..rows.width()).map(|column| rows.get(row, column).map(|bytes| db.charset.decode(bytes)));

@@ -9,9 +9,9 @@ use pgbraid_pq::Interrupt;
 use super::Options;
 use crate::db::{Db, Server, Side};
 use crate::error::{Error, Kind, Result};
-use crate::source::server;
+use crate::privilege::scan::Scanner;
 use crate::target::schema;
-use crate::target::session::Target;
+use crate::target::session::{Source, Target};
 use crate::target::state::{self, Phase, Subscription};
 
 /// A reader gives way at once and tries again, so that it is never part of a deadlock with apply.
@@ -51,9 +51,8 @@ impl Session {
     ) -> Result<Self> {
         let purpose = format!("verify {name}");
         let mut source_db = source.connect(&purpose, &stop)?;
-        let system = server::system_identifier(&mut source_db)?;
-        let (target, mut target_db) =
-            Target::open(target.speaking_as(&source_db), Some(&system), &purpose, &stop)?;
+        let other = Source { server: &source, db: &mut source_db };
+        let (target, mut target_db) = Target::open(&target, Some(other), &purpose, &stop)?;
         let subscription = state::require(&mut target_db, name)?;
         if matches!(subscription.phase, Phase::Creating | Phase::Copying) {
             let problem = Problem::new(format!("subscription \"{name}\" has not finished its initial copy"));
@@ -97,6 +96,11 @@ impl Session {
 }
 
 impl Servers<'_> {
+    pub fn scanner(&self, side: Side) -> Scanner {
+        let server = if side == Side::Source { self.source } else { self.target.server() };
+        Scanner::new(server, format!("verify {}", self.name), self.options.trust_table_owners, self.stop)
+    }
+
     /// Opens a connection that reads tables.
     pub fn connect(&self, side: Side, interrupt: &Interrupt) -> Result<Db> {
         let purpose = format!("verify {}", self.name);

@@ -1,12 +1,10 @@
 -- The target's tables that hold rows from elsewhere than their namesake in subscription $1.
 WITH feeder(oid, is_other) AS MATERIALIZED (
-    SELECT c.oid, subscription <> $1
-    FROM pgbraid.member JOIN pg_namespace n ON nspname = schema_name
-    JOIN pg_class c ON (relnamespace, relname) = (n.oid, table_name)
+    SELECT coalesce(target, to_regclass(format('%I.%I', schema_name, table_name)))::oid, subscription <> $1 FROM pgbraid.member
     UNION
     SELECT srrelid, true FROM pg_subscription_rel
 )
-SELECT oid::int8 FROM feeder WHERE is_other
+SELECT oid::int8 FROM feeder WHERE is_other AND oid IS NOT NULL
 UNION
 -- A partition and a table above it, each fed by itself.
 SELECT unnest(ARRAY[c.oid, relid::oid])::int8

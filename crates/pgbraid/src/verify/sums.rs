@@ -11,6 +11,7 @@ use super::survey::Subject;
 use crate::copy::pool;
 use crate::db::{Db, Side};
 use crate::error::{Kind, Result};
+use crate::privilege;
 use crate::source::rows::Selection;
 
 /// Fills each table's tally.
@@ -42,12 +43,12 @@ fn on_side(
         subjects.iter().map(|subject| subject.on(side).1.iter().map(|leaf| leaf.extent).collect()).collect();
     let workers = scan.servers.options.workers;
     // Even one worker reads in ranges, since a TRUNCATE has to wait for the end of each.
-    let mut loads = split(&extents, workers.max(2), false);
+    let mut loads = split(&extents, workers.max(2), |_| false);
     loads.retain(|load| !load.parts.is_empty());
     let work = |db: &mut Db, load: &Load| {
         let (subject, tally) = (subjects[load.table], &tallies[load.table]);
         let mut gauge = scan.meter.begin(subject.name(), load.bytes);
-        reader::attend(subject, || add_up(db, side, subject, load, tally, interrupt))?;
+        reader::attend(subject, || add_up(scan, db, side, subject, load, tally, interrupt))?;
         gauge.add(load.bytes);
         Ok(())
     };
@@ -55,6 +56,7 @@ fn on_side(
 }
 
 fn add_up(
+    scan: &Scan<'_>,
     db: &mut Db,
     side: Side,
     subject: &Subject,
@@ -71,8 +73,8 @@ fn add_up(
             .query(&columns)
             + tail;
         let sums = reader::patiently(db, interrupt, &format!("{} on the {side}", leaf.name), |db| {
-            reader::lock(db, std::slice::from_ref(leaf))?;
-            db.execute(&sql)
+            let access = scan.lock(db, side, leaf)?;
+            db.execute(&privilege::select(&access, &sql, &["int4", "int8", "numeric"]))
         })?;
         let mut tally = tally();
         for row in 0..sums.len() {

@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 
 use hashbrown::{HashMap, HashSet};
-use pgbraid_core::bind::{Misfit, Origin, Policy, bind};
+use pgbraid_core::bind::Policy;
 use pgbraid_core::catalog::TargetTable;
 use pgbraid_core::membership::{self, Member, Stage};
 use pgbraid_core::sql::TableName;
@@ -20,7 +20,8 @@ use crate::db::{Db, Side};
 use crate::error::Result;
 use crate::source::layout::{self, Layout, Leaf};
 use crate::source::{own_publication, publication};
-use crate::target::{catalog, members};
+use crate::target::catalog::{self, Wanted};
+use crate::target::members;
 
 /// The tables that cannot be compared, by their OID on the source.
 type Unfit = Vec<(u32, Finding)>;
@@ -29,6 +30,7 @@ type Unfit = Vec<(u32, Finding)>;
 pub struct Subject {
     pub layout: Layout,
     pub table: Table,
+    pub is_source_partitioned: bool,
     /// It changes when the table is copied again.
     pub start: Lsn,
     pub promise: Promise,
@@ -61,13 +63,6 @@ impl Subject {
     }
 }
 
-/// Binds a layout as the writers would.
-pub fn bind_layout(layout: &Layout, target: Option<&TargetTable>, policy: Policy) -> Result<Table, Misfit> {
-    let origin =
-        Origin { relation: &layout.relation, base_type: &|oid| layout.base_type(oid), partial: false };
-    bind(0, &origin, target, policy)
-}
-
 /// The tables to compare, and a finding for each of the others.
 pub fn tables(
     session: &Session,
@@ -83,8 +78,11 @@ pub fn tables(
     let (layouts, source_leaves) = patiently(source, stop, "a table of the source", |db| {
         Ok((layout::layouts(db, &oids, &subscription.publications, generated)?, layout::leaves(db, &oids)?))
     })?;
-    let names: Vec<&TableName> = layouts.iter().map(|layout| &layout.relation.name).collect();
-    let (sources, targets) = (catalog::describe(source, &names)?, catalog::describe(target, &names)?);
+    let describe = |db: &mut Db, oid: &dyn Fn(u32) -> Option<u32>| {
+        let wanted = layouts.iter().map(|it| Wanted { oid: oid(it.relation.oid), name: &it.relation.name });
+        catalog::describe(db, &wanted.collect::<Vec<_>>())
+    };
+    let (sources, targets) = (describe(source, &Some)?, describe(target, &|oid| ready[&oid].target)?);
     let oids: Vec<u32> = targets.iter().flatten().map(|table| table.oid).collect();
     let target_leaves = patiently(target, stop, "a table of the target", |db| layout::leaves(db, &oids))?;
     let mut leaves = [source_leaves, target_leaves].map(by_root);
@@ -96,23 +94,19 @@ pub fn tables(
     for ((layout, source), target) in layouts.into_iter().zip(sources).zip(targets) {
         let (oid, name) = (layout.relation.oid, &layout.relation.name);
         // What stands in the way of writing does not matter to a reader.
-        let target = target.map(|table| TargetTable {
-            rules: Vec::new(),
-            needs_replica_role: Vec::new(),
-            foreign_code: Vec::new(),
-            ..table
-        });
-        let table = match bind_layout(&layout, target.as_ref(), Policy::default()) {
-            Ok(table) => table,
-            Err(misfit) => {
-                let problem = Some(misfit.explain(&layout.relation, &layout.types, &session.target.role));
-                unfit.push((oid, Finding { problem, ..Finding::new(name, Verdict::Differs) }));
-                continue;
-            }
-        };
+        let target =
+            target.map(|table| TargetTable { rules: Vec::new(), needs_replica_role: Vec::new(), ..table });
+        let table =
+            match layout.bind(target.as_ref(), Policy { trust_table_owners: true, ..Policy::default() }) {
+                Ok(table) => table,
+                Err(misfit) => {
+                    let problem = Some(misfit.explain(&layout.relation, &layout.types, &session.target.role));
+                    unfit.push((oid, Finding { problem, ..Finding::new(name, Verdict::Differs) }));
+                    continue;
+                }
+            };
         let (is_shared, member) = (subscription.append || shared.contains(&table.oid), &ready[&oid]);
-        let promise =
-            Promise::of(is_shared, member.table.partial, layout.sends_inserts && layout.sends_updates);
+        let promise = Promise::of(is_shared, member.table.is_partial(), layout.sends_every_write);
         let comparison = (source.as_ref().zip(target.as_ref()))
             .and_then(|sides| Comparison::new(&table, sides, layout.filter.as_deref(), promise, dialect))
             .expect("one snapshot shows the same columns to every query");
@@ -123,7 +117,17 @@ pub fn tables(
             setback.set(Setback::Outdated).ok();
         }
         leaves.iter_mut().for_each(|leaves| leaves.retain(|leaf| leaf.extent.pages > 0));
-        subjects.push(Subject { layout, table, start: member.start, promise, comparison, leaves, setback });
+        let is_source_partitioned = source.is_some_and(|source| source.is_partitioned());
+        subjects.push(Subject {
+            layout,
+            table,
+            is_source_partitioned,
+            start: member.start,
+            promise,
+            comparison,
+            leaves,
+            setback,
+        });
     }
     Ok((subjects, unfit))
 }
@@ -139,7 +143,7 @@ fn ready_members(
     let published = publication::tables(source, &session.subscription.publications)?;
     let members = members::load(target, session.name())?;
     let broken: HashSet<u32> =
-        membership::compare(&members, &published, position).again.iter().map(|table| table.oid).collect();
+        membership::compare(&members, &published, position).again.iter().map(|it| it.table.oid).collect();
     let mut followed: HashMap<u32, Member> = (members.into_iter())
         .filter(|it| it.stage == Stage::Ready && it.start <= position && !broken.contains(&it.table.oid))
         .map(|member| (member.table.oid, member))

@@ -27,9 +27,12 @@ pub struct Args {
     /// Write to this node only, and leave each of the others to a process of its own
     #[arg(long, value_name = "NAME")]
     local: Option<String>,
-    /// Run triggers and expressions of tables whose owner has fewer privileges than pgbraid
+    /// Run the code on each table as pgbraid's role, and not as the table's owner
     #[arg(long)]
     trust_table_owners: bool,
+    /// Create pgbraid's own tables although a FOR ALL TABLES publication sends them to a subscriber
+    #[arg(long)]
+    publish_state: bool,
     /// Exit on an error that a person must mend, in place of waiting for that
     #[arg(long)]
     exit_on_error: bool,
@@ -75,6 +78,7 @@ impl Args {
             publications: self.publication.clone(),
             streaming: Streaming::Off,
             policy: Policy { trust_table_owners: self.trust_table_owners, ..Policy::default() },
+            publishes_state: self.publish_state,
             exit_on_error: self.exit_on_error,
             writers,
             max_writers,

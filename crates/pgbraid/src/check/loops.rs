@@ -1,0 +1,60 @@
+//! Keeps a change from going back and forth between two databases for ever.
+
+use pgbraid_core::Problem;
+use pgbraid_core::problem::list;
+use pgbraid_core::sql::{array, ident};
+
+use super::Findings;
+use crate::context::{Both, Options};
+use crate::db::Db;
+use crate::error::Result;
+use crate::source::stream::ORIGIN_FILTER;
+use crate::target::schema;
+
+/// Whether a new subscription takes only the changes that were made on the source itself.
+///
+/// Without `--origin`, one that adopts the slot of a built-in subscription keeps that one's choice.
+pub(super) fn is_local_only(options: &Options, target: &mut Db) -> Result<bool> {
+    match (options.is_local_only, &options.slot) {
+        (Some(given), _) => Ok(given),
+        (None, Some(slot)) if options.no_copy && target.version() >= ORIGIN_FILTER => {
+            let sql = "SELECT EXISTS (SELECT FROM pg_subscription s JOIN pg_database d ON d.oid = subdbid
+                                      WHERE datname = current_database() AND coalesce(subslotname, subname) = $1
+                                        AND lower(suborigin) = 'none')";
+            target.value(sql, &[slot])
+        }
+        (None, _) => Ok(false),
+    }
+}
+
+/// Refuses a subscription to tables that the source itself fills from the target. `tables` are OIDs on the source.
+pub(super) fn check(both: &mut Both<'_>, tables: &[u32], findings: &mut Findings) -> Result<()> {
+    let sql = "SELECT slot_name FROM pg_replication_slots WHERE database = current_database()";
+    let slots: Vec<String> = both.target.column(sql, &[])?;
+    if slots.is_empty() {
+        return Ok(());
+    }
+    let mut feeders = "SELECT subname::text, subslotname::text, srrelid FROM pg_subscription s JOIN pg_subscription_rel ON srsubid = s.oid"
+        .to_owned();
+    let may_read =
+        "SELECT has_table_privilege(c.oid, 'SELECT') AND has_schema_privilege(relnamespace, 'USAGE')
+                    FROM pg_class c WHERE relname = 'member' AND relnamespace = to_regnamespace('pgbraid')";
+    if both.source.column::<bool>(may_read, &[])? == [true] && schema::version(both.source)?.is_some() {
+        feeders += " UNION ALL SELECT name, slot, to_regclass(format('%I.%I', schema_name, table_name))
+                     FROM pgbraid.subscription JOIN pgbraid.member ON subscription = name WHERE phase IN ('copying', 'following')";
+    }
+    let sql = format!(
+        "SELECT DISTINCT name FROM ({feeders}) feeder(name, slot, relid)
+         WHERE slot = ANY ($1::text[]) AND relid IN (SELECT unnest($2::oid[]) UNION SELECT relid FROM unnest($2::oid[]) t, pg_partition_tree(t))"
+    );
+    let names: Vec<String> = both.source.column(&sql, &[&array(slots), &array(tables)])?;
+    findings.refuse((!names.is_empty()).then(|| {
+        Problem::new(format!(
+            "the source's subscription {} fills the same tables from the target, so each change would go round in a loop",
+            list(names.iter().map(|name| ident(name)))
+        ))
+        .hint("Pass --origin none, and give that subscription origin = none too.")
+        .hint("If the two cannot send each other's changes back, as under row filters, pass --origin any.")
+    }));
+    Ok(())
+}

@@ -1,0 +1,55 @@
+-- From version 1 to 2.
+
+-- Version 1 took an allowance as void on another cluster, timeline or database.
+UPDATE pgbraid.progress SET allowed = lsn
+WHERE target <> (SELECT concat_ws('/', system_identifier, left(pg_walfile_name(pg_current_wal_lsn()), 8), oid)
+                 FROM pg_control_system(), pg_database WHERE datname = current_database());
+ALTER TABLE pgbraid.progress
+  ADD quiet_from pg_lsn, ADD last_commit_lsn pg_lsn, ADD last_commit_time bigint, ADD source_started text NOT NULL DEFAULT '';
+UPDATE pgbraid.progress SET quiet_from = lsn;
+ALTER TABLE pgbraid.progress ALTER quiet_from SET NOT NULL;
+
+ALTER TABLE pgbraid.member RENAME resync TO wants_resync;
+ALTER TABLE pgbraid.member
+  ADD target regclass,
+  ADD uneven_filters boolean NOT NULL DEFAULT false,
+  ADD copy text CHECK (copy IN ('fresh', 'merge', 'keep', 'replace')),
+  ADD resync text CHECK (resync IN ('keep', 'replace')),
+  ADD loads bigint[] NOT NULL DEFAULT '{}',
+  ADD extra_rows bigint;
+-- A dirty table of the first copy was empty before it. Any other may hold rows that exist nowhere else.
+UPDATE pgbraid.member m
+SET target = (SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+              WHERE (nspname, relname) = (schema_name::name, table_name::name) AND (stage <> 'waiting' OR dirty)),
+    copy = CASE WHEN stage <> 'waiting' THEN NULL WHEN NOT dirty THEN 'fresh'
+                WHEN s.phase = 'copying' AND NOT s.append THEN 'replace' ELSE 'merge' END,
+    resync = CASE WHEN wants_resync THEN 'replace' END
+FROM pgbraid.subscription s WHERE s.name = m.subscription;
+ALTER TABLE pgbraid.member DROP dirty, DROP wants_resync;
+
+ALTER TABLE pgbraid.schema_step
+  ADD access_sql text NOT NULL DEFAULT '',
+  ADD grantable text NOT NULL DEFAULT '',
+  ADD owner text NOT NULL DEFAULT '',
+  ADD schema_name text NOT NULL DEFAULT '',
+  ADD runs_as_owner boolean NOT NULL DEFAULT false,
+  ADD lends_privileges boolean NOT NULL DEFAULT false,
+  ADD needs int[] NOT NULL DEFAULT '{}',
+  ADD left_out text,
+  ADD is_trusted boolean NOT NULL DEFAULT true;
+UPDATE pgbraid.schema_step s
+SET is_trusted = NOT EXISTS (
+      SELECT FROM pg_roles r, pg_class c
+      WHERE c.oid = 'pgbraid.schema_step'::regclass AND r.oid >= 16384 AND NOT pg_has_role(r.oid, c.relowner, 'MEMBER')
+        AND has_schema_privilege(r.oid, 'pgbraid', 'USAGE') AND has_any_column_privilege(r.oid, c.oid, 'INSERT, UPDATE')),
+    lends_privileges = object ~ '^(view|materialized view) ' OR (object ~ '^(function|procedure) ' AND sql LIKE '% SECURITY DEFINER%'),
+    owner = coalesce((parse_ident(substring(owner_sql FROM ' OWNER TO ("(?:[^"]|"")+");$')))[1], ''),
+    -- Version 1 dumped money in the source database's format, which is most likely the target's too.
+    sql = CASE WHEN sql LIKE '%::money%' THEN 'SET LOCAL lc_monetary TO DEFAULT; ' || sql ELSE sql END;
+-- Version 1 granted access to tables before it restricted their rows, and did not record which table a step is about.
+UPDATE pgbraid.schema_step s
+SET id = id + (SELECT max(id) FROM pgbraid.schema_step),
+    needs = ARRAY(SELECT id FROM pgbraid.schema_step other
+                  WHERE other.subscription = s.subscription
+                    AND (other.object LIKE 'row security %' OR other.object LIKE 'policy %' AND other.sql LIKE '% AS RESTRICTIVE %'))
+WHERE object ~ '^acl (TABLE|COLUMN) ';
