@@ -37,7 +37,9 @@ impl Roster {
         let published = publication::tables(both.source, &subscription.publications)?;
         // Without its publication every table would seem to have left.
         super::continuity::require_publications(both.source, subscription)?;
-        let members = members::load(both.target, context.name())?;
+        let mut members = members::load(both.target, context.name())?;
+        // In a group, the member is the only record that the other node still has the rows which this one has dropped.
+        members.iter_mut().for_each(|member| member.is_target_replaced &= subscription.peer.is_none());
         let mut changes = compare(&members, &published, subscription.progress.unwrap_or_default());
         let stamped = subscription.peer.as_ref().map(|_| stamps::all(both.source)).transpose()?;
         // A link never copies. Its table starts afresh when the source has taken it in again, empty.

@@ -195,7 +195,7 @@ fn a_target_type_that_cuts_values_with_no_error_is_refused() {
     let f = Fixture::new("");
     f.source.run("CREATE TABLE t (a text, b text, c text[]); INSERT INTO t SELECT v, v, ARRAY[v] FROM repeat('x', 70) v");
     f.target.run("CREATE TABLE t (a name, b \"char\", c name[])");
-    let phrases = ["\"a\" would cut long values", "\"b\" would cut", "\"c\" would cut"];
+    let phrases = ["\"a\" would round values or cut them", "\"b\" would round", "\"c\" would round"];
     f.target.script(&suggested_sql(&f.expect(&["run", "--until-caught-up"], 1, &phrases)));
     f.catch_up(&[]);
     f.assert_equal(&[]);

@@ -1,6 +1,6 @@
 //! Indexes that the initial copy sets aside: all come back as they were, whatever happens.
 
-use crate::support::{Db, Fixture, suggested_sql};
+use crate::support::{Db, Fixture};
 
 const SCHEMA: &str = r#"
     CREATE TABLE "it'em" (id int PRIMARY KEY, "co""de" int CONSTRAINT "the code" UNIQUE, kind int, pad text);
@@ -55,7 +55,7 @@ fn one_that_the_rows_violate_blocks_until_it_is_given_up() {
     f.start(&[]);
     let (_, error) = f.await_blocked("cannot create index public.stricter");
     f.expect(&["wait", "--timeout=100ms"], 5, &[]);
-    f.target.script(&suggested_sql(&error));
+    f.expect(&["schema", "--skip", error.rsplit(' ').next().unwrap()], 0, &["No step"]);
     f.settle();
     assert_eq!(definitions(&f.target), definitions(&f.source));
 }

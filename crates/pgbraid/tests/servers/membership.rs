@@ -125,7 +125,7 @@ fn a_table_that_left_and_came_back_or_was_recreated_is_copied_again() {
     f.publish("FOR TABLE late");
     f.source.run("INSERT INTO late VALUES (1)");
     f.catch_up(&[]);
-    for gap in ["ALTER PUBLICATION pub DROP TABLE late", &format!("DROP TABLE late; {TALLY}")] {
+    for gap in ["ALTER PUBLICATION pub DROP TABLE late", "ALTER TABLE late RENAME TO old; CREATE TABLE late AS TABLE old; DROP TABLE old"] {
         f.source
             .script(&format!("{gap}; INSERT INTO late VALUES (2); ALTER PUBLICATION pub ADD TABLE late;"));
         f.catch_up(&[]);

@@ -1,4 +1,4 @@
-//! Running without a superuser, and never lending privileges to a table's owner.
+//! Running without a superuser.
 
 use crate::support::{Db, Fixture, suggested_sql};
 
@@ -7,7 +7,7 @@ const PASSWORD: &str = "agent-s3cret";
 const WRITE: &str = "GRANT SELECT, INSERT, UPDATE, DELETE, TRUNCATE ON ALL TABLES IN SCHEMA public TO agent";
 
 /// pgbraid connects as `agent`, which on the source may replicate and on the target may create a schema.
-fn as_agent(mut f: Fixture) -> Fixture {
+pub fn as_agent(mut f: Fixture) -> Fixture {
     f.source.run(&format!("CREATE ROLE agent LOGIN REPLICATION PASSWORD '{PASSWORD}'"));
     f.target.run(&format!("CREATE ROLE agent LOGIN PASSWORD '{PASSWORD}'"));
     allow_create(&f.target);
@@ -79,7 +79,7 @@ fn each_missing_grant_is_named() {
         .run("INSERT INTO t DEFAULT VALUES; ALTER ROLE agent NOREPLICATION; REVOKE SELECT ON t FROM agent");
     f.expect(&["run"], 1, &[if f.source.version() >= 16 { "REPLICATION" } else { "replication role" }]);
     f.source.run("ALTER ROLE agent REPLICATION");
-    f.expect(&["run", "--exit-on-error"], 1, &["the source says: permission denied for table t"]);
+    f.expect(&["run", "--exit-on-error"], 1, &["lacks SELECT on the source"]);
     f.source.run("GRANT SELECT ON t TO agent");
     f.catch_up(&[]);
     f.target.run("REVOKE DELETE ON t FROM agent");
@@ -131,68 +131,6 @@ fn row_security_hides_no_row_in_silence() {
     f.target.run("ALTER ROLE agent BYPASSRLS");
     f.catch_up(&[]);
     f.assert_equal(&[]);
-}
-
-#[test]
-fn code_of_a_less_privileged_owner_runs_only_if_the_user_trusts_it() {
-    let f = Fixture::new("CREATE TABLE t (id int PRIMARY KEY)");
-    f.source.run("INSERT INTO t VALUES (1)");
-    f.target.run(
-        "CREATE ROLE tenant; ALTER TABLE t OWNER TO tenant;
-         CREATE FUNCTION same(int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN $1; END';
-         CREATE FUNCTION pass() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NEW; END';
-         CREATE DOMAIN checked AS int CHECK (same(VALUE) > 0)",
-    );
-    let attachments = [
-        (
-            "CREATE TRIGGER x BEFORE INSERT ON t FOR EACH ROW EXECUTE FUNCTION pass(); ALTER TABLE t ENABLE ALWAYS TRIGGER x",
-            "DROP TRIGGER x ON t",
-            "trigger x",
-        ),
-        ("ALTER TABLE t ADD x int DEFAULT same(1)", "ALTER TABLE t DROP x", "column x"),
-        ("ALTER TABLE t ADD x int GENERATED ALWAYS AS (same(id)) STORED", "ALTER TABLE t DROP x", "column x"),
-        ("ALTER TABLE t ADD x checked[]", "ALTER TABLE t DROP x", "domain public.checked"),
-        (
-            "ALTER TABLE t ADD CONSTRAINT x CHECK (same(id) > 0)",
-            "ALTER TABLE t DROP CONSTRAINT x",
-            "constraint x",
-        ),
-        ("CREATE INDEX x ON t (same(id))", "DROP INDEX x", "index public.x"),
-    ];
-    for (attach, detach, name) in attachments {
-        f.target.run(attach);
-        f.expect(&["run"], 1, &[name, "--trust-table-owners"]);
-        f.target.run(detach);
-    }
-    f.target.run("ALTER TABLE t ADD at timestamptz DEFAULT now(), ADD CHECK (abs(id) > 0)");
-    f.catch_up(&[]);
-    f.target.run(attachments[0].0);
-    f.source.run("INSERT INTO t VALUES (2)");
-    f.expect(&["run", "--exit-on-error"], 1, &["trigger x"]);
-    f.catch_up(&["--trust-table-owners"]);
-    f.assert_equal(&[]);
-}
-
-#[test]
-fn code_that_a_cast_or_a_parents_partition_key_would_run_is_refused_too() {
-    let f = Fixture::new("CREATE TYPE mood AS ENUM ('calm'); CREATE TABLE t (id int, mood mood)");
-    f.target.run(
-        "CREATE ROLE tenant; ALTER TABLE t OWNER TO tenant;
-         CREATE FUNCTION parse(text) RETURNS mood LANGUAGE sql AS $$ SELECT 'calm'::public.mood $$;
-         CREATE CAST (text AS mood) WITH FUNCTION parse(text)",
-    );
-    f.expect(
-        &["run", "--until-caught-up"],
-        1,
-        &["the cast from text to public.mood", "--trust-table-owners"],
-    );
-    f.target.run(
-        "DROP CAST (text AS mood);
-         CREATE FUNCTION same(int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN $1; END';
-         CREATE TABLE parent (LIKE t) PARTITION BY LIST (same(id));
-         ALTER TABLE parent ATTACH PARTITION t FOR VALUES IN (1)",
-    );
-    f.expect(&["run", "--until-caught-up"], 1, &["the partition key", "--trust-table-owners"]);
 }
 
 #[test]

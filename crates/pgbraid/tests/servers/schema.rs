@@ -33,7 +33,7 @@ const DEFINITIONS: &str = "
     WHERE relnamespace::regnamespace::text IN ('public', '\"Shop\"')
     UNION ALL SELECT conrelid::regclass || pg_get_constraintdef(oid) FROM pg_constraint
     WHERE connamespace::regnamespace::text IN ('public', '\"Shop\"') AND contype <> 'n'
-    UNION ALL SELECT pg_get_triggerdef(oid) FROM pg_trigger WHERE NOT tgisinternal
+    UNION ALL SELECT pg_get_triggerdef(oid) FROM pg_trigger WHERE NOT tgisinternal AND tgrelid::regclass::text NOT LIKE 'pgbraid.%'
     UNION ALL SELECT concat(oid::regclass, relkind, obj_description(oid, 'pg_class')) FROM pg_class
     WHERE relnamespace::regnamespace::text IN ('public', '\"Shop\"')
     ORDER BY 1";

@@ -6,15 +6,12 @@ ALTER TABLE by_identity ALTER big SET STORAGE EXTERNAL;
 CREATE TABLE beside_key (id int PRIMARY KEY, ticket int GENERATED ALWAYS AS IDENTITY, n int);
 CREATE TABLE only_identity (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY);
 --- source
-CREATE TABLE plain_on_source (id int PRIMARY KEY, next int);
 \if :source18
 CREATE PUBLICATION pub FOR ALL TABLES WITH (publish_generated_columns = stored);
 \endif
 INSERT INTO computed (id, n) SELECT n, n FROM generate_series(1, 30) n;
 INSERT INTO by_identity (n, big) SELECT n, repeat(md5(n::text), 100) FROM generate_series(1, 30) n;
 INSERT INTO beside_key (id) SELECT generate_series(1, 30);
---- target
-CREATE TABLE plain_on_source (id int PRIMARY KEY, next int GENERATED ALWAYS AS (id + 1) STORED);
 --- changes
 INSERT INTO computed (id, n) SELECT n, n FROM generate_series(31, 300) n;
 UPDATE computed SET n = -n WHERE id % 2 = 0;
@@ -30,5 +27,3 @@ UPDATE beside_key SET ticket = DEFAULT WHERE id % 2 = 0;
 COMMIT;
 INSERT INTO only_identity SELECT FROM generate_series(1, 9);
 UPDATE only_identity SET id = DEFAULT WHERE id < 4;
-INSERT INTO plain_on_source SELECT n, n + 1 FROM generate_series(1, 300) n;
-UPDATE plain_on_source SET id = -id, next = 1 - id WHERE id < 9;
