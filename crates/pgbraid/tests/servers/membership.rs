@@ -125,9 +125,11 @@ fn a_table_that_left_and_came_back_or_was_recreated_is_copied_again() {
     f.publish("FOR TABLE late");
     f.source.run("INSERT INTO late VALUES (1)");
     f.catch_up(&[]);
-    for gap in ["ALTER PUBLICATION pub DROP TABLE late", "ALTER TABLE late RENAME TO old; CREATE TABLE late AS TABLE old; DROP TABLE old"] {
-        f.source
-            .script(&format!("{gap}; INSERT INTO late VALUES (2); ALTER PUBLICATION pub ADD TABLE late;"));
+    let recreate = "ALTER TABLE late RENAME TO old; CREATE TABLE late (LIKE old INCLUDING ALL);
+                    INSERT INTO late TABLE old; DROP TABLE old";
+    for gap in ["ALTER PUBLICATION pub DROP TABLE late", recreate] {
+        let insert = "INSERT INTO late SELECT max(id) + 1 FROM late";
+        f.source.script(&format!("{gap}; {insert}; ALTER PUBLICATION pub ADD TABLE late;"));
         f.catch_up(&[]);
         f.assert_equal(&[]);
     }

@@ -109,11 +109,15 @@ scenarios! {
     inheritance
     key_changes
     loose_keys
+    no_binary_form
     partial_publish_lists
     partitions
     partitions_via_root
+    search_path
     second_unique_indexes
     text_types
     triggers
     unchanged_toast
+    uneven_filters
+    widest_tables
 }

@@ -3,6 +3,7 @@
 mod backlog;
 mod conflicts;
 mod lifecycle;
+mod migration;
 mod origins;
 mod seeded;
 mod tables;

@@ -67,3 +67,22 @@ fn the_remedy_for_a_table_with_a_generated_column_leaves_it_updatable() {
         nodes.expect(&["check"], 3, &["has a virtual generated column"]);
     }
 }
+
+#[test]
+fn an_owners_code_runs_as_the_owner_on_every_node() {
+    use crate::owners::PROBE;
+
+    let servers = vec![super::server(&[])];
+    servers[0].admin().run("CREATE ROLE app").unwrap();
+    let schema = format!(
+        "GRANT CREATE ON SCHEMA public TO app; SET LOCAL ROLE app; {PROBE};
+         CREATE TABLE t (id int PRIMARY KEY, v int CHECK (probe(v) > 0)); CREATE INDEX ON t ((v + probe(0))); RESET ROLE"
+    );
+    let mut nodes = Nodes::on(servers, 2, &schema);
+    nodes[0].run("INSERT INTO t VALUES (1, 1), (2, 2)");
+    nodes.follow();
+    nodes[0].run("UPDATE t SET v = 3; INSERT INTO t VALUES (3, 3)");
+    nodes[1].run("DELETE FROM t WHERE id = 1; INSERT INTO t VALUES (4, 4)");
+    nodes.settle();
+    assert_eq!(nodes[0].count("t WHERE id > 1"), 3);
+}

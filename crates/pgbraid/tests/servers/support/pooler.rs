@@ -14,6 +14,8 @@ use super::listener::{Listener, dial};
 pub enum Mode {
     /// Its own.
     Session,
+    /// Its own, which stays open after the client has gone.
+    Keeping,
     /// The one that became free last.
     Newest,
     /// The one that has been free for longest.
@@ -24,14 +26,17 @@ pub struct Pooler(Listener);
 
 impl Pooler {
     pub fn before(port: u16, mode: Mode) -> Self {
-        let free = Mutex::default();
+        let (free, kept) = (Mutex::default(), Mutex::new(Vec::new()));
         Self(Listener::start(move |client| {
             let backend = dial(port)?;
             log_in(&client, &backend)?;
-            if mode == Mode::Session {
-                join(&client, &backend)
-            } else {
-                share(&client, backend, (&free, mode))
+            match mode {
+                Mode::Session => join(&client, &backend),
+                Mode::Keeping => {
+                    kept.lock().unwrap().push(backend.try_clone()?);
+                    share(&client, backend, (&Mutex::default(), mode))
+                }
+                Mode::Newest | Mode::Oldest => share(&client, backend, (&free, mode)),
             }
         }))
     }

@@ -198,7 +198,7 @@ CREATE TABLE pgbraid.witness (
 );
 INSERT INTO pgbraid.member (subscription, source_oid, schema_name, table_name, entries, partial, stage, dirty, start_lsn, left_lsn, resync) VALUES ('pgbraid_a_to_b', {a_tag}, 'public', 'tag', '{{a_entry_tag}}', false, 'ready', false, '{lsn}', NULL, false);
 INSERT INTO pgbraid.member (subscription, source_oid, schema_name, table_name, entries, partial, stage, dirty, start_lsn, left_lsn, resync) VALUES ('pgbraid_a_to_b', {a_item}, 'public', 'item', '{{a_entry_item}}', false, 'ready', false, '{lsn}', NULL, false);
-INSERT INTO pgbraid.node ("group", name, standing, publications, born, contents, inherited, readers) VALUES ('pgbraid', 'b', 'member', '{pub}', '{lsn}', NULL, '{"a": "0/3EF0808"}', '{a}');
+INSERT INTO pgbraid.node ("group", name, standing, publications, born, contents, inherited, readers) VALUES ('pgbraid', 'b', 'member', '{pub}', '{lsn}', NULL, '{"a": "{lsn}"}', '{a}');
 INSERT INTO pgbraid.progress (subscription, lane, lsn, allowed, target, walsender, epoch) VALUES ('pgbraid_a_to_b', 'main', '{lsn}', '{lsn}', '{system}/00000001/{b_database}', 26987, 2);
 INSERT INTO pgbraid.stamp_{b_item} (k0, at, node, is_local) VALUES (1, '2026-12-30 06:31:47.94887+00', 'a', false);
 INSERT INTO pgbraid.stamp_{b_item} (k0, at, node, is_local) VALUES (2, '2026-12-30 06:31:47.94887+00', 'a', false);

@@ -1,0 +1,112 @@
+//! A copied schema never gives anyone more access than the source does.
+
+use crate::privileges::as_agent;
+use crate::support::{Db, Fixture, suggested_sql};
+
+const SCHEMA: &str = "
+    CREATE ROLE reader; CREATE ROLE staff; CREATE ROLE keeper LOGIN IN ROLE staff; GRANT staff TO reader;
+    CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1), (2); ALTER TABLE t OWNER TO keeper;
+    GRANT SELECT ON t TO reader; ALTER TABLE t ENABLE ROW LEVEL SECURITY;
+    CREATE POLICY open ON t USING (true); CREATE POLICY hide ON t AS RESTRICTIVE TO staff USING (id <> 1);
+    CREATE FUNCTION who() RETURNS name SECURITY DEFINER RETURN current_user;
+    ALTER FUNCTION who OWNER TO keeper; REVOKE ALL ON FUNCTION who FROM PUBLIC; GRANT ALL ON FUNCTION who TO keeper";
+
+const ACCESS: &str = "
+    SELECT concat(relname, relowner::regrole, relacl) FROM pg_class WHERE relnamespace = 'public'::regnamespace
+    UNION ALL SELECT concat(proname, proowner::regrole, proacl) FROM pg_proc WHERE pronamespace = 'public'::regnamespace
+    UNION ALL SELECT concat(roleid::regrole, member::regrole) FROM pg_auth_members
+    WHERE roleid >= 16384 AND member::regrole::text IN ('reader', 'keeper')
+    ORDER BY 1";
+
+fn with_source(schema: &str) -> Fixture {
+    let mut f = Fixture::with_databases("", "");
+    f.source.run(schema);
+    f.publish("FOR TABLE t");
+    f.flags.push("--copy-schema".into());
+    f
+}
+
+fn seen_by_reader(db: &Db) -> Vec<String> {
+    db.attempt("SET LOCAL ROLE reader; TABLE t").unwrap_or_default()
+}
+
+#[test]
+fn missing_roles_are_created_without_login_and_with_their_memberships() {
+    let f = with_source(SCHEMA);
+    f.target.run("CREATE ROLE reader");
+    f.expect(&["run", "--until-caught-up"], 0, &["created role", "\"keeper\"", "NOLOGIN"]);
+    f.assert_same(ACCESS);
+    assert_eq!(seen_by_reader(&f.target), ["2"]);
+    assert_eq!(
+        f.target.rows("SELECT who(), rolcanlogin FROM pg_roles WHERE rolname = 'keeper'"),
+        ["keeper|f"]
+    );
+}
+
+#[test]
+fn a_role_that_may_not_create_them_is_given_the_sql_before_anything_is_made() {
+    let f = as_agent(with_source(SCHEMA));
+    f.source.run("GRANT keeper TO agent");
+    f.target.run("GRANT CREATE ON SCHEMA public TO agent");
+    let findings = f.expect(&["check"], 3, &["needs role", "CREATE ROLE \"keeper\" NOLOGIN"]);
+    f.expect(&["run"], 1, &["needs role"]);
+    assert!(f.slots().is_empty() && f.target.holds("SELECT to_regclass('t') IS NULL"));
+    let roles = suggested_sql(&findings);
+    f.target.script(&roles.lines().filter(|line| !line.contains("ALTER SYSTEM")).collect::<String>());
+    assert!(f.target.holds("SELECT pg_has_role('keeper', 'staff', 'USAGE')"));
+}
+
+#[test]
+fn the_targets_default_privileges_add_nothing() {
+    let f = with_source(SCHEMA);
+    f.target.run(
+        "CREATE ROLE analyst; ALTER DEFAULT PRIVILEGES GRANT ALL ON TABLES TO analyst, PUBLIC;
+         ALTER DEFAULT PRIVILEGES GRANT ALL ON FUNCTIONS TO analyst",
+    );
+    f.catch_up(&[]);
+    f.assert_same(ACCESS);
+}
+
+#[test]
+fn a_membership_that_could_take_over_the_target_waits_for_confirmation() {
+    let f = with_source(&format!("{SCHEMA}; GRANT pg_execute_server_program TO keeper"));
+    let is_member = "SELECT pg_has_role('keeper', 'pg_execute_server_program', 'MEMBER')";
+    f.expect(&["run", "--until-caught-up"], 0, &["--confirm --retry"]);
+    assert!(!f.target.holds(is_member));
+    f.expect(&["schema", "--confirm", "--retry", "--yes"], 0, &["GRANT \"pg_execute_server_program\""]);
+    assert!(f.target.holds(is_member));
+}
+
+/// The restrictive policy needs a table that is not published, and so is not copied.
+fn without_its_policy() -> Fixture {
+    let f = with_source(&format!(
+        "{SCHEMA}; CREATE TABLE hidden (id int); GRANT SELECT ON hidden TO reader;
+         ALTER POLICY hide ON t USING (id NOT IN (TABLE hidden))"
+    ));
+    f.expect(&["run", "--until-caught-up"], 0, &["left out"]);
+    f
+}
+
+#[test]
+fn a_grant_waits_for_the_restrictive_policy_that_was_left_out() {
+    let f = without_its_policy();
+    assert!(seen_by_reader(&f.target).is_empty());
+    f.expect(&["status"], 0, &["Left out"]);
+    f.expect(&["status", "--json"], 0, &[r#""left_out":[{"#, "policy t hide"]);
+    f.expect(&["wait"], 0, &["left out"]);
+    f.expect(&["schema", "--retry"], 3, &["policy t hide", "\"public.hidden\" does not exist"]);
+    f.target.run("CREATE TABLE hidden AS SELECT 1 AS id; GRANT SELECT ON hidden TO reader");
+    f.expect(&["schema", "--retry"], 0, &["No step"]);
+    assert_eq!(seen_by_reader(&f.target), ["2"]);
+    f.expect(&["status", "--json"], 0, &[r#""left_out":[]"#]);
+}
+
+#[test]
+fn giving_up_a_restrictive_policy_takes_consent() {
+    let f = without_its_policy();
+    let id: String = f.target.value("SELECT id FROM pgbraid.schema_step WHERE object = 'policy t hide'");
+    f.expect(&["schema", "--skip=9999"], 1, &["no step 9999"]);
+    f.expect(&["schema", "--skip", &id], 2, &["may widen access"]);
+    f.expect(&["schema", "--skip", &id, "--retry", "--yes"], 0, &["No step"]);
+    assert_eq!(seen_by_reader(&f.target).len(), 2);
+}
