@@ -77,29 +77,40 @@ impl Misfit {
                     join(missing.iter().map(|&at| format!("ADD COLUMN {}", definition(at))))
                 ))
             }
-            Self::Cuts(at) => {
-                problem(format!("the target's type for column {} would round values or cut them short", column(*at)))
-.hint("If it is a composite type or a range, give its parts the source's types. Otherwise run this on the target:")
-.run(format!("ALTER TABLE {name} ALTER COLUMN {} TYPE {};", column(*at), types[*at]))
-}
-Self::TargetGenerates(at) => problem(format!("only the target generates column {}, so it would not hold the source's values", column(*at)))
-    .hint("Leave the column out of the publication's column list, or run this on the target:")
-    .run(format!("ALTER TABLE {name} ALTER COLUMN {} DROP EXPRESSION;", column(*at))),
-Self::SourceGenerates(generated) => problem(format!("only the source generates column {}, and it does not send its values", ident(generated)))
-    .hint("Have the target generate the column too, or rename it there. PostgreSQL 18 can send a stored one:")
-    .hint("set publish_generated_columns = stored on the publication, and run pgbraid resync --keep for the table."),
-Self::Renamed(ours) => {
-    let moved = TableName::new(&name.schema, &ours.table);
-    let problem = problem(format!("its table on the target is named {ours}"))
-        .detail("pgbraid follows a table through a rename, and never writes to another table of its name.")
-        .hint("To fill the table that has this name on the target instead, run pgbraid resync for it.")
-        .hint("Otherwise make the names the same again. If the source's is right, run this on the target:");
-    let statements = [
-        (*ours != moved).then(|| format!("ALTER TABLE {ours} SET SCHEMA {};", ident(&name.schema))),
-        (moved != *name).then(|| format!("ALTER TABLE {moved} RENAME TO {};", ident(&name.table))),
-    ];
-    statements.into_iter().flatten().fold(problem, Problem::run)
-}
+            Self::Cuts(at) => problem(format!(
+                "the target's type for column {} would round values or cut them short",
+                column(*at)
+            ))
+            .hint("If it is a composite type or a range, give its parts the source's types.")
+            .hint("Otherwise run this on the target:")
+            .run(format!("ALTER TABLE {name} ALTER COLUMN {} TYPE {};", column(*at), types[*at])),
+            Self::TargetGenerates(at) => problem(format!(
+                "only the target generates column {}, so it would not hold the source's values",
+                column(*at)
+            ))
+            .hint("Leave the column out of the publication's column list, or run this on the target:")
+            .run(format!("ALTER TABLE {name} ALTER COLUMN {} DROP EXPRESSION;", column(*at))),
+            Self::SourceGenerates(generated) => problem(format!(
+                "only the source generates column {}, and it does not send its values",
+                ident(generated)
+            ))
+            .hint("Have the target generate the column too, or rename it there.")
+            .hint("From PostgreSQL 18 on, a publication with publish_generated_columns = stored sends it.")
+            .hint("After setting that, run pgbraid resync --keep for the table."),
+            Self::Renamed(ours) => {
+                let moved = TableName::new(&name.schema, &ours.table);
+                let problem = problem(format!("its table on the target is named {ours}"))
+                    .detail("pgbraid follows a table through a rename, and writes to no other table.")
+                    .hint("To fill the target's table of the new name instead, run pgbraid resync for it.")
+                    .hint("Otherwise give both the same name. To use the source's, run this on the target:");
+                let statements = [
+                    (*ours != moved)
+                        .then(|| format!("ALTER TABLE {ours} SET SCHEMA {};", ident(&name.schema))),
+                    (moved != *name)
+                        .then(|| format!("ALTER TABLE {moved} RENAME TO {};", ident(&name.table))),
+                ];
+                statements.into_iter().flatten().fold(problem, Problem::run)
+            }
             Self::Rules(rules) => rules.iter().fold(
                 problem(format!("rules would rewrite them: {}", list(rules.iter().map(|rule| ident(rule)))))
                     .hint("Run this on the target:"),
@@ -111,7 +122,7 @@ Self::Renamed(ours) => {
             .detail(format!("Without it these would not behave as under a subscription: {}.", list(names)))
             .hint("On PostgreSQL 14 connect as a superuser. On 15 and later, run this on the target as one:")
             .run(format!("GRANT SET ON PARAMETER session_replication_role TO {};", ident(role))),
-Self::Unstamped => problem("it has not been taken into the group on the target".into())
+            Self::Unstamped => problem("it has not been taken into the group on the target".into())
                 .hint("pgbraid group check says why. It needs the same primary key on every node, and its pgbraid triggers."),
             Self::ForeignCode(denial) => denial.explain(format!("cannot apply changes to {name}"), "target", role),
         }

@@ -17,6 +17,8 @@ pub struct Diagnostic {
     pub hint: Vec<u8>,
     /// The violated constraint, or nothing.
     pub constraint: Vec<u8>,
+    /// Whether it points into a statement that a function ran.
+    pub is_inside_function: bool,
     /// The server's function that reported it, never translated.
     pub function: String,
 }

@@ -98,6 +98,7 @@ pub(crate) unsafe fn diagnose(result: *const PGresult) -> Diagnostic {
         detail: field(b'D'),
         hint: field(b'H'),
         constraint: field(b'n'),
+        is_inside_function: !field(b'q').is_empty(),
         function: word(b'R'),
     }
 }

@@ -281,6 +281,14 @@ fn is_rejection(text: &str) -> bool {
         && !OUTAGES.iter().any(|phrase| words.contains(phrase))
 }
 
+const SEARCH_PATH_HINT: &str = "As under a built-in subscription, functions run without your search_path. \
+    If one names that object without its schema, give it a path with ALTER FUNCTION … SET search_path.";
+
+/// Whether a function has failed to find a table, a function or a type.
+fn needs_search_path(diagnostic: &Diagnostic) -> bool {
+    diagnostic.is_inside_function && matches!(diagnostic.code.as_str(), "42P01" | "42883" | "42704")
+}
+
 /// Whether an error with this SQLSTATE may pass with nobody's help.
 pub fn is_transient(code: &str) -> bool {
     ["08", "40", "57"].iter().any(|class| code.starts_with(class))
@@ -416,7 +424,11 @@ impl Db {
         let text = |bytes: &[u8]| pgbraid_core::problem::excerpt(&self.charset.decode(bytes));
         let problem = Problem::new(format!("the {} says: {}", self.side, text(&diagnostic.message)))
             .detail(text(&diagnostic.detail))
-            .hint(text(&diagnostic.hint));
+            .hint(if needs_search_path(diagnostic) {
+                SEARCH_PATH_HINT.into()
+            } else {
+                text(&diagnostic.hint)
+            });
         let kind = if is_transient(&diagnostic.code) { Kind::Transient } else { Kind::Blocked };
         Error { code: Some(diagnostic.code.as_str().into()), ..kind.because(problem) }
     }

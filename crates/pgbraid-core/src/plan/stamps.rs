@@ -122,7 +122,7 @@ impl Contest {
                  TABLE outcome"
             ),
             Self::Record { has_rows } => {
-let lost = version(join((0..table.columns.len()).map(|at| format!("u.n{at}"))));
+    let lost = version(join((0..table.columns.len()).map(|at| format!("u.n{at}"))));
                 let (operation, lost) = if has_rows { ("write", &*lost) } else { ("delete", "NULL") };
                 let names = format!("({})=", join(table.key.iter().map(|&at| &table.columns[at].name)));
                 format!(

@@ -125,7 +125,7 @@ impl Fence {
                 literal(&format!("{LABEL}{name}")),
                 literal(&body), literal(target),
 ))?;
-schema::revoke_default_privileges(db, Objects::New)
+    schema::revoke_default_privileges(db, Objects::New)
         })?;
         find(db, name, token)?.ok_or_else(|| db.unexpected("no fence"))
     }

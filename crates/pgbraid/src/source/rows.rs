@@ -45,7 +45,7 @@ impl Selection<'_> {
 pub fn lock(db: &mut Db, leaf: &Leaf) -> Result<bool> {
     // PREPARE takes the lock with no more than a column's privileges, and plans nothing, so no code runs.
     let sql = format!(
-"SAVEPOINT reading; PREPARE locking AS SELECT FROM ONLY {}; DEALLOCATE locking;
+        "SAVEPOINT reading; PREPARE locking AS SELECT FROM ONLY {}; DEALLOCATE locking;
          SELECT FROM pg_class WHERE oid = {} AND oid = to_regclass({}) AND relfilenode = pg_relation_filenode(oid)",
         leaf.name,
         leaf.oid,

@@ -73,12 +73,13 @@ fn row_problem(db: &Db, diagnostic: &Diagnostic, table: &Table, row: &Row, said:
             "Insert the row on the target. pgbraid cannot, since the source left a large unchanged value out."
         }
         _ if is_missing => "Insert the row on the target, or run with --on-missing skip or --on-missing insert.",
-LOSSY_VALUE => "Give the column the source's type on the target.",
-ALTERED => "pgbraid reads it again.",
-"42501" if table.access.role().is_some() => {
-    "The table has code, so its changes are applied as its owner, to whom FORCE ROW LEVEL SECURITY applies too. To apply them as pgbraid's role, pass --trust-table-owners."
-}
-CLOCK_AHEAD => "It is applied when its time has come. Set both nodes' clocks with NTP.",
+        LOSSY_VALUE => "Give the column the source's type on the target.",
+        ALTERED => "pgbraid reads it again.",
+        "42501" if table.access.role().is_some() => {
+            "The table has code, so its changes are applied as its owner, to whom FORCE ROW LEVEL SECURITY applies too. \
+             To apply them as pgbraid's role, pass --trust-table-owners."
+        }
+        CLOCK_AHEAD => "It is applied when its time has come. Set both nodes' clocks with NTP.",
         UNIQUE_VIOLATION | EXCLUSION_VIOLATION if table.stamps.is_some() => {
             "Delete or change the row that is in the way on this node, and likewise on any other that is blocked."
         }

@@ -141,7 +141,8 @@ pub fn remove_if_unused(db: &mut Db) -> Result<()> {
         "DROP TABLE pgbraid.version, pgbraid.subscription, pgbraid.progress, pgbraid.blocked, pgbraid.member,
                                pgbraid.schema_step, pgbraid.conflict, pgbraid.prepared, pgbraid.witness,
                                pgbraid.status, pgbraid.overtaken;
-                    DROP FUNCTION pgbraid.miscount, pgbraid.record, pgbraid.refuse_value, pgbraid.fingerprint, pgbraid.require_unchanged, pgbraid.refuse_writer;
+                    DROP FUNCTION pgbraid.miscount, pgbraid.record, pgbraid.refuse_value, pgbraid.fingerprint,
+                                  pgbraid.require_unchanged, pgbraid.refuse_writer;
                     DROP SCHEMA pgbraid";
     drop_unless_needed(db, drop_all)
 }

@@ -71,7 +71,8 @@ pub struct Condition {
 pub fn condition(db: &mut Db, name: &str) -> Result<Condition> {
     let sql = "SELECT (SELECT lsn FROM pgbraid.progress WHERE subscription = name AND lane = 'main') AS applied,
                       paused AS is_paused,
-                      phase IN ('creating', 'copying') OR EXISTS (SELECT FROM pgbraid.schema_step WHERE subscription = name AND left_out IS NULL) AS is_starting,
+                      phase IN ('creating', 'copying')
+                        OR EXISTS (SELECT FROM pgbraid.schema_step WHERE subscription = name AND left_out IS NULL) AS is_starting,
                       (SELECT error FROM pgbraid.blocked WHERE subscription = name ORDER BY lane DESC LIMIT 1) AS error, m.*
                FROM pgbraid.subscription,
                     LATERAL (SELECT count(*) AS tables, count(*) FILTER (WHERE stage <> 'ready') AS unready_tables

@@ -292,3 +292,18 @@ fn a_trigger_that_is_added_while_the_daemon_runs_sees_every_change() {
     f.settle();
     assert_eq!(f.target.rows("TABLE seen").concat(), "aabbcc");
 }
+
+#[test]
+fn a_function_that_needs_a_search_path_is_told_how_to_get_one() {
+    let mut f = Fixture::new("CREATE TABLE t (id int PRIMARY KEY)");
+    f.target.run(
+        "CREATE FUNCTION helper(int) RETURNS bool IMMUTABLE LANGUAGE sql AS 'SELECT $1 > 0';
+         CREATE FUNCTION is_valid(int) RETURNS bool IMMUTABLE LANGUAGE sql AS 'SELECT helper($1)';
+         ALTER TABLE t ADD CHECK (is_valid(id))",
+    );
+    f.follow(&[]);
+    f.source.run("INSERT INTO t VALUES (1)");
+    f.await_blocked("SET search_path");
+    f.target.run("ALTER FUNCTION is_valid SET search_path = public");
+    f.settle();
+}

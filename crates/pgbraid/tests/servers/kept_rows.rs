@@ -103,6 +103,8 @@ fn a_rename_on_the_source_never_reaches_another_table_of_that_name() {
     f.target.run("CREATE TABLE old (LIKE t); INSERT INTO old VALUES (99)");
     f.follow(&[]);
     f.source.script("ALTER TABLE t RENAME TO old; TRUNCATE old;");
+    f.target.until("SELECT table_name = 'old' FROM pgbraid.member");
+    f.source.run("INSERT INTO old VALUES (4)");
     let (_, error) = f.await_blocked("its table on the target is named");
     assert_eq!(f.target.rows("SELECT id FROM old"), ["99"]);
     f.target.run("ALTER TABLE old RENAME TO mine");

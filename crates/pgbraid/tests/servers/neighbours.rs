@@ -69,5 +69,5 @@ fn no_replication_origin_is_set_on_a_session_that_a_pooler_keeps() {
     let pooler = Pooler::before(f.target_server().port(), Mode::Keeping);
     f.subscriber.target = f.target.through(pooler.port());
     f.expect(&["run", "--origin=none"], 1, &["behind a pooler", "connect to the server directly"]);
-    assert_eq!(f.target.count("pg_replication_origin"), 0);
+    assert!(f.target.holds("SELECT to_regnamespace('pgbraid') IS NULL"));
 }

@@ -89,7 +89,8 @@ fn without_its_policy() -> Fixture {
 
 #[test]
 fn a_grant_waits_for_the_restrictive_policy_that_was_left_out() {
-    let f = without_its_policy();
+    let mut f = without_its_policy();
+    f.start(&[]);
     assert!(seen_by_reader(&f.target).is_empty());
     f.expect(&["status"], 0, &["Left out"]);
     f.expect(&["status", "--json"], 0, &[r#""left_out":[{"#, "policy t hide"]);

@@ -230,7 +230,7 @@ fn of_two_daemons_one_migrates_and_the_other_stands_by() {
     drop(reader);
     f.wait();
     f.assert_equal(&["item"]);
-    second.until("a standby", |second| (f.log() + &second.log()).contains("standby"));
+    second.until("a standby", |second| (f.log() + &second.log()).contains("waiting to take over"));
     assert_eq!((f.log() + &second.log()).matches("migrating the state").count(), 1);
 }
 

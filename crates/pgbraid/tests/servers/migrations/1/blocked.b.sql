@@ -127,20 +127,20 @@ CREATE TABLE pgbraid.witness (
     subscription text NOT NULL,
     xid bigint NOT NULL
 );
-INSERT INTO pgbraid.blocked (subscription, lane, since, commit_lsn, error) VALUES ('sub', 'main', '2026-12-30 06:31:42.04772+00', '{lsn}', 'cannot insert into "public"."tag": the target says: duplicate key value violates unique constraint "tag_pkey"
+INSERT INTO pgbraid.blocked (subscription, lane, since, commit_lsn, error) VALUES ('sub', 'main', '2026-12-30 07:08:52.54934+00', '{lsn}', 'cannot insert into "public"."tag": the target says: duplicate key value violates unique constraint "tag_pkey"
 detail: Key (name)=(blue) already exists.
         The source''s row has (name)=(blue).
         The constraint is "tag_pkey".
-        The source sent it in the transaction committed at 0/251A840. Everything before that
+        The source sent it in the transaction committed at 0/256C9B8. Everything before that
         transaction is applied, and the slot is keeping the rest.
 hint: Delete or change the target''s row. For a clash on the key, --on-conflict source-wins or target-wins also does.
-      To leave the whole transaction out: pgbraid skip --name sub --lsn 0/251A840');
-INSERT INTO pgbraid.conflict (subscription, id, at, commit_lsn, relation, operation, resolution, key, lost, lost_at, lost_node, kept, kept_at, kept_node) OVERRIDING SYSTEM VALUE VALUES ('sub', 1, '2026-12-30 06:31:41.926808+00', '{lsn}', '"public"."item"', 'update', 'missing-skipped', '(id)=(1)', NULL, NULL, NULL, NULL, NULL, NULL);
-INSERT INTO pgbraid.member (subscription, source_oid, schema_name, table_name, entries, partial, stage, dirty, start_lsn, left_lsn, resync) VALUES ('sub', {a_item}, 'public', 'item', '{{a_entry_item}}', false, 'ready', false, '{lsn}', NULL, false);
+      To leave the whole transaction out: pgbraid skip --name sub --lsn 0/256C9B8');
+INSERT INTO pgbraid.conflict (subscription, id, at, commit_lsn, relation, operation, resolution, key, lost, lost_at, lost_node, kept, kept_at, kept_node) OVERRIDING SYSTEM VALUE VALUES ('sub', 1, '2026-12-30 07:08:52.505314+00', '{lsn}', '"public"."item"', 'update', 'missing-skipped', '(id)=(1)', NULL, NULL, NULL, NULL, NULL, NULL);
 INSERT INTO pgbraid.member (subscription, source_oid, schema_name, table_name, entries, partial, stage, dirty, start_lsn, left_lsn, resync) VALUES ('sub', {a_tag}, 'public', 'tag', '{{a_entry_tag}}', false, 'ready', false, '{lsn}', NULL, false);
-INSERT INTO pgbraid.progress (subscription, lane, lsn, allowed, target, walsender, epoch) VALUES ('sub', 'main', '{lsn}', '{lsn}', '{system}/00000001/{b_database}', 26208, 2);
-INSERT INTO pgbraid.status (subscription, reported_at, report) VALUES ('sub', '2026-12-30 06:31:41.604362+00', '{"gain": null, "obeyed": 0, "source": null, "trouble": null, "writers": 4, "counters": {"bytes": 0, "empty": 0, "large": 0, "batches": 0, "changes": 0, "flushes": 0, "replays": 0, "streams": 0, "messages": 0, "prepared": 0, "collapsed": 0, "conflicts": 0, "demotions": 0, "overtakes": 0, "row_waits": 0, "overlapped": 0, "savepoints": 0, "idle_writes": 0, "order_waits": 0, "obstructions": 0, "speculations": 0, "transactions": 0, "bulk_messages": 0, "unsent_aborts": 0, "failed_speculations": 0}, "held_bytes": 0, "synchronous": false, "behind_since": null, "open_streams": 0, "spooled_bytes": 0, "demoted_tables": [], "prepared_transactions": 0}');
-INSERT INTO pgbraid.subscription (name, token, phase, slot, publications, own_publication, tables, excluded_tables, keyless, append, is_local_only, peer, source_system, source_database, source_timeline, epoch, skip_lsn, two_phase_at, reverse_lsn, settings, max_writers, paused, hold_lsn, orders) VALUES ('sub', '2e72ad874008dcf0', 'following', 'sub', '{pub}', false, '{}', '{}', NULL, false, false, NULL, '{system}', {a_database}, 1, 0, NULL, NULL, NULL, '{}', 8, false, NULL, 0);
+INSERT INTO pgbraid.member (subscription, source_oid, schema_name, table_name, entries, partial, stage, dirty, start_lsn, left_lsn, resync) VALUES ('sub', {a_item}, 'public', 'item', '{{a_entry_item}}', false, 'ready', false, '{lsn}', NULL, false);
+INSERT INTO pgbraid.progress (subscription, lane, lsn, allowed, target, walsender, epoch) VALUES ('sub', 'main', '{lsn}', '{lsn}', '{system}/00000001/{b_database}', 24209, 2);
+INSERT INTO pgbraid.status (subscription, reported_at, report) VALUES ('sub', '2026-12-30 07:08:52.376853+00', '{"gain": null, "obeyed": 0, "source": null, "trouble": null, "writers": 4, "counters": {"bytes": 0, "empty": 0, "large": 0, "batches": 0, "changes": 0, "flushes": 0, "replays": 0, "streams": 0, "messages": 0, "prepared": 0, "collapsed": 0, "conflicts": 0, "demotions": 0, "overtakes": 0, "row_waits": 0, "overlapped": 0, "savepoints": 0, "idle_writes": 0, "order_waits": 0, "obstructions": 0, "speculations": 0, "transactions": 0, "bulk_messages": 0, "unsent_aborts": 0, "failed_speculations": 0}, "held_bytes": 0, "synchronous": false, "behind_since": null, "open_streams": 0, "spooled_bytes": 0, "demoted_tables": [], "prepared_transactions": 0}');
+INSERT INTO pgbraid.subscription (name, token, phase, slot, publications, own_publication, tables, excluded_tables, keyless, append, is_local_only, peer, source_system, source_database, source_timeline, epoch, skip_lsn, two_phase_at, reverse_lsn, settings, max_writers, paused, hold_lsn, orders) VALUES ('sub', 'cf66964635377358', 'following', 'sub', '{pub}', false, '{}', '{}', NULL, false, false, NULL, '{system}', {a_database}, 1, 0, NULL, NULL, NULL, '{}', 8, false, NULL, 0);
 INSERT INTO pgbraid.version (version) VALUES (1);
 SELECT pg_catalog.setval('pgbraid.conflict_id_seq', 1, true);
 ALTER TABLE ONLY pgbraid.blocked

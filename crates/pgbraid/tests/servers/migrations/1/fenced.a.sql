@@ -1,14 +1,14 @@
 SELECT pg_catalog.set_config('search_path', '', false);
 CREATE SCHEMA pgbraid;
-CREATE FUNCTION pgbraid.fence_19edec9f59716af9() RETURNS trigger
+CREATE FUNCTION pgbraid.fence_11cbb7696fc024bb() RETURNS trigger
     LANGUAGE plpgsql SECURITY DEFINER
     SET search_path TO 'pg_catalog', 'pg_temp'
     AS $$-- Made by pgbraid cutover. The gate is 1 while it is open, and 4 when only the way back may write.
 DECLARE
     gate int8;
 BEGIN
-    PERFORM pg_advisory_xact_lock_shared(hashtextextended(E'pgbraid fence 19edec9f59716af9', 0));
-    gate := pg_sequence_last_value(E'"pgbraid"."gate_19edec9f59716af9"'::regclass);
+    PERFORM pg_advisory_xact_lock_shared(hashtextextended(E'pgbraid fence 11cbb7696fc024bb', 0));
+    gate := pg_sequence_last_value(E'"pgbraid"."gate_11cbb7696fc024bb"'::regclass);
     IF gate = 1 OR (gate = 4 AND current_setting('pgbraid.subscription', true) = E'sub') THEN
         RETURN NULL;
     END IF;
@@ -26,17 +26,17 @@ BEGIN
         HINT = format('Write to the target of subscription "%s" once the cutover has finished.', E'sub');
 END
 $$;
-COMMENT ON FUNCTION pgbraid.fence_19edec9f59716af9() IS 'Hands over to database {b_database} of cluster {system}';
-CREATE SEQUENCE pgbraid.gate_19edec9f59716af9
+COMMENT ON FUNCTION pgbraid.fence_11cbb7696fc024bb() IS 'Hands over to database {b_database} of cluster {system}';
+CREATE SEQUENCE pgbraid.gate_11cbb7696fc024bb
     START WITH 1
     INCREMENT BY 1
     NO MINVALUE
     NO MAXVALUE
     CACHE 1;
-COMMENT ON SEQUENCE pgbraid.gate_19edec9f59716af9 IS 'The gate of pgbraid cutover for subscription sub';
-SELECT pg_catalog.setval('pgbraid.gate_19edec9f59716af9', 2, true);
-GRANT SELECT ON SEQUENCE pgbraid.gate_19edec9f59716af9 TO PUBLIC;
-CREATE TRIGGER pgbraid_fence_19edec9f59716af9 BEFORE INSERT OR DELETE OR UPDATE OR TRUNCATE ON public.item FOR EACH STATEMENT EXECUTE FUNCTION pgbraid.fence_19edec9f59716af9();
-ALTER TABLE public.item ENABLE ALWAYS TRIGGER pgbraid_fence_19edec9f59716af9;
-CREATE TRIGGER pgbraid_fence_19edec9f59716af9 BEFORE INSERT OR DELETE OR UPDATE OR TRUNCATE ON public.tag FOR EACH STATEMENT EXECUTE FUNCTION pgbraid.fence_19edec9f59716af9();
-ALTER TABLE public.tag ENABLE ALWAYS TRIGGER pgbraid_fence_19edec9f59716af9;
+COMMENT ON SEQUENCE pgbraid.gate_11cbb7696fc024bb IS 'The gate of pgbraid cutover for subscription sub';
+SELECT pg_catalog.setval('pgbraid.gate_11cbb7696fc024bb', 2, true);
+GRANT SELECT ON SEQUENCE pgbraid.gate_11cbb7696fc024bb TO PUBLIC;
+CREATE TRIGGER pgbraid_fence_11cbb7696fc024bb BEFORE INSERT OR DELETE OR UPDATE OR TRUNCATE ON public.item FOR EACH STATEMENT EXECUTE FUNCTION pgbraid.fence_11cbb7696fc024bb();
+ALTER TABLE public.item ENABLE ALWAYS TRIGGER pgbraid_fence_11cbb7696fc024bb;
+CREATE TRIGGER pgbraid_fence_11cbb7696fc024bb BEFORE INSERT OR DELETE OR UPDATE OR TRUNCATE ON public.tag FOR EACH STATEMENT EXECUTE FUNCTION pgbraid.fence_11cbb7696fc024bb();
+ALTER TABLE public.tag ENABLE ALWAYS TRIGGER pgbraid_fence_11cbb7696fc024bb;

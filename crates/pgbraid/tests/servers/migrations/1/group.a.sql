@@ -199,15 +199,15 @@ CREATE TABLE pgbraid.witness (
 INSERT INTO pgbraid.member (subscription, source_oid, schema_name, table_name, entries, partial, stage, dirty, start_lsn, left_lsn, resync) VALUES ('pgbraid_b_to_a', {b_item}, 'public', 'item', '{{b_entry_item}}', false, 'ready', false, '{lsn}', NULL, false);
 INSERT INTO pgbraid.member (subscription, source_oid, schema_name, table_name, entries, partial, stage, dirty, start_lsn, left_lsn, resync) VALUES ('pgbraid_b_to_a', {b_tag}, 'public', 'tag', '{{b_entry_tag}}', false, 'ready', false, '{lsn}', NULL, false);
 INSERT INTO pgbraid.node ("group", name, standing, publications, born, contents, inherited, readers) VALUES ('pgbraid', 'a', 'member', '{pub}', '{lsn}', '{"\"public\".\"tag\"": "0:", "\"public\".\"item\"": "0:"}', '{}', '{b}');
-INSERT INTO pgbraid.progress (subscription, lane, lsn, allowed, target, walsender, epoch) VALUES ('pgbraid_b_to_a', 'main', '{lsn}', '{lsn}', '{system}/00000001/{a_database}', 27006, 2);
-INSERT INTO pgbraid.stamp_{a_item} (k0, at, node, is_local) VALUES (1, '2026-12-30 06:31:47.946561+00', 'a', true);
-INSERT INTO pgbraid.stamp_{a_item} (k0, at, node, is_local) VALUES (2, '2026-12-30 06:31:47.946997+00', 'a', true);
-INSERT INTO pgbraid.stamp_{a_item} (k0, at, node, is_local) VALUES (3, '2026-12-30 06:31:47.948807+00', 'a', true);
-INSERT INTO pgbraid.stamp_{a_tag} (k0, at, node, is_local) VALUES ('red', '2026-12-30 06:31:47.947884+00', 'a', true);
+INSERT INTO pgbraid.progress (subscription, lane, lsn, allowed, target, walsender, epoch) VALUES ('pgbraid_b_to_a', 'main', '{lsn}', '{lsn}', '{system}/00000001/{a_database}', 24644, 2);
+INSERT INTO pgbraid.stamp_{a_item} (k0, at, node, is_local) VALUES (1, '2026-12-30 07:08:55.584216+00', 'a', true);
+INSERT INTO pgbraid.stamp_{a_item} (k0, at, node, is_local) VALUES (2, '2026-12-30 07:08:55.584486+00', 'a', true);
+INSERT INTO pgbraid.stamp_{a_item} (k0, at, node, is_local) VALUES (3, '2026-12-30 07:08:55.585486+00', 'a', true);
+INSERT INTO pgbraid.stamp_{a_tag} (k0, at, node, is_local) VALUES ('red', '2026-12-30 07:08:55.585068+00', 'a', true);
 INSERT INTO pgbraid.stamped (relation, entries, since, key) VALUES ({a_item}, '{{a_entry_item}}', '{lsn}', '{1}');
 INSERT INTO pgbraid.stamped (relation, entries, since, key) VALUES ({a_tag}, '{{a_entry_tag}}', '{lsn}', '{1}');
-INSERT INTO pgbraid.status (subscription, reported_at, report) VALUES ('pgbraid_b_to_a', '2026-12-30 06:31:47.897883+00', '{"gain": null, "obeyed": 1, "source": {"time": 1798612307.89007, "position": "{lsn}", "retained": 18368}, "trouble": null, "writers": 2, "counters": {"bytes": 18, "empty": 0, "large": 0, "batches": 0, "changes": 0, "flushes": 0, "replays": 0, "streams": 0, "messages": 1, "prepared": 0, "collapsed": 0, "conflicts": 0, "demotions": 0, "overtakes": 0, "row_waits": 0, "overlapped": 0, "savepoints": 0, "idle_writes": 0, "order_waits": 0, "obstructions": 0, "speculations": 0, "transactions": 0, "bulk_messages": 0, "unsent_aborts": 0, "failed_speculations": 0}, "held_bytes": 0, "synchronous": false, "behind_since": 1798612307.89007, "open_streams": 0, "spooled_bytes": 0, "demoted_tables": [], "prepared_transactions": 0}');
-INSERT INTO pgbraid.subscription (name, token, phase, slot, publications, own_publication, tables, excluded_tables, keyless, append, is_local_only, peer, source_system, source_database, source_timeline, epoch, skip_lsn, two_phase_at, reverse_lsn, settings, max_writers, paused, hold_lsn, orders) VALUES ('pgbraid_b_to_a', 'd99fd99c22b1c563', 'following', 'pgbraid_b_to_a', '{pub}', false, '{}', '{}', NULL, false, true, 'b', '{system}', {b_database}, 1, 1, NULL, NULL, NULL, '{}', 8, false, NULL, 1);
+INSERT INTO pgbraid.status (subscription, reported_at, report) VALUES ('pgbraid_b_to_a', '2026-12-30 07:08:55.561585+00', '{"gain": null, "obeyed": 1, "source": null, "trouble": null, "writers": 2, "counters": {"bytes": 18, "empty": 0, "large": 0, "batches": 0, "changes": 0, "flushes": 0, "replays": 0, "streams": 0, "messages": 1, "prepared": 0, "collapsed": 0, "conflicts": 0, "demotions": 0, "overtakes": 0, "row_waits": 0, "overlapped": 0, "savepoints": 0, "idle_writes": 0, "order_waits": 0, "obstructions": 0, "speculations": 0, "transactions": 0, "bulk_messages": 0, "unsent_aborts": 0, "failed_speculations": 0}, "held_bytes": 0, "synchronous": false, "behind_since": null, "open_streams": 0, "spooled_bytes": 0, "demoted_tables": [], "prepared_transactions": 0}');
+INSERT INTO pgbraid.subscription (name, token, phase, slot, publications, own_publication, tables, excluded_tables, keyless, append, is_local_only, peer, source_system, source_database, source_timeline, epoch, skip_lsn, two_phase_at, reverse_lsn, settings, max_writers, paused, hold_lsn, orders) VALUES ('pgbraid_b_to_a', 'b529c50bbd4a940b', 'following', 'pgbraid_b_to_a', '{pub}', false, '{}', '{}', NULL, false, true, 'b', '{system}', {b_database}, 1, 1, NULL, NULL, NULL, '{}', 8, false, NULL, 1);
 INSERT INTO pgbraid.version (version) VALUES (1);
 SELECT pg_catalog.setval('pgbraid.conflict_id_seq', 1, false);
 ALTER TABLE ONLY pgbraid.blocked
@@ -245,18 +245,50 @@ ALTER TABLE ONLY pgbraid.blocked
 ALTER TABLE ONLY pgbraid.progress
     ADD CONSTRAINT progress_subscription_fkey FOREIGN KEY (subscription) REFERENCES pgbraid.subscription(name);
 CREATE TRIGGER pgbraid_stamp_delete AFTER DELETE ON public.item FOR EACH ROW WHEN (
+        CASE
+            WHEN (current_setting('pgbraid.peer'::text, true) <> ''::text) THEN false
+            ELSE pgbraid.stamp_{a_item}(old.id)
+        END) EXECUTE FUNCTION pgbraid.guard_{a_item}();
 ALTER TABLE public.item ENABLE ALWAYS TRIGGER pgbraid_stamp_delete;
 CREATE TRIGGER pgbraid_stamp_delete AFTER DELETE ON public.tag FOR EACH ROW WHEN (
+        CASE
+            WHEN (current_setting('pgbraid.peer'::text, true) <> ''::text) THEN false
+            ELSE pgbraid.stamp_{a_tag}(old.name)
+        END) EXECUTE FUNCTION pgbraid.guard_{a_tag}();
 ALTER TABLE public.tag ENABLE ALWAYS TRIGGER pgbraid_stamp_delete;
 CREATE TRIGGER pgbraid_stamp_insert AFTER INSERT ON public.item FOR EACH ROW WHEN (
+        CASE
+            WHEN (current_setting('pgbraid.peer'::text, true) <> ''::text) THEN false
+            ELSE pgbraid.stamp_{a_item}(new.id)
+        END) EXECUTE FUNCTION pgbraid.guard_{a_item}();
 ALTER TABLE public.item ENABLE ALWAYS TRIGGER pgbraid_stamp_insert;
 CREATE TRIGGER pgbraid_stamp_insert AFTER INSERT ON public.tag FOR EACH ROW WHEN (
+        CASE
+            WHEN (current_setting('pgbraid.peer'::text, true) <> ''::text) THEN false
+            ELSE pgbraid.stamp_{a_tag}(new.name)
+        END) EXECUTE FUNCTION pgbraid.guard_{a_tag}();
 ALTER TABLE public.tag ENABLE ALWAYS TRIGGER pgbraid_stamp_insert;
 CREATE TRIGGER pgbraid_stamp_update AFTER UPDATE ON public.item FOR EACH ROW WHEN (
+        CASE
+            WHEN (current_setting('pgbraid.peer'::text, true) <> ''::text) THEN false
+            ELSE (pgbraid.stamp_{a_item}(new.id) OR ((NOT record_image_eq(ROW(old.id), ROW(new.id))) AND pgbraid.stamp_{a_item}(old.id)))
+        END) EXECUTE FUNCTION pgbraid.guard_{a_item}();
 ALTER TABLE public.item ENABLE ALWAYS TRIGGER pgbraid_stamp_update;
 CREATE TRIGGER pgbraid_stamp_update AFTER UPDATE ON public.tag FOR EACH ROW WHEN (
+        CASE
+            WHEN (current_setting('pgbraid.peer'::text, true) <> ''::text) THEN false
+            ELSE (pgbraid.stamp_{a_tag}(new.name) OR ((NOT record_image_eq(ROW(old.name), ROW(new.name))) AND pgbraid.stamp_{a_tag}(old.name)))
+        END) EXECUTE FUNCTION pgbraid.guard_{a_tag}();
 ALTER TABLE public.tag ENABLE ALWAYS TRIGGER pgbraid_stamp_update;
 CREATE TRIGGER pgbraid_truncate BEFORE TRUNCATE ON public.item FOR EACH STATEMENT WHEN (
+        CASE
+            WHEN (current_setting('pgbraid.peer'::text, true) <> ''::text) THEN false
+            ELSE true
+        END) EXECUTE FUNCTION pgbraid.guard_{a_item}();
 ALTER TABLE public.item ENABLE ALWAYS TRIGGER pgbraid_truncate;
 CREATE TRIGGER pgbraid_truncate BEFORE TRUNCATE ON public.tag FOR EACH STATEMENT WHEN (
+        CASE
+            WHEN (current_setting('pgbraid.peer'::text, true) <> ''::text) THEN false
+            ELSE true
+        END) EXECUTE FUNCTION pgbraid.guard_{a_tag}();
 ALTER TABLE public.tag ENABLE ALWAYS TRIGGER pgbraid_truncate;

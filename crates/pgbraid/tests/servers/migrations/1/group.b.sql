@@ -199,15 +199,15 @@ CREATE TABLE pgbraid.witness (
 INSERT INTO pgbraid.member (subscription, source_oid, schema_name, table_name, entries, partial, stage, dirty, start_lsn, left_lsn, resync) VALUES ('pgbraid_a_to_b', {a_tag}, 'public', 'tag', '{{a_entry_tag}}', false, 'ready', false, '{lsn}', NULL, false);
 INSERT INTO pgbraid.member (subscription, source_oid, schema_name, table_name, entries, partial, stage, dirty, start_lsn, left_lsn, resync) VALUES ('pgbraid_a_to_b', {a_item}, 'public', 'item', '{{a_entry_item}}', false, 'ready', false, '{lsn}', NULL, false);
 INSERT INTO pgbraid.node ("group", name, standing, publications, born, contents, inherited, readers) VALUES ('pgbraid', 'b', 'member', '{pub}', '{lsn}', NULL, '{"a": "{lsn}"}', '{a}');
-INSERT INTO pgbraid.progress (subscription, lane, lsn, allowed, target, walsender, epoch) VALUES ('pgbraid_a_to_b', 'main', '{lsn}', '{lsn}', '{system}/00000001/{b_database}', 26987, 2);
-INSERT INTO pgbraid.stamp_{b_item} (k0, at, node, is_local) VALUES (1, '2026-12-30 06:31:47.94887+00', 'a', false);
-INSERT INTO pgbraid.stamp_{b_item} (k0, at, node, is_local) VALUES (2, '2026-12-30 06:31:47.94887+00', 'a', false);
-INSERT INTO pgbraid.stamp_{b_item} (k0, at, node, is_local) VALUES (3, '2026-12-30 06:31:47.94887+00', 'a', false);
-INSERT INTO pgbraid.stamp_{b_tag} (k0, at, node, is_local) VALUES ('red', '2026-12-30 06:31:47.94887+00', 'a', false);
+INSERT INTO pgbraid.progress (subscription, lane, lsn, allowed, target, walsender, epoch) VALUES ('pgbraid_a_to_b', 'main', '{lsn}', '{lsn}', '{system}/00000001/{b_database}', 24626, 2);
+INSERT INTO pgbraid.stamp_{b_item} (k0, at, node, is_local) VALUES (1, '2026-12-30 07:08:55.585525+00', 'a', false);
+INSERT INTO pgbraid.stamp_{b_item} (k0, at, node, is_local) VALUES (2, '2026-12-30 07:08:55.585525+00', 'a', false);
+INSERT INTO pgbraid.stamp_{b_item} (k0, at, node, is_local) VALUES (3, '2026-12-30 07:08:55.585525+00', 'a', false);
+INSERT INTO pgbraid.stamp_{b_tag} (k0, at, node, is_local) VALUES ('red', '2026-12-30 07:08:55.585525+00', 'a', false);
 INSERT INTO pgbraid.stamped (relation, entries, since, key) VALUES ({b_item}, '{{b_entry_item}}', '{lsn}', '{1}');
 INSERT INTO pgbraid.stamped (relation, entries, since, key) VALUES ({b_tag}, '{{b_entry_tag}}', '{lsn}', '{1}');
-INSERT INTO pgbraid.status (subscription, reported_at, report) VALUES ('pgbraid_a_to_b', '2026-12-30 06:31:47.779692+00', '{"gain": null, "obeyed": 1, "source": null, "trouble": null, "writers": 2, "counters": {"bytes": 36, "empty": 0, "large": 0, "batches": 0, "changes": 0, "flushes": 0, "replays": 0, "streams": 0, "messages": 2, "prepared": 0, "collapsed": 0, "conflicts": 0, "demotions": 0, "overtakes": 0, "row_waits": 0, "overlapped": 0, "savepoints": 0, "idle_writes": 0, "order_waits": 0, "obstructions": 0, "speculations": 0, "transactions": 0, "bulk_messages": 0, "unsent_aborts": 0, "failed_speculations": 0}, "held_bytes": 0, "synchronous": false, "behind_since": null, "open_streams": 0, "spooled_bytes": 0, "demoted_tables": [], "prepared_transactions": 0}');
-INSERT INTO pgbraid.subscription (name, token, phase, slot, publications, own_publication, tables, excluded_tables, keyless, append, is_local_only, peer, source_system, source_database, source_timeline, epoch, skip_lsn, two_phase_at, reverse_lsn, settings, max_writers, paused, hold_lsn, orders) VALUES ('pgbraid_a_to_b', '6ec085d6353d5861', 'following', 'pgbraid_a_to_b', '{pub}', false, '{}', '{}', NULL, false, true, 'a', '{system}', {a_database}, 1, 1, NULL, NULL, NULL, '{}', 8, false, NULL, 1);
+INSERT INTO pgbraid.status (subscription, reported_at, report) VALUES ('pgbraid_a_to_b', '2026-12-30 07:08:55.472621+00', '{"gain": null, "obeyed": 1, "source": null, "trouble": null, "writers": 2, "counters": {"bytes": 36, "empty": 0, "large": 0, "batches": 0, "changes": 0, "flushes": 0, "replays": 0, "streams": 0, "messages": 2, "prepared": 0, "collapsed": 0, "conflicts": 0, "demotions": 0, "overtakes": 0, "row_waits": 0, "overlapped": 0, "savepoints": 0, "idle_writes": 0, "order_waits": 0, "obstructions": 0, "speculations": 0, "transactions": 0, "bulk_messages": 0, "unsent_aborts": 0, "failed_speculations": 0}, "held_bytes": 0, "synchronous": false, "behind_since": null, "open_streams": 0, "spooled_bytes": 0, "demoted_tables": [], "prepared_transactions": 0}');
+INSERT INTO pgbraid.subscription (name, token, phase, slot, publications, own_publication, tables, excluded_tables, keyless, append, is_local_only, peer, source_system, source_database, source_timeline, epoch, skip_lsn, two_phase_at, reverse_lsn, settings, max_writers, paused, hold_lsn, orders) VALUES ('pgbraid_a_to_b', '6f63a6cdba10ea59', 'following', 'pgbraid_a_to_b', '{pub}', false, '{}', '{}', NULL, false, true, 'a', '{system}', {a_database}, 1, 1, NULL, NULL, NULL, '{}', 8, false, NULL, 1);
 INSERT INTO pgbraid.version (version) VALUES (1);
 SELECT pg_catalog.setval('pgbraid.conflict_id_seq', 1, false);
 ALTER TABLE ONLY pgbraid.blocked
@@ -245,18 +245,50 @@ ALTER TABLE ONLY pgbraid.blocked
 ALTER TABLE ONLY pgbraid.progress
     ADD CONSTRAINT progress_subscription_fkey FOREIGN KEY (subscription) REFERENCES pgbraid.subscription(name);
 CREATE TRIGGER pgbraid_stamp_delete AFTER DELETE ON public.item FOR EACH ROW WHEN (
+        CASE
+            WHEN (current_setting('pgbraid.peer'::text, true) <> ''::text) THEN false
+            ELSE pgbraid.stamp_{b_item}(old.id)
+        END) EXECUTE FUNCTION pgbraid.guard_{b_item}();
 ALTER TABLE public.item ENABLE ALWAYS TRIGGER pgbraid_stamp_delete;
 CREATE TRIGGER pgbraid_stamp_delete AFTER DELETE ON public.tag FOR EACH ROW WHEN (
+        CASE
+            WHEN (current_setting('pgbraid.peer'::text, true) <> ''::text) THEN false
+            ELSE pgbraid.stamp_{b_tag}(old.name)
+        END) EXECUTE FUNCTION pgbraid.guard_{b_tag}();
 ALTER TABLE public.tag ENABLE ALWAYS TRIGGER pgbraid_stamp_delete;
 CREATE TRIGGER pgbraid_stamp_insert AFTER INSERT ON public.item FOR EACH ROW WHEN (
+        CASE
+            WHEN (current_setting('pgbraid.peer'::text, true) <> ''::text) THEN false
+            ELSE pgbraid.stamp_{b_item}(new.id)
+        END) EXECUTE FUNCTION pgbraid.guard_{b_item}();
 ALTER TABLE public.item ENABLE ALWAYS TRIGGER pgbraid_stamp_insert;
 CREATE TRIGGER pgbraid_stamp_insert AFTER INSERT ON public.tag FOR EACH ROW WHEN (
+        CASE
+            WHEN (current_setting('pgbraid.peer'::text, true) <> ''::text) THEN false
+            ELSE pgbraid.stamp_{b_tag}(new.name)
+        END) EXECUTE FUNCTION pgbraid.guard_{b_tag}();
 ALTER TABLE public.tag ENABLE ALWAYS TRIGGER pgbraid_stamp_insert;
 CREATE TRIGGER pgbraid_stamp_update AFTER UPDATE ON public.item FOR EACH ROW WHEN (
+        CASE
+            WHEN (current_setting('pgbraid.peer'::text, true) <> ''::text) THEN false
+            ELSE (pgbraid.stamp_{b_item}(new.id) OR ((NOT record_image_eq(ROW(old.id), ROW(new.id))) AND pgbraid.stamp_{b_item}(old.id)))
+        END) EXECUTE FUNCTION pgbraid.guard_{b_item}();
 ALTER TABLE public.item ENABLE ALWAYS TRIGGER pgbraid_stamp_update;
 CREATE TRIGGER pgbraid_stamp_update AFTER UPDATE ON public.tag FOR EACH ROW WHEN (
+        CASE
+            WHEN (current_setting('pgbraid.peer'::text, true) <> ''::text) THEN false
+            ELSE (pgbraid.stamp_{b_tag}(new.name) OR ((NOT record_image_eq(ROW(old.name), ROW(new.name))) AND pgbraid.stamp_{b_tag}(old.name)))
+        END) EXECUTE FUNCTION pgbraid.guard_{b_tag}();
 ALTER TABLE public.tag ENABLE ALWAYS TRIGGER pgbraid_stamp_update;
 CREATE TRIGGER pgbraid_truncate BEFORE TRUNCATE ON public.item FOR EACH STATEMENT WHEN (
+        CASE
+            WHEN (current_setting('pgbraid.peer'::text, true) <> ''::text) THEN false
+            ELSE true
+        END) EXECUTE FUNCTION pgbraid.guard_{b_item}();
 ALTER TABLE public.item ENABLE ALWAYS TRIGGER pgbraid_truncate;
 CREATE TRIGGER pgbraid_truncate BEFORE TRUNCATE ON public.tag FOR EACH STATEMENT WHEN (
+        CASE
+            WHEN (current_setting('pgbraid.peer'::text, true) <> ''::text) THEN false
+            ELSE true
+        END) EXECUTE FUNCTION pgbraid.guard_{b_tag}();
 ALTER TABLE public.tag ENABLE ALWAYS TRIGGER pgbraid_truncate;
