@@ -10,6 +10,11 @@ const TALLIED: Backlog = Backlog { tally: Some("pgbench_history"), ..LOOPED_TPC_
 const SIMPLE_UPDATE: Backlog =
     Backlog { author: Author::Loop(include_str!("loops/simple_update.sql")), ..TALLIED };
 
+const APPLICATION_OWNS: &str = "
+    DO $$ BEGIN CREATE ROLE app; EXCEPTION WHEN duplicate_object THEN END $$;
+    ALTER TABLE pgbench_accounts OWNER TO app; ALTER TABLE pgbench_branches OWNER TO app;
+    ALTER TABLE pgbench_tellers OWNER TO app; ALTER TABLE pgbench_history OWNER TO app";
+
 pub fn workloads() -> Vec<Workload> {
     let order = |name, script, backlog: Backlog| Workload {
         contenders: &[Pgbraid, Flag("--commit-order=relaxed")],
@@ -19,6 +24,11 @@ pub fn workloads() -> Vec<Workload> {
         Workload {
             contenders: &[Pgbraid, Flag("--bulk-decoding=off"), Builtin],
             ..LOOPED_TPC_B.workload("catch-up-bulk", "TPC-B transactions, with and without bulk decoding")
+        },
+        Workload {
+            contenders: &[Pgbraid, Flag("--trust-table-owners")],
+            ..Backlog { amendment: Some(APPLICATION_OWNS), ..LOOPED_TPC_B }
+                .workload("catch-up-owned", "TPC-B transactions, on tables of an application's role")
         },
         order("order-cached", "TPC-B", TALLIED),
         order("order-slow-disk", "simple-update", SIMPLE_UPDATE.on_slow_disk()),

@@ -5,7 +5,7 @@ use std::process::Command;
 use pgbraid_sandbox::{Cluster, Shutdown};
 
 use crate::support::{Db, Fixture};
-use crate::synchronous::make_synchronous;
+use crate::synchronous::{kill_ahead_of_progress, make_synchronous};
 
 const TABLE: &str = "CREATE TABLE t (id int PRIMARY KEY)";
 const WAITING: &str =
@@ -71,12 +71,14 @@ fn a_source_that_was_restored_and_written_past_the_target_is_refused() {
 }
 
 #[test]
-fn a_target_that_was_restored_within_the_allowance_gets_the_lost_rows_again() {
-    let mut f = Fixture::new(TABLE);
+fn a_target_that_was_restored_with_its_allowance_is_refused() {
+    let mut f = Fixture::unpublished(&format!("{TABLE}; CREATE TABLE noise (n int)"));
+    f.publish("FOR TABLE t");
     f.follow(&[]);
     make_synchronous(&mut f);
-    f.source.script("INSERT INTO t VALUES (1); CREATE TYPE unpublished AS ENUM ();");
-    f.kill();
+    f.source.run("INSERT INTO t VALUES (1)");
+    kill_ahead_of_progress(&mut f);
+    f.source.run("RESET synchronous_commit");
     while_stopped(f.target_server(), TAKE_SNAPSHOT);
     f.start(&[]);
     f.source.run("INSERT INTO t VALUES (2)");

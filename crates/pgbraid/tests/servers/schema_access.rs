@@ -94,7 +94,7 @@ fn a_grant_waits_for_the_restrictive_policy_that_was_left_out() {
     assert!(seen_by_reader(&f.target).is_empty());
     f.expect(&["status"], 0, &["Left out"]);
     f.expect(&["status", "--json"], 0, &[r#""left_out":[{"#, "policy t hide"]);
-    f.expect(&["wait"], 0, &["left out"]);
+    f.expect(&["wait"], 0, &["lacks policy t hide"]);
     f.expect(&["schema", "--retry"], 3, &["policy t hide", "\"public.hidden\" does not exist"]);
     f.target.run("CREATE TABLE hidden AS SELECT 1 AS id; GRANT SELECT ON hidden TO reader");
     f.expect(&["schema", "--retry"], 0, &["No step"]);

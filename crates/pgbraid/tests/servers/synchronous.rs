@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use pgbraid_sandbox::Shutdown;
 
 use crate::streams::rows;
-use crate::support::{Background, Db, Fixture};
+use crate::support::{Background, Db, Fixture, until};
 
 const ITEM: &str = "CREATE TABLE item (id serial PRIMARY KEY, note text); CREATE TABLE noise (n int)";
 
@@ -128,34 +128,35 @@ fn unpublished_commits_send_no_message_and_still_move_the_slot() {
 }
 
 /// Leaves the slot ahead of the progress row, within its allowance.
-fn kill_ahead_of_progress(f: &mut Fixture) {
+pub fn kill_ahead_of_progress(f: &mut Fixture) {
     let is_ahead = |f: &Fixture| {
         let progress: String = f.target.value("SELECT lsn FROM pgbraid.progress");
         f.source.holds(&format!("SELECT confirmed_flush_lsn > '{progress}' FROM pg_replication_slots"))
     };
-    loop {
-        (0..3).for_each(|_| f.source.run("INSERT INTO noise VALUES (1)"));
+    until("the slot to be ahead", || {
+        (0..30).for_each(|_| f.source.run("INSERT INTO noise VALUES (1)"));
         f.kill();
         f.target.until("SELECT count(*) = 0 FROM pg_stat_activity WHERE application_name LIKE 'pgbraid%'");
-        if is_ahead(f) {
-            return f.source.run("SET synchronous_commit = local");
+        is_ahead(f) || {
+            f.start(&[]);
+            false
         }
-        f.start(&[]);
-    }
+    });
+    f.source.run("SET synchronous_commit = local");
 }
 
 #[test]
-fn the_allowance_lets_it_resume_but_only_on_the_same_target() {
+fn the_allowance_lets_it_resume_but_not_on_a_clone_that_lacks_a_change() {
     let mut f = fixture();
     f.follow(&[]);
     make_synchronous(&mut f);
     kill_ahead_of_progress(&mut f);
     f.target.disconnect();
     let clone = Db::from(f.target_server().create_database(&format!("TEMPLATE {}", f.target.name)).unwrap());
-    f.another("sub", &f.source, &clone).expect(&["run"], 4, &["past changes that the target does not have"]);
     f.source.run("INSERT INTO item DEFAULT VALUES");
     f.catch_up(&[]);
     f.assert_equal(&["noise"]);
+    f.another("sub", &f.source, &clone).expect(&["run"], 4, &["past changes that the target does not have"]);
 }
 
 #[test]
