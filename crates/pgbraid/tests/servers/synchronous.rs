@@ -153,9 +153,10 @@ fn the_allowance_lets_it_resume_but_not_on_a_clone_that_lacks_a_change() {
     kill_ahead_of_progress(&mut f);
     f.target.disconnect();
     let clone = Db::from(f.target_server().create_database(&format!("TEMPLATE {}", f.target.name)).unwrap());
-    f.source.run("INSERT INTO item DEFAULT VALUES");
-    f.catch_up(&[]);
+    f.start(&[]);
+    f.source.run("SET synchronous_commit = on; INSERT INTO item DEFAULT VALUES");
     f.assert_equal(&["noise"]);
+    f.kill();
     f.another("sub", &f.source, &clone).expect(&["run"], 4, &["past changes that the target does not have"]);
 }
 
