@@ -68,6 +68,8 @@ pub enum Obstacle {
     NoTemp,
     /// The owner could alter that function from another session.
     ReachesAllSchemas,
+    /// The table's row security applies to its owner too.
+    ForcedRowSecurity,
     /// In a group, pgbraid's role has to read the key from text, and the key's type has code.
     KeyType,
 }
@@ -175,6 +177,7 @@ impl Denial {
             Obstacle::ReachesAllSchemas => problem.hint(format!(
                 "Revoke pg_read_all_data and pg_write_all_data from {owner} and its members, who could alter pgbraid's function with them."
             )),
+            Obstacle::ForcedRowSecurity => problem.detail("The table has FORCE ROW LEVEL SECURITY, which would limit the owner to some of its rows."),
             Obstacle::KeyType => problem.hint("In a group, give the primary key built-in types."),
         }
         .hint("If you trust the owner with those privileges, pass --trust-table-owners.")

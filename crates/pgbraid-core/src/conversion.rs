@@ -11,7 +11,9 @@ use crate::types::*;
 /// The digits after the second in a time with no precision.
 const MICROSECONDS: i32 = 6;
 /// The built-in arrays whose elements have rules here, each with its element.
-const ARRAYS: [(u32, u32); 24] = [
+const ARRAYS: [(u32, u32); 26] = [
+    (1000, BOOL),
+    (2951, UUID),
     (1002, CHAR),
     (1003, NAME),
     (1005, INT2),
@@ -166,7 +168,15 @@ fn of_leaf(source: &Leaf, target: &Leaf) -> Conversion {
         (DATE | TIMESTAMP | TIMESTAMPTZ, TIME | TIMETZ) => Conversion::Lossy,
         (_, TIME | TIMETZ) => compared_as("timetz"),
         (_, INTERVAL) if target.typmod >= 0 => compared_as("interval"),
-        _ => Conversion::Exact,
+        (DATERANGE, TSRANGE | TSTZRANGE) | (TSRANGE, TSTZRANGE) => Conversion::Exact,
+        // These types refuse a text that they cannot hold.
+        (
+            _,
+            INT2 | INT4 | INT8 | OID | BOOL | TEXT | BYTEA | UUID | JSON | JSONB | INTERVAL | MONEY | LSN,
+        ) => Conversion::Exact,
+        (_, VARCHAR | BPCHAR | BIT | VARBIT | INET | CIDR | MACADDR | MACADDR8 | XML) => Conversion::Exact,
+        // Any other type must give back the text that it has read.
+        _ => check(String::new(), format!("{stored}::text")),
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! The stream says nothing when a table joins or leaves. A table that left and came back has missed
 //! changes, so each member remembers the catalog entries that published it: if none of them is
-//! left, it is copied again.
+//! left, it is copied again. So it is when the publications begin to send rows or changes that they did not.
 //!
 //! Such a copy is a merge. Nothing tells a row that the source has deleted meanwhile from one that exists only on
 //! the target, so only the user can order rows to be deleted.
@@ -35,11 +35,21 @@ pub struct Published {
     pub name: TableName,
     /// The OIDs of the catalog rows that publish it.
     pub entries: Vec<u32>,
+    /// What they send: a word such as `insert` or `columns`, followed by the row filter's hash or the column list if
+    /// there is one. It is empty for a member whose state was migrated.
+    pub sends: Vec<String>,
     /// How many of its changes are sent.
     pub coverage: Coverage,
 }
 
 impl Published {
+    /// Whether the publications send something now that they did not send `before`.
+    fn is_wider_than(&self, before: &Self) -> bool {
+        let was_sent =
+            |item: &String| before.sends.iter().any(|old| old == item || item.split(' ').next() == Some(old));
+        !before.sends.is_empty() && !self.sends.iter().all(was_sent)
+    }
+
     /// Whether some of its changes are not sent.
     pub fn is_partial(&self) -> bool {
         self.coverage != Coverage::Whole
@@ -90,6 +100,8 @@ pub struct Differences {
     pub extra: u64,
     /// The rows that only the source has.
     pub missing: u64,
+    /// The rows that both have, with different values.
+    pub changed: u64,
 }
 
 impl CopyMode {
@@ -112,7 +124,7 @@ impl CopyMode {
     /// key, a missing row may be one of them in a changed form.
     pub fn may_merge(
         self,
-        Differences { extra, missing }: Differences,
+        Differences { extra, missing, .. }: Differences,
         is_archive: bool,
         has_key: bool,
     ) -> bool {
@@ -210,8 +222,9 @@ pub fn compare(members: &[Member], published: &[Published], progress: Lsn) -> Ch
             }
             continue;
         };
-        let is_unbroken =
-            member.left.is_none() && now.entries.iter().any(|entry| member.table.entries.contains(entry));
+        let is_unbroken = member.left.is_none()
+            && now.entries.iter().any(|entry| member.table.entries.contains(entry))
+            && !now.is_wider_than(&member.table);
         let needs_copy = member.resync.is_some() || !is_unbroken;
         if (member.stage == Stage::Ready && needs_copy) || member.is_target_replaced {
             changes.again.push(member.readmission(now.clone()));
@@ -243,6 +256,7 @@ mod tests {
             oid,
             name: TableName::new("public", name),
             entries: entries.into(),
+            sends: Vec::new(),
             coverage: Coverage::Whole,
         }
     }
@@ -297,6 +311,20 @@ mod tests {
     }
 
     #[test]
+    fn a_table_is_merged_when_more_is_sent_and_not_when_less_is() {
+        let sending = |sends: &[&str]| Published {
+            sends: sends.iter().map(|&it| it.into()).collect(),
+            ..table(1, "a", &[7])
+        };
+        let merges =
+            |before, now| !compare(&[ready(sending(before), None)], &[sending(now)], Lsn(0)).again.is_empty();
+        assert!(
+            merges(&["insert"], &["delete", "insert"]) && merges(&["insert 1"], &["insert 1", "insert 2"])
+        );
+        assert!(!merges(&["delete", "insert"], &["insert"]) && !merges(&["insert"], &["insert", "insert 1"]));
+    }
+
+    #[test]
     fn a_recreated_table_is_merged_into_its_predecessors_target() {
         let now = [table(2, "a", &[9]), table(3, "b", &[9])];
         let new = vec![merge(&now[0], 101), Admission::fresh(now[1].clone())];
@@ -318,7 +346,7 @@ mod tests {
     #[test]
     fn extra_rows_wait_for_the_user_unless_they_are_meant() {
         let [none, extra, both] =
-            [(0, 5), (5, 0), (5, 5)].map(|(extra, missing)| Differences { extra, missing });
+            [(0, 5), (5, 0), (5, 5)].map(|(extra, missing)| Differences { extra, missing, changed: 0 });
         assert!(
             CopyMode::Merge.may_merge(none, false, true) && !CopyMode::Merge.may_merge(extra, false, true)
         );

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
 
+use super::{SchemaStep, Wave};
 use crate::sql::ident;
 
 /// A role of the source.
@@ -20,6 +21,8 @@ pub struct SourceRole {
     pub is_owner: bool,
     /// The roles that it is a direct member of, by name.
     pub member_of: BTreeMap<String, Options>,
+    /// Its attributes, such as `SUPERUSER`, and its predefined roles, such as `pg_read_all_data`.
+    pub powers: BTreeSet<String>,
 }
 
 /// The options of a membership.
@@ -34,10 +37,12 @@ pub struct Options {
 }
 
 /// A role of the target.
-#[derive(Debug, Clone, Copy, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize)]
 pub struct TargetRole {
-    /// Whether its members could take over the server, or have pgbraid's own privileges.
-    pub is_powerful: bool,
+    /// As for [`SourceRole`].
+    pub powers: BTreeSet<String>,
+    /// Whether it is pgbraid's role, or a member of that.
+    pub has_our_privileges: bool,
     /// Whether pgbraid's role may give it members.
     pub is_grantable: bool,
 }
@@ -68,6 +73,36 @@ pub struct RolePlan {
     pub is_allowed: bool,
     /// Memberships in powerful roles, which only the user may decide on: each in words, and as SQL.
     pub withheld: Vec<(String, String)>,
+    /// The roles that have powers on the target which they lack on the source.
+    pub stronger: BTreeSet<String>,
+}
+
+impl RolePlan {
+    /// Makes the steps that would widen access wait for the user, and adds one for each withheld membership.
+    pub fn withhold(&self, steps: &mut Vec<SchemaStep>) {
+        let acts_as_owner =
+            |step: &&mut SchemaStep| step.lends_privileges || step.object.starts_with("rule ");
+        for step in steps.iter_mut().filter(acts_as_owner).filter(|step| self.stronger.contains(&step.owner))
+        {
+            let cause = format!(
+                "it acts as {}, who has more privileges on the target than on the source",
+                ident(&step.owner)
+            );
+            (step.left_out, step.is_trusted) = (Some(cause), false);
+        }
+        for (object, sql) in self.withheld.iter().cloned() {
+            steps.push(SchemaStep {
+                id: steps.len() as u32 + 1,
+                wave: Wave::Rest,
+                object,
+                sql,
+                optional: true,
+                left_out: Some("that role has privileges beyond the copied schema".into()),
+                is_trusted: false,
+                ..SchemaStep::default()
+            });
+        }
+    }
 }
 
 /// Plans the missing roles. It changes no role that exists, except to make it a member of a new one.
@@ -121,7 +156,7 @@ pub fn plan_roles(source: &BTreeMap<String, SourceRole>, target: &TargetRoles) -
                 target.has_options,
             );
             match target.roles.get(group) {
-                Some(group_there) if group_there.is_powerful => {
+                Some(group_there) if group_there.has_our_privileges || !group_there.powers.is_empty() => {
                     plan.withheld.push((format!("membership of {member} in {group}"), sql))
                 }
                 group_there => {
@@ -131,7 +166,12 @@ pub fn plan_roles(source: &BTreeMap<String, SourceRole>, target: &TargetRoles) -
             }
         }
     }
-    RolePlan { created, ..plan }
+    let is_stronger = |(name, role): &(&String, &SourceRole)| {
+        !role.powers.contains("SUPERUSER")
+            && target.roles.get(*name).is_some_and(|there| !there.powers.is_subset(&role.powers))
+    };
+    let stronger = source.iter().filter(is_stronger).map(|(name, _)| name.clone()).collect();
+    RolePlan { created, stronger, ..plan }
 }
 
 fn grant(group: &str, member: &str, Options { admin, inherit, set }: Options, has_options: bool) -> String {
@@ -155,8 +195,16 @@ mod tests {
             source.entry(member.into()).or_default().member_of.insert(group.into(), options);
         }
         named.iter().for_each(|&name| source.entry(name.into()).or_default().is_named = true);
-        let role =
-            |&name: &&str| (name.into(), TargetRole { is_powerful: name == "postgres", is_grantable: true });
+        let role = |&name: &&str| {
+            (
+                name.into(),
+                TargetRole {
+                    has_our_privileges: name == "postgres",
+                    is_grantable: true,
+                    ..TargetRole::default()
+                },
+            )
+        };
         let roles = existing.iter().map(role).collect();
         plan_roles(
             &source,

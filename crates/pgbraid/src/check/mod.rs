@@ -24,6 +24,8 @@ mod state;
 mod target_tables;
 mod types;
 
+pub use peer::ownership_statements;
+
 use pgbraid_core::Problem;
 use pgbraid_core::continuity::SourceNow;
 use pgbraid_pq::Interrupt;

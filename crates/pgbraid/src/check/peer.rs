@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use pgbraid_core::Problem;
 use pgbraid_core::problem::list;
-use pgbraid_core::sql::{TableName, ident, join};
+use pgbraid_core::sql::{TableName, array, ident, join};
 use serde::Deserialize;
 
 use super::findings::{SHOWN, with_fix};
@@ -89,4 +89,17 @@ impl Account {
 /// The tables' schemas as SQL.
 fn schemas(tables: &[&TableName]) -> BTreeSet<String> {
     tables.iter().map(|table| ident(&table.schema)).collect()
+}
+
+/// The statements that give the connected role the privileges of these tables' owners, and take none from an owner.
+pub fn ownership_statements(db: &mut Db, tables: &[&TableName]) -> Result<Vec<String>> {
+    // A superuser keeps its access to a table that it gives away. Any other owner would lose it.
+    let sql = "SELECT DISTINCT CASE WHEN rolsuper THEN format('ALTER TABLE %I.%I OWNER TO %I;', nspname, relname, current_user)
+                                    ELSE format('GRANT %I TO %I;', rolname, current_user) END
+               FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace JOIN pg_roles r ON r.oid = relowner
+               WHERE (nspname, relname) IN (SELECT * FROM unnest($1::name[], $2::name[])) ORDER BY 1";
+    if tables.is_empty() {
+        return Ok(Vec::new());
+    }
+    db.column(sql, &[&array(tables.iter().map(|it| &it.schema)), &array(tables.iter().map(|it| &it.table))])
 }

@@ -59,7 +59,8 @@ pub fn check(
     let account = &source.account;
 
     let unowned = those(&|leaf| !leaf.is_owned && added.contains(&leaf.oid));
-    findings.add(fails_creation(&unowned), not_the_owner(account, &names(&unowned)));
+    let statements = super::ownership_statements(source.db, &names(&unowned))?;
+    findings.add(fails_creation(&unowned), not_the_owner(account, &names(&unowned), statements));
     let unreachable = those(&|leaf| !leaf.may_reach);
     findings.add(
         fails_copy(&unreachable) || fails_creation(&unreachable),
@@ -87,14 +88,13 @@ pub fn check(
     Ok(leaves)
 }
 
-fn not_the_owner(account: &Account, tables: &[&TableName]) -> Option<Problem> {
+fn not_the_owner(account: &Account, tables: &[&TableName], statements: Vec<String>) -> Option<Problem> {
     let role = ident(&account.role);
     (!tables.is_empty()).then(|| {
         with_statements(
             Problem::new(format!("role {role} must own the tables that it publishes: {}", list(tables)))
-                .hint("Have their owner make a publication and pass it as --publication, or make the role a member")
-                .hint("of their owner. Or run this on the source:"),
-            tables.iter().map(|table| format!("ALTER TABLE {table} OWNER TO {role};")),
+                .hint("Have their owner make a publication and pass it as --publication. Or run this on the source:"),
+            statements,
         )
     })
 }

@@ -34,7 +34,10 @@ pub fn check_access(options: &Options, target: &mut Peer<'_>, findings: &mut Fin
     };
     let schema = target.db.row::<Schema>(sql, &[])?;
     if !options.publishes_state && schema.as_ref().is_none_or(|schema| schema.may_write.is_none()) {
-        findings.refuse(downstream::find_reader(target.db, &options.known_slots)?);
+        match downstream::find_reader(target.db, &options.known_slots)? {
+            Some(problem) => findings.refuse(problem),
+            None => findings.warn(downstream::find_publication(target.db)?),
+        }
     }
     match schema {
         None if !account.may_create => findings.refuse(

@@ -43,7 +43,7 @@ pub fn run(args: &Args) -> Result<()> {
             .consent
             .obtain(&format!("overwrite rows of {names} with the source's rows of the same key"))?,
         (false, false) => {
-            args.consent.obtain(&format!("empty {names} on the target and copy the source's rows again"))?
+            args.consent.obtain(&format!("empty {names} on the target, with any columns that only the target has, and copy the source's rows again"))?
         }
         (true, true) => args.consent.obtain(&format!("add the source's rows to {names} once more"))?,
         (true, false) => {

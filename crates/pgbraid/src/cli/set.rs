@@ -60,9 +60,7 @@ pub(super) fn give(target: &mut Db, name: &str, settings: &Settings) -> Result<S
     let when = match orders::await_obedience(target, name, number, &super::after(Some(patience))) {
         Ok(true) => "It is in effect.",
         Ok(false) => "It takes effect when pgbraid run starts.",
-        Err(error) if error.kind == Kind::Interrupted => {
-            "It takes effect when the daemon next starts a stream."
-        }
+        Err(error) if error.kind == Kind::Interrupted => "The running daemon will take it up by itself.",
         Err(error) => return Err(error),
     };
     let all: Vec<String> = settings.iter().map(|(key, value)| format!("{key}={value}")).collect();

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use pgbraid_core::Problem;
 use pgbraid_core::access::Obstacle;
-use pgbraid_core::dump::{RolePlan, SchemaStep, Wave, plan_roles};
+use pgbraid_core::dump::{RolePlan, SchemaStep, plan_roles};
 use pgbraid_core::escape::printable;
 use pgbraid_core::problem::list;
 use pgbraid_core::sql::{array, ident};
@@ -14,6 +14,8 @@ use crate::db::Db;
 use crate::error::{Error, Kind, Result};
 use crate::privilege;
 use crate::source::dump::RELATED_TABLES;
+
+const POWERS: &str = include_str!("powers.sql");
 
 /// How much of the source's schema is copied, given some tables.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,12 +27,13 @@ pub enum Extent {
 
 /// Fails, with the SQL to run, if pgbraid's role may not create the roles. `tables` are OIDs on the source.
 pub fn plan(both: &mut Both<'_>, tables: &[u32], extent: Extent) -> Result<RolePlan> {
-    let sql = include_str!("source_roles.sql").replace("{related}", RELATED_TABLES);
+    let sql =
+        include_str!("source_roles.sql").replace("{related}", RELATED_TABLES).replace("{powers}", POWERS);
     let source: BTreeMap<_, _> =
         both.source.value(&sql, &[&array(tables), &(extent == Extent::Tables).to_string()])?;
     let target = both
         .target
-        .row(include_str!("target_roles.sql"), &[])?
+        .row(&include_str!("target_roles.sql").replace("{powers}", POWERS), &[])?
         .ok_or_else(|| both.target.unexpected("no row"))?;
     let plan = plan_roles(&source, &target);
     if plan.is_allowed {
@@ -65,7 +68,7 @@ pub fn require_owners(both: &mut Both<'_>, tables: &[u32]) -> Result<()> {
         );
     }
     if foreign.is_empty() {
-        return Ok(());
+        return require_schema_grants(both, tables);
     }
     let role = ident(&both.target.role()?);
     let problem = Problem::new(format!("--copy-schema cannot give tables to their owner {}, whose code would then run as {role}", list(&foreign)))
@@ -75,8 +78,45 @@ pub fn require_owners(both: &mut Both<'_>, tables: &[u32]) -> Result<()> {
     ))
 }
 
-/// Creates the roles, and adds the memberships that the user has to confirm to `steps`. Call it in a transaction.
+/// Refuses tables that could not be given to their owner: PostgreSQL wants the new owner to have `CREATE` on the schema.
+fn require_schema_grants(both: &mut Both<'_>, tables: &[u32]) -> Result<()> {
+    let sql = "SELECT coalesce(json_agg(DISTINCT jsonb_build_object('schema', nspname, 'owner', pg_get_userbyid(relowner))), '[]')::text
+               FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = ANY ($1::oid[])";
+    let owners: String = both.source.value(sql, &[&array(tables)])?;
+    let sql = "SELECT DISTINCT quote_ident(nspname) FROM json_to_recordset($1::json) given(schema name, owner name)
+               JOIN pg_namespace n ON nspname = given.schema LEFT JOIN pg_roles r ON rolname = given.owner
+               WHERE given.owner <> current_user AND NOT has_schema_privilege(n.oid, 'CREATE WITH GRANT OPTION')
+                 AND coalesce(pg_has_role(r.oid, 'MEMBER') AND NOT has_schema_privilege(r.oid, n.oid, 'CREATE'),
+                              NOT has_schema_privilege('public', n.oid, 'CREATE'))";
+    let schemas: Vec<String> = both.target.column(sql, &[&owners])?;
+    if schemas.is_empty() {
+        return Ok(());
+    }
+    let problem = Problem::new(format!(
+        "--copy-schema cannot give the tables in schema {} to their owners",
+        list(&schemas)
+    ))
+    .detail("An owner needs CREATE on the schema for that moment, and pgbraid's role may not grant it.")
+    .hint("Run this on the target:")
+    .run(format!(
+        "GRANT USAGE, CREATE ON SCHEMA {} TO {} WITH GRANT OPTION;",
+        schemas.join(", "),
+        ident(&both.target.role()?)
+    ));
+    Err(Kind::Refused.because(problem))
+}
+
+/// Creates the roles, and marks in `steps` what the user has to confirm. Call it in a transaction.
 pub fn create(db: &mut Db, plan: &RolePlan, steps: &mut Vec<SchemaStep>) -> Result<()> {
+    plan.withhold(steps);
+    for step in steps.iter().filter(|step| !step.is_trusted) {
+        let problem = Problem::new(format!(
+            "left out {}: {}",
+            step.object,
+            step.left_out.as_deref().unwrap_or_default()
+        ));
+        tracing::warn!("{}", problem.hint("To allow it: pgbraid schema --confirm --retry"));
+    }
     if plan.created.is_empty() {
         return Ok(());
     }
@@ -90,24 +130,6 @@ pub fn create(db: &mut Db, plan: &RolePlan, steps: &mut Vec<SchemaStep>) -> Resu
         "created role {} on the target, as NOLOGIN and with the source's memberships",
         printable(&names(plan))
     );
-    for (object, sql) in plan.withheld.iter().cloned() {
-        let cause = "that role can take over the target, or has pgbraid's own privileges";
-        tracing::warn!(
-            "{}",
-            Problem::new(format!("left out {object}: {cause}"))
-                .hint("pgbraid schema --confirm --retry grants it.")
-        );
-        let (id, left_out) = (steps.len() as u32 + 1, Some(cause.into()));
-        steps.push(SchemaStep {
-            id,
-            wave: Wave::Rest,
-            object,
-            sql,
-            optional: true,
-            left_out,
-            is_trusted: false,
-            ..SchemaStep::default()
-        });
-    }
+
     Ok(())
 }

@@ -28,7 +28,7 @@ WITH related(oid) AS ({related}), copied(oid) AS (
 )
 SELECT json_object_agg(rolname, json_build_object(
          'inherits', rolinherit, 'is_named', named.role IS NOT NULL, 'is_owner', coalesce(named.is_owner, false),
-         'member_of', coalesce(groups.list, '{}')))
+         'member_of', coalesce(groups.list, '{}'), 'powers', {powers}))
 FROM pg_roles r
 LEFT JOIN named ON named.role = r.oid
 LEFT JOIN (SELECT member, json_object_agg(name, options) AS list FROM membership GROUP BY member) groups ON groups.member = r.oid

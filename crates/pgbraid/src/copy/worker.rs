@@ -5,6 +5,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
+use pgbraid_core::Problem;
 use pgbraid_core::membership::{CopyMode, Stage};
 use pgbraid_core::pgoutput::Format;
 use pgbraid_core::split::Load;
@@ -113,7 +114,10 @@ impl Job<'_> {
         let is_whole = table.loads == 1;
         worker.target.execute("BEGIN")?;
         let (fit, name) = (&table.fit, self.context.name());
-        if is_whole && fit.mode == CopyMode::Replace {
+        let clears = is_whole && fit.mode == CopyMode::Replace;
+        if is_staged(fit) {
+            load::create_staging(&mut worker.target, &fit.table)?;
+        } else if clears {
             load::clear(&mut worker.target, &fit.table)?;
         }
         for part in &load.parts {
@@ -130,6 +134,10 @@ impl Job<'_> {
             if !is_piped {
                 return worker.target.execute("ROLLBACK").map(|_| false);
             }
+        }
+        // Clearing can run the owner's triggers, so it waits until the rows are staged.
+        if clears && is_staged(fit) {
+            load::clear(&mut worker.target, &fit.table)?;
         }
         if fit.mode.merges() {
             self.merge(&mut worker.target, fit)?;
@@ -190,7 +198,7 @@ impl Job<'_> {
             })
         };
         match is_staged(&planned.fit) {
-            true => load::stage(target, table, &mut produce),
+            true => load::stage(target, &mut produce),
             false => load::copy(target, &Table { format, ..table.clone() }, &mut produce),
         }
         .map(|()| true)
@@ -199,8 +207,7 @@ impl Job<'_> {
     /// Merges the staged rows. If the user has to decide first, it commits only that fact and fails.
     fn merge(&self, db: &mut Db, fit: &Fit) -> Result<()> {
         let (Fit { layout, table, mode, .. }, name) = (fit, self.context.name());
-        // A source table without pages has staged nothing.
-        load::stage(db, table, &mut |_| Ok(()))?;
+
         let differences = load::compare_staged(db, table)?;
         if !mode.may_merge(differences, !layout.sends_every_delete, table.has_merge_key()) {
             ownership::assert_owner(db, &self.context.subscription)?;
@@ -210,6 +217,16 @@ impl Job<'_> {
                 &table.name,
                 differences.extra,
             ))));
+        }
+        if layout.sends_updates && differences.changed > 0 {
+            let count = differences.changed;
+            tracing::warn!(
+                "{}",
+                Problem::new(format!(
+                    "overwriting {count} row(s) of {} with the source's rows of the same key",
+                    table.name
+                ))
+            );
         }
         // Where updates are not published, the target is meant to keep each row as it was inserted.
         load::merge_staged(db, table, layout.sends_updates).map_err(|error: Error| {

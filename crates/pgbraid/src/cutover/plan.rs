@@ -172,14 +172,15 @@ fn check_fence(source: &mut Peer<'_>, family: &[Relative], findings: &mut Findin
     };
     findings.refuse(account.lacks_on_schemas(Side::Source, "USAGE", &those(|table| !table.may_reach)));
     let unowned = those(|table| !table.is_owned);
+    let statements = check::ownership_statements(source.db, &unowned)?;
     findings.refuse((!unowned.is_empty()).then(|| {
         with_statements(
             Problem::new(format!(
                 "role {role} must own the tables to stop writes to them: {}",
                 list(&unowned)
             ))
-            .hint("Make it a member of their owner, or run this on the source:"),
-            unowned.iter().map(|table| format!("ALTER TABLE {table} OWNER TO {role};")),
+            .hint("Run this on the source:"),
+            statements,
         )
     }));
 

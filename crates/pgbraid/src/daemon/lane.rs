@@ -87,7 +87,7 @@ impl Pursuit {
     ) -> Result<Lsn> {
         let subscription = &context.subscription;
         let mut claim = ownership::claim(both.target, subscription, self.lane)?;
-        self.pass(context, both, claim.lsn)?;
+        self.pass(context, both, course, claim.lsn)?;
         if let Some(pid) = claim.walsender {
             slot::evict(both.source, &subscription.slot_of(self.lane), pid, &self.label(context), interrupt)?;
         }
@@ -130,13 +130,22 @@ impl Pursuit {
             }
             Err(error) => return Err(error),
         }
-        self.pass(context, both, reached).map(|()| reached)
+        self.pass(context, both, course, reached).map(|()| reached)
     }
 
     /// Forgets the troubles that lie before `position`.
-    fn pass(&mut self, context: &Context, both: &mut Both<'_>, position: Lsn) -> Result<()> {
+    fn pass(
+        &mut self,
+        context: &Context,
+        both: &mut Both<'_>,
+        course: &Course<'_>,
+        position: Lsn,
+    ) -> Result<()> {
+        // A schema step that has failed is tried again when the stream has ended.
+        let is_schema_due =
+            context.subscription.schema_pending && course.until.is_some_and(|until| position >= until);
         self.lessons.suspect.take_if(|commit| *commit < position);
-        if self.lessons.blocked_at.is_some_and(|commit| commit < position) {
+        if !is_schema_due && self.lessons.blocked_at.is_some_and(|commit| commit < position) {
             if state::unblock(both.target, context.name(), self.lane)? {
                 tracing::info!("no longer blocked");
             }

@@ -5,4 +5,6 @@ json_build_object(
   'obstacle', CASE
     WHEN exposure.are_trusted OR exposure.code = '[]' THEN NULL
     WHEN EXISTS (SELECT FROM unnest(exposure.owners) other WHERE NOT pg_has_role(other, c.relowner, 'MEMBER')) THEN 'several_owners'
-    ELSE {obstacle} END)
+    WHEN c.relrowsecurity AND c.relforcerowsecurity
+             AND NOT (SELECT rolbypassrls FROM pg_roles WHERE oid = c.relowner) THEN 'forced_row_security'
+        ELSE {obstacle} END)

@@ -34,7 +34,13 @@ CROSS JOIN LATERAL (
       WHERE part >= 16384
     ), attached(what, kind, default_of, tree) AS (
       -- An object with no expression tree is code as a whole.
-      SELECT format('the expression of column %I', a.attname), 'write', CASE a.attgenerated WHEN '' THEN a.attname END, d.adbin::text
+      SELECT format('the expression of column %I', a.attname), 'write', CASE a.attgenerated WHEN '' THEN a.attname END,
+                   -- nextval (1574) is harmless only on a sequence that is named by a constant, and that the owner may use.
+                   CASE WHEN d.adbin::text !~ ':funcid 1574 [^{]*\{(?!CONST :consttype 2205 )' AND NOT EXISTS (
+                       SELECT FROM pg_depend JOIN pg_class s ON s.oid = refobjid
+                       WHERE (classid, objid, refclassid) = ('pg_attrdef'::regclass, d.oid, 'pg_class'::regclass)
+                         AND CASE s.relkind WHEN 'S' THEN NOT has_sequence_privilege(c.relowner, s.oid, 'USAGE, UPDATE') END)
+                   THEN replace(d.adbin::text, ':funcid 1574 ', '') END
       FROM pg_attrdef d JOIN pg_attribute a ON a.attrelid = d.adrelid AND a.attnum = d.adnum WHERE d.adrelid = ANY (family.oids)
       UNION ALL
       SELECT format('constraint %I', conname), 'write', NULL, conbin::text FROM pg_constraint
@@ -90,7 +96,7 @@ CROSS JOIN LATERAL (
         ELSE named.oid = 0 OR (
           SELECT CASE WHEN p.pronamespace = to_regnamespace('pgbraid') THEN p.prosecdef
                       WHEN p.oid >= 16384 AND p.prolang <> (SELECT oid FROM pg_language WHERE lanname = 'c') THEN false
-                      ELSE p.provolatile = 'i' OR p.proname ~ '^(nextval|random|gen_random_uuid|uuid_generate_v\w+|uuidv.)$'
+                      ELSE p.provolatile = 'i' OR p.proname ~ '^(random|gen_random_uuid|uuid_generate_v\w+|uuidv.)$'
                         OR p.proname ~ '^(now|\w+_timestamp|(timestamp|date|time)(tz)?(_\w+)?|timezone|extract|to_char|concat(_ws)?)$'
                         -- It could read a superuser's settings, unless its argument is the one in a group's triggers.
                         OR (p.proname = 'current_setting' AND what LIKE 'trigger pgbraid\_%') END

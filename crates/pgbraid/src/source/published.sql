@@ -13,17 +13,23 @@ WITH RECURSIVE candidate AS (
     SELECT l.relid, i.inhparent
     FROM lineage l JOIN pg_inherits i ON i.inhrelid = l.ancestor JOIN pg_class c ON c.oid = i.inhrelid AND c.relispartition
 ), chosen AS (
-    SELECT * FROM pg_publication WHERE pubname = ANY ($1::name[])
-), entry(relid, pubid, entry, filter) AS (
-  SELECT c.oid, p.oid, p.oid, NULL FROM candidate c, chosen p WHERE p.puballtables
+    SELECT *, to_jsonb(p) ->> 'pubgencols' = 's' AS generated FROM pg_publication p WHERE pubname = ANY ($1::name[])
+), entry(relid, pubid, entry, filter, list) AS (
+    SELECT c.oid, p.oid, p.oid, NULL, NULL::int2[] FROM candidate c, chosen p WHERE p.puballtables
     UNION ALL
-    SELECT l.relid, r.prpubid, r.oid, CASE WHEN l.relid = l.ancestor THEN regexp_replace({filter}::text, ':location -?\d+', '', 'g') END
+    SELECT l.relid, r.prpubid, r.oid, CASE WHEN l.relid = l.ancestor THEN regexp_replace({filter}::text, ':location -?\d+', '', 'g') END,
+           CASE WHEN l.relid = l.ancestor THEN {list} END
   FROM lineage l JOIN pg_publication_rel r ON r.prrelid = l.ancestor
     UNION ALL
-    SELECT l.relid, s.pnpubid, s.oid, NULL
+    SELECT l.relid, s.pnpubid, s.oid, NULL, NULL
     FROM lineage l JOIN pg_class c ON c.oid = l.ancestor JOIN {schemas} s ON s.pnnspid = c.relnamespace
 ), sent AS (
     SELECT c.oid, c.nspname, c.relname, array_agg(e.entry::int8 ORDER BY e.entry) AS entries,
+           string_agg(concat_ws(';', CASE WHEN pubinsert THEN concat_ws(' ', 'insert', hash) END,
+                                CASE WHEN pubupdate THEN concat_ws(' ', 'update', hash) END,
+                                CASE WHEN pubdelete THEN concat_ws(' ', 'delete', hash) END, CASE WHEN pubtruncate THEN 'truncate' END,
+                                CASE WHEN generated THEN 'generated' END, concat_ws(' ', 'columns', array_to_string(list, ','))),
+                      ';') AS sends,
            CASE WHEN bool_or(filter IS NOT NULL) AND EXISTS (
                 -- A kind of change that is sent, but not for every row that some kind is sent for.
                 SELECT FROM (VALUES (array_agg(filter) FILTER (WHERE pubinsert)), (array_agg(filter) FILTER (WHERE pubupdate)),
@@ -31,11 +37,13 @@ WITH RECURSIVE candidate AS (
                 WHERE array_position(filters, NULL) IS NULL AND NOT filters @> array_agg(e.filter)) THEN 'uneven_filters'
               WHEN bool_or(pubinsert) AND bool_or(pubupdate) AND bool_or(pubdelete) AND bool_or(pubtruncate) THEN 'whole'
               ELSE 'partial' END AS coverage
-    FROM entry e JOIN chosen p ON p.oid = e.pubid JOIN candidate c ON c.oid = e.relid
+    FROM entry e JOIN chosen p ON p.oid = e.pubid JOIN candidate c ON c.oid = e.relid,
+         hashtextextended(e.filter COLLATE "C", 0) hash
     WHERE p.pubviaroot OR c.relkind = 'r'
     GROUP BY c.oid, c.nspname, c.relname
 )
-SELECT oid::int8, json_build_object('schema', nspname, 'table', relname) AS name, entries, coverage
+SELECT oid::int8, json_build_object('schema', nspname, 'table', relname) AS name, entries, coverage,
+       ARRAY(SELECT DISTINCT string_to_table(sends, ';') ORDER BY 1) AS sends
 FROM sent
 WHERE oid NOT IN (SELECT relid FROM lineage WHERE ancestor <> relid AND (ancestor IN (SELECT oid FROM sent)) IS TRUE)
 ORDER BY oid

@@ -31,7 +31,7 @@ impl Reader {
     fn is_builtin_reader_of(&self, publications: &[Publication]) -> Option<bool> {
         let command = self.command.as_ref()?;
         let reads = |it: &Publication| command.contains(&ident(&it.name).replace('\'', "''"));
-        Some(!command.contains("messages") && publications.iter().any(reads))
+        Some(!command.contains(", messages 'true'") && publications.iter().any(reads))
     }
 }
 
@@ -41,6 +41,21 @@ pub fn find_reader(db: &mut Db, own_slots: &[String]) -> Result<Option<Problem>>
         "If those subscribers have the tables of the schema pgbraid, or ignore them, pass --publish-state.";
     let found = find(db, |reader, is_builtin| is_builtin.unwrap_or(!own_slots.contains(&reader.slot)))?;
     Ok(found.map(|problem| problem.hint(hint)))
+}
+
+/// The warning, if a subscription to the target that is created later would get the state's tables.
+pub fn find_publication(db: &mut Db) -> Result<Option<Problem>> {
+    let names: Vec<String> =
+        db.column("SELECT quote_ident(pubname) FROM pg_publication WHERE puballtables ORDER BY 1", &[])?;
+    Ok((!names.is_empty()).then(|| {
+        Problem::new(format!(
+            "the target's publication {} is FOR ALL TABLES, and so holds pgbraid's own tables",
+            list(&names)
+        ))
+        .hint(
+            "Give a built-in subscription a publication FOR TABLES IN SCHEMA, or one that lists the tables.",
+        )
+    }))
 }
 
 /// Before a migration. The tables have been published all along, so only a subscription that is seen counts.

@@ -15,6 +15,7 @@ use pgbraid_pq::Diagnostic;
 
 use crate::db::{Db, is_transient};
 
+pub const WIDEN_HINT: &str = "Give the column the source's type on the target. pgbraid check prints the SQL.";
 const UNIQUE_VIOLATION: &str = "23505";
 const EXCLUSION_VIOLATION: &str = "23P01";
 
@@ -73,10 +74,10 @@ fn row_problem(db: &Db, diagnostic: &Diagnostic, table: &Table, row: &Row, said:
             "Insert the row on the target. pgbraid cannot, since the source left a large unchanged value out."
         }
         _ if is_missing => "Insert the row on the target, or run with --on-missing skip or --on-missing insert.",
-        LOSSY_VALUE => "Give the column the source's type on the target.",
+        LOSSY_VALUE => WIDEN_HINT,
         ALTERED => "pgbraid reads it again.",
         "42501" if table.access.role().is_some() => {
-            "The table has code, so its changes are applied as its owner, to whom FORCE ROW LEVEL SECURITY applies too. \
+            "The table has code, so its changes are applied as its owner. Grant the owner that privilege. \
              To apply them as pgbraid's role, pass --trust-table-owners."
         }
         CLOCK_AHEAD => "It is applied when its time has come. Set both nodes' clocks with NTP.",

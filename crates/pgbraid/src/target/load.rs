@@ -70,23 +70,41 @@ pub fn copy(db: &mut Db, table: &Table, produce: Producer<'_>) -> Result<()> {
     guarded(db, table, |db| run_copy(db, &plan::copy_in(table), produce))
 }
 
-/// Keeps rows in text format for [`insert_staged`] or [`merge_staged`].
-pub fn stage(db: &mut Db, table: &Table, produce: Producer<'_>) -> Result<()> {
-    run_copy(db, &load::staging(table), produce)
+/// Creates the table that [`stage`] fills.
+pub fn create_staging(db: &mut Db, table: &Table) -> Result<()> {
+    db.execute(&load::create_staging(table)).map(drop)
+}
+
+/// Keeps rows in text format for [`insert_staged`] or [`merge_staged`]. Each chunk must hold whole rows.
+pub fn stage(db: &mut Db, produce: Producer<'_>) -> Result<()> {
+    run_copy(db, load::COPY_STAGED, &mut |write| produce(&mut |rows| write(&load::as_arrays(rows))))
+}
+
+fn check_staged(db: &mut Db, table: &Table) -> Result<()> {
+    db.execute(&load::check_staged(table)).map(drop).map_err(|error| {
+        match error.has_code(plan::LOSSY_VALUE) {
+            true => error.map(|problem| problem.hint(super::failure::WIDEN_HINT)),
+            false => error,
+        }
+    })
 }
 
 pub fn insert_staged(db: &mut Db, table: &Table) -> Result<()> {
-    db.execute(&load::check_staged(table))?;
+    check_staged(db, table)?;
     guarded(db, table, |db| privilege::execute(db, &table.access, &load::insert_staged(table)))
 }
 
 /// Compares the staged rows with the table's, and keeps other writers out from then on.
 pub fn compare_staged(db: &mut Db, table: &Table) -> Result<Differences> {
-    db.execute(&load::check_staged(table))?;
+    check_staged(db, table)?;
     lock_out_writers(db, table)?;
-    let sql = privilege::select(&table.access, &load::count_differences(table), &["int8"; 2]);
+    let sql = privilege::select(&table.access, &load::count_differences(table), &["int8"; 3]);
     let counts = guarded(db, table, |db| db.execute(&sql))?;
-    Ok(Differences { extra: db.field(&counts, 0)?, missing: db.field(&counts, 1)? })
+    Ok(Differences {
+        extra: db.field(&counts, 0)?,
+        missing: db.field(&counts, 1)?,
+        changed: db.field(&counts, 2)?,
+    })
 }
 
 pub fn merge_staged(db: &mut Db, table: &Table, overwrites: bool) -> Result<()> {

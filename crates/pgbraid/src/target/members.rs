@@ -7,7 +7,7 @@ use pgbraid_core::sql::array;
 use crate::db::Db;
 use crate::error::Result;
 
-const GIVEN: &str = "unnest($2::int8[], $3::text[], $4::text[], $5::text[], $6::bool[], $7::bool[]) g(oid, schema, name, entries, partial, uneven)";
+const GIVEN: &str = "unnest($2::int8[], $3::text[], $4::text[], $5::text[], $6::bool[], $7::bool[], $8::text[]) g(oid, schema, name, entries, partial, uneven, sends)";
 /// The target's table that has the name of the member `m`, unless another member is bound to it.
 const NAMESAKE: &str = "(SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
     WHERE (nspname, relname) = (m.schema_name::name, m.table_name::name)
@@ -15,7 +15,7 @@ const NAMESAKE: &str = "(SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.o
 
 pub fn load(db: &mut Db, subscription: &str) -> Result<Vec<Member>> {
     let sql = format!(
-        "SELECT json_build_object('oid', source_oid, 'name', json_build_object('schema', schema_name, 'table', table_name), 'entries', entries,
+        "SELECT json_build_object('oid', source_oid, 'name', json_build_object('schema', schema_name, 'table', table_name), 'entries', entries, 'sends', sends,
                   'coverage', CASE WHEN uneven_filters THEN 'uneven_filters' WHEN partial THEN 'partial' ELSE 'whole' END) AS table,
                 stage, target::oid::int8, copy, loads, extra_rows, start_lsn AS start, left_lsn AS left, resync,
                 CASE WHEN target IS NULL OR EXISTS (SELECT FROM pg_class WHERE oid = target) THEN false
@@ -25,7 +25,7 @@ pub fn load(db: &mut Db, subscription: &str) -> Result<Vec<Member>> {
     db.rows(&sql, &[subscription])
 }
 
-/// Runs a statement over [`GIVEN`]. `$8` and on are `more`.
+/// Runs a statement over [`GIVEN`]. `$9` and on are `more`.
 fn with_tables<'a>(
     db: &mut Db,
     sql: &str,
@@ -45,6 +45,7 @@ fn with_tables<'a>(
         &column(&|table| array(&table.entries)),
         &column(&|table| table.is_partial().to_string()),
         &column(&|table| (table.coverage == Coverage::UnevenFilters).to_string()),
+        &column(&|table| array(&table.sends)),
     ];
     db.query(sql, &[&values, more].concat()).map(drop)
 }
@@ -54,9 +55,9 @@ pub fn admit(db: &mut Db, subscription: &str, admissions: &[Admission]) -> Resul
     let tables = admissions.iter().map(|admission| &admission.table);
     remove(db, subscription, &tables.clone().map(|table| table.oid).collect::<Vec<_>>())?;
     let sql = format!(
-        "INSERT INTO pgbraid.member (subscription, source_oid, schema_name, table_name, entries, partial, uneven_filters, stage, copy, target)
-         SELECT $1, oid, schema, name, entries::int8[], partial, uneven, 'waiting', copy, nullif(target, 0)
-         FROM {GIVEN} JOIN unnest($2::int8[], $8::text[], $9::oid[]) a(oid, copy, target) USING (oid)"
+        "INSERT INTO pgbraid.member (subscription, source_oid, schema_name, table_name, entries, partial, uneven_filters, sends, stage, copy, target)
+         SELECT $1, oid, schema, name, entries::int8[], partial, uneven, sends::text[], 'waiting', copy, nullif(target, 0)
+         FROM {GIVEN} JOIN unnest($2::int8[], $9::text[], $10::oid[]) a(oid, copy, target) USING (oid)"
     );
     let modes = array(admissions.iter().map(|admission| admission.mode.word()));
     let targets = array(admissions.iter().map(|admission| admission.target.unwrap_or_default()));
@@ -94,7 +95,7 @@ pub fn bind(db: &mut Db, subscription: &str, sources: &[u32], targets: &[u32]) -
 pub fn refresh(db: &mut Db, subscription: &str, tables: &[Published]) -> Result<()> {
     let sql = format!(
         "UPDATE pgbraid.member SET schema_name = g.schema, table_name = g.name, entries = g.entries::int8[], partial = g.partial,
-                                   uneven_filters = g.uneven
+                                   uneven_filters = g.uneven, sends = g.sends::text[]
          FROM {GIVEN} WHERE subscription = $1 AND source_oid = g.oid"
     );
     with_tables(db, &sql, subscription, tables.iter(), &[])

@@ -117,6 +117,8 @@ CREATE TABLE pgbraid.member (
     target regclass,
     -- The row filters differ between inserts, updates and deletes.
     uneven_filters boolean NOT NULL DEFAULT false,
+    -- The kinds of change, row filters and columns that were last seen published.
+    sends text[] NOT NULL DEFAULT '{}',
     -- What its next copy does with the rows that the target holds, if one is due.
     copy text CHECK (copy IN ('fresh', 'merge', 'keep', 'replace')),
     -- The copy that the user has asked for, until the daemon takes it up.

@@ -184,8 +184,12 @@ impl Report {
                 let has_rows = self.findings.iter().any(|it| it.verdict == verdict && it.rows.is_some());
                 let hint = match (has_rows, self.is_repair) {
                     (false, _) => String::new(),
-                    (true, false) => format!("To mend the rows: pgbraid verify --name {name} --repair"),
-                    (true, true) => format!("To copy a table afresh: pgbraid resync --name {name} TABLE"),
+                    (true, false) => format!(
+                        "To make the rows equal, which also deletes the extra ones: pgbraid verify --name {name} --repair"
+                    ),
+                    (true, true) => format!(
+                        "Fix the cause that is shown, and repair again. To empty a table and copy it again: pgbraid resync --name {name} TABLE"
+                    ),
                 };
                 (
                     Kind::Faults,
@@ -208,6 +212,14 @@ impl Report {
                 .hint("Start pgbraid run, and verify again."),
             Stall::Paused => {
                 problem.detail("The subscription is paused.").hint("Run pgbraid resume, and verify again.")
+            }
+            Stall::Blocked(error) if !error.contains("--on-missing") && !error.contains("--on-conflict") => {
+                problem
+                    .detail(format!(
+                        "The subscription is blocked: {}",
+                        error.lines().next().unwrap_or_default()
+                    ))
+                    .hint(format!("This shows the remedy: pgbraid status --name {name}"))
             }
             Stall::Blocked(error) => problem
                 .detail(format!("The subscription is blocked: {}", error.lines().next().unwrap_or_default()))

@@ -3,7 +3,10 @@
 use crate::support::{Fixture, suggested_sql};
 
 /// The source's type, the target's, a value that fits, and one that the target would change in silence.
-const NARROWER: [(&str, &str, &str, &str); 9] = [
+const NARROWER: [(&str, &str, &str, &str); 12] = [
+    ("numrange", "int4range", "[1,3)", "(1,2)"),
+    ("nummultirange", "int8multirange", "{[1,3)}", "{(1,2)}"),
+    ("text", "daterange", "[2026-01-01,2026-01-02)", "[2026-01-01 10:00,2026-01-01 11:00)"),
     ("numeric", "numeric(8, 2)", "1.25", "0.004"),
     ("numeric[]", "numeric(8, 2)[]", "{1.25}", "{1.25,0.004}"),
     ("float8", "float4", "1.5", "1.0000000001"),

@@ -126,3 +126,38 @@ fn tables_that_trade_names_on_the_target_do_not_trade_changes() {
     f.await_blocked("its table on the target is named");
     assert_eq!((f.target.count("t"), f.target.count("old")), (1, 3));
 }
+
+#[test]
+fn rows_that_a_publication_begins_to_send_are_merged() {
+    let f = published(TABLE, "FOR TABLE t WITH (publish = 'insert')");
+    f.catch_up(&[]);
+    f.source.script("UPDATE t SET v = 0; ALTER PUBLICATION pub SET (publish = 'insert, update');");
+    f.expect(&["run", "--until-caught-up"], 0, &["overwriting 3 row(s)"]);
+    f.assert_equal(&[]);
+}
+
+#[test]
+fn a_wider_filter_in_one_of_two_publications_is_merged() {
+    let mut f = Fixture::unpublished(TABLE);
+    if f.source.version() < 15 {
+        return;
+    }
+    f.publish("FOR TABLE t WHERE (id < 2)");
+    f.source.script(&format!("{ROWS}; CREATE PUBLICATION other FOR TABLE t WHERE (id > 2);"));
+    f.flags.push("--publication=other".into());
+    f.catch_up(&[]);
+    f.source.run("ALTER PUBLICATION other SET TABLE t WHERE (id > 1)");
+    f.catch_up(&[]);
+    f.assert_equal(&[]);
+}
+
+#[test]
+fn a_table_with_hundreds_of_columns_and_odd_texts_is_merged() {
+    let columns: String = (0..600).map(|at| format!(", c{at} float8 DEFAULT random()")).collect();
+    let f = published(&TABLE.replace("w int", &format!("w int, s text{columns}")), "FOR TABLE t");
+    f.catch_up(&[]);
+    let texts = r#"ARRAY[E'a\\"b\t\n\r{,} \\N', 'NULL', '']"#;
+    f.source.script(&format!("{LEAVE}; UPDATE t SET s = ({texts})[id], v = NULL; {RETURN};"));
+    f.catch_up(&[]);
+    f.assert_equal(&[]);
+}

@@ -12,10 +12,13 @@ fn the_state_is_not_made_where_it_would_stop_a_built_in_subscriber() {
     let last = Db::from(f.source_server().create_database("").unwrap());
     f.target.run("CREATE PUBLICATION onward FOR ALL TABLES");
     last.run(TABLE);
-    last.run(&format!("CREATE SUBSCRIPTION onward CONNECTION '{}' PUBLICATION onward", f.target.conninfo()));
+    last.run(&format!(
+        "CREATE SUBSCRIPTION messages CONNECTION '{}' PUBLICATION onward",
+        f.target.conninfo()
+    ));
     last.until("SELECT bool_and(srsubstate = 'r') FROM pg_subscription_rel");
     let refusal =
-        f.expect(&["run"], 1, &["would send pgbraid's own tables to slot \"onward\"", "--publish-state"]);
+        f.expect(&["run"], 1, &["would send pgbraid's own tables to slot \"messages\"", "--publish-state"]);
     assert!(f.target.holds("SELECT to_regnamespace('pgbraid') IS NULL"));
     let sql = suggested_sql(&refusal);
     f.target.script(sql.lines().find(|line| line.contains("PUBLICATION")).unwrap());

@@ -201,3 +201,37 @@ fn the_state_ignores_default_privileges() {
     assert_eq!(f.target.count(open), 0);
     assert!(!f.target.holds("SELECT has_schema_privilege('app', 'pgbraid', 'CREATE')"));
 }
+
+#[test]
+fn a_default_cannot_take_numbers_from_a_sequence_that_the_owner_may_not_use() {
+    let f = owned();
+    f.target.run("CREATE SEQUENCE invoice");
+    as_app(&f.target, "ALTER TABLE t ADD own int8 DEFAULT nextval('invoice')");
+    f.expect(&["run", "--exit-on-error"], 1, &["permission denied for sequence"]);
+    f.target.run("GRANT USAGE ON invoice TO app");
+    f.catch_up(&[]);
+    assert_eq!(f.target.count("t WHERE own <= 5"), 5);
+}
+
+#[test]
+fn a_trigger_cannot_put_its_own_table_in_the_place_of_the_staged_rows() {
+    let f = owned();
+    as_app(
+        &f.target,
+        "CREATE FUNCTION plant() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+             CREATE TEMP TABLE IF NOT EXISTS pgbraid_staged (v text[] CHECK (public.probe(cardinality(v)) > 0));
+             RETURN NULL; END $$;
+         CREATE TRIGGER plant AFTER TRUNCATE ON t EXECUTE FUNCTION plant(); ALTER TABLE t ENABLE ALWAYS TRIGGER plant",
+    );
+    f.catch_up(&[]);
+    f.expect(&["resync", "t", "--yes"], 0, &[]);
+    f.catch_up(&["--exit-on-error"]);
+    assert_rows_equal(&f);
+}
+
+#[test]
+fn forced_row_security_on_a_table_with_code_is_named_before_anything_is_made() {
+    let f = owned();
+    as_app(&f.target, &format!("{}, ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY", PLACES[0]));
+    f.expect(&["check"], 3, &["FORCE ROW LEVEL SECURITY", "--trust-table-owners"]);
+}

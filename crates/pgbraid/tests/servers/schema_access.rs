@@ -111,3 +111,32 @@ fn giving_up_a_restrictive_policy_takes_consent() {
     f.expect(&["schema", "--skip", &id, "--retry", "--yes"], 0, &["No step"]);
     assert_eq!(seen_by_reader(&f.target).len(), 2);
 }
+
+#[test]
+fn an_existing_login_does_not_get_to_read_the_whole_cluster_through_a_new_role() {
+    let f = with_source(&format!("{SCHEMA}; GRANT pg_read_all_data TO staff"));
+    f.target.run("CREATE ROLE reader");
+    f.expect(&["run", "--until-caught-up"], 0, &["left out membership of staff in pg_read_all_data"]);
+    assert!(!f.target.holds("SELECT pg_has_role('reader', 'pg_read_all_data', 'MEMBER')"));
+}
+
+#[test]
+fn a_function_waits_for_confirmation_if_its_owner_is_a_superuser_only_on_the_target() {
+    let f = with_source(SCHEMA);
+    f.target.run("CREATE ROLE keeper SUPERUSER");
+    f.expect(&["run", "--until-caught-up"], 0, &["left out function who()", "more privileges on the target"]);
+    assert!(f.target.holds("SELECT to_regproc('who') IS NULL"));
+    f.expect(&["schema", "--confirm", "--retry", "--yes"], 0, &["No step"]);
+    assert_eq!(f.target.rows("SELECT who()"), ["keeper"]);
+}
+
+#[test]
+fn check_names_the_grant_that_giving_tables_to_their_owner_needs() {
+    let f = as_agent(with_source(SCHEMA));
+    f.source.run("GRANT keeper TO agent; ALTER ROLE agent BYPASSRLS");
+    f.target.run("ALTER ROLE agent CREATEROLE BYPASSRLS; REVOKE CREATE ON SCHEMA public FROM PUBLIC; GRANT CREATE ON SCHEMA public TO agent");
+    let findings = suggested_sql(&f.expect(&["check"], 3, &["to their owners"]));
+    f.target.script(findings.lines().find(|line| line.contains("WITH GRANT OPTION")).unwrap());
+    f.catch_up(&[]);
+    assert!(f.target.holds("SELECT relowner = 'keeper'::regrole FROM pg_class WHERE oid = 't'::regclass"));
+}

@@ -13,7 +13,8 @@ ALTER TABLE pgbraid.member RENAME resync TO wants_resync;
 ALTER TABLE pgbraid.member
   ADD target regclass,
   ADD uneven_filters boolean NOT NULL DEFAULT false,
-  ADD copy text CHECK (copy IN ('fresh', 'merge', 'keep', 'replace')),
+  ADD sends text[] NOT NULL DEFAULT '{}',
+    ADD copy text CHECK (copy IN ('fresh', 'merge', 'keep', 'replace')),
   ADD resync text CHECK (resync IN ('keep', 'replace')),
   ADD loads bigint[] NOT NULL DEFAULT '{}',
   ADD extra_rows bigint;
