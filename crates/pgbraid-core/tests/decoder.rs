@@ -1,11 +1,12 @@
 //! The decoder and the assembler meet bytes that no server would send.
 
 use pgbraid_core::Lsn;
-use pgbraid_core::assemble::{Assembler, Catalog, Description, Membership, Rules, Scope, Unavailable};
-use pgbraid_core::catalog::{TargetColumn, TargetTable};
-use pgbraid_core::charset::Charset;
-use pgbraid_core::membership::Coverage;
-use pgbraid_core::pgoutput::{Cell, DecodeError, Format, Frame, Message, Relation, Xid};
+use pgbraid_core::apply::{
+    Assembler, Catalog, DecodeOptions, Description, TableFilter, Unavailable, XactScope,
+};
+use pgbraid_core::protocol::{Cell, DecodeError, Format, Frame, Message, Relation, Xid};
+use pgbraid_core::relation::{Coverage, TargetColumn, TargetTable};
+use pgbraid_core::text::Charset;
 use proptest::prelude::*;
 
 const BEGIN: &[u8] = b"B\0\0\0\0\0\0\0\x10\0\0\0\0\0\0\0\0\0\0\0\x07";
@@ -38,15 +39,17 @@ impl Catalog for TwoColumns {
 
 /// The number of messages that the assembler accepts.
 fn accepted(messages: &[Vec<u8>]) -> usize {
-    let mut assembler = Assembler::new(Rules {
+    let mut assembler = Assembler::new(DecodeOptions {
         format: Format::Text,
         charset: Charset::named("UTF8"),
         policy: Default::default(),
-        tables: [(1, Membership::Applied { start: Lsn(0), coverage: Coverage::Whole })].into_iter().collect(),
+        tables: [(1, TableFilter::Applied { start: Lsn(0), coverage: Coverage::Whole })]
+            .into_iter()
+            .collect(),
         surveyed: Lsn(0),
         skip: None,
     });
-    let scope = &mut Scope::committed(Lsn(16));
+    let scope = &mut XactScope::committed(Lsn(16));
     let decoded = messages.iter().map_while(|message| Message::decode(message, Charset::named("UTF8")).ok());
     decoded.map_while(|message| assembler.feed(message, Some(scope), &mut TwoColumns).ok()).count()
 }

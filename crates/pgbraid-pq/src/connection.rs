@@ -84,7 +84,7 @@ impl Connection {
     }
 
     /// A wait fails if the server stays silent for this long. The connection is then unusable.
-    pub fn set_patience(&mut self, patience: Duration) {
+    pub fn set_timeout(&mut self, patience: Duration) {
         self.patience = patience;
     }
 

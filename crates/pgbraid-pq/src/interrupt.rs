@@ -15,12 +15,26 @@ pub(crate) const SLICE: Duration = Duration::from_millis(20);
 pub struct Interrupt {
     raised: Arc<AtomicBool>,
     parent: Option<Arc<Interrupt>>,
+    deadline: Option<Instant>,
 }
+
+/// A wait has ended early, because its [`Interrupt`] was raised.
+#[derive(Debug, Clone, Copy, thiserror::Error)]
+#[error("interrupted")]
+pub struct Interrupted;
 
 impl Interrupt {
     /// A flag that is raised when this one is, and can also be raised alone.
     pub fn child(&self) -> Self {
-        Self { raised: Arc::default(), parent: Some(Arc::new(self.clone())) }
+        Self { raised: Arc::default(), parent: Some(Arc::new(self.clone())), deadline: None }
+    }
+
+    /// A child that also counts as raised once `timeout` has passed, if one is given.
+    pub fn with_timeout(&self, timeout: impl Into<Option<Duration>>) -> Self {
+        Self {
+            deadline: timeout.into().and_then(|timeout| Instant::now().checked_add(timeout)),
+            ..self.child()
+        }
     }
 
     /// Raises the flag.
@@ -35,7 +49,9 @@ impl Interrupt {
 
     /// Whether this flag or an ancestor is raised.
     pub fn is_raised(&self) -> bool {
-        self.raised.load(Ordering::SeqCst) || self.parent.as_ref().is_some_and(|parent| parent.is_raised())
+        self.raised.load(Ordering::SeqCst)
+            || self.deadline.is_some_and(|deadline| Instant::now() >= deadline)
+            || self.parent.as_ref().is_some_and(|parent| parent.is_raised())
     }
 
     /// The flag itself, for a signal handler to set.
@@ -44,7 +60,7 @@ impl Interrupt {
     }
 
     /// Sleeps, and fails as soon as the flag is raised.
-    pub fn sleep(&self, time: Duration) -> Result<(), Error> {
+    pub fn sleep(&self, time: Duration) -> Result<(), Interrupted> {
         let deadline = Instant::now() + time;
         while !self.is_raised() {
             match deadline.checked_duration_since(Instant::now()) {
@@ -52,7 +68,7 @@ impl Interrupt {
                 None => return Ok(()),
             }
         }
-        Err(Error::Interrupted)
+        Err(Interrupted)
     }
 
     /// Runs a call that libpq offers only in blocking form, and abandons it if the flag is raised.

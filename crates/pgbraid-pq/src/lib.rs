@@ -19,7 +19,7 @@ pub use connection::Connection;
 pub use conninfo::{SECRET_OPTIONS, SplitConninfo, check_conninfo};
 pub use copy::{CopyData, CopyRead};
 pub use error::{Diagnostic, Error};
-pub use interrupt::Interrupt;
+pub use interrupt::{Interrupt, Interrupted};
 pub use params::Params;
 pub use pipeline::Reply;
 pub use rows::Rows;

@@ -3,23 +3,22 @@
 //! This crate is the I/O around `pgbraid-core`. `source` and `target` each speak to one server and
 //! never import each other; `check`, `copy` and `daemon` join them; `cli` has a file for each command.
 
-mod board;
+mod apply;
+mod catalog;
 mod check;
 mod cli;
-mod context;
-mod copy;
 mod cutover;
 mod daemon;
-mod db;
-mod error;
 mod group;
+mod options;
+mod pg;
 mod privilege;
 mod report;
-mod setting;
+mod schema;
 mod source;
-mod spool;
-mod target;
-mod teardown;
+mod state;
+mod subscription;
+mod tablesync;
 mod verify;
 
 use std::process::ExitCode;

@@ -1,10 +1,10 @@
 //! The decisions of a cutover: what its fence lets through, where sequences go, and the way back.
 
-pub mod sequence;
-pub mod way_back;
+mod reverse;
+mod sequence;
 
-/// How the name of a fence's function starts, in the schema `pgbraid`.
-pub const FENCE_PREFIX: &str = "fence_";
+pub use reverse::patterns;
+pub use sequence::{Position, Sequence, carry, ends_sooner, heirs};
 
 /// What a fence does with a write. The numbers are those that its function reads.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize)]

@@ -7,7 +7,7 @@ use hashbrown::HashMap;
 use serde::Deserialize;
 
 use crate::Problem;
-use crate::sql::TableName;
+use crate::text::TableName;
 
 /// A sequence's definition.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]

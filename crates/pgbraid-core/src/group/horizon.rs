@@ -24,7 +24,7 @@ pub struct Look {
 
 /// How far one peer's writes have all arrived.
 #[derive(Debug, Default)]
-pub struct Horizon {
+pub struct PruneHorizon {
     /// A time, and the number below which transactions have to end.
     running: Option<(i64, u64)>,
     /// A time, and the position that the link has to pass.
@@ -32,7 +32,7 @@ pub struct Horizon {
     passed: Option<i64>,
 }
 
-impl Horizon {
+impl PruneHorizon {
     /// Takes in a look and the link's progress. Returns a time before which every write has arrived.
     pub fn advance(&mut self, look: Look, progress: Lsn) -> Option<i64> {
         if let Some((time, _)) = self.travelling.take_if(|(_, position)| progress >= *position) {
@@ -53,7 +53,7 @@ mod tests {
 
     #[test]
     fn it_waits_for_open_transactions_and_then_for_the_link() {
-        let mut horizon = Horizon::default();
+        let mut horizon = PruneHorizon::default();
         let mut advance = |step: u64, oldest, progress| {
             let look = Look { oldest, time: step as i64, fresh: 100 + step, position: Lsn(10 * step) };
             horizon.advance(look, Lsn(progress))

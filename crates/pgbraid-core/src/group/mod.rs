@@ -1,9 +1,13 @@
-//! The decisions of an active-active group. How writes are compared is in [`crate::merge`].
+//! The decisions of an active-active group. How writes are compared is in [`crate::apply::merge`].
 
-pub mod admission;
-pub mod horizon;
-pub mod series;
+mod admission;
+mod horizon;
+mod series;
 pub mod triggers;
+
+pub use admission::{Contents, Objection, Record, Sight, Standing, first_standing, objection};
+pub use horizon::{Look, PruneHorizon};
+pub use series::{Series, interleaved};
 
 /// The longest name of a group or node, so that a link's name fits a slot's.
 pub const LONGEST_NAME: usize = 19;

@@ -8,8 +8,8 @@
 
 use serde::Deserialize;
 
-use crate::plan::{PEER_SETTING, stamp_table};
-use crate::sql::{TableName, ident, join, literal};
+use crate::statement::{PEER_SETTING, stamp_table};
+use crate::text::{TableName, ident, join, literal};
 
 /// A column of a primary key.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]

@@ -7,10 +7,9 @@
 //! Every column has a seed of its own, and NULL counts as 0. The columns are mixed once more
 //! before rows are added up, or two rows that have traded a value would cancel out.
 
-use crate::catalog::TargetColumn;
-use crate::conversion::ValueCheck;
-use crate::sql::ident;
-use crate::types::*;
+use crate::relation::types::*;
+use crate::relation::{TargetColumn, ValueCheck};
+use crate::text::ident;
 
 /// The server recurses once for each operator in a chain, so long ones are bracketed.
 const CHAIN: usize = 40;

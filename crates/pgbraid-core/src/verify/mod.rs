@@ -6,14 +6,14 @@
 
 mod diff;
 mod hash;
-mod mend;
+mod lsn_history;
 mod reading;
-mod trail;
+mod repair;
 mod verdict;
 
 pub use diff::{Difference, Entry, Tally, merge};
 pub use hash::{Dialect, output};
-pub use mend::{Query, Row, checks, sort_out, write};
+pub use lsn_history::LsnHistory;
 pub use reading::{Comparison, Reading};
-pub use trail::Trail;
-pub use verdict::{Counts, Promise, Verdict};
+pub use repair::{Query, Row, checks, sort_out, write};
+pub use verdict::{Counts, Expectation, Verdict};

@@ -2,11 +2,10 @@
 
 use super::diff::Entry;
 use super::hash::{Dialect, Term, combine, output};
-use super::mend::{Query, text_array};
-use super::verdict::Promise;
-use crate::catalog::{Index, TargetColumn, TargetTable};
-use crate::sql::{array, ident, join};
-use crate::table::{Locator, Table};
+use super::repair::{Query, text_array};
+use super::verdict::Expectation;
+use crate::relation::{Index, Locator, Table, TargetColumn, TargetTable};
+use crate::text::{array, ident, join};
 
 /// A row that has no key is shown by this many characters of its text.
 const LABEL_CHARS: usize = 200;
@@ -43,13 +42,13 @@ impl Comparison {
         table: &Table,
         (source, target): (&TargetTable, &TargetTable),
         filter: Option<&str>,
-        promise: Promise,
+        promise: Expectation,
         dialect: Dialect,
     ) -> Option<Self> {
         // Where the target may hold other rows with the same key, the key does not say which one is meant.
         let key: &[usize] = match table.locator {
             Locator::Unique(_) => &table.key,
-            Locator::Image { .. } if !table.full && promise == Promise::Equal => &table.key,
+            Locator::FullRow { .. } if !table.full && promise == Expectation::Equal => &table.key,
             _ => &[],
         };
         let find = |ours: &TargetColumn| source.columns.iter().find(|it| it.name == ours.name).cloned();

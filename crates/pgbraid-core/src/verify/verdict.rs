@@ -4,11 +4,11 @@ use std::fmt;
 use std::ops::{AddAssign, Index, IndexMut};
 
 use super::diff::Difference;
-use crate::sql::join;
+use crate::text::join;
 
 /// What replication promises for a table.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Promise {
+pub enum Expectation {
     /// The target has the source's rows, and no others.
     Equal,
     /// It has the source's rows, and those of other sources.
@@ -19,7 +19,7 @@ pub enum Promise {
     Nothing,
 }
 
-impl Promise {
+impl Expectation {
     /// The promise for a table that may be shared, and whose publications may leave some kinds of change out.
     pub fn of(is_shared: bool, is_partial: bool, sends_writes: bool) -> Self {
         match (is_shared, is_partial) {

@@ -16,10 +16,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use pgbraid_core::Lsn;
-use pgbraid_core::assemble::{Assembler, Scope};
-use pgbraid_core::change::{Change, Step};
-use pgbraid_core::pgoutput::Message;
-use pgbraid_core::schedule::Scheduler;
+use pgbraid_core::apply::{Assembler, Change, Scheduler, Step, XactScope};
+use pgbraid_core::protocol::Message;
 
 use schema::{Schema, State, TABLES};
 use source::History;
@@ -70,7 +68,7 @@ fn the_target_is_always_a_prefix_and_ends_complete() {
 }
 
 fn changes_of(history: &History) -> Vec<Change> {
-    let (mut assembler, scope) = (Assembler::new(schema::rules()), &mut Scope::committed(Lsn(1)));
+    let (mut assembler, scope) = (Assembler::new(schema::rules()), &mut XactScope::committed(Lsn(1)));
     let layouts: Vec<Vec<u8>> = (0..TABLES).map(schema::relation).collect();
     let changes = history.transactions.iter().flat_map(|it| history.kept(it)).map(|(_, message)| message);
     let change = |message| {
@@ -96,7 +94,7 @@ fn collapsing_equals_replaying_one_by_one() {
         let changes = changes_of(&history);
         let mut scheduler = Scheduler::default();
         let is_demoted = rng.bool();
-        for (table, _) in pgbraid_core::schedule::by_table(&changes).into_iter().filter(|_| is_demoted) {
+        for (table, _) in pgbraid_core::apply::by_table(&changes).into_iter().filter(|_| is_demoted) {
             scheduler.demote(table, Duration::ZERO);
         }
         let collapsed = scheduler.in_turn(&changes, Duration::ZERO);

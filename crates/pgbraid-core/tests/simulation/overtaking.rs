@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use pgbraid_core::Lsn;
-use pgbraid_core::engine::{Action, Blocker, Engine, Event, Job, Limits};
-use pgbraid_core::pgoutput::Cell;
+use pgbraid_core::apply::{Action, Blocker, Engine, Event, Job, Limits};
+use pgbraid_core::protocol::Cell;
 
 use crate::schema::{PLAIN, Schema, relation, rules, tuple};
 use crate::spool::Memory;

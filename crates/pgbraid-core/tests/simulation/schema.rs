@@ -2,12 +2,10 @@
 
 use hashbrown::HashSet;
 use pgbraid_core::Lsn;
-use pgbraid_core::assemble::Description;
-use pgbraid_core::assemble::{Catalog, Membership, Rules, Unavailable};
-use pgbraid_core::catalog::{Index, IndexKey, TargetColumn, TargetTable, Trigger};
-use pgbraid_core::charset::Charset;
-use pgbraid_core::pgoutput::Relation;
-use pgbraid_core::pgoutput::{Cell, Format, Tuple, Xid};
+use pgbraid_core::apply::{Catalog, DecodeOptions, Description, TableFilter, Unavailable};
+use pgbraid_core::protocol::{Cell, Format, Relation, Tuple, Xid};
+use pgbraid_core::relation::{Index, IndexKey, TargetColumn, TargetTable, Trigger};
+use pgbraid_core::text::Charset;
 
 /// A key, a value that is unique in one table, and a value that may be TOASTed.
 pub type Row = [u32; 3];
@@ -68,11 +66,11 @@ impl Catalog for Schema {
     }
 }
 
-pub fn rules() -> Rules {
+pub fn rules() -> DecodeOptions {
     let tables = (0..TABLES as u32)
-        .map(|oid| (oid, Membership::Applied { start: Lsn(0), coverage: Default::default() }))
+        .map(|oid| (oid, TableFilter::Applied { start: Lsn(0), coverage: Default::default() }))
         .collect();
-    Rules {
+    DecodeOptions {
         format: Format::Text,
         charset: Charset::named("UTF8"),
         policy: Default::default(),

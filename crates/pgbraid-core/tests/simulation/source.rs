@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use hashbrown::HashSet;
 use pgbraid_core::Lsn;
-use pgbraid_core::pgoutput::{Cell, Xid};
+use pgbraid_core::protocol::{Cell, Xid};
 
 use crate::schema::{
     FULL, INSERT_ONLY, PLAIN, POISON, Row, SECOND_UNIQUE, State, TABLES, TRIGGERED, clash, tuple,

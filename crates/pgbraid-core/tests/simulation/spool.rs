@@ -2,8 +2,8 @@
 
 use fastrand::Rng;
 use hashbrown::HashMap;
-use pgbraid_core::pgoutput::Xid;
-use pgbraid_core::streamed::{Spool, SpoolError};
+use pgbraid_core::apply::{Spool, SpoolError};
+use pgbraid_core::protocol::Xid;
 
 #[derive(Debug)]
 pub struct Memory {

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use pgbraid_core::Lsn;
-use pgbraid_core::change::{Effect, Step, Verb};
-use pgbraid_core::pgoutput::{Cell, Tuple, Xid};
-use pgbraid_core::table::Table;
+use pgbraid_core::apply::{Effect, Step, Verb};
+use pgbraid_core::protocol::{Cell, Tuple, Xid};
+use pgbraid_core::relation::Table;
 
 use crate::schema::{FULL, Row, State, clash};
 
@@ -68,7 +68,7 @@ pub fn operations(steps: &[Step], rng: &mut Rng) -> VecDeque<Operation> {
     let mut add = |table: &Arc<Table>, commit, work| {
         all.push_back(Operation { table: Arc::clone(table), commit, work })
     };
-    let works = |row: &pgbraid_core::change::Row| match (row.old.clone(), row.new.clone()) {
+    let works = |row: &pgbraid_core::apply::Row| match (row.old.clone(), row.new.clone()) {
         (Some(old), Some(new)) => vec![Work::Take(old), Work::Put(new)],
         (old, new) => old.map(Work::Delete).into_iter().chain(new.map(Work::Insert)).collect(),
     };

@@ -7,13 +7,13 @@ use std::collections::VecDeque;
 
 use fastrand::Rng;
 use pgbraid_core::Lsn;
-use pgbraid_core::pgoutput::Xid;
+use pgbraid_core::protocol::Xid;
 
 use crate::schema::{TABLES, relation};
 use crate::source::{Entry, History, Kind, Transaction};
 
 #[derive(Clone, Copy, Default)]
-pub struct Manner {
+pub struct PgoutputOptions {
     pub streaming: bool,
     /// Where two-phase decoding was switched on, if it is on.
     pub two_phase_at: Option<Lsn>,
@@ -35,7 +35,7 @@ struct Sending<'a> {
     streams_from: usize,
 }
 
-pub fn frames(history: &History, position: Lsn, manner: Manner, rng: &mut Rng) -> VecDeque<Vec<u8>> {
+pub fn frames(history: &History, position: Lsn, manner: PgoutputOptions, rng: &mut Rng) -> VecDeque<Vec<u8>> {
     let is_mirrored =
         |prepare: &Transaction| manner.two_phase_at.is_some_and(|since| prepare.commit >= since);
     let mut queue = VecDeque::new();

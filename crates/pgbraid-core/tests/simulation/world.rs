@@ -7,16 +7,16 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use pgbraid_core::Lsn;
-use pgbraid_core::change::{Close, Step, Verdict};
-use pgbraid_core::engine::{Action, Blocker, Counters, Engine, Event, Failure, Halt, Job, Limits};
-use pgbraid_core::progress::{ALLOWANCE, Advance};
-use pgbraid_core::schedule::Serial;
+use pgbraid_core::apply::{
+    ALLOWANCE, Action, BatchId, Blocker, Counters, Engine, Event, Failure, Job, Limits, PreparedOutcome,
+    ProgressUpdate, Step, StopReason, XactEnd,
+};
 
 use crate::schema::{self, PLAIN, POISON, Schema, State};
 use crate::source::{History, Kind};
 use crate::spool::Memory;
 use crate::target::{Operation, PREPARED, Snag, Target, operations};
-use crate::wire::{self, Manner};
+use crate::wire::{self, PgoutputOptions};
 
 /// No run needs a tenth of this many steps.
 const STEP_LIMIT: usize = 2_000_000;
@@ -28,7 +28,7 @@ const START: Lsn = Lsn(100);
 #[allow(clippy::large_enum_variant)]
 enum Order {
     Run(Job, VecDeque<Operation>),
-    RollBack(Serial),
+    RollBack(BatchId),
 }
 
 #[derive(Default)]
@@ -46,7 +46,7 @@ struct Session {
     frames: VecDeque<Vec<u8>>,
     writers: Vec<Writer>,
     most_writers: usize,
-    probe: Option<(Serial, usize)>,
+    probe: Option<(BatchId, usize)>,
     now: Duration,
 }
 
@@ -234,26 +234,26 @@ impl<'a> World<'a> {
         let frames = wire::frames(
             &self.history,
             position,
-            Manner { streaming, two_phase_at: self.two_phase_at },
+            PgoutputOptions { streaming, two_phase_at: self.two_phase_at },
             &mut self.rng,
         );
         let writers = (0..self.limits.writers).map(|_| Writer::default()).collect();
         Session { engine, frames, writers, most_writers: 0, probe: None, now: Duration::ZERO }
     }
 
-    fn halted(&mut self, halt: Halt) {
+    fn halted(&mut self, halt: StopReason) {
         match halt {
-            Halt::Reached => {
+            StopReason::Reached => {
                 assert_eq!(self.commits.len(), 1, "the stream ended before its last commit was durable")
             }
-            Halt::Reread { commit, cause, without_two_phase } => {
+            StopReason::Reread { commit, cause, without_two_phase } => {
                 self.whole_until = commit.next();
                 self.plain_until = if without_two_phase { commit.next() } else { self.plain_until };
                 self.tally.rereads += 1;
                 self.tally.stuck_on_prepared += u64::from(cause.contains("prepared"));
             }
-            Halt::Refused { failure, .. } if failure.transient => {}
-            Halt::Refused { commit, in_order, .. } => {
+            StopReason::Refused { failure, .. } if failure.transient => {}
+            StopReason::Refused { commit, in_order, .. } => {
                 self.suspect = Some(commit);
                 if in_order {
                     assert!(
@@ -271,7 +271,7 @@ impl<'a> World<'a> {
         }
     }
 
-    fn step(&mut self, session: &mut Session) -> Option<Halt> {
+    fn step(&mut self, session: &mut Session) -> Option<StopReason> {
         session.now += Duration::from_micros(self.rng.u64(..400));
         let writer = self.rng.usize(..session.writers.len());
         match self.rng.u16(..2001) / 100 {
@@ -470,16 +470,16 @@ impl<'a> World<'a> {
             .for_each(|other| other.waits_for = None);
     }
 
-    fn commit(&mut self, writer: usize, advance: Advance, close: &Close) {
+    fn commit(&mut self, writer: usize, advance: ProgressUpdate, close: &XactEnd) {
         match *close {
-            Close::Commit => {}
-            Close::Prepare(xid, _) => self.target.prepare(writer, xid),
-            Close::Finish(xid, verdict) => {
+            XactEnd::Commit => {}
+            XactEnd::Prepare(xid, _) => self.target.prepare(writer, xid),
+            XactEnd::Finish(xid, verdict) => {
                 assert!(
                     self.target.prepared.contains(&xid),
                     "a transaction is finished that is not prepared"
                 );
-                self.target.end(PREPARED + xid as usize, verdict == Verdict::Commit);
+                self.target.end(PREPARED + xid as usize, verdict == PreparedOutcome::Commit);
             }
         }
         self.target.end(writer, true);

@@ -1,12 +1,11 @@
 //! What the role may do with the target's tables, and what their columns demand.
 
 use hashbrown::HashMap;
-use pgbraid_core::sql::array;
+use pgbraid_core::text::array;
 use serde::Deserialize;
 
 use super::fit::Pair;
-use crate::db::Db;
-use crate::error::Result;
+use crate::pg::{Db, Result};
 
 #[derive(Deserialize)]
 pub struct Access {

@@ -3,13 +3,12 @@
 //! Other clients come and go, so a lack of connections is an error only if the limit itself is too low.
 
 use pgbraid_core::Problem;
-use pgbraid_core::sql::ident;
+use pgbraid_core::text::ident;
 use serde::Deserialize;
 
 use super::findings::with_fix;
 use super::{Case, Findings, Peer};
-use crate::db::{Db, Side};
-use crate::error::Result;
+use crate::pg::{Db, Result, Side};
 
 /// A copy makes a temporary slot, and then a lasting one from that.
 const SLOTS_FOR_A_COPY: usize = 2;
@@ -37,12 +36,13 @@ struct Limit {
 /// The connections without which nothing is applied, and all that the daemon opens.
 fn connections(case: &Case<'_>, side: Side) -> (usize, usize) {
     let options = case.options;
-    let copiers = if options.no_copy || case.existing().is_some() { 0 } else { options.copy_workers };
+    let copiers =
+        if options.create.no_copy || case.existing().is_some() { 0 } else { options.tuning.copy_workers };
     match side {
         // Control and the walsender; the sentry; the surveyor or the copy.
         Side::Source => (2, 3 + copiers.max(1)),
         // Control, the lease and the writers; the surveyor and the lookout. The copy comes before the writers.
-        Side::Target => (2 + options.writers, 2 + copiers.max(options.writers + 2)),
+        Side::Target => (2 + options.tuning.writers, 2 + copiers.max(options.tuning.writers + 2)),
     }
 }
 

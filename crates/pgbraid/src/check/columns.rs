@@ -1,8 +1,8 @@
 //! Columns that have another type on the target, and columns of the target's own that no insert could fill.
 
 use pgbraid_core::Problem;
-use pgbraid_core::sql::ident;
-use pgbraid_core::table::Strategy;
+use pgbraid_core::relation::Strategy;
+use pgbraid_core::text::ident;
 
 use super::access::{Access, Accesses};
 use super::findings::{grouped, merged};
@@ -19,7 +19,7 @@ pub fn check(case: &Case<'_>, pairs: &[Pair<'_>], accesses: &Accesses, findings:
     let unfilled = known().flat_map(|(pair, access)| {
         let gains_rows = pair.layout.sends_inserts || case.copies(pair.layout.relation.oid);
         // A trigger may fill the column.
-        let is_certain = gains_rows && pair.table.strategy != Strategy::Observed;
+        let is_certain = gains_rows && pair.table.strategy != Strategy::HasTriggers;
         unfilled(pair, access).into_iter().map(move |problem| (is_certain, problem))
     });
     for (is_certain, group) in grouped(unfilled, |(is_certain, _)| *is_certain) {

@@ -3,24 +3,20 @@
 use hashbrown::HashSet;
 use pgbraid_core::Problem;
 use pgbraid_core::cutover::Gate;
-use pgbraid_core::problem::list;
-use pgbraid_core::sql::{TableName, ident};
+use pgbraid_core::text::{TableName, ident, list};
 use pgbraid_pq::Interrupt;
 
 use super::findings::{with_fix, with_statements};
 use super::{
     Case, Chosen, Existing, Findings, Peer, Standing, access, capacity, columns, fit, servers, state,
 };
-use crate::context::Options;
-use crate::cutover::fence;
-use crate::db::{Db, Side};
-use crate::error::Result;
-use crate::source::layout::{self, Layout};
+use crate::catalog::fences;
+use crate::catalog::published::{self, Layout};
+use crate::options::Options;
+use crate::pg::{Db, Result, Side, Target};
 use crate::source::own_publication::{self, Selection};
 use crate::source::server;
-use crate::target::session::Target;
-use crate::target::state::Subscription;
-use crate::target::{members, schema};
+use crate::state::{Subscription, install, rels};
 
 /// Whether the target's tables still fit the source's, which the stream finds out only at their next change.
 pub fn drift(
@@ -30,14 +26,14 @@ pub fn drift(
     (source, target): (&mut Peer<'_>, &mut Peer<'_>),
     findings: &mut Findings,
 ) -> Result<Vec<Layout>> {
-    let existing = Existing::new(subscription.clone(), members::load(target.db, &subscription.name)?);
+    let existing = Existing::new(subscription.clone(), rels::load(target.db, &subscription.name)?);
     let case = Case {
         options,
         is_local_only: false,
         standing: Standing::Exists(Box::new(existing)),
         is_replica: true,
     };
-    let layouts = layout::layouts(source.db, tables, &subscription.publications, false)?;
+    let layouts = published::layouts(source.db, tables, &subscription.publications, false)?;
     fit::check_layouts(&layouts, findings);
     let matched = fit::check(&case, &layouts, target, findings)?;
     columns::check(&case, &matched.pairs, &access::load(target.db, &matched.pairs)?, findings);
@@ -58,8 +54,8 @@ pub fn way_back(
         let (Target { is_replica, .. }, mut old) = Target::open(&options.target.speaking_as(new), None, &purpose, interrupt)?;
         let case = Case { options, is_local_only: false, standing: Standing::New, is_replica };
         let (source, target) = (&mut Peer::of(new)?, &mut Peer::of(&mut old)?);
-        if !options.policy.trust_table_owners {
-            findings.note(schema::require_peer_owner(target.db));
+        if !options.trusts_owners {
+            findings.note(install::require_peer_owner(target.db));
         }
         state::check_access(options, target, findings)?;
         if findings.note(server::require_logical(source.db)).is_some() {
@@ -90,7 +86,7 @@ pub fn way_back(
 
 /// A new subscription from a source that was handed over could only send the way back's changes round again.
 pub(super) fn check_unfenced(name: &str, source: &mut Db, findings: &mut Findings) -> Result<()> {
-    if fence::all(source, name)?.iter().any(|fence| fence.gate >= Gate::Sealed) {
+    if fences::all(source, name)?.iter().any(|fence| fence.gate >= Gate::Sealed) {
         let problem =
             Problem::new(format!("the source was handed over by a cutover of a subscription \"{name}\""));
         findings

@@ -5,20 +5,22 @@
 
 use hashbrown::{HashMap, HashSet};
 use pgbraid_core::Lsn;
-use pgbraid_core::continuity::{Slot, SourceNow, check_slot};
-use pgbraid_core::membership::{Member, Stage, compare};
+use pgbraid_core::Problem;
+use pgbraid_core::restart::{Slot, SourceNow, check_slot};
+use pgbraid_core::tablesync::{SubscriptionRel, SyncState, compare};
+use pgbraid_core::text::{Pattern, list};
 
 use super::Findings;
-use crate::context::{Both, Options, selection_of};
-use crate::daemon::continuity;
-use crate::error::{Kind, Result};
-use crate::source::{own_publication, publication, slot};
-use crate::target::members;
-use crate::target::state::Subscription;
+use crate::catalog::publication;
+use crate::options::Options;
+use crate::pg::{Connections, Kind, Result};
+use crate::source::own_publication::{self, selection_of};
+use crate::source::{continuity, slot};
+use crate::state::{Subscription, rels};
 
 pub struct Existing {
     pub subscription: Subscription,
-    members: Vec<Member>,
+    members: Vec<SubscriptionRel>,
     /// The source OIDs of the tables that need no copy.
     pub copied: HashSet<u32>,
     /// The OID of each one's table on the target.
@@ -26,7 +28,7 @@ pub struct Existing {
 }
 
 impl Existing {
-    pub fn new(subscription: Subscription, members: Vec<Member>) -> Self {
+    pub fn new(subscription: Subscription, members: Vec<SubscriptionRel>) -> Self {
         let copied = members
             .iter()
             .filter(|member| member.copy.is_none() && member.resync.is_none() && !member.is_target_replaced);
@@ -38,13 +40,13 @@ impl Existing {
     pub fn apply_settings(&self, options: &mut Options) {
         let mut settings = self.subscription.settings.clone();
         settings.retain(|key, _| !options.explicit.contains(&key.as_str()));
-        options.tune(&settings);
+        options.tuning = options.tuning.with(&settings);
     }
 
     /// Fails if this is another source, of which nothing more is worth saying.
     pub fn check(
         &self,
-        both: &mut Both<'_>,
+        both: &mut Connections<'_>,
         slot: Option<Slot>,
         now: Option<&SourceNow>,
         findings: &mut Findings,
@@ -69,22 +71,59 @@ impl Existing {
 }
 
 /// The tables that are or will be published, and that the main lane does not follow without a gap.
-pub fn uncopied(both: &mut Both<'_>, subscription: &Subscription) -> Result<Vec<String>> {
+pub fn uncopied(both: &mut Connections<'_>, subscription: &Subscription) -> Result<Vec<String>> {
     let mut names = Vec::new();
     if let Some(selection) = selection_of(subscription) {
         let additions = own_publication::additions(both.source, &subscription.name, &selection)?;
         names.extend(additions.tables.into_iter().map(|table| table.name).chain(additions.keyless));
     }
     if let Some(problem) = publication::find_missing(both.source, &subscription.publications)? {
-        return Err(Kind::Unmendable.because(problem));
+        return Err(Kind::Fatal.because(problem));
     }
     let published = publication::tables(both.source, &subscription.publications)?;
-    let members = members::load(both.target, &subscription.name)?;
+    let members = rels::load(both.target, &subscription.name)?;
     let changes = compare(&members, &published, Lsn::default());
     let due = changes.new.into_iter().chain(changes.again).map(|admission| admission.table);
     names.extend(due.chain(changes.postponed).map(|table| table.name));
     names.extend(
-        members.into_iter().filter(|member| member.stage != Stage::Ready).map(|member| member.table.name),
+        members.into_iter().filter(|member| member.stage != SyncState::Ready).map(|member| member.table.name),
     );
     Ok(names.iter().map(ToString::to_string).collect())
+}
+
+/// A choice that is left out stays as it was made. One that is given must be the same.
+pub fn require_same_choices(options: &Options, subscription: &Subscription) -> Result<()> {
+    let texts = |patterns: &[Pattern]| patterns.iter().map(|pattern| pattern.as_str().to_owned()).collect();
+    let flag = |is_set: bool| if is_set { vec![String::new()] } else { Vec::new() };
+    let given_publications =
+        if subscription.own_publication { Vec::new() } else { subscription.publications.clone() };
+    let choices: [(&str, Vec<String>, Vec<String>); 5] = [
+        ("--publication", options.create.publications.clone(), given_publications),
+        ("--table", texts(&options.create.selection.tables), subscription.tables.clone()),
+        ("--exclude-table", texts(&options.create.selection.excluded), subscription.excluded_tables.clone()),
+        ("--slot", options.create.slot.iter().cloned().collect(), vec![subscription.slot.clone()]),
+        ("--append", flag(options.create.append), flag(subscription.append)),
+    ];
+    for (option, mut now, mut then) in choices {
+        for values in [&mut now, &mut then] {
+            values.sort();
+            values.dedup();
+        }
+        if !now.is_empty() && now != then {
+            let made = if then.is_empty() {
+                format!("without {option}")
+            } else {
+                format!("with {option} {}", list(then))
+            };
+            let problem = Problem::new(format!(
+                "subscription \"{}\" was created {made}, and that cannot change",
+                subscription.name
+            ))
+            .hint(format!(
+                "Leave {option} out to resume it, or pass another --name for a second subscription."
+            ));
+            return Err(Kind::Refused.because(problem));
+        }
+    }
+    Ok(())
 }

@@ -2,8 +2,8 @@
 
 use pgbraid_core::Problem;
 
-use crate::db::{REJECTED, Side};
-use crate::error::{Error, Kind, Result};
+use crate::pg::sqlstate;
+use crate::pg::{Error, Kind, Result, Side};
 
 /// How many tables or statements one finding spells out.
 pub const SHOWN: usize = 20;
@@ -62,15 +62,16 @@ impl Findings {
         if self.errors.iter().any(|error| error.kind == Kind::Interrupted) {
             return Err(Error::interrupted());
         }
-        let may_pass = |error: &Error| error.kind == Kind::Transient && !error.has_code(REJECTED);
+        let may_pass =
+            |error: &Error| error.kind == Kind::Transient && !error.has_code(sqlstate::CONNECTION_REJECTED);
         if !self.errors.is_empty() && self.errors.iter().all(may_pass) {
             return Err(self.errors.swap_remove(0));
         }
         self.warnings.iter().for_each(|problem| tracing::warn!("{problem}"));
-        let is_unmendable = self.errors.iter().any(|error| error.kind == Kind::Unmendable);
+        let is_unmendable = self.errors.iter().any(|error| error.kind == Kind::Fatal);
         let Some(last) = self.errors.pop() else { return Ok(()) };
         self.errors.iter().for_each(|error| tracing::error!("{}", error.problem));
-        Err(Error { kind: if is_unmendable { Kind::Unmendable } else { Kind::Refused }, ..last })
+        Err(Error { kind: if is_unmendable { Kind::Fatal } else { Kind::Refused }, ..last })
     }
 }
 
@@ -143,8 +144,8 @@ mod tests {
         assert_eq!(outcome(&[]), None);
         assert_eq!(outcome(&[Kind::Transient, Kind::Transient]), Some(Kind::Transient));
         assert_eq!(outcome(&[Kind::Blocked, Kind::Transient]), Some(Kind::Refused));
-        assert_eq!(outcome(&[Kind::Unmendable, Kind::Refused]), Some(Kind::Unmendable));
-        assert_eq!(outcome(&[Kind::Unmendable, Kind::Interrupted]), Some(Kind::Interrupted));
+        assert_eq!(outcome(&[Kind::Fatal, Kind::Refused]), Some(Kind::Fatal));
+        assert_eq!(outcome(&[Kind::Fatal, Kind::Interrupted]), Some(Kind::Interrupted));
     }
 
     #[test]

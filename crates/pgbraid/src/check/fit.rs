@@ -3,16 +3,13 @@
 use std::borrow::Cow;
 use std::mem::discriminant;
 
-use pgbraid_core::bind::Policy;
-use pgbraid_core::catalog::{TargetColumn, TargetTable};
-use pgbraid_core::misfit::Misfit;
-use pgbraid_core::table::Table;
+use pgbraid_core::relation::{Policy, SchemaMismatch, Table, TargetColumn, TargetTable};
 
 use super::findings::{grouped, merged};
 use super::{Case, Findings, Peer};
-use crate::error::Result;
-use crate::source::layout::Layout;
-use crate::target::catalog::{self, Wanted};
+use crate::catalog::published::Layout;
+use crate::catalog::target::{self, Wanted};
+use crate::pg::Result;
 
 /// The type of a column that is missing or would cut values, and has a finding already.
 pub const REPORTED: u32 = 0;
@@ -48,7 +45,7 @@ pub fn check<'a>(
     let wanted = layouts
         .iter()
         .map(|Layout { relation, .. }| Wanted { oid: bound(relation.oid), name: &relation.name });
-    let described = catalog::describe(target.db, &wanted.collect::<Vec<_>>())?;
+    let described = target::describe(target.db, &wanted.collect::<Vec<_>>())?;
     let is_pending = case.existing().is_some_and(|existing| existing.subscription.schema_pending);
     let (mut matched, mut faults) = (Matched::default(), Vec::new());
     for (layout, description) in layouts.iter().zip(described) {
@@ -56,15 +53,15 @@ pub fn check<'a>(
             matched.to_create.push(layout);
             continue;
         }
-        let (misfits, table) = bind_mended(layout, description.as_ref(), case.options.policy);
-        faults.extend(misfits.into_iter().map(|misfit| (misfit, layout)));
+        let (mismatches, table) = bind_mended(layout, description.as_ref(), case.options.policy());
+        faults.extend(mismatches.into_iter().map(|mismatch| (mismatch, layout)));
         matched.pairs.extend(table.map(|table| Pair { layout, table }));
     }
-    for (kind, faults) in grouped(faults, |(misfit, _)| discriminant(misfit)) {
-        let explained = faults
-            .iter()
-            .map(|(misfit, layout)| misfit.explain(&layout.relation, &layout.types, &target.account.role));
-        let is_missing = kind == discriminant(&Misfit::MissingTable);
+    for (kind, faults) in grouped(faults, |(mismatch, _)| discriminant(mismatch)) {
+        let explained = faults.iter().map(|(mismatch, layout)| {
+            mismatch.explain(&layout.relation, &layout.types, &target.account.role)
+        });
+        let is_missing = kind == discriminant(&SchemaMismatch::MissingTable);
         let hint = if is_missing { "Or pass --copy-schema to have all missing tables created." } else { "" };
         findings.refuse(merged(explained).map(|problem| problem.hint(hint)));
     }
@@ -76,36 +73,41 @@ fn bind_mended(
     layout: &Layout,
     target: Option<&TargetTable>,
     policy: Policy,
-) -> (Vec<Misfit>, Option<Table>) {
+) -> (Vec<SchemaMismatch>, Option<Table>) {
     let relation = &layout.relation;
 
-    let (mut misfits, mut target) = (Vec::new(), target.map(Cow::Borrowed));
+    let (mut mismatches, mut target) = (Vec::new(), target.map(Cow::Borrowed));
     loop {
-        let misfit = match layout.bind(target.as_deref(), policy) {
-            Ok(table) => return (misfits, Some(table)),
-            Err(misfit) => misfit,
+        let mismatch = match layout.bind(target.as_deref(), policy) {
+            Ok(table) => return (mismatches, Some(table)),
+            Err(mismatch) => mismatch,
         };
-        misfits.push(misfit.clone());
-        let Some(mended) = target.as_mut().map(Cow::to_mut) else { return (misfits, None) };
+        mismatches.push(mismatch.clone());
+        let Some(mended) = target.as_mut().map(Cow::to_mut) else { return (mismatches, None) };
         let stand_in = |at: usize| TargetColumn {
             name: relation.columns[at].name.clone(),
             base_oid: REPORTED,
             ..TargetColumn::default()
         };
-        match misfit {
-            Misfit::MissingTable | Misfit::NotATable | Misfit::Unstamped | Misfit::Renamed(_) => {
-                return (misfits, None);
+        match mismatch {
+            SchemaMismatch::MissingTable
+            | SchemaMismatch::NotATable
+            | SchemaMismatch::Unstamped
+            | SchemaMismatch::Renamed(_) => {
+                return (mismatches, None);
             }
-            Misfit::Unlogged => mended.unlogged = false,
-            Misfit::MissingColumns(missing) => mended.columns.extend(missing.into_iter().map(stand_in)),
-            Misfit::SourceGenerates(name) => mended.columns.retain(|column| column.name != name),
-            Misfit::Cuts(at) | Misfit::TargetGenerates(at) => {
+            SchemaMismatch::Unlogged => mended.unlogged = false,
+            SchemaMismatch::MissingColumns(missing) => {
+                mended.columns.extend(missing.into_iter().map(stand_in))
+            }
+            SchemaMismatch::SourceGenerates(name) => mended.columns.retain(|column| column.name != name),
+            SchemaMismatch::Cuts(at) | SchemaMismatch::TargetGenerates(at) => {
                 mended.columns.retain(|column| column.name != relation.columns[at].name);
                 mended.columns.push(stand_in(at));
             }
-            Misfit::Rules(_) => mended.rules.clear(),
-            Misfit::NeedsReplicaRole(_) => mended.needs_replica_role.clear(),
-            Misfit::ForeignCode(_) => mended.exposure.is_trusted = true,
+            SchemaMismatch::Rules(_) => mended.rules.clear(),
+            SchemaMismatch::NeedsReplicaRole(_) => mended.needs_replica_role.clear(),
+            SchemaMismatch::ForeignCode(_) => mended.exposure.is_trusted = true,
         }
     }
 }

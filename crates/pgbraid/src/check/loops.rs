@@ -1,23 +1,21 @@
 //! Keeps a change from going back and forth between two databases for ever.
 
 use pgbraid_core::Problem;
-use pgbraid_core::problem::list;
-use pgbraid_core::sql::{array, ident};
+use pgbraid_core::text::{array, ident, list};
 
 use super::Findings;
-use crate::context::{Both, Options};
-use crate::db::Db;
-use crate::error::Result;
-use crate::source::stream::ORIGIN_FILTER;
-use crate::target::schema;
+use crate::options::Options;
+use crate::pg::{Connections, Db, Result};
+use crate::state::install;
+use pgbraid_core::restart::ORIGIN_FILTER;
 
 /// Whether a new subscription takes only the changes that were made on the source itself.
 ///
 /// Without `--origin`, one that adopts the slot of a built-in subscription keeps that one's choice.
 pub(super) fn is_local_only(options: &Options, target: &mut Db) -> Result<bool> {
-    match (options.is_local_only, &options.slot) {
+    match (options.create.is_local_only, &options.create.slot) {
         (Some(given), _) => Ok(given),
-        (None, Some(slot)) if options.no_copy && target.version() >= ORIGIN_FILTER => {
+        (None, Some(slot)) if options.create.no_copy && target.version() >= ORIGIN_FILTER => {
             let sql = "SELECT EXISTS (SELECT FROM pg_subscription s JOIN pg_database d ON d.oid = subdbid
                                       WHERE datname = current_database() AND coalesce(subslotname, subname) = $1
                                         AND lower(suborigin) = 'none')";
@@ -28,7 +26,7 @@ pub(super) fn is_local_only(options: &Options, target: &mut Db) -> Result<bool> 
 }
 
 /// Refuses a subscription to tables that the source itself fills from the target. `tables` are OIDs on the source.
-pub(super) fn check(both: &mut Both<'_>, tables: &[u32], findings: &mut Findings) -> Result<()> {
+pub(super) fn check(both: &mut Connections<'_>, tables: &[u32], findings: &mut Findings) -> Result<()> {
     let sql = "SELECT slot_name FROM pg_replication_slots WHERE database = current_database()";
     let slots: Vec<String> = both.target.column(sql, &[])?;
     if slots.is_empty() {
@@ -39,7 +37,7 @@ pub(super) fn check(both: &mut Both<'_>, tables: &[u32], findings: &mut Findings
     let may_read =
         "SELECT has_table_privilege(c.oid, 'SELECT') AND has_schema_privilege(relnamespace, 'USAGE')
                     FROM pg_class c WHERE relname = 'member' AND relnamespace = to_regnamespace('pgbraid')";
-    if both.source.column::<bool>(may_read, &[])? == [true] && schema::version(both.source)?.is_some() {
+    if both.source.column::<bool>(may_read, &[])? == [true] && install::version(both.source)?.is_some() {
         feeders += " UNION ALL SELECT name, slot, to_regclass(format('%I.%I', schema_name, table_name))
                      FROM pgbraid.subscription JOIN pgbraid.member ON subscription = name WHERE phase IN ('copying', 'following')";
     }

@@ -24,31 +24,30 @@ mod state;
 mod target_tables;
 mod types;
 
-pub use peer::ownership_statements;
-
 use pgbraid_core::Problem;
-use pgbraid_core::continuity::SourceNow;
+use pgbraid_core::restart::SourceNow;
+
 use pgbraid_pq::Interrupt;
 
-use crate::context::{Both, Options};
-use crate::copy::roles::{self, Extent};
-use crate::db::{Db, Side};
-use crate::error::Result;
+use crate::catalog::published;
+use crate::options::Options;
+use crate::pg::{Connections, Db, Result, Side, Target};
+use crate::schema::dump;
+use crate::schema::roles::{self, Extent};
 use crate::source::own_publication::{self, Candidate};
-use crate::source::stream::ORIGIN_FILTER;
-use crate::source::{self, dump, layout, server};
-use crate::target::session::Target;
+use crate::source::{self, server};
 pub use cutover::{drift, way_back};
 use existing::Existing;
-pub use existing::uncopied;
+pub use existing::{require_same_choices, uncopied};
 pub use findings::{Findings, merged, with_fix, with_statements};
 pub use omissions::omitted;
-pub use peer::{Account, Peer};
+pub use peer::{Account, Peer, ownership_statements};
+use pgbraid_core::restart::ORIGIN_FILTER;
 use publication::Chosen;
 pub use slot::Adoption;
 
 /// What a subscription can be created from.
-pub struct Clearance {
+pub struct CheckedPlan {
     pub now: SourceNow,
     /// The tables for its own publication.
     pub additions: Vec<Candidate>,
@@ -87,18 +86,18 @@ impl Case<'_> {
     }
 
     fn slot(&self) -> &str {
-        let chosen = self.options.slot.as_ref().unwrap_or(&self.options.name);
+        let chosen = self.options.create.slot.as_ref().unwrap_or(&self.options.name);
         self.existing().map_or(chosen, |existing| &existing.subscription.slot)
     }
 
     fn has_own_publication(&self) -> bool {
-        let chosen = self.options.publications.is_empty();
+        let chosen = self.options.create.publications.is_empty();
         self.existing().map_or(chosen, |existing| existing.subscription.own_publication)
     }
 
     /// Whether the table with this OID on the source has its copy ahead of it.
     fn copies(&self, table: u32) -> bool {
-        self.existing().map_or(!self.options.no_copy, |existing| !existing.copied.contains(&table))
+        self.existing().map_or(!self.options.create.no_copy, |existing| !existing.copied.contains(&table))
     }
 }
 
@@ -106,9 +105,9 @@ impl Case<'_> {
 pub fn before_creating(
     options: &Options,
     target: &Target,
-    both: &mut Both<'_>,
+    both: &mut Connections<'_>,
     interrupt: &Interrupt,
-) -> Result<Clearance> {
+) -> Result<CheckedPlan> {
     let is_local_only = loops::is_local_only(options, both.target)?;
     let case = Case { options, standing: Standing::New, is_replica: target.is_replica, is_local_only };
     let (source, mut target) = (Peer::of(both.source)?, Peer::of(both.target)?);
@@ -140,7 +139,7 @@ pub fn inspect(mut options: Options) -> Findings {
     }
     let is_local_only = (target.as_mut().filter(|_| matches!(standing, Standing::New)))
         .and_then(|target| findings.note(loops::is_local_only(&options, target.db)))
-        .unwrap_or(options.is_local_only == Some(true));
+        .unwrap_or(options.create.is_local_only == Some(true));
     let case = Case { options: &options, standing, is_replica: is_replica.unwrap_or(true), is_local_only };
     examine(&case, source, target, &mut findings, &interrupt);
     findings
@@ -156,13 +155,17 @@ fn examine(
     mut target: Option<Peer<'_>>,
     findings: &mut Findings,
     interrupt: &Interrupt,
-) -> Option<Clearance> {
+) -> Option<CheckedPlan> {
     let options = case.options;
     if let Some(target) = &mut target {
         servers::check_target(target, findings);
         if case.is_local_only {
             findings.note(origins::require_own_backends(&options.target, target.db, interrupt));
-            let sessions = options.writers.max(if options.no_copy { 0 } else { options.copy_workers });
+            let sessions = options.tuning.writers.max(if options.create.no_copy {
+                0
+            } else {
+                options.tuning.copy_workers
+            });
             let shortfalls =
                 findings.probe("the target's origins", |_| origins::shortfalls(target.db, sessions));
             shortfalls.into_iter().flatten().for_each(|problem| findings.refuse(problem));
@@ -173,7 +176,7 @@ fn examine(
     }
     let source = &mut source?;
     if let Some(other) = &mut target {
-        let both = &mut Both { source: source.db, target: other.db };
+        let both = &mut Connections { source: source.db, target: other.db };
         if options.two_phase {
             findings.attempt(|findings| servers::check_two_phase(both, findings));
         }
@@ -208,7 +211,7 @@ fn examine(
     let now = findings.note(servers::identify(options, source, interrupt));
     let mut adoption = None;
     if let Some(target) = &mut target {
-        let both = &mut Both { source: source.db, target: target.db };
+        let both = &mut Connections { source: source.db, target: target.db };
         if let Some(existing) = case.existing() {
             findings.attempt(|findings| existing.check(both, slot, now.as_ref(), findings))?;
         } else if case.is_new() {
@@ -229,12 +232,12 @@ fn examine(
         findings.attempt(|findings| examine_tables(case, &chosen, source, target.as_mut(), findings));
     }
     if let Some(target) =
-        target.filter(|_| case.is_new() && !case.is_local_only && options.is_local_only.is_none())
+        target.filter(|_| case.is_new() && !case.is_local_only && options.create.is_local_only.is_none())
     {
-        let both = &mut Both { source: source.db, target: target.db };
+        let both = &mut Connections { source: source.db, target: target.db };
         findings.probe("for a loop", |findings| loops::check(both, &chosen.oids, findings));
     }
-    Some(Clearance { now: now?, additions: chosen.additions, adoption, is_local_only: case.is_local_only })
+    Some(CheckedPlan { now: now?, additions: chosen.additions, adoption, is_local_only: case.is_local_only })
 }
 
 fn examine_tables(
@@ -245,7 +248,7 @@ fn examine_tables(
     findings: &mut Findings,
 ) -> Result<()> {
     let generated = case.has_own_publication() && own_publication::sends_generated(source.db);
-    let layouts = layout::layouts(source.db, &chosen.oids, &chosen.publications, generated)
+    let layouts = published::layouts(source.db, &chosen.oids, &chosen.publications, generated)
         .map_err(|error| error.context("cannot describe the source's tables"))?;
     fit::check_layouts(&layouts, findings);
     let leaves = findings.probe("the source's tables", |findings| {
@@ -262,7 +265,7 @@ fn examine_tables(
             case,
             chosen,
             &matched.to_create,
-            &mut Both { source: source.db, target: target.db },
+            &mut Connections { source: source.db, target: target.db },
             findings,
         );
     }
@@ -270,7 +273,7 @@ fn examine_tables(
     let access = access.unwrap_or_default();
     target_tables::check_privileges(case, &matched.pairs, &access, &target.account, findings);
     columns::check(case, &matched.pairs, &access, findings);
-    if case.is_new() && !case.options.no_copy && !case.options.policy.append {
+    if case.is_new() && !case.options.create.no_copy && !case.options.create.append {
         target_tables::check_empty(&matched.pairs, &access, target.db, findings)?;
     }
     Ok(())
@@ -279,8 +282,8 @@ fn examine_tables(
 fn check_roles(
     case: &Case<'_>,
     chosen: &Chosen,
-    to_create: &[&layout::Layout],
-    both: &mut Both<'_>,
+    to_create: &[&published::Layout],
+    both: &mut Connections<'_>,
     findings: &mut Findings,
 ) {
     if let Some(plan) = findings
@@ -293,7 +296,7 @@ fn check_roles(
                 .hint("Give those that applications connect as LOGIN and a password before a cutover."),
         );
     }
-    if !case.options.policy.trust_table_owners {
+    if !case.options.trusts_owners {
         findings.note(roles::require_owners(
             both,
             &to_create.iter().map(|table| table.relation.oid).collect::<Vec<_>>(),

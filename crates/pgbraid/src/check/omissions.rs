@@ -1,14 +1,12 @@
 //! The source's data that logical decoding never sends.
 
 use pgbraid_core::Problem;
-use pgbraid_core::problem::list;
-use pgbraid_core::sql::TableName;
+use pgbraid_core::text::{TableName, list};
 use serde::Deserialize;
 
 use super::Findings;
 use super::findings::with_statements;
-use crate::db::Db;
-use crate::error::Result;
+use crate::pg::{Db, Result};
 
 #[derive(Deserialize)]
 pub struct Omitted {

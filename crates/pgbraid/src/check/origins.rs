@@ -1,13 +1,12 @@
 //! Whether a server lets pgbraid's sessions have replication origins.
 
 use pgbraid_core::Problem;
-use pgbraid_core::sql::{ident, join};
+use pgbraid_core::text::{ident, join};
 
 use pgbraid_pq::Interrupt;
 
-use crate::db::{Db, Server};
-use crate::error::{Kind, Result};
-use crate::target::schema;
+use crate::pg::{Db, Kind, Result, Server};
+use crate::state::install;
 
 const FUNCTIONS: [&str; 4] = ["create", "oid", "session_setup", "drop"];
 
@@ -16,7 +15,7 @@ pub fn shortfalls(db: &mut Db, sessions: usize) -> Result<Vec<Problem>> {
     let mut problems = Vec::new();
     let functions = FUNCTIONS.map(|name| format!("pg_replication_origin_{name}"));
     let sql = "SELECT bool_and(has_function_privilege(oid, 'EXECUTE')) FROM pg_proc WHERE proname = ANY ($1::name[])";
-    if !db.value::<bool>(sql, &[&pgbraid_core::sql::array(&functions)])? {
+    if !db.value::<bool>(sql, &[&pgbraid_core::text::array(&functions)])? {
         let role = ident(&db.value::<String>("SELECT current_user", &[])?);
         problems.push(
             Problem::new(
@@ -30,7 +29,7 @@ pub fn shortfalls(db: &mut Db, sessions: usize) -> Result<Vec<Problem>> {
         if db.version() >= 180_000 { "max_active_replication_origins" } else { "max_replication_slots" };
     let limit: usize = db.value("SELECT current_setting($1)::int", &[setting])?;
     // Those of this database's subscriptions may be the very ones that are asked for.
-    let others = match schema::version(db)?.is_some() {
+    let others = match install::version(db)?.is_some() {
         true => "WHERE split_part(roname, '_', 2) NOT IN (SELECT token FROM pgbraid.subscription)",
         false => "",
     };

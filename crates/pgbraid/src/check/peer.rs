@@ -3,13 +3,11 @@
 use std::collections::BTreeSet;
 
 use pgbraid_core::Problem;
-use pgbraid_core::problem::list;
-use pgbraid_core::sql::{TableName, array, ident, join};
+use pgbraid_core::text::{TableName, array, ident, join, list};
 use serde::Deserialize;
 
 use super::findings::{SHOWN, with_fix};
-use crate::db::{Db, Side};
-use crate::error::Result;
+use crate::pg::{Db, Result, Side};
 
 pub struct Peer<'a> {
     pub db: &'a mut Db,

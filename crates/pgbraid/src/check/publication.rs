@@ -1,16 +1,14 @@
 //! Which tables the subscription covers, and whether its publications can be had.
 
 use pgbraid_core::Problem;
-use pgbraid_core::sql::ident;
+use pgbraid_core::text::ident;
 
 use super::findings::{with_fix, with_statements};
 use super::{Case, Findings, Peer};
-use crate::context::selection_of;
-use crate::daemon::continuity;
-use crate::db::Side;
-use crate::error::{Kind, Result};
-use crate::source::own_publication::{self, Additions, Candidate};
-use crate::source::publication;
+use crate::catalog::publication;
+use crate::pg::{Kind, Result, Side};
+use crate::source::continuity;
+use crate::source::own_publication::{self, Additions, Candidate, selection_of};
 
 #[derive(Default)]
 pub struct Chosen {
@@ -30,18 +28,18 @@ pub fn choose(case: &Case<'_>, source: &mut Peer<'_>, findings: &mut Findings) -
         findings.note(continuity::require_publications(source.db, subscription));
         chosen.publications.clone_from(&subscription.publications);
         if let Some(mut selection) = selection_of(subscription) {
-            selection.keyless = options.selection.keyless.or(selection.keyless);
+            selection.keyless = options.create.selection.keyless.or(selection.keyless);
             let additions = own_publication::additions(source.db, &subscription.name, &selection)?;
             findings.warn(keyless(&additions));
             chosen.additions = additions.tables;
         }
-    } else if options.publications.is_empty() {
+    } else if options.create.publications.is_empty() {
         chosen.additions = check_own(case, source, findings)?;
     } else {
         let hint = "Create it first, or leave --publication out to have pgbraid make its own.";
-        let missing = publication::find_missing(source.db, &options.publications)?;
-        findings.errors.extend(missing.map(|problem| Kind::Unmendable.because(problem.hint(hint))));
-        chosen.publications.clone_from(&options.publications);
+        let missing = publication::find_missing(source.db, &options.create.publications)?;
+        findings.errors.extend(missing.map(|problem| Kind::Fatal.because(problem.hint(hint))));
+        chosen.publications.clone_from(&options.create.publications);
     }
     if !chosen.publications.is_empty() {
         chosen
@@ -74,7 +72,7 @@ fn check_own(case: &Case<'_>, source: &mut Peer<'_>, findings: &mut Findings) ->
         findings.refuse(problem.hint("Or have another role make one, and pass it as --publication."));
     }
     // No publication has an empty name, so no table counts as published already.
-    let additions = own_publication::additions(source.db, "", &options.selection)?;
+    let additions = own_publication::additions(source.db, "", &options.create.selection)?;
     findings.refuse(additions.unmatched_problem());
     findings.refuse(keyless(&additions));
     Ok(additions.tables)

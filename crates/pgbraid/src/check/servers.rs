@@ -1,17 +1,17 @@
 //! What the two servers are, and how they are set up.
 
 use pgbraid_core::Problem;
-use pgbraid_core::continuity::SourceNow;
-use pgbraid_core::sql::{ident, join, literal};
+use pgbraid_core::restart::SourceNow;
+use pgbraid_core::text::{ident, join, literal};
 use pgbraid_pq::Interrupt;
 use serde::Deserialize;
 
 use super::findings::with_fix;
 use super::{Case, Findings, Peer};
-use crate::context::{Both, Options};
-use crate::daemon::two_phase;
-use crate::db::{REJECTED, Side};
-use crate::error::{Kind, Result};
+use crate::apply::two_phase;
+use crate::options::Options;
+use crate::pg::sqlstate;
+use crate::pg::{Connections, Kind, Result, Side};
 use crate::source::server;
 
 #[derive(Deserialize)]
@@ -95,7 +95,7 @@ pub fn check_target(target: &Peer<'_>, findings: &mut Findings) {
     }
 }
 
-pub fn check_two_phase(both: &mut Both<'_>, findings: &mut Findings) -> Result<()> {
+pub fn check_two_phase(both: &mut Connections<'_>, findings: &mut Findings) -> Result<()> {
     two_phase::require_support(both)?;
     let sql = "SELECT current_setting('max_prepared_transactions')::int";
     let (wanted, found): (u32, u32) = (both.source.value(sql, &[])?, both.target.value(sql, &[])?);
@@ -111,7 +111,7 @@ pub fn check_two_phase(both: &mut Both<'_>, findings: &mut Findings) -> Result<(
 }
 
 /// A clone has its original's identifiers, so only a lock can tell that both connections lead to one database.
-pub fn require_two_databases(both: &mut Both<'_>) -> Result<()> {
+pub fn require_two_databases(both: &mut Connections<'_>) -> Result<()> {
     let sql = format!("SELECT pg_try_advisory_xact_lock({})", fastrand::i64(0..));
     let source = &mut *both.source;
     if both.target.transaction(|target| target.execute(&sql).and_then(|_| source.value(&sql, &[])))? {
@@ -126,7 +126,7 @@ pub fn identify(options: &Options, source: &Peer<'_>, interrupt: &Interrupt) -> 
     match options.source.connect_for_replication(&format!("pgbraid check {}", options.name), interrupt) {
         Ok(mut replication) => server::identify(&mut replication),
         // The same role has just been let in, so it is replication that is refused.
-        Err(error) if error.has_code(REJECTED) => Err(error.map(|problem| {
+        Err(error) if error.has_code(sqlstate::CONNECTION_REJECTED) => Err(error.map(|problem| {
             Problem { hint: Vec::new(), ..problem }
                 .hint("On a managed service, grant its replication role. Otherwise run this on the source:")
                 .run(format!("ALTER ROLE {} REPLICATION;", ident(&source.account.login)))

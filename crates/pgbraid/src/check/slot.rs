@@ -1,12 +1,11 @@
 //! Whether a new subscription may have its slot, and where it starts in one that someone else made.
 
-use pgbraid_core::continuity::{Slot, SourceNow, check_slot};
+use pgbraid_core::restart::{Slot, SourceNow, check_slot};
 use pgbraid_core::{Lsn, Problem};
 
 use super::{Case, Findings};
-use crate::db::Db;
-use crate::error::{Kind, Result};
-use crate::target::builtin::{self, Builtin};
+use crate::catalog::builtin::{self, Builtin};
+use crate::pg::{Db, Kind, Result};
 
 /// A slot that can be adopted.
 pub struct Adoption {
@@ -24,7 +23,7 @@ pub(super) fn check(
 ) -> Option<Adoption> {
     let (options, name) = (case.options, case.slot());
     // A slot is adopted only if the user named it and asked for no copy.
-    match (slot, options.slot.is_some() && options.no_copy) {
+    match (slot, options.create.slot.is_some() && options.create.no_copy) {
         (Some(slot), true) => {
             return findings.attempt(|findings| check_adoption(case, slot, now, target, findings));
         }
@@ -55,7 +54,7 @@ fn check_adoption(
 ) -> Result<Adoption> {
     let (options, name) = (case.options, case.slot());
     let refusal = |cause: String| Problem::new(format!("cannot adopt slot \"{name}\": {cause}"));
-    if options.publications.is_empty() {
+    if options.create.publications.is_empty() {
         findings.refuse(
             Problem::new(format!("adopting slot \"{name}\" needs --publication"))
                 .detail("A publication made now would not cover the changes that the slot holds.")
@@ -73,13 +72,13 @@ fn check_adoption(
     if let Some(pid) = slot.active_pid {
         findings.refuse(refusal(format!("process {pid} is reading it")).hint("Stop its client first."));
     }
-    let start = match (options.start_lsn, &builtin) {
+    let start = match (options.create.start_lsn, &builtin) {
         (Some(start), _) => start,
         (None, Some(builtin)) => builtin.applied(target)?.max(slot.confirmed).unwrap_or_default(),
         (None, None) => slot.confirmed.unwrap_or_default(),
     };
     check_slot(Some(slot), start).map_err(|gap| {
-        Kind::Unmendable.because(
+        Kind::Fatal.because(
             refusal(gap.to_string()).detail(gap.cause()).hint("Start a new subscription, with a copy."),
         )
     })?;

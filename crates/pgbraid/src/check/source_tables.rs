@@ -5,17 +5,15 @@
 
 use hashbrown::{HashMap, HashSet};
 use pgbraid_core::Problem;
-use pgbraid_core::pgoutput::Identity;
-use pgbraid_core::problem::list;
-use pgbraid_core::sql::{TableName, array, ident};
+use pgbraid_core::protocol::Identity;
+use pgbraid_core::text::{TableName, array, ident, list};
 use serde::Deserialize;
 
 use super::findings::with_statements;
 use super::peer::Account;
 use super::{Case, Chosen, Findings, Peer};
-use crate::db::Side;
-use crate::error::Result;
-use crate::source::layout::Layout;
+use crate::catalog::published::Layout;
+use crate::pg::{Result, Side};
 
 /// A table or partition that holds rows.
 #[derive(Deserialize)]

@@ -1,17 +1,15 @@
 //! Whether the role can keep its state on the target, and what that state says.
 
 use pgbraid_core::Problem;
-use pgbraid_core::sql::ident;
+use pgbraid_core::text::ident;
 use serde::Deserialize;
 
 use super::findings::with_fix;
 use super::{Existing, Findings, Peer, Standing};
-use crate::context::Options;
-use crate::daemon::continuity;
-use crate::db::Side;
-use crate::error::Result;
-use crate::target::state::{self, Phase};
-use crate::target::{downstream, members, schema};
+use crate::options::Options;
+use crate::pg::{Result, Side};
+use crate::source::continuity;
+use crate::state::{self, Phase, downstream, install, rels};
 
 #[derive(Deserialize)]
 struct Schema {
@@ -33,8 +31,8 @@ pub fn check_access(options: &Options, target: &mut Peer<'_>, findings: &mut Fin
         Problem::new(format!("cannot create the schema pgbraid on the target: role {role} lacks {what}"))
     };
     let schema = target.db.row::<Schema>(sql, &[])?;
-    if !options.publishes_state && schema.as_ref().is_none_or(|schema| schema.may_write.is_none()) {
-        match downstream::find_reader(target.db, &options.known_slots)? {
+    if !options.create.publishes_state && schema.as_ref().is_none_or(|schema| schema.may_write.is_none()) {
+        match downstream::find_reader(target.db, &options.create.known_slots)? {
             Some(problem) => findings.refuse(problem),
             None => findings.warn(downstream::find_publication(target.db)?),
         }
@@ -69,12 +67,11 @@ pub fn check_access(options: &Options, target: &mut Peer<'_>, findings: &mut Fin
 }
 
 pub fn standing(options: &Options, target: &mut Peer<'_>, findings: &mut Findings) -> Result<Standing> {
-    let is_trusted =
-        options.policy.trust_table_owners || findings.note(schema::require_peer_owner(target.db)).is_some();
+    let is_trusted = options.trusts_owners || findings.note(install::require_peer_owner(target.db)).is_some();
     if !(check_access(options, target, findings)? && is_trusted) {
         return Ok(Standing::Unsure);
     }
-    if schema::version(target.db)?.is_some_and(|version| version < schema::VERSION) {
+    if install::version(target.db)?.is_some_and(|version| version < install::VERSION) {
         let problem = Problem::new(
             "the state in the target is that of an earlier pgbraid, so its subscriptions were not checked",
         );
@@ -92,8 +89,8 @@ pub fn standing(options: &Options, target: &mut Peer<'_>, findings: &mut Finding
             Standing::Unsure
         }
         Some(subscription) => {
-            findings.note(continuity::require_same_choices(options, &subscription));
-            let members = members::load(target.db, &options.name)?;
+            findings.note(super::require_same_choices(options, &subscription));
+            let members = rels::load(target.db, &options.name)?;
             Standing::Exists(Box::new(Existing::new(subscription, members)))
         }
     })

@@ -2,9 +2,8 @@
 
 use hashbrown::HashSet;
 use pgbraid_core::Problem;
-use pgbraid_core::pgoutput::Format;
-use pgbraid_core::problem::list;
-use pgbraid_core::sql::{TableName, array, ident, join};
+use pgbraid_core::protocol::Format;
+use pgbraid_core::text::{TableName, array, ident, join, list};
 use serde::Deserialize;
 
 use super::access::{Access, Accesses, Column};
@@ -13,11 +12,10 @@ use super::fit::Pair;
 use super::peer::Account;
 use super::source_tables::Leaf;
 use super::{Case, Findings, Peer};
-use crate::copy::fit::occupied_problem;
-use crate::db::{Db, Side};
-use crate::error::Result;
-use crate::source::layout::Layout;
-use crate::target::catalog;
+use crate::catalog::published::Layout;
+use crate::catalog::target;
+use crate::pg::{Db, Result, Side};
+use crate::tablesync::matching::occupied_problem;
 
 /// The privileges that the role lacks, and whether that matters to a table that only ever gains rows.
 fn lacking(pair: &Pair<'_>, access: &Access, is_copied: bool) -> (Vec<&'static str>, bool) {
@@ -133,7 +131,7 @@ pub fn check_empty(
     };
     let tables = pairs.iter().map(|pair| &pair.table);
     let tables: Vec<_> = tables.filter(|table| accesses.get(&table.oid).is_none_or(is_readable)).collect();
-    let occupied: HashSet<u32> = catalog::occupied(target, &tables)?.into_iter().collect();
+    let occupied: HashSet<u32> = target::occupied(target, &tables)?.into_iter().collect();
     let names: Vec<TableName> =
         tables.iter().filter(|table| occupied.contains(&table.oid)).map(|table| table.name.clone()).collect();
     findings.refuse((!names.is_empty()).then(|| occupied_problem(&names)));

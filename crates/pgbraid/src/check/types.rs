@@ -1,7 +1,7 @@
 //! How the values of one type fare in a column of another, which reads their text.
 
-use pgbraid_core::conversion::scale;
-use pgbraid_core::types::*;
+use pgbraid_core::relation::scale;
+use pgbraid_core::relation::types::*;
 
 const TIMESTAMPS: [u32; 2] = [TIMESTAMP, TIMESTAMPTZ];
 const TIMES: [u32; 2] = [TIME, TIMETZ];

@@ -4,12 +4,12 @@ use std::io::Write;
 
 use clap::ArgMatches;
 use pgbraid_core::Problem;
-use pgbraid_core::escape::printable;
+use pgbraid_core::text::printable;
 use serde_json::{Value, json};
 
 use super::run;
 use crate::check::{self, Findings};
-use crate::error::{Kind, Result};
+use crate::pg::{Kind, Result};
 
 #[derive(clap::Args)]
 #[group(skip)]

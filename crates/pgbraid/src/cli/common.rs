@@ -6,10 +6,9 @@ use std::time::Duration;
 use pgbraid_core::Problem;
 use pgbraid_pq::Interrupt;
 
-use crate::db::{Db, Server, Side};
-use crate::error::{Error, Kind, Result};
+use crate::pg::{Db, Kind, Result, Server, Side};
 use crate::source::server;
-use crate::target::state::Subscription;
+use crate::state::Subscription;
 
 const LONGEST_NAME: usize = 63;
 
@@ -88,7 +87,7 @@ impl Consent {
 
     /// The same for a command that catches signals, which would not end the wait for an answer.
     pub fn obtain_unless(&self, consequence: &str, stop: &Interrupt) -> Result<()> {
-        let consequence = pgbraid_core::escape::printable(consequence);
+        let consequence = pgbraid_core::text::printable(consequence);
         if self.yes {
             return Ok(());
         }
@@ -100,7 +99,7 @@ impl Consent {
         write!(std::io::stderr(), "This will {consequence}. Go ahead? [y/N] ")?;
         let reader = std::thread::spawn(|| std::io::stdin().lines().next().transpose());
         while !reader.is_finished() {
-            stop.sleep(Duration::from_millis(20)).map_err(|_| Error::interrupted())?;
+            stop.sleep(Duration::from_millis(20))?;
         }
         let answer = reader.join().expect("reading a line does not panic")?.unwrap_or_default();
         match answer.trim().to_lowercase().as_str() {
@@ -112,5 +111,5 @@ impl Consent {
 
 /// Prints a result. A reader that has gone away is no failure of the command.
 pub fn say(line: impl std::fmt::Display) {
-    writeln!(std::io::stdout(), "{}", pgbraid_core::escape::printable(&line.to_string())).ok();
+    writeln!(std::io::stdout(), "{}", pgbraid_core::text::printable(&line.to_string())).ok();
 }

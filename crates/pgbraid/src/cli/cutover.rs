@@ -3,16 +3,14 @@
 use std::time::{Duration, Instant};
 
 use pgbraid_core::Problem;
-use pgbraid_core::escape::shell_word;
-use pgbraid_core::units::parse_duration;
+use pgbraid_core::text::{parse_duration, shell_word};
 use pgbraid_pq::Interrupt;
 
 use super::common::{Common, Consent, say};
-use crate::context::Options;
 use crate::cutover::abort::Abort;
 use crate::cutover::{Cutover, Plan, Request, explain_interruption, within};
-use crate::db::{Server, Side};
-use crate::error::{Error, Kind, Result};
+use crate::options::Options;
+use crate::pg::{Error, Kind, Result, Server, Side};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -80,9 +78,10 @@ pub fn run(args: &Args, stop: &Interrupt) -> Result<()> {
 
 /// What `pgbraid run --no-copy` would have between these servers.
 fn options(args: &Args, servers: (Server, Server), trusts_table_owners: bool) -> Result<Options> {
-    let mut options = super::run::usual(&args.common.name, servers)?;
-    options.policy.trust_table_owners = trusts_table_owners;
-    Ok(Options { no_copy: true, publishes_state: args.publish_state, ..options })
+    let mut options = Options::new(&args.common.name, servers.0, servers.1);
+    options.trusts_owners = trusts_table_owners;
+    (options.create.no_copy, options.create.publishes_state) = (true, args.publish_state);
+    Ok(options)
 }
 
 /// All that comes after the commit point. There is no plan if an earlier attempt passed that.

@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use pgbraid_core::Problem;
-use pgbraid_core::units::{format_size, parse_duration};
+use pgbraid_core::text::{format_size, parse_duration};
 use pgbraid_pq::Interrupt;
 use pgbraid_sandbox::{Cluster, Daemon, Database, Installation, Subscriber, digests};
 
 use super::common::say;
-use crate::error::{Kind, Result};
+use crate::pg::{Kind, Result};
 
 /// `pgbench_history` has no key, and pgbraid makes its own publication.
 const FLAGS: [&str; 3] = ["--copy-schema", "--keyless", "full"];

@@ -3,23 +3,21 @@
 use std::time::{Duration, Instant};
 
 use pgbraid_core::Problem;
-use pgbraid_core::continuity::check_slot;
-use pgbraid_core::membership::Stage;
+use pgbraid_core::restart::check_slot;
+use pgbraid_core::tablesync::SyncState;
+use pgbraid_core::text::list;
 use pgbraid_pq::Interrupt;
 
 use super::common::{Common, Consent, require_source, say};
-use crate::context::Both;
-use crate::cutover::{self, fence, reverse};
-use crate::daemon::two_phase;
-use crate::db::{Db, Side};
-use crate::error::{Kind, Result};
+use crate::apply::two_phase;
+use crate::catalog::fences;
+use crate::cutover::{self, reverse};
+use crate::pg::{Connections, Db, Kind, Result, Side, Target, is_one_cluster};
 use crate::source::slot;
-use crate::target::ownership::{self, Claim};
-use crate::target::session::{Target, is_one_cluster};
-use crate::target::state::{self, Lane, Phase, Subscription};
-use crate::target::{indexes, members, overtaken, prepared};
-use crate::teardown;
-use pgbraid_core::problem::list;
+use crate::state::ownership::{self, ProgressEpoch};
+use crate::state::{self, Phase, SlotKind, Subscription, out_of_order, prepared, rels};
+use crate::subscription::teardown;
+use crate::tablesync::indexes;
 
 /// How long the lock of a daemon that has just ended may take to go.
 const LOCK_WAIT: Duration = Duration::from_secs(2);
@@ -89,7 +87,7 @@ pub fn run(args: &Args) -> Result<()> {
     indexes::restore(&mut target, &subscription)?;
     // What a cutover has left that was killed before the target took over.
     if let Some(source) = &mut source
-        && let Some(mut fence) = fence::find(source, name, &subscription.token)?
+        && let Some(mut fence) = fences::find(source, name, &subscription.token)?
     {
         fence.open(source)?;
         fence.remove(source, &interrupt)?;
@@ -101,7 +99,7 @@ pub fn run(args: &Args) -> Result<()> {
         None => {}
     }
     if subscription.two_phase_at.is_some() {
-        ownership::outlast_crew(&mut target, name)?;
+        ownership::wait_for_writers_to_exit(&mut target, name)?;
         prepared::abandon(&mut target, &subscription)?;
     }
     teardown::clear_target(&mut target, name)?;
@@ -165,21 +163,22 @@ fn hand_over(
     if subscription.phase != Phase::Following {
         return Err(unready());
     }
-    let Claim { lsn: position, allowed, .. } = ownership::claim(target, subscription, Lane::Main)?;
-    if !overtaken::load(target, &subscription.name)?.is_empty()
-        || members::load(target, &subscription.name)?
+    let ProgressEpoch { lsn: position, allowed, .. } =
+        ownership::claim(target, subscription, SlotKind::Apply)?;
+    if !out_of_order::load(target, &subscription.name)?.is_empty()
+        || rels::load(target, &subscription.name)?
             .iter()
-            .any(|member| member.stage != Stage::Ready || member.start > position)
+            .any(|member| member.stage != SyncState::Ready || member.start > position)
     {
         return Err(unready());
     }
     // The next subscriber must get whole the transactions that are prepared now.
-    two_phase::end(&mut Both { source, target }, subscription, None, interrupt)?;
+    two_phase::end(&mut Connections { source, target }, subscription, None, interrupt)?;
     let slot = slot::find(source, &subscription.slot)?;
     check_slot(slot.as_ref(), allowed)
-        .map_err(|gap| Kind::Unmendable.because(refusal(gap.to_string()).hint("Leave --keep-slot out.")))?;
+        .map_err(|gap| Kind::Fatal.because(refusal(gap.to_string()).hint("Leave --keep-slot out.")))?;
     let position = slot.and_then(|slot| slot.confirmed).unwrap_or_default().max(position);
-    slot::remove(source, &subscription.slot_of(Lane::Helper), interrupt)?;
+    slot::remove(source, &subscription.slot_of(SlotKind::TableSync), interrupt)?;
     slot::advance(source, &subscription.slot, position, interrupt)?;
     say(format!(
         "Slot \"{}\" is at {position}, and keeps WAL until something reads or drops it.",

@@ -12,7 +12,7 @@ use clap::{Arg, ArgAction, Command, ValueHint};
 use clap_complete::Shell;
 use pgbraid_core::Problem;
 
-use crate::error::{Kind, Result};
+use crate::pg::{Kind, Result};
 
 #[derive(clap::Subcommand)]
 pub enum What {

@@ -21,11 +21,11 @@ mod wait;
 use std::process::ExitCode;
 
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
-use pgbraid_core::escape::printable;
+use pgbraid_core::text::printable;
 use pgbraid_pq::{Interrupt, SECRET_OPTIONS};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use crate::error::{Kind, Result};
+use crate::pg::{Kind, Result};
 use crate::report::log::{self, LogFormat};
 
 /// Replicates one PostgreSQL database into another: in parallel, in commit order, exactly once.

@@ -3,12 +3,11 @@
 use std::time::Duration;
 
 use pgbraid_core::Problem;
-use pgbraid_core::units::parse_duration;
+use pgbraid_core::text::parse_duration;
 
 use super::common::{Common, say};
-use crate::db::Side;
-use crate::error::{Kind, Result};
-use crate::target::{orders, state};
+use crate::pg::{Kind, Result, Side};
+use crate::state::{self, control};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,8 +22,8 @@ pub fn pause(args: &Args) -> Result<()> {
     let name = &args.common.name;
     let target = &mut args.common.connect(Side::Target, "pause")?;
     state::require(target, name)?;
-    let number = orders::set_paused(target, name, true)?;
-    match orders::await_obedience(target, name, number, &super::after(args.timeout)) {
+    let number = control::set_paused(target, name, true)?;
+    match control::wait_for_ack(target, name, number, &super::after(args.timeout)) {
         Ok(true) => {
             let position = state::require(target, name)?.progress.unwrap_or_default();
             say(format!(
@@ -47,7 +46,7 @@ pub fn pause(args: &Args) -> Result<()> {
 pub fn resume(common: &Common) -> Result<()> {
     let (name, target) = (&common.name, &mut common.connect(Side::Target, "resume")?);
     let was_paused = state::require(target, name)?.paused;
-    orders::set_paused(target, name, false)?;
+    control::set_paused(target, name, false)?;
     say(format!(
         "Subscription \"{name}\" {}.",
         if was_paused { "is no longer paused" } else { "was not paused" }

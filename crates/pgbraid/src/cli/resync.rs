@@ -1,14 +1,12 @@
 //! `pgbraid resync`.
 
 use pgbraid_core::Problem;
-use pgbraid_core::membership::{CopyMode, Member};
-use pgbraid_core::pattern::Pattern;
-use pgbraid_core::problem::list;
+use pgbraid_core::tablesync::{CopyMode, SubscriptionRel};
+use pgbraid_core::text::{Pattern, list};
 
 use super::common::{Common, Consent, say};
-use crate::db::Side;
-use crate::error::{Kind, Result};
-use crate::target::{members, state};
+use crate::pg::{Kind, Result, Side};
+use crate::state::{self, rels};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,7 +30,7 @@ pub fn run(args: &Args) -> Result<()> {
     let target = &mut args.common.connect(Side::Target, "resync")?;
     let subscription = state::require(target, name)?;
     subscription.require_unlinked("resync")?;
-    let members = members::load(target, name)?;
+    let members = rels::load(target, name)?;
     let mut chosen = Vec::new();
     for pattern in &args.tables {
         chosen.extend(matching(&members, pattern)?);
@@ -60,21 +58,25 @@ pub fn run(args: &Args) -> Result<()> {
         }
     }
     let oids: Vec<u32> = chosen.iter().map(|member| member.table.oid).collect();
-    members::request_resync(target, name, &oids, if args.keep { CopyMode::Keep } else { CopyMode::Replace })?;
+    rels::request_resync(target, name, &oids, if args.keep { CopyMode::Keep } else { CopyMode::Replace })?;
     say(format!("pgbraid run will copy {names} again; pgbraid wait returns when it has."));
     Ok(())
 }
 
 /// A name without a schema means the tables of that name in `public`, or failing that in the only schema that has any.
-pub(super) fn matching<'a>(members: &'a [Member], pattern: &Pattern) -> Result<Vec<&'a Member>> {
-    let matches = |in_any_schema: bool| -> Vec<&Member> {
-        let is_match = |member: &&Member| {
+pub(super) fn matching<'a>(
+    members: &'a [SubscriptionRel],
+    pattern: &Pattern,
+) -> Result<Vec<&'a SubscriptionRel>> {
+    let matches = |in_any_schema: bool| -> Vec<&SubscriptionRel> {
+        let is_match = |member: &&SubscriptionRel| {
             pattern.matches(&member.table.name, in_any_schema || member.table.name.schema == "public")
         };
         members.iter().filter(|member| member.left.is_none()).filter(is_match).collect()
     };
     let (in_public, anywhere) = (matches(false), matches(true));
-    let names = |members: &mut dyn Iterator<Item = &Member>| list(members.map(|member| &member.table.name));
+    let names =
+        |members: &mut dyn Iterator<Item = &SubscriptionRel>| list(members.map(|member| &member.table.name));
     let problem = match &anywhere[..] {
         _ if !in_public.is_empty() => return Ok(in_public),
         [first, rest @ ..] if rest.iter().all(|other| other.table.name.schema == first.table.name.schema) => {

@@ -3,26 +3,24 @@
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 
+use clap::ArgMatches;
 use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
 use clap::parser::ValueSource;
-use clap::{ArgMatches, Args as _, FromArgMatches};
-use pgbraid_core::bind::Policy;
-use pgbraid_core::pattern::Pattern;
-use pgbraid_core::table::{OnConflict, OnMissing};
-use pgbraid_core::units::parse_size;
+use pgbraid_core::relation::{OnConflict, OnMissing};
+use pgbraid_core::text::{Pattern, parse_size};
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
 use super::common::{Common, slot_name};
-use crate::board::Board;
-use crate::context::{Options, Streaming};
-use crate::db::{Server, Side};
-use crate::error::{Kind, Result};
+use crate::apply::SharedState;
+use crate::apply::spool;
+use crate::daemon::{self, metrics};
+use crate::options::{CreateOptions, Options};
+use crate::pg::{Kind, Result, Side};
 use crate::report::log::LogFormat;
-use crate::report::metrics;
-use crate::setting::{self, ON_CONFLICT, ON_MISSING, STREAMING, connections, memory};
 use crate::source::own_publication::{Keyless, Selection};
-use crate::{daemon, spool};
+use crate::state::settings::Tuning;
+use crate::state::settings::{self, ON_CONFLICT, ON_MISSING, STREAMING, Streaming, connections, memory};
 
 const USUAL_MAX_WRITERS: usize = 8;
 
@@ -141,7 +139,7 @@ fn one_of<T: Copy + Send + Sync + 'static>(
     choices: [(&'static str, T); 3],
 ) -> impl TypedValueParser<Value = T> {
     PossibleValuesParser::new(choices.map(|(word, _)| word))
-        .try_map(move |word| setting::one_of(choices, &word))
+        .try_map(move |word| settings::one_of(choices, &word))
 }
 
 /// The keys of `pgbraid set` that the command line gives.
@@ -149,7 +147,7 @@ pub(super) fn explicit(matches: &ArgMatches) -> Vec<&'static str> {
     let is_given = |id: &str| {
         matches.ids().any(|known| known == id) && matches.value_source(id) == Some(ValueSource::CommandLine)
     };
-    setting::KEYS.into_iter().filter(|key| is_given(&key.replace('-', "_"))).collect()
+    settings::KEYS.into_iter().filter(|key| is_given(&key.replace('-', "_"))).collect()
 }
 
 /// The number of writers, and its cap.
@@ -166,14 +164,6 @@ pub(super) fn writer_counts(
     Ok((writers.min(most), most))
 }
 
-/// What `pgbraid run` with no other options would have between these servers.
-pub(super) fn usual(name: &str, (source, target): (Server, Server)) -> Result<Options> {
-    let words = ["run", "--source=", "--target=", &format!("--name={name}")];
-    let matches = Args::augment_args(clap::Command::new("run")).get_matches_from(words);
-    let options = Args::from_arg_matches(&matches).expect("it has parsed them").options(&matches)?;
-    Ok(Options { source, target, ..options })
-}
-
 impl Args {
     pub fn options(self, matches: &ArgMatches) -> Result<Options> {
         let Self { on_conflict, on_missing, trust_table_owners, append, .. } = self;
@@ -187,27 +177,38 @@ impl Args {
             source: self.common.server(Side::Source)?,
             target: self.common.server(Side::Target)?,
             name: self.common.name,
-            publications: self.publication,
-            selection: Selection { tables: self.table, excluded: self.exclude_table, keyless: self.keyless },
-            slot: self.slot,
-            start_lsn: self.start_lsn,
-            no_copy: self.no_copy,
+            create: CreateOptions {
+                publications: self.publication,
+                selection: Selection {
+                    tables: self.table,
+                    excluded: self.exclude_table,
+                    keyless: self.keyless,
+                },
+                slot: self.slot,
+                start_lsn: self.start_lsn,
+                no_copy: self.no_copy,
+                append,
+                is_local_only: self.origin.map(|origin| origin == "none"),
+                publishes_state: self.publish_state,
+                known_slots: Vec::new(),
+            },
+            tuning: Tuning {
+                writers,
+                max_writers,
+                memory: self.memory,
+                streaming: self.streaming,
+                spool_limit: self.spool_limit,
+                on_conflict,
+                on_missing,
+                copy_workers: self.copy_workers,
+            },
+            trusts_owners: trust_table_owners,
             copy_schema: self.copy_schema,
             keep_indexes: self.keep_indexes,
-            copy_workers: self.copy_workers,
-            writers,
-            max_writers,
-            memory: self.memory,
-            streaming: self.streaming,
             spool_dir: self.spool_dir.unwrap_or_else(spool::default_folder),
-            spool_limit: self.spool_limit,
             two_phase: self.two_phase,
             is_relaxed,
             decodes_in_bulk: self.bulk_decoding == "auto",
-            is_local_only: self.origin.map(|origin| origin == "none"),
-            policy: Policy { on_conflict, on_missing, trust_table_owners, append, ..Policy::default() },
-            publishes_state: self.publish_state,
-            known_slots: Vec::new(),
             until_caught_up: self.until_caught_up,
             exit_on_error: self.exit_on_error,
             explicit: explicit(matches),
@@ -216,7 +217,7 @@ impl Args {
 }
 
 pub fn run(args: Args, matches: &ArgMatches, stop: &Interrupt) -> Result<()> {
-    let (address, board) = (args.metrics, Board::default());
+    let (address, board) = (args.metrics, SharedState::default());
     let options = args.options(matches)?;
     if let Some(address) = address {
         metrics::serve(address, vec![(options.name.clone(), board.clone())])?;

@@ -1,15 +1,14 @@
 //! `pgbraid schema`.
 
 use pgbraid_core::Problem;
-use pgbraid_core::dump::SchemaStep;
-use pgbraid_core::problem::list;
+use pgbraid_core::schema::SchemaStep;
+use pgbraid_core::text::list;
 use pgbraid_pq::Interrupt;
 
 use super::common::{Common, Consent, say};
-use crate::db::{Db, Side};
-use crate::error::{Kind, Result};
-use crate::target::session::Target;
-use crate::target::{schema, schema_steps, state};
+use crate::pg::{Db, Kind, Result, Side, Target};
+use crate::schema::steps;
+use crate::state::{self, install};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -66,7 +65,7 @@ pub fn run(args: &Args) -> Result<()> {
     if args.retry {
         retry(args, db)?;
     }
-    let steps = schema_steps::all(db, name)?;
+    let steps = steps::all(db, name)?;
     let waiting: Vec<&SchemaStep> =
         steps.iter().filter(|step| step.left_out.is_some() || !step.is_trusted).collect();
     for step in &waiting {
@@ -89,7 +88,7 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn skip(args: &Args, db: &mut Db) -> Result<()> {
-    let steps = schema_steps::all(db, &args.common.name)?;
+    let steps = steps::all(db, &args.common.name)?;
     for choice in &args.skip {
         if let Choice::Id(id) = choice
             && steps.iter().all(|step| step.id != *id)
@@ -115,11 +114,11 @@ fn skip(args: &Args, db: &mut Db) -> Result<()> {
         args.consent
             .obtain(&format!("let {} be created without {objects}, which may widen access", list(freed)))?;
     }
-    schema_steps::remove(db, &args.common.name, &ids)
+    steps::remove(db, &args.common.name, &ids)
 }
 
 fn confirm(args: &Args, db: &mut Db) -> Result<()> {
-    let mut steps = schema_steps::all(db, &args.common.name)?;
+    let mut steps = steps::all(db, &args.common.name)?;
     steps.retain(|step| !step.is_trusted);
     if steps.is_empty() {
         return Ok(());
@@ -134,17 +133,16 @@ fn confirm(args: &Args, db: &mut Db) -> Result<()> {
             .for_each(say);
     }
     args.consent.obtain("let pgbraid run these statements on the target")?;
-    steps.iter().try_for_each(|step| schema_steps::confirm(db, &args.common.name, step))
+    steps.iter().try_for_each(|step| steps::confirm(db, &args.common.name, step))
 }
 
 fn retry(args: &Args, db: &mut Db) -> Result<()> {
     if !args.trust_table_owners {
-        schema::require_peer_owner(db)?;
+        install::require_peer_owner(db)?;
     }
     let name = &args.common.name;
-    for step in schema_steps::all(db, name)?.iter().filter(|step| step.left_out.is_some() && step.is_trusted)
-    {
-        match db.transaction(|db| schema_steps::run(db, name, step, args.trust_table_owners)) {
+    for step in steps::all(db, name)?.iter().filter(|step| step.left_out.is_some() && step.is_trusted) {
+        match db.transaction(|db| steps::run(db, name, step, args.trust_table_owners)) {
             Err(error) if error.kind == Kind::Blocked => tracing::warn!("{}", error.problem),
             outcome => drop(outcome?),
         }

@@ -5,10 +5,9 @@ use std::time::Duration;
 use pgbraid_core::Problem;
 
 use super::common::{Common, say};
-use crate::db::{Db, Side};
-use crate::error::{Kind, Result};
-use crate::setting::{Setting, Settings};
-use crate::target::{orders, state, status};
+use crate::pg::{Db, Kind, Result, Side};
+use crate::state::settings::{Setting, Settings};
+use crate::state::{self, control, status};
 
 /// A daemon that is streaming needs less.
 const BRIEFLY: Duration = Duration::from_secs(3);
@@ -38,7 +37,7 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 pub(super) fn vet(target: &mut Db, name: &str, settings: &Settings) -> Result<()> {
-    let most = orders::max_writers(target, name)?;
+    let most = control::max_writers(target, name)?;
     if let Some(Ok(Setting::Writers(count))) =
         settings.get("writers").map(|value| Setting::parse("writers", value))
         && count > most
@@ -54,10 +53,10 @@ pub(super) fn vet(target: &mut Db, name: &str, settings: &Settings) -> Result<()
 
 /// Stores the settings, and returns the words for when they take effect.
 pub(super) fn give(target: &mut Db, name: &str, settings: &Settings) -> Result<String> {
-    let number = orders::set(target, name, settings)?;
+    let number = control::set(target, name, settings)?;
     let condition = status::condition(target, name)?;
     let patience = if condition.is_starting || condition.error.is_some() { Duration::ZERO } else { BRIEFLY };
-    let when = match orders::await_obedience(target, name, number, &super::after(Some(patience))) {
+    let when = match control::wait_for_ack(target, name, number, &super::after(Some(patience))) {
         Ok(true) => "It is in effect.",
         Ok(false) => "It takes effect when pgbraid run starts.",
         Err(error) if error.kind == Kind::Interrupted => "The running daemon will take it up by itself.",

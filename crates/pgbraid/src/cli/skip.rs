@@ -3,9 +3,8 @@
 use pgbraid_core::{Lsn, Problem};
 
 use super::common::{Common, say};
-use crate::db::Side;
-use crate::error::{Kind, Result};
-use crate::target::state;
+use crate::pg::{Kind, Result, Side};
+use crate::state;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -10,22 +10,18 @@ use std::time::Duration;
 use indicatif::HumanDuration;
 use pgbraid_core::Lsn;
 use pgbraid_core::cutover::Gate;
-use pgbraid_core::escape::{printable, printable_json};
-use pgbraid_core::problem::list;
-use pgbraid_core::units::format_size;
+use pgbraid_core::text::{format_size, list, printable, printable_json};
 use pgbraid_pq::Interrupt;
 use serde::Serialize;
 
 use super::common::{Common, require_source};
-use crate::cutover::fence;
-use crate::db::{Db, PATIENCE, Side};
-use crate::error::{Kind, Result};
-use crate::setting::Settings;
+use crate::catalog::fences;
+use crate::pg::{Db, Kind, READ_TIMEOUT, Result, Side};
+use crate::schema::steps::{self, LeftOut};
 use crate::source::server;
-use crate::target::schema_steps::{self, LeftOut};
-use crate::target::state::{self, Phase, Subscription};
-use crate::target::status::{self, Sighting, Stored};
-use crate::target::{members, ownership};
+use crate::state::settings::Settings;
+use crate::state::status::{self, SourceSample, Stored};
+use crate::state::{self, Phase, Subscription, ownership, rels};
 
 const WATCH_EVERY: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
@@ -125,13 +121,13 @@ fn connected<'a>(
     let mut open = db
         .take()
         .map_or_else(|| common.server(side)?.connect(&format!("status {}", common.name), stop), Ok)?;
-    open.connection.set_patience(PATIENCE);
+    open.connection.set_timeout(READ_TIMEOUT);
     Ok(db.insert(open))
 }
 
-fn sight(source: &mut Db, subscription: &Subscription) -> Result<(Sighting, Option<Cutover>)> {
+fn sight(source: &mut Db, subscription: &Subscription) -> Result<(SourceSample, Option<Cutover>)> {
     require_source(source, subscription)?;
-    let fence = fence::find(source, &subscription.name, &subscription.token)?;
+    let fence = fences::find(source, &subscription.name, &subscription.token)?;
     let cutover =
         fence.map(|fence| if fence.gate == Gate::Open { Cutover::Preparing } else { Cutover::Fenced });
     Ok((server::glance(source, &subscription.slot)?.into(), cutover))
@@ -148,7 +144,7 @@ pub(super) fn gather(
     let fresh = connected(common, Side::Source, source, stop).and_then(|db| sight(db, &subscription));
     let (running, condition) = (ownership::is_locked(target, name)?, status::condition(target, name)?);
     let Stored { age, report } = status::load(target, name)?.unwrap_or_default();
-    let last = report.source.map(|last| Sighting { time: last.time + age, ..last });
+    let last = report.source.map(|last| SourceSample { time: last.time + age, ..last });
     let cutover = match subscription.phase {
         Phase::Switched => Some(Cutover::Switched),
         Phase::Retired => Some(Cutover::Finished),
@@ -168,7 +164,7 @@ pub(super) fn gather(
             }
         }
     };
-    let behind = |(source, applied): (Sighting, Lsn)| source.position.0.saturating_sub(applied.0);
+    let behind = |(source, applied): (SourceSample, Lsn)| source.position.0.saturating_sub(applied.0);
     let lag_bytes = if is_cut_over { Some(0) } else { sighting.zip(condition.applied).map(behind) };
     // With no daemon to say when the first missing change was made, it may be as old as the last report.
     let since = |now: f64| report.behind_since.or(Some(now - age).filter(|_| !running));
@@ -181,7 +177,7 @@ pub(super) fn gather(
     let lag_seconds = if is_cut_over { Some(0.0) } else { lag_seconds };
     let state = condition.state(Some(&report).filter(|_| running && !is_cut_over));
     let gain = report.gain.filter(|_| state == "streaming");
-    let tables = members::load(target, name)?.into_iter();
+    let tables = rels::load(target, name)?.into_iter();
     Ok(Status {
         name: name.clone(),
         state,
@@ -211,7 +207,7 @@ pub(super) fn gather(
             .map(|member| Table { name: member.table.name.to_string(), state: member.stage.word() })
             .collect(),
         demoted_tables: report.demoted_tables,
-        left_out: schema_steps::left_out(target, name)?,
+        left_out: steps::left_out(target, name)?,
         open_streams: report.open_streams,
         spooled_bytes: report.spooled_bytes,
         prepared_transactions: report.prepared_transactions,

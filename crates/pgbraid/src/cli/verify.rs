@@ -3,17 +3,14 @@
 use std::time::Duration;
 
 use pgbraid_core::Problem;
-use pgbraid_core::escape::printable_json;
-use pgbraid_core::pattern::Pattern;
-use pgbraid_core::units::parse_duration;
+use pgbraid_core::text::{Pattern, parse_duration, printable_json};
 use pgbraid_pq::Interrupt;
 
 use super::common::{Common, require_source, say};
 use super::resync::matching;
-use crate::db::Side;
-use crate::error::{Kind, Result};
-use crate::setting::connections;
-use crate::target::members;
+use crate::pg::{Kind, Result, Side};
+use crate::state::rels;
+use crate::state::settings::connections;
 use crate::verify::report::Report;
 use crate::verify::session::Session;
 use crate::verify::{self, Options, Tables};
@@ -73,7 +70,7 @@ fn examine(args: &Args, stop: Interrupt) -> Result<Report> {
     let options = Options { repair, trust_table_owners, workers, show };
     let session = &mut Session::open(servers, &common.name, options, stop)?;
     require_source(&mut session.source_db, &session.subscription)?;
-    let (members, mut chosen) = (members::load(&mut session.target_db, &common.name)?, Tables::new());
+    let (members, mut chosen) = (rels::load(&mut session.target_db, &common.name)?, Tables::new());
     for pattern in &args.table {
         chosen.extend(matching(&members, pattern)?.iter().map(|it| (it.table.oid, it.table.name.clone())));
     }

@@ -4,21 +4,18 @@
 
 use std::time::{Duration, Instant};
 
-use pgbraid_core::continuity::Gap;
-use pgbraid_core::problem::list;
-use pgbraid_core::units::parse_duration;
+use pgbraid_core::restart::Gap;
+use pgbraid_core::text::{list, parse_duration};
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
 use super::common::{Common, require_source, say};
 use crate::check::uncopied;
-use crate::context::Both;
-use crate::daemon::continuity;
-use crate::db::{REJECTED, Side};
-use crate::error::{Error, Kind, Result};
-use crate::source::server;
-use crate::target::state::{self, Phase, Subscription};
-use crate::target::{members, schema_steps};
+use crate::pg::sqlstate;
+use crate::pg::{Connections, Error, Kind, Result, Side};
+use crate::schema::steps;
+use crate::source::{continuity, server};
+use crate::state::{self, Phase, Subscription, rels};
 
 const POLL: Duration = Duration::from_millis(20);
 const RECONNECT: Duration = Duration::from_millis(200);
@@ -59,9 +56,9 @@ pub(super) fn until(common: &Common, expired: &Interrupt) -> Result<()> {
 
 /// The state's tables go for a moment when a creation that was cut short is undone.
 pub(super) fn may_pass(error: &Error) -> bool {
-    (error.kind == Kind::Transient && !error.has_code(REJECTED))
-        || error.has_code("42P01")
-        || error.has_code("3F000")
+    (error.kind == Kind::Transient && !error.has_code(sqlstate::CONNECTION_REJECTED))
+        || error.has_code(sqlstate::UNDEFINED_TABLE)
+        || error.has_code(sqlstate::INVALID_SCHEMA_NAME)
 }
 
 impl Waiter<'_> {
@@ -73,8 +70,10 @@ impl Waiter<'_> {
         let purpose = format!("wait {}", self.common.name);
         let (source, target) = (self.common.server(Side::Source)?, self.common.server(Side::Target)?);
         let source = &mut source.connect(&purpose, &self.expired)?;
-        let both =
-            &mut Both { target: &mut target.speaking_as(source).connect(&purpose, &self.expired)?, source };
+        let both = &mut Connections {
+            target: &mut target.speaking_as(source).connect(&purpose, &self.expired)?,
+            source,
+        };
         loop {
             let subscription = self.await_tables(both)?;
             if subscription.phase.is_cut_over() {
@@ -88,14 +87,14 @@ impl Waiter<'_> {
                 return Err(continuity::gap(&subscription, &Gap::SourceBehind(mark)));
             }
             if self.await_progress(both, &subscription, mark)? {
-                schema_steps::reminder(both.target, &subscription.name)?
+                steps::reminder(both.target, &subscription.name)?
                     .inspect(|problem| tracing::warn!("{problem}"));
                 return Ok(());
             }
         }
     }
 
-    fn await_tables(&mut self, both: &mut Both<'_>) -> Result<Subscription> {
+    fn await_tables(&mut self, both: &mut Connections<'_>) -> Result<Subscription> {
         let mut is_source_checked = false;
         loop {
             let (started, name) = (Instant::now(), &self.common.name);
@@ -124,7 +123,7 @@ impl Waiter<'_> {
     /// Says whether all tables were still ready when progress passed `mark`.
     fn await_progress(
         &mut self,
-        both: &mut Both<'_>,
+        both: &mut Connections<'_>,
         subscription: &Subscription,
         mark: Lsn,
     ) -> Result<bool> {
@@ -133,7 +132,7 @@ impl Waiter<'_> {
             match state::progress(both.target, subscription)? {
                 None => return Ok(false),
                 Some(progress) if progress >= mark => {
-                    return members::are_all_ready(both.target, &subscription.name);
+                    return rels::are_all_ready(both.target, &subscription.name);
                 }
                 Some(progress) => {
                     let paused =

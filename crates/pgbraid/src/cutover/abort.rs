@@ -9,12 +9,14 @@ use pgbraid_core::Problem;
 use pgbraid_core::cutover::Gate;
 use pgbraid_pq::Interrupt;
 
-use super::fence::{self, Fence};
+use super::fence;
 use super::{locks, reverse};
-use crate::db::{Db, REJECTED, Server};
-use crate::error::{Error, Kind, Result};
+use crate::catalog::fences;
+use crate::catalog::fences::Fence;
+use crate::pg::sqlstate;
+use crate::pg::{Db, Error, Kind, Result, Server};
 use crate::source::server;
-use crate::target::state::{self, Subscription};
+use crate::state::{self, Subscription};
 
 const RECONNECT: Duration = Duration::from_millis(200);
 
@@ -28,7 +30,7 @@ pub struct Abort<'a> {
 }
 
 /// A source that takes writes.
-pub struct Lifted {
+pub struct Unfenced {
     source: Db,
     fences: Vec<Fence>,
     /// Whether it did not before.
@@ -37,10 +39,10 @@ pub struct Lifted {
 
 impl Abort<'_> {
     /// `consent` is asked before a fence is lifted whose subscription no longer exists.
-    pub fn lift(&self, consent: impl FnOnce() -> Result<()>) -> Result<Lifted> {
+    pub fn lift(&self, consent: impl FnOnce() -> Result<()>) -> Result<Unfenced> {
         let (name, mut source) = (self.name, self.connect_to_source()?);
         locks::await_turn(&mut source, name, self.former.map(|pids| pids.0), self.interrupt)?;
-        let mut fences = fence::all(&mut source, name)?;
+        let mut fences = fences::all(&mut source, name)?;
         let mut was_closed = open(&mut source, &mut fences, |fence| fence.gate == Gate::Closed)?;
         let sealed = fences.iter().find(|fence| fence.gate != Gate::Open);
         match (self.ask_target(&mut source, sealed), sealed) {
@@ -70,7 +72,7 @@ impl Abort<'_> {
             (Ok(None), None) => {}
         }
         fences.retain(|fence| fence.gate == Gate::Open);
-        Ok(Lifted { source, fences, was_closed })
+        Ok(Unfenced { source, fences, was_closed })
     }
 
     /// If the source has crashed, it comes back with the gate closed.
@@ -80,7 +82,7 @@ impl Abort<'_> {
                 Err(error)
                     if self.former.is_some()
                         && error.kind == Kind::Transient
-                        && !error.has_code(REJECTED) =>
+                        && !error.has_code(sqlstate::CONNECTION_REJECTED) =>
                 {
                     self.interrupt.sleep(RECONNECT).map_err(|_| error)?
                 }
@@ -112,7 +114,7 @@ impl Abort<'_> {
     }
 }
 
-impl Lifted {
+impl Unfenced {
     pub fn has_triggers(&self) -> bool {
         !self.fences.is_empty()
     }

@@ -6,12 +6,9 @@ use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
 use super::locks::sleep;
-use crate::context::Both;
-use crate::db::Db;
-use crate::error::{Error, Kind, Result};
+use crate::pg::{Connections, Db, Error, Kind, Result};
 use crate::source::{server, slot};
-use crate::target::state::{self, Subscription};
-use crate::target::{ownership, status};
+use crate::state::{self, Subscription, ownership, status};
 
 /// Writes are stopped only once a commit has taken no longer than this to arrive.
 const SMALL_LAG: Duration = Duration::from_secs(1);
@@ -35,7 +32,11 @@ pub fn obstacle(target: &mut Db, name: &str) -> Result<Option<Problem>> {
 }
 
 /// Returns once the lag is small.
-pub fn catch_up(both: &mut Both<'_>, subscription: &Subscription, interrupt: &Interrupt) -> Result<()> {
+pub fn catch_up(
+    both: &mut Connections<'_>,
+    subscription: &Subscription,
+    interrupt: &Interrupt,
+) -> Result<()> {
     let mut rounds = || {
         loop {
             let (started, mark) = (Instant::now(), server::mark(both.source)?);

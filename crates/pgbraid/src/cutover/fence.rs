@@ -9,21 +9,20 @@ use std::time::Instant;
 
 use hashbrown::HashSet;
 use pgbraid_core::Problem;
-use pgbraid_core::cutover::{FENCE_PREFIX, Gate, predecessor};
-use pgbraid_core::sql::{TableName, array, ident, literal};
+use pgbraid_core::cutover::{Gate, predecessor};
+use pgbraid_core::schema::FENCE_PREFIX;
+use pgbraid_core::text::{TableName, array, ident, literal};
 use pgbraid_pq::Interrupt;
 use serde::Deserialize;
 
-use super::locks::{self, Rivals};
-use crate::db::Db;
-use crate::error::Result;
-use crate::target::schema::{self, Objects};
-use crate::target::state::Subscription;
+use super::locks::{self, LockHolders};
+use crate::catalog::fences::{Fence, LABEL, find};
+use crate::pg::{Db, Result};
+use crate::state::Subscription;
+use crate::state::install::{self, Objects};
 
 /// Closing the gate flushes what came before it.
 const NO_FLUSH: &str = "SET LOCAL synchronous_commit = off";
-/// Followed by the subscription's name, it is the comment on a gate.
-const LABEL: &str = "The gate of pgbraid cutover for subscription ";
 
 /// A table that needs a trigger.
 #[derive(Debug, Deserialize)]
@@ -42,34 +41,6 @@ pub struct Relative {
 
 pub fn family(db: &mut Db, tables: &[u32]) -> Result<Vec<Relative>> {
     db.rows(include_str!("family.sql"), &[&array(tables)])
-}
-
-/// The fence of the subscription with this token, as it was when it was looked up.
-#[derive(Debug, Deserialize)]
-pub struct Fence {
-    pub token: String,
-    pub gate: Gate,
-    /// That of its gate.
-    oid: u32,
-    /// The [`whereabouts`] of the database that it hands over to.
-    pub target: Option<String>,
-}
-
-/// The fences that subscriptions of this name have in the database.
-pub fn all(db: &mut Db, name: &str) -> Result<Vec<Fence>> {
-    let sql = r"WITH gate AS MATERIALIZED (
-                    SELECT c.oid, c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-                    WHERE n.nspname = 'pgbraid' AND c.relkind = 'S' AND c.relname LIKE 'gate\_%'
-                      AND obj_description(c.oid, 'pg_class') = $1)
-                SELECT substr(relname, 6) AS token, coalesce(pg_sequence_last_value(oid), 0) AS gate, oid::int8,
-                       (SELECT obj_description(p.oid, 'pg_proc') FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
-                        WHERE nspname = 'pgbraid' AND proname = ($2 || substr(relname, 6))::name) AS target
-                FROM gate";
-    db.rows(sql, &[&format!("{LABEL}{name}"), FENCE_PREFIX])
-}
-
-pub fn find(db: &mut Db, name: &str, token: &str) -> Result<Option<Fence>> {
-    Ok(all(db, name)?.into_iter().find(|fence| fence.token == token))
 }
 
 /// What tells a database from all others but its standbys.
@@ -114,7 +85,7 @@ impl Fence {
             .replace("{lock}", &locks::key(&fence.lock()))
             .replace("{gate}", &literal(&gate.to_string()));
         db.transaction(|db| {
-            schema::ensure_namespace(db)?;
+            install::ensure_namespace(db)?;
             // As its owner, the function needs no grant to the application and gains nothing from it.
             db.execute(&format!(
                 "CREATE SEQUENCE {gate}; {}; COMMENT ON SEQUENCE {gate} IS {}; GRANT SELECT ON SEQUENCE {gate} TO PUBLIC;
@@ -125,7 +96,7 @@ impl Fence {
                 literal(&format!("{LABEL}{name}")),
                 literal(&body), literal(target),
 ))?;
-    schema::revoke_default_privileges(db, Objects::New)
+    install::revoke_default_privileges(db, Objects::New)
         })?;
         find(db, name, token)?.ok_or_else(|| db.unexpected("no fence"))
     }
@@ -170,7 +141,7 @@ impl Fence {
                  FOR EACH STATEMENT EXECUTE FUNCTION {function}();
                  ALTER TABLE ONLY {name} ENABLE ALWAYS TRIGGER {trigger}"
             );
-            locks::patiently(db, &sql, Rivals::Writers(*oid, name), interrupt)?;
+            locks::patiently(db, &sql, LockHolders::Writers(*oid, name), interrupt)?;
         }
         Ok(())
     }
@@ -184,7 +155,7 @@ impl Fence {
         let lock = self.lock();
         let sql =
             format!("SELECT pg_advisory_xact_lock({}); {}", locks::key(&lock), self.setting(Gate::Closed));
-        let since = locks::patiently(db, &sql, Rivals::Holders(&lock), interrupt)?;
+        let since = locks::patiently(db, &sql, LockHolders::Holders(&lock), interrupt)?;
         self.gate = Gate::Closed;
         Ok(Some(since))
     }
@@ -221,11 +192,11 @@ impl Fence {
         }
         for Guarded { oid, name } in db.rows(sql, &[&self.trigger()])? {
             let sql = format!("{NO_FLUSH}; DROP TRIGGER IF EXISTS {} ON {name}", ident(&self.trigger()));
-            locks::patiently(db, &sql, Rivals::Users(oid, &name), give_up)?;
+            locks::patiently(db, &sql, LockHolders::Users(oid, &name), give_up)?;
         }
         let gate = self.sequence();
         let sql = format!("DROP FUNCTION IF EXISTS {}; DROP SEQUENCE {gate}", self.function());
-        locks::patiently(db, &sql, Rivals::Users(self.oid, &gate), give_up)?;
-        db.transaction(schema::remove_if_empty)
+        locks::patiently(db, &sql, LockHolders::Users(self.oid, &gate), give_up)?;
+        db.transaction(install::remove_if_empty)
     }
 }

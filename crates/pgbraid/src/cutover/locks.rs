@@ -7,14 +7,12 @@
 
 use std::time::{Duration, Instant};
 
-use pgbraid_core::escape::printable;
-use pgbraid_core::problem::list;
-use pgbraid_core::sql::{TableName, literal};
+use pgbraid_core::text::{TableName, list, literal, printable};
 use pgbraid_pq::Interrupt;
 use serde::Deserialize;
 
-use crate::db::{Db, LOCK_NOT_AVAILABLE};
-use crate::error::{Error, Result};
+use crate::pg::sqlstate;
+use crate::pg::{Db, Error, Result};
 
 /// The first wait in the queue, and the longest. Each is twice the one before.
 const QUEUE_TIME: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(2));
@@ -24,7 +22,7 @@ const QUIET_WAIT: Duration = Duration::from_secs(1);
 
 /// Who is in the way of a statement.
 #[derive(Clone, Copy)]
-pub enum Rivals<'a> {
+pub enum LockHolders<'a> {
     /// The transactions that have written to the table with this OID.
     Writers(u32, &'a TableName),
     /// All that use the relation with this OID.
@@ -33,7 +31,7 @@ pub enum Rivals<'a> {
     Holders(&'a str),
 }
 
-impl Rivals<'_> {
+impl LockHolders<'_> {
     /// Their rows in `pg_locks`.
     fn rows(self) -> String {
         let lock = match self {
@@ -67,14 +65,14 @@ pub fn key(name: &str) -> String {
 }
 
 /// Runs statements as one transaction until they get their lock, and says when the last attempt began.
-pub fn patiently(db: &mut Db, sql: &str, rivals: Rivals<'_>, give_up: &Interrupt) -> Result<Instant> {
+pub fn patiently(db: &mut Db, sql: &str, rivals: LockHolders<'_>, give_up: &Interrupt) -> Result<Instant> {
     let (mut queue_time, mut waiting_for) = (QUEUE_TIME.0, String::new());
     loop {
         let started = Instant::now();
         let outcome = match db.execute(&format!("SET LOCAL lock_timeout = {}; {sql}", queue_time.as_millis()))
         {
             Ok(_) => return Ok(started),
-            Err(error) if error.has_code(LOCK_NOT_AVAILABLE) => {
+            Err(error) if error.has_code(sqlstate::LOCK_NOT_AVAILABLE) => {
                 outlast(db, rivals, &mut waiting_for, give_up)
             }
             Err(error) => Err(error),
@@ -88,7 +86,12 @@ pub fn patiently(db: &mut Db, sql: &str, rivals: Rivals<'_>, give_up: &Interrupt
 }
 
 /// Waits, outside the queue, for the transactions that hold the lock now.
-fn outlast(db: &mut Db, rivals: Rivals<'_>, waiting_for: &mut String, give_up: &Interrupt) -> Result<()> {
+fn outlast(
+    db: &mut Db,
+    rivals: LockHolders<'_>,
+    waiting_for: &mut String,
+    give_up: &Interrupt,
+) -> Result<()> {
     #[derive(PartialEq, Deserialize)]
     struct Holder {
         transaction: String,
@@ -109,7 +112,7 @@ fn outlast(db: &mut Db, rivals: Rivals<'_>, waiting_for: &mut String, give_up: &
             tracing::info!("waiting for {}", printable(&what));
         }
         sleep(POLL, give_up)?;
-        if let Rivals::Writers(_, table) | Rivals::Users(_, table) = rivals
+        if let LockHolders::Writers(_, table) | LockHolders::Users(_, table) = rivals
             && holders.iter().any(|holder| holder.may_be_vacuum)
         {
             displace_autovacuum(db, table)?;
@@ -127,7 +130,7 @@ fn displace_autovacuum(db: &mut Db, table: &TableName) -> Result<()> {
          LOCK ONLY {table} IN SHARE UPDATE EXCLUSIVE MODE"
     );
     match db.execute(&sql) {
-        Err(error) if error.has_code(LOCK_NOT_AVAILABLE) => Ok(()),
+        Err(error) if error.has_code(sqlstate::LOCK_NOT_AVAILABLE) => Ok(()),
         outcome => outcome.map(drop),
     }
 }
@@ -150,7 +153,7 @@ pub fn try_turn(db: &mut Db, name: &str) -> Result<bool> {
 /// `former` is a backend of this process's own, which may not have noticed that it was abandoned.
 pub fn await_turn(db: &mut Db, name: &str, former: Option<i32>, interrupt: &Interrupt) -> Result<()> {
     if let Some(pid) = former {
-        let rows = Rivals::Holders(&turn(name)).rows();
+        let rows = LockHolders::Holders(&turn(name)).rows();
         db.execute(&format!("SELECT pg_terminate_backend(pid) {rows} AND pid = {pid}"))?;
     }
     let (started, mut has_told) = (Instant::now(), false);

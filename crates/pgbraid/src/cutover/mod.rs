@@ -22,23 +22,21 @@ mod sequences;
 use std::time::{Duration, Instant};
 
 use pgbraid_core::cutover::{Gate, predecessor};
-use pgbraid_core::problem::list;
+use pgbraid_core::text::list;
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
-use crate::context::{Both, Options};
-use crate::db::Db;
-use crate::error::{Error, Kind, Result};
+use crate::catalog::fences;
+use crate::catalog::fences::Fence;
+use crate::options::Options;
+use crate::pg::{Connections, Db, Error, Kind, Result, SourceConnection, Target};
 use crate::source::{server, slot};
-use crate::target::ownership;
-use crate::target::session::{Source, Target};
-use crate::target::state::{self, Lane, Phase, Subscription};
-use crate::teardown;
+use crate::state::{self, Phase, SlotKind, Subscription, ownership};
+use crate::subscription::teardown;
 use abort::Abort;
-use fence::Fence;
 pub use locks::try_turn;
 pub use plan::Plan;
-use reverse::WayBack;
+use reverse::Reverse;
 
 /// How long taking back and finishing may take. No signal and no `--timeout` cuts those short.
 const GRACE: Duration = Duration::from_secs(30);
@@ -80,7 +78,7 @@ pub struct Cutover<'a> {
     is_begun: bool,
     /// Whether the commit point has been sent, so that only the target knows the outcome.
     is_staked: bool,
-    way_back: Option<WayBack>,
+    way_back: Option<Reverse>,
 }
 
 impl<'a> Cutover<'a> {
@@ -91,13 +89,13 @@ impl<'a> Cutover<'a> {
         let purpose = format!("cutover {name}");
         let (server, mut source) = (source, source.connect(&purpose, &deadline)?);
         let (_, mut target) =
-            Target::open(target, Some(Source { server, db: &mut source }), &purpose, &deadline)?;
+            Target::open(target, Some(SourceConnection { server, db: &mut source }), &purpose, &deadline)?;
         server::require_same(&mut source, &state::require(&mut target, name)?.source, name)?;
         locks::await_turn(&mut source, name, None, &deadline)?;
         locks::await_turn(&mut target, name, None, &deadline)?;
         let subscription = state::require(&mut target, name)?;
         subscription.require_unlinked("cut over")?;
-        let fence = fence::find(&mut source, name, &subscription.token)?;
+        let fence = fences::find(&mut source, name, &subscription.token)?;
         if subscription.phase == Phase::Retired && fence.as_ref().is_none_or(|fence| fence.gate == Gate::Open)
         {
             let problem = Problem::new(format!(
@@ -137,7 +135,7 @@ impl<'a> Cutover<'a> {
     }
 
     pub fn examine(&mut self) -> Result<Plan> {
-        let both = &mut Both { source: &mut self.source, target: &mut self.target };
+        let both = &mut Connections { source: &mut self.source, target: &mut self.target };
         plan::examine(self.request, &self.subscription, both, &self.deadline)
     }
 
@@ -150,7 +148,7 @@ impl<'a> Cutover<'a> {
         self.recheck(plan, &fence)?;
         drain::await_mark(&mut self.target, &self.subscription, mark, &self.deadline)?;
         plan.sequences
-            .carry_over(&mut Both { source: &mut self.source, target: &mut self.target })
+            .carry_over(&mut Connections { source: &mut self.source, target: &mut self.target })
             .map_err(|error| error.map(|problem| problem.detail("It was setting the sequences.")))?;
         self.commit(&mut fence, mark).map(|()| stopped)
     }
@@ -158,7 +156,7 @@ impl<'a> Cutover<'a> {
     /// All that is slow.
     fn prepare(&mut self, plan: &Plan) -> Result<Fence> {
         let Self { request, subscription, deadline, .. } = self;
-        let both = &mut Both { source: &mut self.source, target: &mut self.target };
+        let both = &mut Connections { source: &mut self.source, target: &mut self.target };
         drain::catch_up(both, subscription, deadline)?;
         self.is_begun = true;
         let whereabouts = fence::whereabouts(both.target)?;
@@ -167,7 +165,7 @@ impl<'a> Cutover<'a> {
             Some(options) => {
                 reverse::prepare(options, subscription, &plan.tables, both.target, deadline)
                     .map_err(|error| error.context("cannot prepare the way back"))?;
-                self.way_back = Some(WayBack::describe(both, subscription)?);
+                self.way_back = Some(Reverse::describe(both, subscription)?);
             }
             None => reverse::discard(both.target, subscription, deadline)?,
         }
@@ -178,7 +176,7 @@ impl<'a> Cutover<'a> {
     /// The fence stops no DDL, so the checks may be out of date.
     fn recheck(&mut self, plan: &mut Plan, fence: &Fence) -> Result<()> {
         let changed = |what: String| Kind::Refused.because(Problem::new(what).hint("Run the cutover again."));
-        let both = &mut Both { source: &mut self.source, target: &mut self.target };
+        let both = &mut Connections { source: &mut self.source, target: &mut self.target };
         if plan::fingerprint(both, &self.subscription)? != plan.fingerprint {
             let now = self.examine()?;
             if now.tables != plan.tables {
@@ -262,12 +260,12 @@ impl<'a> Cutover<'a> {
 
     /// After the commit point: lets the application write to the target, which a cutover away from it had fenced.
     pub fn admit_writes(&mut self) -> Result<()> {
-        ownership::dismiss_crew(&mut self.target, &self.subscription.name, Lane::Main)?;
+        ownership::terminate_writers(&mut self.target, &self.subscription.name, SlotKind::Apply)?;
         self.former_fence()?.map_or(Ok(()), |mut fence| fence.open(&mut self.target))
     }
 
     fn former_fence(&mut self) -> Result<Option<Fence>> {
-        fence::find(&mut self.target, &self.subscription.name, &predecessor(&self.subscription.token))
+        fences::find(&mut self.target, &self.subscription.name, &predecessor(&self.subscription.token))
     }
 
     /// Removes what the old direction no longer needs, and says whether there is a way back.
@@ -281,8 +279,10 @@ impl<'a> Cutover<'a> {
             teardown::clear_source(source, subscription, deadline)?;
             if let Some(start) = start {
                 let described = self.way_back.take();
-                let way_back = described
-                    .map_or_else(|| WayBack::describe(&mut Both { source, target }, subscription), Ok)?;
+                let way_back = described.map_or_else(
+                    || Reverse::describe(&mut Connections { source, target }, subscription),
+                    Ok,
+                )?;
                 way_back.establish(source, subscription, start)?;
             }
             state::set_phase(target, name, Phase::Retired)?;

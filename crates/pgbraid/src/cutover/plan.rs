@@ -4,23 +4,21 @@ use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 use pgbraid_core::Problem;
-use pgbraid_core::membership::Published;
-use pgbraid_core::problem::list;
-use pgbraid_core::sql::{TableName, array, ident};
+use pgbraid_core::tablesync::Published;
+use pgbraid_core::text::{TableName, array, ident, list};
 use pgbraid_pq::Interrupt;
 
 use super::fence::{self, Relative};
 use super::sequences::Sequences;
 use super::{Request, drain, locks, reverse};
+use crate::catalog::publication;
+use crate::catalog::published::Layout;
 use crate::check::{self, Findings, Peer, with_fix, with_statements};
-use crate::context::Both;
-use crate::daemon::continuity;
-use crate::db::{Db, Side};
-use crate::error::Result;
-use crate::source::layout::Layout;
-use crate::source::{publication, server, slot};
-use crate::target::schema_steps;
-use crate::target::state::{Phase, Subscription};
+use crate::pg::sqlstate;
+use crate::pg::{Connections, Db, Result, Side};
+use crate::schema::steps;
+use crate::source::{continuity, server, slot};
+use crate::state::{Phase, Subscription};
 
 /// A prepared transaction that is on its way to its commit is gone within this.
 const PREPARED_TIME: Duration = Duration::from_secs(1);
@@ -44,7 +42,7 @@ pub struct Partial<'a> {
     pub changes: Vec<&'a TableName>,
 }
 
-pub fn fingerprint(both: &mut Both<'_>, subscription: &Subscription) -> Result<[String; 2]> {
+pub fn fingerprint(both: &mut Connections<'_>, subscription: &Subscription) -> Result<[String; 2]> {
     let of = |db: &mut Db, publications: &[String]| {
         db.value(&publication::for_version(include_str!("fingerprint.sql"), db), &[&array(publications)])
     };
@@ -55,7 +53,7 @@ pub fn fingerprint(both: &mut Both<'_>, subscription: &Subscription) -> Result<[
 pub fn examine(
     request: &Request,
     subscription: &Subscription,
-    both: &mut Both<'_>,
+    both: &mut Connections<'_>,
     interrupt: &Interrupt,
 ) -> Result<Plan> {
     let (fingerprint, mut findings) = (fingerprint(both, subscription)?, Findings::default());
@@ -66,7 +64,7 @@ pub fn examine(
     findings.attempt(|findings| check_slot(both.source, subscription, findings));
     findings.refuse(fence::in_the_way(both.target, subscription)?);
     findings.warn(synchronous(both.source, name)?);
-    findings.warn(schema_steps::reminder(both.target, name)?);
+    findings.warn(steps::reminder(both.target, name)?);
 
     let tables = publication::tables(both.source, &subscription.publications)?;
     let oids: Vec<u32> = tables.iter().map(|table| table.oid).collect();
@@ -81,7 +79,7 @@ pub fn examine(
         .unwrap_or_default();
     let partial = partial(&tables, &layouts, &family);
     if let Some(options) = &request.backward {
-        let both = &mut Both { source: source.db, target: target.db };
+        let both = &mut Connections { source: source.db, target: target.db };
         findings.attempt(|findings| {
             reverse::examine(options, subscription, (&tables, &partial), both, findings, interrupt)
         });
@@ -91,7 +89,11 @@ pub fn examine(
     Ok(Plan { tables, family, sequences, omissions, fingerprint })
 }
 
-fn check_copies(both: &mut Both<'_>, subscription: &Subscription, findings: &mut Findings) -> Result<()> {
+fn check_copies(
+    both: &mut Connections<'_>,
+    subscription: &Subscription,
+    findings: &mut Findings,
+) -> Result<()> {
     let problem = if subscription.phase != Phase::Following || subscription.schema_pending {
         Problem::new("the initial copy has not finished")
     } else {
@@ -134,7 +136,7 @@ fn check_slot(source: &mut Db, subscription: &Subscription, findings: &mut Findi
     continuity::require_usable(source, subscription)?;
     // It fails, with nothing changed, unless the role may drop the slot later.
     match source.execute("SELECT pg_drop_replication_slot('')") {
-        Err(error) if error.has_code("42501") => {
+        Err(error) if error.has_code(sqlstate::INSUFFICIENT_PRIVILEGE) => {
             let role: String = source.value("SELECT current_user", &[])?;
             let problem = Problem::new(format!("role {} may not drop slot \"{name}\"", ident(&role)));
             findings.refuse(with_fix(
@@ -143,7 +145,7 @@ fn check_slot(source: &mut Db, subscription: &Subscription, findings: &mut Findi
                 [format!("ALTER ROLE {} REPLICATION;", ident(&role))],
             ));
         }
-        Err(error) if error.has_code("42704") => {}
+        Err(error) if error.has_code(sqlstate::UNDEFINED_OBJECT) => {}
         outcome => drop(outcome?),
     }
     Ok(())

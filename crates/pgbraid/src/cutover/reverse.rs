@@ -5,26 +5,24 @@
 //! there. That excludes those changes with no need for origins, and the old direction applies no more.
 //! In here `both.source` is still the old side.
 
-use pgbraid_core::continuity::SourceIdentity;
-use pgbraid_core::cutover::way_back::patterns;
-use pgbraid_core::cutover::{Gate, successor};
-use pgbraid_core::membership::Published;
-use pgbraid_core::problem::list;
-use pgbraid_core::sql::{TableName, array, ident};
+use pgbraid_core::cutover::{Gate, patterns, successor};
+use pgbraid_core::restart::SourceIdentity;
+use pgbraid_core::tablesync::Published;
+use pgbraid_core::text::{TableName, array, ident, list};
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
 use super::fence;
 use super::plan::Partial;
+use crate::catalog::fences;
+use crate::catalog::publication;
 use crate::check::{self, Findings};
-use crate::context::{Both, Options};
-use crate::db::Db;
-use crate::error::{Kind, Result};
+use crate::options::Options;
+use crate::pg::{Connections, Db, Kind, Result};
 use crate::source::own_publication::{self, Selection};
+use crate::source::slot;
 use crate::source::snapshot::Snapshot;
-use crate::source::{publication, slot};
-use crate::target::state::{self, Lane, Phase, Subscription};
-use crate::target::{members, origin};
+use crate::state::{self, Phase, SlotKind, Subscription, origin, rels};
 
 /// The name holds the token, so it is free even where both databases share a cluster.
 pub fn slot_name(forward: &Subscription) -> String {
@@ -36,7 +34,7 @@ pub fn examine(
     options: &Options,
     forward: &Subscription,
     (tables, partial): (&[Published], &Partial<'_>),
-    both: &mut Both<'_>,
+    both: &mut Connections<'_>,
     findings: &mut Findings,
     interrupt: &Interrupt,
 ) -> Result<()> {
@@ -92,7 +90,8 @@ pub fn examine(
     let family = fence::family(both.target, &oids)?;
     let leaves = family.iter().filter(|table| table.is_published).map(|table| &table.name).collect();
     let has_slot = slot::find(both.target, &slot_name(forward))?.is_some();
-    let options = &Options { known_slots: vec![forward.slot.clone()], ..options.clone() };
+    let options = &mut options.clone();
+    options.create.known_slots = vec![forward.slot.clone()];
     let back = check::way_back(options, both.target, (oids, &leaves), has_slot, interrupt);
     let explain = |problem: Problem| {
         Problem { message: format!("on the way back: {}", problem.message), ..problem }
@@ -151,18 +150,18 @@ pub fn require_prepared(target: &mut Db, forward: &Subscription) -> Result<()> {
     }
     let problem =
         Problem::new(format!("the way back has lost its publication or its slot \"{slot}\" on the target"));
-    Err(Kind::Unmendable.because(problem))
+    Err(Kind::Fatal.because(problem))
 }
 
 /// The state that the way back starts with.
-pub struct WayBack {
+pub struct Reverse {
     subscription: Subscription,
     tables: Vec<Published>,
 }
 
-impl WayBack {
+impl Reverse {
     /// It will take in the new tables that the old direction would have, and none that the target has now.
-    pub fn describe(both: &mut Both<'_>, forward: &Subscription) -> Result<Self> {
+    pub fn describe(both: &mut Connections<'_>, forward: &Subscription) -> Result<Self> {
         let tables = match forward.own_publication {
             true => forward.tables.clone(),
             false => patterns_like(both.source, &forward.publications)?,
@@ -193,7 +192,7 @@ impl WayBack {
     pub fn establish(&self, source: &mut Db, forward: &Subscription, start: Lsn) -> Result<()> {
         let name = &forward.name;
         if let Some(mut fence) =
-            fence::find(source, name, &forward.token)?.filter(|it| it.gate == Gate::Sealed)
+            fences::find(source, name, &forward.token)?.filter(|it| it.gate == Gate::Sealed)
         {
             fence.shift(source, Gate::Sealed, Gate::Reversed)?;
         }
@@ -206,8 +205,8 @@ impl WayBack {
                 _ => {}
             }
             state::insert(db, &self.subscription)?;
-            state::open_lane(db, name, Lane::Main, start)?;
-            members::admit_copied(db, name, &self.tables, Lsn::default())?;
+            state::insert_progress(db, name, SlotKind::Apply, start)?;
+            rels::admit_copied(db, name, &self.tables, Lsn::default())?;
             state::set_phase(db, name, Phase::Following)
         })
     }

@@ -2,17 +2,14 @@
 
 use hashbrown::HashSet;
 use pgbraid_core::Problem;
-use pgbraid_core::cutover::sequence::{Position, Sequence, carry, ends_sooner, heirs};
-use pgbraid_core::problem::list;
-use pgbraid_core::sql::{TableName, ident, join, literal};
+use pgbraid_core::cutover::{Position, Sequence, carry, ends_sooner, heirs};
+use pgbraid_core::text::{TableName, ident, join, list, literal};
 use serde::Deserialize;
 
 use super::fence::Relative;
+use crate::catalog::target;
 use crate::check::{Account, Findings, Peer, merged, with_fix};
-use crate::context::Both;
-use crate::db::{Db, Side};
-use crate::error::{Kind, Result};
-use crate::target::catalog;
+use crate::pg::{Connections, Db, Kind, Result, Side};
 
 /// Sequences in one statement. Each takes a place in the server's lock table.
 const AT_ONCE: usize = 100;
@@ -54,7 +51,7 @@ impl Sequences {
             tables.iter().filter(|it| it.is_partitioned && !it.is_published).map(|it| &it.name).collect();
         let shared = above
             .iter()
-            .zip(catalog::describe_named(target.db, &above)?)
+            .zip(target::describe_named(target.db, &above)?)
             .filter_map(|(&name, it)| it.map(|_| name));
         let published: HashSet<&TableName> =
             tables.iter().filter(|table| table.is_published).map(|table| &table.name).chain(shared).collect();
@@ -80,7 +77,7 @@ impl Sequences {
         let sooner =
             |&(from, to): &(usize, usize)| ends_sooner(&sequences.source[from], &sequences.target[to]);
         let trial = match is_allowed {
-            true => sequences.moves(&mut Both { source: source.db, target: target.db }).map(drop),
+            true => sequences.moves(&mut Connections { source: source.db, target: target.db }).map(drop),
             false => Ok(()),
         };
         if findings.note(trial).is_some() {
@@ -95,7 +92,7 @@ impl Sequences {
     }
 
     /// Those of the target's that have to move, and where to.
-    fn moves(&self, both: &mut Both<'_>) -> Result<Vec<(&TableName, Position)>> {
+    fn moves(&self, both: &mut Connections<'_>) -> Result<Vec<(&TableName, Position)>> {
         let (ours, before) = (positions(both.source, &self.source)?, positions(both.target, &self.target)?);
         let (mut after, mut problems) = (before.clone(), Vec::new());
         for &(from, to) in &self.pairs {
@@ -112,7 +109,7 @@ impl Sequences {
     }
 
     /// Moves the target's. The session's next durable commit makes that durable.
-    pub fn carry_over(&self, both: &mut Both<'_>) -> Result<()> {
+    pub fn carry_over(&self, both: &mut Connections<'_>) -> Result<()> {
         for moves in self.moves(both)?.chunks(AT_ONCE) {
             let calls = moves.iter().map(|(name, Position { last_value, is_called })| {
                 format!("setval({}, '{last_value}', {is_called})", literal(&name.to_string()))

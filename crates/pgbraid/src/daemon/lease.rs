@@ -1,109 +1,102 @@
-//! Holds the subscription's lock, fetches the operator's orders, and files the daemon's report.
+//! Holds the subscription's advisory lock. On the same connection it fetches the operator's requests, and stores the
+//! daemon's report for `status`.
 //!
-//! The target ends this session if it sits idle, so the lock of a daemon that is frozen or cut off
-//! goes by itself. The thread talks to nothing but the target, so only that can hold it up.
+//! The target ends this session if it is idle for too long, so a daemon that is frozen or cut off loses the lock. The
+//! thread never talks to the source, so a source that hangs cannot cost the daemon its lock.
 
 use std::time::{Duration, Instant};
 
 use pgbraid_core::Problem;
 use pgbraid_pq::Interrupt;
 
-use crate::board::Board;
-use crate::db::{Db, PATIENCE};
-use crate::error::{Error, Kind, Result};
-use crate::target::session::Target;
-use crate::target::state::Subscription;
-use crate::target::status::{self, Report};
-use crate::target::{orders, ownership};
+use crate::apply::{Role, SharedState};
+use crate::pg::wait::{self, QUIET_WAIT};
+use crate::pg::{Db, Kind, Lock, READ_TIMEOUT, Result, Target};
+use crate::state::status::{self, Report};
+use crate::state::{control, ownership};
 
 /// How long the daemon may be silent before a standby can take over.
 const LEASE: &str = "5s";
-const PAUSE: Duration = Duration::from_millis(200);
-/// During a hold every pause delays replication.
-const HOLD_PAUSE: Duration = Duration::from_millis(5);
-/// The report is filed this often if it has news, and at the second interval if not.
-const REPORT_EVERY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(10));
-/// The lock of a daemon that was just killed goes within moments; only a longer wait is worth a line.
-const QUIET_WAIT: Duration = Duration::from_secs(1);
+const POLL: Duration = Duration::from_millis(200);
+/// The poll while someone waits for a request to be acknowledged.
+const ACK_POLL: Duration = Duration::from_millis(20);
+/// The poll during a hold, where each pause delays replication.
+const HOLD_POLL: Duration = Duration::from_millis(5);
+/// The report is stored this often if it has changed.
+const REPORT_INTERVAL: Duration = Duration::from_secs(1);
+const UNCHANGED_REPORT_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct Lease<'a> {
     target: Target,
     name: &'a str,
-    board: &'a Board,
+    shared: &'a SharedState,
     db: Db,
-    /// The last report, and when it was filed.
-    filed: Option<(Report, Instant)>,
-    looked_at: Instant,
+    /// The last report that was stored, and when.
+    stored: Option<(Report, Instant)>,
+    reported_at: Instant,
 }
 
 fn connect(target: &Target, name: &str, interrupt: &Interrupt) -> Result<Db> {
     let mut db = target.connect(&format!("lease {name}"), interrupt)?;
-    db.connection.set_patience(PATIENCE);
+    db.connection.set_timeout(READ_TIMEOUT);
     db.set(&[("idle_session_timeout", LEASE), ("lock_timeout", "1s"), ("synchronous_commit", "off")])?;
     Ok(db)
 }
 
 impl<'a> Lease<'a> {
-    /// Waits for the lock. It calls `on_standby` if that takes long.
+    /// Waits for the lock. If that takes long, another daemon has it, and `on_standby` is called.
     pub fn acquire(
         target: &Target,
         name: &'a str,
-        board: &'a Board,
+        shared: &'a SharedState,
         interrupt: &Interrupt,
-        mut on_standby: impl FnMut(),
+        on_standby: impl FnOnce(),
     ) -> Result<Self> {
-        let (mut db, started, mut is_standby) = (connect(target, name, interrupt)?, Instant::now(), false);
-        while !ownership::try_lock(&mut db, name).inspect_err(|_| board.notes().is_standby = false)? {
-            if started.elapsed() > QUIET_WAIT && !std::mem::replace(&mut is_standby, true) {
+        let mut db = connect(target, name, interrupt)?;
+        let mut try_lock = || Ok(Lock::Owner(name).try_take(&mut db)?.then_some(()));
+        // The lock of a daemon that was just killed goes within moments.
+        match wait::until(&interrupt.with_timeout(QUIET_WAIT), ACK_POLL / 2, &mut try_lock) {
+            Err(error) if error.kind == Kind::Interrupted && !interrupt.is_raised() => {
                 tracing::info!("another pgbraid runs subscription \"{name}\"; waiting to take over");
-                board.notes().stand_by();
+                shared.set_role(Role::Standby);
                 on_standby();
+                let outcome = wait::until(interrupt, POLL, try_lock);
+                shared.set_role(Role::Starting);
+                outcome?;
+                tracing::info!("taking over subscription \"{name}\"");
             }
-            let pause = if is_standby { PAUSE } else { Duration::from_millis(10) };
-            interrupt.sleep(pause).map_err(|_| Error::interrupted())?;
+            outcome => outcome?,
         }
-        if std::mem::take(&mut board.notes().is_standby) {
-            tracing::info!("taking over subscription \"{name}\"");
-        }
-        Ok(Self { target: target.clone(), name, board, db, filed: None, looked_at: started })
+        Ok(Self { target: target.clone(), name, shared, db, stored: None, reported_at: Instant::now() })
     }
 
-    /// Keeps the lock until `tenure` is raised, and fails if it cannot.
-    pub fn keep(&mut self, tenure: &Interrupt) -> Result<()> {
+    /// Keeps the lock until `interrupt` is raised, and fails if it cannot.
+    pub fn keep(&mut self, interrupt: &Interrupt) -> Result<()> {
         loop {
-            let (started, owned) = (Instant::now(), self.board.notes().owned.clone());
-            match self.attend(owned.as_ref()) {
+            let started = Instant::now();
+            match self.renew() {
                 Ok(true) => {}
                 Ok(false) => return Err(ownership::superseded()),
-                Err(error) if error.kind == Kind::Interrupted || started.elapsed() >= PATIENCE => {
+                Err(error) if error.kind == Kind::Interrupted || started.elapsed() >= READ_TIMEOUT => {
                     return Err(error);
                 }
-                // A report that is refused is no reason to stop replicating.
+                // A report that the target refuses is no reason to stop replicating.
                 Err(_) if self.db.execute("SELECT").is_ok() => {}
-                // Nor is the loss of this one connection, least of all hours into a copy.
-                Err(_) => self.retake(tenure)?,
+                // Nor is the loss of this one connection, which could otherwise undo hours of copying.
+                Err(_) => self.reconnect(interrupt)?,
             }
-            let (is_holding, is_obeying) = {
-                let notes = self.board.notes();
-                (
-                    notes.orders.hold.is_some(),
-                    self.filed.as_ref().is_none_or(|(last, _)| last.obeyed < notes.orders.number),
-                )
-            };
-            let pause = if is_holding {
-                HOLD_PAUSE
-            } else if is_obeying {
-                PAUSE / 10
-            } else {
-                PAUSE
-            };
-            tenure.sleep(pause).map_err(|_| Error::interrupted())?;
+            let latest = self.shared.requests().latest.clone();
+            interrupt.sleep(match &self.stored {
+                _ if latest.hold.is_some() => HOLD_POLL,
+                Some((report, _)) if report.obeyed >= latest.number => POLL,
+                _ => ACK_POLL,
+            })?;
         }
     }
 
-    fn retake(&mut self, tenure: &Interrupt) -> Result<()> {
-        self.db = connect(&self.target, self.name, tenure)?;
-        match ownership::try_lock(&mut self.db, self.name)? {
+    fn reconnect(&mut self, interrupt: &Interrupt) -> Result<()> {
+        self.db = connect(&self.target, self.name, interrupt)?;
+        match Lock::Owner(self.name).try_take(&mut self.db)? {
             true => Ok(()),
             false => {
                 Err(Kind::Transient.because(Problem::new("another pgbraid has taken the subscription over")))
@@ -111,64 +104,54 @@ impl<'a> Lease<'a> {
         }
     }
 
-    /// Says whether the subscription is still this daemon's.
-    fn attend(&mut self, owned: Option<&Subscription>) -> Result<bool> {
-        let Some(owned) = owned else { return self.db.execute("SELECT").map(|_| true) };
-        let Some(orders) = orders::read(&mut self.db, self.name, (&owned.token, owned.epoch))? else {
-            return Ok(false);
-        };
-        let obeyed = {
-            let mut notes = self.board.notes();
-            notes.orders = orders;
-            notes.obeyed
-        };
-        if self.looked_at.elapsed() < REPORT_EVERY.0
-            && self.filed.as_ref().is_some_and(|(last, _)| last.obeyed == obeyed)
-        {
-            return Ok(true);
-        }
-        self.looked_at = Instant::now();
-        let condition = status::condition(&mut self.db, self.name)?;
-        let report = {
-            let mut notes = self.board.notes();
-            notes.condition = condition;
-            notes.report()
-        };
-        if self
-            .filed
-            .as_ref()
-            .is_none_or(|(last, at)| at.elapsed() >= REPORT_EVERY.1 || is_news(last, &report))
-        {
-            status::store(&mut self.db, self.name, &report)?;
-            self.filed = Some((report, Instant::now()));
+    /// Returns whether the subscription is still this daemon's.
+    fn renew(&mut self) -> Result<bool> {
+        let Some(owned) = self.shared.owned() else { return self.db.execute("SELECT").map(|_| true) };
+        let Some(latest) = control::read(&mut self.db, &owned)? else { return Ok(false) };
+        self.shared.requests().latest = latest;
+        let acked_version = self.shared.requests().acked_version;
+        let has_new_ack = self.stored.as_ref().is_none_or(|(report, _)| report.obeyed != acked_version);
+        if has_new_ack || self.reported_at.elapsed() >= REPORT_INTERVAL {
+            self.report()?;
         }
         Ok(true)
     }
 
-    /// Files the last report, unless the target is slow to take it.
-    pub fn take_leave(mut self) {
+    fn report(&mut self) -> Result<()> {
+        self.reported_at = Instant::now();
+        let condition = status::condition(&mut self.db, self.name)?;
+        self.shared.stats().condition = condition;
+        let report = self.shared.report();
+        if self
+            .stored
+            .as_ref()
+            .is_none_or(|(last, at)| at.elapsed() >= UNCHANGED_REPORT_INTERVAL || has_changed(last, &report))
+        {
+            status::store(&mut self.db, self.name, &report)?;
+            self.stored = Some((report, Instant::now()));
+        }
+        Ok(())
+    }
+
+    /// Stores the last report, unless the target is slow to take it, and gives up the lock.
+    pub fn release(mut self) {
         self.db.connection.interrupt_on(Interrupt::default());
-        self.db.connection.set_patience(Duration::from_secs(1));
-        let (owned, report) = {
-            let notes = self.board.notes();
-            (notes.owned.clone(), notes.report())
-        };
-        let is_ours =
-            |owned: Subscription| orders::read(&mut self.db, self.name, (&owned.token, owned.epoch));
-        if owned.map(is_ours).is_some_and(|orders| matches!(orders, Ok(Some(_)))) {
-            status::store(&mut self.db, self.name, &report).ok();
+        self.db.connection.set_timeout(Duration::from_secs(1));
+        if self.shared.owned().is_some_and(|owned| matches!(control::read(&mut self.db, &owned), Ok(Some(_))))
+        {
+            status::store(&mut self.db, self.name, &self.shared.report()).ok();
         }
     }
 }
 
-/// WAL that holds nothing for the target is no news, so that it costs the target next to nothing.
-fn is_news(last: &Report, now: &Report) -> bool {
-    let essence = |report: &Report| {
+/// WAL that has nothing for the target does not count as a change, so that it causes few writes there.
+fn has_changed(last: &Report, now: &Report) -> bool {
+    let essentials = |report: &Report| {
         let mut report = Report { source: None, gain: None, ..report.clone() };
         report
             .counters
             .retain(|name, _| ["changes", "transactions", "speculations"].contains(&name.as_str()));
         report
     };
-    essence(last) != essence(now)
+    essentials(last) != essentials(now)
 }

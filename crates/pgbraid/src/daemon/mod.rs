@@ -1,80 +1,52 @@
 //! `pgbraid run`: takes a subscription over, and keeps it going whatever fails.
 //!
-//! Three loops nest. A *tenure* lasts as long as the daemon holds the subscription's lock.
-//! A *round* reads the state afresh, brings the set of tables up to date, and runs one *stream*.
-//! Nothing is carried from one round to the next but hints about speed, so recovery from any failure
-//! is the same code as a normal start.
+//! Several daemons may be started for one subscription. The one that holds the `lease` is the primary. It lets the
+//! `supervisor` take one step after another, and each step reads the state afresh. So recovery from any failure is the
+//! same code as a normal start.
 
-mod adopt;
-pub mod continuity;
-pub mod create;
-mod crew;
-mod follow;
-mod helm;
-mod join;
-mod lane;
+mod catalog_watcher;
 mod lease;
-mod live_catalog;
-pub mod retry;
-mod roster;
-mod round;
-mod scout;
-mod sentry;
-mod surveyor;
-mod terms;
-pub mod two_phase;
+pub mod metrics;
+mod source_monitor;
+mod supervisor;
 
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use pgbraid_pq::Interrupt;
-
-use crate::board::Board;
-use crate::context::{Both, Context, Options};
-use crate::db::{Db, REJECTED};
-use crate::error::{Kind, Result};
-use crate::source::server;
-use crate::source::snapshot::Snapshot;
-use crate::target::session::{Source, Target};
-use crate::target::state::{self, Lane, Phase};
-use crate::target::{orders, ownership, schema};
 use lease::Lease;
-use retry::Retry;
-use round::Rounds;
+use pgbraid_core::Lsn;
+use pgbraid_pq::Interrupt;
+use supervisor::Supervisor;
 
-/// What outlasts a tenure.
+use crate::apply::{Role, SharedState, two_phase};
+use crate::check;
+use crate::options::Options;
+use crate::pg::{Connections, Db, Kind, Result, Servers, SourceConnection, Target, sqlstate};
+use crate::source::snapshot::Snapshot;
+use crate::source::{continuity, server};
+use crate::state::retry::Retry;
+use crate::state::{self, Phase, SlotKind, Subscription, control, install, ownership};
+use crate::subscription::create;
+
+/// What lasts from one time as the primary to the next.
 struct Daemon<'a> {
     options: &'a Options,
-    board: &'a Board,
+    shared: &'a SharedState,
     stop: &'a Interrupt,
     retry: Retry,
-    /// The subscription has been seen to exist, so an error is no longer a reason to refuse the command.
+    /// The subscription has been seen to exist. Before that, most errors end the command and are not retried.
     is_established: bool,
-    /// Under `--until-caught-up`, the source's position at the start.
-    goal: Option<pgbraid_core::Lsn>,
+    /// Under `--until-caught-up`, the source's LSN at the start.
+    goal: Option<Lsn>,
 }
 
 /// Runs until `stop` is raised, the goal is reached, or an error cannot be retried.
-pub fn run(options: &Options, board: &Board, stop: &Interrupt) -> Result<()> {
-    let retry = Retry::new(Lane::Main, options.exit_on_error);
-    let mut daemon = Daemon { options, board, stop, retry, is_established: false, goal: None };
-    let outcome = loop {
-        match daemon.tenure() {
-            Err(error)
-                if !daemon.is_established && (error.kind != Kind::Transient || error.has_code(REJECTED)) =>
-            {
-                break Err(error);
-            }
-            Err(error) => {
-                board.notes().note_trouble(&error);
-                if let fatal @ Err(_) = daemon.retry.after(error, None, stop) {
-                    break fatal;
-                }
-            }
-            done => break done,
-        }
-    };
+pub fn run(options: &Options, shared: &SharedState, stop: &Interrupt) -> Result<()> {
+    let retry = Retry::new(SlotKind::Apply, options.exit_on_error);
+    let mut daemon = Daemon { options, shared, stop, retry, is_established: false, goal: None };
+    let outcome = daemon.run_with_retries();
     if daemon.is_established {
-        let counters = board.notes().all_counters().all();
+        let counters = shared.stats().counters().all();
         let counts: Vec<String> = counters.iter().map(|(name, _, count)| format!("{name}={count}")).collect();
         tracing::info!("stopped {}", counts.join(" "));
     }
@@ -86,43 +58,61 @@ impl Daemon<'_> {
         format!("control {}", self.options.name)
     }
 
-    fn tenure(&mut self) -> Result<()> {
-        let (options, board, tenure) = (self.options, self.board, &self.stop.child());
-        let mut source = options.source.connect(&self.purpose(), tenure)?;
-        let other = Source { server: &options.source, db: &mut source };
-        let (target, mut control) = Target::open(&options.target, Some(other), &self.purpose(), tenure)?;
-        if !options.policy.trust_table_owners {
-            schema::require_peer_owner(&mut control)?;
+    fn run_with_retries(&mut self) -> Result<()> {
+        while let Err(error) = self.acquire_and_run() {
+            if !self.is_established
+                && (error.kind != Kind::Transient || error.has_code(sqlstate::CONNECTION_REJECTED))
+            {
+                return Err(error);
+            }
+            self.shared.stats().note_trouble(&error);
+            self.retry.after(error, None, self.stop)?;
         }
-        // Reading the state migrates it, which has to come before the lock. A new subscription learns of what follows
-        // together with all its other faults.
+        Ok(())
+    }
+
+    /// Waits for the lease, and runs the subscription for as long as it is held.
+    fn acquire_and_run(&mut self) -> Result<()> {
+        let (options, shared, interrupt) = (self.options, self.shared, &self.stop.child());
+        let mut source = options.source.connect(&self.purpose(), interrupt)?;
+        let other = SourceConnection { server: &options.source, db: &mut source };
+        let (target, mut control) = Target::open(&options.target, Some(other), &self.purpose(), interrupt)?;
+        if !options.trusts_owners {
+            install::require_peer_owner(&mut control)?;
+        }
+        // Reading the state migrates it, which must come before the lease. For a new subscription, the check of
+        // two-phase support comes later, with all the other checks.
         if state::load(&mut control, &options.name)?.is_some() && options.two_phase {
-            two_phase::require_support(&mut Both { source: &mut source, target: &mut control })?;
+            two_phase::require_support(&mut Connections { source: &mut source, target: &mut control })?;
         }
+        // A standby keeps no connection to the source, which could hold up a shutdown there.
         let mut source = Some(source);
-        let mut lease = Lease::acquire(&target, &options.name, board, tenure, || source = None)?;
-        let has_stood_by = source.is_none();
-        let end = |outcome: Result<()>| {
+        let mut lease = Lease::acquire(&target, &options.name, shared, interrupt, || source = None)?;
+        let was_standby = source.is_none();
+
+        let (servers, first_failure) = (Servers { source: options.source.clone(), target }, OnceLock::new());
+        let end_on_failure = |outcome: Result<()>| {
             if let Some(error) = outcome.err().filter(|error| error.kind != Kind::Interrupted) {
-                board.notes().ended_by.get_or_insert(error);
-                tenure.raise();
+                first_failure.set(error).ok();
+                interrupt.raise();
             }
         };
         let outcome = std::thread::scope(|scope| {
-            scope.spawn(|| end(lease.keep(tenure)));
-            scope.spawn(|| end(sentry::watch(options, board, tenure)));
-            let outcome = self.serve(target, (source, &mut control), tenure);
-            tenure.raise();
+            scope.spawn(|| end_on_failure(lease.keep(interrupt)));
+            scope.spawn(|| {
+                end_on_failure(source_monitor::watch(&options.source, &options.name, shared, interrupt))
+            });
+            let outcome = self.run_as_primary(&servers, source, &mut control, interrupt);
+            interrupt.raise();
             outcome
         });
-        lease.take_leave();
-        if outcome.is_err() && (self.is_established || has_stood_by) && self.is_cut_over(&mut control) {
+        lease.release();
+        if outcome.is_err() && (self.is_established || was_standby) && self.is_cut_over(&mut control) {
             tracing::info!("subscription \"{}\" is cut over, so nothing is left to do", options.name);
             return Ok(());
         }
-        let mut notes = board.notes();
-        notes.owned = None;
-        match (outcome, notes.ended_by.take()) {
+        shared.set_role(Role::Starting);
+        match (outcome, first_failure.into_inner()) {
             (Err(error), Some(cause)) if error.kind == Kind::Interrupted && !self.stop.is_raised() => {
                 Err(cause)
             }
@@ -130,93 +120,103 @@ impl Daemon<'_> {
         }
     }
 
-    /// A cutover ends the tenure by taking the subscription away. If this cannot tell, the next tenure does.
+    /// A cutover stops the daemon by taking the subscription away. If the target does not answer now, the next attempt
+    /// finds that out.
     fn is_cut_over(&self, control: &mut Db) -> bool {
         control.connection.interrupt_on(self.stop.clone());
-        control.connection.set_patience(Duration::from_secs(1));
+        control.connection.set_timeout(Duration::from_secs(1));
         state::load(control, &self.options.name).ok().flatten().is_some_and(|it| it.phase.is_cut_over())
     }
 
-    fn serve(
+    fn run_as_primary(
         &mut self,
-        target: Target,
-        (source, control): (Option<Db>, &mut Db),
-        tenure: &Interrupt,
+        servers: &Servers,
+        source: Option<Db>,
+        control: &mut Db,
+        interrupt: &Interrupt,
     ) -> Result<()> {
         let (options, purpose) = (self.options, self.purpose());
-        let connect =
-            |source: Option<Db>| source.map_or_else(|| options.source.connect(&purpose, tenure), Ok);
+        let connect = |idle: Option<Db>| idle.map_or_else(|| options.source.connect(&purpose, interrupt), Ok);
         let mut source = connect(source)?;
-        let (mut context, snapshot) =
-            self.establish(target, &mut Both { source: &mut source, target: control }, tenure)?;
-        // What was set while this process waited for a server to come back stays.
-        let explicit =
-            if std::mem::replace(&mut self.is_established, true) { &[][..] } else { &options.explicit };
-        orders::take_command_line(control, &options.name, options.max_writers, explicit)?;
-        context.refresh(control)?;
+        let (mut subscription, snapshot) = take_over_or_create(
+            options,
+            servers,
+            &mut Connections { source: &mut source, target: control },
+            interrupt,
+        )?;
+        // The command line replaces stored settings only once. What was set while a server was away must stay.
+        let explicit = if self.is_established { &[][..] } else { &options.explicit };
+        self.is_established = true;
+        control::take_command_line(control, &options.name, options.tuning.max_writers, explicit)?;
+        subscription.refresh(control)?;
         // A cutover may have come just before the takeover. A later one raises the epoch.
-        continuity::require_live(&context.subscription)?;
-        helm::take(&context);
-        let mut rounds = Rounds::new(context, snapshot, control, tenure)?;
-        let mut source = Some(source);
+        continuity::require_live(&subscription)?;
+        self.shared.stats().writers = options.tuning.with(&subscription.settings).writers;
+        self.shared.set_role(Role::Primary(Arc::new(subscription.clone())));
+
+        let mut supervisor =
+            Supervisor::new(subscription, options, servers, self.shared, control, interrupt)?;
+        supervisor.first_snapshot = snapshot;
+        let mut idle_source = Some(source);
         loop {
             self.retry.begin();
-            let outcome = connect(source.take()).and_then(|mut db| {
+            let outcome = connect(idle_source.take()).and_then(|mut source| {
                 if options.until_caught_up && self.goal.is_none() {
-                    self.goal = Some(server::mark(&mut db)?);
+                    self.goal = Some(server::mark(&mut source)?);
                 }
-                let is_done = rounds.run(&mut Both { source: &mut db, target: control }, self.goal);
-                source = Some(db).filter(|_| is_done.is_ok());
-                is_done
+                let is_done =
+                    supervisor.step(&mut Connections { source: &mut source, target: control }, self.goal)?;
+                idle_source = Some(source);
+                Ok(is_done)
             });
             match outcome {
                 Ok(true) => return Ok(()),
-                Ok(false) if rounds.is_blocked() => {}
+                Ok(false) if supervisor.is_blocked() => {}
                 Ok(false) => self.retry.forget(),
-                Err(error) if ownership::assert_owner(control, &rounds.context.subscription).is_err() => {
+                Err(error) if ownership::assert_owner(control, &supervisor.subscription).is_err() => {
                     return Err(error);
                 }
                 Err(error) => {
-                    rounds.note(&error);
-                    self.retry.after(error, Some((control, &options.name)), tenure)?;
+                    supervisor.note_error(&error);
+                    self.retry.after(error, Some((control, &options.name)), interrupt)?;
                 }
             }
-            if rounds.hold_while_paused(control, || source = None)? {
+            if supervisor.wait_while_paused(control, || idle_source = None)? {
                 self.retry.forget();
             }
         }
     }
+}
 
-    /// Takes over the subscription, or creates it. A new one comes with the snapshot for its copy.
-    fn establish(
-        &mut self,
-        target: Target,
-        both: &mut Both<'_>,
-        tenure: &Interrupt,
-    ) -> Result<(Context, Option<Snapshot>)> {
-        let (options, board) = (self.options, self.board.clone());
-        ownership::join_staff(both.target, &options.name)?;
-        let Some(mut subscription) = state::load(both.target, &options.name)? else {
-            return create::create(options, (target, board), both, tenure);
-        };
-        continuity::require_source(both.source, &subscription)?;
-        continuity::require_live(&subscription)?;
-        if subscription.phase == Phase::Creating {
-            ownership::take_over(both.target, &subscription.name)?;
-            create::undo(&subscription, both, tenure)?;
-            return create::create(options, (target, board), both, tenure);
-        }
-        continuity::require_same_choices(options, &subscription)?;
-        if options.is_local_only.unwrap_or(subscription.is_local_only) || subscription.peer.is_some() {
-            crate::check::origins::require_own_backends(target.server(), both.target, tenure)?;
-        }
-        subscription.epoch = ownership::take_over(both.target, &subscription.name)?;
-        if let Some(is_local_only) = options.is_local_only {
-            state::set_local_only(both.target, &subscription.name, is_local_only)?;
-        }
-        if let Some(keyless) = options.selection.keyless {
-            state::set_keyless(both.target, &subscription.name, keyless.word())?;
-        }
-        Ok((Context { options: options.clone(), target, subscription, board }, None))
+/// A new subscription comes with the snapshot for its first copy.
+fn take_over_or_create(
+    options: &Options,
+    servers: &Servers,
+    both: &mut Connections<'_>,
+    interrupt: &Interrupt,
+) -> Result<(Subscription, Option<Snapshot>)> {
+    let name = &options.name;
+    ownership::mark_control_session(both.target, name)?;
+    let Some(mut subscription) = state::load(both.target, name)? else {
+        return create::create(options, servers, both, interrupt);
+    };
+    continuity::require_source(both.source, &subscription)?;
+    continuity::require_live(&subscription)?;
+    if subscription.phase == Phase::Creating {
+        ownership::take_over(both.target, name)?;
+        create::undo(&subscription, both, interrupt)?;
+        return create::create(options, servers, both, interrupt);
     }
+    check::require_same_choices(options, &subscription)?;
+    if options.create.is_local_only.unwrap_or(subscription.is_local_only) || subscription.peer.is_some() {
+        check::origins::require_own_backends(servers.target.server(), both.target, interrupt)?;
+    }
+    subscription.epoch = ownership::take_over(both.target, name)?;
+    if let Some(is_local_only) = options.create.is_local_only {
+        state::set_local_only(both.target, name, is_local_only)?;
+    }
+    if let Some(keyless) = options.create.selection.keyless {
+        state::set_keyless(both.target, name, keyless.word())?;
+    }
+    Ok((subscription, None))
 }

@@ -3,24 +3,25 @@
 use std::collections::BTreeSet;
 
 use pgbraid_core::Problem;
-use pgbraid_core::sql::TableName;
+use pgbraid_core::text::TableName;
 use pgbraid_pq::Interrupt;
 
 use super::facts::Facts;
-use super::{Mesh, Node, faults, record};
+use super::{GroupOptions, Node, faults, record};
+use crate::catalog::publication;
 use crate::check::{self, Findings, origins};
-use crate::context::Options;
-use crate::db::Db;
-use crate::error::Result;
-use crate::source::{publication, server, slot};
+use crate::options::Options;
+use crate::pg::{Db, Result};
+use crate::source::{server, slot};
 
 const OLDEST_NODE: u32 = 160_000;
 
 /// The facts of every node.
-pub(super) fn survey(mesh: &Mesh, interrupt: &Interrupt) -> Result<Vec<Facts>> {
+pub(super) fn survey(mesh: &GroupOptions, interrupt: &Interrupt) -> Result<Vec<Facts>> {
     let each = |node: &Node| {
         let (mut db, record) = mesh.group.visit(node, interrupt)?;
-        Facts::of(&mut db, &node.name, record, &mesh.options.publications).map_err(|error| node.blame(error))
+        Facts::of(&mut db, &node.name, record, &mesh.options.create.publications)
+            .map_err(|error| node.blame(error))
     };
     mesh.group.nodes.iter().map(each).collect()
 }
@@ -31,7 +32,7 @@ pub(super) fn of_tables(nodes: &[Facts], findings: &mut Findings) {
 }
 
 /// Checks the nodes and their tables, and if that finds no error, the links.
-pub fn inspect(mesh: &Mesh, interrupt: &Interrupt) -> Findings {
+pub fn inspect(mesh: &GroupOptions, interrupt: &Interrupt) -> Findings {
     let (mut findings, mut seen) = (Findings::default(), Vec::new());
     for node in &mesh.group.nodes {
         findings.attempt(|findings| {
@@ -58,7 +59,7 @@ pub fn inspect(mesh: &Mesh, interrupt: &Interrupt) -> Findings {
 type Seen = (String, (String, String), String);
 
 fn of_node(
-    mesh: &Mesh,
+    mesh: &GroupOptions,
     node: &Node,
     db: &mut Db,
     seen: &mut Vec<Seen>,
@@ -84,9 +85,9 @@ fn of_node(
                 .run("ALTER SYSTEM SET track_commit_timestamp = on;"),
         );
     }
-    let writers = mesh.options.writers * (mesh.group.nodes.len() - 1);
+    let writers = mesh.options.tuning.writers * (mesh.group.nodes.len() - 1);
     origins::shortfalls(db, writers)?.into_iter().for_each(&mut refuse);
-    publication::find_missing(db, &mesh.options.publications)?.into_iter().for_each(&mut refuse);
+    publication::find_missing(db, &mesh.options.create.publications)?.into_iter().for_each(&mut refuse);
     let identity = (
         server::system_identifier(db)?,
         db.value("SELECT concat(current_database(), pg_postmaster_start_time())", &[])?,
@@ -106,7 +107,7 @@ fn of_node(
 
 /// What `pgbraid check` says of a link. A finding that an earlier link had is left out.
 fn of_link(
-    mesh: &Mesh,
+    mesh: &GroupOptions,
     (from, to): (&Node, &Node),
     findings: &mut Findings,
     interrupt: &Interrupt,
@@ -116,8 +117,10 @@ fn of_link(
         return Ok(());
     }
     // Origins have been checked for the node as a whole.
-    let Findings { errors, warnings } =
-        check::inspect(Options { no_copy: true, is_local_only: Some(false), ..options });
+    let Findings { errors, warnings } = check::inspect(Options {
+        create: crate::options::CreateOptions { no_copy: true, is_local_only: Some(false), ..options.create },
+        ..options
+    });
     // Another node may have begun it meanwhile, and its slot would then look like a stranger's.
     if has_begun(db, &mesh.group.link(from, to), to)? {
         return Ok(());

@@ -4,20 +4,20 @@ use std::collections::BTreeMap;
 
 use hashbrown::HashMap;
 use pgbraid_core::Problem;
-use pgbraid_core::group::admission::{Contents, Record};
-use pgbraid_core::group::series::Series;
 use pgbraid_core::group::triggers::KeyColumn;
-use pgbraid_core::membership::Published;
-use pgbraid_core::sql::{TableName, array, ident, join};
+use pgbraid_core::group::{Contents, Record, Series};
+use pgbraid_core::tablesync::Published;
+use pgbraid_core::text::{TableName, array, ident, join};
 use serde::Deserialize;
 
-use super::stamps;
-use crate::db::Db;
-use crate::error::{Kind, Result};
-use crate::privilege::{self, scan::Scanner};
-use crate::source::layout::{self, Leaf};
+use crate::catalog::publication;
+use crate::catalog::published::{self, Leaf};
+use crate::pg::{Db, Kind, Result};
+use crate::privilege;
+use crate::privilege::scan::Scanner;
+use crate::source::rows;
 use crate::source::snapshot::Snapshot;
-use crate::source::{publication, rows};
+use crate::state::stamped;
 
 #[derive(Deserialize)]
 pub struct Sequence {
@@ -91,11 +91,11 @@ impl Facts {
         let published = publication::tables(db, publications)?;
         let oids: Vec<u32> = published.iter().map(|table| table.oid).collect();
         let published: HashMap<u32, Published> = oids.iter().copied().zip(published).collect();
-        let layouts = layout::layouts(db, &oids, publications, false)?;
+        let layouts = published::layouts(db, &oids, publications, false)?;
         let layouts: HashMap<u32, _> =
             layouts.into_iter().map(|layout| (layout.relation.oid, layout)).collect();
         let (stamped, rekeyed, mut orphans) = match record {
-            Some(_) => (stamps::all(db)?, stamps::rekeyed(db)?, followed(db)?),
+            Some(_) => (stamped::all(db)?, stamped::rekeyed(db)?, followed(db)?),
             None => Default::default(),
         };
         let mut tables = BTreeMap::new();
@@ -133,7 +133,7 @@ impl Facts {
     pub fn contents(&self, db: &mut Db, snapshot: &Snapshot, scanner: &Scanner) -> Result<Contents> {
         snapshot.import(db)?;
         let mut leaves =
-            layout::leaves(db, &self.tables.values().map(|table| table.oid).collect::<Vec<_>>())?;
+            published::leaves(db, &self.tables.values().map(|table| table.oid).collect::<Vec<_>>())?;
         leaves.retain(|leaf| leaf.extent.pages > 0 || leaf.rewritten);
         db.commit()?;
         scanner.prepare(db, leaves.iter().map(Leaf::scanned))?;

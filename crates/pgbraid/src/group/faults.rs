@@ -1,12 +1,12 @@
 //! What keeps a table from converging, given the facts of every node.
 
 use pgbraid_core::Problem;
-use pgbraid_core::group::series::{Series, interleaved};
-use pgbraid_core::problem::list;
-use pgbraid_core::sql::{TableName, ident};
+use pgbraid_core::group::{Series, interleaved};
+use pgbraid_core::text::{TableName, ident, list};
 
 use super::facts::{Facts, Followed, Sequence, TableFacts};
 use crate::check::Findings;
+use crate::state::stamped;
 
 pub(super) fn of_table(name: &TableName, nodes: &[Facts], findings: &mut Findings) {
     let (having, lacking): (Vec<_>, Vec<_>) = nodes.iter().partition(|facts| facts.tables.contains_key(name));
@@ -116,7 +116,7 @@ fn of_node(facts: &Facts, table: &TableFacts, findings: &mut Findings) {
         );
     }
     if table.is_rekeyed {
-        findings.refuse(rekeyed(&format!("node {}", facts.node), name));
+        findings.refuse(stamped::rekeyed_problem(&format!("node {}", facts.node), name));
     }
     of_identity(table, problem).into_iter().for_each(|problem| findings.refuse(problem));
     if table.is_filtered {
@@ -149,13 +149,6 @@ fn of_node(facts: &Facts, table: &TableFacts, findings: &mut Findings) {
     {
         findings.refuse(written_early(&facts.node, name));
     }
-}
-
-pub fn rekeyed(place: &str, name: &TableName) -> Problem {
-    Problem::new(format!("{name} on {place} has another primary key than when the group took it in"))
-        .detail("Its writes are timed by the former key, so an older one could win.")
-        .hint("Put the former key back. Or save its rows, drop and create it on every node, and")
-        .hint("insert them on one node once pgbraid group wait has returned.")
 }
 
 pub fn written_early(node: &str, name: &TableName) -> Problem {

@@ -6,25 +6,21 @@
 
 use std::collections::BTreeMap;
 
-use pgbraid_core::Lsn;
-use pgbraid_core::Problem;
-use pgbraid_core::dump::Wave;
-use pgbraid_core::group::admission::{Record, Standing};
-use pgbraid_core::membership::{Admission, CopyMode, Published, Stage};
+use pgbraid_core::group::{Record, Standing};
+use pgbraid_core::schema::Section;
+use pgbraid_core::tablesync::{Admission, CopyMode, Published, SyncState};
+use pgbraid_core::{Lsn, Problem};
 
 use super::facts::Facts;
 use super::setup::{Setup, Step};
 use super::{Node, links, record, remove, slots, stamps};
-use crate::board::Board;
-use crate::context::{Both, Context};
-use crate::copy::{self, schema};
-use crate::db::Db;
-use crate::error::{Kind, Result};
+use crate::catalog::publication;
+use crate::pg::Servers;
+use crate::pg::{Connections, Db, Kind, Result, SourceConnection, Target};
+use crate::source::server;
 use crate::source::snapshot::Snapshot;
-use crate::source::{publication, server};
-use crate::target::members;
-use crate::target::session::{Source, Target};
-use crate::target::state::{self, Phase, Subscription};
+use crate::state::{self, Phase, Subscription, rels};
+use crate::{schema, tablesync};
 
 /// How far a member has each other node's writes.
 fn positions(db: &mut Db, donor: &Record) -> Result<BTreeMap<String, Lsn>> {
@@ -87,7 +83,7 @@ fn copy_from(setup: &mut Setup<'_>, own: &Record, (donor, donor_record): (&Node,
     let mut tables = publication::tables(source, &own.publications)?;
     tables.retain(|table| facts.tables.contains_key(&table.name));
     let snapshot = Snapshot::take(&options.source, interrupt)?;
-    let other = Source { server: &options.source, db: source };
+    let other = SourceConnection { server: &options.source, db: source };
     let (target, mut control) = Target::open(&options.target, Some(other), &purpose, interrupt)?;
     control.transaction(|db| {
         links::insert(
@@ -99,22 +95,23 @@ fn copy_from(setup: &mut Setup<'_>, own: &Record, (donor, donor_record): (&Node,
         // The node refuses writes while it joins, so any rows are those of an earlier attempt.
         let replacement =
             |table: &Published| Admission { mode: CopyMode::Replace, ..Admission::fresh(table.clone()) };
-        members::admit(db, &name, &tables.iter().map(replacement).collect::<Vec<_>>())?;
+        rels::admit(db, &name, &tables.iter().map(replacement).collect::<Vec<_>>())?;
         state::set_phase(db, &name, Phase::Copying)
     })?;
     // The node has no slots yet, so the rows need no origin.
-    let subscription = Subscription { is_local_only: false, ..state::require(&mut control, &name)? };
-    let mut context = Context { options, target, subscription, board: Board::default() };
+    let mut subscription = Subscription { is_local_only: false, ..state::require(&mut control, &name)? };
+    let servers = Servers { source: options.source.clone(), target };
     let oids: Vec<u32> = tables.iter().map(|table| table.oid).collect();
-    copy::copy(
-        &context,
-        &mut Both { source, target: &mut control },
-        (&snapshot, &oids),
-        Stage::Ready,
+    tablesync::copy(
+        &tablesync::TableCopy::new(&servers, &subscription, options.copy()),
+        &mut Connections { source, target: &mut control },
+        &snapshot,
+        &oids,
+        SyncState::Ready,
         interrupt,
     )?;
-    context.refresh(&mut control)?;
-    schema::build(&context, &mut control, Wave::Analyze, interrupt)?;
+    subscription.refresh(&mut control)?;
+    schema::build(&options.schema_copy(&servers, &subscription), &mut control, Section::Analyze, interrupt)?;
 
     snapshot.import(source)?;
     for table in &tables {

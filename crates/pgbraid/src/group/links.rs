@@ -3,17 +3,15 @@
 use std::collections::BTreeMap;
 
 use pgbraid_core::Lsn;
-use pgbraid_core::continuity::SourceIdentity;
+use pgbraid_core::restart::SourceIdentity;
 use pgbraid_pq::Interrupt;
 
-use super::{Mesh, Node};
-use crate::daemon::create::blank;
-use crate::db::Db;
-use crate::error::Result;
-use crate::setting::Settings;
+use super::{GroupOptions, Node};
+use crate::pg::{Db, Result};
 use crate::source::server;
-use crate::target::orders;
-use crate::target::state::{self, Lane, Phase, Subscription};
+use crate::state::settings::Settings;
+use crate::state::{self, Phase, SlotKind, Subscription, control};
+use crate::subscription::create::blank;
 
 /// How far each link into the node has come, by the name of its source.
 pub fn progress(db: &mut Db) -> Result<BTreeMap<String, Lsn>> {
@@ -32,7 +30,7 @@ pub fn all(db: &mut Db) -> Result<Vec<Subscription>> {
 ///
 /// It takes over what `group set` has stored for the links into its source.
 pub(super) fn insert(
-    mesh: &Mesh,
+    mesh: &GroupOptions,
     (from, source): (&Node, &mut Db),
     (to, target): (&Node, &mut Db),
     (identity, start): (SourceIdentity, Lsn),
@@ -44,13 +42,13 @@ pub(super) fn insert(
     };
     let settings: Settings = all(source)?.into_iter().flat_map(|other| other.settings).collect();
     state::insert(target, &link)?;
-    orders::set(target, &link.name, &settings)?;
-    state::open_lane(target, &link.name, Lane::Main, start)
+    control::set(target, &link.name, &settings)?;
+    state::insert_progress(target, &link.name, SlotKind::Apply, start)
 }
 
 /// Records a link that follows at once. Its daemon finds the tables.
 pub(super) fn create(
-    mesh: &Mesh,
+    mesh: &GroupOptions,
     from: (&Node, &mut Db),
     (to, target): (&Node, &mut Db),
     start: Lsn,

@@ -7,9 +7,9 @@ pub mod check;
 mod facts;
 pub mod faults;
 mod join;
-mod keeper;
 pub mod links;
-pub mod record;
+mod maintenance;
+mod record;
 pub mod remove;
 mod setup;
 mod slots;
@@ -18,14 +18,12 @@ pub mod stamps;
 use std::sync::{Mutex, PoisonError};
 
 use pgbraid_core::Problem;
-use pgbraid_core::group::admission::Record;
-use pgbraid_core::group::link_name;
+use pgbraid_core::group::{Record, link_name};
 use pgbraid_pq::Interrupt;
 
-use crate::board::Board;
-use crate::context::Options;
-use crate::db::{Db, PATIENCE, Server, Side};
-use crate::error::{Error, Kind, Result};
+use crate::apply::SharedState;
+use crate::options::Options;
+use crate::pg::{Db, Error, Kind, READ_TIMEOUT, Result, Server, Side};
 
 /// It has no `Debug`, since the string may hold a password.
 #[derive(Clone)]
@@ -69,7 +67,7 @@ impl Group {
     pub fn visit(&self, node: &Node, interrupt: &Interrupt) -> Result<(Db, Option<Record>)> {
         let open = || {
             let mut db = node.server().connect(&format!("group {}", self.name), interrupt)?;
-            db.connection.set_patience(PATIENCE);
+            db.connection.set_timeout(READ_TIMEOUT);
             match record::load(&mut db)? {
                 Some(record) if (&record.group, &record.name) != (&self.name, &node.name) => {
                     let problem = Problem::new(format!(
@@ -87,26 +85,28 @@ impl Group {
 }
 
 /// A group with what `group run` was asked.
-pub struct Mesh {
+pub struct GroupOptions {
     pub group: Group,
     /// What all links share. Its name and servers stand for none of them.
     pub options: Options,
 }
 
-impl Mesh {
+impl GroupOptions {
     pub fn options(&self, from: &Node, to: &Node) -> Options {
         let source = Server::new(Side::Source, from.conninfo.clone());
         let target = Server::new(Side::Target, to.conninfo.clone());
         let known_slots = self.group.peers(to).map(|reader| self.group.link(to, reader)).collect();
-        Options { name: self.group.link(from, to), source, target, known_slots, ..self.options.clone() }
+        let mut options = Options { name: self.group.link(from, to), source, target, ..self.options.clone() };
+        options.create.known_slots = known_slots;
+        options
     }
 }
 
 /// What the threads of one `group run` share.
 struct Run<'a> {
-    mesh: &'a Mesh,
+    mesh: &'a GroupOptions,
     /// The board of each link, by its name.
-    boards: &'a [(String, Board)],
+    boards: &'a [(String, SharedState)],
     stop: Interrupt,
     failure: Mutex<Option<Error>>,
 }
@@ -133,13 +133,18 @@ impl Run<'_> {
 }
 
 /// Looks after these nodes until `stop` is raised, or an error cannot be retried.
-pub fn run(mesh: &Mesh, local: &[&Node], boards: &[(String, Board)], stop: &Interrupt) -> Result<()> {
+pub fn run(
+    mesh: &GroupOptions,
+    local: &[&Node],
+    boards: &[(String, SharedState)],
+    stop: &Interrupt,
+) -> Result<()> {
     let run = &Run { mesh, boards, stop: stop.child(), failure: Mutex::default() };
     std::thread::scope(|scope| {
         let started = local.iter().try_for_each(|&node| {
             run.spawn(scope, format!("node {}", node.name), move || {
                 setup::admit(mesh, node, &run.stop)?;
-                keeper::keep(run, node, scope)
+                maintenance::keep(run, node, scope)
             })
         });
         started.inspect_err(|_| run.stop.raise())

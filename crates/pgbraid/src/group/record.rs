@@ -3,17 +3,16 @@
 use std::collections::BTreeMap;
 
 use pgbraid_core::Lsn;
-use pgbraid_core::group::admission::{Contents, Record, Standing};
-use pgbraid_core::sql::array;
+use pgbraid_core::group::{Contents, Record, Standing};
+use pgbraid_core::text::array;
 use serde_json::json;
 
-use crate::db::Db;
-use crate::error::Result;
-use crate::target::schema;
+use crate::pg::{Db, Result};
+use crate::state::install;
 
 pub fn load(db: &mut Db) -> Result<Option<Record>> {
     let sql = "SELECT EXISTS (SELECT FROM pg_tables WHERE (schemaname, tablename) = ('pgbraid', 'node'))";
-    if schema::exists(db)? && db.value(sql, &[])? { db.row("TABLE pgbraid.node", &[]) } else { Ok(None) }
+    if install::exists(db)? && db.value(sql, &[])? { db.row("TABLE pgbraid.node", &[]) } else { Ok(None) }
 }
 
 /// Call it in a transaction.
@@ -23,9 +22,9 @@ pub fn create(
     standing: Standing,
     publications: &[String],
 ) -> Result<()> {
-    schema::ensure(db)?;
+    install::ensure(db)?;
     db.execute(include_str!("record.sql"))?;
-    schema::complete(db)?;
+    install::complete(db)?;
     let values = [group, name, standing.word(), &array(publications)];
     db.query("INSERT INTO pgbraid.node VALUES ($1, $2, $3, $4)", &values).map(drop)
 }
@@ -57,5 +56,5 @@ pub fn make_member(db: &mut Db) -> Result<()> {
 /// Call it in a transaction, once no table is stamped.
 pub fn remove(db: &mut Db) -> Result<()> {
     db.execute("DROP TABLE pgbraid.node, pgbraid.stamped; DROP FUNCTION pgbraid.await_clock")?;
-    schema::remove_if_unused(db)
+    install::remove_if_unused(db)
 }

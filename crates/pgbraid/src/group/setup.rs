@@ -7,18 +7,17 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use pgbraid_core::Problem;
-use pgbraid_core::group::admission::{Objection, Record, Sight, Standing, first_standing, objection};
-use pgbraid_core::problem::list;
+use pgbraid_core::group::{Objection, Record, Sight, Standing, first_standing, objection};
+use pgbraid_core::text::list;
 use pgbraid_pq::Interrupt;
 
 use super::facts::Facts;
-use super::{Mesh, Node, check, join, record, slots, stamps};
-use crate::daemon::retry::Retry;
-use crate::db::{Db, REJECTED};
-use crate::error::{Error, Kind, Result};
+use super::{GroupOptions, Node, check, join, record, slots, stamps};
+use crate::pg::sqlstate;
+use crate::pg::{Db, Kind, Result};
 use crate::privilege::scan::Scanner;
-use crate::target::ownership;
-use crate::target::state::Lane;
+use crate::state::retry::Retry;
+use crate::state::{SlotKind, ownership};
 
 const POLL: Duration = Duration::from_millis(100);
 /// What a node waits for is logged after this many polls.
@@ -32,19 +31,21 @@ pub(super) enum Step {
 }
 
 pub(super) struct Setup<'a> {
-    pub mesh: &'a Mesh,
+    pub mesh: &'a GroupOptions,
     pub node: &'a Node,
     pub db: Db,
     pub interrupt: &'a Interrupt,
 }
 
 /// Returns once the node is a member.
-pub(super) fn admit(mesh: &Mesh, node: &Node, interrupt: &Interrupt) -> Result<()> {
-    let mut retry = Retry::new(Lane::Main, true);
+pub(super) fn admit(mesh: &GroupOptions, node: &Node, interrupt: &Interrupt) -> Result<()> {
+    let mut retry = Retry::new(SlotKind::Apply, true);
     loop {
         match mesh.group.visit(node, interrupt).and_then(|(db, _)| Setup { mesh, node, db, interrupt }.run())
         {
-            Err(error) if !error.has_code(REJECTED) => retry.after(error, None, interrupt)?,
+            Err(error) if !error.has_code(sqlstate::CONNECTION_REJECTED) => {
+                retry.after(error, None, interrupt)?
+            }
             outcome => return outcome,
         }
     }
@@ -52,7 +53,7 @@ pub(super) fn admit(mesh: &Mesh, node: &Node, interrupt: &Interrupt) -> Result<(
 
 impl Setup<'_> {
     fn run(mut self) -> Result<()> {
-        self.db.connection.set_patience(Duration::MAX);
+        self.db.connection.set_timeout(Duration::MAX);
         let (mut is_ours, mut waited) = (false, (String::new(), 0));
         loop {
             let own = record::load(&mut self.db)?;
@@ -82,7 +83,7 @@ impl Setup<'_> {
                 if waited.1 == QUIET_POLLS {
                     tracing::info!("waiting for {}", waited.0);
                 }
-                self.interrupt.sleep(POLL).map_err(|_| Error::interrupted())?;
+                self.interrupt.sleep(POLL)?;
             }
         }
     }
@@ -90,7 +91,7 @@ impl Setup<'_> {
     fn require_same_choices(&self, own: &Record) -> Result<()> {
         self.require_listed(own)?;
         let sorted = |names: &[String]| names.iter().cloned().collect::<std::collections::BTreeSet<_>>();
-        if sorted(&own.publications) == sorted(&self.mesh.options.publications) {
+        if sorted(&own.publications) == sorted(&self.mesh.options.create.publications) {
             return Ok(());
         }
         let problem = Problem::new(format!(
@@ -120,17 +121,15 @@ impl Setup<'_> {
         check::inspect(mesh, interrupt).enforce()?;
         let mut sights = BTreeMap::new();
         for (node, facts) in mesh.group.nodes.iter().zip(check::survey(mesh, interrupt)?) {
-            let is_empty = facts.is_empty(
-                &mut mesh.group.visit(node, interrupt)?.0,
-                mesh.options.policy.trust_table_owners,
-            )?;
+            let is_empty =
+                facts.is_empty(&mut mesh.group.visit(node, interrupt)?.0, mesh.options.trusts_owners)?;
             let standing = facts.record.map(|record| record.standing);
             sights.insert(&node.name, Sight { name: &node.name, standing, is_empty });
         }
         let own = sights.remove(&node.name).expect("the node is one of the group's");
         let standing = first_standing(own, &sights.into_values().collect::<Vec<_>>());
         self.db.transaction(|db| {
-            record::create(db, (&mesh.group.name, &node.name), standing, &mesh.options.publications)
+            record::create(db, (&mesh.group.name, &node.name), standing, &mesh.options.create.publications)
         })?;
         tracing::info!("{} group \"{}\"", standing.word(), mesh.group.name);
         Ok(Step::Taken)
@@ -145,7 +144,7 @@ impl Setup<'_> {
             let stamped = self.db.transaction(|db| {
                 stamps::stop(db, table.oid)?;
                 stamps::start(db, &own.name, table, is_open)?;
-                if is_open || !table.has_rows(db, self.mesh.options.policy.trust_table_owners)? {
+                if is_open || !table.has_rows(db, self.mesh.options.trusts_owners)? {
                     return Ok(());
                 }
                 let problem = Problem::new("it was written while the node was joining");
@@ -160,7 +159,7 @@ impl Setup<'_> {
         let (facts, group) = (self.facts(own)?, &self.mesh.group);
         let peers: Vec<&Node> = group.peers(self.node).collect();
         let snapshot = slots::start(group, (self.node, own), &peers, &mut self.db, self.interrupt)?;
-        let trusts_owners = self.mesh.options.policy.trust_table_owners;
+        let trusts_owners = self.mesh.options.trusts_owners;
         let scanner =
             Scanner::new(&self.node.server(), format!("group {}", group.name), trusts_owners, self.interrupt);
         let contents = facts.contents(&mut self.db, &snapshot, &scanner)?;

@@ -1,13 +1,12 @@
 //! The slots in which a node keeps its writes for the others.
 
-use pgbraid_core::continuity::check_slot;
-use pgbraid_core::group::admission::Record;
+use pgbraid_core::group::Record;
+use pgbraid_core::restart::check_slot;
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
 use super::{Group, Node, record};
-use crate::db::Db;
-use crate::error::{Kind, Result};
+use crate::pg::{Db, Kind, Result};
 use crate::source::slot;
 use crate::source::snapshot::Snapshot;
 

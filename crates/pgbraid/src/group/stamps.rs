@@ -1,55 +1,17 @@
 //! Which of a node's tables are stamped, and the upkeep of their stamps.
 
-use hashbrown::HashMap;
-use pgbraid_core::Lsn;
 use pgbraid_core::group::triggers::{self, Stamping};
-use pgbraid_core::membership::Published;
-use pgbraid_core::plan::{STAMP_TIME, stamp_table};
-use pgbraid_core::sql::{TableName, array, join};
+use pgbraid_core::statement::{STAMP_TIME, stamp_table};
+use pgbraid_core::tablesync::Published;
+use pgbraid_core::text::{TableName, array, join};
 use serde::Deserialize;
 
 use super::facts::TableFacts;
-use crate::db::Db;
-use crate::error::Result;
-use crate::target::schema::{self, Objects};
+use crate::pg::{Db, Result};
+use crate::state::install::{self, Objects};
 
 /// Stamps are copied, and deleted, this many at a time.
 const CHUNK: usize = 10_000;
-
-#[derive(Deserialize)]
-pub struct Stamped {
-    pub relation: u32,
-    pub entries: Vec<u32>,
-    /// Its writes from here on are the group's.
-    pub since: Lsn,
-    /// A link into this node still has a table of its name.
-    pub is_linked: bool,
-}
-
-impl Stamped {
-    /// Whether the table has been published all the time.
-    pub fn covers(&self, table: &Published) -> bool {
-        table.entries.iter().any(|entry| self.entries.contains(entry))
-    }
-}
-
-/// By the table's OID.
-pub fn all(db: &mut Db) -> Result<HashMap<u32, Stamped>> {
-    let sql = "SELECT s.*, (relation IN (SELECT c.oid::int8 FROM pgbraid.member m
-                                         JOIN pgbraid.subscription u ON u.name = m.subscription AND u.peer IS NOT NULL
-                                         JOIN pg_namespace n ON n.nspname = m.schema_name::name
-                                         JOIN pg_class c ON (c.relnamespace, c.relname) = (n.oid, m.table_name::name))) AS is_linked
-               FROM pgbraid.stamped s";
-    Ok(db.rows::<Stamped>(sql, &[])?.into_iter().map(|stamped| (stamped.relation, stamped)).collect())
-}
-
-/// The tables whose primary key is no longer the one that their triggers stamp.
-pub fn rekeyed(db: &mut Db) -> Result<Vec<TableName>> {
-    let sql = "SELECT nspname AS schema, relname AS table
-               FROM pgbraid.stamped s JOIN pg_constraint ON (conrelid, contype) = (relation::oid, 'p') AND conkey <> s.key
-               JOIN pg_class c ON c.oid = conrelid JOIN pg_namespace n ON n.oid = relnamespace";
-    db.rows(sql, &[])
-}
 
 fn stamping<'a>(node: &'a str, table: &'a TableFacts) -> Stamping<'a> {
     Stamping { oid: table.oid, name: &table.name, key: &table.key, node }
@@ -58,7 +20,7 @@ fn stamping<'a>(node: &'a str, table: &'a TableFacts) -> Stamping<'a> {
 /// Starts to stamp a table. Call it in a transaction, which keeps writers out until it ends.
 pub fn start(db: &mut Db, node: &str, table: &TableFacts, is_open: bool) -> Result<()> {
     db.execute(&stamping(node, table).creation(is_open))?;
-    schema::revoke_default_privileges(db, Objects::New)?;
+    install::revoke_default_privileges(db, Objects::New)?;
     let sql = "INSERT INTO pgbraid.stamped SELECT $1::int8, $2::int8[], pg_current_wal_insert_lsn(),
                    (SELECT conkey FROM pg_constraint WHERE (conrelid, contype) = ($1::int8::oid, 'p'))";
     db.query(sql, &[&table.oid.to_string(), &array(&table.entries)])?;

@@ -7,13 +7,12 @@
 pub mod scan;
 
 use hashbrown::HashMap;
-use pgbraid_core::access::{Access, Exposure, Obstacle, Role, Use};
-use pgbraid_core::sql::{array, join, literal};
+use pgbraid_core::relation::{Access, Exposure, Restriction, Role, Use};
+use pgbraid_core::text::{array, join, literal};
 use pgbraid_pq::{Reply, Rows};
 use serde::Deserialize;
 
-use crate::db::{self, Db};
-use crate::error::Result;
+use crate::pg::{Db, Result, db};
 
 /// Settings that pgbraid changes after it has connected. The owner's code may not change these or the pinned ones.
 const ALSO_RESTORED: [&str; 6] = [
@@ -64,7 +63,7 @@ pub struct Standing {
     pub role: Role,
     /// Whether it has the connected role's privileges already.
     pub is_trusted: bool,
-    pub obstacle: Option<Obstacle>,
+    pub obstacle: Option<Restriction>,
 }
 
 pub fn standing(db: &mut Db, role: &str) -> Result<Option<Standing>> {

@@ -5,12 +5,11 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use pgbraid_core::access::{Access, Exposure, Use};
-use pgbraid_core::sql::TableName;
+use pgbraid_core::relation::{Access, Exposure, Use};
+use pgbraid_core::text::TableName;
 use pgbraid_pq::Interrupt;
 
-use crate::db::{self, Db, Server};
-use crate::error::{Kind, Result};
+use crate::pg::{Db, Kind, Result, Server, db};
 
 /// A table or partition to read.
 #[derive(Clone, Copy)]

@@ -6,10 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
-use pgbraid_core::escape::printable;
-use pgbraid_core::problem::list;
-use pgbraid_core::sql::TableName;
-use pgbraid_core::units::format_size;
+use pgbraid_core::text::{TableName, format_size, list, printable};
 
 const LINE_EVERY: Duration = Duration::from_secs(10);
 const TEMPLATE: &str =

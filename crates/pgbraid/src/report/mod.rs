@@ -2,4 +2,3 @@
 
 pub mod log;
 pub mod meter;
-pub mod metrics;

@@ -1,13 +1,14 @@
 //! Reads again the commits between the slot's position and the target's, without moving the slot.
 
 use pgbraid_core::Lsn;
-use pgbraid_core::continuity::{Resent, Slot};
-use pgbraid_core::sql::{ident, join};
+use pgbraid_core::restart::{Resent, Slot};
+use pgbraid_core::text::{ident, join};
 use pgbraid_pq::Interrupt;
 
-use super::{publication, slot};
-use crate::db::Db;
-use crate::error::Result;
+use super::slot;
+use crate::catalog::publication;
+use crate::pg::sqlstate;
+use crate::pg::{Db, Result};
 
 /// Which commits to read.
 pub struct Request<'a> {
@@ -27,8 +28,13 @@ pub fn resent(db: &mut Db, request: &Request<'_>, interrupt: &Interrupt) -> Resu
     let publications = join(request.publications.iter().map(|name| ident(name)));
     let (from, to) = (request.commits.start.to_string(), request.commits.end.to_string());
     let values = [copy.as_deref().unwrap_or(request.slot_name), &publications, &from, &to];
-    let resent = slot::once_released(interrupt, || db.rows(include_str!("history.sql"), &values)).map_err(
-        |error| if error.has_code("42704") { publication::missing_in_stream(error) } else { error },
-    )?;
+    let resent = slot::retry_while_in_use(interrupt, || db.rows(include_str!("history.sql"), &values))
+        .map_err(|error| {
+            if error.has_code(sqlstate::UNDEFINED_OBJECT) {
+                publication::missing_in_stream(error)
+            } else {
+                error
+            }
+        })?;
     copy.map_or(Ok(()), |copy| slot::remove(db, &copy, interrupt)).map(|()| resent)
 }

@@ -1,11 +1,8 @@
 //! Everything that is said to the source.
 
-pub mod bulk;
-pub mod dump;
-pub mod history;
-pub mod layout;
+pub mod continuity;
+mod history;
 pub mod own_publication;
-pub mod publication;
 pub mod rows;
 pub mod server;
 pub mod slot;

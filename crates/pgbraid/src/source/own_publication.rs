@@ -4,13 +4,12 @@
 //! identity makes the application's UPDATEs fail, so such a table is never added as it is.
 
 use pgbraid_core::Problem;
-use pgbraid_core::pattern::Pattern;
-use pgbraid_core::problem::list;
-use pgbraid_core::sql::{TableName, ident, join, literal};
+use pgbraid_core::text::{Pattern, TableName, ident, join, list, literal};
 use serde::Deserialize;
 
-use crate::db::Db;
-use crate::error::Result;
+use crate::pg::sqlstate;
+use crate::pg::{Db, Result};
+use crate::state::Subscription;
 
 /// Tables added in one transaction. Each takes a place in the server's lock table.
 const TABLES_AT_ONCE: usize = 50;
@@ -137,7 +136,7 @@ pub fn additions(db: &mut Db, publication: &str, selection: &Selection) -> Resul
                  AND NOT EXISTS (SELECT FROM pg_depend d WHERE d.classid = 'pg_class'::regclass AND d.objid = c.oid
                                  AND d.deptype = 'e')
                ORDER BY c.oid";
-    let candidates: Vec<Candidate> = db.rows(sql, &[publication, &pgbraid_core::sql::array(path)])?;
+    let candidates: Vec<Candidate> = db.rows(sql, &[publication, &pgbraid_core::text::array(path)])?;
     let unmatched =
         selection.tables.iter().filter(|pattern| !candidates.iter().any(|table| table.matches(pattern)));
     let mut additions = Additions {
@@ -191,7 +190,7 @@ pub fn add(db: &mut Db, name: &str, tables: &[Candidate]) -> Result<()> {
         let tables = join(tables.iter().map(|table| table.name.own_rows(false)));
         db.execute(&format!("{LOCK_TIMEOUT}; ALTER PUBLICATION {} ADD TABLE {tables}", ident(name))).map_err(|error| {
             let hint = "The role must own the tables. Otherwise have their owner make a publication, and pass --publication.";
-            let lacks_privilege = error.has_code("42501");
+            let lacks_privilege = error.has_code(sqlstate::INSUFFICIENT_PRIVILEGE);
             error.context("cannot add tables to the publication").map(|problem| problem.hint(if lacks_privilege { hint } else { "" }))
         })?;
     }
@@ -221,4 +220,10 @@ pub fn remove(db: &mut Db, name: &str, token: &str) -> Result<()> {
         db.execute(&format!("DROP PUBLICATION {}", ident(name)))?;
     }
     Ok(())
+}
+
+/// Which tables the subscription's own publication is to hold, if it has one.
+pub fn selection_of(subscription: &Subscription) -> Option<Selection> {
+    let Subscription { own_publication, tables, excluded_tables, keyless, .. } = subscription;
+    own_publication.then(|| Selection::stored(tables, excluded_tables, keyless.as_deref()))
 }

@@ -6,13 +6,13 @@
 
 use std::ops::Range;
 
-use pgbraid_core::pgoutput::Format;
-use pgbraid_core::sql::literal;
+use pgbraid_core::protocol::Format;
+use pgbraid_core::text::literal;
 use pgbraid_pq::CopyRead;
 
-use super::layout::Leaf;
-use crate::db::Db;
-use crate::error::Result;
+use crate::catalog::published::Leaf;
+use crate::pg::sqlstate;
+use crate::pg::{Db, Result};
 
 /// Rows are passed on in chunks of about this size.
 const CHUNK: usize = 64 * 1024;
@@ -53,7 +53,11 @@ pub fn lock(db: &mut Db, leaf: &Leaf) -> Result<bool> {
     );
     let is_intact = match db.execute(&sql) {
         Ok(rows) => !rows.is_empty(),
-        Err(error) if error.has_code("42P01") || error.has_code("3F000") => false,
+        Err(error)
+            if error.has_code(sqlstate::UNDEFINED_TABLE) || error.has_code(sqlstate::INVALID_SCHEMA_NAME) =>
+        {
+            false
+        }
         Err(error) => return Err(error),
     };
     if is_intact { Ok(true) } else { release(db).map(|()| false) }

@@ -1,13 +1,13 @@
 //! Which server the source is, and how far its WAL has come.
 
-use pgbraid_core::assemble::MARKER_PREFIX;
-use pgbraid_core::continuity::{SourceIdentity, SourceNow, parse_history};
-use pgbraid_core::pgoutput::Xid;
-use pgbraid_core::sql::join;
-use pgbraid_core::{Lsn, Problem, standby};
+use pgbraid_core::apply::MARKER_PREFIX;
+use pgbraid_core::protocol::{Xid, standby};
+use pgbraid_core::restart::{SourceIdentity, SourceNow, parse_history};
+use pgbraid_core::text::join;
+use pgbraid_core::{Lsn, Problem};
 
-use crate::db::{Db, PATIENCE};
-use crate::error::{Kind, Result};
+use crate::pg::{Db, Kind, READ_TIMEOUT, Result};
+use crate::state::status::SourceSample;
 
 const DATABASE: &str = "SELECT oid::int8 FROM pg_database WHERE datname = current_database()";
 
@@ -46,7 +46,7 @@ pub struct TimelineGuard {
 impl TimelineGuard {
     /// It needs a replication connection of its own, since SQL does not tell a standby's timeline.
     pub fn new(mut replication: Db, timeline: u32) -> Self {
-        replication.connection.set_patience(PATIENCE);
+        replication.connection.set_timeout(READ_TIMEOUT);
         Self { replication, timeline, known: Lsn::default() }
     }
 
@@ -142,7 +142,7 @@ pub fn waits_for(db: &mut Db, name: &str) -> Result<bool> {
 
 /// The source at one moment, and the subscription's slot there.
 #[derive(Debug, Clone, Copy, serde::Deserialize)]
-pub struct Glance {
+pub struct SourceStatus {
     /// In seconds since 1970.
     pub time: f64,
     pub position: Lsn,
@@ -154,7 +154,13 @@ pub struct Glance {
     pub is_held_by_prepared: bool,
 }
 
-pub fn glance(db: &mut Db, slot: &str) -> Result<Glance> {
+impl From<SourceStatus> for SourceSample {
+    fn from(SourceStatus { time, position, retained, .. }: SourceStatus) -> Self {
+        Self { time, position, retained }
+    }
+}
+
+pub fn glance(db: &mut Db, slot: &str) -> Result<SourceStatus> {
     let sql = format!(
         "SELECT extract(epoch FROM clock_timestamp()) AS time, position, active_pid AS reader,
                 CASE WHEN restart_lsn IS NOT NULL THEN greatest(position - restart_lsn, 0)::int8 END AS retained,

@@ -2,18 +2,16 @@
 
 use std::time::{Duration, Instant};
 
-use pgbraid_core::continuity::Slot;
-use pgbraid_core::sql::{ident, literal};
+use pgbraid_core::restart::Slot;
+use pgbraid_core::text::{ident, literal};
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
-use crate::db::Db;
-use crate::error::{Error, Kind, Result};
+use crate::pg::sqlstate;
+use crate::pg::{Db, Error, Kind, Result};
 
 /// How long a walsender gets to notice that its client has gone.
 const RELEASE_TIME: Duration = Duration::from_secs(5);
-/// SQLSTATE `object_in_use`.
-const IN_USE: &str = "55006";
 
 pub fn find(db: &mut Db, name: &str) -> Result<Option<Slot>> {
     // The columns that report invalidation differ by version.
@@ -59,14 +57,14 @@ pub fn evict(db: &mut Db, name: &str, pid: i32, label: &str, interrupt: &Interru
     let sql =
         "SELECT pg_terminate_backend(pid) FROM pg_replication_slots JOIN pg_stat_activity ON pid = active_pid
                WHERE slot_name = $1 AND pid = $2::int AND application_name = left($3, 63)";
-    once_released(interrupt, || match db.query(sql, &[name, &pid.to_string(), label]) {
+    retry_while_in_use(interrupt, || match db.query(sql, &[name, &pid.to_string(), label]) {
         Ok(rows) if !rows.is_empty() => {
             let problem =
                 Problem::new(format!("process {pid} on the source has not let go of slot \"{name}\""));
-            Err(Error { code: Some(IN_USE.into()), ..Kind::Transient.because(problem) })
+            Err(Error { code: Some(sqlstate::OBJECT_IN_USE.into()), ..Kind::Transient.because(problem) })
         }
         // Another role's process goes when it times out.
-        Err(error) if error.has_code("42501") => Ok(()),
+        Err(error) if error.has_code(sqlstate::INSUFFICIENT_PRIVILEGE) => Ok(()),
         outcome => outcome.map(drop),
     })
 }
@@ -78,7 +76,7 @@ pub fn enable_failover(replication: &mut Db, name: &str, interrupt: &Interrupt) 
         literal(name)
     );
     if replication.version() >= 170_000 && !replication.execute(&lacks)?.is_empty() {
-        once_released(interrupt, || {
+        retry_while_in_use(interrupt, || {
             replication.execute(&format!("ALTER_REPLICATION_SLOT {} (FAILOVER true)", ident(name)))
         })?;
     }
@@ -86,7 +84,7 @@ pub fn enable_failover(replication: &mut Db, name: &str, interrupt: &Interrupt) 
 }
 
 pub fn creation_failed(error: Error) -> Error {
-    let is_full = error.has_code("53400");
+    let is_full = error.has_code(sqlstate::CONFIGURATION_LIMIT_EXCEEDED);
     let error = error.context("cannot create a replication slot");
     if is_full {
         error.map(|problem| {
@@ -100,23 +98,23 @@ pub fn creation_failed(error: Error) -> Error {
 /// Drops the slot if it exists.
 pub fn remove(db: &mut Db, name: &str, interrupt: &Interrupt) -> Result<()> {
     let sql = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = $1";
-    once_released(interrupt, || db.query(sql, &[name]).map(drop))
+    retry_while_in_use(interrupt, || db.query(sql, &[name]).map(drop))
 }
 
 /// Moves the slot forward to `position`, unless it is there already.
 pub fn advance(db: &mut Db, name: &str, position: Lsn, interrupt: &Interrupt) -> Result<()> {
     let sql = "SELECT pg_replication_slot_advance(slot_name, $2) FROM pg_replication_slots \
                WHERE slot_name = $1 AND confirmed_flush_lsn < $2";
-    once_released(interrupt, || db.query(sql, &[name, &position.to_string()]).map(drop))
+    retry_while_in_use(interrupt, || db.query(sql, &[name, &position.to_string()]).map(drop))
 }
 
 /// Repeats a call for a while, as long as it fails because the slot is in use.
-pub fn once_released<T>(interrupt: &Interrupt, mut call: impl FnMut() -> Result<T>) -> Result<T> {
+pub fn retry_while_in_use<T>(interrupt: &Interrupt, mut call: impl FnMut() -> Result<T>) -> Result<T> {
     let (started, mut pause) = (Instant::now(), Duration::from_millis(5));
     loop {
         match call() {
-            Err(error) if error.has_code(IN_USE) && started.elapsed() < RELEASE_TIME => {
-                interrupt.sleep(pause).map_err(|_| Error::interrupted())?;
+            Err(error) if error.has_code(sqlstate::OBJECT_IN_USE) && started.elapsed() < RELEASE_TIME => {
+                interrupt.sleep(pause)?;
                 pause = (2 * pause).min(Duration::from_millis(500));
             }
             outcome => return outcome,

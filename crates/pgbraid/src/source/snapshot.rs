@@ -6,15 +6,13 @@ use std::sync::Mutex;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
 
-use pgbraid_core::continuity::SourceNow;
-use pgbraid_core::escape::printable;
-use pgbraid_core::sql::literal;
+use pgbraid_core::restart::SourceNow;
+use pgbraid_core::text::{literal, printable};
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
 use super::{server, slot};
-use crate::db::{Db, Server};
-use crate::error::Result;
+use crate::pg::{Db, Result, Server};
 
 const FIRST_REPORT: Duration = Duration::from_secs(2);
 const REPORT_EVERY: Duration = Duration::from_secs(30);

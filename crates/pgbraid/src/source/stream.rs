@@ -2,21 +2,23 @@
 
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{SystemTime, UNIX_EPOCH};
 
-use pgbraid_core::pgoutput::{Format, status_update};
-use pgbraid_core::progress::DurableLsn;
-use pgbraid_core::sql::{ident, join};
+use pgbraid_core::apply::DurableLsn;
+use pgbraid_core::protocol::{Format, POSTGRES_EPOCH, status_update};
+use pgbraid_core::restart::PgoutputOptions;
+use pgbraid_core::text::{ident, join};
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::{CopyData, CopyRead, Interrupt};
 use rustix::net::sockopt::set_socket_recv_buffer_size;
 use rustix::net::{SocketAddrAny, getpeername, getsockname};
 
 use super::server::TimelineGuard;
-use super::{publication, slot};
-use crate::board::POSTGRES_EPOCH;
-use crate::db::Db;
-use crate::error::{Error, Kind, Result};
+use super::slot;
+use crate::catalog::publication;
+use crate::pg::sqlstate;
+use crate::pg::wait::LogOnce;
+use crate::pg::{Db, Error, Kind, Result};
 
 /// The walsender ends if it does not hear from us for this long, which is how a dead link shows.
 const SENDER_TIMEOUT_MS: u32 = 20_000;
@@ -26,40 +28,23 @@ const DECODING_MEMORY: &str = "4MB";
 /// The kernel doubles it, which leaves room for the two largest packets that TCP needs to keep going.
 const LOCAL_BUFFER: usize = 64 * 1024;
 
-/// A warning that stays the same is logged again this often.
-const REMIND_EVERY: Duration = Duration::from_secs(60);
-
-/// The first version that can leave out changes with a replication origin.
-pub const ORIGIN_FILTER: u32 = 160_000;
-
-/// What to ask the source for.
-#[derive(Debug, Clone, Copy)]
-pub struct Manner {
-    pub format: Format,
-    /// Large transactions while they run.
-    pub streaming: bool,
-    /// Prepared transactions when they are prepared. The slot remembers this for good.
-    pub two_phase: bool,
-    /// Only changes that have no replication origin.
-    pub is_local_only: bool,
-}
-
 pub struct Stream {
     db: Db,
     /// Only a standby needs one.
     guard: Option<TimelineGuard>,
     /// The source repeats a warning for as long as its cause lasts.
-    last_warning: Option<(Problem, Instant)>,
+    warnings: LogOnce,
 }
 
 impl Stream {
     /// Starts streaming the transactions that commit at or after `position`.
     pub fn start(
-        (mut db, guard): (Db, Option<TimelineGuard>),
+        mut db: Db,
+        guard: Option<TimelineGuard>,
         slot: &str,
         position: Lsn,
         publications: &[String],
-        Manner { format, streaming, two_phase, is_local_only }: Manner,
+        PgoutputOptions { format, streaming, two_phase, is_local_only }: PgoutputOptions,
         interrupt: &Interrupt,
     ) -> Result<Self> {
         // The replication grammar has no E'' strings, and takes a backslash as it is.
@@ -83,8 +68,8 @@ impl Stream {
             ))?;
         }
         bound_local_window(db.connection.socket().map_err(|error| db.error(error))?).ok();
-        slot::once_released(interrupt, || db.execute(&command))?;
-        Ok(Self { db, guard, last_warning: None })
+        slot::retry_while_in_use(interrupt, || db.execute(&command))?;
+        Ok(Self { db, guard, warnings: LogOnce::default() })
     }
 
     /// The walsender's process id.
@@ -98,14 +83,11 @@ impl Stream {
         for notice in self.db.connection.take_notices() {
             let notice = self.db.refusal(&notice);
             // PostgreSQL 18 only warns of a missing publication, and goes on without its changes.
-            if notice.has_code("55000") && !awaits_standby(&notice) {
+            if notice.has_code(sqlstate::OBJECT_NOT_IN_PREREQUISITE_STATE) && !awaits_standby(&notice) {
                 return Err(publication::missing_in_stream(notice));
             }
-            let is_repeated =
-                |(last, at): &(Problem, Instant)| *last == *notice.problem && at.elapsed() < REMIND_EVERY;
-            if !self.last_warning.as_ref().is_some_and(is_repeated) {
+            if self.warnings.is_due(&notice.problem) {
                 tracing::warn!("{}", notice.problem);
-                self.last_warning = Some((*notice.problem, Instant::now()));
             }
         }
         match read.map_err(|error| self.db.error(error)) {
@@ -119,7 +101,9 @@ impl Stream {
             Ok(CopyRead::Ended(_)) => {
                 Err(Kind::Transient.because(Problem::new("the source ended the stream")))
             }
-            Err(error) if error.has_code("42704") => Err(publication::missing_in_stream(error)),
+            Err(error) if error.has_code(sqlstate::UNDEFINED_OBJECT) => {
+                Err(publication::missing_in_stream(error))
+            }
             Err(error) if awaits_standby(&error) => Err(Error { kind: Kind::Transient, ..error }),
             Err(error) => Err(error),
         }
@@ -140,7 +124,9 @@ impl Stream {
             .duration_since(UNIX_EPOCH)
             .map_or(0, |time| time.as_micros() as i64 - POSTGRES_EPOCH * 1_000_000);
         let connection = &mut self.db.connection;
-        let sent = connection.queue_copy(&status_update(durable, now)).and_then(|()| connection.try_flush());
+        let sent = connection
+            .queue_copy(&status_update(durable.map(DurableLsn::get), now))
+            .and_then(|()| connection.try_flush());
         sent.map(drop).map_err(|error| self.db.error(error))
     }
 }

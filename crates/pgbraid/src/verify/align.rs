@@ -9,19 +9,18 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use hashbrown::HashSet;
-use pgbraid_core::verify::Trail;
+use pgbraid_core::verify::LsnHistory;
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 use serde::Deserialize;
 
 use super::backlog;
 use super::session::{Session, Wait};
-use crate::db::{Db, LOCK_NOT_AVAILABLE, Side};
-use crate::error::{Kind, Result};
+use crate::pg::sqlstate;
+use crate::pg::{Db, Kind, Result, Side};
 use crate::source::server;
 use crate::source::snapshot::{Exporter, Snapshot};
-use crate::target::state::Subscription;
-use crate::target::{orders, ownership};
+use crate::state::{Subscription, control, ownership};
 
 const POLL: Duration = Duration::from_millis(2);
 const TRAIL_POLL: Duration = Duration::from_millis(5);
@@ -42,7 +41,7 @@ pub enum Stall {
 }
 
 /// A transaction that keeps a snapshot for others to import.
-pub struct Keeper {
+pub struct ExportedSnapshot {
     pub db: Db,
     pub snapshot: String,
 }
@@ -56,8 +55,8 @@ pub struct Point {
     pub stall: Option<Stall>,
     /// The source OIDs of the tables that have changes in between, unless that is unknown.
     pending: Option<HashSet<u32>>,
-    pub source: Keeper,
-    pub target: Keeper,
+    pub source: ExportedSnapshot,
+    pub target: ExportedSnapshot,
 }
 
 impl Point {
@@ -146,7 +145,7 @@ pub fn take(session: &mut Session) -> Result<Point> {
             Ok(Some(point)) => return Ok(point),
             Ok(None) => failures += 1,
             // A hold that cannot be moved must not stay.
-            Err(error) if error.has_code(LOCK_NOT_AVAILABLE) => {}
+            Err(error) if error.has_code(sqlstate::LOCK_NOT_AVAILABLE) => {}
             Err(error) => return Err(error),
         }
         release(session)?;
@@ -160,7 +159,7 @@ pub fn take(session: &mut Session) -> Result<Point> {
 
 /// Lets the daemon go on.
 pub fn release(session: &mut Session) -> Result<()> {
-    orders::release_hold(&mut session.target_db, &session.subscription.name)?;
+    control::release_hold(&mut session.target_db, &session.subscription.name)?;
     set_lease(&mut session.target_db, "0")
 }
 
@@ -188,9 +187,9 @@ fn attempt(session: &mut Session, failures: u32) -> Result<Option<Point>> {
     let mut target = servers.connect(Side::Target, &session.stop)?;
     let exporter = Exporter::connect(&session.source, &creating)?;
     hold(session)?;
-    let snapshot = export(session, exporter, Trail::new(failures), &creating)?;
+    let snapshot = export(session, exporter, LsnHistory::new(failures), &creating)?;
     let position = snapshot.position;
-    orders::move_hold(&mut session.target_db, &session.subscription.name, position)?;
+    control::move_hold(&mut session.target_db, &session.subscription.name, position)?;
     // Under a name of its own the snapshot outlives the slot, which would keep WAL for the length of the scan.
     snapshot.import(&mut source)?;
     let source = keep(source)?;
@@ -223,8 +222,8 @@ fn attempt(session: &mut Session, failures: u32) -> Result<Option<Point>> {
     }))
 }
 
-fn keep(mut db: Db) -> Result<Keeper> {
-    Ok(Keeper { snapshot: db.value("SELECT pg_export_snapshot()", &[])?, db })
+fn keep(mut db: Db) -> Result<ExportedSnapshot> {
+    Ok(ExportedSnapshot { snapshot: db.value("SELECT pg_export_snapshot()", &[])?, db })
 }
 
 /// Takes the hold, and waits until the daemon knows of it. All that it has started then lies before a new snapshot.
@@ -232,7 +231,7 @@ fn hold(session: &mut Session) -> Result<()> {
     let (name, mut wait) = (session.name().to_owned(), Wait::begin(&session.stop));
     set_lease(&mut session.target_db, HOLD_LEASE)?;
     let number = loop {
-        match orders::try_hold(&mut session.target_db, &name, server::position(&mut session.source_db)?)? {
+        match control::try_hold(&mut session.target_db, &name, server::position(&mut session.source_db)?)? {
             Some(number) => break number,
             None => wait.pause(SLOW_POLL, || "another command to let go of the daemon".into())?,
         }
@@ -240,7 +239,7 @@ fn hold(session: &mut Session) -> Result<()> {
     let mut wait = Wait::begin(&session.stop);
     while matches!(look(session)?, (standing, None) if standing.obeyed < number) {
         wait.pause(TRAIL_POLL, || "the daemon to answer".into())?;
-        orders::move_hold(&mut session.target_db, &name, server::position(&mut session.source_db)?)?;
+        control::move_hold(&mut session.target_db, &name, server::position(&mut session.source_db)?)?;
     }
     Ok(())
 }
@@ -249,7 +248,7 @@ fn hold(session: &mut Session) -> Result<()> {
 fn export(
     session: &mut Session,
     exporter: Exporter,
-    mut trail: Trail,
+    mut trail: LsnHistory,
     creating: &Interrupt,
 ) -> Result<Snapshot> {
     let Session { source, source_db, target_db, subscription, .. } = session;
@@ -262,7 +261,7 @@ fn export(
         }
         let position = server::position(source_db)?;
         match trail.observe(started.elapsed(), position, source_db.value(sql, &[&pid])?) {
-            Some(position) => orders::move_hold(target_db, &subscription.name, position)?,
+            Some(position) => control::move_hold(target_db, &subscription.name, position)?,
             None => target_db.execute("SELECT").map(drop)?,
         }
     };

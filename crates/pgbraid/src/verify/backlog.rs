@@ -7,13 +7,11 @@ use std::ops::Range;
 
 use hashbrown::HashSet;
 use pgbraid_core::Lsn;
-use pgbraid_core::escape::printable;
-use pgbraid_core::sql::ident;
+use pgbraid_core::text::{ident, printable};
 
 use super::session::Session;
-use crate::db::{Db, Side};
-use crate::error::{Kind, Result};
-use crate::target::state::Subscription;
+use crate::pg::{Db, Kind, Result, Side};
+use crate::state::Subscription;
 
 /// The source keeps what it decodes in a temporary file, so these bound the WAL, and the time of each
 /// statement. All of them must end before the hold's lease does.

@@ -4,16 +4,14 @@
 
 use std::sync::OnceLock;
 
-use pgbraid_core::charset::Charset;
+use pgbraid_core::text::Charset;
 use pgbraid_core::verify::{Counts, Difference, Entry, merge};
 use pgbraid_pq::Rows;
 
 use super::reader::{self, Scan, briefly, number};
 use super::survey::{Subject, recodes};
 use super::worklist::{Worklist, Writer};
-use crate::copy::pool;
-use crate::db::{Db, Side};
-use crate::error::Result;
+use crate::pg::{Db, Result, Side, pool};
 use crate::privilege;
 use crate::source::rows::Selection;
 

@@ -17,15 +17,14 @@ mod worklist;
 
 use std::collections::BTreeMap;
 
-use pgbraid_core::sql::TableName;
-use pgbraid_core::verify::{Counts, Promise, Tally, Verdict};
+use pgbraid_core::text::TableName;
+use pgbraid_core::verify::{Counts, Expectation, Tally, Verdict};
 use pgbraid_core::{Lsn, Problem};
 
-use crate::db::Side;
-use crate::error::Result;
+use crate::pg::{Result, Side};
 use crate::report::meter::{Meter, Work};
 use align::Point;
-use reader::{Scan, Setback};
+use reader::{ReadError, Scan};
 use report::{Finding, Report};
 use session::Session;
 use survey::Subject;
@@ -140,7 +139,7 @@ fn compare(
         .collect();
 
     let uneven: Vec<usize> = (0..all.len()).filter(|&at| !tallies[at].is_even()).collect();
-    let is_judged = |&at: &usize| all[at].promise != Promise::Nothing && all[at].setback.get().is_none();
+    let is_judged = |&at: &usize| all[at].promise != Expectation::Nothing && all[at].setback.get().is_none();
     let judged: Vec<usize> = uneven.iter().copied().filter(is_judged).collect();
     meter.finish_tables(all.len() - judged.len());
     for group in judged.chunks(TABLES_AT_ONCE) {
@@ -161,8 +160,8 @@ fn compare(
 
     let conclude = |(subject, finding): (&Subject, Finding)| match subject.setback.get() {
         None => (finding, false),
-        Some(Setback::Failed(problem)) => (Finding::unknown(subject.name(), problem.clone()), false),
-        Some(Setback::Outdated) => {
+        Some(ReadError::Failed(problem)) => (Finding::unknown(subject.name(), problem.clone()), false),
+        Some(ReadError::Outdated) => {
             let problem =
                 Problem::new("it was truncated, rewritten or altered each time before it could be read")
                     .hint("Verify it again when that has stopped.");

@@ -3,25 +3,26 @@
 use std::time::Duration;
 
 use pgbraid_core::Problem;
-use pgbraid_core::access::Access;
+use pgbraid_core::relation::Access;
 use pgbraid_pq::{Interrupt, Rows};
 
 use super::session::{Servers, Wait};
 use super::survey::Subject;
-use crate::db::{Db, LOCK_NOT_AVAILABLE, Side};
-use crate::error::{Error, Kind, Result};
+use crate::catalog::published::Leaf;
+use crate::pg::sqlstate;
+use crate::pg::{Db, Error, Kind, Result, Side};
 use crate::privilege::scan::Scanner;
 use crate::report::meter::Meter;
-use crate::source::layout::Leaf;
 use crate::source::{rows, snapshot};
 
 const LOCK_PAUSE: Duration = Duration::from_millis(50);
 /// SQLSTATE `undefined_table`, `undefined_column` and `invalid_schema_name`.
-const GONE: [&str; 3] = ["42P01", "42703", "3F000"];
+const GONE: [&str; 3] =
+    [sqlstate::UNDEFINED_TABLE, sqlstate::UNDEFINED_COLUMN, sqlstate::INVALID_SCHEMA_NAME];
 
 /// Why a table cannot be read.
 #[derive(Debug)]
-pub enum Setback {
+pub enum ReadError {
     /// It was truncated, rewritten or altered after the snapshot.
     Outdated,
     Failed(Problem),
@@ -70,7 +71,7 @@ pub fn retrying<T>(stop: &Interrupt, what: &str, mut work: impl FnMut() -> Resul
     let mut wait = Wait::begin(stop);
     loop {
         match work() {
-            Err(error) if error.has_code(LOCK_NOT_AVAILABLE) => {
+            Err(error) if error.has_code(sqlstate::LOCK_NOT_AVAILABLE) => {
                 wait.pause(LOCK_PAUSE, || format!("a lock on {what}"))?
             }
             outcome => return outcome,
@@ -94,11 +95,11 @@ pub fn attend(subject: &Subject, work: impl FnOnce() -> Result<()>) -> Result<()
         return Ok(());
     }
     let setback = match work() {
-        Err(error) if GONE.iter().any(|code| error.has_code(code)) => Setback::Outdated,
-        Err(error) if error.has_code("42501") => Setback::Failed(error.problem.hint(
+        Err(error) if GONE.iter().any(|code| error.has_code(code)) => ReadError::Outdated,
+        Err(error) if error.has_code(sqlstate::INSUFFICIENT_PRIVILEGE) => ReadError::Failed(error.problem.hint(
             "The role needs SELECT on the table and its partitions, and BYPASSRLS if it has row security.",
         )),
-        Err(error) if error.kind == Kind::Blocked => Setback::Failed(*error.problem),
+        Err(error) if error.kind == Kind::Blocked => ReadError::Failed(*error.problem),
         outcome => return outcome,
     };
     subject.setback.set(setback).ok();

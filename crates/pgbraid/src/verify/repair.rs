@@ -12,11 +12,9 @@ use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 use pgbraid_core::Problem;
-use pgbraid_core::access::{Access, Exposure};
-use pgbraid_core::bind::Policy;
-use pgbraid_core::change::Verb;
-use pgbraid_core::plan::AFTER_OWNER;
-use pgbraid_core::table::Table;
+use pgbraid_core::apply::Verb;
+use pgbraid_core::relation::{Access, Exposure, Policy, Table};
+use pgbraid_core::statement::AFTER_OWNER;
 use pgbraid_core::verify::{Counts, Difference, Entry, Query, Reading, Row, checks, sort_out, write};
 use pgbraid_pq::Rows;
 
@@ -25,14 +23,13 @@ use super::reader::{briefly, number};
 use super::session::{Session, Wait};
 use super::survey::Subject;
 use super::worklist::{Chunk, Worklist};
-use crate::db::{Db, LOCK_NOT_AVAILABLE, Side};
-use crate::error::{Error, Kind, Result};
+use crate::catalog::target::{self, Wanted};
+use crate::pg::sqlstate;
+use crate::pg::{Db, Error, Kind, Result, Side, Span, use_own_formats};
 use crate::privilege;
 use crate::privilege::scan::{Scanned, Scanner};
 use crate::source::snapshot;
-use crate::target::catalog::{self, Wanted};
-use crate::target::load;
-use crate::target::session::{Span, use_own_formats};
+use crate::tablesync::load;
 
 /// No chunk is begun once the daemon has been held this long.
 const SPELL: Duration = Duration::from_millis(200);
@@ -101,7 +98,7 @@ fn altered(side: Side) -> Error {
 
 /// Whether a row needs a unique value that another row has.
 fn is_clash(error: &Error) -> bool {
-    error.has_code("23505") || error.has_code("23P01")
+    error.has_code(sqlstate::UNIQUE_VIOLATION) || error.has_code(sqlstate::EXCLUSION_VIOLATION)
 }
 
 /// Mends those of the listed rows that belong to these tables.
@@ -129,7 +126,10 @@ pub fn mend(session: &mut Session, subjects: &[&Subject], worklist: &Worklist) -
             };
             match done {
                 Ok(repaired) => outcome.repaired += repaired,
-                Err(error) if error.has_code(LOCK_NOT_AVAILABLE) || error.has_code("40P01") => {
+                Err(error)
+                    if error.has_code(sqlstate::LOCK_NOT_AVAILABLE)
+                        || error.has_code(sqlstate::DEADLOCK_DETECTED) =>
+                {
                     locked = Some(subject.name());
                     jobs.push_front(job);
                 }
@@ -248,13 +248,15 @@ fn writable(session: &mut Session, subject: &Subject) -> Result<Table> {
     let (layout, was) = (&subject.layout, &subject.table);
     let policy = Policy { trust_table_owners: session.options.trust_table_owners, ..Policy::default() };
     let wanted = Wanted { oid: Some(was.oid), name: &was.name };
-    let target = catalog::describe(&mut session.target_db, &[wanted])?.pop().flatten();
+    let target = target::describe(&mut session.target_db, &[wanted])?.pop().flatten();
     match layout.bind(target.as_ref(), policy) {
         Ok(now) if (now.oid, &now.columns, &now.key) == (was.oid, &was.columns, &was.key) => Ok(now),
         Ok(_) => Err(altered(Side::Target)),
-        Err(misfit) => {
-            Err(Kind::Blocked.because(misfit.explain(&layout.relation, &layout.types, &session.target.role)))
-        }
+        Err(mismatch) => Err(Kind::Blocked.because(mismatch.explain(
+            &layout.relation,
+            &layout.types,
+            &session.target.role,
+        ))),
     }
 }
 

@@ -1,19 +1,18 @@
 //! What a verification found: as text, as JSON, and as an exit status.
 
-use pgbraid_core::problem::{excerpt, list};
-use pgbraid_core::sql::{TableName, join};
-use pgbraid_core::verify::{Counts, Difference, Promise, Verdict};
+use pgbraid_core::text::{TableName, excerpt, join, list};
+use pgbraid_core::verify::{Counts, Difference, Expectation, Verdict};
 use pgbraid_core::{Lsn, Problem};
 use serde_json::{Map, Value, json};
 
 use super::align::Stall;
-use crate::error::{Kind, Result};
+use crate::pg::{Kind, Result};
 
 /// The result for one table.
 pub struct Finding {
     pub name: TableName,
     pub verdict: Verdict,
-    pub promise: Option<Promise>,
+    pub promise: Option<Expectation>,
     /// The rows of the source and of the target, if they were read.
     pub rows: Option<[u64; 2]>,
     pub counts: Counts,
@@ -45,7 +44,7 @@ impl Finding {
 
     fn excuse(&self) -> Option<&'static str> {
         let is_needed = self.verdict == Verdict::Excused || self.counts[Difference::Extra] > 0;
-        self.promise.filter(|_| is_needed).and_then(Promise::excuse)
+        self.promise.filter(|_| is_needed).and_then(Expectation::excuse)
     }
 
     /// By kind, and then with shorter values first, which puts numbers in order.

@@ -3,16 +3,14 @@
 use std::time::{Duration, Instant};
 
 use pgbraid_core::Problem;
-use pgbraid_core::escape::printable;
+use pgbraid_core::text::printable;
 use pgbraid_pq::Interrupt;
 
 use super::Options;
-use crate::db::{Db, Server, Side};
-use crate::error::{Error, Kind, Result};
+use crate::pg::sqlstate;
+use crate::pg::{Db, Error, Kind, Result, Server, Side, SourceConnection, Target};
 use crate::privilege::scan::Scanner;
-use crate::target::schema;
-use crate::target::session::{Source, Target};
-use crate::target::state::{self, Phase, Subscription};
+use crate::state::{self, Phase, Subscription, install};
 
 /// A reader gives way at once and tries again, so that it is never part of a deadlock with apply.
 const READING: [(&str, &str); 3] =
@@ -51,7 +49,7 @@ impl Session {
     ) -> Result<Self> {
         let purpose = format!("verify {name}");
         let mut source_db = source.connect(&purpose, &stop)?;
-        let other = Source { server: &source, db: &mut source_db };
+        let other = SourceConnection { server: &source, db: &mut source_db };
         let (target, mut target_db) = Target::open(&target, Some(other), &purpose, &stop)?;
         let subscription = state::require(&mut target_db, name)?;
         if matches!(subscription.phase, Phase::Creating | Phase::Copying) {
@@ -84,7 +82,7 @@ impl Session {
             return Err(Kind::Refused.because(problem));
         }
         if !self.options.trust_table_owners {
-            schema::require_peer_owner(&mut self.target_db)?;
+            install::require_peer_owner(&mut self.target_db)?;
         }
         let sql = "SELECT pg_try_advisory_lock(hashtextextended('pgbraid repair ' || $1, 0))";
         let mut wait = Wait::begin(&self.stop);
@@ -111,7 +109,7 @@ impl Servers<'_> {
         db.set(&READING)?;
         // Ends a scan whose client is gone. Not every platform has it.
         match db.set(&[("client_connection_check_interval", "1s")]) {
-            Err(error) if !error.has_code("22023") => Err(error),
+            Err(error) if !error.has_code(sqlstate::INVALID_PARAMETER_VALUE) => Err(error),
             _ => Ok(db),
         }
     }

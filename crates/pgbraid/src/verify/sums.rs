@@ -2,15 +2,13 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use pgbraid_core::split::{Load, split};
+use pgbraid_core::tablesync::{Load, split};
 use pgbraid_core::verify::Tally;
 use pgbraid_pq::Interrupt;
 
 use super::reader::{self, Scan, number};
 use super::survey::Subject;
-use crate::copy::pool;
-use crate::db::{Db, Side};
-use crate::error::{Kind, Result};
+use crate::pg::{Db, Kind, Result, Side, pool};
 use crate::privilege;
 use crate::source::rows::Selection;
 

@@ -3,25 +3,23 @@
 use std::sync::OnceLock;
 
 use hashbrown::{HashMap, HashSet};
-use pgbraid_core::bind::Policy;
-use pgbraid_core::catalog::TargetTable;
-use pgbraid_core::membership::{self, Member, Stage};
-use pgbraid_core::sql::TableName;
-use pgbraid_core::table::Table;
-use pgbraid_core::verify::{Comparison, Dialect, Promise, Reading, Verdict};
+use pgbraid_core::relation::{Policy, Table, TargetTable};
+use pgbraid_core::tablesync::{SubscriptionRel, SyncState, compare};
+use pgbraid_core::text::TableName;
+use pgbraid_core::verify::{Comparison, Dialect, Expectation, Reading, Verdict};
 use pgbraid_core::{Lsn, Problem};
 
 use super::Tables;
 use super::align::Point;
-use super::reader::{Setback, patiently};
+use super::reader::{ReadError, patiently};
 use super::report::Finding;
 use super::session::Session;
-use crate::db::{Db, Side};
-use crate::error::Result;
-use crate::source::layout::{self, Layout, Leaf};
-use crate::source::{own_publication, publication};
-use crate::target::catalog::{self, Wanted};
-use crate::target::members;
+use crate::catalog::publication;
+use crate::catalog::published::{self, Layout, Leaf};
+use crate::catalog::target::{self, Wanted};
+use crate::pg::{Db, Result, Side};
+use crate::source::own_publication;
+use crate::state::rels;
 
 /// The tables that cannot be compared, by their OID on the source.
 type Unfit = Vec<(u32, Finding)>;
@@ -33,12 +31,12 @@ pub struct Subject {
     pub is_source_partitioned: bool,
     /// It changes when the table is copied again.
     pub start: Lsn,
-    pub promise: Promise,
+    pub promise: Expectation,
     pub comparison: Comparison,
     /// The source's and the target's leaves that have pages.
     leaves: [Vec<Leaf>; 2],
     /// Why it is not read any further.
-    pub setback: OnceLock<Setback>,
+    pub setback: OnceLock<ReadError>,
 }
 
 impl Subject {
@@ -76,15 +74,18 @@ pub fn tables(
     let oids: Vec<u32> = ready.keys().copied().collect();
     let generated = subscription.own_publication && own_publication::sends_generated(source);
     let (layouts, source_leaves) = patiently(source, stop, "a table of the source", |db| {
-        Ok((layout::layouts(db, &oids, &subscription.publications, generated)?, layout::leaves(db, &oids)?))
+        Ok((
+            published::layouts(db, &oids, &subscription.publications, generated)?,
+            published::leaves(db, &oids)?,
+        ))
     })?;
     let describe = |db: &mut Db, oid: &dyn Fn(u32) -> Option<u32>| {
         let wanted = layouts.iter().map(|it| Wanted { oid: oid(it.relation.oid), name: &it.relation.name });
-        catalog::describe(db, &wanted.collect::<Vec<_>>())
+        target::describe(db, &wanted.collect::<Vec<_>>())
     };
     let (sources, targets) = (describe(source, &Some)?, describe(target, &|oid| ready[&oid].target)?);
     let oids: Vec<u32> = targets.iter().flatten().map(|table| table.oid).collect();
-    let target_leaves = patiently(target, stop, "a table of the target", |db| layout::leaves(db, &oids))?;
+    let target_leaves = patiently(target, stop, "a table of the target", |db| published::leaves(db, &oids))?;
     let mut leaves = [source_leaves, target_leaves].map(by_root);
     let shared: HashSet<u32> =
         target.column(include_str!("shared.sql"), &[session.name()])?.into_iter().collect();
@@ -96,17 +97,18 @@ pub fn tables(
         // What stands in the way of writing does not matter to a reader.
         let target =
             target.map(|table| TargetTable { rules: Vec::new(), needs_replica_role: Vec::new(), ..table });
-        let table =
-            match layout.bind(target.as_ref(), Policy { trust_table_owners: true, ..Policy::default() }) {
-                Ok(table) => table,
-                Err(misfit) => {
-                    let problem = Some(misfit.explain(&layout.relation, &layout.types, &session.target.role));
-                    unfit.push((oid, Finding { problem, ..Finding::new(name, Verdict::Differs) }));
-                    continue;
-                }
-            };
+        let table = match layout
+            .bind(target.as_ref(), Policy { trust_table_owners: true, ..Policy::default() })
+        {
+            Ok(table) => table,
+            Err(mismatch) => {
+                let problem = Some(mismatch.explain(&layout.relation, &layout.types, &session.target.role));
+                unfit.push((oid, Finding { problem, ..Finding::new(name, Verdict::Differs) }));
+                continue;
+            }
+        };
         let (is_shared, member) = (subscription.append || shared.contains(&table.oid), &ready[&oid]);
-        let promise = Promise::of(is_shared, member.table.is_partial(), layout.sends_every_write);
+        let promise = Expectation::of(is_shared, member.table.is_partial(), layout.sends_every_write);
         let comparison = (source.as_ref().zip(target.as_ref()))
             .and_then(|sides| Comparison::new(&table, sides, layout.filter.as_deref(), promise, dialect))
             .expect("one snapshot shows the same columns to every query");
@@ -114,7 +116,7 @@ pub fn tables(
             [leaves[0].remove(&oid), leaves[1].remove(&table.oid)].map(Option::unwrap_or_default);
         let setback = OnceLock::new();
         if leaves.iter().flatten().any(|leaf| leaf.rewritten) {
-            setback.set(Setback::Outdated).ok();
+            setback.set(ReadError::Outdated).ok();
         }
         leaves.iter_mut().for_each(|leaves| leaves.retain(|leaf| leaf.extent.pages > 0));
         let is_source_partitioned = source.is_some_and(|source| source.is_partitioned());
@@ -139,20 +141,20 @@ fn ready_members(
     position: Lsn,
     chosen: Option<&Tables>,
     unfit: &mut Unfit,
-) -> Result<HashMap<u32, Member>> {
+) -> Result<HashMap<u32, SubscriptionRel>> {
     let published = publication::tables(source, &session.subscription.publications)?;
-    let members = members::load(target, session.name())?;
+    let members = rels::load(target, session.name())?;
     let broken: HashSet<u32> =
-        membership::compare(&members, &published, position).again.iter().map(|it| it.table.oid).collect();
-    let mut followed: HashMap<u32, Member> = (members.into_iter())
-        .filter(|it| it.stage == Stage::Ready && it.start <= position && !broken.contains(&it.table.oid))
+        compare(&members, &published, position).again.iter().map(|it| it.table.oid).collect();
+    let mut followed: HashMap<u32, SubscriptionRel> = (members.into_iter())
+        .filter(|it| it.stage == SyncState::Ready && it.start <= position && !broken.contains(&it.table.oid))
         .map(|member| (member.table.oid, member))
         .collect();
     let (mut unpublished, mut ready) = (chosen.cloned().unwrap_or_default(), HashMap::new());
     for table in published.into_iter().filter(|table| chosen.is_none_or(|it| it.contains_key(&table.oid))) {
         unpublished.remove(&table.oid);
         match followed.remove(&table.oid) {
-            Some(member) => drop(ready.insert(table.oid, Member { table, ..member })),
+            Some(member) => drop(ready.insert(table.oid, SubscriptionRel { table, ..member })),
             None => {
                 let problem = Problem::new("it is not copied yet").hint("pgbraid wait returns when it is.");
                 unfit.push((table.oid, Finding::unknown(&table.name, problem)));

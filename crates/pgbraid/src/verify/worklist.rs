@@ -6,8 +6,8 @@ use std::sync::{Mutex, PoisonError};
 
 use pgbraid_core::verify::{Difference, Entry};
 
-use crate::error::{Error, Result};
-use crate::spool;
+use crate::apply::spool;
+use crate::pg::{Error, Result};
 
 /// A chunk ends at this many rows, or once their text is this long.
 const CHUNK: (usize, u64) = (2000, 4 << 20);

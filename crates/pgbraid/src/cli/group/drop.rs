@@ -6,9 +6,9 @@ use pgbraid_pq::Interrupt;
 use super::{Nodes, named};
 use crate::cli::common::{Consent, say};
 use crate::cli::drop::lock;
-use crate::error::{Kind, Result};
 use crate::group::{links, remove};
-use crate::target::ownership;
+use crate::pg::{Kind, Result};
+use crate::state::ownership;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -14,10 +14,10 @@ use pgbraid_core::group::LONGEST_NAME;
 use super::common::{Common, say, slot_name};
 use super::{on_signal, set};
 use crate::check::origins;
-use crate::error::{Kind, Result};
 use crate::group::{Group, Node, links};
+use crate::pg::{Kind, Result};
 use crate::report::log::LogFormat;
-use crate::setting::{Setting, Settings};
+use crate::state::settings::{Setting, Settings};
 
 /// Each node adds a link to every other, and each link a dozen connections.
 const MOST_NODES: usize = 16;
@@ -115,7 +115,7 @@ impl Nodes {
 /// The node that an option names.
 fn named<'a>(group: &'a Group, option: &str, name: &str) -> Result<&'a Node> {
     group.nodes.iter().find(|node| node.name == name).ok_or_else(|| {
-        let known = pgbraid_core::problem::list(group.nodes.iter().map(|node| &node.name));
+        let known = pgbraid_core::text::list(group.nodes.iter().map(|node| &node.name));
         Kind::Usage.because(
             Problem::new(format!("{option} {name} is not among the nodes"))
                 .hint(format!("They are {known}.")),

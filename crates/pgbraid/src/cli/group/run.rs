@@ -4,18 +4,18 @@ use std::net::SocketAddr;
 
 use clap::ArgMatches;
 use clap::builder::NonEmptyStringValueParser;
-use pgbraid_core::bind::Policy;
 use pgbraid_pq::Interrupt;
 
 use super::{Nodes, named};
-use crate::board::Board;
-use crate::cli::run::{address, explicit, usual, writer_counts};
-use crate::context::{Options, Streaming};
-use crate::error::Result;
-use crate::group::{self, Mesh};
+use crate::apply::SharedState;
+use crate::cli::run::{address, explicit, writer_counts};
+use crate::daemon::metrics;
+use crate::group::{self, GroupOptions};
+use crate::options::{CreateOptions, Options};
+use crate::pg::Result;
 use crate::report::log::LogFormat;
-use crate::report::metrics;
-use crate::setting::{connections, memory};
+use crate::state::settings::Tuning;
+use crate::state::settings::{Streaming, connections, memory};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -70,25 +70,31 @@ pub struct CheckArgs {
 }
 
 impl Args {
-    fn mesh(&self, matches: &ArgMatches) -> Result<Mesh> {
+    fn mesh(&self, matches: &ArgMatches) -> Result<GroupOptions> {
         let group = self.nodes.group()?;
         let server = group.nodes[0].server();
         let (writers, max_writers) = writer_counts(self.writers, self.max_writers, matches)?;
         let options = Options {
-            publications: self.publication.clone(),
-            streaming: Streaming::Off,
-            policy: Policy { trust_table_owners: self.trust_table_owners, ..Policy::default() },
-            publishes_state: self.publish_state,
+            create: CreateOptions {
+                publications: self.publication.clone(),
+                publishes_state: self.publish_state,
+                ..CreateOptions::default()
+            },
+            tuning: Tuning {
+                writers,
+                max_writers,
+                memory: self.memory,
+                copy_workers: self.copy_workers,
+                streaming: Streaming::Off,
+                ..Tuning::default()
+            },
+            trusts_owners: self.trust_table_owners,
             exit_on_error: self.exit_on_error,
-            writers,
-            max_writers,
-            memory: self.memory,
-            copy_workers: self.copy_workers,
             decodes_in_bulk: self.bulk_decoding == "auto",
             explicit: explicit(matches),
-            ..usual(&group.name, (server.clone(), server))?
+            ..Options::new(&group.name, server.clone(), server)
         };
-        Ok(Mesh { group, options })
+        Ok(GroupOptions { group, options })
     }
 }
 
@@ -100,7 +106,7 @@ pub fn run(args: &Args, matches: &ArgMatches, stop: &Interrupt) -> Result<()> {
         None => group.nodes.iter().collect(),
     };
     let links = local.iter().flat_map(|to| group.peers(to).map(|from| group.link(from, to)));
-    let boards: Vec<(String, Board)> = links.map(|name| (name, Board::default())).collect();
+    let boards: Vec<(String, SharedState)> = links.map(|name| (name, SharedState::default())).collect();
     if let Some(address) = args.metrics {
         metrics::serve(address, boards.clone())?;
     }

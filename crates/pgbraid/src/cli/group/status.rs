@@ -1,14 +1,14 @@
 //! `pgbraid group status`.
 
-use pgbraid_core::units::format_size;
+use pgbraid_core::text::format_size;
 use pgbraid_pq::Interrupt;
 use serde::Serialize;
 
 use super::{Nodes, as_subscription};
 use crate::cli::common::say;
 use crate::cli::status::{self, Status};
-use crate::error::{Kind, Result};
 use crate::group::links;
+use crate::pg::{Kind, Result};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -60,7 +60,7 @@ pub fn run(args: &Args) -> Result<()> {
         nodes.push(NodeStatus { name: &node.name, state, error });
     }
     if args.json {
-        say(pgbraid_core::escape::printable_json(
+        say(pgbraid_core::text::printable_json(
             &serde_json::json!({ "name": group.name, "nodes": nodes, "links": all }),
         ));
         return Ok(());

@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use pgbraid_core::Problem;
-use pgbraid_core::group::admission::Standing;
-use pgbraid_core::problem::list;
-use pgbraid_core::units::parse_duration;
+use pgbraid_core::group::Standing;
+use pgbraid_core::text::{list, parse_duration};
 use pgbraid_pq::Interrupt;
 
 use super::{Nodes, as_subscription};
+use crate::catalog::publication;
 use crate::cli::{after, wait};
-use crate::error::{Kind, Result};
-use crate::group::{Group, stamps};
-use crate::source::publication;
+use crate::group::Group;
+use crate::pg::{Kind, Result};
+use crate::state::stamped;
 
 const POLL: Duration = Duration::from_millis(100);
 
@@ -55,7 +55,7 @@ fn unready(group: &Group, expired: &Interrupt) -> Result<Option<String>> {
             return Ok(Some(format!("Node {} is not a member yet.", node.name)));
         };
         let (mut tables, stamped) =
-            (publication::tables(&mut db, &record.publications)?, stamps::all(&mut db)?);
+            (publication::tables(&mut db, &record.publications)?, stamped::all(&mut db)?);
         tables.retain(|table| !stamped.get(&table.oid).is_some_and(|stamped| stamped.covers(table)));
         if !tables.is_empty() {
             return Ok(Some(format!(

@@ -1,0 +1,203 @@
+//! The queue of received transactions, and the batches that are cut from it.
+//!
+//! A batch is cut when a writer takes it, not when it arrives, so its size follows the newest
+//! measurement of the target.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use super::change::{Change, Effect, PreparedOutcome, XactEnd};
+use super::progress::Commit;
+use crate::Lsn;
+use crate::protocol::{CommitInfo, Xid};
+
+/// The memory that a transaction which is prepared or finished holds apart from its changes.
+const CLOSE_BYTES: usize = 256;
+
+/// The extent of one source transaction within a queue or batch.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Transaction {
+    /// Where its commit record starts.
+    pub commit: Lsn,
+    /// Where its commit record ends.
+    pub end: Lsn,
+    /// When it committed, in microseconds since 2000.
+    pub time: i64,
+    /// How it ends.
+    pub close: XactEnd,
+    /// Its changes are in the spool under this number, and not here.
+    pub spooled: Option<Xid>,
+    /// Whether it shares its target transaction with no other.
+    pub alone: bool,
+    /// All the changes that were streamed for it may have been rolled back.
+    pub may_be_empty: bool,
+    changes: usize,
+    bytes: usize,
+}
+
+impl Transaction {
+    /// Its commit, if the source is sure to send that again when it is asked.
+    pub fn certain_commit(&self) -> Option<Commit> {
+        let commits = matches!(self.close, XactEnd::Commit | XactEnd::Finish(_, PreparedOutcome::Commit));
+        (commits && !self.may_be_empty).then_some(Commit { lsn: self.commit, time: self.time })
+    }
+}
+
+/// Consecutive whole transactions.
+#[derive(Debug, Default)]
+pub struct Batch {
+    /// The transactions, in commit order.
+    pub transactions: Vec<Transaction>,
+    /// Their changes, in source order.
+    pub changes: Vec<Change>,
+    /// The memory that they hold.
+    pub bytes: usize,
+}
+
+/// Part of a transaction that is too large for a batch.
+#[derive(Debug)]
+pub struct Segment {
+    /// The changes.
+    pub changes: Vec<Change>,
+    /// The memory that they hold.
+    pub bytes: usize,
+    /// The transaction, with its last piece.
+    pub last_of: Option<Transaction>,
+}
+
+/// Transactions that no writer has yet, and the start of the one being received.
+#[derive(Debug, Default)]
+pub struct Backlog {
+    changes: VecDeque<Change>,
+    whole: VecDeque<Transaction>,
+    open: Option<Transaction>,
+    bytes: usize,
+}
+
+impl Backlog {
+    /// Adds a change to the transaction being received.
+    pub fn push(&mut self, change: Change) {
+        let open = self.open.get_or_insert(Transaction { commit: change.commit, ..Transaction::default() });
+        let size = change.size();
+        open.changes += 1;
+        open.bytes += size;
+        open.alone |= matches!(&change.effect, Effect::Row(table, _) if table.commits_alone);
+        self.bytes += size;
+        self.changes.push_back(change);
+    }
+
+    /// Completes the transaction being received, and says whether it gives the target anything to do.
+    pub fn close(&mut self, record: Range<Lsn>, time: i64, close: XactEnd) -> bool {
+        let (commit, end) = (record.start, record.end);
+        let is_finish = matches!(close, XactEnd::Finish(..));
+        let Some(mut open) = self.open.take().or(is_finish.then(Transaction::default)) else { return false };
+        if close != XactEnd::Commit {
+            (open.alone, open.bytes) = (true, open.bytes + CLOSE_BYTES);
+            self.bytes += CLOSE_BYTES;
+        }
+        self.whole.push_back(Transaction { commit, end, time, close, ..open });
+        true
+    }
+
+    /// Queues a transaction whose changes are in the spool. It counts as holding `bytes`.
+    pub fn push_spooled(
+        &mut self,
+        CommitInfo { xid, at: commit, end, time }: CommitInfo,
+        close: XactEnd,
+        bytes: usize,
+        may_be_empty: bool,
+    ) {
+        self.bytes += bytes;
+        self.whole.push_back(Transaction {
+            commit,
+            end,
+            time,
+            close,
+            spooled: Some(xid),
+            alone: true,
+            may_be_empty,
+            changes: 0,
+            bytes,
+        });
+    }
+
+    /// Forgets the transaction being received.
+    pub fn discard_open(&mut self) {
+        if let Some(open) = self.open.take() {
+            self.changes.truncate(self.changes.len() - open.changes);
+            self.bytes -= open.bytes;
+        }
+    }
+
+    /// The memory held.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// The first whole transaction.
+    pub fn first(&self) -> Option<&Transaction> {
+        self.whole.front()
+    }
+
+    /// The number of changes in whole transactions, and the memory that they hold.
+    pub fn ready(&self) -> (usize, usize) {
+        let (changes, bytes) = self.open.as_ref().map_or((0, 0), |open| (open.changes, open.bytes));
+        (self.changes.len() - changes, self.bytes - bytes)
+    }
+
+    /// The commit LSN of the first transaction, if it holds more than `max_bytes`.
+    pub fn oversized(&self, max_bytes: usize) -> Option<Lsn> {
+        let first = self.first().or(self.open.as_ref())?;
+        (first.bytes > max_bytes && !matches!(first.close, XactEnd::Finish(..))).then_some(first.commit)
+    }
+
+    /// Takes the first transaction, and those after it that fit the limits and that `joins` accepts.
+    pub fn cut(
+        &mut self,
+        max_changes: usize,
+        max_bytes: usize,
+        joins: impl Fn(&Transaction) -> bool,
+    ) -> Batch {
+        let (mut batch, mut changes) = (Batch::default(), 0);
+        while let Some(next) = self.whole.front() {
+            let fits = changes + next.changes <= max_changes && batch.bytes + next.bytes <= max_bytes;
+            if batch.transactions.last().is_some_and(|last| last.alone || next.alone || !fits || !joins(next))
+            {
+                break;
+            }
+            changes += next.changes;
+            batch.bytes += next.bytes;
+            batch.transactions.extend(self.whole.pop_front());
+        }
+        batch.changes = self.changes.drain(..changes).collect();
+        self.bytes -= batch.bytes;
+        batch
+    }
+
+    /// Takes about `max_bytes` of the first transaction, or its end. `None` if neither has arrived.
+    pub fn segment(&mut self, max_bytes: usize) -> Option<Segment> {
+        let is_whole = !self.whole.is_empty();
+        let first = self.whole.front_mut().or(self.open.as_mut().filter(|open| open.bytes >= max_bytes))?;
+        let mut segment = Segment { changes: Vec::new(), bytes: 0, last_of: None };
+        while segment.changes.len() < first.changes && segment.bytes < max_bytes {
+            let change = self.changes.pop_front()?;
+            segment.bytes += change.size();
+            segment.changes.push(change);
+        }
+        first.changes -= segment.changes.len();
+        first.bytes -= segment.bytes;
+        self.bytes -= segment.bytes;
+        if is_whole && first.changes == 0 {
+            self.bytes -= first.bytes;
+            segment.last_of = self.whole.pop_front();
+        }
+        Some(segment)
+    }
+
+    /// Returns a batch that was rolled back to the front.
+    pub fn restore(&mut self, batch: Batch) {
+        self.bytes += batch.bytes;
+        batch.changes.into_iter().rev().for_each(|change| self.changes.push_front(change));
+        batch.transactions.into_iter().rev().for_each(|transaction| self.whole.push_front(transaction));
+    }
+}

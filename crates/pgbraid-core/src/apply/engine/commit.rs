@@ -1,0 +1,168 @@
+//! Gives the oldest target transaction its remaining work and its commit, and records that commit.
+
+use std::time::Duration;
+
+use super::local_xact::{Contents, LocalXact, Mode, Phase};
+use super::recovery::Replay;
+use super::{Action, Counters, Engine, Job, JobEnd, JobStart};
+use crate::Lsn;
+use crate::apply::batch::Transaction;
+use crate::apply::batch_size::BatchGoal;
+use crate::apply::change::{Change, PreparedOutcome, Step, XactEnd};
+use crate::apply::progress::{Passed, Successor};
+
+/// After this many batches of one transaction each, the source is taken to have only one client.
+const LONE_BATCHES: u32 = 8;
+/// One segment waits behind the one that is running, so that the writer is never idle.
+pub(super) const SEGMENTS_PER_WRITER: usize = 2;
+
+impl Engine {
+    /// Gives the oldest transaction its tail, or its next segment.
+    pub(super) fn continue_oldest(&mut self, now: Duration) -> Option<Action> {
+        if self
+            .xacts
+            .front()?
+            .contents
+            .commits()
+            .is_some_and(|commits| self.is_committing_before(*commits.end()))
+        {
+            return None;
+        }
+        let oldest = self.xacts.front_mut().filter(|oldest| !oldest.is_committing())?;
+        let (unanswered, mode) = (self.unanswered[oldest.writer], oldest.mode);
+        let (mut job, last) = match &oldest.contents {
+            Contents::Batch(batch) if unanswered == 0 => {
+                let last = batch.transactions.last().cloned().unwrap_or_default();
+                (Job { steps: std::mem::take(&mut oldest.tail), ..Job::default() }, Some(last))
+            }
+            Contents::Large(_) if unanswered < SEGMENTS_PER_WRITER => {
+                let segment = self.receiver.backlog.segment(self.limits.batch_bytes / 2)?;
+                oldest.counts.changes += segment.changes.len() as u64;
+                (
+                    Job { steps: self.segment_steps(segment.changes, mode, now), ..Job::default() },
+                    segment.last_of,
+                )
+            }
+            Contents::Spooled { batch, xid, .. } if unanswered < SEGMENTS_PER_WRITER => {
+                let transaction = batch.transactions[0].clone();
+                match self.receiver.streams.segment(*xid, true, false) {
+                    Ok(segment) => {
+                        let segment = segment.expect("a transaction in its turn has a writer");
+                        oldest.counts.changes = segment.changes_so_far;
+                        let last = segment.is_last.then_some(transaction);
+                        (self.spooled_job(segment, mode, now), last)
+                    }
+                    Err(cause) => {
+                        self.ask_for_resend(transaction.commit, cause, false);
+                        return self.actions.pop_front();
+                    }
+                }
+            }
+            _ => return None,
+        };
+        if let Some(last) = last {
+            job.end = self.commit_after(last, now);
+            if !job.steps.is_empty() && self.is_lone_client() {
+                job.start = JobStart::BeginInline;
+            }
+        }
+        Some(self.xacts[0].run(job, now))
+    }
+
+    /// The steps for some consecutive changes of one transaction.
+    pub(super) fn segment_steps(&self, changes: Vec<Change>, mode: Mode, now: Duration) -> Vec<Step> {
+        if mode == Mode::Replay {
+            vec![Step::InOrder(changes)]
+        } else {
+            self.scheduler.in_turn(&changes, now)
+        }
+    }
+
+    /// The commit of the oldest transaction, whose last source transaction is `last`.
+    fn commit_after(&self, last: Transaction, now: Duration) -> JobEnd {
+        let successor = self.successor();
+        // With nothing queued, the WAL that has been received since has nothing for the target.
+        let to = if successor == Successor::None { self.reachable().max(last.end) } else { last.end };
+        let to = to.max(self.progress.applied());
+        let passes_out_of_order = self.out_of_order_ends.iter().any(|&end| end <= to);
+        // `last` is empty if the transaction only moves the progress row.
+        let own = Some(&last).filter(|last| last.end > Lsn::default());
+        let marker = self.receiver.last_marker.filter(|marker| marker.lsn < to);
+        let passed = Passed {
+            changes_before: if passes_out_of_order { Some(to) } else { own.map(|last| last.end) },
+            last_commit: own.and_then(Transaction::certain_commit).max(marker),
+        };
+        JobEnd::Commit {
+            update: self.progress.advance(to, passed, successor, now),
+            end: last.close,
+            passes_out_of_order,
+        }
+    }
+
+    fn successor(&self) -> Successor {
+        match self.xacts.get(1) {
+            Some(next) if self.unanswered[next.writer] == 0 => Successor::Ready,
+            None if self.next_due().is_none() && self.committing_out_of_order.is_empty() => Successor::None,
+            _ => Successor::Later,
+        }
+    }
+
+    /// Whether the oldest transaction is all the work there is, and comes from the source's only synchronous client.
+    fn is_lone_client(&self) -> bool {
+        let oldest = &self.xacts[0];
+        let is_all = self.successor() == Successor::None
+            && self.prepared_on_target + self.receiver.streams.count() == 0;
+        let is_one_job = !oldest.has_begun() && oldest.mode < Mode::Exclusive;
+        is_all && is_one_job && self.batch_goal() == BatchGoal::Latency && self.lone_batches >= LONE_BATCHES
+    }
+
+    /// A job of the queued transaction at `at` has succeeded, and has taken `time`.
+    pub(super) fn on_success(&mut self, at: usize, time: Duration, now: Duration) {
+        let xact = &self.xacts[at];
+        if xact.is_committing() {
+            assert_eq!(at, 0, "only the oldest transaction may move the progress row");
+            if self.unanswered[xact.writer] == 0 {
+                self.on_commit(now);
+            }
+        } else if let Contents::Batch(batch) = &xact.contents {
+            self.sizer.observe(batch.changes.len(), time, self.batch_goal());
+            self.counters.order_waits += u64::from(at > 0);
+        }
+    }
+
+    fn on_commit(&mut self, now: Duration) {
+        let Some(LocalXact { contents, counts, phase: Phase::Committing(update, end), .. }) =
+            self.xacts.pop_front()
+        else {
+            unreachable!("the oldest transaction is committing");
+        };
+        self.progress.acknowledge(update, now);
+        self.out_of_order_ends.retain(|&end| end > update.to);
+        self.receiver.forget_prepares_before(update.to);
+
+        let transactions = contents.batch().map_or(1, |batch| batch.transactions.len() as u64);
+        let is_commit = matches!(end, XactEnd::Commit | XactEnd::Finish(_, PreparedOutcome::Commit));
+        let committed = if is_commit { transactions } else { 0 };
+        self.counters += Counters {
+            transactions: committed,
+            batches: committed.min(1),
+            large: u64::from(!matches!(contents, Contents::Batch(_))),
+            prepared: u64::from(matches!(end, XactEnd::Prepare(..))),
+            idle_writes: u64::from(transactions == 0),
+            flushes: u64::from(update.durable),
+            ..counts
+        };
+        match end {
+            XactEnd::Commit => {}
+            XactEnd::Prepare(..) => self.prepared_on_target += 1,
+            XactEnd::Finish(..) => self.prepared_on_target -= 1,
+        }
+        if let Contents::Spooled { xid, .. } = contents {
+            self.receiver.streams.release(xid);
+            self.receiver.streams.remove(xid);
+        }
+        if self.replay.through < Some(update.to) {
+            self.replay = Replay::default();
+        }
+    }
+}

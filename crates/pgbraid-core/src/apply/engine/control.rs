@@ -1,0 +1,122 @@
+//! What the caller can change and see while a stream runs.
+
+use std::time::Duration;
+
+use super::{Action, Counters, Engine, Gauges, Limits};
+use crate::Lsn;
+use crate::apply::batch::Transaction;
+use crate::protocol::Xid;
+
+impl Engine {
+    /// Ends the stream at the first transaction boundary at or after `lsn`.
+    pub fn stop_at(&mut self, lsn: Lsn) {
+        self.receiver.stop_at(lsn);
+    }
+
+    /// Ends the stream at the next transaction boundary.
+    pub fn stop_soon(&mut self) {
+        self.stop_at(Lsn::default());
+    }
+
+    /// Ends the stream just before the first transaction that commits at or after `lsn`. Streaming must be off.
+    pub fn stop_before(&mut self, lsn: Lsn) {
+        self.receiver.stop_before(lsn);
+    }
+
+    /// Says whether the source's commits wait for this stream's confirmations.
+    pub fn set_synchronous(&mut self, is_synchronous: bool) {
+        self.progress.is_synchronous = is_synchronous;
+        // Bulk input comes in large chunks, which a synchronous commit must not wait for.
+        if is_synchronous && self.prefers_bulk() {
+            self.stop_soon();
+        }
+    }
+
+    /// Changes the limits. Work that is under way keeps its size and its writer.
+    pub fn set_limits(&mut self, limits: Limits) {
+        self.limits = limits;
+        self.receiver.set_limits(limits);
+        // The last writer is kept free for committed transactions.
+        let assignments = self.receiver.streams.assignments();
+        let surplus: Vec<_> = assignments
+            .filter(|it| !self.is_in_queue(it.writer) && it.writer + 1 >= limits.writers)
+            .collect();
+        surplus.into_iter().for_each(|it| self.receiver.streams.defer(it.xid));
+        if limits.writers > self.unanswered.len() {
+            self.unanswered.resize(limits.writers, 0);
+            self.actions.push_back(Action::ResizePool(limits.writers));
+        }
+    }
+
+    /// Disconnects the writers beyond the limit once they are all idle.
+    pub(super) fn shrink_pool(&mut self) -> Option<Action> {
+        let surplus = self.limits.writers..self.unanswered.len();
+        (!surplus.is_empty() && surplus.clone().all(|writer| self.is_free(writer))).then(|| {
+            self.unanswered.truncate(surplus.start);
+            Action::ResizePool(surplus.start)
+        })
+    }
+
+    /// Applies nothing that commits at or after `lsn`. The progress row moves exactly there, unless it is past it.
+    pub fn hold_at(&mut self, lsn: Option<Lsn>) {
+        self.hold = lsn;
+    }
+
+    /// Whether the hold lets a transaction with this commit LSN be applied.
+    pub(super) fn is_due(&self, commit: Lsn) -> bool {
+        self.hold.is_none_or(|hold| commit < hold)
+    }
+
+    /// The next whole transaction to apply.
+    pub(super) fn next_due(&self) -> Option<&Transaction> {
+        self.receiver.backlog.first().filter(|first| self.is_due(first.commit))
+    }
+
+    /// How far the progress row can move once everything that is due has been applied.
+    pub(super) fn reachable(&self) -> Lsn {
+        // A transaction that is held back proves, as soon as it begins to arrive, that nothing else commits before it.
+        let held = self.receiver.arriving().map(|commit| commit.lsn).filter(|&commit| !self.is_due(commit));
+        let received = held.unwrap_or_default().max(self.receiver.received);
+        self.hold.map_or(received, |hold| hold.min(received))
+    }
+
+    /// Every transaction that commits before this survives a crash of the target.
+    pub fn flushed(&self) -> Lsn {
+        self.progress.flushed()
+    }
+
+    /// The transaction that the source prepared at `lsn`, if it has been received and not applied.
+    pub fn prepared_at(&self, lsn: Lsn) -> Option<Xid> {
+        self.receiver.prepared_at(lsn)
+    }
+
+    pub fn counters(&self) -> Counters {
+        let mut counters = self.counters;
+        counters += self.receiver.counters;
+        counters
+    }
+
+    /// The memory that received changes hold, without the segments that a writer has been given.
+    pub fn held_bytes(&self) -> usize {
+        let batches =
+            self.xacts.iter().chain(&self.committing_out_of_order).filter_map(|xact| xact.contents.batch());
+        self.receiver.backlog.bytes() + batches.map(|batch| batch.bytes).sum::<usize>()
+    }
+
+    pub fn gauges(&self, now: Duration) -> Gauges {
+        let (receiver, applied) = (&self.receiver, self.progress.applied());
+        Gauges {
+            reached: if applied >= receiver.last_change_end { receiver.received } else { applied },
+            first_waiting: self
+                .xacts
+                .iter()
+                .find_map(|xact| xact.commit_time)
+                .or(receiver.first_commit_time()),
+            held_bytes: self.held_bytes(),
+            spooled_bytes: receiver.streams.spooled_bytes(),
+            open_streams: receiver.streams.count(),
+            prepared: self.prepared_on_target,
+            demoted: self.scheduler.demoted(now).cloned().collect(),
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! Opens a target transaction when a writer is free and enough work has arrived.
+
+use std::time::Duration;
+
+use super::local_xact::{Contents, LocalXact, Mode, Phase};
+use super::out_of_order::is_independent;
+use super::recovery::LockWait;
+use super::{Action, Engine, Job};
+use crate::Lsn;
+use crate::apply::batch::{Batch, Transaction};
+use crate::apply::batch_size::{BatchGoal, SMALL_BATCH};
+use crate::apply::change::{Step, XactEnd};
+use crate::protocol::Xid;
+
+/// The kind of work that is next in commit order.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Next {
+    Batch,
+    Replay,
+    Spooled(Xid),
+    Large(Lsn),
+    /// No transaction waits, but the progress row may have to move.
+    Idle,
+}
+
+impl Engine {
+    pub(super) fn dispatch(&mut self, now: Duration) -> Option<Action> {
+        // A transaction with no early steps has no job until its turn, so the next one may be opened too.
+        loop {
+            let (mut xact, early) = self.open_next(now)?;
+            self.counters.overlapped += u64::from(!self.xacts.is_empty());
+            let action = (!early.is_empty()).then(|| xact.run(Job { steps: early, ..Job::default() }, now));
+            self.xacts.push_back(xact);
+            if let Some(action) = action.or_else(|| self.continue_oldest(now)) {
+                return Some(action);
+            }
+        }
+    }
+
+    /// The next target transaction, and its early steps.
+    fn open_next(&mut self, now: Duration) -> Option<(LocalXact, Vec<Step>)> {
+        if self.xacts.back().is_some_and(|newest| newest.mode >= Mode::Exclusive) {
+            return None;
+        }
+        let first_commit = self.large_due().or(self.next_due().map(|first| first.commit));
+        let is_replayed = first_commit.is_some() && first_commit <= self.replay.through;
+        let next = match (self.next_due().and_then(|first| first.spooled), self.large_due()) {
+            (Some(xid), _) => Next::Spooled(xid),
+            (None, Some(commit)) => Next::Large(commit),
+            (None, None) if is_replayed => Next::Replay,
+            (None, None) if first_commit.is_some() => Next::Batch,
+            (None, None) => Next::Idle,
+        };
+        let is_ready = match next {
+            Next::Batch => self.is_worth_a_batch(),
+            Next::Idle => self.idle_write_at().is_some_and(|at| now >= at),
+            Next::Replay | Next::Spooled(_) | Next::Large(_) => self.is_quiet(),
+        };
+        if !is_ready {
+            return None;
+        }
+        let mode = if is_replayed { Mode::Replay } else { Mode::Exclusive };
+        if let Next::Spooled(xid) = next {
+            return Some((self.open_spooled(xid, mode, now)?, Vec::new()));
+        }
+        let writer = self.free_writer()?;
+        let xact = match next {
+            Next::Batch => return Some(self.open_batch(writer, now)),
+            Next::Replay => self.open_replay(writer),
+            Next::Large(commit) => {
+                let xact = LocalXact::new(self.next_batch_id(), writer, Contents::Large(commit), mode);
+                LocalXact { commit_time: self.receiver.first_commit_time(), ..xact }
+            }
+            _ => LocalXact::new(
+                self.next_batch_id(),
+                writer,
+                Contents::Batch(Batch::default()),
+                Mode::Parallel,
+            ),
+        };
+        Some((xact, Vec::new()))
+    }
+
+    /// The commit LSN of the next transaction to apply, if it is too large for a batch. It may still be arriving.
+    pub(super) fn large_due(&self) -> Option<Lsn> {
+        self.receiver.backlog.oversized(self.limits.batch_bytes).filter(|&commit| self.is_due(commit))
+    }
+
+    /// Whether all batches have ended. Locks that a rollback has yet to release could make a replay fail for no reason.
+    fn is_quiet(&self) -> bool {
+        let is_rolling_back = |writer| self.unanswered[writer] > 0 && !self.receiver.streams.holds(writer);
+        self.xacts.is_empty() && !(0..self.unanswered.len()).any(is_rolling_back)
+    }
+
+    /// A batch is cut when it is full, or when the source has sent all it has. There is no timer.
+    fn is_worth_a_batch(&self) -> bool {
+        let ((changes, bytes), goal) = (self.receiver.backlog.ready(), self.batch_goal());
+        let cannot_grow =
+            self.next_due().is_some_and(|first| first.alone) || !self.has_room() || self.hold.is_some();
+        let is_full =
+            changes >= self.sizer.full_batch(goal) || bytes >= self.limits.batch_bytes || cannot_grow;
+        is_full
+            || (self.receiver.is_drained
+                && (self.xacts.is_empty() || changes >= self.sizer.worth_a_writer(goal)))
+    }
+
+    /// A streamed transaction stays on the writer that has started on it, if there is one.
+    fn open_spooled(&mut self, xid: Xid, mode: Mode, now: Duration) -> Option<LocalXact> {
+        let started = self.receiver.streams.assignments().find(|it| it.xid == xid);
+        let (writer, batch_id) = match started {
+            Some(it) => (it.writer, it.batch_id),
+            None => {
+                let (writer, batch_id) = (self.free_writer()?, self.next_batch_id());
+                self.receiver.streams.assign(xid, writer, batch_id);
+                (writer, batch_id)
+            }
+        };
+        let (batch, was_speculative) = (self.receiver.backlog.cut(0, 0, |_| false), started.is_some());
+        let xact = LocalXact::new(batch_id, writer, Contents::Spooled { batch, xid, was_speculative }, mode);
+        let phase = if was_speculative { Phase::Open } else { Phase::NotBegun };
+        Some(LocalXact { phase, lock_wait: Some(LockWait::restart(None, now)), ..xact })
+    }
+
+    /// Cuts a batch and divides it. Returns its transaction and its early steps.
+    fn open_batch(&mut self, writer: usize, now: Duration) -> (LocalXact, Vec<Step>) {
+        let (batch_id, goal) = (self.next_batch_id(), self.batch_goal());
+        // When the writers cannot keep up with small batches, larger ones give the shortest wait.
+        let share = (self.receiver.backlog.ready().0 / self.limits.writers)
+            .min(self.sizer.full_batch(BatchGoal::Throughput));
+        let batch = self.cut(self.sizer.full_batch(goal).max(share), |_| true);
+        let is_lone = batch.transactions.len() == 1 && self.xacts.is_empty();
+        self.lone_batches = if is_lone { self.lone_batches.saturating_add(1) } else { 0 };
+
+        let has_barrier = batch.changes.iter().any(|change| change.barrier);
+        let (mut early, mut tail, mut row_waits) = (Vec::new(), Vec::new(), 0);
+        if has_barrier {
+            tail.extend(self.scheduler.in_turn(&batch.changes, now));
+        } else {
+            let uncommitted = self.xacts.front().into_iter().chain(&self.committing_out_of_order);
+            let oldest = uncommitted.fold(batch_id, |oldest, other| oldest.min(other.batch_id));
+            let work = self.scheduler.divide(&batch.changes, batch_id, oldest, now);
+            row_waits = rows(work.tail.iter().filter(|step| !matches!(step, Step::InOrder(_))));
+            (early, tail) = (work.early, work.tail);
+        }
+        self.sizer.observe_steps(early.len());
+        let (changes, written) = (batch.changes.len(), rows(early.iter().chain(&tail)));
+
+        // A small batch goes in one round trip. A larger one has a job for its early steps, which measures the target.
+        let is_small = match goal {
+            BatchGoal::Throughput => changes < SMALL_BATCH,
+            BatchGoal::Latency => batch.transactions.len() == 1,
+        };
+        if self.xacts.is_empty() && is_small {
+            tail.splice(..0, early.drain(..));
+        } else if early.is_empty() {
+            self.sizer.observe(changes, Duration::ZERO, goal);
+        }
+        // The scheduler does not know which rows a prepared transaction holds.
+        let mode = if has_barrier || batch.transactions[0].close != XactEnd::Commit {
+            Mode::Exclusive
+        } else if self.limits.is_relaxed && tail.is_empty() && !early.is_empty() && is_independent(&batch) {
+            Mode::OutOfOrder
+        } else {
+            Mode::Parallel
+        };
+        let mut xact = LocalXact { tail, ..LocalXact::new(batch_id, writer, Contents::Batch(batch), mode) };
+        (xact.counts.changes, xact.counts.row_waits) = (changes as u64, row_waits);
+        xact.counts.collapsed = xact.counts.changes.saturating_sub(written);
+        (xact, early)
+    }
+
+    fn open_replay(&mut self, writer: usize) -> LocalXact {
+        let (replay, first) = (self.replay, self.receiver.backlog.first().map(|first| first.commit));
+        let batch = self
+            .cut(self.sizer.full_batch(BatchGoal::Throughput), |next| replay.may_join(first, next.commit));
+        self.counters.replays += 1;
+        let (changes, tail) = (batch.changes.len() as u64, vec![Step::InOrder(batch.changes.clone())]);
+        let mut xact = LocalXact::new(self.next_batch_id(), writer, Contents::Batch(batch), Mode::Replay);
+        (xact.counts.changes, xact.tail) = (changes, tail);
+        xact
+    }
+
+    fn cut(&mut self, max_changes: usize, joins: impl Fn(&Transaction) -> bool) -> Batch {
+        let hold = self.hold.unwrap_or(Lsn(u64::MAX));
+        self.receiver
+            .backlog
+            .cut(max_changes, self.limits.batch_bytes, |next| next.commit < hold && joins(next))
+    }
+}
+
+fn rows<'a>(steps: impl Iterator<Item = &'a Step>) -> u64 {
+    steps.map(Step::rows).sum::<usize>() as u64
+}

@@ -1,0 +1,56 @@
+//! Decides when to send the source a status update, and when to move the progress row with no changes.
+
+use std::time::Duration;
+
+use super::{Action, Engine};
+
+/// While the source's WAL has nothing for the target, the progress row is moved this often.
+const IDLE_WRITE_INTERVAL: Duration = Duration::from_secs(1);
+/// The source gets a status update this often, even while no input is read.
+const STATUS_INTERVAL: Duration = Duration::from_secs(1);
+/// A source that is shutting down asks for a reply again as soon as it gets one, so replies are spaced out.
+const REPLY_INTERVAL: Duration = Duration::from_millis(20);
+
+impl Engine {
+    /// When the next status update is due. A new flushed LSN is confirmed at once.
+    pub(super) fn confirm_at(&self) -> Duration {
+        match self.confirmed {
+            Some((lsn, at)) if lsn == self.progress.confirmable() => {
+                at + if self.receiver.wants_reply { REPLY_INTERVAL } else { STATUS_INTERVAL }
+            }
+            _ => Duration::ZERO,
+        }
+    }
+
+    pub(super) fn confirm(&mut self, now: Duration) -> Option<Action> {
+        (now >= self.confirm_at()).then(|| {
+            self.confirmed = Some((self.progress.confirmable(), now));
+            self.receiver.wants_reply = false;
+            Action::Confirm(self.progress.confirmable())
+        })
+    }
+
+    pub(super) fn pad(&mut self) -> Option<Action> {
+        self.progress.take_padding(self.receiver.last_change_end, self.receiver.received).map(Action::Pad)
+    }
+
+    /// When to move the progress row with no changes, because it is behind the stream or not flushed.
+    pub(super) fn idle_write_at(&self) -> Option<Duration> {
+        let (reachable, applied, flushed) =
+            (self.reachable(), self.progress.applied(), self.progress.flushed());
+        let has_work = !self.xacts.is_empty()
+            || !self.committing_out_of_order.is_empty()
+            || self.next_due().is_some()
+            || self.large_due().is_some();
+        if has_work || flushed >= reachable.max(applied) {
+            return None;
+        }
+        let is_awaited = self.receiver.end.is_some()
+            || self.hold.is_some()
+            || flushed < applied.max(self.receiver.awaited);
+        let is_urgent = is_awaited
+            || self.out_of_order_ends.iter().any(|&end| end <= reachable)
+            || self.progress.runs_short(reachable);
+        Some(if is_urgent { Duration::ZERO } else { self.progress.applied_at() + IDLE_WRITE_INTERVAL })
+    }
+}

@@ -1,0 +1,240 @@
+//! The types in which the engine and its caller talk: limits, events, actions and jobs.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::apply::assembler::{DecodeOptions, DecodeStop, Description, Lookup};
+use crate::apply::change::{Step, XactEnd};
+use crate::apply::progress::{DurableLsn, ProgressUpdate};
+use crate::apply::schedule::BatchId;
+use crate::protocol::Xid;
+use crate::relation::Table;
+use crate::text::TableName;
+use crate::{Lsn, Problem};
+
+/// A larger batch is no faster, and no longer fits the processor's caches.
+const MAX_BATCH_BYTES: usize = 8 << 20;
+/// Each byte of a batch can also exist in a statement's parameters, and twice in libpq's buffer.
+const COPIES_OF_A_BATCH: usize = 4;
+/// The tablesync slot has few tables. It gets one part in this many of `--memory`, and at most this many writers.
+const TABLESYNC_MEMORY_SHARE: usize = 4;
+const TABLESYNC_WRITERS: usize = 2;
+/// After this many late transactions in a row, the backlog may be long enough for bulk decoding.
+const LATE_TRANSACTIONS_FOR_BULK: usize = 1000;
+
+/// What one stream may use, and which ways of applying are allowed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Limits {
+    pub writers: usize,
+    /// The most memory that a batch holds. One row may exceed it.
+    pub batch_bytes: usize,
+    pub spool_bytes: u64,
+    /// Whether a streamed transaction is applied before its commit.
+    pub speculates: bool,
+    /// Whether a batch may commit before earlier batches that it does not depend on.
+    pub is_relaxed: bool,
+    /// The number of late transactions in a row after which bulk decoding starts. `None` switches it off.
+    pub bulk_after: Option<usize>,
+}
+
+impl Limits {
+    /// The limits for the subscription's own slot, without a spool.
+    pub fn for_apply(memory: usize, writers: usize, decodes_in_bulk: bool) -> Self {
+        let bulk_after = decodes_in_bulk.then_some(LATE_TRANSACTIONS_FOR_BULK);
+        Self { bulk_after, ..Self::within(memory - memory / TABLESYNC_MEMORY_SHARE, writers) }
+    }
+
+    /// The limits for the tablesync slot, given the same totals as [`Self::for_apply`].
+    pub fn for_tablesync(memory: usize, writers: usize) -> Self {
+        Self::within(memory / TABLESYNC_MEMORY_SHARE, writers.min(TABLESYNC_WRITERS))
+    }
+
+    fn within(memory: usize, writers: usize) -> Self {
+        let batch_bytes = (memory / COPIES_OF_A_BATCH / Self::batches_held(writers)).min(MAX_BATCH_BYTES);
+        Self { writers, batch_bytes, spool_bytes: 0, speculates: false, is_relaxed: false, bulk_after: None }
+    }
+
+    /// How many batches are in memory at most: one for each writer, two in the backlog, and one for streamed
+    /// transactions. A large transaction has two segments out even with one writer.
+    pub fn batches_held(writers: usize) -> usize {
+        writers.max(2) + 3
+    }
+}
+
+/// Where a stream starts, and what earlier streams have left on the target.
+#[derive(Debug)]
+pub struct Start {
+    pub options: DecodeOptions,
+    /// The LSN in the progress row. The caller has just made that row durable.
+    pub lsn: Lsn,
+    /// How far that row allows the slot to be confirmed.
+    pub allowed: Lsn,
+    /// The source's transactions that are prepared on the target.
+    pub prepared: Vec<Xid>,
+    /// The transactions that commit in these ranges were applied ahead of the progress row.
+    pub out_of_order: Vec<Range<Lsn>>,
+    /// Everything up to and including the transaction with this commit LSN is applied row by row.
+    pub replay_through: Option<Lsn>,
+}
+
+/// Work for one writer, within one target transaction.
+#[derive(Debug, Default)]
+pub struct Job {
+    pub batch_id: BatchId,
+    pub start: JobStart,
+    /// The number of a savepoint to set before the steps.
+    pub savepoint: Option<usize>,
+    pub steps: Vec<Step>,
+    /// Whether the job is a replay. Only then is a conflict real, so only then do the conflict policies act.
+    pub resolves: bool,
+    pub end: JobEnd,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum JobStart {
+    Begin,
+    /// Begins a whole transaction for a synchronous client that has the source to itself. Nothing else can happen
+    /// meanwhile, so the caller may run it on its own thread, as long as it waits for no lock.
+    BeginInline,
+    /// Continues the open transaction. If that has failed, the job fails too.
+    #[default]
+    Continue,
+    /// The same, after a rollback to the savepoint with this number.
+    RollBackTo(usize),
+}
+
+impl JobStart {
+    pub fn begins(self) -> bool {
+        matches!(self, Self::Begin | Self::BeginInline)
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub enum JobEnd {
+    #[default]
+    StayOpen,
+    /// Moves the progress row, and ends the transaction.
+    Commit {
+        update: ProgressUpdate,
+        end: XactEnd,
+        /// Whether the update passes a range that was committed out of order, whose record is then deleted.
+        passes_out_of_order: bool,
+    },
+    /// Records this range of commit LSNs as applied, and commits without moving the progress row.
+    CommitOutOfOrder(Range<Lsn>),
+}
+
+/// Why the target refused a job. The writer has rolled its transaction back.
+#[derive(Debug, Clone, Default)]
+pub struct Failure {
+    /// The commit LSN of the change that failed, if the statement had only one change.
+    pub commit: Option<Lsn>,
+    /// The table, if a unique or exclusion index refused a row.
+    pub clash: Option<Arc<Table>>,
+    /// Whether the failure may pass without anyone's help, like a deadlock.
+    pub transient: bool,
+    /// Whether only `PREPARE TRANSACTION` was refused.
+    pub is_unpreparable: bool,
+    pub problem: Problem,
+}
+
+/// Something that the engine has to know.
+#[derive(Debug)]
+pub enum Event {
+    /// A writer has finished a job or a rollback, in the time given. It answers each once, in order.
+    Finished { writer: usize, batch_id: BatchId, outcome: Result<Duration, Box<Failure>> },
+    /// A writer has committed this many rows of `pgbraid.conflict`.
+    ConflictsRecorded(u64),
+    /// The answer to [`Action::FindBlockers`].
+    Blockers { batch_id: BatchId, blockers: Vec<Blocker> },
+    /// The answer to [`Lookup::Relation`], for the source table with this OID.
+    Described(u32, Box<Description>),
+    /// The answer to [`Lookup::RolledBack`]. It is `None` if the source no longer knows.
+    RolledBack(Option<Vec<Xid>>),
+    /// The description of the source table with this OID is out of date. Its next change looks it up again.
+    Invalidated(u32),
+}
+
+/// The holder of a lock on the target.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Blocker {
+    /// One of this stream's writers.
+    Writer(usize),
+    PreparedTransaction,
+    OtherSession,
+}
+
+/// Something for the caller to do.
+#[derive(Debug)]
+pub enum Action {
+    Run {
+        writer: usize,
+        job: Job,
+    },
+    /// Cancel the writer's statement, and roll its transaction back.
+    RollBack {
+        writer: usize,
+        batch_id: BatchId,
+    },
+    /// Connect or disconnect writers until there are this many. Those that go are idle.
+    ResizePool(usize),
+    /// Find the sessions that the writer waits for, directly or through others.
+    FindBlockers {
+        writer: usize,
+        batch_id: BatchId,
+    },
+    /// Ask a server for something that the stream does not say. Input waits for the answer.
+    LookUp(Lookup),
+    /// Tell the source that it may discard the WAL before this LSN.
+    Confirm(DurableLsn),
+    /// Have the source write WAL past this LSN, where an allowance ends.
+    Pad(Lsn),
+    /// Decode the backlog after `received` through SQL, into files of at most `disk_bytes`.
+    StartBulk {
+        received: Lsn,
+        disk_bytes: u64,
+    },
+    /// Give up the bulk decoding, none of whose output has been used.
+    CancelBulk,
+    /// Close every connection to the source but the stream, because a smart shutdown waits for them.
+    CloseSourceConnections,
+    /// End the stream. No action follows.
+    Stop(StopReason),
+}
+
+/// Why a stream ends. Everything before a `commit` that is named here has been applied.
+#[derive(Debug, Clone)]
+pub enum StopReason {
+    /// The stream has reached the LSN that was asked for, and all before it is flushed.
+    Reached,
+    /// A change of the transaction cannot be bound to a target table.
+    Undecodable { commit: Lsn, cause: DecodeStop },
+    /// The target refused the transaction. Unless it was replayed, the failure may come from applying it early.
+    Refused { commit: Lsn, was_replayed: bool, failure: Box<Failure> },
+    /// The source has to send the transaction again, whole and at its commit.
+    NeedsResend { commit: Lsn, cause: String, without_two_phase: bool },
+    /// The target refused to move the progress row.
+    ProgressRefused(Box<Failure>),
+    /// The source is shutting down, and the stream must not hold that up.
+    SourceShutdown,
+    /// The input from bulk decoding ended inside a transaction.
+    BulkInputLost,
+}
+
+/// Where a stream stands, for `status` and the metrics.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Gauges {
+    /// The target has every change that commits before this. It includes WAL that has nothing for the target.
+    pub reached: Lsn,
+    /// The commit time of the first received transaction that the target lacks, in microseconds since 2000.
+    pub first_waiting: Option<i64>,
+    /// The memory that received changes hold.
+    pub held_bytes: usize,
+    pub spooled_bytes: u64,
+    /// The streamed transactions that are running or wait for their turn.
+    pub open_streams: usize,
+    /// The transactions that are prepared on the target.
+    pub prepared: usize,
+    pub demoted: Vec<TableName>,
+}

@@ -1,0 +1,243 @@
+//! The engine's state, and its two entry points: `handle` takes an event, and `poll` returns the next action.
+//!
+//! Times are offsets from the start of the stream.
+
+mod commit;
+mod control;
+mod counters;
+mod dispatch;
+mod feedback;
+mod input;
+mod interface;
+mod local_xact;
+mod out_of_order;
+mod receiver;
+mod recovery;
+mod shutdown;
+mod speculation;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+pub use counters::Counters;
+use input::{BulkState, LastRead};
+pub use input::{ReadEnd, Wait};
+pub use interface::{
+    Action, Blocker, Event, Failure, Gauges, Job, JobEnd, JobStart, Limits, Start, StopReason,
+};
+use local_xact::{LocalXact, Mode};
+use receiver::Receiver;
+use recovery::Replay;
+use shutdown::Shutdown;
+
+use super::batch_size::{BatchGoal, BatchSizer};
+use super::bulk::BulkTrigger;
+use super::progress::{DurableLsn, Progress};
+use super::schedule::{BatchId, Scheduler};
+use super::streamed::Spool;
+use crate::Lsn;
+
+/// The state of one stream.
+#[derive(Debug)]
+pub struct Engine {
+    limits: Limits,
+    receiver: Receiver,
+    last_read: LastRead,
+    bulk: BulkState,
+    bulk_trigger: BulkTrigger,
+    sizer: BatchSizer,
+    scheduler: Scheduler,
+    progress: Progress,
+    /// The open target transactions, oldest first.
+    xacts: VecDeque<LocalXact>,
+    /// The transactions that have left that queue to commit out of order.
+    committing_out_of_order: Vec<LocalXact>,
+    /// The ends of the ranges that are committed out of order, and that the progress row has not passed.
+    out_of_order_ends: Vec<Lsn>,
+    /// For each writer, the number of jobs and rollbacks that it has not answered.
+    unanswered: Vec<usize>,
+    last_batch_id: BatchId,
+    replay: Replay,
+    /// Nothing that commits at or after this LSN is applied for now.
+    hold: Option<Lsn>,
+    /// How many batches in a row were one transaction, with no other open.
+    lone_batches: u32,
+    awaits_blockers: bool,
+    /// The number of transactions that are prepared on the target.
+    prepared_on_target: usize,
+    /// The last LSN that was confirmed to the source, and when.
+    confirmed: Option<(DurableLsn, Duration)>,
+    shutdown: Option<Shutdown>,
+    /// Actions that are decided, and that `poll` has yet to return.
+    actions: VecDeque<Action>,
+    is_stopped: bool,
+    counters: Counters,
+}
+
+impl Engine {
+    pub fn new(limits: Limits, start: Start, spool: Box<dyn Spool>) -> Self {
+        Self {
+            limits,
+            last_read: LastRead::default(),
+            bulk: BulkState::Off,
+            bulk_trigger: BulkTrigger::default(),
+            sizer: BatchSizer::default(),
+            scheduler: Scheduler::default(),
+            progress: Progress::starting_at(start.lsn, start.allowed),
+            xacts: VecDeque::new(),
+            committing_out_of_order: Vec::new(),
+            out_of_order_ends: start.out_of_order.iter().map(|range| range.end).collect(),
+            unanswered: vec![0; limits.writers],
+            last_batch_id: 0,
+            replay: Replay::through(start.replay_through),
+            hold: None,
+            lone_batches: 0,
+            awaits_blockers: false,
+            prepared_on_target: start.prepared.len(),
+            confirmed: None,
+            shutdown: None,
+            actions: VecDeque::new(),
+            is_stopped: false,
+            counters: Counters::default(),
+            receiver: Receiver::new(limits, start, spool),
+        }
+    }
+
+    pub fn handle(&mut self, event: Event, now: Duration) {
+        match event {
+            Event::ConflictsRecorded(count) => self.counters.conflicts += count,
+            // A commit that was sent before the stop may still succeed. The next stream learns that from the progress row.
+            _ if self.is_stopped => {}
+            Event::Finished { writer, batch_id, outcome } => {
+                self.unanswered[writer] -= 1;
+                self.note_work(now);
+                if let Some(at) =
+                    self.committing_out_of_order.iter().position(|xact| xact.batch_id == batch_id)
+                {
+                    return self.on_out_of_order_commit(at, outcome.err());
+                }
+                match (self.xacts.iter().position(|xact| xact.batch_id == batch_id), outcome) {
+                    (Some(at), Ok(time)) => self.on_success(at, time, now),
+                    (Some(at), Err(failure)) => self.on_failure(at, failure, now),
+                    (None, Err(_)) => self.on_speculation_failure(batch_id),
+                    (None, Ok(_)) => {}
+                }
+            }
+            Event::Blockers { batch_id, blockers } => self.on_blockers(batch_id, &blockers, now),
+            Event::Described(oid, description) => self.receiver.on_description(oid, *description),
+            Event::RolledBack(subxids) => self.receiver.on_rolled_back(subxids),
+            Event::Invalidated(oid) => self.receiver.invalidate(oid),
+        }
+    }
+
+    /// The next thing to do. After any input, event or wait, call it until it returns `None`.
+    pub fn poll(&mut self, now: Duration) -> Option<Action> {
+        self.progress.pass_empty(self.receiver.last_change_end, self.receiver.received);
+        let action =
+            self.actions.pop_front().or_else(|| if self.is_stopped { None } else { self.decide(now) });
+        match action {
+            Some(Action::Run { writer, .. } | Action::RollBack { writer, .. }) => {
+                self.unanswered[writer] += 1
+            }
+            Some(_) => {}
+            None => self.assert_invariants(),
+        }
+        action
+    }
+
+    /// The most urgent action comes first.
+    fn decide(&mut self, now: Duration) -> Option<Action> {
+        self.confirm(now)
+            .or_else(|| self.follow_shutdown(now))
+            .or_else(|| self.receiver.take_lookup().map(Action::LookUp))
+            .or_else(|| self.roll_back_abandoned())
+            .or_else(|| self.continue_oldest(now))
+            .or_else(|| self.commit_out_of_order())
+            .or_else(|| self.dispatch(now))
+            .or_else(|| self.pad())
+            .or_else(|| self.speculate(now))
+            .or_else(|| self.find_blockers(now))
+            .or_else(|| self.switch_bulk(now))
+            .or_else(|| self.shrink_pool())
+            .or_else(|| self.stop_if_done())
+    }
+
+    fn assert_invariants(&self) {
+        self.progress.assert_invariants();
+        let mut last_commit = None;
+        for (at, xact) in self.xacts.iter().enumerate() {
+            assert!(
+                at == 0 || !xact.is_committing(),
+                "only the oldest transaction may move the progress row"
+            );
+            assert!(
+                xact.mode < Mode::Exclusive || at + 1 == self.xacts.len(),
+                "work is queued behind an exclusive transaction"
+            );
+            assert!(
+                self.xacts.range(..at).all(|other| other.writer != xact.writer),
+                "two transactions share a writer"
+            );
+            if let Some(commits) = xact.contents.commits() {
+                assert!(
+                    last_commit <= Some(*commits.start()),
+                    "the transactions are not queued in commit order"
+                );
+                last_commit = Some(*commits.end());
+            }
+        }
+    }
+
+    /// Batches are sized for latency while the source's clients wait for each confirmation.
+    fn batch_goal(&self) -> BatchGoal {
+        if self.progress.is_synchronous && !self.receiver.is_behind {
+            BatchGoal::Latency
+        } else {
+            BatchGoal::Throughput
+        }
+    }
+
+    fn is_free(&self, writer: usize) -> bool {
+        self.unanswered[writer] == 0 && !self.is_in_queue(writer) && !self.receiver.streams.holds(writer)
+    }
+
+    /// Whether the writer has one of the queued transactions.
+    fn is_in_queue(&self, writer: usize) -> bool {
+        self.xacts.iter().any(|xact| xact.writer == writer)
+    }
+
+    fn free_writer(&self) -> Option<usize> {
+        (0..self.limits.writers).find(|&writer| self.is_free(writer))
+    }
+
+    fn next_batch_id(&mut self) -> BatchId {
+        self.last_batch_id += 1;
+        self.last_batch_id
+    }
+
+    fn stop(&mut self, reason: StopReason) {
+        if !self.is_stopped {
+            self.is_stopped = true;
+            self.actions.extend([Action::Confirm(self.progress.confirmable()), Action::Stop(reason)]);
+        }
+    }
+
+    /// Stops the stream once the input has ended, and all that came before is flushed.
+    fn stop_if_done(&mut self) -> Option<Action> {
+        let reason = self.receiver.end.as_ref()?;
+        let is_done = match (self.xacts.front(), reason) {
+            // A large transaction is applied while it arrives, so the rest of this one will never come.
+            (Some(oldest), StopReason::Undecodable { commit, .. }) => oldest.contents.is_large(*commit),
+            (Some(_), _) => false,
+            (None, _) => {
+                self.receiver.backlog.first().is_none()
+                    && self.committing_out_of_order.is_empty()
+                    && self.idle_write_at().is_none()
+            }
+        };
+        if is_done {
+            self.stop(reason.clone());
+        }
+        self.actions.pop_front()
+    }
+}

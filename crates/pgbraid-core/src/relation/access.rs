@@ -1,0 +1,201 @@
+//! Decides with whose privileges a table's statements run.
+//!
+//! A table's owner can attach code to it in many places, and that code runs as whoever uses the table. So the
+//! statements run as pgbraid's role only where the owner has that role's privileges already, or where everything
+//! attached is on a short list of what is harmless. Anywhere else they run as the owner.
+
+use serde::Deserialize;
+
+use crate::Problem;
+use crate::text::{ident, list};
+
+/// A role on one of the servers.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+pub struct Role {
+    /// Its OID.
+    pub oid: u32,
+    /// Its name.
+    pub name: String,
+}
+
+impl Role {
+    /// A call of the session's function that runs a command as this role. Both arguments are SQL.
+    pub fn call(&self, command: &str, arguments: &str, returns_rows: bool) -> String {
+        format!("pg_temp.pgbraid_as_{}({command}::text, {arguments}::text[], {returns_rows})", self.oid)
+    }
+
+    /// The statement that fires the transaction's deferred triggers as this role.
+    pub fn settle(&self) -> String {
+        format!("SELECT pg_temp.pgbraid_settle_{}()", self.oid)
+    }
+}
+
+/// When a piece of code can run.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Runs {
+    /// When any statement on the table is planned.
+    Plan,
+    /// When a value of one of its types is read from text.
+    Type,
+    /// When rows are written.
+    Write,
+}
+
+/// Something attached to a table that is not known to be harmless.
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+pub struct Code {
+    /// What it is, for people.
+    pub what: String,
+    /// When it can run.
+    pub runs: Runs,
+    /// For a default, its column: it does not run if the source sends that column.
+    pub default_of: Option<String>,
+}
+
+/// What keeps pgbraid from running statements as a table's owner.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Restriction {
+    /// A partition or a parent belongs to a role that lacks the owner's privileges.
+    SeveralOwners,
+    /// The server cannot create the temporary function that it takes.
+    Standby,
+    /// pgbraid's role is not a member of the owner.
+    NotMember,
+    /// The owner may not have temporary objects.
+    NoTemp,
+    /// The owner could alter that function from another session.
+    ReachesAllSchemas,
+    /// The table's row security applies to its owner too.
+    ForcedRowSecurity,
+    /// In a group, pgbraid's role has to read the key from text, and the key's type has code.
+    KeyType,
+}
+
+/// Who could have attached code to a table, and what is attached.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+pub struct Exposure {
+    /// The table's owner.
+    pub owner: Role,
+    /// Whether the owners of the table, its partitions and its parents all have pgbraid's privileges.
+    pub is_trusted: bool,
+    /// The code.
+    pub code: Vec<Code>,
+    /// What keeps pgbraid from running it as the owner.
+    pub obstacle: Option<Restriction>,
+    /// The OIDs of the table and its partitions.
+    pub family: Vec<u32>,
+    /// Changes with the table's name, owner and columns, and with its code unless it is trusted.
+    pub fingerprint: i64,
+}
+
+/// What a statement does with a table.
+#[derive(Debug, Clone, Copy)]
+pub enum Use<'a> {
+    /// It reads rows, and is given no values.
+    Scan,
+    /// It reads the rows with the keys that it is given.
+    LookUp,
+    /// It may write, and gives values for these columns.
+    Write(&'a [&'a str]),
+}
+
+/// How statements on a table are run.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub enum Access {
+    /// As pgbraid's role, whatever is attached.
+    #[default]
+    Trusted,
+    /// As pgbraid's role, after a check that still no code is attached.
+    Guarded,
+    /// As the owner.
+    AsOwner(Role),
+}
+
+impl Access {
+    /// The role that statements run as, unless it is pgbraid's.
+    pub fn role(&self) -> Option<&Role> {
+        if let Self::AsOwner(role) = self { Some(role) } else { None }
+    }
+}
+
+/// A table's code could run only with more privileges than its owner has.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Denial {
+    /// The owner.
+    pub owner: Role,
+    /// The code, for people.
+    pub code: Vec<String>,
+    /// Why it cannot run as the owner.
+    pub obstacle: Restriction,
+}
+
+impl Exposure {
+    /// The code that this use can run.
+    pub fn code_for(&self, usage: Use<'_>) -> impl Iterator<Item = &Code> {
+        self.code.iter().filter(move |code| match usage {
+            Use::Scan => code.runs == Runs::Plan,
+            Use::LookUp => code.runs != Runs::Write,
+            Use::Write(sent) => !code.default_of.as_deref().is_some_and(|column| sent.contains(&column)),
+        })
+    }
+
+    /// The fastest way of access that gives the owner nothing. With `trusts_owners`, the user has waived that.
+    pub fn access(&self, usage: Use<'_>, trusts_owners: bool) -> Result<Access, Denial> {
+        if self.is_trusted || trusts_owners {
+            return Ok(Access::Trusted);
+        }
+        match (self.code_for(usage).next(), self.obstacle) {
+            (None, _) => Ok(Access::Guarded),
+            (Some(_), None) => Ok(Access::AsOwner(self.owner.clone())),
+            (Some(_), Some(obstacle)) => Err(self.denial(usage, obstacle)),
+        }
+    }
+
+    pub(crate) fn denial(&self, usage: Use<'_>, obstacle: Restriction) -> Denial {
+        Denial {
+            owner: self.owner.clone(),
+            code: self.code_for(usage).map(|code| code.what.clone()).collect(),
+            obstacle,
+        }
+    }
+}
+
+impl Denial {
+    /// The error for a person. `doing` is as in "cannot read X", and `role` is pgbraid's on the server `side`.
+    pub fn explain(&self, doing: String, side: &str, role: &str) -> Problem {
+        let (owner, role) = (ident(&self.owner.name), ident(role));
+        let problem = Problem::new(format!("{doing}: its owner {owner} would gain the privileges of {role}"))
+            .detail(format!("It has code that pgbraid cannot run as the owner: {}.", list(&self.code)));
+        match self.obstacle {
+            Restriction::SeveralOwners => problem.hint("Give the table, its partitions and its parents one owner."),
+            Restriction::Standby => problem.hint("That needs a temporary function, so connect to the primary."),
+            Restriction::NotMember => problem.hint(format!("Run this on the {side}:")).run(format!("GRANT {owner} TO {role};")),
+            Restriction::NoTemp => problem.hint(format!("Grant {owner} the privilege TEMPORARY on the {side}'s database.")),
+            Restriction::ReachesAllSchemas => problem.hint(format!(
+                "Revoke pg_read_all_data and pg_write_all_data from {owner} and its members, who could alter pgbraid's function with them."
+            )),
+            Restriction::ForcedRowSecurity => problem.detail("The table has FORCE ROW LEVEL SECURITY, which would limit the owner to some of its rows."),
+            Restriction::KeyType => problem.hint("In a group, give the primary key built-in types."),
+        }
+        .hint("If you trust the owner with those privileges, pass --trust-table-owners.")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_code_that_the_use_can_run_counts() {
+        let default = Code { what: "default".into(), runs: Runs::Write, default_of: Some("a".into()) };
+        let exposure = Exposure { code: vec![default], ..Exposure::default() };
+        assert_eq!(exposure.access(Use::Scan, false), Ok(Access::Guarded));
+        assert_eq!(exposure.access(Use::Write(&["a"]), false), Ok(Access::Guarded));
+        assert_eq!(exposure.access(Use::Write(&["b"]), false), Ok(Access::AsOwner(Role::default())));
+        let barred = Exposure { obstacle: Some(Restriction::NotMember), ..exposure };
+        assert_eq!(barred.access(Use::Write(&["b"]), false).unwrap_err().code, ["default"]);
+        assert_eq!(barred.access(Use::Write(&["b"]), true), Ok(Access::Trusted));
+    }
+}

@@ -1,0 +1,236 @@
+//! Whether a value of the source's type arrives unchanged in a column of the target's, which reads its text.
+//!
+//! Most types refuse what they cannot hold. Those that round or cut in silence get a check for each value, so a
+//! narrower column takes what fits and blocks at what does not.
+
+use serde::Deserialize;
+
+use super::catalog::TargetColumn;
+use super::types::*;
+
+/// The digits after the second in a time with no precision.
+const MICROSECONDS: i32 = 6;
+/// The built-in arrays whose elements have rules here, each with its element.
+const ARRAYS: [(u32, u32); 26] = [
+    (1000, BOOL),
+    (2951, UUID),
+    (1002, CHAR),
+    (1003, NAME),
+    (1005, INT2),
+    (1007, INT4),
+    (1009, TEXT),
+    (1014, BPCHAR),
+    (1015, VARCHAR),
+    (1016, INT8),
+    (1021, FLOAT4),
+    (1022, FLOAT8),
+    (1028, OID),
+    (791, MONEY),
+    (1115, TIMESTAMP),
+    (1182, DATE),
+    (1183, TIME),
+    (1185, TIMESTAMPTZ),
+    (1187, INTERVAL),
+    (1231, NUMERIC),
+    (1270, TIMETZ),
+    (3909, TSRANGE),
+    (3911, TSTZRANGE),
+    (3913, DATERANGE),
+    (199, JSON),
+    (3807, JSONB),
+];
+
+/// A type without parts, inside a column's type.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+pub struct Leaf {
+    /// Its OID on its own server.
+    pub oid: u32,
+    /// Its length or precision, or -1.
+    pub typmod: i32,
+    /// The type as SQL, with that length. It is empty where only the stream has described it.
+    pub name: String,
+    /// Whether it is an enum.
+    pub is_enum: bool,
+    /// A letter for each type around it: `a` for an array, `c` for a composite type and `r` for a range.
+    pub containers: String,
+}
+
+impl Leaf {
+    /// A built-in type, which needs no catalog. `name` is the whole type as SQL, if that is known.
+    pub fn built_in(oid: u32, typmod: i32, name: &str) -> Self {
+        match ARRAYS.iter().find(|(array, _)| *array == oid) {
+            Some(&(_, oid)) => Self {
+                oid,
+                typmod,
+                name: name.trim_end_matches("[]").into(),
+                is_enum: false,
+                containers: "a".into(),
+            },
+            None => Self { oid, typmod, name: name.into(), ..Self::default() },
+        }
+    }
+
+    fn is_string(&self) -> bool {
+        matches!(self.oid, TEXT | VARCHAR | BPCHAR | NAME) || self.is_enum
+    }
+
+    fn precision(&self) -> i32 {
+        if self.typmod < 0 { MICROSECONDS } else { self.typmod }
+    }
+}
+
+/// A condition on a value's text: two chains of casts give equal results.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ValueCheck {
+    as_sent: String,
+    as_stored: String,
+    /// Whether it names only built-in types, so that the source can evaluate it too.
+    pub is_portable: bool,
+}
+
+impl ValueCheck {
+    /// The condition that the value, given as SQL of type `text`, is stored unchanged. It is NULL for NULL.
+    pub fn holds_for(&self, value: &str) -> String {
+        format!("{value}{} = {value}{}", self.as_sent, self.as_stored)
+    }
+}
+
+/// What becomes of the values of one column.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Conversion {
+    /// Each arrives unchanged, or the target raises an error.
+    Exact,
+    /// The target would change those that fail this check.
+    Checked(ValueCheck),
+    /// The target would change some, and no check can tell which.
+    Lossy,
+}
+
+/// The conversion from a source type with these leaves into the target's column.
+pub fn conversion(source: &[Leaf], target: &TargetColumn) -> Conversion {
+    let built_in = [Leaf::built_in(target.base_oid, target.typmod, &target.stored_type)];
+    let target = if target.leaves.is_empty() { &built_in } else { &target.leaves[..] };
+    // Where the two types are built differently, any text may reach any part.
+    let text = Leaf::built_in(TEXT, -1, "");
+    let is_alike = source.iter().map(|leaf| &leaf.containers).eq(target.iter().map(|leaf| &leaf.containers));
+    let mut each =
+        target.iter().enumerate().map(|(at, ours)| of_leaf(if is_alike { &source[at] } else { &text }, ours));
+    match target {
+        [only] if matches!(&*only.containers, "" | "a") => each.next().expect("it has one leaf"),
+        _ if each.all(|conversion| conversion == Conversion::Exact) => Conversion::Exact,
+        _ => Conversion::Lossy,
+    }
+}
+
+fn of_leaf(source: &Leaf, target: &Leaf) -> Conversion {
+    let array = if target.containers.is_empty() { "" } else { "[]" };
+    let stored = format!("::{}{array}", target.name);
+    let check = |as_sent, as_stored| {
+        Conversion::Checked(ValueCheck { as_sent, as_stored, is_portable: target.oid < FIRST_LOCAL_OID })
+    };
+    // Both are read as one type that can hold either, and compared as its text.
+    let compared_as = |sql_type: &str| {
+        check(format!("::{sql_type}{array}::text"), format!("{stored}::{sql_type}{array}::text"))
+    };
+    // A float's own cast to numeric keeps only 15 digits. 1.5 and 1.50 are the same number.
+    let as_number =
+        |route: &str| check(format!("::numeric{array}"), format!("{stored}{route}::numeric{array}"));
+    let is_integer = matches!(source.oid, INT2 | INT4 | INT8);
+    let keeps_precision = source.oid == target.oid && source.precision() <= target.precision();
+    if target.oid >= FIRST_LOCAL_OID {
+        let is_unbounded = target.typmod < 0
+            && (source.is_string() || source.name.starts_with(&format!("{}(", target.name)));
+        let is_exact = target.is_enum || source.name == target.name || is_unbounded;
+        return if is_exact { Conversion::Exact } else { check(String::new(), format!("{stored}::text")) };
+    }
+    match (source.oid, target.oid) {
+        (from, to) if from == to && [source.typmod, -1].contains(&target.typmod) => Conversion::Exact,
+        (_, CHAR | NAME) | (TSRANGE | TSTZRANGE, DATERANGE) | (TSTZRANGE, TSRANGE) => Conversion::Lossy,
+        (_, VARCHAR | BPCHAR) if target.typmod < 0 => Conversion::Exact,
+        (VARCHAR, VARCHAR | BPCHAR) if (0..=target.typmod).contains(&source.typmod) => Conversion::Exact,
+        // A value that is too long is refused, unless the excess is blanks. Those mean nothing in a char(n).
+        (from, VARCHAR | BPCHAR) if from != BPCHAR && (source.is_string() || from == JSON) => {
+            let bounded = format!("::varchar({}){array}::text{array}", target.typmod - 4);
+            check(format!("::text{array}"), bounded)
+        }
+        (_, NUMERIC) if target.typmod < 0 || (is_integer && scale(target.typmod) >= 0) => Conversion::Exact,
+        (NUMERIC, NUMERIC) if source.typmod >= 0 && scale(source.typmod) <= scale(target.typmod) => {
+            Conversion::Exact
+        }
+        (INT2, FLOAT4) | (INT2 | INT4 | FLOAT4, FLOAT8) => Conversion::Exact,
+        (_, NUMERIC | FLOAT4 | FLOAT8) => as_number("::text"),
+        (_, MONEY) if !source.is_string() => as_number(""),
+        (_, OID) if is_integer => compared_as("int8"),
+        (DATE, TIMESTAMP | TIMESTAMPTZ) => Conversion::Exact,
+        (_, TIMESTAMP | TIMESTAMPTZ | TIME | TIMETZ) if keeps_precision => Conversion::Exact,
+        (TIMESTAMP, DATE | TIMESTAMP | TIMESTAMPTZ) => compared_as("timestamp"),
+        (_, DATE | TIMESTAMP | TIMESTAMPTZ) => compared_as("timestamptz"),
+        (DATE | TIMESTAMP | TIMESTAMPTZ, TIME | TIMETZ) => Conversion::Lossy,
+        (_, TIME | TIMETZ) => compared_as("timetz"),
+        (_, INTERVAL) if target.typmod >= 0 => compared_as("interval"),
+        (DATERANGE, TSRANGE | TSTZRANGE) | (TSRANGE, TSTZRANGE) => Conversion::Exact,
+        // These types refuse a text that they cannot hold.
+        (
+            _,
+            INT2 | INT4 | INT8 | OID | BOOL | TEXT | BYTEA | UUID | JSON | JSONB | INTERVAL | MONEY | LSN,
+        ) => Conversion::Exact,
+        (_, VARCHAR | BPCHAR | BIT | VARBIT | INET | CIDR | MACADDR | MACADDR8 | XML) => Conversion::Exact,
+        // Any other type must give back the text that it has read.
+        _ => check(String::new(), format!("{stored}::text")),
+    }
+}
+
+/// The digits after the point in a `numeric` with this modifier.
+pub fn scale(typmod: i32) -> i32 {
+    (((typmod - 4) & 0x7ff) ^ 0x400) - 0x400
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn numeric(precision: i32, scale: i32) -> (u32, i32) {
+        (NUMERIC, ((precision << 16) | (scale & 0x7ff)) + 4)
+    }
+
+    fn between((from, length): (u32, i32), (base_oid, typmod): (u32, i32)) -> Conversion {
+        let target = TargetColumn { base_oid, typmod, stored_type: "t".into(), ..TargetColumn::default() };
+        conversion(&[Leaf::built_in(from, length, "")], &target)
+    }
+
+    #[test]
+    fn a_wider_type_needs_no_check_and_a_narrower_one_does() {
+        for (narrow, wide) in [
+            (numeric(8, 2), (NUMERIC, -1)),
+            (numeric(8, -1), numeric(9, 1)),
+            ((FLOAT4, -1), (FLOAT8, -1)),
+            ((VARCHAR, 9), (TEXT, -1)),
+            ((VARCHAR, 9), (VARCHAR, 14)),
+            ((DATE, -1), (TIMESTAMP, -1)),
+            ((TIMESTAMPTZ, 3), (TIMESTAMPTZ, -1)),
+            ((1231, numeric(8, 2).1), (1231, -1)),
+        ] {
+            assert_eq!(between(narrow, wide), Conversion::Exact, "{narrow:?} into {wide:?}");
+            assert!(matches!(between(wide, narrow), Conversion::Checked(_)), "{wide:?} into {narrow:?}");
+        }
+    }
+
+    #[test]
+    fn a_composite_type_with_a_narrower_field_is_lossy() {
+        let fields = |(oid, typmod)| {
+            [(INT4, -1), (oid, typmod)].map(|(oid, typmod)| Leaf {
+                oid,
+                typmod,
+                containers: "c".into(),
+                ..Leaf::default()
+            })
+        };
+        let target = TargetColumn {
+            base_oid: 20_000,
+            leaves: fields(numeric(8, 2)).into(),
+            ..TargetColumn::default()
+        };
+        assert_eq!(conversion(&fields(numeric(6, 1)), &target), Conversion::Exact);
+        assert_eq!(conversion(&fields((NUMERIC, -1)), &target), Conversion::Lossy);
+    }
+}

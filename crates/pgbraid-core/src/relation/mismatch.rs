@@ -1,0 +1,129 @@
+//! Why a source table does not fit the target's, and what to do about it.
+
+use super::access::Denial;
+use crate::Problem;
+use crate::protocol::{Identity, Relation};
+use crate::text::{TableName, ident, join, list};
+
+/// Why changes cannot be applied to a table.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum SchemaMismatch {
+    /// The target has no such table.
+    MissingTable,
+    /// The name belongs to a view, a foreign table or the like.
+    NotATable,
+    /// A crash of the target would empty the table behind pgbraid's back.
+    Unlogged,
+    /// The target lacks the columns at these positions.
+    MissingColumns(Vec<usize>),
+    /// The target's type for the column at this position would round or cut values, and no check can tell which.
+    Cuts(usize),
+    /// The source stores the column at this position, and the target generates it.
+    TargetGenerates(usize),
+    /// The target stores this column, and the source generates it and does not send it.
+    SourceGenerates(String),
+    /// The source's table or the target's was renamed, and the other was not. This is the target's name.
+    Renamed(TableName),
+    /// These rules would rewrite the statements.
+    Rules(Vec<String>),
+    /// These triggers and foreign keys need `session_replication_role`.
+    NeedsReplicaRole(Vec<String>),
+    /// This code would run with more privileges than its owner has.
+    ForeignCode(Denial),
+    /// It is a group's, and the target does not stamp its writes or does not find them by the primary key.
+    Unstamped,
+}
+
+impl SchemaMismatch {
+    /// The error for a person. `types` holds each source column's type as SQL.
+    pub fn explain(&self, relation: &Relation, types: &[String], role: &str) -> Problem {
+        let name = &relation.name;
+        let problem = |cause: String| Problem::new(format!("cannot apply changes to {name}: {cause}"));
+        let column = |at: usize| ident(&relation.columns[at].name);
+        let definition = |at: usize| format!("{} {}", column(at), types[at]);
+        let all = 0..relation.columns.len();
+        match self {
+            Self::MissingTable => {
+                let key =
+                    all.clone().filter(|&at| relation.identity == Identity::Key && relation.columns[at].key);
+                let key = Some(join(key.map(column))).filter(|key| !key.is_empty());
+                let parts = all.map(definition).chain(key.map(|key| format!("PRIMARY KEY ({key})")));
+                let problem = problem("the table is missing on the target".into()).hint(
+                    "Create it on the target from pg_dump --schema-only, or with just its columns and key:",
+                );
+                match name.schema.as_str() {
+                    "public" => problem,
+                    schema => problem.run(format!("CREATE SCHEMA IF NOT EXISTS {};", ident(schema))),
+                }
+                .run(format!("CREATE TABLE {name} ({});", join(parts)))
+            }
+            Self::NotATable => problem("on the target it is not a table, or has a foreign partition".into())
+                .hint("Replace it with an ordinary or partitioned table."),
+            Self::Unlogged => {
+                problem("it is unlogged on the target, so a crash would lose confirmed rows".into())
+                    .hint("Run this on the target, for the table or its unlogged partitions:")
+                    .run(format!("ALTER TABLE {name} SET LOGGED;"))
+            }
+            Self::MissingColumns(missing) => {
+                let (noun, verb) = if missing.len() == 1 { ("column", "is") } else { ("columns", "are") };
+                problem(format!(
+                    "{noun} {} {verb} missing on the target",
+                    list(missing.iter().map(|&at| column(at)))
+                ))
+                .hint("Run this on the target:")
+                .run(format!(
+                    "ALTER TABLE {name} {};",
+                    join(missing.iter().map(|&at| format!("ADD COLUMN {}", definition(at))))
+                ))
+            }
+            Self::Cuts(at) => problem(format!(
+                "the target's type for column {} would round values or cut them short",
+                column(*at)
+            ))
+            .hint("If it is a composite type or a range, give its parts the source's types.")
+            .hint("Otherwise run this on the target:")
+            .run(format!("ALTER TABLE {name} ALTER COLUMN {} TYPE {};", column(*at), types[*at])),
+            Self::TargetGenerates(at) => problem(format!(
+                "only the target generates column {}, so it would not hold the source's values",
+                column(*at)
+            ))
+            .hint("Leave the column out of the publication's column list, or run this on the target:")
+            .run(format!("ALTER TABLE {name} ALTER COLUMN {} DROP EXPRESSION;", column(*at))),
+            Self::SourceGenerates(generated) => problem(format!(
+                "only the source generates column {}, and it does not send its values",
+                ident(generated)
+            ))
+            .hint("Have the target generate the column too, or rename it there.")
+            .hint("From PostgreSQL 18 on, a publication with publish_generated_columns = stored sends it.")
+            .hint("After setting that, run pgbraid resync --keep for the table."),
+            Self::Renamed(ours) => {
+                let moved = TableName::new(&name.schema, &ours.table);
+                let problem = problem(format!("its table on the target is named {ours}"))
+                    .detail("pgbraid follows a table through a rename, and writes to no other table.")
+                    .hint("To fill the target's table of the new name instead, run pgbraid resync for it.")
+                    .hint("Otherwise give both the same name. To use the source's, run this on the target:");
+                let statements = [
+                    (*ours != moved)
+                        .then(|| format!("ALTER TABLE {ours} SET SCHEMA {};", ident(&name.schema))),
+                    (moved != *name)
+                        .then(|| format!("ALTER TABLE {moved} RENAME TO {};", ident(&name.table))),
+                ];
+                statements.into_iter().flatten().fold(problem, Problem::run)
+            }
+            Self::Rules(rules) => rules.iter().fold(
+                problem(format!("rules would rewrite them: {}", list(rules.iter().map(|rule| ident(rule)))))
+                    .hint("Run this on the target:"),
+                |problem, rule| problem.run(format!("ALTER TABLE {name} DISABLE RULE {};", ident(rule))),
+            ),
+            Self::NeedsReplicaRole(names) => problem(
+                "pgbraid may not set session_replication_role, and the table needs it".into(),
+            )
+            .detail(format!("Without it these would not behave as under a subscription: {}.", list(names)))
+            .hint("On PostgreSQL 14 connect as a superuser. On 15 and later, run this on the target as one:")
+            .run(format!("GRANT SET ON PARAMETER session_replication_role TO {};", ident(role))),
+            Self::Unstamped => problem("it has not been taken into the group on the target".into())
+                .hint("pgbraid group check says why. It needs the same primary key on every node, and its pgbraid triggers."),
+            Self::ForeignCode(denial) => denial.explain(format!("cannot apply changes to {name}"), "target", role),
+        }
+    }
+}

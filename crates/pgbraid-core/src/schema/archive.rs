@@ -1,0 +1,147 @@
+//! Reads the table of contents of a custom-format archive. A schema-only one holds nothing else.
+
+use crate::text::Charset;
+
+/// The minor versions of the format that `pg_dump` 14 to 18 write.
+const VERSIONS: std::ops::RangeInclusive<u8> = 14..=16;
+const POST_DATA: i64 = 4;
+
+/// Why an archive cannot be read.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ArchiveError {
+    /// It comes from a `pg_dump` that pgbraid does not know.
+    #[error("its archive has format version {0}.{1}, which this pgbraid does not know")]
+    Version(u8, u8),
+    /// It is cut short, or is no archive.
+    #[error("its output is not a whole archive")]
+    Malformed,
+}
+
+/// One object.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Entry {
+    /// Its number in the dump.
+    pub id: u32,
+    /// The numbers of the entries that it depends on.
+    pub dependencies: Vec<u32>,
+    /// The name of its schema.
+    pub schema: String,
+    /// Its kind, such as `TABLE` or `FK CONSTRAINT`.
+    pub kind: String,
+    /// Its name, for people.
+    pub name: String,
+    /// Whether `pg_dump` puts it after the rows.
+    pub follows_rows: bool,
+    /// The statements that create it.
+    pub create: String,
+    /// The statement that drops it.
+    pub drop: String,
+    /// A table's access method.
+    pub access_method: String,
+    /// Its owner's name.
+    pub owner: String,
+}
+
+struct Cursor<'a> {
+    rest: &'a [u8],
+    int_size: usize,
+}
+
+impl<'a> Cursor<'a> {
+    fn take(&mut self, length: usize) -> Option<&'a [u8]> {
+        let (taken, rest) = self.rest.split_at_checked(length)?;
+        self.rest = rest;
+        Some(taken)
+    }
+
+    /// A sign byte, then the magnitude with its low byte first.
+    fn int(&mut self) -> Option<i64> {
+        let (&sign, bytes) = self.take(1 + self.int_size)?.split_first()?;
+        let magnitude = bytes.iter().rfold(0i64, |value, &byte| value.wrapping_shl(8) | i64::from(byte));
+        Some(if sign == 0 { magnitude } else { magnitude.wrapping_neg() })
+    }
+
+    /// A missing string reads as an empty one.
+    fn string(&mut self) -> Option<&'a [u8]> {
+        let length = usize::try_from(self.int()?).unwrap_or(0);
+        self.take(length)
+    }
+
+    fn skip(&mut self, ints: usize, strings: usize) -> Option<()> {
+        self.take(ints * (1 + self.int_size))?;
+        (0..strings).try_for_each(|_| self.string().map(drop))
+    }
+}
+
+/// The entries, in an order in which they can be created.
+pub fn entries(archive: &[u8], charset: Charset) -> Result<Vec<Entry>, ArchiveError> {
+    let Some(&[major, minor, _, int_size, offset_size, _, ref rest @ ..]) = archive.strip_prefix(b"PGDMP")
+    else {
+        return Err(ArchiveError::Malformed);
+    };
+    if major != 1 || !VERSIONS.contains(&minor) {
+        return Err(ArchiveError::Version(major, minor));
+    }
+    let mut cursor = Cursor { rest, int_size: int_size.into() };
+    contents(&mut cursor, minor, offset_size.into(), charset).ok_or(ArchiveError::Malformed)
+}
+
+fn contents(cursor: &mut Cursor<'_>, minor: u8, offset_size: usize, charset: Charset) -> Option<Vec<Entry>> {
+    let compression = if minor >= 15 { 1 } else { 1 + cursor.int_size };
+    cursor.take(compression)?;
+    // The time of the dump; the database's name and two versions.
+    cursor.skip(7, 3)?;
+    let text = |cursor: &mut Cursor<'_>| cursor.string().map(|bytes| charset.decode(bytes));
+    let mut entries = Vec::new();
+    for _ in 0..cursor.int()? {
+        let id = cursor.int()?.try_into().ok()?;
+        // Whether it has rows; its catalog and OID.
+        cursor.skip(1, 2)?;
+        let (name, kind, section) = (text(cursor)?, text(cursor)?, cursor.int()?);
+        let (create, drop) = (text(cursor)?, text(cursor)?);
+        let (_copy, schema, _tablespace, access_method) =
+            (text(cursor)?, text(cursor)?, text(cursor)?, text(cursor)?);
+        // Its relkind.
+        cursor.skip(usize::from(minor >= 16), 0)?;
+        let owner = text(cursor)?;
+        // WITH OIDS.
+        cursor.skip(0, 1)?;
+        let dependencies = std::iter::from_fn(|| text(cursor)?.parse().ok()).collect();
+        // The place of its rows.
+        cursor.take(1 + offset_size)?;
+        entries.push(Entry {
+            id,
+            dependencies,
+            schema,
+            kind,
+            name,
+            follows_rows: section == POST_DATA,
+            create,
+            drop,
+            access_method,
+            owner,
+        });
+    }
+    Some(entries)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_newer_format_is_refused() {
+        let archive = b"PGDMP\x01\x11\x00\x04\x08\x01";
+        assert_eq!(entries(archive, Charset::named("UTF8")), Err(ArchiveError::Version(1, 17)));
+    }
+
+    proptest! {
+        #[test]
+        fn a_cut_header_is_malformed(rest in prop::collection::vec(any::<u8>(), 0..50)) {
+            let archive = [b"PGDMP\x01\x10\x00\x04\x08\x01", &rest[..]].concat();
+            prop_assert_eq!(entries(&archive, Charset::named("UTF8")), Err(ArchiveError::Malformed));
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! Decides which roles a copied schema needs on the target.
+//!
+//! Without a role, its grants and policies cannot be made. Without a membership, a restrictive policy
+//! would miss some of the roles that it limits on the source.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Deserialize;
+
+use super::{SchemaStep, Section};
+use crate::text::ident;
+
+/// A role of the source.
+#[derive(Debug, Clone, Default, Deserialize)]
+pub struct SourceRole {
+    /// Whether it has the attribute `INHERIT`.
+    pub inherits: bool,
+    /// Whether the schema names it.
+    pub is_named: bool,
+    /// Whether it owns a part of the schema.
+    pub is_owner: bool,
+    /// The roles that it is a direct member of, by name.
+    pub member_of: BTreeMap<String, Options>,
+    /// Its attributes, such as `SUPERUSER`, and its predefined roles, such as `pg_read_all_data`.
+    pub powers: BTreeSet<String>,
+}
+
+/// The options of a membership.
+#[derive(Debug, Clone, Copy, Default, Deserialize)]
+pub struct Options {
+    /// The member may grant it to others.
+    pub admin: bool,
+    /// The member has the role's privileges.
+    pub inherit: bool,
+    /// The member may become the role.
+    pub set: bool,
+}
+
+/// A role of the target.
+#[derive(Debug, Clone, Default, Deserialize)]
+pub struct TargetRole {
+    /// As for [`SourceRole`].
+    pub powers: BTreeSet<String>,
+    /// Whether it is pgbraid's role, or a member of that.
+    pub has_our_privileges: bool,
+    /// Whether pgbraid's role may give it members.
+    pub is_grantable: bool,
+}
+
+/// The target's roles, as pgbraid's role sees them.
+#[derive(Debug, Clone, Default, Deserialize)]
+pub struct TargetRoles {
+    /// The name of pgbraid's role.
+    pub own: String,
+    /// Whether that is a superuser.
+    pub is_superuser: bool,
+    /// Whether it may create roles.
+    pub may_create: bool,
+    /// Whether `GRANT` takes the options `INHERIT` and `SET`.
+    pub has_options: bool,
+    /// All roles, by name.
+    pub roles: BTreeMap<String, TargetRole>,
+}
+
+/// What to do on the target.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct RolePlan {
+    /// The names of the roles to create.
+    pub created: BTreeSet<String>,
+    /// The statements that create them, with their memberships.
+    pub statements: Vec<String>,
+    /// Whether pgbraid's role may run those.
+    pub is_allowed: bool,
+    /// Memberships in powerful roles, which only the user may decide on: each in words, and as SQL.
+    pub withheld: Vec<(String, String)>,
+    /// The roles that have powers on the target which they lack on the source.
+    pub stronger: BTreeSet<String>,
+}
+
+impl RolePlan {
+    /// Makes the steps that would widen access wait for the user, and adds one for each withheld membership.
+    pub fn withhold(&self, steps: &mut Vec<SchemaStep>) {
+        let acts_as_owner =
+            |step: &&mut SchemaStep| step.lends_privileges || step.object.starts_with("rule ");
+        for step in steps.iter_mut().filter(acts_as_owner).filter(|step| self.stronger.contains(&step.owner))
+        {
+            let cause = format!(
+                "it acts as {}, who has more privileges on the target than on the source",
+                ident(&step.owner)
+            );
+            (step.left_out, step.is_trusted) = (Some(cause), false);
+        }
+        for (object, sql) in self.withheld.iter().cloned() {
+            steps.push(SchemaStep {
+                id: steps.len() as u32 + 1,
+                wave: Section::Rest,
+                object,
+                sql,
+                optional: true,
+                left_out: Some("that role has privileges beyond the copied schema".into()),
+                is_trusted: false,
+                ..SchemaStep::default()
+            });
+        }
+    }
+}
+
+/// Plans the missing roles. It changes no role that exists, except to make it a member of a new one.
+pub fn plan_roles(source: &BTreeMap<String, SourceRole>, target: &TargetRoles) -> RolePlan {
+    let exists = |name: &str| target.roles.contains_key(name);
+    // The prefix is reserved for the server's own roles.
+    let is_missing = |name: &str| !exists(name) && !name.starts_with("pg_");
+    let missing_above = |start: Vec<&'_ String>| {
+        let (mut found, mut open) = (BTreeSet::new(), start.into_iter().cloned().collect::<Vec<_>>());
+        while let Some(name) = open.pop() {
+            let parents = source.get(&name).into_iter().flat_map(|role| role.member_of.keys());
+            open.extend(parents.filter(|it| is_missing(it) && found.insert((*it).clone())).cloned());
+        }
+        found
+    };
+    let named = || source.iter().filter(|(_, role)| role.is_named).map(|(name, _)| name);
+    let leads_to_named = |name: &&String| {
+        let mut roles = missing_above(vec![*name]).into_iter().chain([(*name).clone()]);
+        roles.any(|it| source[&it].member_of.keys().any(|parent| source[parent].is_named))
+    };
+    let above_existing = missing_above(source.keys().filter(|name| exists(name)).collect());
+    let needed: Vec<&String> =
+        named().filter(|name| is_missing(name)).chain(above_existing.iter().filter(leads_to_named)).collect();
+    let mut created = missing_above(needed.clone());
+    created.extend(needed.into_iter().cloned());
+
+    let mut plan = RolePlan { is_allowed: target.may_create || created.is_empty(), ..RolePlan::default() };
+    let is_assumed = |name: &String| !target.is_superuser && created.contains(name) && source[name].is_owner;
+    for name in &created {
+        let inherits = if source[name].inherits { "" } else { " NOINHERIT" };
+        plan.statements.push(format!("CREATE ROLE {} NOLOGIN{inherits};", ident(name)));
+        plan.statements
+            .extend(is_assumed(name).then(|| format!("GRANT {} TO {};", ident(name), ident(&target.own))));
+    }
+    let will_exist = |name: &String| exists(name) || created.contains(name);
+    for (member, role) in source.iter().filter(|(name, _)| will_exist(name)) {
+        for (group, &options) in role.member_of.iter().filter(|(name, _)| will_exist(name)) {
+            let is_own = *member == target.own;
+            let is_new = created.contains(member) || created.contains(group);
+            // An older server would turn a membership that only administers into a full one.
+            if !is_new
+                || (is_own && is_assumed(group))
+                || !(target.has_options || options.inherit || options.set)
+            {
+                continue;
+            }
+            let sql = grant(
+                group,
+                member,
+                Options { admin: options.admin && !is_own, ..options },
+                target.has_options,
+            );
+            match target.roles.get(group) {
+                Some(group_there) if group_there.has_our_privileges || !group_there.powers.is_empty() => {
+                    plan.withheld.push((format!("membership of {member} in {group}"), sql))
+                }
+                group_there => {
+                    plan.is_allowed &= group_there.is_none_or(|it| it.is_grantable);
+                    plan.statements.push(sql);
+                }
+            }
+        }
+    }
+    let is_stronger = |(name, role): &(&String, &SourceRole)| {
+        !role.powers.contains("SUPERUSER")
+            && target.roles.get(*name).is_some_and(|there| !there.powers.is_subset(&role.powers))
+    };
+    let stronger = source.iter().filter(is_stronger).map(|(name, _)| name.clone()).collect();
+    RolePlan { created, stronger, ..plan }
+}
+
+fn grant(group: &str, member: &str, Options { admin, inherit, set }: Options, has_options: bool) -> String {
+    let options = match has_options {
+        true if admin || !inherit || !set => format!(" WITH ADMIN {admin}, INHERIT {inherit}, SET {set}"),
+        false if admin => " WITH ADMIN OPTION".into(),
+        _ => String::new(),
+    };
+    format!("GRANT {} TO {}{options};", ident(group), ident(member))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn plan(memberships: &[(&str, &str)], named: &[&str], existing: &[&str]) -> RolePlan {
+        let mut source: BTreeMap<String, SourceRole> = BTreeMap::new();
+        for &(member, group) in memberships {
+            source.entry(group.into()).or_default();
+            let options = Options { admin: false, inherit: true, set: true };
+            source.entry(member.into()).or_default().member_of.insert(group.into(), options);
+        }
+        named.iter().for_each(|&name| source.entry(name.into()).or_default().is_named = true);
+        let role = |&name: &&str| {
+            (
+                name.into(),
+                TargetRole {
+                    has_our_privileges: name == "postgres",
+                    is_grantable: true,
+                    ..TargetRole::default()
+                },
+            )
+        };
+        let roles = existing.iter().map(role).collect();
+        plan_roles(
+            &source,
+            &TargetRoles { is_superuser: true, may_create: true, roles, ..TargetRoles::default() },
+        )
+    }
+
+    #[test]
+    fn a_policy_still_reaches_a_role_through_missing_ones() {
+        let memberships =
+            [("clerk", "team"), ("team", "limited"), ("stranger", "limited"), ("clerk", "club")];
+        let plan = plan(&memberships, &["limited"], &["clerk"]);
+        assert_eq!(Vec::from_iter(&plan.created), ["limited", "team"]);
+        assert_eq!(plan.statements[2..], [r#"GRANT "team" TO "clerk";"#, r#"GRANT "limited" TO "team";"#]);
+    }
+
+    #[test]
+    fn nobody_becomes_a_superuser_through_a_new_role() {
+        let plan = plan(&[("clerk", "app"), ("app", "postgres")], &["app"], &["clerk", "postgres"]);
+        assert_eq!(
+            plan.withheld,
+            [("membership of app in postgres".into(), r#"GRANT "postgres" TO "app";"#.into())]
+        );
+        assert!(plan.statements.iter().all(|sql| !sql.contains("postgres")));
+    }
+}

@@ -1,0 +1,330 @@
+//! When each object of a schema is created, and by whom.
+
+use hashbrown::{HashMap, HashSet};
+use serde::{Deserialize, Serialize};
+
+use super::user_code::steps_that_run_code;
+use super::{Entry, FENCE_PREFIX};
+use crate::text::{ident, literal};
+
+/// Entries that describe the dump or the database, and no object in it.
+const NOT_OBJECTS: [&str; 5] = ["ENCODING", "STDSTRINGS", "SEARCHPATH", "DATABASE", "DATABASE PROPERTIES"];
+/// Entries that only annotate an object, and may name a role or provider that the target lacks.
+const ANNOTATIONS: [&str; 4] = ["COMMENT", "ACL", "DEFAULT ACL", "SECURITY LABEL"];
+/// Kinds for which `DROP kind name` has a matching `ALTER kind name OWNER TO`.
+const OWNED: [&str; 21] = [
+    "AGGREGATE",
+    "COLLATION",
+    "CONVERSION",
+    "DOMAIN",
+    "EVENT TRIGGER",
+    "FOREIGN DATA WRAPPER",
+    "FOREIGN TABLE",
+    "FUNCTION",
+    "MATERIALIZED VIEW",
+    "OPERATOR",
+    "OPERATOR CLASS",
+    "OPERATOR FAMILY",
+    "PROCEDURE",
+    "SCHEMA",
+    "SEQUENCE",
+    "SERVER",
+    "TABLE",
+    "TEXT SEARCH CONFIGURATION",
+    "TEXT SEARCH DICTIONARY",
+    "TYPE",
+    "VIEW",
+];
+
+/// A group of steps. Each group is complete before the next starts.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Section {
+    /// Tables and what they need, before the rows.
+    #[default]
+    Tables,
+    /// The target's own indexes, which were dropped so that the rows load faster.
+    SetAside,
+    /// Indexes and the constraints within one table, after the rows.
+    Indexes,
+    /// Makes the indexes of partitioned tables valid. Changes can be applied after it.
+    Attachments,
+    /// Needs every table to be at the same point of the source's history.
+    ForeignKeys,
+    /// Triggers, rules, policies, comments and privileges.
+    Rest,
+    /// Statistics.
+    Analyze,
+}
+
+impl Section {
+    /// Whether its steps can run in any order.
+    pub fn is_parallel(self) -> bool {
+        matches!(self, Self::SetAside | Self::Indexes | Self::ForeignKeys | Self::Analyze)
+    }
+}
+
+/// Statements that run in one transaction.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SchemaStep {
+    /// Its place in the order.
+    pub id: u32,
+    /// When it runs.
+    pub wave: Section,
+    /// What it creates, for people.
+    pub object: String,
+    /// The statements.
+    pub sql: String,
+    /// Gives the object its owner, or is empty.
+    pub owner_sql: String,
+    /// Whether the rows can be replicated without it.
+    pub optional: bool,
+    /// Takes PUBLIC's privileges away. It commits with the object, even if the object's grants fail.
+    pub access_sql: String,
+    /// The object as `REVOKE` names it, if default privileges apply to it.
+    pub grantable: String,
+    /// The name of the object's owner, if it has one.
+    pub owner: String,
+    /// The name of the object's schema, if it has one.
+    pub schema_name: String,
+    /// Whether it may run code that a user wrote.
+    pub runs_as_owner: bool,
+    /// Whether the object gives its owner's privileges to those who use it.
+    pub lends_privileges: bool,
+    /// The steps without which it would widen access.
+    pub needs: Vec<u32>,
+    /// Why it was left out, if it was.
+    pub left_out: Option<String>,
+    /// While this is false, the step waits for the user to confirm it.
+    pub is_trusted: bool,
+}
+
+/// The steps for a dump's entries, and one to analyze each of `tables`, which are given as SQL.
+pub fn steps(mut entries: Vec<Entry>, tables: impl IntoIterator<Item = String>) -> Vec<SchemaStep> {
+    let is_of_database =
+        |entry: &Entry| ANNOTATIONS.contains(&&*entry.kind) && entry.name.starts_with("DATABASE ");
+    let fence = format!(" EXECUTE FUNCTION pgbraid.{FENCE_PREFIX}");
+    let is_fence = |entry: &Entry| entry.kind == "TRIGGER" && entry.create.contains(&fence);
+    entries
+        .retain(|entry| !NOT_OBJECTS.contains(&&*entry.kind) && !is_of_database(entry) && !is_fence(entry));
+    let run_code = steps_that_run_code(&entries);
+    entries.sort_by_key(rank);
+
+    let places: HashMap<u32, usize> = entries.iter().enumerate().map(|(at, entry)| (entry.id, at)).collect();
+    let subjects = |entry: &Entry| -> Vec<usize> {
+        let dependencies = entry.dependencies.iter().filter_map(|id| places.get(id).copied());
+        dependencies.filter(|&at| is_about(entry, &entries[at])).collect()
+    };
+    let mut steps: Vec<SchemaStep> =
+        entries.iter().zip(1..).map(|(entry, id)| step(entry, id, &run_code)).collect();
+    // What limits access to a table is sorted before what gives it.
+    let mut restrictions: HashMap<usize, Vec<u32>> = HashMap::new();
+    for (at, entry) in entries.iter().enumerate() {
+        for subject in subjects(entry) {
+            let (id, subject_id) = (steps[at].id, steps[subject].id);
+            match &*entry.kind {
+                _ if restricts(entry) => restrictions.entry(subject).or_default().push(id),
+                "ACL" | "POLICY" => steps[at].needs.extend(restrictions.get(&subject).into_iter().flatten()),
+                // A rule acts with the privileges of its table's owner.
+                "RULE" => steps[at].needs.push(subject_id),
+                _ => {}
+            }
+            if entry.kind == "ACL" && !steps[subject].owner_sql.is_empty() {
+                let revokes = steps[at].access_sql.clone();
+                steps[subject].access_sql += &revokes;
+            }
+        }
+    }
+    let analyses = tables.into_iter().zip(steps.len() as u32 + 1..).map(|(table, id)| SchemaStep {
+        id,
+        wave: Section::Analyze,
+        object: format!("statistics of {table}"),
+        sql: format!("ANALYZE {table};"),
+        optional: true,
+        is_trusted: true,
+        ..SchemaStep::default()
+    });
+    steps.extend(analyses);
+    steps
+}
+
+/// Whether an ACL, a policy, a rule or row security belongs to `object`, on which it depends.
+fn is_about(entry: &Entry, object: &Entry) -> bool {
+    match &*entry.kind {
+        "ACL" => object.kind != "ACL",
+        "POLICY" | "ROW SECURITY" | "RULE" => {
+            matches!(&*object.kind, "TABLE" | "VIEW")
+                && entry.schema == object.schema
+                && entry.name.starts_with(&object.name)
+        }
+        _ => false,
+    }
+}
+
+/// The text with each quoted identifier's characters replaced, so that none looks like syntax.
+fn masked(sql: &str) -> String {
+    let mut is_quoted = false;
+    let mask = |byte: u8| {
+        is_quoted ^= byte == b'"';
+        if is_quoted || !byte.is_ascii() { '_' } else { char::from(byte) }
+    };
+    sql.bytes().map(mask).collect()
+}
+
+fn restricts(entry: &Entry) -> bool {
+    // CREATE POLICY name ON table AS RESTRICTIVE
+    entry.kind == "ROW SECURITY"
+        || (entry.kind == "POLICY"
+            && masked(&entry.create)
+                .split_whitespace()
+                .nth(6)
+                .is_some_and(|word| word.starts_with("RESTRICTIVE")))
+}
+
+/// Whether it grants access to rows. Other grants come with their object, since the owners' code may need them.
+fn opens_rows(entry: &Entry) -> bool {
+    entry.kind == "ACL" && ["TABLE ", "COLUMN "].iter().any(|kind| entry.name.starts_with(kind))
+}
+
+/// Entries keep the dump's order within a rank.
+fn rank(entry: &Entry) -> u8 {
+    match &*entry.kind {
+        "POLICY" if !restricts(entry) => 1,
+        "COMMENT" | "SECURITY LABEL" => 2,
+        "ACL" if opens_rows(entry) => 2,
+        "DEFAULT ACL" => 3,
+        _ => 0,
+    }
+}
+
+/// The statements of an ACL that take privileges from PUBLIC.
+fn public_revokes(acl: &str) -> String {
+    let mut start = 0;
+    let statements = masked(acl);
+    let revokes = statements.split_inclusive(';').filter_map(|statement| {
+        start += statement.len();
+        let is_revoke = statement.trim_start().starts_with("REVOKE ") && statement.ends_with(" FROM PUBLIC;");
+        is_revoke.then(|| &acl[start - statement.len()..start])
+    });
+    revokes.collect()
+}
+
+fn step(entry: &Entry, id: u32, run_code: &HashSet<u32>) -> SchemaStep {
+    let (kind, optional) = (&*entry.kind, ANNOTATIONS.contains(&&*entry.kind));
+    let wave = match kind {
+        "ACL" if !opens_rows(entry) => Section::Tables,
+        _ if optional => Section::Rest,
+        _ if !entry.follows_rows => Section::Tables,
+        "INDEX" | "CONSTRAINT" => Section::Indexes,
+        "INDEX ATTACH" => Section::Attachments,
+        "FK CONSTRAINT" => Section::ForeignKeys,
+        _ => Section::Rest,
+    };
+    let named = entry.drop.strip_prefix("DROP ").map(|name| name.trim_end().trim_end_matches(';'));
+    let named = named.map(|name| name.strip_suffix(" CASCADE").unwrap_or(name));
+    let relation = format!("{}.{}", ident(&entry.schema), ident(&entry.name));
+    let sql = match &*entry.access_method {
+        "" => entry.create.clone(),
+        method => format!("SET LOCAL default_table_access_method = {};\n{}", literal(method), entry.create),
+    };
+    SchemaStep {
+        id,
+        wave,
+        object: format!("{} {}", kind.to_lowercase(), entry.name),
+        sql,
+        owner_sql: (named.filter(|_| OWNED.contains(&kind) && !entry.owner.is_empty()))
+            .map(|name| format!("ALTER {name} OWNER TO {};", ident(&entry.owner)))
+            .unwrap_or_default(),
+        optional,
+        // A GRANT may give PUBLIC a part of it back, as for the schema public.
+        access_sql: if kind == "ACL" && !entry.create.contains(" TO PUBLIC;") {
+            public_revokes(&entry.create)
+        } else {
+            String::new()
+        },
+        grantable: match kind {
+            "TABLE" | "VIEW" | "MATERIALIZED VIEW" | "FOREIGN TABLE" => format!("TABLE {relation}"),
+            "SEQUENCE" => format!("SEQUENCE {relation}"),
+            "FUNCTION" | "PROCEDURE" | "SCHEMA" | "TYPE" | "DOMAIN" => named.unwrap_or_default().into(),
+            _ => String::new(),
+        },
+        owner: entry.owner.clone(),
+        schema_name: entry.schema.clone(),
+        runs_as_owner: run_code.contains(&entry.id),
+        lends_privileges: match kind {
+            "FUNCTION" | "PROCEDURE" => entry.create.contains(" SECURITY DEFINER"),
+            _ => matches!(kind, "VIEW" | "MATERIALIZED VIEW"),
+        },
+        needs: Vec::new(),
+        left_out: None,
+        is_trusted: true,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn entry(id: u32, kind: &str, name: &str, create: &str, dependencies: &[u32]) -> Entry {
+        let (kind, name, create) = (kind.to_owned(), name.to_owned(), create.to_owned());
+        let follows_rows = matches!(&*kind, "POLICY" | "ROW SECURITY");
+        let (drop, owner) = (format!("DROP {kind} {name};"), "app".into());
+        Entry {
+            id,
+            kind,
+            name,
+            create,
+            drop,
+            owner,
+            follows_rows,
+            dependencies: dependencies.into(),
+            ..Entry::default()
+        }
+    }
+
+    #[test]
+    fn what_opens_a_table_needs_all_that_restricts_it() {
+        let steps = steps(
+            vec![
+                entry(7, "TABLE", "t", "", &[]),
+                entry(8, "ACL", "TABLE t", "GRANT SELECT ON TABLE t TO clerk;", &[7]),
+                entry(
+                    9,
+                    "POLICY",
+                    "t open",
+                    r#"CREATE POLICY "a ON b AS RESTRICTIVE" ON t USING (true);"#,
+                    &[7],
+                ),
+                entry(
+                    10,
+                    "POLICY",
+                    "t hide",
+                    r#"CREATE POLICY "h i" ON t AS RESTRICTIVE USING (false);"#,
+                    &[7],
+                ),
+                entry(11, "ROW SECURITY", "t", "", &[7]),
+            ],
+            [],
+        );
+        let order: Vec<_> = steps.iter().map(|step| (&*step.object, &step.needs[..])).collect();
+        let expected: [(&str, &[u32]); 5] = [
+            ("table t", &[]),
+            ("policy t hide", &[]),
+            ("row security t", &[]),
+            ("policy t open", &[2, 3]),
+            ("acl TABLE t", &[2, 3]),
+        ];
+        assert_eq!(order, expected);
+    }
+
+    #[test]
+    fn a_function_is_closed_to_public_as_it_is_created() {
+        let revoke = r#"REVOKE ALL ON FUNCTION "é; x"() FROM PUBLIC;"#;
+        let acl = format!("{revoke}\nGRANT ALL ON FUNCTION \"é; x\"() TO absent;\n");
+        let steps = steps(
+            vec![entry(1, "FUNCTION", "f()", "", &[]), entry(2, "ACL", "FUNCTION f()", &acl, &[1])],
+            [],
+        );
+        assert_eq!(steps[0].access_sql, revoke);
+    }
+}

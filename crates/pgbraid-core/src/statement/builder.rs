@@ -1,0 +1,265 @@
+//! Writes the statement for a shape.
+
+use super::find::{any_key, finder, image_of, value};
+use super::guard::guard_ctes;
+use super::{Field, Resolution, Shape};
+use crate::apply::Verb;
+use crate::protocol::Format;
+use crate::relation::{Locator, Strategy, Table};
+use crate::text::{ident, join, literal};
+
+/// The select list that pgbraid's own role runs for each array `r` that a statement has returned as the owner.
+pub const AFTER_OWNER: &str = "CASE r[1] WHEN 'miscount' THEN pgbraid.miscount(r[2]::int8, r[3]::int8) \
+                               ELSE pgbraid.record(r[2]::pg_lsn, r[3], r[4], r[5], r[6]) END";
+
+/// A statement under construction. The expression `c` ends up with a row for each row found.
+pub(super) struct Builder<'a> {
+    table: &'a Table,
+    shape: &'a Shape,
+    pub(super) ctes: Vec<String>,
+    pub(super) condition: String,
+}
+
+/// The text of the statement with this shape. It returns a row only if it recorded a conflict.
+pub fn statement(table: &Table, shape: &Shape) -> String {
+    let fields: Vec<Field> = shape.fields(table).collect();
+    let mut builder = Builder::new(table, shape);
+    let inline = if shape.many { "" } else { "NOT MATERIALIZED " };
+    builder.ctes = guard_ctes(table);
+    builder.ctes.push(format!("given AS {inline}(SELECT {})", join(given(table, shape.many, &fields))));
+    let query = builder.build(&format!("${}", fields.len() + 1));
+    format!("WITH {}\n{query}", builder.ctes.join(",\n"))
+}
+
+/// The columns of `given`. Where rows are found by their text, the old values become one column, `image`: a select
+/// list holds at most 1664 entries, and a table up to 1600 columns.
+fn given(table: &Table, many: bool, fields: &[Field]) -> Vec<String> {
+    let each = fields.iter().copied().zip(1..);
+    let named = |(field, number)| parameter(table, many, field, &format!("${number}"));
+    let (Locator::FullRow { probe }, Some(Field::Old(_))) = (&table.locator, fields.first()) else {
+        return each.map(named).collect();
+    };
+    let old = |at| {
+        argument(
+            table,
+            many,
+            Field::Old(at),
+            &format!("${}", table.key.partition_point(|&other| other < at) + 1),
+        )
+    };
+    let is_needed = |(field, _): &(Field, usize)| !matches!(field, Field::Old(at) if probe.iter().all(|(other, _)| other != at));
+    [format!("{} AS image", image_of(table, &table.key, old))]
+        .into_iter()
+        .chain(each.filter(is_needed).map(named))
+        .collect()
+}
+
+/// A field's value, or each of its values, from the SQL for its parameter.
+fn argument(table: &Table, many: bool, field: Field, parameter: &str) -> String {
+    let (sql_type, is_text) = match field {
+        Field::Old(at) | Field::New(at) => (&*table.columns[at].base_type, table.format == Format::Text),
+        Field::Keeps(_) => ("boolean", true),
+    };
+    match (many, is_text) {
+        (false, _) => format!("{parameter}::{sql_type}"),
+        (true, false) => format!("unnest({parameter}::{sql_type}[])"),
+        // An array of arrays or of composites would be flattened, so each element is cast by itself.
+        (true, true) => format!("unnest({parameter}::text[])::{sql_type}"),
+    }
+}
+
+/// The same under the field's name.
+pub(super) fn parameter(table: &Table, many: bool, field: Field, parameter: &str) -> String {
+    let name = match field {
+        Field::Old(at) => format!("o{at}"),
+        Field::New(at) => format!("n{at}"),
+        Field::Keeps(at) => format!("k{at}"),
+    };
+    format!("{} AS {name}", argument(table, many, field, parameter))
+}
+
+impl<'a> Builder<'a> {
+    pub(super) fn new(table: &'a Table, shape: &'a Shape) -> Self {
+        Self { table, shape, ctes: Vec::new(), condition: String::new() }
+    }
+
+    /// A call of one of the state's functions, or under [`AFTER_OWNER`] its name and arguments.
+    fn call(&self, function: &str, arguments: &[&str]) -> String {
+        match self.table.access.role() {
+            None => format!("pgbraid.{function}({})", join(arguments)),
+            Some(_) => {
+                format!("ARRAY['{function}', {}]", join(arguments.iter().map(|it| format!("({it})::text"))))
+            }
+        }
+    }
+
+    pub(super) fn define(&mut self, name: &str, query: String) {
+        self.ctes.push(format!("{name} AS ({query})"));
+    }
+
+    fn sets(&self) -> impl Iterator<Item = usize> {
+        self.shape.sets.iter().map(|&at| usize::from(at))
+    }
+
+    fn name(&self, at: usize) -> String {
+        ident(&self.table.columns[at].name)
+    }
+
+    /// Adds the expressions that do the work, and returns the query that checks it.
+    fn build(&mut self, last_parameter: &str) -> String {
+        let (table, shape) = (self.table, self.shape);
+        // A trigger may cancel a change, so under one the rows are counted as found, not as changed.
+        let observed = table.strategy == Strategy::HasTriggers;
+        if shape.verb == Verb::Insert && shape.resolution.is_none() {
+            let insert = self.insert("");
+            if observed {
+                self.define("c", insert);
+                return "SELECT NULL::text[] WHERE false".into();
+            }
+            self.define("c", format!("{insert} RETURNING 1"));
+        } else {
+            let finder = finder(table, shape);
+            self.ctes.extend(finder.ctes);
+            self.condition = finder.condition;
+            let changed = match (shape.verb, shape.resolution) {
+                (Verb::Absent, _) | (Verb::Insert, Some(Resolution::TargetWins)) => self.select(""),
+                (Verb::Delete, _) => match any_key(table, shape) {
+                    Some(condition) => {
+                        format!("DELETE FROM {} AS t WHERE {condition} RETURNING 1", table.own_rows())
+                    }
+                    None => self.delete("", "1"),
+                },
+                (Verb::Rewrite, _) => self.rewrite(""),
+                (Verb::Update | Verb::Insert, _) => self.update(),
+            };
+            if observed {
+                self.define("changed", changed);
+                self.define("c", self.select(""));
+            } else {
+                self.define("c", changed);
+            }
+        }
+        match shape.resolution {
+            Some(resolution) => self.resolve(resolution, last_parameter),
+            None => {
+                let wanted = match (shape.many, shape.verb) {
+                    (true, _) => format!("{last_parameter}::int8"),
+                    (false, Verb::Absent) => "0".into(),
+                    (false, _) => "1".into(),
+                };
+                format!(
+                    "SELECT {} FROM c HAVING count(*) <> {wanted}",
+                    self.call("miscount", &["count(*)", &wanted])
+                )
+            }
+        }
+    }
+
+    fn resolve(&mut self, resolution: Resolution, commit: &str) -> String {
+        if resolution != Resolution::Skip {
+            self.define("added", self.insert(" WHERE NOT EXISTS (SELECT FROM c)"));
+        }
+        let (operation, conflicts) = match self.shape.verb {
+            Verb::Insert => ("insert", "> 0"),
+            Verb::Delete => ("delete", "= 0"),
+            _ => ("update", "= 0"),
+        };
+        let names = format!("({})=", join(self.table.key.iter().map(|&at| &self.table.columns[at].name)));
+        let values = match self.table.locator {
+            Locator::FullRow { .. } => "image".into(),
+            _ => format!("ROW({})::text", join(self.table.key.iter().map(|at| format!("o{at}")))),
+        };
+        let arguments = [
+            format!("{commit}::pg_lsn"),
+            literal(&self.table.name.to_string()),
+            literal(operation),
+            literal(resolution.word()),
+            format!("{} || (SELECT {values} FROM given)", literal(&names)),
+        ];
+        format!(
+            "SELECT {} FROM c HAVING count(*) {conflicts}",
+            self.call("record", &arguments.each_ref().map(String::as_str))
+        )
+    }
+
+    fn insert_into(&self, columns: Vec<String>) -> String {
+        match columns[..] {
+            [] => format!("INSERT INTO {}", self.table.name),
+            _ => format!("INSERT INTO {} ({}) OVERRIDING SYSTEM VALUE", self.table.name, join(columns)),
+        }
+    }
+
+    pub(super) fn insert(&self, filter: &str) -> String {
+        self.insert_from(&format!("given{filter}"))
+    }
+
+    pub(super) fn insert_from(&self, rows: &str) -> String {
+        let into = self.insert_into(self.sets().map(|at| self.name(at)).collect());
+        format!("{into} SELECT {} FROM {rows}", join(self.sets().map(|at| format!("n{at}"))))
+    }
+
+    fn select(&self, also: &str) -> String {
+        let table = self.table.own_rows();
+        format!(
+            "SELECT 1 FROM u, LATERAL (SELECT FROM {table} AS t WHERE {}{also} OFFSET 0) found",
+            self.condition
+        )
+    }
+
+    fn delete(&self, also: &str, returning: &str) -> String {
+        format!(
+            "DELETE FROM {} AS t USING u WHERE {}{also} RETURNING {returning}",
+            self.table.own_rows(),
+            self.condition
+        )
+    }
+
+    /// No UPDATE may set a `GENERATED ALWAYS` identity, so rows in which one changes are rewritten.
+    pub(super) fn update(&mut self) -> String {
+        let (identities, plain): (Vec<usize>, Vec<usize>) =
+            self.sets().partition(|&at| self.table.columns[at].always_identity);
+        let same: Vec<String> =
+            identities.iter().map(|&at| format!("t.{} = u.n{at}", self.name(at))).collect();
+        let also: String = same.iter().map(|same| format!(" AND {same}")).collect();
+        let update = match plain[..] {
+            [] => self.select(&also),
+            _ => format!(
+                "UPDATE {} AS t SET {} FROM u WHERE {}{also} RETURNING 1",
+                self.table.own_rows(),
+                join(plain.iter().map(|&at| format!("{} = u.n{at}", self.name(at)))),
+                self.condition,
+            ),
+        };
+        if identities.is_empty() {
+            return update;
+        }
+        self.define("updated", update);
+        let rewrite = self.rewrite(&format!(" AND ({}) IS NOT TRUE", same.join(" AND ")));
+        self.define("rewritten", rewrite);
+        "SELECT FROM updated UNION ALL SELECT FROM rewritten".into()
+    }
+
+    /// Whatever the change does not give is taken from the deleted row, the target's own columns included.
+    fn rewrite(&mut self, also: &str) -> String {
+        let (table, shape) = (self.table, self.shape);
+        let stored = table.columns.iter().enumerate().filter(|(_, column)| !column.generated);
+        let sent = stored.map(|(at, column)| {
+            let position = at as u16;
+            let new = match (shape.sets.contains(&position), shape.keeps.contains(&position)) {
+                (true, true) => format!("CASE WHEN u.k{at} THEN {} ELSE u.n{at} END", value(column)),
+                (true, false) => format!("u.n{at}"),
+                (false, _) => value(column),
+            };
+            (ident(&column.name), new)
+        });
+        let own = table.own_columns.iter().map(|name| (ident(name), format!("t.{}", ident(name))));
+        let (columns, values): (Vec<String>, Vec<String>) = sent.chain(own).unzip();
+        let returning = join(values.iter().enumerate().map(|(index, value)| format!("{value} AS v{index}")));
+        self.define("removed", self.delete(also, &returning));
+        // Counting them makes every delete happen before the first insert.
+        format!(
+            "{} SELECT * FROM removed WHERE (SELECT count(*) FROM removed) > 0 RETURNING 1",
+            self.insert_into(columns)
+        )
+    }
+}

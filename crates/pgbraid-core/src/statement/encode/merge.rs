@@ -1,0 +1,68 @@
+//! Asks the target which writes win, and applies those like any other rows.
+
+use std::sync::Arc;
+
+use super::array::Array;
+use super::{Emit, Statement, Value, arrays, locality, set};
+use crate::apply::{Finding, Write, winners};
+use crate::relation::{Table, types};
+use crate::statement::ConflictQuery;
+
+/// A claim sees the rows as they were before it waited for any lock. If that misleads it, a count is
+/// wrong and the job fails; with `is_careful` it always looks again.
+pub(super) fn merge<E>(
+    table: &Arc<Table>,
+    writes: &[Write],
+    rewrite: bool,
+    is_careful: bool,
+    emit: &mut Emit<'_, E>,
+) -> Result<(), E> {
+    let mut writes: Vec<&Write> = writes.iter().collect();
+    writes.sort_by_cached_key(|write| locality(table, write.row.keyed()));
+    let mut ask = |contest| {
+        let (mut answer, values) = (Vec::new(), values(table, contest, &writes));
+        emit(Statement::ConflictQuery { table, contest, values, answer: Some(&mut answer) }).map(|()| answer)
+    };
+    let counts = match ask(ConflictQuery::ProgressEpoch)?.is_empty() && !is_careful {
+        true => writes.iter().map(|write| write.replaces.into()).collect(),
+        false => ask(ConflictQuery::Outcome)?,
+    };
+    assert_eq!(counts.len(), writes.len(), "the target answers for each write");
+    let found = writes.iter().copied().zip(counts.iter().map(|count| match count {
+        ..0 => Finding::Later,
+        0 => Finding::Nothing,
+        1.. => Finding::Row,
+    }));
+    for has_rows in [false, true] {
+        let has_lost = |(write, finding): &(&Write, _)| {
+            *finding == Finding::Later && write.row.new.is_some() == has_rows
+        };
+        let (contest, lost) = (ConflictQuery::Record { has_rows }, found.clone().filter(has_lost));
+        let lost: Vec<&Write> = lost.map(|(write, _)| write).collect();
+        if !lost.is_empty() {
+            emit(Statement::ConflictQuery {
+                table,
+                contest,
+                values: values(table, contest, &lost),
+                answer: None,
+            })?;
+        }
+    }
+    winners(found, rewrite).into_iter().try_for_each(|(verb, rows)| set(table, verb, &rows, emit))
+}
+
+fn values(table: &Table, contest: ConflictQuery, writes: &[&Write]) -> Vec<Value<'static>> {
+    let mut values = arrays(table, &contest.fields(table), writes.iter().map(|write| &write.row));
+    let is_record = matches!(contest, ConflictQuery::Record { .. });
+    let mut times = Array::of(types::TIMESTAMPTZ, writes.len());
+    let mut last = Array::of(if is_record { types::LSN } else { types::BOOL }, writes.len());
+    for write in writes {
+        times.push(Some(&write.time.to_be_bytes()));
+        match is_record {
+            true => last.push(Some(&write.commit.0.to_be_bytes())),
+            false => last.push(Some(&[write.replaces.into()])),
+        }
+    }
+    values.extend([times.finish(), last.finish()]);
+    values
+}

@@ -1,0 +1,346 @@
+//! Turns steps into statements and their parameters.
+//!
+//! Values are moved, never parsed: from the tuple into an array, a COPY row or a parameter.
+
+mod array;
+mod copy;
+mod merge;
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+
+use self::array::Array;
+pub use self::array::text_array;
+use super::{Command, ConflictQuery, Field, Resolution, Shape};
+use crate::apply::{Change, Effect, Row, Step, Verb};
+use crate::protocol::{Cell, Format, Tuple};
+use crate::relation::{Locator, OnConflict, OnMissing, Strategy, Table};
+use crate::statement;
+use crate::text::printable;
+
+/// From this many inserts on, COPY is worth its two extra round trips.
+const COPY_ROWS: usize = 200;
+
+/// libpq moves all that is unsent after each write to its socket, so much larger statements cost more for each byte.
+const STATEMENT_BYTES: usize = 256 * 1024;
+
+/// One parameter.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Value<'a> {
+    /// Its format.
+    pub format: Format,
+    /// Its bytes, or `None` for NULL.
+    pub bytes: Option<Cow<'a, [u8]>>,
+}
+
+impl Value<'_> {
+    /// A value in its text form.
+    pub fn text(value: impl ToString) -> Self {
+        Self::optional(Some(value))
+    }
+
+    /// The same, or NULL.
+    pub fn optional(value: Option<impl ToString>) -> Self {
+        Self { format: Format::Text, bytes: value.map(|value| value.to_string().into_bytes().into()) }
+    }
+}
+
+/// Something to send to the target.
+#[derive(Debug)]
+pub enum Statement<'a> {
+    /// A run of [`statement::statement`].
+    Shaped {
+        /// The table.
+        table: &'a Arc<Table>,
+        /// The statement's form.
+        shape: Shape,
+        /// Its parameters.
+        values: Vec<Value<'a>>,
+    },
+    /// A run of [`statement::copy_in`].
+    Copy {
+        /// The table.
+        table: &'a Arc<Table>,
+        /// The whole input.
+        data: Vec<u8>,
+        /// The number of rows in it.
+        rows: usize,
+    },
+    /// A statement about a table's stamps.
+    ConflictQuery {
+        /// The table.
+        table: &'a Arc<Table>,
+        /// Which one.
+        contest: ConflictQuery,
+        /// Its parameters.
+        values: Vec<Value<'a>>,
+        /// If present, it must be filled with the statement's numbers at once.
+        answer: Option<&'a mut Vec<i32>>,
+    },
+    /// A run of [`statement::value_check`] on the array `$1`.
+    Check {
+        /// The table.
+        table: &'a Arc<Table>,
+        /// The column's position.
+        column: usize,
+        /// Its new values.
+        values: Value<'a>,
+    },
+    /// A run of [`statement::RECORD_SKIPPED`]. Its values are names and messages, and not yet in the connection's encoding.
+    Skipped([String; 4]),
+    /// A statement without parameters.
+    Plain(Command),
+}
+
+/// Passes on the statements for a step, in order. With `resolves`, conflict policies act.
+pub fn encode<'s, E>(
+    step: &'s Step,
+    resolves: bool,
+    emit: &mut impl FnMut(Statement<'_>, Subject<'s>) -> Result<(), E>,
+) -> Result<(), E> {
+    match step {
+        Step::Set { table, verb, rows } => {
+            set(table, *verb, rows, &mut |statement| emit(statement, Subject::Set(table)))
+        }
+        Step::Merge { table, writes, rewrite } => {
+            merge::merge(table, writes, *rewrite, false, &mut |statement| {
+                emit(statement, Subject::Set(table))
+            })
+        }
+        Step::InOrder(changes) => changes.iter().try_for_each(|change| {
+            one_change(change, resolves, &mut |statement| emit(statement, Subject::Change(change)))
+        }),
+    }
+}
+
+/// What a statement is about, for when it fails.
+#[derive(Debug, Clone, Copy)]
+pub enum Subject<'a> {
+    /// Several rows of a table.
+    Set(&'a Arc<Table>),
+    /// One change.
+    Change(&'a Change),
+}
+
+type Emit<'e, E> = dyn FnMut(Statement<'_>) -> Result<(), E> + 'e;
+
+fn one_change<E>(change: &Change, resolves: bool, emit: &mut Emit<'_, E>) -> Result<(), E> {
+    let (table, row) = match &change.effect {
+        Effect::Row(table, _) if table.stamps.is_some() => {
+            let mut writes = crate::apply::writes(change);
+            return writes.try_for_each(|write| merge::merge(table, &[write], false, resolves, emit));
+        }
+        Effect::Row(table, row) => (table, row),
+        Effect::Truncate(truncate) => {
+            return statement::truncate(truncate).into_iter().map(Statement::Plain).try_for_each(emit);
+        }
+        Effect::Skipped(skipped) => {
+            let (table, key) = (skipped.table.to_string(), printable(&skipped.key));
+            return emit(Statement::Skipped([
+                change.commit.to_string(),
+                table,
+                skipped.operation.into(),
+                key,
+            ]));
+        }
+    };
+    let is_unique = matches!(table.locator, Locator::Unique(_));
+    let mut row = Cow::Borrowed(row);
+    let (verb, resolution) = match (&row.old, &row.new) {
+        (None, _) => match table.on_conflict {
+            OnConflict::SourceWins if is_unique => (Verb::Insert, Some(Resolution::SourceWins)),
+            OnConflict::TargetWins if is_unique => (Verb::Insert, Some(Resolution::TargetWins)),
+            _ => (Verb::Insert, None),
+        },
+        (_, None) => (Verb::Delete, Some(Resolution::Skip)),
+        (Some(old), Some(new)) => match table.on_missing {
+            OnMissing::Skip => (Verb::Update, Some(Resolution::Skip)),
+            OnMissing::Insert if !new.is_partial() => (Verb::Update, Some(Resolution::Insert)),
+            OnMissing::Insert if table.full && resolves => {
+                row.to_mut().new = Some(new.filled_from(old, table.format, |_| true));
+                (Verb::Update, Some(Resolution::Insert))
+            }
+            _ => (Verb::Update, None),
+        },
+    };
+    check_values(table, &[&row], emit)?;
+    let shape = shape_of(table, verb, &row, resolution.filter(|_| resolves));
+    let mut values = scalars(table, &shape, &row);
+    values.extend(shape.resolution.map(|_| Value::text(change.commit)));
+    emit(Statement::Shaped { table, shape, values })
+}
+
+/// Has the target refuse the rows if it would round or cut one of their new values.
+fn check_values<E>(table: &Arc<Table>, rows: &[&Row], emit: &mut Emit<'_, E>) -> Result<(), E> {
+    if table.checks.is_empty() || rows.iter().any(|row| row.new.is_none()) {
+        return Ok(());
+    }
+    let fields: Vec<Field> = table.checks.iter().map(|(at, _)| Field::New(*at)).collect();
+    let mut each = table.checks.iter().zip(arrays(table, &fields, rows.iter().copied()));
+    each.try_for_each(|(&(column, _), values)| emit(Statement::Check { table, column, values }))
+}
+
+/// The statement for one row.
+fn shape_of(table: &Table, verb: Verb, row: &Row, resolution: Option<Resolution>) -> Shape {
+    let mut shape = Shape {
+        verb,
+        many: false,
+        sets: Default::default(),
+        keeps: Default::default(),
+        probes: probes(table, row),
+        resolution,
+    };
+    let Some(new) = &row.new else { return shape };
+    // Another node's row may have an equal key in other bytes.
+    let may_differ = table.stamps.is_some() && table.strategy != Strategy::SetBased;
+    let keeps_key = verb == Verb::Update
+        && resolution != Some(Resolution::Insert)
+        && !may_differ
+        && table.same_key(row.keyed(), new);
+    for keeps_key in [keeps_key, false] {
+        let is_set = |&(at, cell): &(usize, Cell<'_>)| {
+            cell != Cell::Unchanged && !table.columns[at].generated && !(keeps_key && table.is_key(at))
+        };
+        shape.sets.extend(new.cells().enumerate().filter(is_set).map(|(at, _)| at as u16));
+        // An update with nothing else to set still has to happen, so it sets the key to itself.
+        if !shape.sets.is_empty() {
+            break;
+        }
+    }
+    shape
+}
+
+fn probes(table: &Table, row: &Row) -> bool {
+    match &table.locator {
+        Locator::FullRow { probe } => {
+            probe.iter().all(|(at, _)| row.keyed().cells().nth(*at) != Some(Cell::Null))
+        }
+        _ => false,
+    }
+}
+
+/// Calls `each` with the index and value of every field, in order.
+fn for_fields<'r>(fields: &[Field], row: &'r Row, mut each: impl FnMut(usize, Option<&'r [u8]>)) {
+    let mut cursor = (row.keyed().cells(), 0);
+    for (index, &field) in fields.iter().enumerate() {
+        let (Field::Old(at) | Field::New(at) | Field::Keeps(at)) = field;
+        if index == 0 || std::mem::discriminant(&fields[index - 1]) != std::mem::discriminant(&field) {
+            let tuple = if matches!(field, Field::Old(_)) { Some(row.keyed()) } else { row.new.as_ref() };
+            cursor = (tuple.expect("a row that is given values has a new version").cells(), 0);
+        }
+        let cell = cursor.0.nth(at - std::mem::replace(&mut cursor.1, at + 1));
+        each(
+            index,
+            match (field, cell) {
+                (Field::Keeps(_), Some(Cell::Unchanged)) => Some(b"t"),
+                (Field::Keeps(_), _) => Some(b"f"),
+                (_, Some(Cell::Value(value))) => Some(value),
+                _ => None,
+            },
+        );
+    }
+}
+
+fn scalars<'r>(table: &Table, shape: &Shape, row: &'r Row) -> Vec<Value<'r>> {
+    let fields: Vec<Field> = shape.fields(table).collect();
+    let mut values = Vec::with_capacity(fields.len() + 1);
+    for_fields(&fields, row, |_, bytes| {
+        values.push(Value { format: table.format, bytes: bytes.map(Cow::Borrowed) })
+    });
+    values
+}
+
+fn set<E>(table: &Arc<Table>, verb: Verb, rows: &[Row], emit: &mut Emit<'_, E>) -> Result<(), E> {
+    let mut rows: Vec<&Row> = rows.iter().collect();
+    // Inserts keep the source's order, which is usually that of the key and of the source's heap.
+    if verb != Verb::Insert {
+        rows.sort_by_cached_key(|row| locality(table, row.keyed()));
+    }
+    let Some(&first) = rows.first() else { return Ok(()) };
+    check_values(table, &rows, emit)?;
+    let mut shape = shape_of(table, verb, first, None);
+    match verb {
+        Verb::Insert
+            if rows.len() >= COPY_ROWS && !shape.sets.is_empty() && table.access.role().is_none() =>
+        {
+            let data = copy::rows(table, rows.iter().filter_map(|row| row.new.as_ref()));
+            return emit(Statement::Copy { table, data, rows: rows.len() });
+        }
+        Verb::Update => return updates(table, rows, emit),
+        Verb::Rewrite if rows.len() > 1 => {
+            let mut keeps = vec![false; table.columns.len()];
+            for (at, cell) in rows.iter().flat_map(|row| &row.new).flat_map(|new| new.cells().enumerate()) {
+                keeps[at] |= cell == Cell::Unchanged;
+            }
+            shape.sets = table.stored().map(|at| at as u16).collect();
+            shape.keeps = table.stored().filter(|&at| keeps[at]).map(|at| at as u16).collect();
+        }
+        _ => {}
+    }
+    alike(table, shape, &rows, emit)
+}
+
+/// Updates that give different columns need different statements.
+fn updates<E>(table: &Arc<Table>, rows: Vec<&Row>, emit: &mut Emit<'_, E>) -> Result<(), E> {
+    let (mut groups, mut places) = (Vec::<(Shape, Vec<&Row>)>::new(), HashMap::new());
+    let mut usual = None;
+    for row in rows {
+        let is_usual =
+            row.new.as_ref().is_some_and(|new| !new.is_partial() && table.same_key(row.keyed(), new));
+        let place = usual.filter(|_| is_usual).unwrap_or_else(|| {
+            let shape = Shape { probes: false, ..shape_of(table, Verb::Update, row, None) };
+            *places.entry(shape.clone()).or_insert_with(|| {
+                groups.push((shape, Vec::new()));
+                groups.len() - 1
+            })
+        });
+        usual = usual.or(Some(place).filter(|_| is_usual));
+        groups[place].1.push(row);
+    }
+    groups.into_iter().try_for_each(|(shape, rows)| alike(table, shape, &rows, emit))
+}
+
+/// The statements for rows that give the same columns.
+fn alike<E>(table: &Arc<Table>, mut shape: Shape, rows: &[&Row], emit: &mut Emit<'_, E>) -> Result<(), E> {
+    shape.probes = rows.iter().all(|row| probes(table, row));
+    let fields: Vec<Field> = shape.fields(table).collect();
+    if rows.len() == 1 || fields.is_empty() {
+        let one =
+            |row| Statement::Shaped { table, values: scalars(table, &shape, row), shape: shape.clone() };
+        return rows.iter().copied().map(one).try_for_each(emit);
+    }
+    shape.many = true;
+    let bytes: usize = rows.iter().flat_map(|row| &row.new).map(|new| new.as_bytes().len()).sum();
+    // Rows that trade values, or that only their contents tell apart, are found all at once.
+    let are_independent = shape.verb != Verb::Rewrite && matches!(table.locator, Locator::Unique(_));
+    let statements = if are_independent { bytes / STATEMENT_BYTES + 1 } else { 1 };
+    rows.chunks(rows.len().div_ceil(statements)).try_for_each(|rows| {
+        let mut values = arrays(table, &fields, rows.iter().copied());
+        values.push(Value::text(if shape.verb == Verb::Absent { 0 } else { rows.len() }));
+        emit(Statement::Shaped { table, shape: shape.clone(), values })
+    })
+}
+
+/// An array for each field.
+fn arrays<'r>(
+    table: &Table,
+    fields: &[Field],
+    rows: impl ExactSizeIterator<Item = &'r Row>,
+) -> Vec<Value<'static>> {
+    let mut arrays: Vec<Array> = fields.iter().map(|&field| Array::new(table, field, rows.len())).collect();
+    for row in rows {
+        for_fields(fields, row, |index, value| arrays[index].push(value));
+    }
+    arrays.into_iter().map(Array::finish).collect()
+}
+
+/// Orders keys about as their index does, so that neighbours share its pages.
+fn locality(table: &Table, row: &Tuple) -> (usize, u64) {
+    let Some(Cell::Value(value)) = row.pick(&table.key).next() else { return (0, 0) };
+    let mut prefix = [0; 8];
+    prefix.iter_mut().zip(value).for_each(|(to, from)| *to = *from);
+    let is_number = table.format == Format::Text && value.iter().take(20).all(u8::is_ascii_digit);
+    (if is_number { value.len() } else { 0 }, u64::from_be_bytes(prefix))
+}

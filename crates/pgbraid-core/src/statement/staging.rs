@@ -1,0 +1,152 @@
+//! Statements that copy rows by way of a temporary table of texts.
+//!
+//! COPY cannot run as another role, check a value, or find the row that is there already.
+
+use super::builder::Builder;
+use super::find::{image_of, stored_image};
+use super::{Shape, value_check};
+use crate::apply::Verb;
+use crate::relation::Table;
+use crate::text::{ident, join};
+
+const STAGED: &str = "pg_temp.pgbraid_staged";
+
+/// Starts a COPY of [`as_arrays`] into the temporary table.
+pub const COPY_STAGED: &str = "COPY pg_temp.pgbraid_staged FROM STDIN";
+
+/// Creates the temporary table for one transaction. Fill it before any code of the table's owner runs.
+///
+/// Each row is one array, because a row of several hundred text columns does not fit a page.
+pub fn create_staging(table: &Table) -> String {
+    let grant = table.access.role().map(|role| format!("GRANT SELECT ON {STAGED} TO {};", ident(&role.name)));
+    // An owner's code in an earlier transaction may have left a table of this name.
+    format!(
+        "DROP TABLE IF EXISTS {STAGED}; CREATE TEMPORARY TABLE {STAGED} (v text[]) ON COMMIT DROP;
+         ALTER TABLE {STAGED} ALTER v SET STATISTICS 0; {}",
+        grant.unwrap_or_default()
+    )
+}
+
+/// Rewrites whole rows in COPY's text format, so that each is one array of its values.
+pub fn as_arrays(rows: &[u8]) -> Vec<u8> {
+    let mut out = Vec::with_capacity(rows.len() + rows.len() / 2);
+    for row in rows.split_inclusive(|&byte| byte == b'\n') {
+        for (at, value) in row[..row.len() - 1].split(|&byte| byte == b'\t').enumerate() {
+            out.push(if at == 0 { b'{' } else { b',' });
+            if value == b"\\N" {
+                out.extend_from_slice(b"NULL");
+                continue;
+            }
+            out.push(b'"');
+            let mut bytes = value.iter().copied();
+            while let Some(byte) = bytes.next() {
+                match (byte, if byte == b'\\' { bytes.next() } else { None }) {
+                    (b'"', _) => out.extend_from_slice(br#"\\""#),
+                    (_, Some(b'\\')) => out.extend_from_slice(br"\\\\"),
+                    (_, Some(escaped)) => out.extend_from_slice(&[byte, escaped]),
+                    (_, None) => out.push(byte),
+                }
+            }
+            out.push(b'"');
+        }
+        out.extend_from_slice(b"}\n");
+    }
+    out
+}
+
+/// Raises if the target would change a staged value.
+pub fn check_staged(table: &Table) -> String {
+    let checks = table.checks.iter().map(|(at, _)| {
+        let number =
+            1 + table.stored().position(|stored| stored == *at).expect("only stored columns have checks");
+        value_check(table, *at, &format!("(SELECT v[{number}] FROM {STAGED})")) + ";"
+    });
+    format!("ANALYZE {STAGED}; {}", checks.collect::<String>())
+}
+
+/// Inserts the staged rows.
+pub fn insert_staged(table: &Table) -> String {
+    let shape = shape(Verb::Insert, table.stored());
+    format!("WITH {} {}", given(table), Builder::new(table, &shape).insert(""))
+}
+
+/// A query for the three numbers of [`Differences`](crate::tablesync::Differences).
+pub fn count_differences(table: &Table) -> String {
+    let counts = "count(*) FILTER (WHERE is_given IS NULL), count(*) FILTER (WHERE at IS NULL)";
+    let changed = format!("SELECT count(*) FROM u, {} AS t WHERE {}", table.own_rows(), is_changed(table));
+    format!(
+        "WITH {}, u AS MATERIALIZED ({}) SELECT {counts}, ({changed}) FROM u",
+        given(table),
+        paired(table)
+    )
+}
+
+/// The condition that the target's row `t` is paired with the staged row `u`, and has other values.
+fn is_changed(table: &Table) -> String {
+    let all: Vec<usize> = table.stored().collect();
+    let (ours, theirs) = (stored_image(table, &all), image_of(table, &all, |at| format!("u.n{at}")));
+    format!("u.is_given AND t.ctid = u.at AND t.tableoid = u.rel AND {ours} <> {theirs}")
+}
+
+/// Inserts the staged rows that the target lacks, and with `overwrites` updates those that differ. It deletes none.
+pub fn merge_staged(table: &Table, overwrites: bool) -> String {
+    let key = table.merge_key();
+    let updates = shape(Verb::Update, table.stored().filter(|at| !key.contains(at)));
+    let mut builder = Builder::new(table, &updates);
+    builder.ctes = vec![given(table), format!("u AS MATERIALIZED ({})", paired(table))];
+    if overwrites && !updates.sets.is_empty() {
+        builder.condition = is_changed(table);
+        let update = builder.update();
+        builder.define("changed", update);
+    }
+    let inserts = shape(Verb::Insert, table.stored());
+    // Counting the updates makes them come first, so a new row can take a unique value that they give up.
+    let after = if builder.ctes.len() > 2 { " AND (SELECT count(*) FROM changed) >= 0" } else { "" };
+    format!(
+        "WITH {} {}",
+        builder.ctes.join(",\n"),
+        Builder::new(table, &inserts).insert_from(&format!("u WHERE at IS NULL{after}"))
+    )
+}
+
+fn shape(verb: Verb, sets: impl Iterator<Item = usize>) -> Shape {
+    let sets = sets.map(|at| at as u16).collect();
+    Shape { verb, many: true, sets, keeps: Default::default(), probes: false, resolution: None }
+}
+
+fn given(table: &Table) -> String {
+    let column =
+        |(at, number): (usize, usize)| format!("v[{number}]::{} AS n{at}", table.columns[at].base_type);
+    // The slice decompresses each array once, and not once for each column.
+    let arrays = format!("(SELECT v[:] AS v FROM {STAGED} OFFSET 0) staged");
+    format!("given AS (SELECT {} FROM {arrays})", join(table.stored().zip(1..).map(column)))
+}
+
+/// Each staged row with the place of the target's row that has its key, and the target's other rows.
+fn paired(table: &Table) -> String {
+    let key = table.merge_key();
+    let numbered =
+        |rows: String| format!("(SELECT *, row_number() OVER (PARTITION BY image) AS twin FROM ({rows}) s)");
+    let theirs = format!(
+        "SELECT true AS is_given, {} AS image, * FROM given",
+        image_of(table, &key, |at| format!("n{at}"))
+    );
+    let ours = format!(
+        "SELECT t.tableoid AS rel, t.ctid AS at, {} AS image FROM {} AS t",
+        stored_image(table, &key),
+        table.own_rows()
+    );
+    format!("SELECT * FROM {} w FULL JOIN {} m USING (image, twin)", numbered(theirs), numbered(ours))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_row_becomes_an_array_with_the_same_values() {
+        let rows = super::as_arrays(b"1\t\\N\tNULL\ta\\\\N \"b\"\\n\n\n");
+        assert_eq!(
+            str::from_utf8(&rows).unwrap(),
+            concat!(r#"{"1",NULL,"NULL","a\\\\N \\"b\\"\n"}"#, "\n{\"\"}\n")
+        );
+    }
+}

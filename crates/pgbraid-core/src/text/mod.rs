@@ -1,0 +1,15 @@
+//! TODO
+
+mod charset;
+mod escape;
+mod pattern;
+mod problem;
+mod sql;
+mod units;
+
+pub use charset::Charset;
+pub use escape::{printable, printable_json, shell_word};
+pub use pattern::Pattern;
+pub use problem::{Problem, excerpt, list};
+pub use sql::{TableName, array, ident, join, literal};
+pub use units::{format_size, parse_duration, parse_size};

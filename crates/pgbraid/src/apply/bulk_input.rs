@@ -1,0 +1,96 @@
+//! Starts the thread that decodes a backlog in bulk, and gives its output to the engine.
+
+use std::thread::Scope;
+
+use crossbeam_channel::{Receiver, TryRecvError, unbounded};
+use pgbraid_core::apply::{Engine, ReadEnd};
+use pgbraid_core::text::printable;
+use pgbraid_core::{Lsn, Problem};
+use pgbraid_pq::Interrupt;
+
+use super::bulk_decoding::{self, Outlet, Request, Segment};
+use super::leader::MESSAGES_PER_READ;
+use crate::pg::{Kind, Result, Server};
+
+pub struct BulkInput<'scope, 'env> {
+    pub scope: &'scope Scope<'scope, 'env>,
+    pub source: &'env Server,
+    pub subscription: &'env str,
+    /// The request for any start, apart from its `received` and `room`.
+    pub request: Request<'env>,
+    pub stream_over: &'env Interrupt,
+    pub decoding: Option<Decoding>,
+}
+
+/// Dropping it ends the thread.
+pub struct Decoding {
+    segments: Receiver<Segment>,
+    current: Option<Segment>,
+    abort: Interrupt,
+}
+
+impl Drop for Decoding {
+    fn drop(&mut self) {
+        self.abort.raise();
+    }
+}
+
+impl BulkInput<'_, '_> {
+    pub fn start(&mut self, received: Lsn, disk_bytes: u64) {
+        let ((sender, segments), abort) = (unbounded(), self.stream_over.child());
+        let request = Request { received, room: disk_bytes, ..self.request };
+        let (source, purpose, interrupt) =
+            (self.source, format!("bulk {}", self.subscription), abort.clone());
+        self.scope.spawn(move || {
+            let db = source.connect(&purpose, &interrupt);
+            let outcome = db
+                .and_then(|mut db| bulk_decoding::decode(&mut db, &request, &Outlet::new(sender, interrupt)));
+            if let Some(error) = outcome.err().filter(|error| error.kind != Kind::Interrupted) {
+                tracing::info!("going on without decoding in bulk: {}", printable(&error.problem.message))
+            }
+        });
+        self.decoding = Some(Decoding { segments, current: None, abort });
+    }
+
+    pub fn cancel(&mut self) {
+        self.decoding = None;
+    }
+
+    pub fn has_input(&self) -> bool {
+        self.decoding.as_ref().is_some_and(|decoding| !decoding.segments.is_empty())
+    }
+
+    /// Gives the engine bulk input if it takes that. Returns `None` if the walsender is to be read instead.
+    pub fn feed(&mut self, engine: &mut Engine) -> Result<Option<ReadEnd>> {
+        let mut end = ReadEnd::Paused;
+        for _ in 0..MESSAGES_PER_READ {
+            let Some(decoding) =
+                self.decoding.as_mut().filter(|_| engine.prefers_bulk() && engine.wants_input())
+            else {
+                break;
+            };
+            if let Some(item) =
+                decoding.current.as_mut().map(Segment::next).transpose().map_err(lost)?.flatten()
+            {
+                engine.receive_bulk(item);
+                continue;
+            }
+            match decoding.segments.try_recv() {
+                Ok(segment) => decoding.current = Some(segment),
+                Err(TryRecvError::Empty) => {
+                    end = ReadEnd::ChunkPending;
+                    break;
+                }
+                Err(TryRecvError::Disconnected) => {
+                    self.cancel();
+                    engine.end_bulk();
+                }
+            }
+        }
+        Ok(engine.reads_only_bulk().then_some(end))
+    }
+}
+
+fn lost(cause: std::io::Error) -> crate::pg::Error {
+    Kind::Transient.because(Problem::new(format!("lost the backlog that was decoded in bulk: {cause}")))
+}

@@ -1,0 +1,113 @@
+//! Gives a running engine what other threads have learned, and publishes the engine's statistics to them.
+
+use std::time::Duration;
+
+use pgbraid_core::apply::Engine;
+use pgbraid_core::{Lsn, Problem};
+
+use super::ApplyOptions;
+use super::shared::SharedState;
+use crate::pg::{Kind, Result};
+use crate::state::control::Control;
+use crate::state::settings::Tuning;
+use crate::state::{SlotKind, Subscription};
+
+/// The shared state is locked at most this often.
+const INTERVAL: Duration = Duration::from_millis(4);
+
+pub struct StreamControl<'a> {
+    shared: &'a SharedState,
+    options: &'a ApplyOptions,
+    slot: SlotKind,
+    may_decode_in_bulk: bool,
+    walsender: i32,
+    tuning: Tuning,
+    /// The version of the operator's requests that the stream follows.
+    version: i64,
+    /// Those requests take effect only in the next stream.
+    needs_restart: bool,
+    next_at: Duration,
+}
+
+impl<'a> StreamControl<'a> {
+    pub fn new(
+        shared: &'a SharedState,
+        options: &'a ApplyOptions,
+        subscription: &Subscription,
+        slot: SlotKind,
+        may_decode_in_bulk: bool,
+        walsender: i32,
+    ) -> Self {
+        let tuning = options.tuning.with(&subscription.settings);
+        if slot == SlotKind::Apply {
+            shared.source().walsender = Some(walsender);
+            shared.stats().start_stream(tuning.writers);
+        }
+        let (version, needs_restart) = (subscription.orders, subscription.paused);
+        Self {
+            shared,
+            options,
+            slot,
+            may_decode_in_bulk,
+            walsender,
+            tuning,
+            version,
+            needs_restart,
+            next_at: Duration::ZERO,
+        }
+    }
+
+    /// Fails if the walsender is gone, which a dead link would not show for a long time.
+    pub fn exchange(&mut self, engine: &mut Engine, now: Duration) -> Result<()> {
+        if now < self.next_at {
+            return Ok(());
+        }
+        self.next_at = now + INTERVAL;
+        let source = *self.shared.source();
+        engine.set_source_shutting_down(source.is_shutting_down, now);
+        if self.slot == SlotKind::TableSync {
+            return Ok(());
+        }
+        if source.walsender != Some(self.walsender) {
+            return Err(Kind::Transient
+                .because(Problem::new("lost the connection to the source: its walsender has ended")));
+        }
+        engine.set_synchronous(source.is_synchronous);
+        let control = self.shared.requests().latest.clone();
+        self.follow(&control, engine);
+        let mut stats = self.shared.stats();
+        (stats.writers, stats.gauges, stats.stream_counters) =
+            (self.tuning.writers, engine.gauges(now), engine.counters());
+        drop(stats);
+        if !self.needs_restart && control.number >= self.version {
+            self.shared.requests().acked_version = self.version;
+        }
+        Ok(())
+    }
+
+    fn follow(&mut self, control: &Control, engine: &mut Engine) {
+        if control.number > self.version {
+            self.reload_settings(control, engine);
+        }
+        // The lease has yet to fetch the requests that this stream started with, and they may include a hold.
+        engine.hold_at(if control.number < self.version { Some(Lsn::default()) } else { control.hold });
+        if self.needs_restart {
+            engine.stop_soon();
+        }
+    }
+
+    fn reload_settings(&mut self, control: &Control, engine: &mut Engine) {
+        let (old, new) = (self.tuning, self.options.tuning.with(&control.settings));
+        let fixed_per_stream = |it: Tuning| (it.streaming, it.on_conflict, it.on_missing);
+        self.needs_restart |= control.paused || fixed_per_stream(old) != fixed_per_stream(new);
+        (self.tuning, self.version) = (new, control.number);
+
+        let limits = |tuning| self.options.limits(tuning, self.slot, self.may_decode_in_bulk);
+        if limits(new) != limits(old) {
+            engine.set_limits(limits(new));
+        }
+        if new.writers != old.writers {
+            tracing::info!("going on with {} writer(s)", new.writers);
+        }
+    }
+}

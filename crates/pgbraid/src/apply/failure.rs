@@ -1,0 +1,91 @@
+//! Explains a statement that the target refused.
+
+use std::sync::Arc;
+
+use pgbraid_core::Problem;
+use pgbraid_core::apply::{Effect, Failure, Row, describe_key};
+use pgbraid_core::protocol::Format;
+use pgbraid_core::relation::{OnMissing, Table};
+use pgbraid_core::statement::{ALTERED, CLOCK_AHEAD, LOSSY_VALUE, MISCOUNT, Subject};
+use pgbraid_core::text::{ident, list};
+use pgbraid_pq::Diagnostic;
+
+use crate::pg::Db;
+use crate::pg::sqlstate;
+
+pub const WIDEN_HINT: &str = "Give the column the source's type on the target. pgbraid check prints the SQL.";
+
+/// `subject` is `None` for a statement that is about the whole transaction, such as COMMIT.
+pub fn explain(db: &Db, diagnostic: &Diagnostic, subject: Option<Subject<'_>>) -> Box<Failure> {
+    let error = db.refusal(diagnostic);
+    let (commit, table, error) = match subject {
+        None => (None, None, error.context("cannot commit")),
+        Some(Subject::Set(table)) => {
+            (None, Some(table), error.context(format!("cannot apply changes to {}", table.name)))
+        }
+        Some(Subject::Change(change)) => match &change.effect {
+            Effect::Row(table, row) => (
+                Some(change.commit),
+                Some(table),
+                error.map(|said| row_problem(db, diagnostic, table, row, said)),
+            ),
+            Effect::Truncate(truncate) => {
+                let tables = list(truncate.tables.iter().map(|table| &table.name));
+                (Some(change.commit), None, error.context(format!("cannot truncate {tables}")))
+            }
+            Effect::Skipped(_) => {
+                (Some(change.commit), None, error.context("cannot record a skipped change"))
+            }
+        },
+    };
+    let clashes =
+        matches!(diagnostic.code.as_str(), sqlstate::UNIQUE_VIOLATION | sqlstate::EXCLUSION_VIOLATION);
+    let clash = table.filter(|_| clashes).map(Arc::clone);
+    let transient = sqlstate::is_transient(&diagnostic.code);
+    Box::new(Failure { commit, clash, transient, is_unpreparable: false, problem: *error.problem })
+}
+
+fn row_problem(db: &Db, diagnostic: &Diagnostic, table: &Table, row: &Row, said: Problem) -> Problem {
+    let doing = match row.operation() {
+        "insert" => format!("cannot insert into {}", table.name),
+        "update" => format!("cannot update {}", table.name),
+        _ => format!("cannot delete from {}", table.name),
+    };
+    let is_missing = diagnostic.code == MISCOUNT && row.old.is_some();
+    let mut problem = match is_missing {
+        true => Problem::new(format!("{doing}: the row is missing on the target")),
+        false => Problem { message: format!("{doing}: {}", said.message), ..said },
+    };
+    if table.format == Format::Text {
+        let cells = table.columns.iter().zip(row.keyed().cells()).enumerate();
+        let key = cells.filter(|(at, _)| table.key.is_empty() || table.is_key(*at));
+        let key = describe_key(key.map(|(_, (column, cell))| (&*column.name, cell)), db.charset);
+        problem = problem.detail(format!("The source's row has {key}."));
+    }
+    if !diagnostic.constraint.is_empty() {
+        problem = problem
+            .detail(format!("The constraint is {}.", ident(&db.charset.decode(&diagnostic.constraint))));
+    }
+    problem.hint(match diagnostic.code.as_str() {
+        _ if is_missing && table.on_missing == OnMissing::Insert => {
+            "Insert the row on the target. pgbraid cannot, since the source left a large unchanged value out."
+        }
+        _ if is_missing => "Insert the row on the target, or run with --on-missing skip or --on-missing insert.",
+        LOSSY_VALUE => WIDEN_HINT,
+        ALTERED => "pgbraid reads it again.",
+        sqlstate::INSUFFICIENT_PRIVILEGE if table.access.role().is_some() => {
+            "The table has code, so its changes are applied as its owner. Grant the owner that privilege. \
+             To apply them as pgbraid's role, pass --trust-table-owners."
+        }
+        CLOCK_AHEAD => "It is applied when its time has come. Set both nodes' clocks with NTP.",
+        sqlstate::UNIQUE_VIOLATION | sqlstate::EXCLUSION_VIOLATION if table.stamps.is_some() => {
+            "Delete or change the row that is in the way on this node, and likewise on any other that is blocked."
+        }
+        sqlstate::UNIQUE_VIOLATION if row.old.is_none() => {
+            "Delete or change the target's row. For a clash on the key, --on-conflict source-wins or target-wins also does."
+        }
+        sqlstate::UNIQUE_VIOLATION | sqlstate::EXCLUSION_VIOLATION => "Delete or change the target's row that is in the way.",
+        sqlstate::INSUFFICIENT_PRIVILEGE => "The role needs SELECT, INSERT, UPDATE, DELETE and TRUNCATE on the table, and BYPASSRLS under row security.",
+        _ => "Change the target's table so that it accepts the row.",
+    })
+}

@@ -1,0 +1,142 @@
+//! Runs a stream's queries on the two control connections, so that the leader never waits for one.
+//!
+//! A query for one table takes as long as a query for dozens. So when a backlog keeps naming new tables, the others are
+//! described ahead. The target is altered before the source writes what needs the change, so such a description serves
+//! only the transactions that had committed when it was read.
+
+use std::time::Duration;
+
+use crossbeam_channel::Receiver;
+use hashbrown::{HashMap, HashSet};
+use pgbraid_core::Lsn;
+use pgbraid_core::apply::{Description, Event, Lookup};
+use pgbraid_core::protocol::Relation;
+use pgbraid_core::relation::{TargetTable, needs_details};
+use pgbraid_core::tablesync::SubscriptionRel;
+
+use super::events::EventQueue;
+use super::relation_cache::RelationCache;
+use crate::catalog::published;
+use crate::catalog::target::{self, Wanted};
+use crate::pg::{Connections, READ_TIMEOUT, Result};
+use crate::source::server;
+
+/// This many more tables in one query cost about as much as another query.
+const TABLES_PER_QUERY: usize = 40;
+/// Reading ahead is considered after this many queries, plus as many as it would cost.
+const FEWEST_QUERIES: usize = 4;
+/// In a shorter backlog than this, few of the other tables would come up.
+const SHORTEST_BACKLOG_BYTES: u64 = 256 << 10;
+
+pub enum Request {
+    LookUp(Lookup),
+    Pad(Lsn),
+    CloseSource,
+}
+
+/// Its maps and sets go by the OID of the source table.
+pub struct Lookups<'a> {
+    both: Connections<'a>,
+    cache: &'a RelationCache<'a>,
+    publications: &'a [String],
+    rels: HashMap<u32, Wanted<'a>>,
+    /// The tables that the engine has not asked for.
+    unasked: HashSet<u32>,
+    /// The queries for one table since reading ahead was last considered.
+    queries: usize,
+    /// The source's LSN just before the unasked tables were last described.
+    read_ahead_at: Lsn,
+}
+
+impl<'a> Lookups<'a> {
+    pub fn new(
+        both: Connections<'a>,
+        cache: &'a RelationCache<'a>,
+        rels: &'a [SubscriptionRel],
+        publications: &'a [String],
+    ) -> Self {
+        let rels: HashMap<_, _> = rels
+            .iter()
+            .map(|rel| (rel.table.oid, Wanted { oid: rel.target, name: &rel.table.name }))
+            .collect();
+        let unasked = rels.keys().copied().collect();
+        Self { both, cache, publications, rels, unasked, queries: 0, read_ahead_at: Lsn::default() }
+    }
+
+    pub fn serve(mut self, requests: Receiver<Request>, events: &EventQueue) -> Result<()> {
+        for request in requests {
+            match request {
+                Request::LookUp(Lookup::Relation { relation, commit }) => self.describe(&relation, commit)?,
+                Request::LookUp(Lookup::RolledBack(subxids)) => {
+                    events.post_event(Event::RolledBack(server::rolled_back(self.both.source, &subxids)?))
+                }
+                Request::Pad(lsn) => server::pad(self.both.source, lsn)?,
+                Request::CloseSource => self.both.source.hang_up(),
+            }
+        }
+        Ok(())
+    }
+
+    fn describe(&mut self, relation: &Relation, commit: Option<Lsn>) -> Result<()> {
+        let oid = relation.oid;
+        let wanted = self.rels.get(&oid).copied().unwrap_or(Wanted { oid: None, name: &relation.name });
+        let target = self.find_target(oid, wanted, commit)?;
+        let details = match &target {
+            Some(target) if needs_details(relation, target) => Some(
+                published::details(self.both.source, &[oid], self.publications)?
+                    .remove(&oid)
+                    .unwrap_or_default(),
+            ),
+            _ => None,
+        };
+        self.cache.answer(
+            oid,
+            Description { target, name: wanted.name.clone(), ..Description::default() },
+            details,
+        );
+        Ok(())
+    }
+
+    fn find_target(
+        &mut self,
+        oid: u32,
+        wanted: Wanted<'_>,
+        commit: Option<Lsn>,
+    ) -> Result<Option<TargetTable>> {
+        if self.unasked.remove(&oid)
+            && commit.is_some_and(|commit| commit < self.read_ahead_at)
+            && let Some(table) = self.cache.target(oid)
+        {
+            return Ok(Some(table));
+        }
+        self.queries += 1;
+        let is_due =
+            self.unasked.len() > 1 && self.queries >= FEWEST_QUERIES + self.unasked.len() / TABLES_PER_QUERY;
+        if is_due && let Some(commit) = commit {
+            self.queries = 0;
+            self.read_ahead(commit)?;
+        }
+        Ok(self.read(&[wanted])?.pop().flatten())
+    }
+
+    fn read_ahead(&mut self, commit: Lsn) -> Result<()> {
+        let source_lsn = server::position(self.both.source)?;
+        if source_lsn.0 >= commit.0 + SHORTEST_BACKLOG_BYTES {
+            let (oids, wanted): (Vec<u32>, Vec<_>) =
+                self.unasked.iter().map(|oid| (*oid, self.rels[oid])).unzip();
+            let tables = self.read(&wanted)?;
+            self.cache
+                .add_unasked(oids.into_iter().zip(tables).filter_map(|(oid, table)| Some((oid, table?))));
+            self.read_ahead_at = source_lsn;
+        }
+        Ok(())
+    }
+
+    /// The query has a timeout, because the next stream cannot start until it has returned.
+    fn read(&mut self, wanted: &[Wanted<'_>]) -> Result<Vec<Option<TargetTable>>> {
+        self.both.target.connection.set_timeout(READ_TIMEOUT);
+        let tables = target::describe(self.both.target, wanted);
+        self.both.target.connection.set_timeout(Duration::MAX);
+        tables
+    }
+}

@@ -1,0 +1,28 @@
+//! Runs the core's apply engine against real servers.
+//!
+//! A `session` starts one stream after another. During a stream, the `leader` thread reads the source and runs the
+//! engine. Other threads carry out the engine's actions, and answer through the `events` queue: the writers, the
+//! deadlock check, the catalog lookups, and bulk decoding.
+
+mod bulk_decoding;
+mod bulk_input;
+mod commit;
+mod control;
+mod deadlock_check;
+mod events;
+pub mod failure;
+mod leader;
+mod lookups;
+mod pipeline;
+mod relation_cache;
+mod session;
+mod shared;
+pub mod spool;
+pub mod two_phase;
+mod walsender;
+mod writer;
+mod writer_pool;
+
+pub use relation_cache::RelationCache;
+pub use session::{ApplyOptions, ApplySession, StreamScope};
+pub use shared::{Role, SharedState};

@@ -1,0 +1,84 @@
+//! The descriptions that a stream has read from the catalogs, and their invalidation.
+//!
+//! The stream announces no DDL on the target, and not all DDL on the source. So the catalog watcher reads the same
+//! descriptions again from time to time, and the engine is told about each table that differs.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use hashbrown::HashMap;
+use pgbraid_core::apply::{Description, Event};
+use pgbraid_core::relation::{SourceDetails, TargetTable};
+use pgbraid_core::text::printable;
+
+use super::events::EventQueue;
+use crate::catalog::published;
+use crate::catalog::target::{self, Wanted};
+use crate::pg::{Connections, Result};
+
+/// The entries go by the OID of the source table.
+pub struct RelationCache<'a> {
+    entries: Mutex<HashMap<u32, Entry>>,
+    events: &'a EventQueue,
+}
+
+#[derive(Clone, PartialEq)]
+struct Entry {
+    target: TargetTable,
+    /// Only a few tables need these.
+    details: Option<SourceDetails>,
+}
+
+impl<'a> RelationCache<'a> {
+    pub(super) fn new(events: &'a EventQueue) -> Self {
+        Self { entries: Mutex::default(), events }
+    }
+
+    fn entries(&self) -> MutexGuard<'_, HashMap<u32, Entry>> {
+        self.entries.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Gives the engine a description. That happens under the lock, so its invalidation cannot reach the engine first.
+    pub(super) fn answer(&self, oid: u32, mut description: Description, details: Option<SourceDetails>) {
+        let mut entries = self.entries();
+        description.details = details.clone().unwrap_or_default();
+        entries.extend(description.target.clone().map(|target| (oid, Entry { target, details })));
+        self.events.post_event(Event::Described(oid, Box::new(description)));
+    }
+
+    /// Watches tables that were described before the engine asked for them.
+    pub(super) fn add_unasked(&self, tables: impl Iterator<Item = (u32, TargetTable)>) {
+        self.entries().extend(tables.map(|(oid, target)| (oid, Entry { target, details: None })));
+    }
+
+    pub(super) fn target(&self, oid: u32) -> Option<TargetTable> {
+        self.entries().get(&oid).map(|entry| entry.target.clone())
+    }
+
+    /// Reads both catalogs, and invalidates each table that has changed, for example by a new trigger or index.
+    pub fn invalidate_changed(&self, both: &mut Connections<'_>, publications: &[String]) -> Result<()> {
+        let cached: Vec<(u32, Entry)> = self.entries().clone().into_iter().collect();
+        let wanted: Vec<_> =
+            cached.iter().map(|(_, it)| Wanted { oid: Some(it.target.oid), name: &it.target.name }).collect();
+        let targets = target::describe(both.target, &wanted)?;
+        let oids: Vec<u32> =
+            cached.iter().filter(|(_, it)| it.details.is_some()).map(|(oid, _)| *oid).collect();
+        let details = if oids.is_empty() {
+            HashMap::new()
+        } else {
+            published::details(both.source, &oids, publications)?
+        };
+
+        for ((oid, entry), target) in cached.iter().zip(targets) {
+            let side = match details.get(oid) {
+                _ if target.as_ref() != Some(&entry.target) => "target",
+                Some(now) if entry.details.as_ref() != Some(now) => "source",
+                _ => continue,
+            };
+            let mut entries = self.entries();
+            entries.remove(oid);
+            self.events.post_event(Event::Invalidated(*oid));
+            tracing::info!("{} has changed on the {side}", printable(&entry.target.name.to_string()));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,387 @@
+//! Runs the streams of one slot, one after another. The core's `RestartState` decides what each of them asks for.
+
+use std::path::PathBuf;
+
+use crossbeam_channel::unbounded;
+use hashbrown::HashMap;
+use pgbraid_core::apply::{DecodeOptions, Engine, Limits, Start, StopReason, TableFilter};
+use pgbraid_core::protocol::Format;
+use pgbraid_core::restart::{BlockCause, Next, PgoutputOptions, RestartState, StreamPlan, StreamRequest};
+use pgbraid_core::tablesync::{SubscriptionRel, SyncState, consistent_at};
+use pgbraid_core::text::printable;
+use pgbraid_core::{Lsn, Problem};
+use pgbraid_pq::Interrupt;
+
+use super::bulk_input::BulkInput;
+use super::control::StreamControl;
+use super::events::Message;
+use super::leader::Leader;
+use super::lookups::Lookups;
+use super::walsender::Opening;
+use super::writer::WriterContext;
+use super::writer_pool::{PoolShared, WriterPool};
+use super::{RelationCache, SharedState, bulk_decoding, deadlock_check, spool, two_phase};
+use crate::catalog::published;
+use crate::pg::{Connections, Db, Error, Kind, Result, Servers, sqlstate};
+use crate::source::stream::Stream;
+use crate::source::{continuity, server};
+use crate::state::ownership::{self, ProgressEpoch};
+use crate::state::settings::{Streaming, Tuning};
+use crate::state::{self, SlotKind, Subscription, out_of_order};
+
+/// The command line's options for applying changes.
+#[derive(Clone)]
+pub struct ApplyOptions {
+    pub tuning: Tuning,
+    pub trusts_owners: bool,
+    pub spool_dir: PathBuf,
+    pub two_phase: bool,
+    pub is_relaxed: bool,
+    pub decodes_in_bulk: bool,
+}
+
+impl ApplyOptions {
+    pub(super) fn limits(&self, tuning: Tuning, slot: SlotKind, may_decode_in_bulk: bool) -> Limits {
+        match slot {
+            SlotKind::Apply => Limits {
+                spool_bytes: tuning.spool_limit,
+                speculates: tuning.streaming == Streaming::Parallel,
+                is_relaxed: self.is_relaxed,
+                ..Limits::for_apply(tuning.memory, tuning.writers, self.decodes_in_bulk && may_decode_in_bulk)
+            },
+            SlotKind::TableSync => Limits::for_tablesync(tuning.memory, tuning.writers),
+        }
+    }
+}
+
+/// Runs beside a stream until its interrupt is raised. When it returns, the stream ends at a transaction boundary.
+pub type Watcher<'a> = &'a (dyn Fn(&RelationCache<'_>, &Interrupt) -> Result<()> + Sync);
+
+/// The tables that one stream applies, and where it ends.
+#[derive(Default)]
+pub struct StreamScope<'a> {
+    pub rels: &'a [SubscriptionRel],
+    /// The published tables that the target cannot take, by source OID. A change to one of them blocks.
+    pub mismatched: HashMap<u32, Problem>,
+    /// The tables whose changes are skipped, because they will be copied later.
+    pub deferred: &'a [u32],
+    /// The publications were read at this LSN. From there on, a change to any other table ends the stream.
+    pub refreshed_at: Lsn,
+    pub stop_at: Option<Lsn>,
+    /// Nothing that commits at or after this is applied.
+    pub stop_before: Option<Lsn>,
+    /// Once this is raised, the stream ends at a transaction boundary.
+    pub stop_soon: Interrupt,
+    pub watcher: Option<Watcher<'a>>,
+}
+
+pub struct ApplySession<'a> {
+    slot: SlotKind,
+    servers: &'a Servers,
+    options: ApplyOptions,
+    shared: &'a SharedState,
+    interrupt: &'a Interrupt,
+    restart: RestartState,
+    has_logged_start: bool,
+}
+
+/// One stream that has been started on the source.
+struct Started {
+    stream: Stream,
+    epoch: ProgressEpoch,
+    pgoutput: PgoutputOptions,
+    limits: Limits,
+}
+
+impl<'a> ApplySession<'a> {
+    pub fn new(
+        slot: SlotKind,
+        servers: &'a Servers,
+        options: ApplyOptions,
+        shared: &'a SharedState,
+        interrupt: &'a Interrupt,
+    ) -> Self {
+        Self {
+            slot,
+            servers,
+            options,
+            shared,
+            interrupt,
+            restart: RestartState::default(),
+            has_logged_start: false,
+        }
+    }
+
+    /// Takes over a block that the state records for this slot, so that it is lifted when the stream has passed it.
+    pub fn load_block(&mut self, target: &mut Db, name: &str) -> Result<()> {
+        if let Some(blocked) =
+            state::blocked(target, name)?.into_iter().find(|blocked| blocked.lane == self.slot)
+        {
+            self.restart.note_blocked(blocked.commit_lsn);
+        }
+        Ok(())
+    }
+
+    pub fn is_blocked(&self) -> bool {
+        self.restart.is_blocked()
+    }
+
+    /// Takes note of an error that the caller is going to retry.
+    pub fn note_error(&mut self, error: &Error) {
+        match error.kind {
+            Kind::Transient => self.has_logged_start = false,
+            Kind::Blocked => self.restart.note_blocked(error.commit),
+            _ => {}
+        }
+    }
+
+    /// Runs one stream, and returns the flushed LSN that it has reached. If it succeeds, the next may start at once.
+    pub fn stream(
+        &mut self,
+        subscription: &Subscription,
+        both: &mut Connections<'_>,
+        scope: &StreamScope<'_>,
+    ) -> Result<Lsn> {
+        let (started, mut engine) = self.start(subscription, both, scope)?;
+        let format = started.pgoutput.format;
+        match self.run(subscription, both, scope, started, &mut engine) {
+            Ok(reason) => match self.after_stop(subscription, both, scope, reason) {
+                Err(error @ Error { commit: Some(lsn), .. }) => match engine.prepared_at(lsn) {
+                    Some(xid)
+                        if server::rolled_back(both.source, &[xid])?.is_some_and(|it| !it.is_empty()) =>
+                    {
+                        self.restart.skip_aborted_prepare(lsn)
+                    }
+                    _ => return Err(error),
+                },
+                outcome => outcome?,
+            },
+            // The source sends a type without a binary form as text, but fails at an array or a composite of one.
+            Err(error) if error.has_code(sqlstate::UNDEFINED_FUNCTION) && format == Format::Binary => {
+                tracing::info!("switching to text format: {}", printable(&error.problem.message));
+                self.restart.use_text();
+            }
+            Err(error) if error.kind == Kind::Fatal && error.code.is_some() => {
+                return Err(error.map(|problem| continuity::start_over(problem, &subscription.name)));
+            }
+            Err(error) => return Err(error),
+        }
+        self.lift_block(subscription, both.target, scope, engine.flushed())?;
+        Ok(engine.flushed())
+    }
+
+    fn start(
+        &mut self,
+        subscription: &Subscription,
+        both: &mut Connections<'_>,
+        scope: &StreamScope<'_>,
+    ) -> Result<(Started, Engine)> {
+        let (is_apply, tuning) =
+            (self.slot == SlotKind::Apply, self.options.tuning.with(&subscription.settings));
+        let opening = Opening {
+            source: &self.servers.source,
+            subscription,
+            slot: self.slot,
+            rels: scope.rels,
+            interrupt: self.interrupt,
+        };
+        let mut epoch = ownership::claim(both.target, subscription, self.slot)?;
+        self.lift_block(subscription, both.target, scope, epoch.lsn)?;
+        opening.terminate_earlier(both.source, &epoch)?;
+
+        let out_of_order =
+            if is_apply { out_of_order::load(both.target, &subscription.name)? } else { Vec::new() };
+        let request = StreamRequest {
+            start: epoch.lsn,
+            stop_at: scope.stop_at,
+            consistent_at: consistent_at(scope.rels),
+            out_of_order: &out_of_order,
+            skip: subscription.skip_lsn,
+            wants_streaming: is_apply && tuning.streaming != Streaming::Off,
+            wants_two_phase: is_apply && self.options.two_phase,
+            is_local_only: subscription.is_local_only,
+            is_group_link: subscription.peer.is_some(),
+            source_version: both.source.version(),
+        };
+        let StreamPlan { pgoutput, skip, replay_through, stop_at } = self.restart.plan(&request);
+        let prepared = match self.slot {
+            SlotKind::Apply => {
+                two_phase::arrange(both, subscription, &request, pgoutput.two_phase, self.interrupt)?
+            }
+            SlotKind::TableSync => Vec::new(),
+        };
+        let stream = opening.open(both, &mut epoch, pgoutput)?;
+        if is_apply && !self.has_logged_start {
+            tracing::info!("streaming from {} with {} writer(s)", epoch.lsn, tuning.writers);
+            self.has_logged_start = true;
+        }
+
+        let options = DecodeOptions {
+            format: pgoutput.format,
+            charset: both.source.charset,
+            policy: subscription.policy(tuning, self.options.trusts_owners),
+            tables: self.table_filters(scope),
+            surveyed: scope.refreshed_at,
+            skip,
+        };
+        // Bulk decoding reads a copy of the slot, which would not decode two-phase commits.
+        let limits = self.options.limits(tuning, self.slot, !pgoutput.two_phase);
+        let start =
+            Start { options, lsn: epoch.lsn, allowed: epoch.allowed, prepared, out_of_order, replay_through };
+        let mut engine =
+            Engine::new(limits, start, Box::new(spool::Files::new(self.options.spool_dir.clone())));
+        stop_at.into_iter().for_each(|lsn| engine.stop_at(lsn));
+        scope.stop_before.into_iter().for_each(|lsn| engine.stop_before(lsn));
+        Ok((Started { stream, epoch, pgoutput, limits }, engine))
+    }
+
+    fn table_filters(&self, scope: &StreamScope<'_>) -> HashMap<u32, TableFilter> {
+        let applied = if self.slot == SlotKind::Apply { SyncState::Ready } else { SyncState::Joining };
+        let rels = scope.rels.iter().map(|rel| match rel.stage == applied {
+            true => (rel.table.oid, TableFilter::Applied { start: rel.start, coverage: rel.table.coverage }),
+            false => (rel.table.oid, TableFilter::Ignored),
+        });
+        let deferred = scope.deferred.iter().map(|&oid| (oid, TableFilter::Ignored));
+        rels.chain(deferred).chain(scope.mismatched.keys().map(|&oid| (oid, TableFilter::Unfit))).collect()
+    }
+
+    /// Starts the stream's threads, and runs the leader on this one.
+    fn run(
+        &self,
+        subscription: &Subscription,
+        both: &mut Connections<'_>,
+        scope: &StreamScope<'_>,
+        Started { stream, epoch, pgoutput, limits }: Started,
+        engine: &mut Engine,
+    ) -> Result<StopReason> {
+        self.shared.update_synchronous(both.source, &subscription.name)?;
+        let context = WriterContext { target: &self.servers.target, subscription, slot: self.slot, epoch };
+        let pool = &PoolShared::new(context, self.interrupt)?;
+        let (events, stop_watching) = (&pool.events, &pool.stream_over.child());
+        let cache = &RelationCache::new(events);
+        let both = Connections { source: both.source, target: both.target };
+        let lookup_server = Lookups::new(both, cache, scope.rels, &subscription.publications);
+        let request = bulk_decoding::Request {
+            slot: &subscription.slot,
+            publications: &subscription.publications,
+            format: pgoutput.format,
+            is_local_only: pgoutput.is_local_only,
+            received: epoch.lsn,
+            walsender: stream.pid(),
+            folder: &self.options.spool_dir,
+            room: 0,
+        };
+        std::thread::scope(|threads| {
+            let ((lookups, lookup_requests), (deadlock_checks, check_requests)) = (unbounded(), unbounded());
+            events.spawn(threads, move || lookup_server.serve(lookup_requests, events));
+            events.spawn(threads, move || deadlock_check::serve(pool, check_requests));
+            if let Some(watch) = scope.watcher {
+                events.spawn(threads, move || match watch(cache, stop_watching) {
+                    Err(error) if error.kind == Kind::Interrupted => Ok(()),
+                    outcome => outcome.map(|()| events.post(Message::Restart)),
+                });
+            }
+            let (source, name, stream_over) = (&self.servers.source, &subscription.name, &pool.stream_over);
+            let leader = Leader {
+                slot: self.slot,
+                bulk: BulkInput {
+                    scope: threads,
+                    source,
+                    subscription: name,
+                    request,
+                    stream_over,
+                    decoding: None,
+                },
+                writers: WriterPool::start(threads, pool, limits.writers),
+                control: StreamControl::new(
+                    self.shared,
+                    &self.options,
+                    subscription,
+                    self.slot,
+                    !pgoutput.two_phase,
+                    stream.pid(),
+                ),
+                stream,
+                lookups,
+                deadlock_checks,
+                events,
+                stop_soon: &scope.stop_soon,
+                stop_watching,
+                interrupt: self.interrupt,
+            };
+            let outcome = leader.run(engine);
+            stream_over.raise();
+            self.shared.end_stream(self.slot, engine);
+            outcome
+        })
+    }
+
+    /// Succeeds if the next stream should start at once.
+    fn after_stop(
+        &mut self,
+        subscription: &Subscription,
+        both: &mut Connections<'_>,
+        scope: &StreamScope<'_>,
+        reason: StopReason,
+    ) -> Result<()> {
+        match self.restart.after(reason) {
+            Next::Restart => {}
+            Next::RestartInText(table) => {
+                tracing::info!("switching to text format for the types of {}", printable(&table.to_string()))
+            }
+            Next::Resend { commit, cause } => {
+                tracing::warn!("reading the transaction at {commit} again, whole: {}", printable(&cause));
+                self.restart.resend_until(server::position(both.source)?);
+            }
+            Next::Retry(problem) => return Err(Kind::Transient.because(problem)),
+            Next::Block { commit, cause } => {
+                let problem = match cause {
+                    BlockCause::Problem(problem) => problem,
+                    BlockCause::Mismatch(relation, mismatch) => mismatch.explain(
+                        &relation,
+                        &published::type_names(both.source, &relation)?,
+                        &self.servers.target.role,
+                    ),
+                    BlockCause::NewTable(relation) => match scope.mismatched.get(&relation.oid) {
+                        Some(problem) => problem.clone(),
+                        None => return Ok(()),
+                    },
+                    BlockCause::Malformed(error) => return Err(both.source.unexpected(error)),
+                };
+                let problem = commit
+                    .into_iter()
+                    .fold(problem, |problem, commit| name_transaction(problem, &subscription.name, commit));
+                return Err(Error { commit, ..Kind::Blocked.because(problem) });
+            }
+        }
+        Ok(())
+    }
+
+    /// Clears the recorded block once the target has reached `lsn`, if its cause lies before that.
+    fn lift_block(
+        &mut self,
+        subscription: &Subscription,
+        target: &mut Db,
+        scope: &StreamScope<'_>,
+        lsn: Lsn,
+    ) -> Result<()> {
+        // The cause may be a schema step, which is tried again only after the stream has ended.
+        let is_schema_due = subscription.schema_pending && scope.stop_at.is_some_and(|stop| lsn >= stop);
+        if !is_schema_due
+            && self.restart.unblocks_at(lsn)
+            && state::unblock(target, &subscription.name, self.slot)?
+        {
+            tracing::info!("no longer blocked");
+        }
+        Ok(())
+    }
+}
+
+fn name_transaction(problem: Problem, name: &str, commit: Lsn) -> Problem {
+    problem
+        .detail(format!(
+            "The source sent it in the transaction committed at {commit}. Everything before that"
+        ))
+        .detail("transaction is applied, and the slot is keeping the rest.")
+        .hint(format!("To leave the whole transaction out: pgbraid skip --name {name} --lsn {commit}"))
+}

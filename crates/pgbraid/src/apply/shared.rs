@@ -1,0 +1,249 @@
+//! What the threads of one daemon tell each other. Nothing that has to survive the daemon is kept here.
+//!
+//! Each part has its own lock. Only this file holds two at once, and takes `stats` last.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use pgbraid_core::Lsn;
+use pgbraid_core::apply::{Counters, Engine, Gauges, Lag};
+use pgbraid_core::protocol::POSTGRES_EPOCH;
+
+use crate::pg::{Db, Error, Result, sqlstate};
+use crate::source::server;
+use crate::state::control::Control;
+use crate::state::status::{Condition, Report, SourceSample};
+use crate::state::{SlotKind, Subscription};
+
+/// A transient error is reported once it has kept coming for this long.
+const TROUBLE_AFTER: Duration = Duration::from_secs(3);
+/// It is then reported until it has stayed away for this long.
+const TROUBLE_OVER_AFTER: Duration = Duration::from_secs(15);
+
+/// All clones share the same state.
+#[derive(Clone, Default)]
+pub struct SharedState(Arc<Parts>);
+
+#[derive(Default)]
+struct Parts {
+    role: Mutex<Role>,
+    requests: Mutex<Requests>,
+    source: Mutex<SourceState>,
+    stats: Mutex<Stats>,
+}
+
+/// Whether this daemon runs the subscription.
+#[derive(Clone, Default)]
+pub enum Role {
+    #[default]
+    Starting,
+    /// Another daemon runs it.
+    Standby,
+    /// This daemon runs it. The subscription is as it was at the takeover.
+    Primary(Arc<Subscription>),
+}
+
+/// The operator's requests. The lease fetches them, and the stream acknowledges them.
+#[derive(Default)]
+pub struct Requests {
+    pub latest: Control,
+    pub acked_version: i64,
+}
+
+/// What the source monitor knows.
+#[derive(Clone, Copy, Default)]
+pub struct SourceState {
+    pub is_synchronous: bool,
+    pub is_shutting_down: bool,
+    /// The process id of the apply slot's walsender. The stream sets it, and the monitor clears it if that has gone.
+    pub walsender: Option<i32>,
+}
+
+/// What `status` and the metrics show.
+#[derive(Default)]
+pub struct Stats {
+    pub condition: Condition,
+    pub writers: usize,
+    pub source: Option<SourceSample>,
+    pub lag: Lag,
+    pub gauges: Gauges,
+    /// The counters of the apply slot's current stream.
+    pub stream_counters: Counters,
+    /// The counters of all streams that have ended.
+    ended_counters: Counters,
+    trouble: Option<Trouble>,
+}
+
+/// Transient errors that keep coming.
+struct Trouble {
+    text: String,
+    began: Instant,
+    last_seen: Instant,
+    /// The last error was a failure to connect. The next attempt may take any time, so it lasts until a server answers.
+    is_cut_off: bool,
+}
+
+fn lock<T>(part: &Mutex<T>) -> MutexGuard<'_, T> {
+    part.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl SharedState {
+    pub fn role(&self) -> Role {
+        lock(&self.0.role).clone()
+    }
+
+    pub fn set_role(&self, role: Role) {
+        match &role {
+            Role::Starting => {}
+            Role::Standby => {
+                let mut stats = self.stats();
+                *stats = Stats { ended_counters: stats.ended_counters, ..Stats::default() };
+            }
+            Role::Primary(subscription) => {
+                *self.requests() = Requests::default();
+                self.stats().gauges.reached = subscription.progress.unwrap_or_default();
+            }
+        }
+        *lock(&self.0.role) = role;
+    }
+
+    /// The subscription, while this daemon runs it.
+    pub fn owned(&self) -> Option<Arc<Subscription>> {
+        if let Role::Primary(subscription) = self.role() { Some(subscription) } else { None }
+    }
+
+    pub fn requests(&self) -> MutexGuard<'_, Requests> {
+        lock(&self.0.requests)
+    }
+
+    pub fn source(&self) -> MutexGuard<'_, SourceState> {
+        lock(&self.0.source)
+    }
+
+    pub fn stats(&self) -> MutexGuard<'_, Stats> {
+        lock(&self.0.stats)
+    }
+
+    /// Asks the source whether its commits wait for the subscription of this name.
+    pub fn update_synchronous(&self, source: &mut Db, name: &str) -> Result<()> {
+        let is_synchronous = server::waits_for(source, name)?;
+        if std::mem::replace(&mut self.source().is_synchronous, is_synchronous) != is_synchronous {
+            tracing::info!(
+                "{} a synchronous standby of the source",
+                if is_synchronous { "now" } else { "no longer" }
+            );
+        }
+        Ok(())
+    }
+
+    /// Keeps those of a stream's statistics that still hold after its end.
+    pub(super) fn end_stream(&self, slot: SlotKind, engine: &Engine) {
+        if slot == SlotKind::Apply {
+            self.source().walsender = None;
+        }
+        let mut stats = self.stats();
+        stats.ended_counters += engine.counters();
+        if slot == SlotKind::Apply {
+            let Gauges { reached, first_waiting, prepared, .. } = engine.gauges(Duration::MAX);
+            stats.gauges = Gauges { reached, first_waiting, prepared, ..Gauges::default() };
+            stats.stream_counters = Counters::default();
+        }
+    }
+
+    pub fn report(&self) -> Report {
+        let (obeyed, synchronous) = (self.requests().acked_version, self.source().is_synchronous);
+        let stats = self.stats();
+        let gauges = &stats.gauges;
+        let first_waiting = gauges.first_waiting.map(|micros| micros as f64 / 1e6 + POSTGRES_EPOCH as f64);
+        Report {
+            obeyed,
+            writers: stats.writers,
+            synchronous,
+            trouble: stats.trouble.as_ref().filter(|it| it.is_reported()).map(|it| it.text.clone()),
+            source: stats.source,
+            behind_since: stats.lag.behind_since(stats.reached(), first_waiting),
+            gain: stats.lag.gain(),
+            held_bytes: gauges.held_bytes,
+            spooled_bytes: gauges.spooled_bytes,
+            open_streams: gauges.open_streams,
+            prepared_transactions: gauges.prepared,
+            demoted_tables: gauges.demoted.iter().map(ToString::to_string).collect(),
+            counters: stats
+                .counters()
+                .all()
+                .into_iter()
+                .map(|(name, _, count)| (name.into(), count))
+                .collect(),
+        }
+    }
+}
+
+impl Stats {
+    pub(super) fn start_stream(&mut self, writers: usize) {
+        (self.writers, self.trouble) = (writers, None);
+    }
+
+    pub fn note_trouble(&mut self, error: &Error) {
+        let now = Instant::now();
+        let began = self.trouble.take().filter(Trouble::is_current).map_or(now, |earlier| earlier.began);
+        let is_cut_off =
+            error.has_code(sqlstate::CONNECTION_FAILURE) || error.has_code(sqlstate::CONNECTION_REJECTED);
+        self.trouble = Some(Trouble { text: error.problem.to_string(), began, last_seen: now, is_cut_off });
+    }
+
+    pub fn note_source_answered(&mut self) {
+        if let Some(trouble) = &mut self.trouble {
+            trouble.is_cut_off = false;
+        }
+    }
+
+    pub fn counters(&self) -> Counters {
+        let mut all = self.ended_counters;
+        all += self.stream_counters;
+        all
+    }
+
+    /// The target has every change that commits before this.
+    pub fn reached(&self) -> Lsn {
+        self.gauges.reached.max(self.condition.applied.unwrap_or_default())
+    }
+}
+
+impl Trouble {
+    fn last_seen(&self) -> Instant {
+        if self.is_cut_off { Instant::now() } else { self.last_seen }
+    }
+
+    fn is_current(&self) -> bool {
+        self.last_seen().elapsed() < TROUBLE_OVER_AFTER
+    }
+
+    fn is_reported(&self) -> bool {
+        self.is_current() && self.last_seen() - self.began >= TROUBLE_AFTER
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use pgbraid_core::Problem;
+
+    use super::*;
+    use crate::pg::Kind;
+
+    #[test]
+    fn only_a_failure_to_connect_is_still_reported_long_after_it_came() {
+        for (code, lasts) in [(sqlstate::CONNECTION_FAILURE, true), (sqlstate::DEADLOCK_DETECTED, false)] {
+            let shared = SharedState::default();
+            shared.stats().note_trouble(&Error {
+                code: Some(code.into()),
+                ..Kind::Transient.because(Problem::new("no"))
+            });
+            assert_eq!(shared.report().trouble, None);
+            if let Some(trouble) = &mut shared.stats().trouble {
+                trouble.began -= TROUBLE_AFTER + TROUBLE_OVER_AFTER;
+                trouble.last_seen -= TROUBLE_OVER_AFTER;
+            }
+            assert_eq!(shared.report().trouble.is_some(), lasts);
+        }
+    }
+}

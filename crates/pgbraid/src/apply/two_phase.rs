@@ -1,0 +1,93 @@
+//! Switches two-phase decoding on and off between streams.
+//!
+//! The source sends a prepared transaction's changes once, and at its commit only its name. So a
+//! table that joins in between would miss them, and nothing could mend one that was rolled back on
+//! the target. The way out of every such case is the same: end two-phase decoding, and roll back
+//! what is prepared on the target. The source then sends each of those whole when it commits.
+
+use pgbraid_core::protocol::Xid;
+use pgbraid_core::restart::StreamRequest;
+use pgbraid_core::text::{list, printable};
+use pgbraid_core::{Lsn, Problem};
+use pgbraid_pq::Interrupt;
+
+use crate::pg::{Connections, Kind, Result};
+use crate::source::slot;
+use crate::state::{self, Subscription, ownership, prepared};
+
+/// Refuses servers that cannot do it.
+pub fn require_support(both: &mut Connections<'_>) -> Result<()> {
+    let problem = if both.source.version() < 150_000 {
+        Problem::new("--two-phase needs PostgreSQL 15 or later on the source, which runs 14")
+            .hint("Leave --two-phase out: a prepared transaction is then applied when it commits.")
+    } else if both.target.value("SELECT current_setting('max_prepared_transactions') = '0'", &[])? {
+        let wanted: u32 =
+            both.source.value("SELECT current_setting('max_prepared_transactions')::int", &[])?;
+        Problem::new(
+            "--two-phase needs prepared transactions on the target, where max_prepared_transactions is 0",
+        )
+        .hint("Run this on the target, then restart it:")
+        .run(format!("ALTER SYSTEM SET max_prepared_transactions = {};", wanted.max(1)))
+    } else {
+        return Ok(());
+    };
+    Err(Kind::Refused.because(problem))
+}
+
+/// Readies both sides for a stream that starts at `position`, and returns the transactions that stay prepared.
+pub fn arrange(
+    both: &mut Connections<'_>,
+    subscription: &Subscription,
+    request: &StreamRequest<'_>,
+    is_wanted: bool,
+    interrupt: &Interrupt,
+) -> Result<Vec<Xid>> {
+    let is_whole = subscription.two_phase_at.is_some_and(|since| since >= request.consistent_at);
+    if is_wanted
+        && is_whole
+        && slot::find(both.source, &subscription.slot)?.is_some_and(|slot| slot.two_phase)
+    {
+        return Ok(prepared::records(both.target, &subscription.name)?
+            .iter()
+            .map(|record| record.xid)
+            .collect());
+    }
+    end(both, subscription, Some(request.start).filter(|_| is_wanted), interrupt).map(|()| Vec::new())
+}
+
+/// Ends two-phase decoding if it is on, and records that it starts afresh at `again`, if that is given.
+///
+/// The slot goes first: as long as it decodes two-phase commits, the target must keep what it has prepared.
+pub fn end(
+    both: &mut Connections<'_>,
+    subscription: &Subscription,
+    again: Option<Lsn>,
+    interrupt: &Interrupt,
+) -> Result<()> {
+    let records = prepared::records(both.target, &subscription.name)?;
+    if let Some(record) = records.iter().find(|record| record.is_committed) {
+        let problem = Problem::new(format!(
+            "the source's prepared transaction '{}' was committed by hand on the target",
+            record.source_gid
+        ))
+        .detail("Without two-phase decoding it would be applied a second time.")
+        .hint("Commit it on the source too, and run pgbraid with --two-phase until that has arrived.");
+        return Err(Kind::Blocked.because(problem));
+    }
+    ownership::assert_owner(both.target, subscription)?;
+    slot::end_two_phase(both.source, &subscription.slot, &subscription.spare_slot(), interrupt)?;
+    if !records.is_empty() {
+        // If the slot is lost, these may be all that is left of them.
+        crate::source::continuity::require_usable(both.source, subscription)?;
+        prepared::abandon(both.target, subscription)?;
+        let names = printable(&list(records.iter().map(|record| format!("'{}'", record.source_gid))));
+        tracing::warn!("no longer prepared on the target, and applied if the source commits them: {names}");
+    }
+    if subscription.two_phase_at != again {
+        both.target.transaction(|db| {
+            ownership::assert_owner(db, subscription)?;
+            state::set_two_phase(db, &subscription.name, again)
+        })?;
+    }
+    Ok(())
+}

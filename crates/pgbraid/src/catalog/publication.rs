@@ -1,0 +1,55 @@
+//! What the publications hold.
+
+use pgbraid_core::Problem;
+use pgbraid_core::tablesync::Published;
+use pgbraid_core::text::{array, ident, list};
+
+use crate::pg::{Db, Error, Kind, Result};
+
+/// The query with what PostgreSQL 14 lacks filled in: `{schemas}` for `pg_publication_namespace`, and `{filter}` and
+/// `{list}` for the row filter and the column list of `r`, a row of `pg_publication_rel`.
+pub fn for_version(sql: &str, db: &Db) -> String {
+    let [schemas, filter, list] = match db.version() >= 150_000 {
+        true => ["pg_publication_namespace", "r.prqual", "r.prattrs::int2[]"],
+        false => [
+            "(SELECT 0::oid AS oid, 0::oid AS pnpubid, 0::oid AS pnnspid WHERE false)",
+            "NULL",
+            "NULL::int2[]",
+        ],
+    };
+    sql.replace("{schemas}", schemas).replace("{filter}", filter).replace("{list}", list)
+}
+
+/// The tables whose changes the publications send, ordered by OID.
+pub fn tables(db: &mut Db, publications: &[String]) -> Result<Vec<Published>> {
+    db.rows(&for_version(include_str!("published.sql"), db), &[&array(publications)])
+}
+
+pub fn exists(db: &mut Db, name: &str) -> Result<bool> {
+    db.value("SELECT EXISTS (SELECT FROM pg_publication WHERE pubname = $1)", &[name])
+}
+
+/// The problem, if any of the publications does not exist.
+pub fn find_missing(db: &mut Db, publications: &[String]) -> Result<Option<Problem>> {
+    let existing: Vec<String> = db.column("SELECT pubname FROM pg_publication ORDER BY 1", &[])?;
+    let missing: Vec<String> =
+        publications.iter().filter(|name| !existing.contains(name)).map(|name| ident(name)).collect();
+    Ok((!missing.is_empty()).then(|| {
+        Problem::new(format!("publication {} does not exist on the source", list(missing))).detail(
+            match existing[..] {
+                [] => "The source database has no publications.".into(),
+                _ => format!("The source database has: {}.", list(existing.iter().map(|name| ident(name)))),
+            },
+        )
+    }))
+}
+
+/// The source decodes with the catalog of the time of each change, so creating it later does not help.
+pub fn missing_in_stream(error: Error) -> Error {
+    Error { kind: Kind::Fatal, ..error }
+        .context("a publication was missing when the source made a change")
+        .map(|problem| {
+            Problem { hint: Vec::new(), ..problem }
+                .detail("That change and later ones cannot be read from the slot any more.")
+        })
+}

@@ -1,0 +1,83 @@
+//! A problem, and what pgbraid does about it.
+
+use pgbraid_core::{Lsn, Problem};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    /// It may pass by itself, like a lost connection. The daemon tries again soon.
+    Transient,
+    /// A person must mend it. A running subscription stays up and tries again; anything else fails.
+    Blocked,
+    /// The command cannot be carried out as given.
+    Refused,
+    /// The command line is wrong.
+    Usage,
+    /// The command did its work, and found faults.
+    Faults,
+    /// No retry can mend it.
+    Fatal,
+    TimedOut,
+    /// A signal, or another thread's error, ended the work.
+    Interrupted,
+}
+
+#[derive(Debug, Clone)]
+pub struct Error {
+    pub kind: Kind,
+    pub problem: Box<Problem>,
+    /// The server's SQLSTATE, if it sent one.
+    pub code: Option<Box<str>>,
+    /// The commit LSN of the source transaction that cannot be applied.
+    pub commit: Option<Lsn>,
+}
+
+impl Kind {
+    pub fn because(self, problem: Problem) -> Error {
+        Error { kind: self, problem: Box::new(problem), code: None, commit: None }
+    }
+
+    pub fn exit_status(self) -> u8 {
+        match self {
+            Self::Usage => 2,
+            Self::Faults => 3,
+            Self::Fatal => 4,
+            Self::TimedOut => 5,
+            Self::Transient | Self::Blocked | Self::Refused | Self::Interrupted => 1,
+        }
+    }
+}
+
+impl Error {
+    pub fn interrupted() -> Self {
+        Kind::Interrupted.because(Problem::new("interrupted"))
+    }
+
+    pub fn has_code(&self, code: &str) -> bool {
+        self.code.as_deref() == Some(code)
+    }
+
+    /// Rewrites the problem.
+    pub fn map(mut self, change: impl FnOnce(Problem) -> Problem) -> Self {
+        *self.problem = change(*self.problem);
+        self
+    }
+
+    /// Says what was being done, as in "cannot copy X".
+    pub fn context(self, doing: impl std::fmt::Display) -> Self {
+        self.map(|problem| Problem { message: format!("{doing}: {}", problem.message), ..problem })
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Kind::Blocked.because(Problem::new(error.to_string()))
+    }
+}
+
+impl From<pgbraid_pq::Interrupted> for Error {
+    fn from(_: pgbraid_pq::Interrupted) -> Self {
+        Self::interrupted()
+    }
+}

@@ -1,0 +1,48 @@
+//! Runs a list of tasks on long-lived workers.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, PoisonError};
+
+use pgbraid_pq::Interrupt;
+
+use super::error::{Error, Kind, Result};
+
+/// Hands out `tasks` in order, and returns the first error.
+///
+/// A task that a person must mend lets the others go on, and its worker connects anew. Any other
+/// error ends them all.
+pub fn run<T: Sync, W>(
+    tasks: &[T],
+    workers: usize,
+    interrupt: &Interrupt,
+    connect: impl Fn(&Interrupt) -> Result<W> + Sync,
+    work: impl Fn(&mut W, &T) -> Result<()> + Sync,
+) -> Result<()> {
+    let (next, first_error, abort) = (AtomicUsize::new(0), Mutex::new(None::<Error>), interrupt.child());
+    let note = |error| {
+        first_error.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error);
+    };
+    let serve = || -> Result<()> {
+        let mut idle = None;
+        while let Some(task) = tasks.get(next.fetch_add(1, Ordering::Relaxed)) {
+            let mut worker = idle.take().map_or_else(|| connect(&abort), Ok)?;
+            match work(&mut worker, task) {
+                Ok(()) => idle = Some(worker),
+                Err(error) if error.kind == Kind::Blocked => note(error),
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    };
+    std::thread::scope(|scope| {
+        for _ in 0..workers.min(tasks.len()) {
+            scope.spawn(|| {
+                if let Err(error) = serve() {
+                    note(error);
+                    abort.raise();
+                }
+            });
+        }
+    });
+    first_error.into_inner().unwrap_or_else(PoisonError::into_inner).map_or(Ok(()), Err)
+}

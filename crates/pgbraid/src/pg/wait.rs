@@ -1,0 +1,66 @@
+//! Polling, retrying with backoff, and logging a lasting problem only once.
+//!
+//! Every wait ends when its [`Interrupt`] is raised. For a time limit, pass [`Interrupt::with_timeout`].
+
+use std::time::{Duration, Instant};
+
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+use pgbraid_core::Problem;
+use pgbraid_pq::Interrupt;
+
+use super::{Error, Result};
+
+/// A wait that is shorter than this is normal, and is not logged.
+pub const QUIET_WAIT: Duration = Duration::from_secs(1);
+/// A problem that stays the same is logged again this often.
+const REMIND_EVERY: Duration = Duration::from_secs(300);
+
+/// Calls `check` every `interval` until it returns a value.
+pub fn until<T>(
+    interrupt: &Interrupt,
+    interval: Duration,
+    mut check: impl FnMut() -> Result<Option<T>>,
+) -> Result<T> {
+    loop {
+        match check()? {
+            Some(value) => return Ok(value),
+            None => interrupt.sleep(interval)?,
+        }
+    }
+}
+
+/// An endless series of pauses, which double from `first` up to `longest`.
+pub fn backoff(first: Duration, longest: Duration) -> ExponentialBackoff {
+    ExponentialBuilder::new().with_min_delay(first).with_max_delay(longest).without_max_times().build()
+}
+
+/// Repeats `call` after each of `pauses`, for as long as it fails with an error that `is_retried` accepts.
+pub fn retry<T>(
+    interrupt: &Interrupt,
+    mut pauses: impl Iterator<Item = Duration>,
+    mut is_retried: impl FnMut(&Error) -> bool,
+    mut call: impl FnMut() -> Result<T>,
+) -> Result<T> {
+    loop {
+        match call() {
+            Err(error) if is_retried(&error) => interrupt.sleep(pauses.next().ok_or(error)?)?,
+            outcome => return outcome,
+        }
+    }
+}
+
+/// Keeps a problem that comes again and again from filling the log.
+#[derive(Default)]
+pub struct LogOnce(Option<(Problem, Instant)>);
+
+impl LogOnce {
+    /// Whether to log the problem now: it differs from the last one, or a reminder is due.
+    pub fn is_due(&mut self, problem: &Problem) -> bool {
+        let is_repeat =
+            self.0.as_ref().is_some_and(|(last, at)| last == problem && at.elapsed() < REMIND_EVERY);
+        if !is_repeat {
+            self.0 = Some((problem.clone(), Instant::now()));
+        }
+        !is_repeat
+    }
+}

@@ -1,0 +1,136 @@
+//! The roles that a copied schema needs on the target.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use pgbraid_core::Problem;
+use pgbraid_core::relation::Restriction;
+use pgbraid_core::schema::{RolePlan, SchemaStep, plan_roles};
+use pgbraid_core::text::{array, ident, list, printable};
+
+use super::dump::RELATED_TABLES;
+use crate::pg::sqlstate;
+use crate::pg::{Connections, Db, Error, Kind, Result};
+use crate::privilege;
+
+const POWERS: &str = include_str!("powers.sql");
+
+/// How much of the source's schema is copied, given some tables.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Extent {
+    /// All but the other tables.
+    Database,
+    Tables,
+}
+
+/// Fails, with the SQL to run, if pgbraid's role may not create the roles. `tables` are OIDs on the source.
+pub fn plan(both: &mut Connections<'_>, tables: &[u32], extent: Extent) -> Result<RolePlan> {
+    let sql =
+        include_str!("source_roles.sql").replace("{related}", RELATED_TABLES).replace("{powers}", POWERS);
+    let source: BTreeMap<_, _> =
+        both.source.value(&sql, &[&array(tables), &(extent == Extent::Tables).to_string()])?;
+    let target = both
+        .target
+        .row(&include_str!("target_roles.sql").replace("{powers}", POWERS), &[])?
+        .ok_or_else(|| both.target.unexpected("no row"))?;
+    let plan = plan_roles(&source, &target);
+    if plan.is_allowed {
+        return Ok(plan);
+    }
+    let problem = Problem::new(format!(
+        "--copy-schema needs role {} on the target, and role {} may not create that with its memberships",
+        names(&plan),
+        ident(&target.own)
+    ))
+    .detail("Without it, owners, grants and policies would differ from the source's.")
+    .hint("Have a superuser run this on the target:");
+    Err(Kind::Refused.because(plan.statements.iter().fold(problem, Problem::run)))
+}
+
+pub fn names(plan: &RolePlan) -> String {
+    list(plan.created.iter().map(|name| ident(name)))
+}
+
+/// Refuses to create tables with code on them that would have to stay pgbraid's, since the code would then run as its role.
+pub fn require_owners(both: &mut Connections<'_>, tables: &[u32]) -> Result<()> {
+    let exposures = privilege::exposures(both.source, tables)?;
+    let owners: BTreeSet<&String> =
+        exposures.values().filter(|it| !it.code.is_empty()).map(|it| &it.owner.name).collect();
+    let mut foreign = Vec::new();
+    for owner in owners {
+        let standing = privilege::standing(both.target, owner)?;
+        foreign.extend(
+            standing
+                .filter(|it| !it.is_trusted && it.obstacle == Some(Restriction::NotMember))
+                .map(|_| ident(owner)),
+        );
+    }
+    if foreign.is_empty() {
+        return require_schema_grants(both, tables);
+    }
+    let role = ident(&both.target.role()?);
+    let problem = Problem::new(format!("--copy-schema cannot give tables to their owner {}, whose code would then run as {role}", list(&foreign)))
+        .hint("If you trust the owner with those privileges, pass --trust-table-owners. Otherwise run this on the target:");
+    Err(Kind::Refused.because(
+        foreign.iter().fold(problem, |problem, owner| problem.run(format!("GRANT {owner} TO {role};"))),
+    ))
+}
+
+/// Refuses tables that could not be given to their owner: PostgreSQL wants the new owner to have `CREATE` on the schema.
+fn require_schema_grants(both: &mut Connections<'_>, tables: &[u32]) -> Result<()> {
+    let sql = "SELECT coalesce(json_agg(DISTINCT jsonb_build_object('schema', nspname, 'owner', pg_get_userbyid(relowner))), '[]')::text
+               FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = ANY ($1::oid[])";
+    let owners: String = both.source.value(sql, &[&array(tables)])?;
+    let sql = "SELECT DISTINCT quote_ident(nspname) FROM json_to_recordset($1::json) given(schema name, owner name)
+               JOIN pg_namespace n ON nspname = given.schema LEFT JOIN pg_roles r ON rolname = given.owner
+               WHERE given.owner <> current_user AND NOT has_schema_privilege(n.oid, 'CREATE WITH GRANT OPTION')
+                 AND coalesce(pg_has_role(r.oid, 'MEMBER') AND NOT has_schema_privilege(r.oid, n.oid, 'CREATE'),
+                              NOT has_schema_privilege('public', n.oid, 'CREATE'))";
+    let schemas: Vec<String> = both.target.column(sql, &[&owners])?;
+    if schemas.is_empty() {
+        return Ok(());
+    }
+    let problem = Problem::new(format!(
+        "--copy-schema cannot give the tables in schema {} to their owners",
+        list(&schemas)
+    ))
+    .detail("An owner needs CREATE on the schema for that moment, and pgbraid's role may not grant it.")
+    .hint("Run this on the target:")
+    .run(format!(
+        "GRANT USAGE, CREATE ON SCHEMA {} TO {} WITH GRANT OPTION;",
+        schemas.join(", "),
+        ident(&both.target.role()?)
+    ));
+    Err(Kind::Refused.because(problem))
+}
+
+/// Creates the roles, and marks in `steps` what the user has to confirm. Call it in a transaction.
+pub fn create(db: &mut Db, plan: &RolePlan, steps: &mut Vec<SchemaStep>) -> Result<()> {
+    plan.withhold(steps);
+    for step in steps.iter().filter(|step| !step.is_trusted) {
+        let problem = Problem::new(format!(
+            "left out {}: {}",
+            step.object,
+            step.left_out.as_deref().unwrap_or_default()
+        ));
+        tracing::warn!("{}", problem.hint("To allow it: pgbraid schema --confirm --retry"));
+    }
+    if plan.created.is_empty() {
+        return Ok(());
+    }
+    db.execute(&plan.statements.concat()).map_err(|error| {
+        // Another subscription has created one of them meanwhile.
+        let kind = if error.has_code(sqlstate::DUPLICATE_OBJECT) || error.has_code(sqlstate::UNIQUE_VIOLATION)
+        {
+            Kind::Transient
+        } else {
+            error.kind
+        };
+        Error { kind, ..error }.context("cannot create roles")
+    })?;
+    tracing::info!(
+        "created role {} on the target, as NOLOGIN and with the source's memberships",
+        printable(&names(plan))
+    );
+
+    Ok(())
+}

@@ -1,0 +1,130 @@
+//! The objects that the copy has still to create. A step leaves the list in the transaction that runs it.
+
+use pgbraid_core::Problem;
+use pgbraid_core::schema::{SchemaStep, Section};
+use pgbraid_core::text::{array, list};
+use serde::{Deserialize, Serialize};
+
+use super::ddl::{self, Outcome};
+use crate::pg::{Db, Error, Kind, Result};
+
+/// A step that waits for the user, without its statements.
+#[derive(Serialize, Deserialize)]
+pub struct LeftOut {
+    pub id: u32,
+    pub object: String,
+    pub cause: String,
+}
+
+/// Adds steps after those that are listed. Their ids count from 1, and it returns what it has added to each.
+pub fn store(db: &mut Db, subscription: &str, steps: &[SchemaStep]) -> Result<u32> {
+    let last: u32 = db.value(
+        "SELECT coalesce(max(id), 0) FROM pgbraid.schema_step WHERE subscription = $1",
+        &[subscription],
+    )?;
+    let columns =
+        "wave, object, sql, owner_sql, optional, access_sql, grantable, owner, schema_name, runs_as_owner,
+                   lends_privileges, left_out, is_trusted";
+    let sql = format!(
+        "INSERT INTO pgbraid.schema_step (subscription, id, needs, {columns})
+         SELECT $1, id + $3, ARRAY(SELECT unnest(needs) + $3), {columns} FROM json_populate_recordset(NULL::pgbraid.schema_step, $2)"
+    );
+    if !steps.is_empty() {
+        let steps = serde_json::to_string(steps).expect("steps hold only strings and numbers");
+        db.query(&sql, &[subscription, &steps, &last.to_string()])?;
+    }
+    Ok(last)
+}
+
+/// Every step that is not done, in order.
+pub fn all(db: &mut Db, subscription: &str) -> Result<Vec<SchemaStep>> {
+    let mut steps: Vec<SchemaStep> =
+        db.rows("SELECT * FROM pgbraid.schema_step WHERE subscription = $1", &[subscription])?;
+    steps.sort_by_key(|step| (step.wave, step.id));
+    Ok(steps)
+}
+
+/// Those that have not been tried.
+pub fn pending(db: &mut Db, subscription: &str) -> Result<Vec<SchemaStep>> {
+    Ok(all(db, subscription)?.into_iter().filter(|step| step.left_out.is_none()).collect())
+}
+
+pub fn left_out(db: &mut Db, subscription: &str) -> Result<Vec<LeftOut>> {
+    let sql = "SELECT id, object, left_out AS cause FROM pgbraid.schema_step WHERE subscription = $1 AND left_out IS NOT NULL ORDER BY id";
+    db.rows(sql, &[subscription])
+}
+
+/// The warning, if steps were left out.
+pub fn reminder(db: &mut Db, subscription: &str) -> Result<Option<Problem>> {
+    let steps = left_out(db, subscription)?;
+    Ok((!steps.is_empty()).then(|| {
+        Problem::new(format!("the copied schema lacks {}", list(steps.iter().map(|step| &step.object))))
+            .hint(format!("This says why, and can try again: pgbraid schema --name {subscription}"))
+    }))
+}
+
+pub fn remove(db: &mut Db, subscription: &str, ids: &[u32]) -> Result<()> {
+    db.query(
+        "DELETE FROM pgbraid.schema_step WHERE subscription = $1 AND id = ANY ($2::int[])",
+        &[subscription, &array(ids)],
+    )
+    .map(drop)
+}
+
+/// Marks a step as confirmed, if it still is what the user has seen.
+pub fn confirm(db: &mut Db, subscription: &str, step: &SchemaStep) -> Result<()> {
+    let sql = "UPDATE pgbraid.schema_step SET is_trusted = true WHERE subscription = $1 AND id = $2 AND sql = $3 AND owner_sql = $4";
+    db.query(sql, &[subscription, &step.id.to_string(), &step.sql, &step.owner_sql]).map(drop)
+}
+
+/// Runs a step, and records how it went. Call it in a transaction.
+pub fn run(db: &mut Db, subscription: &str, step: &SchemaStep, trusts_owners: bool) -> Result<Outcome> {
+    if !step.is_trusted {
+        let problem = Problem::new(format!("the step for {} needs your confirmation", step.object))
+            .detail("An earlier pgbraid stored it where other roles could have changed it.")
+            .hint(format!("This shows its SQL, and asks: pgbraid schema --name {subscription} --confirm"));
+        return Err(Kind::Blocked.because(problem));
+    }
+    let (id, sql) = (
+        step.id.to_string(),
+        "SELECT object FROM pgbraid.schema_step WHERE subscription = $1 AND id = ANY ($2::int[])",
+    );
+    let lacking: Vec<String> = if step.needs.is_empty() {
+        Vec::new()
+    } else {
+        db.column(sql, &[subscription, &array(&step.needs)])?
+    };
+    let outcome = match lacking[..] {
+        [] => ddl::run(db, step, trusts_owners).map_err(|error| explain(error, subscription, step))?,
+        _ => Outcome::LeftOut(Problem::new(format!("it would widen access without {}", list(&lacking)))),
+    };
+    let update = |db: &mut Db, more: &str, cause: &Problem| {
+        let sql = format!(
+            "UPDATE pgbraid.schema_step SET left_out = $3 {more} WHERE subscription = $1 AND id = $2"
+        );
+        db.query(&sql, &[subscription, &id, &cause.message]).map(drop)
+    };
+    match &outcome {
+        Outcome::Done => remove(db, subscription, &[step.id])?,
+        Outcome::LeftOut(cause) => update(db, "", cause)?,
+        Outcome::Unowned(cause) => {
+            let rest = ", object = 'owner of ' || object, sql = owner_sql, owner_sql = '', access_sql = '', grantable = '',
+                        optional = true, runs_as_owner = false, lends_privileges = false";
+            update(db, rest, cause)?
+        }
+    }
+    Ok(outcome)
+}
+
+/// Adds the way out to the error of a step that a person must mend.
+fn explain(error: Error, subscription: &str, step: &SchemaStep) -> Error {
+    let advice = match step.wave {
+        Section::SetAside => "Fix the cause. To do without it, or if you have created it yourself",
+        _ => "Fix the cause, or create it yourself. To do without it",
+    };
+    let hint = format!("{advice}: pgbraid schema --name {subscription} --skip {}", step.id);
+    let is_blocked = error.kind == Kind::Blocked;
+    error
+        .context(format!("cannot create {}", step.object))
+        .map(|problem| if is_blocked { problem.hint(hint) } else { problem })
+}

@@ -1,0 +1,190 @@
+//! The subscription's tables in the state. Each call is one statement, however many tables it covers.
+
+use pgbraid_core::Lsn;
+use pgbraid_core::relation::Coverage;
+use pgbraid_core::tablesync::{Admission, CopyMode, Published, SubscriptionRel, SyncState};
+use pgbraid_core::text::array;
+
+use crate::pg::{Db, Result};
+
+const GIVEN: &str = "unnest($2::int8[], $3::text[], $4::text[], $5::text[], $6::bool[], $7::bool[], $8::text[]) g(oid, schema, name, entries, partial, uneven, sends)";
+/// The target's table that has the name of the member `m`, unless another member is bound to it.
+const NAMESAKE: &str = "(SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE (nspname, relname) = (m.schema_name::name, m.table_name::name)
+      AND (c.oid = m.target OR c.oid NOT IN (SELECT target::oid FROM pgbraid.member WHERE subscription = $1 AND target IS NOT NULL)))";
+
+pub fn load(db: &mut Db, subscription: &str) -> Result<Vec<SubscriptionRel>> {
+    let sql = format!(
+        "SELECT json_build_object('oid', source_oid, 'name', json_build_object('schema', schema_name, 'table', table_name), 'entries', entries, 'sends', sends,
+                  'coverage', CASE WHEN uneven_filters THEN 'uneven_filters' WHEN partial THEN 'partial' ELSE 'whole' END) AS table,
+                stage, target::oid::int8, copy, loads, extra_rows, start_lsn AS start, left_lsn AS left, resync,
+                CASE WHEN target IS NULL OR EXISTS (SELECT FROM pg_class WHERE oid = target) THEN false
+                     ELSE {NAMESAKE} IS NOT NULL END AS is_target_replaced
+         FROM pgbraid.member m WHERE subscription = $1 ORDER BY source_oid"
+    );
+    db.rows(&sql, &[subscription])
+}
+
+/// Runs a statement over [`GIVEN`]. `$9` and on are `more`.
+fn with_tables<'a>(
+    db: &mut Db,
+    sql: &str,
+    subscription: &str,
+    tables: impl Iterator<Item = &'a Published> + Clone,
+    more: &[&str],
+) -> Result<()> {
+    if tables.clone().next().is_none() {
+        return Ok(());
+    }
+    let column = |each: &dyn Fn(&Published) -> String| array(tables.clone().map(each));
+    let values = [
+        subscription,
+        &column(&|table| table.oid.to_string()),
+        &column(&|table| table.name.schema.clone()),
+        &column(&|table| table.name.table.clone()),
+        &column(&|table| array(&table.entries)),
+        &column(&|table| table.is_partial().to_string()),
+        &column(&|table| (table.coverage == Coverage::UnevenFilters).to_string()),
+        &column(&|table| array(&table.sends)),
+    ];
+    db.query(sql, &[&values, more].concat()).map(drop)
+}
+
+/// Adds tables that wait for a copy, or starts them over.
+pub fn admit(db: &mut Db, subscription: &str, admissions: &[Admission]) -> Result<()> {
+    let tables = admissions.iter().map(|admission| &admission.table);
+    remove(db, subscription, &tables.clone().map(|table| table.oid).collect::<Vec<_>>())?;
+    let sql = format!(
+        "INSERT INTO pgbraid.member (subscription, source_oid, schema_name, table_name, entries, partial, uneven_filters, sends, stage, copy, target)
+         SELECT $1, oid, schema, name, entries::int8[], partial, uneven, sends::text[], 'waiting', copy, nullif(target, 0)
+         FROM {GIVEN} JOIN unnest($2::int8[], $9::text[], $10::oid[]) a(oid, copy, target) USING (oid)"
+    );
+    let modes = array(admissions.iter().map(|admission| admission.mode.word()));
+    let targets = array(admissions.iter().map(|admission| admission.target.unwrap_or_default()));
+    with_tables(db, &sql, subscription, tables, &[&modes, &targets])
+}
+
+/// Adds tables that the target holds already, as they were at `start`.
+pub fn admit_copied(db: &mut Db, subscription: &str, tables: &[Published], start: Lsn) -> Result<()> {
+    admit(db, subscription, &tables.iter().cloned().map(Admission::fresh).collect::<Vec<_>>())?;
+    advance(
+        db,
+        subscription,
+        &tables.iter().map(|table| table.oid).collect::<Vec<_>>(),
+        SyncState::Ready,
+        start,
+    )?;
+    bind_by_name(db, subscription)
+}
+
+/// Binds the tables that need no copy, and have no target yet, to the tables of their names.
+pub fn bind_by_name(db: &mut Db, subscription: &str) -> Result<()> {
+    let sql = format!(
+        "UPDATE pgbraid.member m SET target = {NAMESAKE} WHERE subscription = $1 AND target IS NULL AND copy IS NULL AND {NAMESAKE} IS NOT NULL"
+    );
+    db.query(&sql, &[subscription]).map(drop)
+}
+
+/// Binds each source table to the target table that it is about to be copied into.
+pub fn bind(db: &mut Db, subscription: &str, sources: &[u32], targets: &[u32]) -> Result<()> {
+    let sql = "UPDATE pgbraid.member SET target = g.target FROM unnest($2::int8[], $3::oid[]) g(oid, target)
+               WHERE subscription = $1 AND source_oid = g.oid";
+    db.query(sql, &[subscription, &array(sources), &array(targets)]).map(drop)
+}
+
+pub fn refresh(db: &mut Db, subscription: &str, tables: &[Published]) -> Result<()> {
+    let sql = format!(
+        "UPDATE pgbraid.member SET schema_name = g.schema, table_name = g.name, entries = g.entries::int8[], partial = g.partial,
+                                   uneven_filters = g.uneven, sends = g.sends::text[]
+         FROM {GIVEN} WHERE subscription = $1 AND source_oid = g.oid"
+    );
+    with_tables(db, &sql, subscription, tables.iter(), &[])
+}
+
+/// Runs an UPDATE or DELETE on the rows of these tables. `$3` and on are `more`.
+fn change(db: &mut Db, head: &str, subscription: &str, oids: &[u32], more: &[&str]) -> Result<()> {
+    if oids.is_empty() {
+        return Ok(());
+    }
+    let sql = format!("{head} WHERE subscription = $1 AND source_oid = ANY ($2::int8[])");
+    db.query(&sql, &[&[subscription, &array(oids)], more].concat()).map(drop)
+}
+
+pub fn remove(db: &mut Db, subscription: &str, oids: &[u32]) -> Result<()> {
+    change(db, "DELETE FROM pgbraid.member", subscription, oids, &[])
+}
+
+pub fn mark_left(db: &mut Db, subscription: &str, oids: &[u32], position: Lsn) -> Result<()> {
+    change(db, "UPDATE pgbraid.member SET left_lsn = $3", subscription, oids, &[&position.to_string()])
+}
+
+/// The tables have missed changes, and wait for a merge.
+pub fn mark_outdated(db: &mut Db, subscription: &str, oids: &[u32]) -> Result<()> {
+    change(
+        db,
+        "UPDATE pgbraid.member SET stage = 'waiting', copy = coalesce(copy, 'merge')",
+        subscription,
+        oids,
+        &[],
+    )
+}
+
+/// The tables follow the helper slot from `start` until their copy is made.
+pub fn follow_until_copied(db: &mut Db, subscription: &str, oids: &[u32], start: Lsn) -> Result<()> {
+    change(
+        db,
+        "UPDATE pgbraid.member SET stage = 'joining', start_lsn = $3",
+        subscription,
+        oids,
+        &[&start.to_string()],
+    )
+}
+
+/// The table's merge has found rows that only the target has, and waits for the user.
+pub fn mark_extra_rows(db: &mut Db, subscription: &str, oid: u32, count: u64) -> Result<()> {
+    // The user may have decided while the merge ran.
+    let head = "UPDATE pgbraid.member SET stage = 'waiting', extra_rows = CASE WHEN copy = 'merge' THEN $3::int8 END";
+    change(db, head, subscription, &[oid], &[&count.to_string()])
+}
+
+/// This transaction commits a part of the table's copy.
+pub fn note_load(db: &mut Db, subscription: &str, oid: u32) -> Result<()> {
+    change(
+        db,
+        "UPDATE pgbraid.member SET loads = loads || pg_current_xact_id()::xid::text::int8",
+        subscription,
+        &[oid],
+        &[],
+    )
+}
+
+pub fn forget_loads(db: &mut Db, subscription: &str, oid: u32) -> Result<()> {
+    change(db, "UPDATE pgbraid.member SET loads = '{}'", subscription, &[oid], &[])
+}
+
+/// Moves tables to a stage. They hold everything that commits before `start`.
+pub fn advance(db: &mut Db, subscription: &str, oids: &[u32], stage: SyncState, start: Lsn) -> Result<()> {
+    let head = "UPDATE pgbraid.member SET stage = $3, copy = NULL, loads = '{}', extra_rows = NULL, start_lsn = greatest(start_lsn, $4)";
+    change(db, head, subscription, oids, &[stage.word(), &start.to_string()])
+}
+
+/// Has the tables copied again, into the tables that have their names now, since those are what the user has agreed to.
+///
+/// Under `--append` the user has deleted this source's rows, which is what [`CopyMode::Replace`] then stands for.
+pub fn request_resync(db: &mut Db, subscription: &str, oids: &[u32], mode: CopyMode) -> Result<()> {
+    let head = format!(
+        "UPDATE pgbraid.member m SET target = coalesce({NAMESAKE}, target), extra_rows = NULL,
+           resync = CASE WHEN stage <> 'waiting' THEN $3 END, copy = CASE WHEN stage = 'waiting' THEN $3 ELSE copy END"
+    );
+    change(db, &head, subscription, oids, &[mode.word()])
+}
+
+pub fn are_all_ready(db: &mut Db, subscription: &str) -> Result<bool> {
+    let sql = "SELECT NOT EXISTS (SELECT FROM pgbraid.member WHERE subscription = $1 AND (stage <> 'ready' OR resync IS NOT NULL))";
+    db.value(sql, &[subscription])
+}
+
+/// The OIDs of the members at a stage.
+pub fn at_stage(members: &[SubscriptionRel], stage: SyncState) -> Vec<u32> {
+    members.iter().filter(|member| member.stage == stage).map(|member| member.table.oid).collect()
+}

@@ -1,0 +1,51 @@
+//! The tables whose writes a group records the time of, as listed in `pgbraid.stamped`.
+
+use hashbrown::HashMap;
+use pgbraid_core::tablesync::Published;
+use pgbraid_core::text::TableName;
+use pgbraid_core::{Lsn, Problem};
+use serde::Deserialize;
+
+use crate::pg::{Db, Result};
+
+#[derive(Deserialize)]
+pub struct Stamped {
+    pub relation: u32,
+    pub entries: Vec<u32>,
+    /// Its writes from here on are the group's.
+    pub since: Lsn,
+    /// A link into this node still has a table of its name.
+    pub is_linked: bool,
+}
+
+impl Stamped {
+    /// Whether the table has been published all the time.
+    pub fn covers(&self, table: &Published) -> bool {
+        table.entries.iter().any(|entry| self.entries.contains(entry))
+    }
+}
+
+/// By the table's OID.
+pub fn all(db: &mut Db) -> Result<HashMap<u32, Stamped>> {
+    let sql = "SELECT s.*, (relation IN (SELECT c.oid::int8 FROM pgbraid.member m
+                                         JOIN pgbraid.subscription u ON u.name = m.subscription AND u.peer IS NOT NULL
+                                         JOIN pg_namespace n ON n.nspname = m.schema_name::name
+                                         JOIN pg_class c ON (c.relnamespace, c.relname) = (n.oid, m.table_name::name))) AS is_linked
+               FROM pgbraid.stamped s";
+    Ok(db.rows::<Stamped>(sql, &[])?.into_iter().map(|stamped| (stamped.relation, stamped)).collect())
+}
+
+/// The tables whose primary key is no longer the one that their triggers stamp.
+pub fn rekeyed(db: &mut Db) -> Result<Vec<TableName>> {
+    let sql = "SELECT nspname AS schema, relname AS table
+               FROM pgbraid.stamped s JOIN pg_constraint ON (conrelid, contype) = (relation::oid, 'p') AND conkey <> s.key
+               JOIN pg_class c ON c.oid = conrelid JOIN pg_namespace n ON n.oid = relnamespace";
+    db.rows(sql, &[])
+}
+
+pub fn rekeyed_problem(place: &str, name: &TableName) -> Problem {
+    Problem::new(format!("{name} on {place} has another primary key than when the group took it in"))
+        .detail("Its writes are timed by the former key, so an older one could win.")
+        .hint("Put the former key back. Or save its rows, drop and create it on every node, and")
+        .hint("insert them on one node once pgbraid group wait has returned.")
+}

@@ -1,0 +1,96 @@
+//! The daemon's report in the state, and the subscription's condition.
+
+use std::collections::BTreeMap;
+
+use pgbraid_core::Lsn;
+use serde::{Deserialize, Serialize};
+
+use crate::pg::{Db, Result};
+
+/// What only a running daemon knows. Times are seconds since 1970 on the source's clock.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Report {
+    /// The number of the last order that it has carried out.
+    pub obeyed: i64,
+    pub writers: usize,
+    pub synchronous: bool,
+    /// An error that may pass by itself, and has not for a while.
+    pub trouble: Option<String>,
+    pub source: Option<SourceSample>,
+    /// Since when the target has lacked something.
+    pub behind_since: Option<f64>,
+    /// The bytes by which the lag shrinks in a second.
+    pub gain: Option<f64>,
+    pub held_bytes: usize,
+    pub spooled_bytes: u64,
+    pub open_streams: usize,
+    pub prepared_transactions: usize,
+    pub demoted_tables: Vec<String>,
+    pub counters: BTreeMap<String, u64>,
+}
+
+/// The source at one moment.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct SourceSample {
+    pub time: f64,
+    pub position: Lsn,
+    /// The WAL that the subscription's slot keeps, if there is one.
+    pub retained: Option<u64>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+pub struct Stored {
+    /// In seconds.
+    pub age: f64,
+    pub report: Report,
+}
+
+pub fn store(db: &mut Db, name: &str, report: &Report) -> Result<()> {
+    let sql = "INSERT INTO pgbraid.status SELECT name, now(), $2 FROM pgbraid.subscription WHERE name = $1
+               ON CONFLICT (subscription) DO UPDATE SET reported_at = now(), report = excluded.report";
+    db.query(sql, &[name, &serde_json::json!(report).to_string()]).map(drop)
+}
+
+pub fn load(db: &mut Db, name: &str) -> Result<Option<Stored>> {
+    db.row("SELECT extract(epoch FROM now() - reported_at) AS age, report FROM pgbraid.status WHERE subscription = $1", &[name])
+}
+
+/// What the state itself says.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+pub struct Condition {
+    pub applied: Option<Lsn>,
+    pub is_paused: bool,
+    pub is_starting: bool,
+    pub error: Option<String>,
+    pub tables: u64,
+    pub unready_tables: u64,
+}
+
+pub fn condition(db: &mut Db, name: &str) -> Result<Condition> {
+    let sql = "SELECT (SELECT lsn FROM pgbraid.progress WHERE subscription = name AND lane = 'main') AS applied,
+                      paused AS is_paused,
+                      phase IN ('creating', 'copying')
+                        OR EXISTS (SELECT FROM pgbraid.schema_step WHERE subscription = name AND left_out IS NULL) AS is_starting,
+                      (SELECT error FROM pgbraid.blocked WHERE subscription = name ORDER BY lane DESC LIMIT 1) AS error, m.*
+               FROM pgbraid.subscription,
+                    LATERAL (SELECT count(*) AS tables, count(*) FILTER (WHERE stage <> 'ready') AS unready_tables
+                             FROM pgbraid.member WHERE subscription = name) m
+               WHERE name = $1";
+    Ok(db.row(sql, &[name])?.unwrap_or_default())
+}
+
+pub const STATES: [&str; 5] = ["copying", "streaming", "blocked", "paused", "stopped"];
+
+impl Condition {
+    /// One of [`STATES`], given the report of the daemon if one is running.
+    pub fn state(&self, running: Option<&Report>) -> &'static str {
+        match running {
+            None => "stopped",
+            Some(_) if self.is_paused && !self.is_starting => "paused",
+            Some(report) if self.error.is_some() || report.trouble.is_some() => "blocked",
+            Some(_) if self.is_starting || self.unready_tables > 0 => "copying",
+            Some(_) => "streaming",
+        }
+    }
+}

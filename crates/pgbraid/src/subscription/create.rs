@@ -1,0 +1,134 @@
+//! Creates a subscription.
+//!
+//! Everything is checked before anything is changed. The state is written first, so whatever a
+//! killed daemon made on the source is found again, and is known to be its own: the publication by
+//! a token in its comment, and the slot by the position that was recorded just before it was made.
+
+use pgbraid_core::Lsn;
+use pgbraid_core::restart::SourceIdentity;
+use pgbraid_core::tablesync::{Admission, Published};
+use pgbraid_core::text::Pattern;
+
+use pgbraid_pq::Interrupt;
+
+use super::adopt;
+
+use crate::catalog::publication;
+use crate::check::{self, CheckedPlan};
+use crate::options::Options;
+use crate::pg::{Connections, Result, Servers};
+use crate::schema;
+use crate::source::own_publication::{self, Candidate};
+use crate::source::slot;
+use crate::source::snapshot::Snapshot;
+use crate::state::settings::Settings;
+use crate::state::{self, Phase, SlotKind, Subscription, ownership, rels};
+
+/// The subscription that these options ask for, before anything is made.
+pub fn blank(options: &Options, source: SourceIdentity) -> Subscription {
+    let texts = |patterns: &[Pattern]| patterns.iter().map(|pattern| pattern.as_str().to_owned()).collect();
+    let own_publication = options.create.publications.is_empty();
+    Subscription {
+        name: options.name.clone(),
+        token: format!("{:016x}", fastrand::u64(..)),
+        phase: Phase::Creating,
+        slot: options.create.slot.clone().unwrap_or_else(|| options.name.clone()),
+        publications: if own_publication {
+            vec![options.name.clone()]
+        } else {
+            options.create.publications.clone()
+        },
+        own_publication,
+        tables: texts(&options.create.selection.tables),
+        excluded_tables: texts(&options.create.selection.excluded),
+        keyless: options.create.selection.keyless.map(|keyless| keyless.word().into()),
+        append: options.create.append,
+        is_local_only: options.create.is_local_only.unwrap_or_default(),
+        peer: None,
+        source,
+        epoch: 0,
+        skip_lsn: None,
+        two_phase_at: None,
+        settings: Settings::new(),
+        paused: false,
+        orders: 0,
+        progress: None,
+        tablesync_progress: None,
+        overtaken_to: None,
+        schema_pending: false,
+    }
+}
+
+pub fn create(
+    options: &Options,
+    servers: &Servers,
+    both: &mut Connections<'_>,
+    interrupt: &Interrupt,
+) -> Result<(Subscription, Option<Snapshot>)> {
+    let CheckedPlan { now, additions, adoption, is_local_only } =
+        check::before_creating(options, &servers.target, both, interrupt)?;
+    let mut subscription = blank(options, now.identity);
+    subscription.is_local_only = is_local_only;
+
+    if let Some(adoption) = adoption {
+        return adopt::adopt(&subscription, both, adoption).map(|()| (subscription, None));
+    }
+    both.target.transaction(|db| state::insert(db, &subscription))?;
+    match build(options, servers, &subscription, both, &additions, interrupt) {
+        Ok(snapshot) => Ok((subscription, Some(snapshot).filter(|_| !options.create.no_copy))),
+        Err(error) => {
+            // What cannot be undone now is undone at the next start, or by `pgbraid drop`.
+            if let Ok(Some(half_made)) = state::load(both.target, &subscription.name)
+                && half_made.phase == Phase::Creating
+            {
+                undo(&half_made, both, interrupt).ok();
+            }
+            Err(error)
+        }
+    }
+}
+
+/// The publication comes before the slot, since a slot cannot decode changes that are older than it.
+fn build(
+    options: &Options,
+    servers: &Servers,
+    subscription: &Subscription,
+    both: &mut Connections<'_>,
+    additions: &[Candidate],
+    interrupt: &Interrupt,
+) -> Result<Snapshot> {
+    let name = &subscription.name;
+    if subscription.own_publication {
+        own_publication::create(both.source, name, &subscription.token)?;
+        own_publication::add(both.source, name, additions)?;
+    }
+    let tables: Vec<Published> = publication::tables(both.source, &subscription.publications)?;
+    let schema = match options.copy_schema {
+        true => {
+            schema::Plan::of_database(&options.schema_copy(servers, subscription), both, &tables, interrupt)?
+        }
+        false => schema::Plan::default(),
+    };
+    let snapshot = Snapshot::take(&options.source, interrupt)?;
+    state::insert_progress(both.target, name, SlotKind::Apply, snapshot.position)?;
+    slot::keep(both.source, &snapshot.slot, &subscription.slot)?;
+    both.target.transaction(|db| {
+        ownership::assert_owner(db, subscription)?;
+        match options.create.no_copy {
+            true => rels::admit_copied(db, name, &tables, Lsn::default())?,
+            false => {
+                rels::admit(db, name, &tables.iter().cloned().map(Admission::fresh).collect::<Vec<_>>())?
+            }
+        }
+        schema.store(db, name)?;
+        state::set_phase(db, name, Phase::Copying)
+    })?;
+    tracing::info!("created subscription \"{name}\" with {} table(s) at {}", tables.len(), snapshot.position);
+    Ok(snapshot)
+}
+
+/// Removes a subscription whose creation did not finish.
+pub fn undo(subscription: &Subscription, both: &mut Connections<'_>, interrupt: &Interrupt) -> Result<()> {
+    super::teardown::clear_source(both.source, subscription, interrupt)?;
+    super::teardown::clear_target(both.target, &subscription.name)
+}

@@ -1,0 +1,5 @@
+//! TODO
+
+mod adopt;
+pub mod create;
+pub mod teardown;

@@ -1,0 +1,128 @@
+//! Fills, merges into and empties tables outside the stream. Call each function in a transaction.
+
+use std::sync::Arc;
+
+use pgbraid_core::apply::Truncate;
+use pgbraid_core::relation::{Access, Table};
+use pgbraid_core::statement::{self, Command, staging};
+use pgbraid_core::tablesync::Differences;
+use pgbraid_core::text::{array, literal};
+
+use crate::pg::{Db, Result};
+use crate::privilege;
+
+/// Passes a COPY's input, in chunks, to the function that it is given.
+pub type Producer<'a> = &'a mut dyn FnMut(&mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>;
+
+/// Runs statements on a table, and fails if it is no longer as it was bound.
+pub fn guarded<T>(db: &mut Db, table: &Table, work: impl FnOnce(&mut Db) -> Result<T>) -> Result<T> {
+    if table.access == Access::Guarded {
+        db.execute(&format!("{}; {}", statement::lock(table), statement::guard(table)))?;
+    }
+    privilege::enable(db, [&table.access])?;
+    let value = work(db)?;
+    privilege::settle(db, &table.access)?;
+    db.execute(&statement::guard(table)).map(|_| value)
+}
+
+/// Keeps all other writers out, and waits for transactions that are prepared here.
+fn lock_out_writers(db: &mut Db, table: &Table) -> Result<()> {
+    db.execute(&format!("LOCK {} IN SHARE ROW EXCLUSIVE MODE", table.own_rows())).map(drop)
+}
+
+/// Deletes every row.
+pub fn clear(db: &mut Db, table: &Arc<Table>) -> Result<()> {
+    lock_out_writers(db, table)?;
+    let commands =
+        statement::truncate(&Truncate { tables: vec![Arc::clone(table)], restart_identity: false });
+    guarded(db, table, |db| {
+        let access = |role: Option<_>| role.map_or(Access::Trusted, Access::AsOwner);
+        commands.into_iter().try_for_each(|Command { sql, role }| privilege::execute(db, &access(role), &sql))
+    })
+}
+
+/// Deletes the rows that these transactions have written, and that nobody has changed since.
+pub fn undo(db: &mut Db, table: &Arc<Table>, transactions: &[u32]) -> Result<()> {
+    let (rows, is_ours) =
+        (table.own_rows(), format!("xmin::text::int8 = ANY ({}::int8[])", literal(&array(transactions))));
+    lock_out_writers(db, table)?;
+    guarded(db, table, |db| {
+        let others = privilege::select(
+            &table.access,
+            &format!("SELECT true FROM {rows} WHERE NOT {is_ours} LIMIT 1"),
+            &["bool"],
+        );
+        match db.execute(&others)?.is_empty() {
+            true => clear(db, table),
+            false => privilege::execute(db, &table.access, &format!("DELETE FROM {rows} WHERE {is_ours}")),
+        }
+    })
+}
+
+/// Whether COPY cannot write the table's rows by itself.
+pub fn needs_staging(table: &Table) -> bool {
+    table.access.role().is_some() || !table.checks.is_empty()
+}
+
+/// Adds rows with COPY.
+pub fn copy(db: &mut Db, table: &Table, produce: Producer<'_>) -> Result<()> {
+    guarded(db, table, |db| run_copy(db, &statement::copy_in(table), produce))
+}
+
+/// Creates the table that [`stage`] fills.
+pub fn create_staging(db: &mut Db, table: &Table) -> Result<()> {
+    db.execute(&staging::create_staging(table)).map(drop)
+}
+
+/// Keeps rows in text format for [`insert_staged`] or [`merge_staged`]. Each chunk must hold whole rows.
+pub fn stage(db: &mut Db, produce: Producer<'_>) -> Result<()> {
+    run_copy(db, staging::COPY_STAGED, &mut |write| produce(&mut |rows| write(&staging::as_arrays(rows))))
+}
+
+fn check_staged(db: &mut Db, table: &Table) -> Result<()> {
+    db.execute(&staging::check_staged(table)).map(drop).map_err(|error| {
+        match error.has_code(statement::LOSSY_VALUE) {
+            true => error.map(|problem| problem.hint(crate::apply::failure::WIDEN_HINT)),
+            false => error,
+        }
+    })
+}
+
+pub fn insert_staged(db: &mut Db, table: &Table) -> Result<()> {
+    check_staged(db, table)?;
+    guarded(db, table, |db| privilege::execute(db, &table.access, &staging::insert_staged(table)))
+}
+
+/// Compares the staged rows with the table's, and keeps other writers out from then on.
+pub fn compare_staged(db: &mut Db, table: &Table) -> Result<Differences> {
+    check_staged(db, table)?;
+    lock_out_writers(db, table)?;
+    let sql = privilege::select(&table.access, &staging::count_differences(table), &["int8"; 3]);
+    let counts = guarded(db, table, |db| db.execute(&sql))?;
+    Ok(Differences {
+        extra: db.field(&counts, 0)?,
+        missing: db.field(&counts, 1)?,
+        changed: db.field(&counts, 2)?,
+    })
+}
+
+pub fn merge_staged(db: &mut Db, table: &Table, overwrites: bool) -> Result<()> {
+    guarded(db, table, |db| privilege::execute(db, &table.access, &staging::merge_staged(table, overwrites)))
+}
+
+/// Adds rows of which the source sends no column. COPY has no syntax for that.
+pub fn add_blank_rows(db: &mut Db, table: &Table, count: u64) -> Result<()> {
+    let sql = format!("INSERT INTO {} SELECT FROM generate_series(1, {count})", table.name);
+    guarded(db, table, |db| privilege::execute(db, &table.access, &sql))
+}
+
+fn run_copy(db: &mut Db, sql: &str, produce: Producer<'_>) -> Result<()> {
+    db.execute(sql)?;
+    produce(&mut |chunk| {
+        // When the target has refused a row, the write fails in general terms and the end of the COPY says why.
+        let written =
+            db.connection.write_copy(chunk).map_err(|error| db.connection.end_copy().err().unwrap_or(error));
+        written.map_err(|error| db.error(error))
+    })?;
+    db.connection.end_copy().map(drop).map_err(|error| db.error(error))
+}

@@ -1,0 +1,227 @@
+//! Compares the subscription's tables with its publications, and records the difference.
+
+use hashbrown::{HashMap, HashSet};
+use pgbraid_core::tablesync::{
+    Admission, CopyMode, Published, RefreshPlan, SubscriptionRel, SyncState, compare,
+};
+use pgbraid_core::text::{list, printable};
+use pgbraid_core::{Lsn, Problem};
+use pgbraid_pq::Interrupt;
+
+use super::TableCopy;
+use super::matching::{Matches, MismatchedTable};
+use crate::catalog::publication;
+use crate::pg::Db;
+use crate::pg::sqlstate;
+use crate::pg::{Connections, Kind, Result};
+use crate::source::own_publication;
+use crate::source::{server, slot};
+use crate::state::stamped;
+use crate::state::{self, Phase, SlotKind, Subscription, ownership, rels};
+
+pub struct PublicationRefresh {
+    pub members: Vec<SubscriptionRel>,
+    /// It holds no table that is unfit.
+    pub changes: RefreshPlan,
+    /// Published tables that the target cannot take, and that are not members for that reason.
+    pub unfit: Vec<MismatchedTable>,
+    /// Newly published tables that are left for a later survey: they are locked, or their predecessor has a backlog.
+    pub deferred: Vec<u32>,
+    /// The publications were read after the source had reached this.
+    pub position: Lsn,
+    /// For a link of a group, where each new table's changes start. It needs no copy.
+    starts: HashMap<u32, Lsn>,
+}
+
+impl PublicationRefresh {
+    pub fn survey(copy: &TableCopy<'_>, both: &mut Connections<'_>) -> Result<Self> {
+        let subscription = copy.subscription;
+        let position = server::position(both.source)?;
+        let published = publication::tables(both.source, &subscription.publications)?;
+        // Without its publication every table would seem to have left.
+        crate::source::continuity::require_publications(both.source, subscription)?;
+        let mut members = rels::load(both.target, copy.name())?;
+        // In a group, the member is the only record that the other node still has the rows which this one has dropped.
+        members.iter_mut().for_each(|member| member.is_target_replaced &= subscription.peer.is_none());
+        let mut changes = compare(&members, &published, subscription.progress.unwrap_or_default());
+        let stamped = subscription.peer.as_ref().map(|_| stamped::all(both.source)).transpose()?;
+        // A link never copies. Its table starts afresh when the source has taken it in again, empty.
+        if stamped.is_some() {
+            let is_published = |name: &&_| published.iter().any(|table| table.name == **name);
+            if let Some(name) = stamped::rekeyed(both.target)?.iter().find(is_published) {
+                return Err(Kind::Blocked.because(stamped::rekeyed_problem("the target", name)));
+            }
+            changes.gone.extend(changes.again.iter().map(|again| again.table.oid));
+            changes.new = changes
+                .new
+                .drain(..)
+                .chain(changes.again.drain(..))
+                .map(|new| Admission::fresh(new.table))
+                .collect();
+        }
+        // An archive has to take its changes from the main lane straight to a new helper, so it waits for a running one.
+        let is_joining = subscription.tablesync_progress.is_some()
+            || members.iter().any(|member| member.stage != SyncState::Ready);
+        let waits = |again: &mut Admission| is_joining && keeps_following(subscription, &members, again);
+        changes.postponed.extend(changes.again.extract_if(.., waits).map(|again| again.table));
+        // A successor inherits its predecessor's place, fit or not: only a member remembers its target table.
+        let gone: HashSet<u32> = changes.gone.iter().copied().collect();
+        let newcomers: Vec<u32> =
+            changes.new.iter().filter(|new| new.mode == CopyMode::Fresh).map(|new| new.table.oid).collect();
+        let (mut unfit, mut deferred) = match vet(copy, both, &newcomers, &gone) {
+            Err(error) if error.has_code(sqlstate::LOCK_NOT_AVAILABLE) => (Vec::new(), newcomers),
+            outcome => (outcome?, Vec::new()),
+        };
+        let mut starts = HashMap::new();
+        for (table, stamped) in changes.new.iter().filter_map(|new| Some((&new.table, stamped.as_ref()?))) {
+            match stamped.get(&table.oid).filter(|stamped| stamped.covers(table)) {
+                Some(stamped) => drop(starts.insert(table.oid, stamped.since)),
+                None if unfit.iter().any(|known| known.source_oid == table.oid) => {}
+                None => unfit.push(unstamped(table)),
+            }
+        }
+        let refused: HashSet<u32> =
+            unfit.iter().map(|table| table.source_oid).chain(deferred.iter().copied()).collect();
+        changes.new.retain(|new| !refused.contains(&new.table.oid));
+        let is_member = |table: &Published| members.iter().any(|member| member.table.oid == table.oid);
+        let postponed = std::mem::take(&mut changes.postponed);
+        deferred.extend(postponed.iter().filter(|table| !is_member(table)).map(|table| table.oid));
+        Ok(Self { members, changes, unfit, deferred, position, starts })
+    }
+
+    pub fn has_changes(&self) -> bool {
+        self.changes != RefreshPlan::default()
+    }
+
+    pub fn unfit_oids(&self) -> Vec<u32> {
+        self.unfit.iter().map(|table| table.source_oid).collect()
+    }
+
+    /// Whether the changes take away a table that may be being copied.
+    pub fn disturbs_joining(&self) -> bool {
+        let gone: HashSet<u32> = self
+            .changes
+            .gone
+            .iter()
+            .copied()
+            .chain(self.changes.again.iter().map(|it| it.table.oid))
+            .collect();
+        self.members.iter().any(|member| member.stage != SyncState::Ready && gone.contains(&member.table.oid))
+    }
+
+    pub fn record(
+        &mut self,
+        copy: &TableCopy<'_>,
+        both: &mut Connections<'_>,
+        interrupt: &Interrupt,
+    ) -> Result<()> {
+        if !self.has_changes() {
+            return Ok(());
+        }
+        let RefreshPlan { new, again, refreshed, leaving, gone, .. } = std::mem::take(&mut self.changes);
+        let following = again.iter().filter(|again| keeps_following(copy.subscription, &self.members, again));
+        let following: Vec<u32> = following.map(|again| again.table.oid).collect();
+        let helper_start =
+            if following.is_empty() { None } else { Some(fork_helper(copy, both, interrupt)?) };
+        let (fresh, copied_again): (Vec<_>, Vec<_>) =
+            new.into_iter().chain(again).partition(|it| it.mode == CopyMode::Fresh);
+        let (name, left_at) = (copy.name(), server::position(both.source)?);
+        both.target.transaction(|db| {
+            ownership::assert_owner(db, copy.subscription)?;
+            rels::remove(db, name, &gone)?;
+            rels::mark_left(db, name, &leaving, left_at)?;
+            rels::refresh(db, name, &refreshed)?;
+            rels::admit(db, name, &fresh)?;
+            for (table, &start) in
+                fresh.iter().filter_map(|new| Some((&new.table, self.starts.get(&new.table.oid)?)))
+            {
+                rels::admit_copied(db, name, std::slice::from_ref(table), start)?;
+            }
+            rels::admit(db, name, &copied_again)?;
+            let Some(start) = helper_start else { return Ok(()) };
+            for member in self.members.iter().filter(|member| following.contains(&member.table.oid)) {
+                rels::follow_until_copied(db, name, &[member.table.oid], start.max(member.start))?;
+            }
+            state::insert_progress(db, name, SlotKind::TableSync, start)
+        })?;
+        let left =
+            self.members.iter().map(|member| &member.table).filter(|table| leaving.contains(&table.oid));
+        let news = [
+            ("newly published", fresh.iter().map(|it| &it.table).collect()),
+            ("to be copied again", copied_again.iter().map(|it| &it.table).collect()),
+            ("no longer published", left.collect::<Vec<_>>()),
+        ];
+        for (what, tables) in news.into_iter().filter(|(_, tables)| !tables.is_empty()) {
+            tracing::info!("{what}: {}", printable(&list(tables.iter().map(|table| &table.name))));
+        }
+        self.members = rels::load(both.target, name)?;
+        Ok(())
+    }
+}
+
+/// Whether a table gets its changes until the moment of its merge.
+///
+/// Where deletes are not published, a row that the source inserts and deletes meanwhile is in no snapshot.
+fn keeps_following(subscription: &Subscription, members: &[SubscriptionRel], again: &Admission) -> bool {
+    let was_partial =
+        |member: &SubscriptionRel| member.table.oid == again.table.oid && member.table.is_partial();
+    // A prepared transaction would reach the table from both lanes.
+    let is_plain = subscription.phase == Phase::Following
+        && subscription.two_phase_at.is_none()
+        && subscription.overtaken_to.is_none();
+    is_plain && again.mode == CopyMode::Merge && again.table.is_partial() && members.iter().any(was_partial)
+}
+
+/// Makes the helper slot as a copy of the subscription's, and returns the position from which it goes on.
+fn fork_helper(copy: &TableCopy<'_>, both: &mut Connections<'_>, interrupt: &Interrupt) -> Result<Lsn> {
+    let (subscription, helper) = (copy.subscription, copy.subscription.slot_of(SlotKind::TableSync));
+    let claim = ownership::claim(both.target, subscription, SlotKind::Apply)?;
+    slot::remove(both.source, &helper, interrupt)?;
+    slot::keep(both.source, &subscription.slot, &helper)?;
+    Ok(claim.lsn.max(crate::source::continuity::require_slot(
+        both.source,
+        subscription,
+        &helper,
+        claim.allowed,
+    )?))
+}
+
+fn unstamped(table: &Published) -> MismatchedTable {
+    let problem =
+        Problem::new(format!("{} has not been taken into the group on the node that writes it", table.name))
+            .hint("That takes a few seconds. If it lasts, pgbraid group check says why.");
+    MismatchedTable { source_oid: table.oid, name: table.name.clone(), is_missing: false, problem }
+}
+
+/// No stream runs meanwhile, and the lock's holder may be a synchronous commit that waits for one.
+fn vet(
+    copy: &TableCopy<'_>,
+    both: &mut Connections<'_>,
+    newcomers: &[u32],
+    gone: &HashSet<u32>,
+) -> Result<Vec<MismatchedTable>> {
+    if newcomers.is_empty() {
+        return Ok(Vec::new());
+    }
+    both.source.set(&[("lock_timeout", "500ms")])?;
+    let fitting = Matches::ignoring(copy, both, newcomers, gone);
+    both.source.set(&[("lock_timeout", "0")])?;
+    Ok(fitting?.unfit)
+}
+
+/// Adds new matching tables to the subscription's own publication. Returns the cause if some could not be added.
+pub fn extend_publication(subscription: &Subscription, source: &mut Db) -> Result<Option<Problem>> {
+    let Some(selection) = own_publication::selection_of(subscription) else { return Ok(None) };
+    let additions = own_publication::additions(source, &subscription.name, &selection)?;
+    let mut problem = additions.keyless_problem();
+    // Each table is added by itself, so that one which is locked or has another owner does not hold up the others.
+    for table in additions.tables.chunks(1) {
+        match own_publication::add(source, &subscription.name, table) {
+            Err(error) if error.code.is_some() && error.kind != Kind::Interrupted => {
+                problem = Some(*error.problem)
+            }
+            outcome => outcome?,
+        }
+    }
+    Ok(problem)
+}
