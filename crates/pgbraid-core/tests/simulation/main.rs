@@ -1,9 +1,9 @@
-//! The engine against a model of both servers, with every choice drawn from a seed.
+//! The engine and the restart rules against a model of both servers, with every choice drawn from a seed.
 //!
 //! `PGBRAID_SEEDS=100000` runs more seeds; `PGBRAID_SEEDS=41..42` runs one again.
 
-mod overtaking;
 mod schema;
+mod scripted;
 mod source;
 mod spool;
 mod target;
@@ -16,11 +16,10 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use pgbraid_core::Lsn;
-use pgbraid_core::apply::{Assembler, Change, Scheduler, Step, XactScope};
-use pgbraid_core::protocol::Message;
-
-use schema::{Schema, State, TABLES};
-use source::History;
+use pgbraid_core::apply::{Change, Limits, Scheduler, Start, Step, by_table};
+use schema::State;
+use scripted::Script;
+use source::{History, Profile};
 use target::Target;
 use world::{Tally, World};
 
@@ -38,44 +37,34 @@ fn the_target_is_always_a_prefix_and_ends_complete() {
         run.unwrap_or_else(|_| panic!("seed {seed} failed"));
     }
     if seeds().count() >= 3000 {
-        let Tally {
-            engine,
-            blocks,
-            rereads,
-            stuck_on_prepared,
-            returns_to_savepoint,
-            confirmations_ahead,
-            paddings,
-            holds,
-            restarts_behind_commits,
-        } = tally;
+        let engine = tally.engine;
         assert!(2 * engine.transactions > 3 * engine.batches, "transactions were hardly batched: {tally:?}");
-        let paths = [
-            blocks,
-            rereads,
-            stuck_on_prepared,
-            returns_to_savepoint,
-            confirmations_ahead,
-            paddings,
-            holds,
-            restarts_behind_commits,
-        ];
-        // These count what only the daemon's own connections do.
-        let is_simulated = |(name, ..): &(&str, _, _)| !["conflicts", "bulk_messages"].contains(name);
-        let counts = engine.all().into_iter().filter(is_simulated).map(|(.., count)| count).chain(paths);
-        assert!(counts.min() > Some(2), "a path was hardly taken: {tally:?}");
+        // Only a real writer records conflicts.
+        let counters =
+            engine.all().into_iter().filter(|(name, ..)| *name != "conflicts").map(|(.., count)| count);
+        let paths = world::PATHS.map(|path| tally.paths.get(path).copied().unwrap_or_default());
+        assert!(counters.chain(paths).min() > Some(2), "a path was hardly taken: {tally:?}");
     }
 }
 
-fn changes_of(history: &History) -> Vec<Change> {
-    let (mut assembler, scope) = (Assembler::new(schema::rules()), &mut XactScope::committed(Lsn(1)));
-    let layouts: Vec<Vec<u8>> = (0..TABLES).map(schema::relation).collect();
-    let changes = history.transactions.iter().flat_map(|it| history.kept(it)).map(|(_, message)| message);
-    let change = |message| {
-        let message = Message::decode(message, assembler.rules().charset).unwrap();
-        assembler.feed(message, Some(scope), &mut Schema::default()).unwrap()
-    };
-    layouts.iter().map(Vec::as_slice).chain(changes).filter_map(change).collect()
+/// The history's changes in source order, as a replay gives them.
+fn changes_of(history: &History, rng: &mut Rng) -> Vec<Change> {
+    let start = Start { replay_through: Some(history.end), ..schema::start(Lsn(0)) };
+    let mut script = Script::new(Limits::for_apply(1 << 30, 1, false), start);
+    let mut jobs = Vec::new();
+    for frame in wire::frames(history, Lsn(0), wire::Options::default(), rng) {
+        jobs.extend(script.receive(&frame));
+    }
+    jobs.extend(script.drain());
+    let mut changes = Vec::new();
+    while let Some(job) = jobs.pop() {
+        jobs.extend(script.finish(&job));
+        for step in job.1.steps {
+            let Step::InOrder(replayed) = step else { panic!("a replay is not in order") };
+            changes.extend(replayed);
+        }
+    }
+    changes
 }
 
 fn applied(start: &State, steps: &[Step], rng: &mut Rng) -> Option<State> {
@@ -83,18 +72,18 @@ fn applied(start: &State, steps: &[Step], rng: &mut Rng) -> Option<State> {
     target.apply_alone(steps, rng).then(|| target.state())
 }
 
-/// A target that has drifted may make the collapsed steps fail, but never succeed where the changes would not.
+/// On a target that has drifted the collapsed steps may fail, but they never succeed where the changes would not.
 #[test]
 fn collapsing_equals_replaying_one_by_one() {
     let (mut agreed, mut saved) = (0, 0);
     for seed in seeds() {
         let rng = &mut Rng::with_seed(seed);
         let length = rng.usize(1..12);
-        let history = History::generate(rng, length, false, false, false);
-        let changes = changes_of(&history);
+        let history = History::generate(rng, length, Profile::default());
+        let changes = changes_of(&history, rng);
         let mut scheduler = Scheduler::default();
         let is_demoted = rng.bool();
-        for (table, _) in pgbraid_core::apply::by_table(&changes).into_iter().filter(|_| is_demoted) {
+        for (table, _) in by_table(&changes).into_iter().filter(|_| is_demoted) {
             scheduler.demote(table, Duration::ZERO);
         }
         let collapsed = scheduler.in_turn(&changes, Duration::ZERO);
@@ -107,7 +96,6 @@ fn collapsing_equals_replaying_one_by_one() {
             None => assert!(!is_demoted, "seed {seed}: a rewrite can trade any unique value"),
             fast => assert_eq!(fast, result, "seed {seed}"),
         }
-
         let drifted = source::drifted(&history.initial, rng);
         if let Some(fast) = applied(&drifted, &collapsed, rng) {
             assert_eq!(Some(fast), applied(&drifted, &one_by_one, rng), "seed {seed}, drifted");

@@ -1,9 +1,8 @@
 //! The simulated tables, and their messages.
 
-use hashbrown::HashSet;
 use pgbraid_core::Lsn;
-use pgbraid_core::apply::{Catalog, DecodeOptions, Description, TableFilter, Unavailable};
-use pgbraid_core::protocol::{Cell, Format, Relation, Tuple, Xid};
+use pgbraid_core::apply::{DecodeOptions, Description, Event, Start, TableFilter};
+use pgbraid_core::protocol::{Cell, Format, Relation, Tuple};
 use pgbraid_core::relation::{Index, IndexKey, TargetColumn, TargetTable, Trigger};
 use pgbraid_core::text::Charset;
 
@@ -31,53 +30,54 @@ pub fn clash(table: usize, left: &Row, right: &Row) -> bool {
         || (table == SECOND_UNIQUE && left[1] == right[1])
 }
 
-/// It knows the sub-transactions that were rolled back.
-#[derive(Default)]
-pub struct Schema(pub HashSet<Xid>);
-
-impl Catalog for Schema {
-    fn rolled_back(&mut self, parts: &[Xid]) -> Result<Option<Vec<Xid>>, Unavailable> {
-        Ok(Some(parts.iter().copied().filter(|part| self.0.contains(part)).collect()))
-    }
-
-    fn describe(
-        &mut self,
-        Relation { name, .. }: &Relation,
-        _: Option<Lsn>,
-    ) -> Result<Description, Unavailable> {
-        let table: usize = name.table.parse().unwrap();
-        let column =
-            |name: &str| TargetColumn { name: name.into(), base_oid: INT4, typmod: -1, ..Default::default() };
-        let unique = |column: &str| {
-            let keys =
-                vec![IndexKey { column: column.into(), plain: table != LOOSE_KEY, ..Default::default() }];
-            Index { constrains: true, identifies: true, primary: column == "k", keys }
-        };
-        let indexes = match table {
-            INSERT_ONLY | FULL => vec![],
-            SECOND_UNIQUE => vec![unique("k"), unique("u")],
-            _ => vec![unique("k")],
-        };
-        let triggers = if table == TRIGGERED { vec![Trigger::default()] } else { vec![] };
-        let (oid, name, columns) = (table as u32, name.clone(), COLUMNS.map(column).into());
-        let target =
-            TargetTable { oid, name, kind: "r".into(), columns, indexes, triggers, ..Default::default() };
-        Ok(Description { target: Some(target), ..Default::default() })
-    }
+/// In a group, the target has deleted these keys later than any write of the source.
+pub fn is_deleted_later(table: usize, key: u32) -> bool {
+    table == PLAIN && key % 7 == 3
 }
 
-pub fn rules() -> DecodeOptions {
+/// The answer to a lookup of the table.
+pub fn describe(Relation { oid, name, .. }: &Relation, stamped: bool) -> Event {
+    let table = *oid as usize;
+    let column =
+        |name: &str| TargetColumn { name: name.into(), base_oid: INT4, typmod: -1, ..Default::default() };
+    let unique = |column: &str| {
+        let keys = vec![IndexKey { column: column.into(), plain: table != LOOSE_KEY, ..Default::default() }];
+        Index { constrains: true, identifies: true, primary: column == "k", keys }
+    };
+    let indexes = match table {
+        INSERT_ONLY | FULL => vec![],
+        SECOND_UNIQUE => vec![unique("k"), unique("u")],
+        _ => vec![unique("k")],
+    };
+    let triggers = if table == TRIGGERED { vec![Trigger::default()] } else { vec![] };
+    let (oid, name, columns) = (*oid, name.clone(), COLUMNS.map(column).into());
+    let target = TargetTable {
+        oid,
+        name,
+        kind: "r".into(),
+        columns,
+        indexes,
+        triggers,
+        stamped,
+        ..Default::default()
+    };
+    Event::Described(oid, Box::new(Description { target: Some(target), ..Default::default() }))
+}
+
+/// The start of a first stream.
+pub fn start(lsn: Lsn) -> Start {
     let tables = (0..TABLES as u32)
         .map(|oid| (oid, TableFilter::Applied { start: Lsn(0), coverage: Default::default() }))
         .collect();
-    DecodeOptions {
+    let options = DecodeOptions {
         format: Format::Text,
         charset: Charset::named("UTF8"),
         policy: Default::default(),
         tables,
         surveyed: Lsn(0),
         skip: None,
-    }
+    };
+    Start { options, lsn, allowed: lsn, prepared: Vec::new(), out_of_order: Vec::new(), replay_through: None }
 }
 
 /// The first `sent` columns, and `filler` for the others.

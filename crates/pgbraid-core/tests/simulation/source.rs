@@ -49,6 +49,19 @@ pub struct History {
     pub end: Lsn,
 }
 
+/// What a history contains.
+#[derive(Clone, Copy, Default)]
+pub struct Profile {
+    /// One transaction inserts [`POISON`].
+    pub is_poisoned: bool,
+    /// Savepoints, rollbacks and prepared transactions.
+    pub is_varied: bool,
+    /// Long runs of transactions with nothing for the target.
+    pub has_quiet_runs: bool,
+    /// Only what a group allows: tables with a primary key, whole rows, and no TRUNCATE.
+    pub is_group: bool,
+}
+
 /// A prepared transaction: its place in the history, and the rows that it has removed and added.
 struct Undecided(usize, Vec<(usize, Row)>, Vec<(usize, Row)>);
 
@@ -58,7 +71,7 @@ struct Author<'a> {
     state: State,
     undecided: Vec<Undecided>,
     keys: u32,
-    is_poisoned: bool,
+    profile: Profile,
     tables: Vec<usize>,
     entries: Vec<Entry>,
     last_xid: Xid,
@@ -67,16 +80,11 @@ struct Author<'a> {
 }
 
 impl History {
-    /// With `is_varied`, it has savepoints, rollbacks and prepared transactions.
-    pub fn generate(
-        rng: &mut Rng,
-        length: usize,
-        is_poisoned: bool,
-        is_varied: bool,
-        has_quiet_runs: bool,
-    ) -> Self {
+    pub fn generate(rng: &mut Rng, length: usize, profile: Profile) -> Self {
+        let Profile { is_poisoned, is_varied, has_quiet_runs, is_group } = profile;
         let mut tables: Vec<usize> =
             (0..TABLES).filter(|&table| rng.u8(..if table == TRIGGERED { 6 } else { 2 }) == 0).collect();
+        tables.retain(|&table| !is_group || table <= SECOND_UNIQUE);
         tables.push(rng.usize(..=SECOND_UNIQUE));
         let (keys, poison_at) =
             ([4, 20, 300][rng.usize(..3)], Some(rng.usize(..length)).filter(|_| is_poisoned));
@@ -86,7 +94,7 @@ impl History {
             state,
             undecided,
             keys,
-            is_poisoned,
+            profile,
             tables,
             entries,
             last_xid: 2,
@@ -224,7 +232,11 @@ impl Author<'_> {
         let place = self.rng.choice(0..self.state[table].len()).filter(|_| table != INSERT_ONLY);
         match (self.rng.u16(..1000), place) {
             // A truncate would remove the poison from the target.
-            (0, _) if (table != PLAIN || !self.is_poisoned) && self.undecided.is_empty() => {
+            (0, _)
+                if (table != PLAIN || !self.profile.is_poisoned)
+                    && !self.profile.is_group
+                    && self.undecided.is_empty() =>
+            {
                 self.state[table].clear();
                 let message = [b"T\0\0\0\x01\0", &(table as u32).to_be_bytes()[..]].concat();
                 self.entries.push(Entry::Change(table, self.part, message));
@@ -274,7 +286,7 @@ impl Author<'_> {
             _ => {}
         }
         if let Some(new) = new {
-            let is_toasted = old.is_some_and(|old| old[2] == new[2] && old[2] > 0);
+            let is_toasted = !self.profile.is_group && old.is_some_and(|old| old[2] == new[2] && old[2] > 0);
             message.extend(tuple(b'N', new, if is_toasted { 2 } else { 3 }, Cell::Unchanged));
         }
         self.entries.push(Entry::Change(table, self.part, message));

@@ -9,7 +9,8 @@ use pgbraid_core::apply::{Effect, Step, Verb};
 use pgbraid_core::protocol::{Cell, Tuple, Xid};
 use pgbraid_core::relation::Table;
 
-use crate::schema::{FULL, Row, State, clash};
+use crate::schema::{FULL, Row, State, clash, is_deleted_later};
+use crate::wire::commit_time;
 
 #[derive(Debug, Clone)]
 pub enum Work {
@@ -19,6 +20,8 @@ pub enum Work {
     /// Inserts the row, with its unchanged values from the oldest row held.
     Put(Tuple),
     Delete(Tuple),
+    /// Deletes the row if there is one.
+    Remove(Tuple),
     Insert(Tuple),
     Truncate,
 }
@@ -72,16 +75,39 @@ pub fn operations(steps: &[Step], rng: &mut Rng) -> VecDeque<Operation> {
         (Some(old), Some(new)) => vec![Work::Take(old), Work::Put(new)],
         (old, new) => old.map(Work::Delete).into_iter().chain(new.map(Work::Insert)).collect(),
     };
+    // In a group each write replaces whatever the key holds, unless the target has a later write.
+    let group_works = |table: &Table, row: &pgbraid_core::apply::Row| {
+        let wins = |tuple: &Tuple| !is_deleted_later(table.oid as usize, values(tuple, Some([0; 3]))[0]);
+        let removals = row.old.iter().chain(&row.new).cloned().map(Work::Remove);
+        removals.chain(row.new.clone().filter(wins).map(Work::Insert)).collect::<Vec<_>>()
+    };
     for step in steps {
         match step {
             Step::InOrder(changes) => changes.iter().for_each(|change| match &change.effect {
+                Effect::Row(table, row) if table.stamps.is_some() => {
+                    assert_eq!(change.time, commit_time(change.commit), "a write has the wrong stamp");
+                    group_works(table, row).into_iter().for_each(|work| add(table, Some(change.commit), work))
+                }
                 Effect::Row(table, row) => {
                     works(row).into_iter().for_each(|work| add(table, Some(change.commit), work))
                 }
                 Effect::Truncate(truncate) => add(&truncate.tables[0], Some(change.commit), Work::Truncate),
                 Effect::Skipped(_) => unreachable!("nothing is skipped"),
             }),
-            Step::Merge { .. } => unreachable!("no table here is a group's"),
+            Step::Merge { table, writes, rewrite } => {
+                assert!(
+                    writes.iter().all(|it| it.time == commit_time(it.commit)),
+                    "a write has the wrong stamp"
+                );
+                let mut writes = writes.clone();
+                rng.shuffle(&mut writes);
+                let mut list: Vec<Work> =
+                    writes.iter().flat_map(|write| group_works(table, &write.row)).collect();
+                if *rewrite {
+                    list.sort_by_key(|work| matches!(work, Work::Insert(_)));
+                }
+                list.into_iter().for_each(|work| add(table, None, work));
+            }
             Step::Set { table, verb, rows } => {
                 let mut rows = rows.clone();
                 rng.shuffle(&mut rows);
@@ -157,13 +183,13 @@ impl Target {
         let mut live =
             self.versions.iter_mut().filter(|it| it.table == table && it.deleted_by != Some(writer));
         match &operation.work {
-            Work::Absent(key) | Work::Take(key) | Work::Delete(key) => {
+            Work::Absent(key) | Work::Take(key) | Work::Delete(key) | Work::Remove(key) => {
                 let (key, width) = (values(key, Some([0; 3])), if table == FULL { 3 } else { 1 });
                 match (
                     live.find(|it| other(it.inserted_by).is_none() && it.row[..width] == key[..width]),
                     &operation.work,
                 ) {
-                    (None, Work::Absent(_)) => {}
+                    (None, Work::Absent(_) | Work::Remove(_)) => {}
                     (None, _) | (Some(_), Work::Absent(_)) => return Err(Snag::Missing),
                     (Some(Version { deleted_by: Some(holder), .. }), _) => {
                         return Err(Snag::WaitsFor(*holder));

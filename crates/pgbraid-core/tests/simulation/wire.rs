@@ -12,8 +12,13 @@ use pgbraid_core::protocol::Xid;
 use crate::schema::{TABLES, relation};
 use crate::source::{Entry, History, Kind, Transaction};
 
+/// A transaction that is sent this many microseconds after its commit counts as late.
+pub const LATE: i64 = 1_000_000;
+
 #[derive(Clone, Copy, Default)]
-pub struct PgoutputOptions {
+pub struct Options {
+    /// The transactions that commit before this are a backlog, and are sent late.
+    pub late_before: Lsn,
     pub streaming: bool,
     /// Where two-phase decoding was switched on, if it is on.
     pub two_phase_at: Option<Lsn>,
@@ -24,6 +29,8 @@ struct Wire<'a> {
     rng: &'a mut Rng,
     frames: VecDeque<Vec<u8>>,
     is_announced: [bool; TABLES],
+    /// The source's clock.
+    now: i64,
 }
 
 /// A transaction, with the one whose entries are its content, and how many of those have been streamed.
@@ -35,9 +42,9 @@ struct Sending<'a> {
     streams_from: usize,
 }
 
-pub fn frames(history: &History, position: Lsn, manner: PgoutputOptions, rng: &mut Rng) -> VecDeque<Vec<u8>> {
+pub fn frames(history: &History, position: Lsn, options: Options, rng: &mut Rng) -> VecDeque<Vec<u8>> {
     let is_mirrored =
-        |prepare: &Transaction| manner.two_phase_at.is_some_and(|since| prepare.commit >= since);
+        |prepare: &Transaction| options.two_phase_at.is_some_and(|since| prepare.commit >= since);
     let mut queue = VecDeque::new();
     for (place, at) in history.transactions.iter().enumerate().filter(|(_, at)| at.commit >= position) {
         let content = match at.kind {
@@ -46,13 +53,13 @@ pub fn frames(history: &History, position: Lsn, manner: PgoutputOptions, rng: &m
             }
             _ => at,
         };
-        let is_streamed = manner.streaming && rng.usize(..12) < content.entries.len();
+        let is_streamed = options.streaming && rng.usize(..12) < content.entries.len();
         let streams_from = if is_streamed { place.saturating_sub(rng.usize(..30)) } else { usize::MAX };
-        if manner.two_phase_at.is_some() || !matches!(at.kind, Kind::Prepare | Kind::Finish(false, _)) {
+        if options.two_phase_at.is_some() || !matches!(at.kind, Kind::Prepare | Kind::Finish(false, _)) {
             queue.push_back((place, Sending { at, content, streamed: None, streams_from }));
         }
     }
-    let mut wire = Wire { history, rng, frames: VecDeque::new(), is_announced: [false; TABLES] };
+    let mut wire = Wire { history, rng, frames: VecDeque::new(), is_announced: [false; TABLES], now: 0 };
     wire.keepalive(Lsn(position.0 / 2), false);
     while let Some(&(place, _)) = queue.front() {
         for (_, running) in queue.iter_mut().take(40).filter(|(_, running)| running.streams_from <= place) {
@@ -60,10 +67,19 @@ pub fn frames(history: &History, position: Lsn, manner: PgoutputOptions, rng: &m
             wire.chunks(running, count);
         }
         let (_, mut next) = queue.pop_front().unwrap();
-        wire.end(&mut next, manner.two_phase_at.is_some());
+        wire.now = commit_time(next.at.commit) + if next.at.commit < options.late_before { LATE } else { 0 };
+        wire.end(&mut next, options.two_phase_at.is_some());
     }
     wire.keepalive(history.end, false);
     wire.frames
+}
+
+pub fn commit_time(commit: Lsn) -> i64 {
+    1000 + 10 * commit.0 as i64
+}
+
+pub fn data(message: &[u8], sent_at: i64) -> Vec<u8> {
+    [b"w", &[0; 16][..], &sent_at.to_be_bytes(), message].concat()
 }
 
 /// How many of the frames end an ordinary transaction.
@@ -78,7 +94,7 @@ fn seal(kind: &[u8], at: &Transaction) -> Vec<u8> {
 
 impl Wire<'_> {
     fn data(&mut self, parts: &[&[u8]]) {
-        self.frames.push_back([b"w", &[0; 24][..], &parts.concat()].concat());
+        self.frames.push_back(data(&parts.concat(), self.now));
     }
 
     fn keepalive(&mut self, at: Lsn, wants_reply: bool) {
@@ -130,7 +146,7 @@ impl Wire<'_> {
                 self.data(&[&if is_prepared {
                     seal(b"b", content)
                 } else {
-                    [b"B", &commit[..], &[0; 12]].concat()
+                    [b"B", &commit[..], &commit_time(at.commit).to_be_bytes(), &[0; 4]].concat()
                 }]);
                 for (table, message) in self.history.kept(content) {
                     // Like a real one, it may put a keepalive inside a transaction.
