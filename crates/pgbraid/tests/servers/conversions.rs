@@ -39,7 +39,7 @@ fn a_value_that_would_be_rounded_blocks_in_the_stream_and_in_the_copy() {
         ));
         f.expect(&["run", "--exit-on-error"], 1, &["round or cut", "\"v\""]);
         assert_eq!(f.target.count(&format!("t WHERE v = '{fits}'")), 301);
-        f.target.run(&format!("ALTER TABLE t ALTER v TYPE {source}"));
+        f.target.run(&format!("ALTER TABLE t ALTER v TYPE {source} USING v::text::{source}"));
         f.catch_up(&[]);
         f.assert_equal(&[]);
     }

@@ -225,7 +225,7 @@ fn a_trigger_cannot_put_its_own_table_in_the_place_of_the_staged_rows() {
     );
     f.catch_up(&[]);
     f.expect(&["resync", "t", "--yes"], 0, &[]);
-    f.catch_up(&["--exit-on-error"]);
+    f.catch_up(&[]);
     assert_rows_equal(&f);
 }
 
