@@ -11,8 +11,9 @@ const SCHEMA: &str = "
     CREATE FUNCTION who() RETURNS name SECURITY DEFINER RETURN current_user;
     ALTER FUNCTION who OWNER TO keeper; REVOKE ALL ON FUNCTION who FROM PUBLIC; GRANT ALL ON FUNCTION who TO keeper";
 
+/// From PostgreSQL 17 on, an owner's privileges include `m`, for `MAINTAIN`.
 const ACCESS: &str = "
-    SELECT concat(relname, relowner::regrole, relacl) FROM pg_class WHERE relnamespace = 'public'::regnamespace
+    SELECT concat(relname, relowner::regrole, replace(relacl::text, 'tm/', 't/')) FROM pg_class WHERE relnamespace = 'public'::regnamespace
     UNION ALL SELECT concat(proname, proowner::regrole, proacl) FROM pg_proc WHERE pronamespace = 'public'::regnamespace
     UNION ALL SELECT concat(roleid::regrole, member::regrole) FROM pg_auth_members
     WHERE roleid >= 16384 AND member::regrole::text IN ('reader', 'keeper')

@@ -181,6 +181,7 @@ fn ddl_on_the_target_that_queues_behind_a_stream_does_not_stop_replication() {
     f.follow(&[]);
     let large = f.source.begin(&rows(1, 5000));
     await_open_writers(&mut f, 1);
+    await_uncommitted(&f.target, 1);
     let target = f.target.clone();
     let altering = std::thread::spawn(move || target.run("ALTER TABLE item ADD own int"));
     f.target.until("SELECT count(*) > 0 FROM pg_locks WHERE NOT granted");

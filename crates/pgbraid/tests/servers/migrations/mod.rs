@@ -29,6 +29,8 @@ pub struct Dump {
     values: Vec<(String, String)>,
     /// For each database, its placeholder and its cluster's identifier.
     systems: [(String, String); 2],
+    /// The dumps were made on timeline 1, and an earlier test may have promoted these servers.
+    set_timelines: String,
 }
 
 impl Dump {
@@ -46,7 +48,15 @@ impl Dump {
             }
         }
         let system = "SELECT system_identifier FROM pg_control_system()";
-        Self { values, systems: sides.map(|(side, db)| (format!("{{{side}_database}}"), db.value(system))) }
+        let timeline = "SELECT format('UPDATE pgbraid.subscription SET source_timeline = %s WHERE source_system = %L;',
+                                      ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int, system_identifier)
+                        FROM pg_control_system()";
+        let set_timelines = a.value::<String>(timeline) + &b.value::<String>(timeline);
+        Self {
+            values,
+            set_timelines,
+            systems: sides.map(|(side, db)| (format!("{{{side}_database}}"), db.value(system))),
+        }
     }
 
     pub fn load(&self, file: &str, into: &Db) {
@@ -59,6 +69,9 @@ impl Dump {
             script.push('\n');
         }
         into.script(&script);
+        if into.holds("SELECT to_regclass('pgbraid.subscription') IS NOT NULL") {
+            into.run(&self.set_timelines);
+        }
     }
 }
 
