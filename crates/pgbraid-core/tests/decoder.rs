@@ -1,8 +1,10 @@
-//! The decoder and the assembler meet bytes that no server would send.
+//! Gives the decoder and the engine bytes that no server would send.
+
+use std::time::Duration;
 
 use pgbraid_core::Lsn;
 use pgbraid_core::apply::{
-    Assembler, Catalog, DecodeOptions, Description, TableFilter, Unavailable, XactScope,
+    Action, DecodeOptions, Description, Engine, Event, Limits, Lookup, Spool, SpoolError, Start, TableFilter,
 };
 use pgbraid_core::protocol::{Cell, DecodeError, Format, Frame, Message, Relation, Xid};
 use pgbraid_core::relation::{Coverage, TargetColumn, TargetTable};
@@ -17,29 +19,39 @@ const TRUNCATE: &[u8] = b"T\0\0\0\x01\x02\0\0\0\x01";
 const COMMIT: &[u8] = b"C\0\0\0\0\0\0\0\0\x10\0\0\0\0\0\0\0\x20";
 const STREAM: [&[u8]; 5] = [BEGIN, RELATION, UPDATE, TRUNCATE, COMMIT];
 
-struct TwoColumns;
+#[derive(Debug)]
+struct NoSpool;
 
-impl Catalog for TwoColumns {
-    fn rolled_back(&mut self, _: &[Xid]) -> Result<Option<Vec<Xid>>, Unavailable> {
-        Err(Unavailable)
+impl Spool for NoSpool {
+    fn write(&mut self, _: Xid, _: u64, _: &[u8]) -> Result<(), SpoolError> {
+        Err("no spool".into())
     }
 
-    fn describe(&mut self, relation: &Relation, _: Option<Lsn>) -> Result<Description, Unavailable> {
-        let columns = ["a", "b"].map(|name| TargetColumn { name: name.into(), ..TargetColumn::default() });
-        let name = relation.name.clone();
-        let target = TargetTable {
-            name: name.clone(),
-            kind: "r".into(),
-            columns: columns.into(),
-            ..TargetTable::default()
-        };
-        Ok(Description { target: Some(target), details: Default::default(), name })
+    fn read(&mut self, _: Xid, _: u64, _: &mut [u8]) -> Result<(), SpoolError> {
+        Err("no spool".into())
     }
+
+    fn truncate(&mut self, _: Xid, _: u64) {}
 }
 
-/// The number of messages that the assembler accepts.
+fn describe(relation: &Relation) -> Event {
+    let columns = ["a", "b"].map(|name| TargetColumn { name: name.into(), ..TargetColumn::default() });
+    let name = relation.name.clone();
+    let target = TargetTable {
+        name: name.clone(),
+        kind: "r".into(),
+        columns: columns.into(),
+        ..TargetTable::default()
+    };
+    Event::Described(
+        relation.oid,
+        Box::new(Description { target: Some(target), details: Default::default(), name }),
+    )
+}
+
+/// The number of messages after which the engine still wants input.
 fn accepted(messages: &[Vec<u8>]) -> usize {
-    let mut assembler = Assembler::new(DecodeOptions {
+    let options = DecodeOptions {
         format: Format::Text,
         charset: Charset::named("UTF8"),
         policy: Default::default(),
@@ -48,10 +60,32 @@ fn accepted(messages: &[Vec<u8>]) -> usize {
             .collect(),
         surveyed: Lsn(0),
         skip: None,
-    });
-    let scope = &mut XactScope::committed(Lsn(16));
-    let decoded = messages.iter().map_while(|message| Message::decode(message, Charset::named("UTF8")).ok());
-    decoded.map_while(|message| assembler.feed(message, Some(scope), &mut TwoColumns).ok()).count()
+    };
+    let start = Start {
+        options,
+        lsn: Lsn(0),
+        allowed: Lsn(0),
+        prepared: Vec::new(),
+        out_of_order: Vec::new(),
+        replay_through: None,
+    };
+    let mut engine = Engine::new(Limits::for_apply(64 << 20, 1, false), start, Box::new(NoSpool));
+    let is_accepted = |message: &&Vec<u8>| {
+        engine.receive(&[b"w", &[0; 24][..], message].concat());
+        while let Some(action) = engine.poll(Duration::ZERO) {
+            if let Action::LookUp(Lookup::Relation { relation, .. }) = action {
+                engine.handle(describe(&relation), Duration::ZERO);
+            }
+        }
+        engine.wants_input()
+    };
+    messages.iter().take_while(is_accepted).count()
+}
+
+#[test]
+fn a_change_needs_a_transaction_and_a_relation_message() {
+    assert_eq!(accepted(&[RELATION, UPDATE].map(Vec::from)), 1);
+    assert_eq!(accepted(&[BEGIN, UPDATE].map(Vec::from)), 1);
 }
 
 #[test]
