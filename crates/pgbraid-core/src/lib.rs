@@ -1,8 +1,16 @@
-//! Every decision pgbraid makes, with no sockets, files, clocks, threads or unsafe code.
+//! Every decision that pgbraid makes, with no sockets, files, clocks, threads or unsafe code.
 //!
-//! A change travels [`pgoutput`] → [`assemble`] → [`batch`] → [`collapse`] → [`schedule`] →
-//! [`plan`] → [`encode`]. The [`engine`] drives those stages: it takes events and the time, and
-//! returns actions, so the daemon and the simulator run the same code.
+//! Each folder imports only those above it in this list:
+//!
+//! * [`text`]: quoting, encodings, units, table patterns and the form of error messages.
+//! * [`protocol`]: LSNs, and the messages of the replication protocol and of `pgoutput`.
+//! * [`relation`]: binds a source table to its target table, or says why the two do not match.
+//! * [`apply`]: the engine. It turns the stream into jobs for the writers, and commits them in order.
+//! * [`statement`]: the SQL and the parameters for the steps of a job.
+//! * [`restart`]: whether the next stream can start, and with which options.
+//! * [`schema`], [`tablesync`], [`verify`], [`cutover`], [`group`]: the decisions of those features.
+//!
+//! A row passes through the four folders from `protocol` to `statement`. Start with the overview in [`apply`].
 #![forbid(unsafe_code)]
 
 pub mod apply;

@@ -1,4 +1,4 @@
-//! Opening a connection from a string that means what it means in `psql`.
+//! Opens a connection. The connection string has the same meaning as in `psql`.
 
 use std::ffi::{CString, c_char};
 use std::ptr::{self, NonNull};
@@ -6,7 +6,7 @@ use std::ptr::{self, NonNull};
 use pq_sys::{ConnStatusType, PGconn};
 
 use crate::Error;
-use crate::rows::{c_bytes, one_line};
+use crate::rows::{c_bytes, c_text, one_line};
 
 /// Where distributions put the server's socket. The bundled libpq looks only in `/tmp`.
 const PACKAGED_SOCKET_FOLDER: &str = "/var/run/postgresql";
@@ -41,19 +41,15 @@ impl Handle {
     pub(crate) fn option(&self, keyword: &str) -> String {
         // SAFETY: the connection is live, and the array becomes ours.
         let options = unsafe { take_options(pq_sys::PQconninfo(self.raw())) };
-        options
-            .into_iter()
-            .flatten()
-            .find(|(key, _)| key == keyword)
-            .map(|(_, value)| value)
-            .unwrap_or_default()
+        let found = options.into_iter().flatten().find(|(key, _)| key == keyword);
+        found.map(|(_, value)| value).unwrap_or_default()
     }
 
     pub(crate) fn hosts_from_here(&self) -> Vec<(&'static str, String)> {
         // SAFETY: the connection is live, and the values are copied at once.
         let here = unsafe {
             [pq_sys::PQhost(self.raw()), pq_sys::PQhostaddr(self.raw()), pq_sys::PQport(self.raw())]
-                .map(|text| String::from_utf8_lossy(c_bytes(text)).into_owned())
+                .map(|text| c_text(text))
         };
         let texts = HOST_LISTS.map(|keyword| self.option(keyword));
         let lists = texts.each_ref().map(|text| text.split(',').collect::<Vec<_>>());
@@ -85,8 +81,7 @@ unsafe fn take_options(options: *mut pq_sys::PQconninfoOption) -> Option<Vec<(St
     // SAFETY: the array ends with a null keyword, and is freed once.
     unsafe {
         while !(*option).keyword.is_null() {
-            let [key, value] = [(*option).keyword, (*option).val]
-                .map(|text| String::from_utf8_lossy(c_bytes(text)).into_owned());
+            let [key, value] = [(*option).keyword, (*option).val].map(|text| c_text(text));
             given.extend((!(*option).val.is_null()).then_some((key, value)));
             option = option.add(1);
         }
@@ -124,10 +119,11 @@ pub(crate) fn connect(
     // The process may exit while this thread is inside OpenSSL, which must not tear itself down then.
     // SAFETY: it may be called from any thread and any number of times, and takes no settings.
     unsafe { openssl_sys::OPENSSL_init_ssl(OPENSSL_INIT_NO_ATEXIT, ptr::null()) };
-    // PgBouncer may reject this option even when it is off, so that is said only to overrule the user.
+    // PgBouncer may reject `replication` even when it is off. So it is passed only if the user's options set it.
     let off: Vec<_> =
         options.extract_if(.., |(key, value)| key == "replication" && value == "false").collect();
-    // Only a connection tells what a service file says. With this mode it fails before it reaches a server.
+    // libpq reads a service file only when it connects. The invalid `sslmode` makes this attempt fail before it reaches
+    // a server, and leaves the options to be read.
     let given = attempt(&[options.clone(), owned(&[("password", "unused"), ("sslmode", "none")])].concat())?;
     options.extend(defaults.into_iter().filter(|(keyword, _)| given.option(keyword).is_empty()));
     options.extend(off.into_iter().filter(|(keyword, _)| !given.option(keyword).is_empty()));

@@ -12,11 +12,11 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::connect::{Handle, c_string, connect, owned};
 use crate::conninfo::check_conninfo;
-use crate::interrupt::SLICE;
-use crate::rows::{c_bytes, diagnose};
+use crate::interrupt::POLL_INTERVAL;
+use crate::rows::{c_text, diagnose};
 use crate::{Diagnostic, Error, Interrupt, Params, Rows};
 
-/// Notices kept until someone takes them; later ones are dropped.
+/// The most notices that are kept until someone takes them. Later ones are dropped.
 const MAX_NOTICES: usize = 64;
 
 #[derive(Debug, Default)]
@@ -27,15 +27,14 @@ struct Notices {
     list: Mutex<Vec<Diagnostic>>,
 }
 
-/// One connection to a server.
 #[derive(Debug)]
 pub struct Connection {
-    // Declared first, so that it closes before the notices that it points to are freed.
+    // Declared first, so that the connection closes before `notices`, which it points to, is freed.
     pub(crate) handle: Handle,
     notices: Arc<Notices>,
     interrupt: Interrupt,
     cancel: Interrupt,
-    patience: Duration,
+    timeout: Duration,
 }
 
 impl Connection {
@@ -64,13 +63,8 @@ impl Connection {
         if blocking {
             return Err(handle.error());
         }
-        Ok(Self {
-            handle,
-            notices,
-            interrupt: interrupt.clone(),
-            cancel: Interrupt::default(),
-            patience: Duration::MAX,
-        })
+        let (interrupt, cancel) = (interrupt.clone(), Interrupt::default());
+        Ok(Self { handle, notices, interrupt, cancel, timeout: Duration::MAX })
     }
 
     /// While `cancel` is raised, a long wait asks the server to cancel the running statement.
@@ -84,16 +78,16 @@ impl Connection {
     }
 
     /// A wait fails if the server stays silent for this long. The connection is then unusable.
-    pub fn set_timeout(&mut self, patience: Duration) {
-        self.patience = patience;
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.timeout = timeout;
     }
 
-    /// The value that a connection option has, from wherever it came; empty if it has none.
+    /// The value that a connection option has, from any origin. It is empty if the option is not set.
     pub fn option(&self, keyword: &str) -> String {
         self.handle.option(keyword)
     }
 
-    /// The options that list several servers, each list starting with this one. Empty if there is only one.
+    /// The options that list several servers, rotated so that the connected server is first. Empty with one server.
     pub fn hosts_from_here(&self) -> Vec<(&'static str, String)> {
         self.handle.hosts_from_here()
     }
@@ -104,7 +98,6 @@ impl Connection {
         unsafe { pq_sys::PQserverVersion(self.handle.raw()) as u32 }
     }
 
-    /// Whether a transaction block is open.
     pub fn is_in_transaction(&self) -> bool {
         // SAFETY: the connection is live.
         unsafe {
@@ -112,7 +105,6 @@ impl Connection {
         }
     }
 
-    /// The process id of the backend.
     pub fn backend_pid(&self) -> i32 {
         // SAFETY: the connection is live.
         unsafe { pq_sys::PQbackendPID(self.handle.raw()) }
@@ -121,10 +113,7 @@ impl Connection {
     /// A setting that the server reports by itself, such as `server_encoding`; empty if unknown.
     pub fn reported(&self, setting: &CStr) -> String {
         // SAFETY: the connection is live, and the value is copied at once.
-        String::from_utf8_lossy(unsafe {
-            c_bytes(pq_sys::PQparameterStatus(self.handle.raw(), setting.as_ptr()))
-        })
-        .into_owned()
+        unsafe { c_text(pq_sys::PQparameterStatus(self.handle.raw(), setting.as_ptr())) }
     }
 
     /// The socket, for waiting on it together with something else.
@@ -138,7 +127,7 @@ impl Connection {
         }
     }
 
-    /// Takes the notices and warnings received so far. It is cheap when there are none.
+    /// Takes the notices and warnings received so far. The call is cheap when there are none.
     pub fn take_notices(&mut self) -> Vec<Diagnostic> {
         if !self.notices.any.load(Ordering::Relaxed) {
             return Vec::new();
@@ -155,7 +144,6 @@ impl Connection {
         self.last_result()
     }
 
-    /// Runs one statement with parameters.
     pub fn query(&mut self, sql: impl Into<Vec<u8>>, params: &Params) -> Result<Rows, Error> {
         self.send_query(sql, params)?;
         self.last_result()
@@ -206,11 +194,8 @@ impl Connection {
 
     /// Fails if a commit since the last call did not wait for the synchronous standbys as it should have.
     pub(crate) fn require_replicated(&self) -> Result<(), Error> {
-        if self.notices.is_unreplicated.swap(false, Ordering::Relaxed) {
-            Err(Error::Unreplicated)
-        } else {
-            Ok(())
-        }
+        let is_unreplicated = self.notices.is_unreplicated.swap(false, Ordering::Relaxed);
+        if is_unreplicated { Err(Error::Unreplicated) } else { Ok(()) }
     }
 
     pub(crate) fn next_result(&mut self) -> Result<Option<Rows>, Error> {
@@ -236,7 +221,6 @@ impl Connection {
         }
     }
 
-    /// Sends everything that is queued.
     pub fn flush(&mut self) -> Result<(), Error> {
         while self.try_flush()? {
             self.wait(true)?;
@@ -253,23 +237,23 @@ impl Connection {
     /// Waits until there is input, and reads it; or, with `to_write`, until there is room for output.
     pub(crate) fn wait(&mut self, to_write: bool) -> Result<(), Error> {
         let flags = if to_write { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
-        let slice = Timespec { tv_sec: 0, tv_nsec: SLICE.subsec_nanos().into() };
-        // Slices are counted, since time in which this process was stopped says nothing about the server.
-        for _ in 0..self.patience.as_millis() / SLICE.as_millis() {
+        let interval = Timespec { tv_sec: 0, tv_nsec: POLL_INTERVAL.subsec_nanos().into() };
+        // The timeout counts polls and not the clock, so that it ignores time in which this process was stopped.
+        for _ in 0..self.timeout.as_millis() / POLL_INTERVAL.as_millis() {
             if self.interrupt.is_raised() {
                 return Err(Error::Interrupted);
             }
-            match poll(&mut [PollFd::from_borrowed_fd(self.socket()?, flags)], Some(&slice)) {
+            match poll(&mut [PollFd::from_borrowed_fd(self.socket()?, flags)], Some(&interval)) {
                 Ok(0) if self.cancel.is_raised() => self.request_cancel()?,
                 Ok(0) | Err(rustix::io::Errno::INTR) => {}
                 Ok(_) => return self.receive(),
                 Err(error) => return Err(Error::Connection(format!("cannot wait for the server: {error}"))),
             }
         }
-        Err(Error::Connection(format!("no answer for {} s", self.patience.as_secs())))
+        Err(Error::Connection(format!("no answer for {} s", self.timeout.as_secs())))
     }
 
-    /// Returns once the server has taken the request, so that it cannot hit a later statement.
+    /// Returns once the server has taken the cancel request, so that the request cannot cancel a later statement.
     fn request_cancel(&mut self) -> Result<(), Error> {
         struct Request(*mut PGcancelConn);
         // SAFETY: a cancel connection shares nothing with the connection that it was made from.

@@ -8,19 +8,15 @@ pub const SECRET_OPTIONS: [&str; 5] =
 
 /// Whether libpq can read this connection string, URI or bare database name.
 ///
-/// The reason is withheld, since libpq quotes the text and so may quote a password.
+/// The reason for a failure is not returned, since libpq quotes the text and so may quote a password.
 pub fn check_conninfo(conninfo: &str) -> bool {
-    match conninfo.contains(['=', '\0']) || conninfo.contains("://") {
-        true => parse(conninfo).is_some(),
-        false => true,
-    }
+    let is_database_name = !conninfo.contains(['=', '\0']) && !conninfo.contains("://");
+    is_database_name || parse(conninfo).is_some()
 }
 
-/// A connection string with its secrets taken out. It has no `Debug`, since it holds them.
+/// A connection string with its secrets taken out. It does not implement `Debug`, which would print them.
 pub struct SplitConninfo {
-    /// The other options, as a connection string.
     pub public: String,
-    /// The secret options and their values.
     pub secrets: Vec<(String, String)>,
 }
 

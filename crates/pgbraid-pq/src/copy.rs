@@ -32,10 +32,8 @@ impl Drop for CopyData {
     }
 }
 
-/// What a read that does not wait can find.
 #[derive(Debug)]
 pub enum CopyRead {
-    /// A whole message.
     Data(CopyData),
     /// No whole message is buffered; see [`Connection::receive`].
     Pending,
@@ -76,7 +74,6 @@ impl Connection {
         })
     }
 
-    /// Ends `COPY FROM STDIN` and returns its result.
     pub fn end_copy(&mut self) -> Result<Rows, Error> {
         // SAFETY: the connection is live.
         let sent = self.sent(unsafe { pq_sys::PQputCopyEnd(self.handle.raw(), ptr::null()) });

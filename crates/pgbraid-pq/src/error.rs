@@ -2,24 +2,19 @@
 
 use std::fmt;
 
-/// An error or notice from the server. Its texts are in the client encoding.
+/// An error or notice from the server. Its texts are in the client encoding, and empty if the server sent none.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Diagnostic {
     /// `ERROR`, `WARNING` and so on, never translated.
     pub severity: String,
-    /// The five-character SQLSTATE.
     pub code: String,
-    /// The primary message.
     pub message: Vec<u8>,
-    /// The `DETAIL` line, or nothing.
     pub detail: Vec<u8>,
-    /// The `HINT` line, or nothing.
     pub hint: Vec<u8>,
-    /// The violated constraint, or nothing.
     pub constraint: Vec<u8>,
-    /// Whether it points into a statement that a function ran.
+    /// Whether the error's position is in a statement that a function ran.
     pub is_inside_function: bool,
-    /// The server's function that reported it, never translated.
+    /// The C function in the server that reported the error.
     pub function: String,
 }
 
@@ -29,10 +24,8 @@ impl fmt::Display for Diagnostic {
     }
 }
 
-/// Why a call failed.
 #[derive(Debug, Clone, thiserror::Error)]
 pub enum Error {
-    /// The server refused a statement.
     #[error("{0}")]
     Server(Box<Diagnostic>),
     /// The connection could not be made or is lost.
@@ -47,7 +40,6 @@ pub enum Error {
 }
 
 impl Error {
-    /// The SQLSTATE, if the server sent one.
     pub fn code(&self) -> Option<&str> {
         match self {
             Self::Server(diagnostic) => Some(&diagnostic.code),

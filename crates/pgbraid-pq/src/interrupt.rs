@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use crate::Error;
 
-/// How long a wait may go without looking at its interrupt.
-pub(crate) const SLICE: Duration = Duration::from_millis(20);
+/// A wait checks its interrupt at this interval.
+pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// A shared flag. Clones are the same flag.
 #[derive(Debug, Clone, Default)]
@@ -31,13 +31,10 @@ impl Interrupt {
 
     /// A child that also counts as raised once `timeout` has passed, if one is given.
     pub fn with_timeout(&self, timeout: impl Into<Option<Duration>>) -> Self {
-        Self {
-            deadline: timeout.into().and_then(|timeout| Instant::now().checked_add(timeout)),
-            ..self.child()
-        }
+        let deadline = timeout.into().and_then(|timeout| Instant::now().checked_add(timeout));
+        Self { deadline, ..self.child() }
     }
 
-    /// Raises the flag.
     pub fn raise(&self) {
         self.raised.store(true, Ordering::SeqCst);
     }
@@ -47,7 +44,6 @@ impl Interrupt {
         self.raised.store(false, Ordering::SeqCst);
     }
 
-    /// Whether this flag or an ancestor is raised.
     pub fn is_raised(&self) -> bool {
         self.raised.load(Ordering::SeqCst)
             || self.deadline.is_some_and(|deadline| Instant::now() >= deadline)
@@ -64,7 +60,7 @@ impl Interrupt {
         let deadline = Instant::now() + time;
         while !self.is_raised() {
             match deadline.checked_duration_since(Instant::now()) {
-                Some(left) => std::thread::sleep(left.min(SLICE)),
+                Some(left) => std::thread::sleep(left.min(POLL_INTERVAL)),
                 None => return Ok(()),
             }
         }
@@ -81,7 +77,7 @@ impl Interrupt {
             .spawn(move || drop(sender.send(call())))
             .map_err(|error| Error::Connection(format!("cannot start a thread: {error}")))?;
         loop {
-            match receiver.recv_timeout(SLICE) {
+            match receiver.recv_timeout(POLL_INTERVAL) {
                 Ok(value) => return Ok(value),
                 Err(RecvTimeoutError::Timeout) if !self.is_raised() => {}
                 Err(_) => return Err(Error::Interrupted),

@@ -1,8 +1,8 @@
 //! A safe wrapper around libpq, and the only unsafe code in pgbraid.
 //!
-//! Connections are non-blocking inside and blocking outside: every wait also watches an
-//! [`Interrupt`], so a dead server never keeps a thread from stopping. Queries and values are bytes
-//! in the connection's client encoding; this crate converts nothing.
+//! Calls block, but use libpq's non-blocking mode. Every wait also watches an [`Interrupt`], so a dead server never
+//! keeps a thread from stopping. Queries and values are bytes in the connection's client encoding; this crate converts
+//! nothing.
 #![allow(unsafe_code)]
 
 mod connect;

@@ -2,7 +2,6 @@
 
 use std::ffi::{c_char, c_int};
 
-/// The parameters of one statement.
 #[derive(Debug, Default)]
 pub struct Params {
     data: Vec<u8>,
@@ -26,7 +25,6 @@ impl Params {
         self.push(value, 0);
     }
 
-    /// Adds a value in its type's binary form, or NULL.
     pub fn binary(&mut self, value: Option<&[u8]>) {
         self.push(value, 1);
     }

@@ -1,7 +1,7 @@
-//! Many statements in one round trip.
+//! Sends many statements in one round trip.
 //!
-//! After an error the server skips statements up to the next sync, so a caller pairs each
-//! [`Reply`] with what it sent, in order.
+//! After an error the server skips statements up to the next sync. Every statement still gets one [`Reply`], so a
+//! caller pairs the replies with what it sent, in order.
 
 use std::ffi::CStr;
 use std::ptr;
@@ -11,12 +11,9 @@ use pq_sys::ExecStatusType;
 use crate::connect::c_string;
 use crate::{Connection, Error, Params, Rows};
 
-/// The outcome of one pipelined statement.
 #[derive(Debug)]
 pub enum Reply {
-    /// It ran.
     Done(Rows),
-    /// The server refused it.
     Failed(Error),
     /// An earlier statement failed.
     Skipped,
@@ -38,7 +35,6 @@ impl Connection {
         })
     }
 
-    /// Queues a run of a prepared statement.
     pub fn send_prepared(&mut self, name: &CStr, params: &Params) -> Result<(), Error> {
         let values = params.pointers();
         // SAFETY: the three arrays have `count` elements, and libpq copies what they point to.
@@ -55,7 +51,7 @@ impl Connection {
         })
     }
 
-    /// Sends the pipeline, passes on one reply for each queued statement, and ends the pipeline.
+    /// Sends the pipeline, calls `each` with one reply for each queued statement, and ends the pipeline.
     pub fn end_pipeline(&mut self, mut each: impl FnMut(Reply)) -> Result<(), Error> {
         // SAFETY: the connection is live.
         self.sent(unsafe { pq_sys::PQpipelineSync(self.handle.raw()) })?;

@@ -15,24 +15,21 @@ pub struct Rows(pub(crate) NonNull<PGresult>);
 unsafe impl Send for Rows {}
 
 impl Rows {
-    /// The number of rows.
     pub fn len(&self) -> usize {
         // SAFETY: the result is live.
         unsafe { pq_sys::PQntuples(self.0.as_ptr()) as usize }
     }
 
-    /// Whether there are no rows.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
-    /// The number of columns.
     pub fn width(&self) -> usize {
         // SAFETY: the result is live.
         unsafe { pq_sys::PQnfields(self.0.as_ptr()) as usize }
     }
 
-    /// A value in text form; `None` for NULL and for a place outside the result.
+    /// A value in text form; `None` for NULL and for a row or column outside the result.
     pub fn get(&self, row: usize, column: usize) -> Option<&[u8]> {
         if row >= self.len() || column >= self.width() {
             return None;
@@ -63,7 +60,6 @@ impl Rows {
         unsafe { pq_sys::PQresultStatus(self.0.as_ptr()) }
     }
 
-    /// Turns an error result into an error.
     pub(crate) fn checked(self) -> Result<Self, Error> {
         if !matches!(self.status(), ExecStatusType::PGRES_FATAL_ERROR | ExecStatusType::PGRES_BAD_RESPONSE) {
             return Ok(self);
@@ -108,6 +104,13 @@ pub(crate) unsafe fn diagnose(result: *const PGresult) -> Diagnostic {
 pub(crate) unsafe fn c_bytes<'a>(text: *const c_char) -> &'a [u8] {
     // SAFETY: promised by the caller.
     if text.is_null() { &[] } else { unsafe { CStr::from_ptr(text) }.to_bytes() }
+}
+
+/// # Safety
+/// `text` must be null or a C string.
+pub(crate) unsafe fn c_text(text: *const c_char) -> String {
+    // SAFETY: promised by the caller.
+    String::from_utf8_lossy(unsafe { c_bytes(text) }).into_owned()
 }
 
 pub(crate) fn one_line(message: &[u8]) -> String {

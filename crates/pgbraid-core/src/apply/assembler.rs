@@ -1,8 +1,8 @@
-//! Turns messages into changes that are bound to their tables.
+//! Turns `pgoutput` messages into changes that are bound to their target tables.
 //!
-//! A layout is bound at its first change, not when it is announced: a partition published through
-//! its root is announced and never used, and a table's changes before its start LSN are already in
-//! its copy. A change keeps the binding that it was parsed with.
+//! A table is bound at its first change, and not at its Relation message, because many Relation messages need no
+//! binding. A partition that is published through its root gets one and has no changes, and a table's changes before
+//! its start LSN are already in its copy. A change keeps the binding that it was parsed with.
 
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ use crate::protocol::{Cell, DecodeError, Format, Message, RawTuple, Relation, Xi
 use crate::relation::{
     Coverage, Locator, Policy, SchemaMismatch, SourceDetails, SourceTable, Table, TargetTable, bind, types,
 };
-use crate::text::{Charset, TableName};
+use crate::text::{Charset, TableName, list};
 use crate::{Lsn, Problem};
 
 /// The schema of pgbraid's own state. It is never replicated, even if a publication holds it.
@@ -27,11 +27,9 @@ pub const MAX_RECORDED: usize = 10_000;
 /// What the two catalogs say about a table of the stream.
 #[derive(Debug, Default)]
 pub struct Description {
-    /// Its table on the target, if there is one.
     pub target: Option<TargetTable>,
-    /// What the source's catalog adds to the layout.
     pub details: SourceDetails,
-    /// Its newest name on the source.
+    /// The table's newest name on the source.
     pub name: TableName,
 }
 
@@ -44,7 +42,6 @@ pub enum Lookup {
     RolledBack(Vec<Xid>),
 }
 
-/// Why a message was not taken.
 #[derive(Debug)]
 pub(super) enum NotTaken {
     /// The message has to be given again when the lookup is answered.
@@ -58,53 +55,41 @@ impl<T: Into<DecodeStop>> From<T> for NotTaken {
     }
 }
 
-/// What the stream does with a source table.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum TableFilter {
-    /// Applies the transactions that commit at or after `start`.
-    Applied {
-        /// The position of the snapshot that the table was copied under.
-        start: Lsn,
-        /// How many of its changes are published.
-        coverage: Coverage,
-    },
-    /// Passes over its changes.
+    /// Applies the transactions that commit at or after `start`, the LSN of the snapshot that the table was copied
+    /// under.
+    Applied { start: Lsn, coverage: Coverage },
+    /// Skips the table's changes.
     Ignored,
-    /// Ends the stream at its first change, because the target cannot take the table.
+    /// Ends the stream at the table's first change, because the target's table does not match.
     Unfit,
 }
 
-/// What an assembler works with.
 #[derive(Debug, Clone)]
 pub struct DecodeOptions {
-    /// The format that the stream was asked for.
     pub format: Format,
-    /// The encoding of names.
     pub charset: Charset,
-    /// The user's choices.
     pub policy: Policy,
     /// The known tables, by their OID on the source.
     pub tables: HashMap<u32, TableFilter>,
-    /// A change to any other table ends the stream if it commits at or after this. An earlier one
-    /// is passed over: its table has left the publications since, or has yet to be copied.
+    /// The LSN at which `tables` was compared with the publications. A change to an unknown table ends the stream if it
+    /// commits at or after this. An earlier change is skipped: its table has left the publications since, or has yet to
+    /// be copied.
     pub surveyed: Lsn,
-    /// The commit LSN of a transaction to record and not apply. It needs text format.
+    /// The commit LSN of a transaction to record and not apply. Recording its keys needs text format.
     pub skip: Option<Lsn>,
 }
 
 /// Why the current transaction cannot be assembled.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum DecodeStop {
-    /// It changes a table that is not a member: a new one, or one that is [`TableFilter::Unfit`].
+    /// The transaction changes a table that is not subscribed: a new one, or one that is [`TableFilter::Unfit`].
     NewTable(Arc<Relation>),
-    /// A table's types need text format.
     NeedsText(TableName),
-    /// A table does not fit the target.
     SchemaMismatch(Arc<Relation>, SchemaMismatch),
     /// The source left out something that the change cannot be applied without.
     Incomplete(Problem),
-
-    /// The stream breaks the protocol.
     Malformed(DecodeError),
 }
 
@@ -117,69 +102,56 @@ impl From<DecodeError> for DecodeStop {
 /// The transaction that a change belongs to.
 #[derive(Debug, Default)]
 pub struct XactScope {
-    /// Where its commit record starts. That is not known for one that is still running.
+    /// Where the commit record starts. It is `None` while the transaction is still running.
     pub commit: Option<Lsn>,
-    /// When it committed, in microseconds since 2000, if that is known.
+    /// The commit time in microseconds since 2000, or 0 if it is not known.
     pub time: i64,
-    /// If it commits before this, some of its changes are in a table's copy already.
+    /// The highest start LSN of the changed tables. If the commit is before it, some changes are already in a copy.
     pub floor: Lsn,
-    /// Whether someone is waiting for progress to pass it.
+    /// Whether the transaction has a marker, which means that someone waits for the flushed LSN to pass it.
     pub is_marked: bool,
     recorded: usize,
 }
 
 impl XactScope {
-    /// A transaction whose commit record starts here.
     pub fn committed(commit: Lsn) -> Self {
         Self { commit: Some(commit), ..Self::default() }
     }
 
-    /// The same with its commit time.
     pub fn at(self, time: i64) -> Self {
         Self { time, ..self }
     }
 }
 
 #[derive(Debug)]
-struct Known {
+struct SourceRelation {
     relation: Arc<Relation>,
-    membership: Option<TableFilter>,
+    filter: Option<TableFilter>,
     bound: Option<Arc<Table>>,
 }
 
-/// The state of one stream.
 #[derive(Debug)]
 pub struct Assembler {
     options: DecodeOptions,
-    relations: HashMap<u32, Known>,
+    relations: HashMap<u32, SourceRelation>,
     domains: HashMap<u32, u32>,
     /// The source table last bound to each target table.
     bound_to: HashMap<u32, u32>,
     bindings: u32,
     /// The answers to the lookups for the current message, by the source table's OID. A TRUNCATE can need several.
     descriptions: HashMap<u32, Description>,
-    /// A target table was bound again, so changes under the two layouts must not be mixed.
-    rebound: bool,
+    /// A target table was bound again. The next change must be a barrier, so that the two bindings are not mixed.
+    is_rebound: bool,
     block: BytesMut,
 }
 
 impl Assembler {
-    /// An assembler at the start of a stream.
     pub fn new(options: DecodeOptions) -> Self {
         let (relations, domains, bound_to, descriptions) = Default::default();
-        Self {
-            options,
-            relations,
-            domains,
-            bound_to,
-            descriptions,
-            bindings: 0,
-            rebound: false,
-            block: BytesMut::new(),
-        }
+        let block = BytesMut::new();
+        Self { options, relations, domains, bound_to, descriptions, bindings: 0, is_rebound: false, block }
     }
 
-    /// What it works with.
     pub fn options(&self) -> &DecodeOptions {
         &self.options
     }
@@ -192,7 +164,7 @@ impl Assembler {
         self.descriptions.clear();
     }
 
-    /// Has the source table's next change bind it again. Returns the OID of the target table that it was bound to.
+    /// Drops a source table's binding, so that its next change binds it again. Returns the OID of its target table.
     pub fn invalidate(&mut self, oid: u32) -> Option<u32> {
         self.descriptions.remove(&oid);
         self.relations.get_mut(&oid)?.bound = None;
@@ -201,7 +173,7 @@ impl Assembler {
 
     /// Takes a message that is not the start or end of a transaction, and returns its change if it has one.
     ///
-    /// Without a scope only layouts are taken in.
+    /// Without a scope, changes are skipped, and only Relation and Type messages are processed.
     pub(super) fn feed(
         &mut self,
         message: Message<'_>,
@@ -231,50 +203,49 @@ impl Assembler {
         };
         Ok(effect.map(|effect| {
             // A running transaction's changes go to the spool, which finds its own barriers.
-            let is_rebound = commit.is_some() && std::mem::take(&mut self.rebound);
-            Change {
-                commit: commit.unwrap_or_default(),
-                time,
-                barrier: is_rebound || effect.is_barrier(),
-                effect,
-            }
+            let is_rebound = commit.is_some() && std::mem::take(&mut self.is_rebound);
+            let barrier = is_rebound || effect.is_barrier();
+            Change { commit: commit.unwrap_or_default(), time, barrier, effect }
         }))
     }
 
-    /// Passes on changes from the spool as the next ones for the backlog.
+    /// Calls `each` with changes that were read from the spool, and that go into the backlog next.
     ///
-    /// If a table has been bound again, their bindings may be older or newer than their neighbours'.
+    /// If a table has been bound again, these changes may use an older or newer binding than their neighbours in the
+    /// backlog. They are then separated from those by barriers.
     pub(crate) fn fence_layouts(&mut self, changes: Vec<Change>, mut each: impl FnMut(Change)) {
         let is_current = |table: &Table| {
             let bound = self.bound_to.get(&table.oid).and_then(|oid| self.relations[oid].bound.as_ref());
             bound.is_some_and(|bound| bound.id == table.id)
         };
-        let is_stale = changes
-            .iter()
-            .any(|change| matches!(&change.effect, Effect::Row(table, _) if !is_current(table)));
+        let has_old_binding =
+            |change: &Change| matches!(&change.effect, Effect::Row(table, _) if !is_current(table));
+        let is_stale = changes.iter().any(has_old_binding);
         for (index, mut change) in changes.into_iter().enumerate() {
-            change.barrier |= index == 0 && (std::mem::replace(&mut self.rebound, is_stale) || is_stale);
+            change.barrier |= index == 0 && (std::mem::replace(&mut self.is_rebound, is_stale) || is_stale);
             each(change);
         }
     }
 
-    /// The source repeats a layout after every VACUUM or ANALYZE; only a different one matters.
+    /// The source repeats a Relation message after every VACUUM or ANALYZE. An equal one keeps the binding.
     fn announce(&mut self, relation: Relation) {
         if self.relations.get(&relation.oid).is_none_or(|known| *known.relation != relation) {
-            let membership = match relation.name.schema.as_str() {
+            let filter = match relation.name.schema.as_str() {
                 STATE_SCHEMA => Some(TableFilter::Ignored),
                 _ => self.options.tables.get(&relation.oid).copied(),
             };
             self.relations
-                .insert(relation.oid, Known { relation: Arc::new(relation), membership, bound: None });
+                .insert(relation.oid, SourceRelation { relation: Arc::new(relation), filter, bound: None });
         }
     }
 
     /// The table, if the transaction's changes to it are wanted.
-    fn wanted(&self, oid: u32, scope: &mut XactScope) -> Result<Option<&Known>, DecodeStop> {
-        let known =
-            self.relations.get(&oid).ok_or(DecodeError::Inconsistent("a change precedes its layout"))?;
-        match known.membership {
+    fn wanted(&self, oid: u32, scope: &mut XactScope) -> Result<Option<&SourceRelation>, DecodeStop> {
+        let known = self
+            .relations
+            .get(&oid)
+            .ok_or(DecodeError::Inconsistent("a change precedes its Relation message"))?;
+        match known.filter {
             Some(TableFilter::Applied { start, .. }) => {
                 scope.floor = scope.floor.max(start);
                 Ok(scope.commit.is_none_or(|commit| commit >= start).then_some(known))
@@ -291,29 +262,22 @@ impl Assembler {
     }
 
     fn bind(&mut self, oid: u32, scope: &XactScope) -> Result<Arc<Table>, NotTaken> {
-        let Known { relation, membership, bound } = &self.relations[&oid];
+        let SourceRelation { relation, filter, bound } = &self.relations[&oid];
         if let Some(table) = bound {
             return Ok(Arc::clone(table));
         }
         let Some(Description { target, details, name }) = self.descriptions.get(&oid) else {
-            return Err(NotTaken::Needs(Lookup::Relation {
-                relation: Arc::clone(relation),
-                commit: scope.commit,
-            }));
+            let lookup = Lookup::Relation { relation: Arc::clone(relation), commit: scope.commit };
+            return Err(NotTaken::Needs(lookup));
         };
-        let origin = SourceTable {
-            relation,
-            base_type: &|oid| self.domains.get(&oid).copied().unwrap_or(oid),
-            details,
-            name,
-            coverage: if let Some(TableFilter::Applied { coverage, .. }) = membership {
-                *coverage
-            } else {
-                Coverage::Whole
-            },
+        let coverage = match filter {
+            Some(TableFilter::Applied { coverage, .. }) => *coverage,
+            _ => Coverage::Whole,
         };
+        let base_type = &|oid| self.domains.get(&oid).copied().unwrap_or(oid);
+        let source = SourceTable { relation, base_type, details, name, coverage };
         self.bindings += 1;
-        let mut table = bind(self.bindings, &origin, target.as_ref(), self.options.policy)
+        let mut table = bind(self.bindings, &source, target.as_ref(), self.options.policy)
             .map_err(|mismatch| DecodeStop::SchemaMismatch(Arc::clone(relation), mismatch))?;
         if (table.format, self.options.format) == (Format::Text, Format::Binary) {
             return Err(DecodeStop::NeedsText(table.name).into());
@@ -321,7 +285,7 @@ impl Assembler {
         table.format = self.options.format;
         let table = Arc::new(table);
         if let Some(previous) = self.bound_to.insert(table.oid, oid) {
-            self.rebound = true;
+            self.is_rebound = true;
             self.relations.entry(previous).and_modify(|known| known.bound = None);
         }
         self.relations.entry(oid).and_modify(|known| known.bound = Some(Arc::clone(&table)));
@@ -336,7 +300,7 @@ impl Assembler {
         insert: bool,
         scope: &mut XactScope,
     ) -> Result<Option<Effect>, NotTaken> {
-        let Some(Known { relation, bound, .. }) = self.wanted(oid, scope)? else { return Ok(None) };
+        let Some(SourceRelation { relation, bound, .. }) = self.wanted(oid, scope)? else { return Ok(None) };
         if old.iter().chain(&new).any(|tuple| tuple.width != relation.columns.len()) {
             return Err(DecodeError::Inconsistent("a row does not have its table's number of columns").into());
         }
@@ -359,11 +323,11 @@ impl Assembler {
         let partial = new.is_some_and(|new| new.partial);
         let (old, mut new) =
             (old.map(|old| old.keep(&mut self.block)), new.map(|new| new.keep(&mut self.block)));
-        if let (true, Some(new)) = (partial, &mut new) {
+        if partial && let Some(new) = &mut new {
             if insert || (table.stamps.is_some() && !table.full) {
                 return Err(DecodeStop::Incomplete(lacks_value(&table)).into());
             }
-            // In a group the target's row may be another node's, so the winner brings every value.
+            // In a group the target's row may be another node's, so a write has to have every value.
             let is_needed = |at| table.stamps.is_some() || table.is_key(at);
             if new.cells().enumerate().any(|(at, cell)| cell == Cell::Unchanged && is_needed(at)) {
                 let old = old.as_ref().ok_or_else(|| DecodeStop::Incomplete(lacks_old_row(&table)))?;
@@ -388,19 +352,15 @@ impl Assembler {
                 tables.push(self.bind(oid, scope)?);
             }
         }
-        Ok(match names.first() {
-            None => None,
-            Some(first) if self.skips(scope) => {
-                skipped(scope, first.clone(), "truncate", crate::text::list(&names))
-            }
-            Some(_) if self.options.policy.merges => {
-                return Err(DecodeStop::Incomplete(cannot_merge(&names)).into());
-            }
-            Some(_) if self.options.policy.append => {
-                return Err(DecodeStop::Incomplete(shares_tables(&names)).into());
-            }
-            Some(_) => Some(Effect::Truncate(Arc::new(Truncate { tables, restart_identity }))),
-        })
+        let Some(first) = names.first() else { return Ok(None) };
+        if self.skips(scope) {
+            return Ok(skipped(scope, first.clone(), "truncate", list(&names)));
+        }
+        match self.options.policy {
+            Policy { merges: true, .. } => Err(DecodeStop::Incomplete(cannot_merge(&names)).into()),
+            Policy { append: true, .. } => Err(DecodeStop::Incomplete(shares_tables(&names)).into()),
+            _ => Ok(Some(Effect::Truncate(Arc::new(Truncate { tables, restart_identity })))),
+        }
     }
 }
 
@@ -410,10 +370,8 @@ fn skipped(scope: &mut XactScope, table: TableName, operation: &'static str, key
 }
 
 fn lacks_old_row(table: &Table) -> Problem {
-    Problem::new(format!(
-        "cannot apply changes to {}: the source did not say which row it changed",
-        table.name
-    ))
+    let name = &table.name;
+    Problem::new(format!("cannot apply changes to {name}: the source did not say which row it changed"))
     .detail(
         "This happens when a partition's replica identity differs from that of the table it is published as.",
     )
@@ -421,30 +379,24 @@ fn lacks_old_row(table: &Table) -> Problem {
 }
 
 fn shares_tables(names: &[TableName]) -> Problem {
-    Problem::new(format!(
-        "cannot truncate {}: the subscription was made with --append",
-        crate::text::list(names)
-    ))
-    .detail("The target's rows may come from other sources too, and TRUNCATE does not say which it removed.")
-    .hint("Delete this source's rows on the target, and skip the transaction.")
-    .hint("If it also wrote rows, then run pgbraid resync --append for its tables.")
+    Problem::new(format!("cannot truncate {}: the subscription was made with --append", list(names)))
+        .detail(
+            "The target's rows may come from other sources too, and TRUNCATE does not say which it removed.",
+        )
+        .hint("Delete this source's rows on the target, and skip the transaction.")
+        .hint("If it also wrote rows, then run pgbraid resync --append for its tables.")
 }
 
 fn cannot_merge(names: &[TableName]) -> Problem {
-    Problem::new(format!(
-        "cannot truncate {}: the nodes of a group would not converge",
-        crate::text::list(names)
-    ))
-    .detail("TRUNCATE does not say which rows it removed. The trigger that refuses it was switched off.")
-    .hint("Delete the table's rows on this node, and skip the transaction.")
+    Problem::new(format!("cannot truncate {}: the nodes of a group would not converge", list(names)))
+        .detail("TRUNCATE does not say which rows it removed. The trigger that refuses it was switched off.")
+        .hint("Delete the table's rows on this node, and skip the transaction.")
 }
 
 fn lacks_value(table: &Table) -> Problem {
-    Problem::new(format!(
-        "cannot apply changes to {}: the source left a large value out of a new row",
-        table.name
-    ))
+    let name = &table.name;
+    Problem::new(format!("cannot apply changes to {name}: the source left a large value out of a new row"))
     .detail("This happens when an update leaves a TOASTed column unchanged, in a group or as it enters a row filter.")
     .hint("To have such values sent from now on, run this on the source:")
-    .run(format!("ALTER TABLE {} REPLICA IDENTITY FULL;", table.name))
+    .run(format!("ALTER TABLE {name} REPLICA IDENTITY FULL;"))
 }

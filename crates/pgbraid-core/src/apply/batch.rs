@@ -11,57 +11,50 @@ use super::progress::Commit;
 use crate::Lsn;
 use crate::protocol::{CommitInfo, Xid};
 
-/// The memory that a transaction which is prepared or finished holds apart from its changes.
-const CLOSE_BYTES: usize = 256;
+/// The memory that a PREPARE, COMMIT PREPARED or ROLLBACK PREPARED holds, apart from any changes.
+const TWO_PHASE_BYTES: usize = 256;
 
-/// The extent of one source transaction within a queue or batch.
+/// One source transaction in the backlog or in a batch. Its changes are kept in a shared list.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Transaction {
-    /// Where its commit record starts.
+    /// Where the commit record starts and ends.
     pub commit: Lsn,
-    /// Where its commit record ends.
     pub end: Lsn,
-    /// When it committed, in microseconds since 2000.
+    /// The commit time, in microseconds since 2000.
     pub time: i64,
-    /// How it ends.
     pub close: XactEnd,
-    /// Its changes are in the spool under this number, and not here.
+    /// If this is set, the changes are in the spool under this transaction ID.
     pub spooled: Option<Xid>,
-    /// Whether it shares its target transaction with no other.
+    /// Whether the transaction needs a target transaction of its own.
     pub alone: bool,
-    /// All the changes that were streamed for it may have been rolled back.
+    /// Whether the source may have rolled back every change that it streamed for the transaction.
     pub may_be_empty: bool,
     changes: usize,
     bytes: usize,
 }
 
 impl Transaction {
-    /// Its commit, if the source is sure to send that again when it is asked.
+    /// The commit, unless the source might leave the transaction out as empty when it decodes the same WAL again.
     pub fn certain_commit(&self) -> Option<Commit> {
         let commits = matches!(self.close, XactEnd::Commit | XactEnd::Finish(_, PreparedOutcome::Commit));
         (commits && !self.may_be_empty).then_some(Commit { lsn: self.commit, time: self.time })
     }
 }
 
-/// Consecutive whole transactions.
+/// Consecutive whole transactions in commit order, their changes in source order, and the memory that those hold.
 #[derive(Debug, Default)]
 pub struct Batch {
-    /// The transactions, in commit order.
     pub transactions: Vec<Transaction>,
-    /// Their changes, in source order.
     pub changes: Vec<Change>,
-    /// The memory that they hold.
     pub bytes: usize,
 }
 
-/// Part of a transaction that is too large for a batch.
+/// Consecutive changes of a transaction that is too large for a batch.
 #[derive(Debug)]
 pub struct Segment {
-    /// The changes.
     pub changes: Vec<Change>,
-    /// The memory that they hold.
     pub bytes: usize,
-    /// The transaction, with its last piece.
+    /// The transaction, if this is its last segment.
     pub last_of: Option<Transaction>,
 }
 
@@ -75,7 +68,6 @@ pub struct Backlog {
 }
 
 impl Backlog {
-    /// Adds a change to the transaction being received.
     pub fn push(&mut self, change: Change) {
         let open = self.open.get_or_insert(Transaction { commit: change.commit, ..Transaction::default() });
         let size = change.size();
@@ -92,36 +84,22 @@ impl Backlog {
         let is_finish = matches!(close, XactEnd::Finish(..));
         let Some(mut open) = self.open.take().or(is_finish.then(Transaction::default)) else { return false };
         if close != XactEnd::Commit {
-            (open.alone, open.bytes) = (true, open.bytes + CLOSE_BYTES);
-            self.bytes += CLOSE_BYTES;
+            (open.alone, open.bytes) = (true, open.bytes + TWO_PHASE_BYTES);
+            self.bytes += TWO_PHASE_BYTES;
         }
         self.whole.push_back(Transaction { commit, end, time, close, ..open });
         true
     }
 
     /// Queues a transaction whose changes are in the spool. It counts as holding `bytes`.
-    pub fn push_spooled(
-        &mut self,
-        CommitInfo { xid, at: commit, end, time }: CommitInfo,
-        close: XactEnd,
-        bytes: usize,
-        may_be_empty: bool,
-    ) {
+    pub fn push_spooled(&mut self, info: CommitInfo, close: XactEnd, bytes: usize, may_be_empty: bool) {
+        let CommitInfo { xid, at: commit, end, time } = info;
+        let transaction =
+            Transaction { commit, end, time, close, may_be_empty, bytes, ..Transaction::default() };
         self.bytes += bytes;
-        self.whole.push_back(Transaction {
-            commit,
-            end,
-            time,
-            close,
-            spooled: Some(xid),
-            alone: true,
-            may_be_empty,
-            changes: 0,
-            bytes,
-        });
+        self.whole.push_back(Transaction { spooled: Some(xid), alone: true, ..transaction });
     }
 
-    /// Forgets the transaction being received.
     pub fn discard_open(&mut self) {
         if let Some(open) = self.open.take() {
             self.changes.truncate(self.changes.len() - open.changes);
@@ -129,12 +107,10 @@ impl Backlog {
         }
     }
 
-    /// The memory held.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
 
-    /// The first whole transaction.
     pub fn first(&self) -> Option<&Transaction> {
         self.whole.front()
     }
@@ -145,7 +121,7 @@ impl Backlog {
         (self.changes.len() - changes, self.bytes - bytes)
     }
 
-    /// The commit LSN of the first transaction, if it holds more than `max_bytes`.
+    /// The commit LSN of the first transaction, if that holds more than `max_bytes`.
     pub fn oversized(&self, max_bytes: usize) -> Option<Lsn> {
         let first = self.first().or(self.open.as_ref())?;
         (first.bytes > max_bytes && !matches!(first.close, XactEnd::Finish(..))).then_some(first.commit)
@@ -174,7 +150,7 @@ impl Backlog {
         batch
     }
 
-    /// Takes about `max_bytes` of the first transaction, or its end. `None` if neither has arrived.
+    /// Takes about `max_bytes` of the first transaction, or all the rest. Returns `None` if too little has arrived.
     pub fn segment(&mut self, max_bytes: usize) -> Option<Segment> {
         let is_whole = !self.whole.is_empty();
         let first = self.whole.front_mut().or(self.open.as_mut().filter(|open| open.bytes >= max_bytes))?;
@@ -194,7 +170,7 @@ impl Backlog {
         Some(segment)
     }
 
-    /// Returns a batch that was rolled back to the front.
+    /// Puts a batch that was rolled back at the front of the backlog again.
     pub fn restore(&mut self, batch: Batch) {
         self.bytes += batch.bytes;
         batch.changes.into_iter().rev().for_each(|change| self.changes.push_front(change));

@@ -1,31 +1,30 @@
-//! How large a batch to cut, from how fast the target is and whether anyone is waiting.
+//! Chooses the size of batches, from the target's measured speed and from whether the source's clients are waiting.
 
 use std::time::Duration;
 
 /// A batch with fewer changes is sent in one round trip when it can be.
 pub const SMALL_BATCH: usize = 64;
 
-/// A step costs the target as much as several rows, so a batch over many tables grows until each has this many.
+/// A step costs the target as much as several rows, so a batch over many tables grows until each step has this many
+/// rows.
 const ROWS_PER_STEP: usize = 32;
-/// It may then keep a writer busy for this long.
-const SCATTERED: Duration = Duration::from_millis(600);
+/// A batch that grows for that reason may keep a writer busy for this long.
+const LONGEST_BATCH: Duration = Duration::from_millis(600);
 
-/// What batches are sized for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum BatchGoal {
-    /// The most changes in a second.
     Throughput,
     /// The shortest wait: the source's clients cannot go on until their commits are confirmed.
     Latency,
 }
 
 struct Sizes {
-    /// A batch should keep a writer busy about this long. Longer amortizes the serial tail; shorter
-    /// spreads the work over more writers when the target waits for its disk.
+    /// A batch should keep a writer busy about this long. With longer batches, less time goes to the serial tails.
+    /// Shorter ones spread the work over more writers when the target waits for its disk.
     full: Duration,
     /// Less work than this is not worth a second writer's commit.
     worth_a_writer: Duration,
-    /// No batch is cut smaller. One of half this size still says something about speed.
+    /// The lowest limit on a batch's changes. A batch with less than half as many is too small to measure speed by.
     fewest: usize,
 }
 
@@ -43,19 +42,19 @@ impl BatchGoal {
 #[derive(Debug)]
 pub struct BatchSizer {
     seconds_per_change: f64,
-    /// Those of the last batch.
+    /// The number of steps in the last batch.
     steps: usize,
 }
 
 impl Default for BatchSizer {
-    /// A slow target, so that the first batches are small and spread over all writers.
+    /// Assumes a slow target, so that the first batches are small and spread over all writers.
     fn default() -> Self {
         Self { seconds_per_change: 100e-6, steps: 0 }
     }
 }
 
 impl BatchSizer {
-    /// Takes in one batch's time. A single wait for a lock moves the estimate by a factor of two at most.
+    /// Updates the estimate. One batch can at most double the time per change, since it may have waited for a lock.
     pub fn observe(&mut self, changes: usize, time: Duration, goal: BatchGoal) {
         if changes >= goal.sizes().fewest / 2 {
             let ratio = time.as_secs_f64() / changes as f64 / self.seconds_per_change;
@@ -64,7 +63,6 @@ impl BatchSizer {
         }
     }
 
-    /// Takes in the number of steps that a batch was divided into.
     pub fn observe_steps(&mut self, steps: usize) {
         self.steps = steps;
     }
@@ -73,18 +71,51 @@ impl BatchSizer {
         ((time.as_secs_f64() / self.seconds_per_change) as usize).max(goal.sizes().fewest)
     }
 
-    /// The number of changes in a full batch.
     pub fn full_batch(&self, goal: BatchGoal) -> usize {
-        let scattered = (self.steps * ROWS_PER_STEP).min(self.changes_in(SCATTERED, goal));
-        self.changes_in(goal.sizes().full, goal).max(if goal == BatchGoal::Throughput {
-            scattered
-        } else {
-            0
-        })
+        let full = self.changes_in(goal.sizes().full, goal);
+        match goal {
+            BatchGoal::Throughput => {
+                full.max((self.steps * ROWS_PER_STEP).min(self.changes_in(LONGEST_BATCH, goal)))
+            }
+            BatchGoal::Latency => full,
+        }
     }
 
     /// The fewest changes for which to start another writer while one is busy.
     pub fn worth_a_writer(&self, goal: BatchGoal) -> usize {
         self.changes_in(goal.sizes().worth_a_writer, goal)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::BatchGoal::{Latency, Throughput};
+    use super::*;
+
+    #[test]
+    fn batches_follow_the_targets_speed_down_to_a_minimum() {
+        let mut sizer = BatchSizer::default();
+        (0..40).for_each(|_| sizer.observe(1000, Duration::from_millis(7), Throughput));
+        assert_eq!([Throughput, Latency].map(|goal| sizer.full_batch(goal)), [14285, 1142]);
+        assert_eq!(sizer.worth_a_writer(Throughput), 1428);
+        (0..40).for_each(|_| sizer.observe(1000, Duration::from_secs(60), Throughput));
+        assert_eq!([Throughput, Latency].map(|goal| sizer.full_batch(goal)), [SMALL_BATCH, 8]);
+    }
+
+    #[test]
+    fn a_long_wait_at_most_halves_the_size_and_a_tiny_batch_is_ignored() {
+        let mut sizer = BatchSizer::default();
+        sizer.observe(31, Duration::from_secs(60), Throughput);
+        assert_eq!(sizer.full_batch(Throughput), 1000);
+        sizer.observe(32, Duration::from_secs(60), Throughput);
+        assert_eq!(sizer.full_batch(Throughput), 500);
+    }
+
+    #[test]
+    fn many_steps_enlarge_a_batch_up_to_a_limit_unless_clients_wait() {
+        let mut sizer = BatchSizer { seconds_per_change: 70e-6, steps: 100 };
+        assert_eq!([Throughput, Latency].map(|goal| sizer.full_batch(goal)), [3200, 114]);
+        sizer.observe_steps(1000);
+        assert_eq!(sizer.full_batch(Throughput), 8571);
     }
 }

@@ -1,9 +1,9 @@
-//! When to read a backlog through SQL, and in which chunks.
+//! Decides when to read a backlog through SQL decoding instead of the stream, and in which chunks.
 //!
-//! The walsender spends half its time in one `send` for each message. SQL decoding has no such cost, but
-//! it answers only once a whole chunk is decoded, keeps the chunk in a temporary file until then, and
-//! starts each call by reading again from the slot's `restart_lsn`. So chunks start small, to give the
-//! target work soon, and grow, to read little twice.
+//! The walsender spends half its time in one `send` for each message. SQL decoding has no such cost, but it answers
+//! only once a whole chunk is decoded, keeps the chunk in a temporary file until then, and starts each call by reading
+//! again from the slot's `restart_lsn`. So chunks start small, to give the target work soon, and then grow, so that
+//! little WAL is read twice.
 
 use std::time::Duration;
 
@@ -11,35 +11,36 @@ use serde::Deserialize;
 
 use crate::Lsn;
 
-/// The output is handed on in files of this size.
+/// The decoded messages are passed to the engine in files of this size.
 pub const BULK_FILE_BYTES: u64 = 4 << 20;
 /// With room for fewer files, the source would keep waiting. More files gain nothing.
 const FEWEST_FILES: u64 = 3;
 const MOST_FILES: u64 = 64;
-/// After a start that led to nothing, the next one comes this much later. The pause doubles each time.
+/// The least time between two starts of bulk decoding. It doubles each time, since a start may gain nothing.
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// If the engine had no room this recently, the target is the slow side, and faster decoding would not help.
 const SINCE_FULL: Duration = Duration::from_millis(250);
-/// For longer messages than this, on average, the extra copies cost more than the sends.
+/// If the average message has more bytes than this, the extra copies cost more than the `send` calls.
 const LONGEST_MEAN: u64 = 256;
-/// The stream has drained a smaller backlog before a first chunk would have paid for itself.
+/// With less WAL than this to read, the stream is done before the first chunk would have saved any time.
 const WORTH_STARTING: u64 = 32 << 20;
-/// Less than this is left to the stream.
+/// After the first chunk, less WAL than this is left to the stream.
 const WORTH_A_CHUNK: u64 = 4 << 20;
-/// The messages of the first chunk, the factor to the next, and the most.
+/// The number of messages in the first chunk. Each later chunk has `GROWTH` times as many, up to `LARGEST_CHUNK`.
 const FIRST_CHUNK: u32 = 100_000;
 const GROWTH: u32 = 2;
 const LARGEST_CHUNK: u32 = 2_000_000;
-/// No call reads more WAL. That bounds its temporary files, also for a transaction that began long ago.
+/// The most WAL that one call reads. That bounds the call's temporary files, also for a transaction that began long
+/// ago.
 const LONGEST_READ: u64 = 1 << 30;
 /// The subscription's own slot frees no WAL meanwhile, so the stream takes over after this much.
 const LONGEST_RUN: u64 = 8 << 30;
 
 /// The disk space for bulk decoding: at most half of `--spool-limit`. It is `None` if that is too little.
 pub(super) fn bulk_disk_bytes(spool_bytes: u64) -> Option<u64> {
-    Some((spool_bytes / 2).min(MOST_FILES * BULK_FILE_BYTES))
-        .filter(|&bytes| bytes >= FEWEST_FILES * BULK_FILE_BYTES)
+    let bytes = (spool_bytes / 2).min(MOST_FILES * BULK_FILE_BYTES);
+    (bytes >= FEWEST_FILES * BULK_FILE_BYTES).then_some(bytes)
 }
 
 /// Decides whether a backlog would come faster in bulk.
@@ -47,9 +48,15 @@ pub(super) fn bulk_disk_bytes(spool_bytes: u64) -> Option<u64> {
 pub(super) struct BulkTrigger {
     not_before: Duration,
     last_pause: Option<Duration>,
-    /// The totals of messages and bytes when the backlog began, and now.
-    before: (u64, u64),
-    now: (u64, u64),
+    /// The totals of the input when the backlog began.
+    before: Totals,
+    latest: Totals,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+struct Totals {
+    messages: u64,
+    bytes: u64,
 }
 
 impl BulkTrigger {
@@ -64,15 +71,16 @@ impl BulkTrigger {
         if !has_room {
             self.not_before = self.not_before.max(now + SINCE_FULL);
         }
-        self.now = (messages, bytes);
+        self.latest = Totals { messages, bytes };
         if !is_late {
-            self.before = self.now;
+            self.before = self.latest;
         }
     }
 
     /// Whether to start now. If so, the next start is put off.
     pub(super) fn try_start(&mut self, now: Duration) -> bool {
-        let (messages, bytes) = (self.now.0 - self.before.0, self.now.1 - self.before.1);
+        let (messages, bytes) =
+            (self.latest.messages - self.before.messages, self.latest.bytes - self.before.bytes);
         let starts = now >= self.not_before && bytes <= messages * LONGEST_MEAN;
         if starts {
             let pause = self.last_pause.map_or(FIRST_PAUSE, |last| (2 * last).min(LONGEST_PAUSE));
@@ -82,45 +90,40 @@ impl BulkTrigger {
     }
 }
 
-/// A piece of a chunk.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum BulkItem<'a> {
-    /// A `pgoutput` message.
     Message(&'a [u8]),
-    /// Every transaction that commits before this has been given.
+    /// Every transaction that commits before this has been delivered.
     End(Lsn),
 }
 
 /// The slot that is read in bulk, between two calls.
 #[derive(Debug, Clone, Copy, Deserialize)]
 pub struct BulkSlot {
-    /// Where the next call starts to read.
+    /// `restart_lsn`, where the next call starts to read WAL.
     pub restart: Lsn,
-    /// Where it starts to give transactions.
+    /// `confirmed_flush_lsn`, from which the next call returns transactions.
     pub confirmed: Lsn,
-    /// The end of the source's WAL.
     pub end: Lsn,
 }
 
-/// A call ends with the transaction that reaches either limit.
+/// The limits of one decoding call. The call ends with the transaction that reaches either of them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Chunk {
-    /// A position.
     pub upto: Lsn,
-    /// A number of messages.
     pub messages: u32,
 }
 
-/// The chunks of one run.
+/// Chooses the chunks from one start of bulk decoding until the stream takes over again.
 #[derive(Debug)]
 pub struct Chunks {
     start: Lsn,
-    /// The size of the last, once there is one.
+    /// The number of messages in the last chunk.
     messages: Option<u32>,
 }
 
 impl Chunks {
-    /// A run for a stream that has received all before this position.
+    /// The stream has received everything before `start`.
     pub fn after(start: Lsn) -> Self {
         Self { start, messages: None }
     }

@@ -13,12 +13,11 @@ const OVERHEAD: usize = 160;
 
 /// A row before and after. An insert has no `old` and a delete no `new`.
 ///
-/// Only the key columns of `old` are meaningful, unless the table is under FULL.
+/// Only the key columns of `old` are meaningful, unless the table has `REPLICA IDENTITY FULL`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Row {
-    /// Identifies the row to change.
     pub old: Option<Tuple>,
-    /// The row afterwards. Its key is never [`Cell::Unchanged`].
+    /// A key column in this tuple is never [`Cell::Unchanged`].
     pub new: Option<Tuple>,
 }
 
@@ -28,7 +27,6 @@ impl Row {
         self.old.as_ref().or(self.new.as_ref()).expect("a row has an old or a new version")
     }
 
-    /// `insert`, `update` or `delete`.
     pub fn operation(&self) -> &'static str {
         operation(self.old.is_none(), self.new.is_some())
     }
@@ -42,39 +40,31 @@ pub(crate) fn operation(insert: bool, has_new: bool) -> &'static str {
     }
 }
 
-/// Tables emptied by one statement.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Truncate {
-    /// The tables.
     pub tables: Vec<Arc<Table>>,
-    /// Whether the source restarted their sequences.
     pub restart_identity: bool,
 }
 
-/// A change that the user told pgbraid to skip.
+/// A change that the user told pgbraid to skip. It is only recorded.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Skipped {
-    /// Its table.
     pub table: TableName,
     /// `insert`, `update`, `delete` or `truncate`.
     pub operation: &'static str,
-    /// Its key, for people.
+    /// The key, as text for `pgbraid.conflict`.
     pub key: String,
 }
 
-/// What a change does.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Effect {
-    /// Inserts, updates or deletes a row.
     Row(Arc<Table>, Row),
-    /// Empties tables.
     Truncate(Arc<Truncate>),
-    /// Nothing, but it is recorded.
     Skipped(Arc<Skipped>),
 }
 
 impl Effect {
-    /// Whether no change may be moved across it, whatever came before.
+    /// Whether a change with this effect is always a [barrier](Change::barrier).
     pub fn is_barrier(&self) -> bool {
         !matches!(self, Self::Row(table, _) if table.strategy != Strategy::HasTriggers)
     }
@@ -83,41 +73,36 @@ impl Effect {
 /// How a transaction ends on the target.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub enum XactEnd {
-    /// It commits.
     #[default]
     Commit,
-    /// It is prepared. The text is its name on the source.
+    /// PREPARE TRANSACTION. The text is the transaction's name on the source.
     Prepare(Xid, Arc<str>),
-    /// It has no changes of its own, and ends one that was prepared.
+    /// COMMIT PREPARED or ROLLBACK PREPARED of an earlier transaction.
     Finish(Xid, PreparedOutcome),
 }
 
-/// What becomes of a prepared transaction.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum PreparedOutcome {
-    /// The source committed it.
     Commit,
-    /// The source rolled it back.
     Rollback,
-    /// The user skipped the source's verdict. If it is still prepared it is rolled back.
+    /// The user skipped the source's COMMIT PREPARED or ROLLBACK PREPARED. A transaction that is still prepared on the
+    /// target is rolled back.
     Skip,
 }
 
-/// One change of a source transaction.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Change {
-    /// Where its transaction's commit record starts.
+    /// Where the transaction's commit record starts.
     pub commit: Lsn,
-    /// When that committed, in microseconds since 2000. It is 0 for a change that was streamed.
+    /// The commit time, in microseconds since 2000. It is 0 for a change that was streamed.
     pub time: i64,
-    /// Whether no change may be moved across it, in either direction.
+    /// Whether no change may be moved across this one, in either direction.
     pub barrier: bool,
-    /// What it does.
     pub effect: Effect,
 }
 
 impl Change {
-    /// The memory that it holds.
+    /// The memory that the change holds.
     pub fn size(&self) -> usize {
         let length = |tuple: &Tuple| tuple.as_bytes().len();
         OVERHEAD
@@ -137,13 +122,11 @@ impl Change {
 pub enum Verb {
     /// Requires that no row has the key: it was inserted and removed again within the batch.
     Absent,
-    /// Deletes each row.
     Delete,
     /// Updates each row. No row takes a key that another of them gives up.
     Update,
     /// Deletes all the rows and then inserts their new versions, so that they may swap unique values.
     Rewrite,
-    /// Inserts each row.
     Insert,
 }
 
@@ -151,29 +134,16 @@ pub enum Verb {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Step {
     /// Distinct rows of one table, in any order. Each must be found.
-    Set {
-        /// The table.
-        table: Arc<Table>,
-        /// What to do.
-        verb: Verb,
-        /// The rows.
-        rows: Vec<Row>,
-    },
-    /// Distinct keys of a group's table. Each takes its new state unless the target has a later one.
-    Merge {
-        /// The table.
-        table: Arc<Table>,
-        /// The last change to each key.
-        writes: Vec<Write>,
-        /// Whether rows may have to trade unique values.
-        rewrite: bool,
-    },
+    Set { table: Arc<Table>, verb: Verb, rows: Vec<Row> },
+    /// The last write to each of some keys of a group's table. A write is applied unless the target has a later one.
+    /// With `rewrite`, rows may swap unique values.
+    Merge { table: Arc<Table>, writes: Vec<Write>, rewrite: bool },
     /// Changes one by one, in source order.
     InOrder(Vec<Change>),
 }
 
 impl Step {
-    /// The tables that it changes, some of them more than once.
+    /// The tables that the step changes. A table may be listed more than once.
     pub fn tables(&self) -> impl Iterator<Item = &Arc<Table>> {
         let (own, changes) = match self {
             Self::Set { table, .. } | Self::Merge { table, .. } => (Some(table), &[][..]),
@@ -186,7 +156,6 @@ impl Step {
         }))
     }
 
-    /// The number of rows or changes in it.
     pub fn rows(&self) -> usize {
         match self {
             Self::Set { rows, .. } => rows.len(),
@@ -196,7 +165,16 @@ impl Step {
     }
 }
 
-/// A key for people, as PostgreSQL writes it: `(id, kind)=(7, a)`. The values must be in text format.
+/// A batch's steps, divided by whether they must wait for earlier batches to commit.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Work {
+    /// Steps on rows that no uncommitted earlier batch touches.
+    pub early: Vec<Step>,
+    /// Steps that wait for the batch's turn.
+    pub tail: Vec<Step>,
+}
+
+/// A key for messages, as PostgreSQL writes it: `(id, kind)=(7, a)`. The values must be in text format.
 pub fn describe_key<'a>(columns: impl Iterator<Item = (&'a str, Cell<'a>)>, charset: Charset) -> String {
     let value = |cell| match cell {
         Cell::Value(bytes) => excerpt(&charset.decode(&bytes[..bytes.len().min(1000)])),
@@ -207,15 +185,14 @@ pub fn describe_key<'a>(columns: impl Iterator<Item = (&'a str, Cell<'a>)>, char
     format!("({})=({})", excerpt(&join(names)), excerpt(&join(values)))
 }
 
-/// What a node left under one key.
+/// The state in which a node of a group left one key.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Write {
     /// `old` has the key. `new` is the whole row, unless it was deleted.
     pub row: Row,
-    /// Whether that node had a row there before, so that the target is expected to.
+    /// Whether that node had a row with the key before. If so, the target is expected to have one too.
     pub replaces: bool,
     /// The commit time, in microseconds since 2000.
     pub time: i64,
-    /// The commit LSN.
     pub commit: Lsn,
 }

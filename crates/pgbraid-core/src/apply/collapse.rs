@@ -1,14 +1,14 @@
 //! Reduces the changes of one table to one net change per row.
 //!
-//! The contract: if the steps succeed, the changes would have succeeded one by one, as far as
-//! keys go, and left the same rows. Three cases break the obvious "keep the last version":
+//! If the steps succeed, the changes would have succeeded one by one, as far as keys go, and left the same rows. Three
+//! cases break the obvious "keep the last version":
 //!
-//! * `pgoutput` omits a TOASTed value that an update left unchanged, so each column keeps the
-//!   latest value actually sent.
-//! * Rows are followed through key changes, so the target's own columns stay with their row. Two
-//!   rows that trade keys cannot be updated in any order, and are rewritten together.
-//! * A key that comes and goes leaves no change, but would have collided with a row that only the
-//!   target has, so its absence is checked.
+//! * `pgoutput` omits a TOASTed value that an update left unchanged, so each column keeps the latest value actually
+//!   sent.
+//! * Rows are followed through key changes, so the target's own columns stay with their row. Two rows that swap keys
+//!   cannot be updated in any order, and are rewritten together.
+//! * A row that is inserted and deleted again leaves no change. But the insert would have collided with a row that only
+//!   the target has, so a step checks that the key is absent.
 //!
 //! A history that makes no sense for a unique key, such as two inserts, is not collapsed.
 
@@ -16,77 +16,69 @@ use std::sync::Arc;
 
 use hashbrown::HashTable;
 
-use super::change::{Change, Effect, Row, Step, Verb};
+use super::change::{Change, Effect, Row, Step, Verb, Work};
+use super::merge::last_writes;
 use crate::protocol::{Cell, Tuple};
 use crate::relation::{Locator, Strategy, Table};
 
-/// A table's work, divided by whether it must wait for earlier batches to commit.
-#[derive(Debug, Default, PartialEq, Eq)]
-pub struct Work {
-    /// Steps on rows that no uncommitted earlier batch touches.
-    pub early: Vec<Step>,
-    /// The rest.
-    pub tail: Vec<Step>,
-}
-
 /// One key, and what the batch knows about it.
-struct Slot<'a> {
+struct KeyEntry<'a> {
     hash: u64,
     key: &'a Tuple,
-    /// The row that has the key now. Equal rows are chained through `NetRow::twin`.
+    /// The row that has the key now. Equal rows are chained through `NetRow::next_equal`.
     occupant: Option<usize>,
     /// The batch began by giving the key to a row, so no row may have had it before.
     was_free: bool,
-    /// A row that had the key before the batch still exists, under another key.
-    left_by: u32,
-    /// A key change touched it.
+    /// The number of rows that had the key before the batch, and that still exist under another key.
+    moved_away: u32,
+    /// An update has changed a row's key from or to this one.
     moved: bool,
+    /// An uncommitted earlier batch touches the key.
     late: bool,
 }
 
 /// One row, followed through the batch.
 struct NetRow<'a> {
-    /// How to find it, and under which key, if it existed before the batch.
-    origin: Option<(&'a Tuple, usize)>,
-    /// Its newest version, unless it is deleted.
+    /// If the row existed before the batch: the tuple that finds it, and the entry of its key then.
+    original: Option<(&'a Tuple, usize)>,
+    /// The newest version, unless the row is deleted.
     latest: Option<Version<'a>>,
-    slot: usize,
-    twin: Option<usize>,
+    entry: usize,
+    next_equal: Option<usize>,
 }
 
 #[derive(Clone, Copy)]
 struct Version<'a> {
     tuple: &'a Tuple,
-    /// The place of the previous version in `Net::older`, if this one has unchanged columns.
+    /// The index of the previous version in `Collapser::older`, if this one has unchanged columns.
     older: Option<usize>,
 }
 
-struct Net<'a, D> {
+/// The net changes of one table so far.
+struct Collapser<'a, D> {
     table: &'a Table,
     unique: bool,
     index: HashTable<usize>,
-    slots: Vec<Slot<'a>>,
+    entries: Vec<KeyEntry<'a>>,
     rows: Vec<NetRow<'a>>,
     older: Vec<Version<'a>>,
     touch: D,
 }
 
-/// The history cannot be collapsed.
 struct Irregular;
 
-/// What became of a table's changes.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Collapsed {
-    /// Every key that they touch was passed to `touch`.
+    /// Every key that the changes touch was passed to `touch`.
     ByKey,
-    /// They stay in source order, and not every key was passed to `touch`.
+    /// The changes stay in source order, and not every key was passed to `touch`.
     Not,
 }
 
 /// Adds the steps for one table's changes to `work`.
 ///
-/// `touch` is told each key's hash once, and answers whether an uncommitted earlier batch has it too.
-/// With `rewrite`, all updates become one step in which rows may trade any unique value.
+/// `touch` is called once with each key's hash, and returns whether an uncommitted earlier batch has that key too. With
+/// `rewrite`, all updates become one step in which rows may swap any unique value.
 pub fn collapse(
     table: &Arc<Table>,
     changes: &[&Change],
@@ -99,19 +91,20 @@ pub fn collapse(
         _ => None,
     });
     if table.strategy == Strategy::SetBased {
-        if table.locator == Locator::Nothing {
-            work.early.push(Step::Set {
-                table: Arc::clone(table),
-                verb: Verb::Insert,
-                rows: rows.cloned().collect(),
-            });
+        if table.stamps.is_some() {
+            last_writes(table, changes, rewrite, touch, work);
             return Collapsed::ByKey;
         }
-        let mut net = Net {
+        if table.locator == Locator::Nothing {
+            let rows = rows.cloned().collect();
+            work.early.push(Step::Set { table: Arc::clone(table), verb: Verb::Insert, rows });
+            return Collapsed::ByKey;
+        }
+        let mut net = Collapser {
             table,
             unique: matches!(table.locator, Locator::Unique(_)),
             index: HashTable::with_capacity(changes.len().min(4096)),
-            slots: Vec::new(),
+            entries: Vec::new(),
             rows: Vec::new(),
             older: Vec::new(),
             touch,
@@ -125,19 +118,21 @@ pub fn collapse(
     Collapsed::Not
 }
 
-impl<'a, D: FnMut(u64) -> bool> Net<'a, D> {
-    /// The slot for a row's key, and whether the batch has not seen that key before.
-    fn slot(&mut self, key: &'a Tuple) -> (usize, bool) {
-        let (hash, slots) = (self.table.hash_key(key), &self.slots);
+impl<'a, D: FnMut(u64) -> bool> Collapser<'a, D> {
+    /// The index of the entry for a row's key, and whether that entry is new.
+    fn entry(&mut self, key: &'a Tuple) -> (usize, bool) {
+        let (hash, entries) = (self.table.hash_key(key), &self.entries);
         if let Some(&at) =
-            self.index.find(hash, |&at| slots[at].hash == hash && self.table.same_key(slots[at].key, key))
+            self.index.find(hash, |&at| entries[at].hash == hash && self.table.same_key(entries[at].key, key))
         {
             return (at, false);
         }
-        let at = slots.len();
-        self.index.insert_unique(hash, at, |&at| slots[at].hash);
+        let at = entries.len();
+        self.index.insert_unique(hash, at, |&at| entries[at].hash);
         let late = (self.touch)(hash);
-        self.slots.push(Slot { hash, key, occupant: None, was_free: false, left_by: 0, moved: false, late });
+        let entry =
+            KeyEntry { hash, key, occupant: None, was_free: false, moved_away: 0, moved: false, late };
+        self.entries.push(entry);
         (at, true)
     }
 
@@ -150,21 +145,21 @@ impl<'a, D: FnMut(u64) -> bool> Net<'a, D> {
             self.rows[row].latest = None;
             return Ok(());
         };
-        let from = self.rows[row].slot;
+        let from = self.rows[row].entry;
         let to = match &change.old {
             Some(old) if self.table.same_key(old, new) => from,
             old => {
-                let (to, fresh) = self.slot(new);
-                self.slots[to].was_free |= fresh;
+                let (to, is_new) = self.entry(new);
+                self.entries[to].was_free |= is_new;
                 if old.is_some() {
-                    self.slots[from].moved = true;
-                    self.slots[to].moved = true;
+                    self.entries[from].moved = true;
+                    self.entries[to].moved = true;
                 }
                 to
             }
         };
-        let twin = self.slots[to].occupant.replace(row);
-        if self.unique && twin.is_some() {
+        let next_equal = self.entries[to].occupant.replace(row);
+        if self.unique && next_equal.is_some() {
             return Err(Irregular);
         }
         let older = self.rows[row].latest.filter(|_| new.is_partial()).map(|previous| {
@@ -172,32 +167,31 @@ impl<'a, D: FnMut(u64) -> bool> Net<'a, D> {
             self.older.len() - 1
         });
         let row = &mut self.rows[row];
-        (row.latest, row.slot, row.twin) = (Some(Version { tuple: new, older }), to, twin);
+        (row.latest, row.entry, row.next_equal) = (Some(Version { tuple: new, older }), to, next_equal);
         Ok(())
     }
 
     /// Finds the row that has this key, and frees the key.
     fn take(&mut self, old: &'a Tuple) -> Result<usize, Irregular> {
-        let (slot, fresh) = self.slot(old);
-        let Some(row) = self.slots[slot].occupant else {
-            return if fresh || !self.unique {
-                Ok(self.add_row(Some((old, slot)), slot))
-            } else {
-                Err(Irregular)
-            };
+        let (entry, is_new) = self.entry(old);
+        let Some(row) = self.entries[entry].occupant else {
+            if self.unique && !is_new {
+                return Err(Irregular);
+            }
+            return Ok(self.add_row(Some((old, entry)), entry));
         };
-        // Under FULL the source may hold two rows with the target's key, as in the swap of a deferrable key.
+        // With FULL identity the source may hold two rows with the target's key, as in the swap of a deferrable key.
         let agrees = |(sent, known): (Cell<'_>, Cell<'_>)| sent == known || known == Cell::Unchanged;
         let latest = self.rows[row].latest.ok_or(Irregular)?.tuple;
         if self.unique && self.table.full && !old.cells().zip(latest.cells()).all(agrees) {
             return Err(Irregular);
         }
-        self.slots[slot].occupant = self.rows[row].twin;
+        self.entries[entry].occupant = self.rows[row].next_equal;
         Ok(row)
     }
 
-    fn add_row(&mut self, origin: Option<(&'a Tuple, usize)>, slot: usize) -> usize {
-        self.rows.push(NetRow { origin, latest: None, slot, twin: None });
+    fn add_row(&mut self, original: Option<(&'a Tuple, usize)>, entry: usize) -> usize {
+        self.rows.push(NetRow { original, latest: None, entry, next_equal: None });
         self.rows.len() - 1
     }
 
@@ -217,35 +211,39 @@ impl<'a, D: FnMut(u64) -> bool> Net<'a, D> {
     }
 
     fn finish(mut self, table: &Arc<Table>, rewrite: bool, work: &mut Work) {
+        // The key that a row had before the batch, if the row now has another.
         let left = |row: &NetRow<'_>| {
-            row.origin.map(|(_, from)| from).filter(|&from| row.latest.is_some() && from != row.slot)
+            row.original.map(|(_, from)| from).filter(|&from| row.latest.is_some() && from != row.entry)
         };
         for from in self.rows.iter().filter_map(left) {
-            self.slots[from].left_by += 1;
+            self.entries[from].moved_away += 1;
         }
-        let tangled = self.rows.iter().any(|row| left(row).is_some() && self.slots[row.slot].left_by > 0);
+        let swaps_keys =
+            self.rows.iter().any(|row| left(row).is_some() && self.entries[row.entry].moved_away > 0);
         // Key changes link rows in chains, so they all wait if one of them must.
-        let moves_wait = self.slots.iter().any(|slot| slot.moved && slot.late);
-        let waits = |slot: &Slot<'_>| usize::from(slot.late || (slot.moved && moves_wait));
+        let moves_wait = self.entries.iter().any(|entry| entry.moved && entry.late);
+        let waits = |entry: &KeyEntry<'_>| usize::from(entry.late || (entry.moved && moves_wait));
 
         const VERBS: [Verb; 5] = [Verb::Absent, Verb::Delete, Verb::Update, Verb::Rewrite, Verb::Insert];
         let mut sets: [[Vec<Row>; VERBS.len()]; 2] = Default::default();
-        for slot in self.slots.iter().filter(|slot| self.unique && slot.was_free && slot.occupant.is_none()) {
-            sets[waits(slot)][Verb::Absent as usize].push(Row { old: Some(slot.key.clone()), new: None });
+        for entry in
+            self.entries.iter().filter(|entry| self.unique && entry.was_free && entry.occupant.is_none())
+        {
+            sets[waits(entry)][Verb::Absent as usize].push(Row { old: Some(entry.key.clone()), new: None });
         }
         for row in &self.rows {
-            let verb = match (row.origin, row.latest) {
+            let verb = match (row.original, row.latest) {
                 (None, None) => continue,
                 (None, Some(_)) => Verb::Insert,
                 (Some(_), None) => Verb::Delete,
-                (Some(_), Some(_)) if rewrite || (tangled && left(row).is_some()) => Verb::Rewrite,
+                (Some(_), Some(_)) if rewrite || (swaps_keys && left(row).is_some()) => Verb::Rewrite,
                 (Some(_), Some(_)) => Verb::Update,
             };
             let net = Row {
-                old: row.origin.map(|(old, _)| old.clone()),
+                old: row.original.map(|(old, _)| old.clone()),
                 new: row.latest.map(|new| self.merged(new)),
             };
-            sets[waits(&self.slots[row.slot])][verb as usize].push(net);
+            sets[waits(&self.entries[row.entry])][verb as usize].push(net);
         }
         for (steps, sets) in [&mut work.early, &mut work.tail].into_iter().zip(sets) {
             let filled = VERBS.into_iter().zip(sets).filter(|(_, rows)| !rows.is_empty());

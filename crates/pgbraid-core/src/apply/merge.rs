@@ -1,35 +1,29 @@
-//! Last write wins, for the tables of a group.
+//! Reduces the changes of a group's table to writes, of which the last one wins.
 //!
-//! Each key is a register that holds a row or nothing, with the commit time and node of its last
-//! write: its *stamp*. A change is therefore reduced to what it leaves under each key, whatever the
-//! target had there, and a key change is two writes. That makes the order of arrival irrelevant.
+//! Each key has a row or no row, and a *stamp*: the commit time and node of its last write. A change is reduced to the
+//! state in which it leaves each key, whatever the target had there. So a change of a key is two writes. That makes the
+//! order of arrival irrelevant.
 //!
-//! One node's writes to a key have rising times, so of those in a batch only the last matters. Unlike
-//! in `collapse`, a row that comes and goes is still a write: it must outrank another node's older row.
+//! One node's writes to a key have rising times, so only the last of them in a batch matters. Unlike in `collapse`, a
+//! row that is inserted and deleted again still counts as a write, because it must win over another node's older row.
 
 use std::sync::Arc;
 
 use hashbrown::HashTable;
 use hashbrown::hash_table::Entry;
 
-use super::change::Write;
-use super::change::{Change, Effect, Row, Step, Verb};
-use super::collapse::Work;
+use super::change::{Change, Effect, Row, Step, Verb, Work, Write};
 use crate::protocol::Tuple;
 use crate::relation::Table;
 
-/// What the target holds under a write's key, once that is locked.
+/// What the target holds under a write's key, once the key is locked: a later write, an earlier row, or neither.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Finding {
-    /// A later write.
     Later,
-    /// An earlier row.
     Row,
-    /// No row, and no later write.
     Nothing,
 }
 
-/// The writes that a change makes, in order.
 pub fn writes(change: &Change) -> impl Iterator<Item = Write> {
     let write = |key: &Tuple, new: Option<&Tuple>, replaces| Write {
         row: Row { old: Some(key.clone()), new: new.cloned() },
@@ -50,7 +44,7 @@ pub fn writes(change: &Change) -> impl Iterator<Item = Write> {
     both.into_iter().flatten()
 }
 
-/// Adds the last write to each key to `work`. The other arguments are those of [`super::collapse::collapse`].
+/// Adds the last write to each key to `work`. The other arguments are those of `collapse`.
 pub fn last_writes(
     table: &Arc<Table>,
     changes: &[&Change],
@@ -58,6 +52,7 @@ pub fn last_writes(
     mut touch: impl FnMut(u64) -> bool,
     work: &mut Work,
 ) {
+    // For each key: its hash, which of the two lists (early or tail) has its write, and the index there.
     let mut index = HashTable::<(u64, bool, usize)>::with_capacity(changes.len().min(4096));
     let mut lists: [Vec<Write>; 2] = Default::default();
     for write in changes.iter().copied().flat_map(writes) {
@@ -83,7 +78,7 @@ pub fn last_writes(
     }
 }
 
-/// The rows for each verb that give the keys their new state, in the order in which to apply them.
+/// Sorts the writes that win by the verb that they need, in the order in which to apply them.
 pub fn winners<'a>(
     found: impl Iterator<Item = (&'a Write, Finding)>,
     rewrite: bool,

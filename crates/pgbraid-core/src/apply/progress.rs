@@ -1,15 +1,17 @@
-//! How far the target has come, and how much of that is safe to tell the source.
+//! Tracks the applied and flushed LSNs, and decides which LSN is safe to confirm to the source.
 //!
-//! Most batches commit without waiting for the target's disk. Each moves the progress row from its
-//! predecessor's position, so a commit that does wait proves that all before it survived, and
-//! makes them durable with it.
+//! Most batches commit without waiting for the target's disk. Each moves the progress row from the LSN at which the
+//! batch before left it. So a commit that does wait proves that all earlier ones survived, and flushes them too.
 //!
-//! The slot is never confirmed past what the row allows, so a slot that is further on proves a gap.
-//! A synchronous standby holds up every commit of the source's cluster, published or not. So that a run
-//! of commits with nothing for the target costs it few writes, the row then allows some WAL ahead.
+//! The slot is never confirmed past the LSN that the row allows, so a slot that is further on proves a gap.
 //!
-//! A restored disk snapshot brings back an old row with its old allowance. So changes are confirmed only
-//! together with a position past every earlier allowance, and the source's WAL is padded to get there.
+//! A synchronous standby delays every commit in the source's cluster, published or not. To write the row for each of
+//! them would be slow. So after several commits with nothing for the target, the row gets an *allowance*: some WAL past
+//! its LSN that may be confirmed with no further write, as long as it has no changes for the target.
+//!
+//! A target that is restored from a disk snapshot has an old row with an old allowance, which could hide a gap. So
+//! changes are confirmed only with an LSN that is past every earlier allowance. If the source's WAL is not that far
+//! yet, the source is asked to write *padding*.
 
 use std::time::Duration;
 
@@ -17,21 +19,20 @@ use crate::Lsn;
 
 /// Under load, one commit in this long waits for the disk.
 const FLUSH_EVERY: Duration = Duration::from_millis(200);
-/// The same, while the source's clients wait for it.
+/// The interval that replaces `FLUSH_EVERY` while the source's clients wait for our confirmation.
 const AWAITED_FLUSH_EVERY: Duration = Duration::from_millis(2);
-/// The most WAL past the row that a synchronous standby may confirm, if it holds nothing for the target.
+/// The largest allowance, in bytes of WAL.
 pub const ALLOWANCE: u64 = 4 << 20;
 /// An allowance is this many times the WAL since the last write, so padding stays in proportion to real WAL.
 const ALLOWANCE_GROWTH: u64 = 8;
-/// Padding delays a commit by more than a write does, so only this many writes in a row with no changes earn an allowance.
+/// Padding delays a commit by more than a write does, so an allowance needs this many writes in a row with no changes.
 const IDLE_WRITES_BEFORE_ALLOWANCE: u32 = 4;
 
-/// A position before which the target can lose nothing. Only this module can make one.
+/// An LSN before which the target can lose nothing. Only this module can make one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct DurableLsn(Lsn);
 
 impl DurableLsn {
-    /// The position.
     pub fn get(self) -> Lsn {
         self.0
     }
@@ -40,34 +41,32 @@ impl DurableLsn {
 /// A move of the progress row, made in the same transaction as the changes that it covers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct ProgressUpdate {
-    /// What the row must hold before.
+    /// The LSN that the row must have before the update.
     pub from: Lsn,
-    /// What it holds after.
     pub to: Lsn,
-    /// How far the slot may be confirmed once this is durable. The row keeps the greatest.
+    /// How far the slot may be confirmed once the update is flushed. The row keeps the highest such LSN.
     pub allowed: Lsn,
     /// Whether the commit waits for the disk.
     pub durable: bool,
-    /// What it passes.
     pub passed: Passed,
 }
 
-/// What a move of the progress row passes. A source that was restored is recognized by it.
+/// What a progress update has passed. This is stored, to detect later that the source was restored from a snapshot.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Passed {
-    /// If there were changes for the target, a position that none of them commits at or after.
+    /// If there were changes for the target, an LSN that none of them commits at or after.
     pub changes_before: Option<Lsn>,
     /// The last commit that the source is sure to send again if it is asked.
     pub last_commit: Option<Commit>,
 }
 
-/// What is known to come after a commit.
+/// Whether another target transaction follows the one that commits.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Successor {
     None,
-    /// It has work to do first.
+    /// The next transaction has work to do first.
     Later,
-    /// It waits only for its turn, so one flush can serve both.
+    /// The next transaction waits only for its turn, so one flush can serve both.
     Ready,
 }
 
@@ -76,17 +75,16 @@ pub(crate) enum Successor {
 pub struct Progress {
     applied: Lsn,
     flushed: Lsn,
-    /// How far the durable row lets the slot be confirmed.
+    /// How far the flushed row lets the slot be confirmed.
     allowed: Lsn,
-    /// The same for the newest row, which may not be durable.
+    /// How far the newest row, which may not be flushed, lets the slot be confirmed.
     granted: Lsn,
-    /// The size of the last allowance.
     last_grant: u64,
-    /// What the rows before the last changes allowed. Only a position past it may be confirmed.
+    /// The end of the allowances that were given before the last changes. Only a higher LSN may be confirmed.
     floor: Lsn,
     /// The source has been asked to pad its WAL past this.
     padded: Lsn,
-    /// The writes with no changes since the last changes.
+    /// The number of progress updates since the last one with changes.
     idle_writes: u32,
     confirmable: Lsn,
     applied_at: Duration,
@@ -98,20 +96,14 @@ pub struct Progress {
 impl Progress {
     /// Starts from a row that was just rewritten by a commit that waited for the disk.
     pub(crate) fn starting_at(lsn: Lsn, allowed: Lsn) -> Self {
-        let row = Self {
-            applied: lsn,
-            flushed: lsn,
-            allowed: lsn,
-            granted: lsn,
-            confirmable: lsn,
-            ..Self::default()
-        };
+        let mut row = Self { applied: lsn, flushed: lsn, allowed: lsn, granted: lsn, ..Self::default() };
         // Changes that were never confirmed may have followed the row's allowance, so nothing within it is confirmed.
         if allowed > lsn {
-            Self { granted: allowed, floor: allowed, confirmable: Lsn::default(), ..row }
+            (row.granted, row.floor) = (allowed, allowed);
         } else {
-            row
+            row.confirmable = lsn;
         }
+        row
     }
 
     pub(crate) fn assert_invariants(&self) {
@@ -122,55 +114,55 @@ impl Progress {
         );
     }
 
-    /// The position that readers of the target see.
+    /// Readers of the target see every transaction that commits before this.
     pub fn applied(&self) -> Lsn {
         self.applied
     }
 
-    /// The position that survives a crash of the target.
+    /// Every transaction that commits before this survives a crash of the target.
     pub fn flushed(&self) -> Lsn {
         self.flushed
     }
 
-    /// What the source may be told.
     pub fn confirmable(&self) -> DurableLsn {
         DurableLsn(self.confirmable)
     }
 
-    /// When the row last moved.
     pub(crate) fn applied_at(&self) -> Duration {
         self.applied_at
     }
 
-    fn allow_confirming(&mut self, position: Lsn) {
-        if position > self.floor {
-            self.confirmable = self.confirmable.max(position);
+    fn allow_confirming(&mut self, lsn: Lsn) {
+        if lsn > self.floor {
+            self.confirmable = self.confirmable.max(lsn);
         }
     }
 
-    /// The stream has reached `position`, and nothing after `last_change_end` is for the target.
-    pub(crate) fn pass_empty(&mut self, last_change_end: Lsn, position: Lsn) {
+    /// The stream has reached `received`, and nothing after `last_change_end` is for the target.
+    pub(crate) fn pass_empty(&mut self, last_change_end: Lsn, received: Lsn) {
         if self.flushed >= last_change_end {
-            self.allow_confirming(position.min(self.allowed));
+            self.allow_confirming(received.min(self.allowed));
         }
     }
 
-    /// The position that the source's WAL has to pass before changes can be confirmed. Each is given once.
-    pub(crate) fn take_padding(&mut self, last_change_end: Lsn, position: Lsn) -> Option<Lsn> {
+    /// The LSN that the source's WAL has to pass before changes can be confirmed. Each LSN is returned only once.
+    pub(crate) fn take_padding(&mut self, last_change_end: Lsn, received: Lsn) -> Option<Lsn> {
         let floor = if last_change_end > self.applied { self.granted } else { self.floor };
-        let is_needed = floor >= position && floor > self.padded;
-        is_needed.then(|| self.padded = floor).map(|()| floor)
+        if floor < received || floor <= self.padded {
+            return None;
+        }
+        self.padded = floor;
+        Some(floor)
     }
 
     /// Whether the row should be written now, because a confirmation waits for that or soon will.
-    pub(crate) fn runs_short(&self, position: Lsn) -> bool {
+    pub(crate) fn runs_short(&self, received: Lsn) -> bool {
         if self.flushed <= self.floor {
-            return position > self.floor;
+            return received > self.floor;
         }
-        self.is_synchronous && position.0 + self.last_grant / 2 > self.allowed.0
+        self.is_synchronous && received.0 + self.last_grant / 2 > self.allowed.0
     }
 
-    /// The move to `to`.
     pub(crate) fn advance(
         &self,
         to: Lsn,
@@ -185,7 +177,7 @@ impl Progress {
             (_, false) => now >= self.flushed_at + FLUSH_EVERY,
         };
         let is_idle = passed.changes_before.is_none() && self.idle_writes >= IDLE_WRITES_BEFORE_ALLOWANCE;
-        // An odd position is no record's end, so no commit ends exactly where an allowance does.
+        // No WAL record ends at an odd LSN, so no commit ends exactly where an allowance does.
         let allowed = match self.is_synchronous && is_idle && to > self.floor {
             true => Lsn((to.0 + (ALLOWANCE_GROWTH * (to.0 - self.applied.0)).min(ALLOWANCE - 1)) | 1),
             false => to,
@@ -193,28 +185,27 @@ impl Progress {
         ProgressUpdate { from: self.applied, to, allowed, durable, passed }
     }
 
-    /// The target acknowledged the commit that made this move.
-    pub(crate) fn acknowledge(&mut self, advance: ProgressUpdate, now: Duration) {
-        assert_eq!(advance.from, self.applied, "commits are acknowledged in order");
-        (self.applied, self.applied_at) = (advance.to, now);
+    /// The target acknowledged the commit that made this update.
+    pub(crate) fn acknowledge(&mut self, update: ProgressUpdate, now: Duration) {
+        assert_eq!(update.from, self.applied, "commits are acknowledged in order");
+        (self.applied, self.applied_at) = (update.to, now);
         self.idle_writes = self.idle_writes.saturating_add(1);
-        if advance.passed.changes_before.is_some() {
+        if update.passed.changes_before.is_some() {
             (self.floor, self.idle_writes) = (self.granted, 0);
         }
-        (self.granted, self.last_grant) =
-            (self.granted.max(advance.allowed), advance.allowed.0 - advance.to.0);
-        if advance.durable {
-            (self.flushed, self.allowed, self.flushed_at) = (advance.to, self.granted, now);
-            self.allow_confirming(advance.to);
+        (self.granted, self.last_grant) = (self.granted.max(update.allowed), update.allowed.0 - update.to.0);
+        if update.durable {
+            (self.flushed, self.allowed, self.flushed_at) = (update.to, self.granted, now);
+            self.allow_confirming(update.to);
         }
     }
 }
 
-/// A commit on the source. No other history has one at the same position and time.
+/// A commit on the source. No other history has one at the same LSN and time.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize)]
 pub struct Commit {
-    /// Where its record starts.
+    /// Where the commit record starts.
     pub lsn: Lsn,
-    /// When it was written, in microseconds since 2000.
+    /// The commit time, in microseconds since 2000.
     pub time: i64,
 }

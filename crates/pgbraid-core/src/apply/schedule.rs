@@ -1,18 +1,17 @@
 //! Decides which rows of a batch may be applied before earlier batches commit.
 //!
-//! Dependencies are tracked per row, by a hash of table and key: a collision only makes a row wait.
-//! Dependencies that the stream does not show, through a second unique index, are not tracked. They
-//! surface as failures, and the table is then demoted: for a while it waits as a whole.
+//! Dependencies are tracked per row, by a hash of table and key: a hash collision only makes a row wait. Dependencies
+//! that the stream does not show, through a second unique index, are not tracked. They show up as failures. The table
+//! is then *demoted*: for a while, all its rows wait for their batch's turn.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use hashbrown::{HashMap, HashTable};
 
-use super::change::{Change, Effect, Step};
-use super::collapse::{Collapsed, Work, collapse};
-use super::merge::last_writes;
-use crate::relation::{Strategy, Table};
+use super::change::{Change, Effect, Step, Work};
+use super::collapse::{Collapsed, collapse};
+use crate::relation::Table;
 use crate::text::TableName;
 
 const FIRST_DEMOTION: Duration = Duration::from_secs(1);
@@ -36,7 +35,7 @@ pub struct Scheduler {
     /// The last batch to touch each key.
     keys: HashTable<(u64, BatchId)>,
     prune_at: usize,
-    /// The last batch that touched each table without saying which keys.
+    /// The last batch that touched each table without recording its keys in `keys`.
     whole_tables: HashMap<u32, BatchId>,
     demotions: HashMap<u32, Demotion>,
 }
@@ -59,7 +58,7 @@ impl Scheduler {
                 let last = std::mem::replace(&mut entry.or_insert((hash, 0)).get_mut().1, batch_id);
                 waits || last >= oldest
             };
-            if reduce(table, &changes, demoted, touch, &mut work) == Collapsed::Not {
+            if collapse(table, &changes, demoted, touch, &mut work) == Collapsed::Not {
                 self.whole_tables.insert(table.oid, batch_id);
             }
         }
@@ -79,14 +78,13 @@ impl Scheduler {
             }
             let mut work = Work::default();
             for (table, changes) in by_table(run) {
-                reduce(table, &changes, self.is_demoted(table.oid, now), |_| false, &mut work);
+                collapse(table, &changes, self.is_demoted(table.oid, now), |_| false, &mut work);
             }
             steps.extend(work.early.into_iter().chain(work.tail));
         }
         steps
     }
 
-    /// The tables that are demoted now.
     pub fn demoted(&self, now: Duration) -> impl Iterator<Item = &TableName> {
         self.demotions.values().filter(move |demotion| now < demotion.until).map(|demotion| &demotion.name)
     }
@@ -97,7 +95,7 @@ impl Scheduler {
 
     /// Demotes a table that has hidden dependencies, for twice as long if it was demoted just before.
     ///
-    /// Says whether that changes anything.
+    /// Returns whether the table was newly demoted.
     pub fn demote(&mut self, table: &Table, now: Duration) -> bool {
         if !table.hidden_dependencies || self.is_demoted(table.oid, now) {
             return false;
@@ -111,21 +109,8 @@ impl Scheduler {
     }
 }
 
-fn reduce(
-    table: &Arc<Table>,
-    changes: &[&Change],
-    rewrite: bool,
-    touch: impl FnMut(u64) -> bool,
-    work: &mut Work,
-) -> Collapsed {
-    if table.stamps.is_some() && table.strategy == Strategy::SetBased {
-        last_writes(table, changes, rewrite, touch, work);
-        return Collapsed::ByKey;
-    }
-    collapse(table, changes, rewrite, touch, work)
-}
-
-/// The row changes of each table, in the order of the tables' bindings, so that all writers take locks alike.
+/// The row changes of each table, in the order of the tables' bindings, so that all writers take locks in the same
+/// order.
 pub fn by_table(changes: &[Change]) -> Vec<(&Arc<Table>, Vec<&Change>)> {
     let mut tables: HashMap<u32, (&Arc<Table>, Vec<&Change>)> = HashMap::new();
     for change in changes {

@@ -1,25 +1,16 @@
-//! The walsender's envelope around `pgoutput`, and the reply to it.
+//! The walsender's XLogData and keepalive messages, and the standby status update that answers them.
 
 use super::reader::{DecodeError, Reader};
 use crate::Lsn;
 
-/// One message of the replication stream.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Frame<'a> {
-    /// A `pgoutput` message. Its header's LSN is not monotonic, so it is not offered.
-    Data {
-        /// The source's clock when it sent this, in microseconds since 2000.
-        sent_at: i64,
-        /// The message.
-        message: &'a [u8],
-    },
-    /// Everything that commits before `position` has been sent.
-    Keepalive {
-        /// The end of the last WAL record that the source processed.
-        position: Lsn,
-        /// The source wants an answer now.
-        wants_reply: bool,
-    },
+    /// XLogData with a `pgoutput` message. The LSN in its header can go backwards, so it is left out.
+    ///
+    /// `sent_at` is the source's clock, in microseconds since 2000.
+    Data { sent_at: i64, message: &'a [u8] },
+    /// The source has processed its WAL up to `lsn`, and has sent every transaction that commits before that.
+    Keepalive { position: Lsn, wants_reply: bool },
 }
 
 impl<'a> Frame<'a> {
@@ -28,11 +19,11 @@ impl<'a> Frame<'a> {
         let mut reader = Reader(bytes);
         match reader.u8("frame type")? {
             b'w' => {
-                reader.take(16, "WAL positions")?;
+                reader.take(16, "LSNs")?;
                 Ok(Self::Data { sent_at: reader.i64("send time")?, message: reader.0 })
             }
             b'k' => {
-                let position = reader.lsn("WAL position")?;
+                let position = reader.lsn("LSN")?;
                 reader.i64("send time")?;
                 Ok(Self::Keepalive { position, wants_reply: reader.u8("reply flag")? != 0 })
             }
@@ -43,7 +34,7 @@ impl<'a> Frame<'a> {
 
 /// The status update that lets the source discard WAL before `durable`. `now` is in microseconds since 2000.
 ///
-/// Without a position it only keeps the connection alive, and releases no synchronous commit.
+/// Without an LSN, the update only keeps the connection alive, and releases no synchronous commit.
 pub fn status_update(durable: Option<Lsn>, now: i64) -> [u8; 34] {
     let mut message = [0; 34];
     message[0] = b'r';

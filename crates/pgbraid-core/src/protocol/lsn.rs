@@ -1,9 +1,8 @@
-//! Positions in the source's write-ahead log.
+//! Log sequence numbers, written as PostgreSQL writes them: `3/A41F09C8`.
 
 use std::fmt;
 use std::str::FromStr;
 
-/// A WAL position, written as PostgreSQL writes it: `3/A41F09C8`.
 #[derive(
     Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Deserialize, serde::Serialize,
 )]
@@ -11,7 +10,7 @@ use std::str::FromStr;
 pub struct Lsn(pub u64);
 
 impl Lsn {
-    /// The position one byte on: the least that has passed a record starting here.
+    /// The lowest LSN that is past the start of a record that starts here.
     pub fn next(self) -> Self {
         Self(self.0.saturating_add(1))
     }
@@ -29,7 +28,6 @@ impl fmt::Debug for Lsn {
     }
 }
 
-/// The text is not an LSN.
 #[derive(Debug, thiserror::Error, PartialEq, Eq)]
 #[error("an LSN is two hexadecimal numbers with a slash between them, such as 3/A41F09C8")]
 pub struct BadLsn;

@@ -1,4 +1,4 @@
-//! The messages of `pgoutput`.
+//! Decodes the messages of `pgoutput`. Every OID and transaction ID in them is the source's.
 
 use super::reader::{DecodeError, Reader};
 use super::tuple::RawTuple;
@@ -10,131 +10,73 @@ use crate::text::{Charset, TableName};
 pub enum Identity {
     /// By the columns marked as key. With none marked, only inserts arrive.
     Key,
-    /// By the whole old row.
     Full,
 }
 
-/// A source column.
 #[derive(Debug, Clone, PartialEq, Eq, serde::Deserialize)]
 pub struct RelationColumn {
-    /// Its name.
     pub name: String,
-    /// Whether it is part of the replica identity.
     pub key: bool,
-    /// Its type on the source.
     pub type_oid: u32,
-    /// Its length or precision, or -1.
     pub typmod: i32,
 }
 
-/// The layout of a source table's rows.
+/// A Relation message: the description of a source table that its changes refer to.
 #[derive(Debug, Clone, PartialEq, Eq, serde::Deserialize)]
 pub struct Relation {
-    /// The table's OID on the source.
     pub oid: u32,
-    /// Its name on both sides.
     pub name: TableName,
-    /// How its rows are identified.
     pub identity: Identity,
     /// The published columns, in the order of a tuple.
     pub columns: Vec<RelationColumn>,
 }
 
-/// A transaction's or sub-transaction's number on the source.
 pub type Xid = u32;
 
 /// The WAL record that commits, prepares or finishes a transaction.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct CommitInfo {
-    /// The transaction.
     pub xid: Xid,
-    /// Where the record starts.
+    /// Where the record starts and ends.
     pub at: Lsn,
-    /// Where it ends.
     pub end: Lsn,
-    /// When it was written, in microseconds since 2000.
+    /// When the record was written, in microseconds since 2000.
     pub time: i64,
 }
 
-/// One message.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Message<'a> {
-    /// A committed transaction starts.
-    Begin {
-        /// Where its commit record starts.
-        commit: Lsn,
-        /// When it committed, in microseconds since 2000.
-        committed_at: i64,
-    },
-    /// The transaction is complete.
-    Commit {
-        /// Where its commit record ends: the position to restart from.
-        end: Lsn,
-    },
-    /// The layout for this table's changes from now on.
+    /// A committed transaction starts. Its commit record starts at `commit`. The time is in microseconds since 2000.
+    Begin { commit: Lsn, committed_at: i64 },
+    /// The commit record ends at `end`. A stream that starts there does not get the transaction again.
+    Commit { end: Lsn },
+    /// Describes the table for all its later changes.
     Relation(Relation),
-    /// A type that is not built in. For a domain, the name is that of its base type.
-    Type {
-        /// The type on the source.
-        oid: u32,
-        /// The name, if it is in `pg_catalog`.
-        built_in_name: Option<&'a [u8]>,
-    },
-    /// An insert, update or delete.
-    Row {
-        /// The table's OID on the source.
-        relation: u32,
-        /// The old key or row. An update sends it only if the key may have changed, or under FULL.
-        old: Option<RawTuple<'a>>,
-        /// The new row, unless it is a delete.
-        new: Option<RawTuple<'a>>,
-        /// Whether it is an insert.
-        insert: bool,
-    },
-    /// Tables emptied by one statement.
-    Truncate {
-        /// Their OIDs on the source.
-        relations: Vec<u32>,
-        /// Whether their sequences were restarted.
-        restart_identity: bool,
-    },
+    /// A type that is not built in. For a domain over a type in `pg_catalog`, the name is that of the base type.
+    Type { oid: u32, built_in_name: Option<&'a [u8]> },
+    /// An insert, update or delete. An update has `old` only if the key may have changed, or with FULL identity.
+    Row { relation: u32, old: Option<RawTuple<'a>>, new: Option<RawTuple<'a>>, insert: bool },
+    /// All the tables that one statement has emptied.
+    Truncate { relations: Vec<u32>, restart_identity: bool },
     /// The output of `pg_logical_emit_message`.
-    Logical {
-        /// The prefix given to it.
-        prefix: &'a [u8],
-    },
+    Logical { prefix: &'a [u8] },
     /// The transaction was itself replicated from elsewhere.
     Origin,
-    /// A chunk of a transaction that is still running starts. Its messages carry an [`Xid`].
-    StreamStart {
-        /// The transaction.
-        xid: Xid,
-        /// Whether it is the first chunk.
-        is_first: bool,
-    },
-    /// The chunk is complete.
+    /// Starts a chunk of a transaction that is still running. The messages in a chunk carry an [`Xid`].
+    StreamStart { xid: Xid, is_first: bool },
+    /// Ends the chunk. Other transactions may come before the next one.
     StreamStop,
-    /// A streamed transaction committed.
+    /// Commits a streamed transaction, after its last chunk.
     StreamCommit(CommitInfo),
-    /// A streamed transaction was rolled back, or one of its sub-transactions.
-    StreamAbort {
-        /// The transaction.
-        xid: Xid,
-        /// The part that was rolled back; `xid` for the whole.
-        subxid: Xid,
-    },
-    /// A prepared transaction starts.
+    /// A subtransaction of a streamed transaction was rolled back, or the whole transaction if `subxid` is `xid`.
+    StreamAbort { xid: Xid, subxid: Xid },
+    /// Replaces `Begin` for a prepared transaction. The record is that of its PREPARE.
     BeginPrepare(CommitInfo),
-    /// A transaction is complete and prepared, streamed or not.
-    Prepare {
-        /// Its record.
-        info: CommitInfo,
-        /// Its name on the source.
-        gid: &'a [u8],
-    },
-    /// A prepared transaction committed.
+    /// A transaction, streamed or not, is complete and prepared. `gid` is its name on the source.
+    Prepare { info: CommitInfo, gid: &'a [u8] },
+    /// Commits a transaction that was sent as prepared.
     CommitPrepared(CommitInfo),
-    /// A prepared transaction was rolled back. The source omits the record's start, so its last byte stands in.
+    /// Rolls back a prepared transaction. The source omits the record's start, so the LSN of its last byte is used.
     RollbackPrepared(CommitInfo),
 }
 
@@ -145,7 +87,7 @@ impl<'a> Message<'a> {
         Self::body(reader.u8("message type")?, reader, charset)
     }
 
-    /// Decodes a message inside a chunk, and the sub-transaction that it belongs to if it names one.
+    /// Decodes a message inside a chunk, and returns also its subtransaction, if the message names one.
     pub fn decode_streamed(bytes: &'a [u8], charset: Charset) -> Result<(Self, Option<Xid>), DecodeError> {
         let mut reader = Reader(bytes);
         let kind = reader.u8("message type")?;
@@ -165,10 +107,8 @@ impl<'a> Message<'a> {
             b'R' => Self::Relation(relation(&mut reader, charset)?),
             b'Y' => {
                 let (oid, schema) = (reader.u32("type OID")?, reader.string("type's schema")?);
-                Self::Type {
-                    oid,
-                    built_in_name: Some(reader.string("type name")?).filter(|_| schema.is_empty()),
-                }
+                // The source sends `pg_catalog` as an empty string.
+                Self::Type { oid, built_in_name: schema.is_empty().then_some(reader.string("type name")?) }
             }
             b'I' | b'U' | b'D' => row(&mut reader, kind)?,
             b'T' => {
@@ -192,7 +132,7 @@ impl<'a> Message<'a> {
                 Self::StreamCommit(CommitInfo { xid, at, end, time: reader.i64("commit time")? })
             }
             b'A' => {
-                Self::StreamAbort { xid: reader.u32("transaction")?, subxid: reader.u32("sub-transaction")? }
+                Self::StreamAbort { xid: reader.u32("transaction")?, subxid: reader.u32("subtransaction")? }
             }
             b'b' => Self::BeginPrepare(info(&mut reader, 0)?),
             b'P' | b'p' => {
@@ -211,8 +151,9 @@ impl<'a> Message<'a> {
     }
 }
 
-fn info(reader: &mut Reader<'_>, flags: usize) -> Result<CommitInfo, DecodeError> {
-    reader.take(flags, "flags")?;
+/// Reads the fields that the two-phase messages have in common.
+fn info(reader: &mut Reader<'_>, flag_bytes: usize) -> Result<CommitInfo, DecodeError> {
+    reader.take(flag_bytes, "flags")?;
     let (at, end) = (reader.lsn("record's LSN")?, reader.lsn("end LSN")?);
     Ok(CommitInfo { at, end, time: reader.i64("time")?, xid: reader.u32("transaction")? })
 }
@@ -233,10 +174,8 @@ fn row<'a>(reader: &mut Reader<'a>, kind: u8) -> Result<Message<'a>, DecodeError
 
 fn relation(reader: &mut Reader<'_>, charset: Charset) -> Result<Relation, DecodeError> {
     let oid = reader.u32("table OID")?;
-    let name = TableName::new(
-        charset.decode(reader.string("schema")?),
-        charset.decode(reader.string("table name")?),
-    );
+    let (schema, table) = (reader.string("schema")?, reader.string("table name")?);
+    let name = TableName::new(charset.decode(schema), charset.decode(table));
     let identity = if reader.u8("replica identity")? == b'f' { Identity::Full } else { Identity::Key };
     let count = reader.u16("column count")?;
     let column = |_| {

@@ -1,7 +1,7 @@
-//! The replication protocol and `pgoutput`'s messages, decoded in place.
+//! Decodes the replication protocol and the messages of `pgoutput`, without copying.
 //!
-//! Decoding never panics and never trusts a length. A tuple is checked once, here; after that its
-//! values are read without further checks.
+//! Decoding never panics and never trusts a length. A tuple is checked once, here, so that its values can later be read
+//! without error handling.
 
 mod frame;
 mod lsn;
@@ -10,14 +10,13 @@ mod reader;
 pub mod standby;
 mod tuple;
 
-pub use lsn::Lsn;
-
 pub use frame::{Frame, status_update};
+pub use lsn::Lsn;
 pub use message::{CommitInfo, Identity, Message, Relation, RelationColumn, Xid};
 pub use reader::DecodeError;
 pub use tuple::{Cell, Cells, RawTuple, Tuple};
 
-/// The form of the values in a stream. It holds for the whole stream.
+/// The format of the values. It is the same for the whole stream.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Format {
     /// Each type's send and receive functions.

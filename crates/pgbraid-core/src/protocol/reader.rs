@@ -1,17 +1,15 @@
-//! A cursor over one message.
+//! Reads the fields of one message, and checks each against the message's length.
 
 use crate::Lsn;
 
-/// A message that is not what the protocol describes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum DecodeError {
-    /// The message ends before the named field does.
     #[error("the message ends inside its {0}")]
     Short(&'static str),
     /// The named field has a value that the protocol does not allow there.
     #[error("unexpected {0} {1:#04x}")]
     Unexpected(&'static str, u8),
-    /// The message is whole but contradicts earlier ones.
+    /// The message is well-formed, but contradicts earlier ones.
     #[error("{0}")]
     Inconsistent(&'static str),
 }

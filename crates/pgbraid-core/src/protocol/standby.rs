@@ -1,6 +1,6 @@
 //! Reads `synchronous_standby_names`, which any role may see.
 
-/// Whether the setting lets a replication connection of this name be waited for.
+/// Whether the setting can make a replication connection with this `application_name` a synchronous standby.
 pub fn is_named(setting: &str, name: &str) -> bool {
     let is_ours = |word: &str| word == "*" || word.eq_ignore_ascii_case(name);
     let (mut is_found, mut is_quoted, mut word) = (false, false, String::new());
@@ -10,7 +10,7 @@ pub fn is_named(setting: &str, name: &str) -> bool {
             '"' if is_quoted && characters.next_if_eq(&'"').is_some() => word.push('"'),
             '"' => is_quoted = !is_quoted,
             _ if is_quoted => word.push(character),
-            // What came before was the method and the count.
+            // The words before the list are the method and the count, as in `FIRST 2 (`.
             '(' => (is_found, word) = (false, String::new()),
             _ if character.is_whitespace() || ",)".contains(character) => {
                 is_found |= is_ours(&std::mem::take(&mut word))

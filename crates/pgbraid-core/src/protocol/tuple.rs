@@ -11,19 +11,16 @@ const BLOCK: usize = 32 * 1024;
 /// One column of a row.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Cell<'a> {
-    /// SQL NULL.
     Null,
-    /// A TOASTed value that an update left alone. It is not in the stream.
+    /// A TOASTed value that an update did not change. The source does not send it.
     Unchanged,
-    /// A value in the stream's format.
     Value(&'a [u8]),
 }
 
-/// A checked tuple inside its message.
+/// A tuple whose lengths are checked, and which is still inside its message.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct RawTuple<'a> {
     cells: &'a [u8],
-    /// The number of columns.
     pub width: usize,
     /// Whether any column is [`Cell::Unchanged`].
     pub partial: bool,
@@ -44,12 +41,11 @@ impl<'a> RawTuple<'a> {
         Ok(Self { cells: &start[..start.len() - reader.0.len()], width, partial })
     }
 
-    /// Its columns in order.
     pub fn cells(&self) -> Cells<'a> {
         Cells(self.cells)
     }
 
-    /// Moves it into `block`, which many tuples share, so that a row costs no allocation of its own.
+    /// Copies the tuple into `block`, which many tuples share, so that a row costs no allocation of its own.
     pub fn keep(&self, block: &mut BytesMut) -> Tuple {
         if self.cells.len() > BLOCK / 8 {
             return Tuple(Bytes::copy_from_slice(self.cells));
@@ -67,7 +63,6 @@ impl<'a> RawTuple<'a> {
 pub struct Tuple(Bytes);
 
 impl Tuple {
-    /// Builds a row from its columns.
     pub fn new<'a>(cells: impl IntoIterator<Item = Cell<'a>>, format: Format) -> Self {
         let mut bytes = Vec::new();
         for cell in cells {
@@ -84,12 +79,11 @@ impl Tuple {
         Self(bytes.into_boxed_slice().into())
     }
 
-    /// Takes back what [`Self::as_bytes`] gave.
+    /// The reverse of [`Self::as_bytes`].
     pub(crate) fn from_bytes(bytes: Bytes) -> Self {
         Self(bytes)
     }
 
-    /// Its columns in order.
     pub fn cells(&self) -> Cells<'_> {
         Cells(&self.0)
     }
@@ -109,11 +103,8 @@ impl Tuple {
 
     /// The row with its unchanged columns taken from `older`, at the positions that `wanted` accepts.
     pub fn filled_from(&self, older: &Self, format: Format, wanted: impl Fn(usize) -> bool) -> Self {
-        let pairs = self.cells().zip(older.cells()).enumerate();
-        Self::new(
-            pairs.map(|(at, (new, old))| if new == Cell::Unchanged && wanted(at) { old } else { new }),
-            format,
-        )
+        let fill = |(at, (new, old))| if new == Cell::Unchanged && wanted(at) { old } else { new };
+        Self::new(self.cells().zip(older.cells()).enumerate().map(fill), format)
     }
 
     /// The columns as they are on the wire.
@@ -121,13 +112,12 @@ impl Tuple {
         &self.0
     }
 
-    /// Whether both are the very same bytes in memory.
+    /// Whether both tuples share the same memory, which is cheaper to test than equality.
     pub fn is(&self, other: &Self) -> bool {
         std::ptr::eq(self.as_bytes(), other.as_bytes())
     }
 }
 
-/// The columns of a checked tuple.
 #[derive(Debug, Clone)]
 pub struct Cells<'a>(&'a [u8]);
 

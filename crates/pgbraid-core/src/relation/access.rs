@@ -9,17 +9,15 @@ use serde::Deserialize;
 use crate::Problem;
 use crate::text::{ident, list};
 
-/// A role on one of the servers.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
 pub struct Role {
-    /// Its OID.
     pub oid: u32,
-    /// Its name.
     pub name: String,
 }
 
 impl Role {
-    /// A call of the session's function that runs a command as this role. Both arguments are SQL.
+    /// A call of the temporary function that runs a command as this role. `command` and `arguments` are SQL
+    /// expressions.
     pub fn call(&self, command: &str, arguments: &str, returns_rows: bool) -> String {
         format!("pg_temp.pgbraid_as_{}({command}::text, {arguments}::text[], {returns_rows})", self.oid)
     }
@@ -30,26 +28,22 @@ impl Role {
     }
 }
 
-/// When a piece of code can run.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Runs {
     /// When any statement on the table is planned.
     Plan,
-    /// When a value of one of its types is read from text.
+    /// When a value of one of the table's types is read from text.
     Type,
-    /// When rows are written.
     Write,
 }
 
 /// Something attached to a table that is not known to be harmless.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
 pub struct Code {
-    /// What it is, for people.
     pub what: String,
-    /// When it can run.
     pub runs: Runs,
-    /// For a default, its column: it does not run if the source sends that column.
+    /// If the code is a default, its column. A default does not run if the source sends that column.
     pub default_of: Option<String>,
 }
 
@@ -59,13 +53,11 @@ pub struct Code {
 pub enum Restriction {
     /// A partition or a parent belongs to a role that lacks the owner's privileges.
     SeveralOwners,
-    /// The server cannot create the temporary function that it takes.
+    /// The server is a standby, so it cannot create the temporary function that changes the role.
     Standby,
-    /// pgbraid's role is not a member of the owner.
     NotMember,
-    /// The owner may not have temporary objects.
     NoTemp,
-    /// The owner could alter that function from another session.
+    /// The owner could alter pgbraid's temporary function from another session.
     ReachesAllSchemas,
     /// The table's row security applies to its owner too.
     ForcedRowSecurity,
@@ -76,40 +68,36 @@ pub enum Restriction {
 /// Who could have attached code to a table, and what is attached.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
 pub struct Exposure {
-    /// The table's owner.
     pub owner: Role,
     /// Whether the owners of the table, its partitions and its parents all have pgbraid's privileges.
     pub is_trusted: bool,
-    /// The code.
     pub code: Vec<Code>,
-    /// What keeps pgbraid from running it as the owner.
+    /// Why statements cannot run as the owner, if they cannot.
     pub obstacle: Option<Restriction>,
     /// The OIDs of the table and its partitions.
     pub family: Vec<u32>,
-    /// Changes with the table's name, owner and columns, and with its code unless it is trusted.
+    /// A hash of the table's name, owner and columns. Unless the table is trusted, it covers the code too.
     pub fingerprint: i64,
 }
 
 /// What a statement does with a table.
 #[derive(Debug, Clone, Copy)]
 pub enum Use<'a> {
-    /// It reads rows, and is given no values.
+    /// Reads rows, and has no values as parameters.
     Scan,
-    /// It reads the rows with the keys that it is given.
+    /// Reads the rows with given keys.
     LookUp,
-    /// It may write, and gives values for these columns.
+    /// May write, and gives values for these columns.
     Write(&'a [&'a str]),
 }
 
-/// How statements on a table are run.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub enum Access {
     /// As pgbraid's role, whatever is attached.
     #[default]
     Trusted,
-    /// As pgbraid's role, after a check that still no code is attached.
+    /// As pgbraid's role, after a check that no code has been attached since the table was bound.
     Guarded,
-    /// As the owner.
     AsOwner(Role),
 }
 
@@ -123,16 +111,12 @@ impl Access {
 /// A table's code could run only with more privileges than its owner has.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Denial {
-    /// The owner.
     pub owner: Role,
-    /// The code, for people.
     pub code: Vec<String>,
-    /// Why it cannot run as the owner.
     pub obstacle: Restriction,
 }
 
 impl Exposure {
-    /// The code that this use can run.
     pub fn code_for(&self, usage: Use<'_>) -> impl Iterator<Item = &Code> {
         self.code.iter().filter(move |code| match usage {
             Use::Scan => code.runs == Runs::Plan,
@@ -141,7 +125,7 @@ impl Exposure {
         })
     }
 
-    /// The fastest way of access that gives the owner nothing. With `trusts_owners`, the user has waived that.
+    /// The fastest access that gives the owner no more privileges. `trusts_owners` is `--trust-table-owners`.
     pub fn access(&self, usage: Use<'_>, trusts_owners: bool) -> Result<Access, Denial> {
         if self.is_trusted || trusts_owners {
             return Ok(Access::Trusted);
@@ -163,7 +147,7 @@ impl Exposure {
 }
 
 impl Denial {
-    /// The error for a person. `doing` is as in "cannot read X", and `role` is pgbraid's on the server `side`.
+    /// The error message. `doing` is a text like "cannot read X", and `role` is pgbraid's role on the server `side`.
     pub fn explain(&self, doing: String, side: &str, role: &str) -> Problem {
         let (owner, role) = (ident(&self.owner.name), ident(role));
         let problem = Problem::new(format!("{doing}: its owner {owner} would gain the privileges of {role}"))

@@ -1,23 +1,22 @@
-//! Joins a source layout with the target's catalog, or says why they do not fit.
+//! Matches a Relation message with the target's catalog, or says why they do not match.
 //!
-//! Columns are matched by name. The key and the strategy come from the *target's* indexes and
-//! triggers, since those decide what a statement will really do.
+//! Columns are matched by name. The key and the strategy come from the *target's* indexes and triggers, since those
+//! decide what a statement will really do.
 
 use super::access::{Access, Restriction, Runs, Use};
 use super::catalog::{Coverage, Index, IndexKey, SourceDetails, TargetColumn, TargetTable};
 use super::conversion::{Conversion, Leaf, ValueCheck, conversion};
 use super::mismatch::SchemaMismatch;
 use super::table::{Locator, OnConflict, OnMissing, Strategy, Table};
-use super::types::{self, FIRST_LOCAL_OID};
+use super::types::{self, FIRST_LOCAL_OID, SqlType};
 use crate::protocol::{Format, Identity, Relation, RelationColumn};
 use crate::text::TableName;
 
-/// The user's choices that a binding takes in.
+/// The user's options that affect how changes are applied.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Policy {
-    /// For an inserted key that exists.
     pub on_conflict: OnConflict,
-    /// For a missing row. Without one, it depends on the publication's `publish` list.
+    /// If this is not set, the choice depends on the publication's `publish` list.
     pub on_missing: Option<OnMissing>,
     /// Run a table's code as pgbraid's role even if its owner has fewer privileges.
     pub trust_table_owners: bool,
@@ -29,22 +28,20 @@ pub struct Policy {
     pub merges: bool,
 }
 
-/// What is known about a source table beyond its layout.
+/// A Relation message, and what else is known about its table.
 pub struct SourceTable<'a> {
-    /// The layout.
     pub relation: &'a Relation,
     /// Resolves a domain to its built-in base type; any other type is returned as it is.
     pub base_type: &'a dyn Fn(u32) -> u32,
-    /// What the source's catalog adds. It may be blank unless [`needs_details`].
+    /// This may be empty unless [`needs_details`] is true.
     pub details: &'a SourceDetails,
-    /// The table's name on the source now, which is newer than the layout's.
+    /// The table's name on the source now, which may be newer than the name in the Relation message.
     pub name: &'a TableName,
-    /// How many of its changes are published.
     pub coverage: Coverage,
 }
 
 impl SourceTable<'_> {
-    /// What the type of the column at this position is made of.
+    /// The simple types inside the type of the column at this position.
     fn leaves(&self, at: usize) -> Vec<Leaf> {
         let &RelationColumn { type_oid, typmod, .. } = &self.relation.columns[at];
         match self.details.types.iter().find(|known| (known.oid, known.typmod) == (type_oid, typmod)) {
@@ -62,15 +59,15 @@ pub fn needs_details(relation: &Relation, target: &TargetTable) -> bool {
     })
 }
 
-/// Binds a layout to its target table, in the fastest format that is safe for it.
+/// Binds a source table to its target table, in the fastest format that is safe for it.
 pub fn bind(
     id: u32,
-    origin: &SourceTable<'_>,
+    source: &SourceTable<'_>,
     target: Option<&TargetTable>,
     policy: Policy,
 ) -> Result<Table, SchemaMismatch> {
-    let relation = origin.relation;
-    let target = usable(origin, target)?;
+    let relation = source.relation;
+    let target = usable(source, target)?;
     let found = |column: &RelationColumn| target.columns.iter().find(|ours| ours.name == column.name);
     let missing: Vec<usize> =
         (0..relation.columns.len()).filter(|&at| found(&relation.columns[at]).is_none()).collect();
@@ -78,35 +75,36 @@ pub fn bind(
         return Err(SchemaMismatch::MissingColumns(missing));
     }
     let columns: Vec<TargetColumn> = relation.columns.iter().filter_map(found).cloned().collect();
-    let source_type = |at: usize| (origin.base_type)(relation.columns[at].type_oid);
-    require_same_generation(origin, target, &columns)?;
-    let checks = value_checks(origin, &columns)?;
+    let source_type = |at: usize| (source.base_type)(relation.columns[at].type_oid);
+    require_same_generation(source, target, &columns)?;
+    let checks = value_checks(source, &columns)?;
     let (key, locator, key_index) = locate(relation, &columns, &target.indexes);
     let access = access(target, &columns, &key, policy)?;
-    let binary = checks.is_empty()
-        && access.role().is_none()
-        && columns
-            .iter()
-            .enumerate()
-            .all(|(at, ours)| ours.base_oid == source_type(at) && types::travels_in_binary(ours.base_oid));
-    let compares_as_bytes = |(&at, part): (&usize, &IndexKey)| {
-        let (source, ours) = ((source_type(at), relation.columns[at].typmod), &columns[at]);
-        part.plain && (ours.is_enum || types::keys_compare_as_bytes(source, (ours.base_oid, ours.typmod)))
+    let is_binary_safe = |(at, ours): (usize, &TargetColumn)| {
+        ours.base_oid == source_type(at) && types::has_portable_binary(ours.base_oid)
+    };
+    let binary =
+        checks.is_empty() && access.role().is_none() && columns.iter().enumerate().all(is_binary_safe);
+    let compares_as_bytes = |(&at, index_key): (&usize, &IndexKey)| {
+        let sent = SqlType { oid: source_type(at), typmod: relation.columns[at].typmod };
+        let stored = SqlType { oid: columns[at].base_oid, typmod: columns[at].typmod };
+        index_key.plain && (columns[at].is_enum || sent.compares_as_bytes_in(stored))
     };
     let strategy = match &locator {
         _ if !target.triggers.is_empty() => Strategy::HasTriggers,
-        Locator::Unique(parts) if !key.iter().zip(parts).all(compares_as_bytes) => Strategy::Ordered,
+        Locator::Unique(index) if !key.iter().zip(index).all(compares_as_bytes) => Strategy::Ordered,
         _ => Strategy::SetBased,
     };
     let is_own = |ours: &&TargetColumn| !ours.generated && !columns.iter().any(|sent| sent.name == ours.name);
     let is_hidden =
         |index: &Index| index.constrains && !key_index.is_some_and(|key| std::ptr::eq(key, index));
-    let position = |part: &IndexKey| columns.iter().position(|column| column.name == part.column);
     let stamps = match key_index.filter(|index| index.primary && target.stamped) {
         _ if !policy.merges => None,
-        Some(index) => Some(index.keys.iter().filter_map(position).collect()),
+        Some(index) => Some(index.keys.iter().filter_map(|key| position(&columns, key)).collect()),
         None => return Err(SchemaMismatch::Unstamped),
     };
+    let default_on_missing =
+        if source.coverage == Coverage::Whole { OnMissing::Stop } else { OnMissing::Skip };
     Ok(Table {
         id,
         stamps,
@@ -129,25 +127,21 @@ pub fn bind(
         commits_alone: target.triggers.iter().any(|trigger| trigger.deferrable),
         referenced_by: target.referenced_by.clone(),
         owned: target.owned,
-        on_conflict: match (policy.on_conflict, origin.coverage) {
+        on_conflict: match (policy.on_conflict, source.coverage) {
             (OnConflict::Stop, Coverage::UnevenFilters) => OnConflict::SourceWins,
             (chosen, _) => chosen,
         },
-        on_missing: policy.on_missing.unwrap_or(if origin.coverage == Coverage::Whole {
-            OnMissing::Stop
-        } else {
-            OnMissing::Skip
-        }),
+        on_missing: policy.on_missing.unwrap_or(default_on_missing),
     })
 }
 
 fn usable<'a>(
-    origin: &SourceTable<'_>,
+    source: &SourceTable<'_>,
     target: Option<&'a TargetTable>,
 ) -> Result<&'a TargetTable, SchemaMismatch> {
     match target {
         None => Err(SchemaMismatch::MissingTable),
-        Some(table) if ![&origin.relation.name, origin.name].contains(&&table.name) => {
+        Some(table) if ![&source.relation.name, source.name].contains(&&table.name) => {
             Err(SchemaMismatch::Renamed(table.name.clone()))
         }
         Some(table) if !matches!(table.kind.as_str(), "r" | "p") => Err(SchemaMismatch::NotATable),
@@ -162,34 +156,33 @@ fn usable<'a>(
 
 /// Refuses a column that one side generates and the other does not, unless its values are sent and stored.
 fn require_same_generation(
-    origin: &SourceTable<'_>,
+    source: &SourceTable<'_>,
     target: &TargetTable,
     sent: &[TargetColumn],
 ) -> Result<(), SchemaMismatch> {
-    let SourceDetails { generated, has_column_list, .. } = origin.details;
+    let SourceDetails { generated, has_column_list, .. } = source.details;
     if let Some(at) = sent.iter().position(|ours| ours.generated && !generated.contains(&ours.name)) {
         return Err(SchemaMismatch::TargetGenerates(at));
     }
-    // A column list that leaves the column out makes it the target's own.
+    // If the publication's column list leaves the column out, it counts as a column that only the target has.
     let is_unfilled = |ours: &&TargetColumn| {
         !has_column_list
             && !ours.generated
             && generated.contains(&ours.name)
             && sent.iter().all(|it| it.name != ours.name)
     };
-    target
-        .columns
-        .iter()
-        .find(is_unfilled)
-        .map_or(Ok(()), |ours| Err(SchemaMismatch::SourceGenerates(ours.name.clone())))
+    match target.columns.iter().find(is_unfilled) {
+        Some(ours) => Err(SchemaMismatch::SourceGenerates(ours.name.clone())),
+        None => Ok(()),
+    }
 }
 
 fn value_checks(
-    origin: &SourceTable<'_>,
+    source: &SourceTable<'_>,
     columns: &[TargetColumn],
 ) -> Result<Vec<(usize, ValueCheck)>, SchemaMismatch> {
     let stored = columns.iter().enumerate().filter(|(_, ours)| !ours.generated);
-    let checks = stored.filter_map(|(at, ours)| match conversion(&origin.leaves(at), ours) {
+    let checks = stored.filter_map(|(at, ours)| match conversion(&source.leaves(at), ours) {
         Conversion::Exact => None,
         Conversion::Checked(check) => Some(Ok((at, check))),
         Conversion::Lossy => Some(Err(SchemaMismatch::Cuts(at))),
@@ -213,6 +206,10 @@ fn access(
     Ok(access)
 }
 
+fn position(columns: &[TargetColumn], key: &IndexKey) -> Option<usize> {
+    columns.iter().position(|column| column.name == key.column)
+}
+
 /// Chooses the key columns, the way to find them, and the unique index if one is used.
 fn locate<'a>(
     relation: &Relation,
@@ -223,42 +220,37 @@ fn locate<'a>(
     let identity: Vec<usize> = (0..columns.len())
         .filter(|&at| if full { !columns[at].generated } else { relation.columns[at].key })
         .collect();
+    // The index's leading columns that are allowed, each with its position.
     let leading = |index: &Index, allowed: &dyn Fn(usize) -> bool| -> Vec<(usize, IndexKey)> {
-        let position = |part: &IndexKey| columns.iter().position(|column| column.name == part.column);
-        index
-            .keys
-            .iter()
-            .map_while(|part| Some((position(part).filter(|&at| allowed(at))?, part.clone())))
-            .collect()
+        let allowed_position = |key| position(columns, key).filter(|&at| allowed(at));
+        index.keys.iter().map_while(|key| Some((allowed_position(key)?, key.clone()))).collect()
     };
 
-    // A source key needs an index on exactly its columns. Without one, any index that cannot hold NULL will do.
+    // A source key needs an index on exactly its columns. If the source has no key, any unique index on NOT NULL
+    // columns can be used.
     let by_source_key = !full && !identity.is_empty();
     let allowed = |at: usize| match by_source_key {
         true => identity.contains(&at),
         false => columns[at].not_null && !columns[at].generated,
     };
     let unique = indexes.iter().filter(|index| index.identifies).filter_map(|index| {
-        let mut parts = leading(index, &allowed);
-        let whole = parts.len() == index.keys.len();
-        parts.sort_by_key(|(at, _)| *at);
-        parts.dedup_by_key(|(at, _)| *at);
-        (whole && (!by_source_key || parts.len() == identity.len())).then_some((index, parts))
+        let mut found = leading(index, &allowed);
+        let whole = found.len() == index.keys.len();
+        found.sort_by_key(|(at, _)| *at);
+        found.dedup_by_key(|(at, _)| *at);
+        (whole && (!by_source_key || found.len() == identity.len())).then_some((index, found))
     });
-    if let Some((index, parts)) = unique.min_by_key(|(index, parts)| (!index.primary, parts.len())) {
-        let (key, parts) = parts.into_iter().unzip();
-        return (key, Locator::Unique(parts), Some(index));
+    if let Some((index, found)) = unique.min_by_key(|(index, found)| (!index.primary, found.len())) {
+        let (key, found) = found.into_iter().unzip();
+        return (key, Locator::Unique(found), Some(index));
     }
     if !full && identity.is_empty() {
         return (identity, Locator::Nothing, None);
     }
     let probes = indexes.iter().map(|index| (index, leading(index, &|at| identity.contains(&at))));
     let best = probes.filter(|(_, probe)| !probe.is_empty()).max_by_key(|(index, probe)| {
-        (
-            index.constrains && probe.len() == index.keys.len(),
-            probe.iter().all(|(at, _)| columns[*at].not_null),
-            probe.len(),
-        )
+        let is_unique = index.constrains && probe.len() == index.keys.len();
+        (is_unique, probe.iter().all(|(at, _)| columns[*at].not_null), probe.len())
     });
     let probe = best.map(|(_, probe)| probe).unwrap_or_default();
     (identity, Locator::FullRow { probe }, None)

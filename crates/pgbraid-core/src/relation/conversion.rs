@@ -1,7 +1,7 @@
-//! Whether a value of the source's type arrives unchanged in a column of the target's, which reads its text.
+//! Decides whether the source's values arrive unchanged in a target column of another type, which reads them as text.
 //!
-//! Most types refuse what they cannot hold. Those that round or cut in silence get a check for each value, so a
-//! narrower column takes what fits and blocks at what does not.
+//! Most types refuse a value that they cannot hold. A type that rounds or cuts without an error gets a check for each
+//! value. So a narrower column takes the values that fit, and replication blocks at one that does not.
 
 use serde::Deserialize;
 
@@ -40,16 +40,14 @@ const ARRAYS: [(u32, u32); 26] = [
     (3807, JSONB),
 ];
 
-/// A type without parts, inside a column's type.
+/// A simple type inside a column's type: the type itself, an array's element, a composite's field or a range's subtype.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
 pub struct Leaf {
-    /// Its OID on its own server.
+    /// The OID on the server that has the type.
     pub oid: u32,
-    /// Its length or precision, or -1.
     pub typmod: i32,
-    /// The type as SQL, with that length. It is empty where only the stream has described it.
+    /// The type as SQL, with its modifier. It is empty if only the stream has described the type.
     pub name: String,
-    /// Whether it is an enum.
     pub is_enum: bool,
     /// A letter for each type around it: `a` for an array, `c` for a composite type and `r` for a range.
     pub containers: String,
@@ -58,16 +56,11 @@ pub struct Leaf {
 impl Leaf {
     /// A built-in type, which needs no catalog. `name` is the whole type as SQL, if that is known.
     pub fn built_in(oid: u32, typmod: i32, name: &str) -> Self {
-        match ARRAYS.iter().find(|(array, _)| *array == oid) {
-            Some(&(_, oid)) => Self {
-                oid,
-                typmod,
-                name: name.trim_end_matches("[]").into(),
-                is_enum: false,
-                containers: "a".into(),
-            },
-            None => Self { oid, typmod, name: name.into(), ..Self::default() },
-        }
+        let (oid, name, containers) = match ARRAYS.iter().find(|(array, _)| *array == oid) {
+            Some(&(_, element)) => (element, name.trim_end_matches("[]"), "a"),
+            None => (oid, name, ""),
+        };
+        Self { oid, typmod, name: name.into(), is_enum: false, containers: containers.into() }
     }
 
     fn is_string(&self) -> bool {
@@ -84,7 +77,7 @@ impl Leaf {
 pub struct ValueCheck {
     as_sent: String,
     as_stored: String,
-    /// Whether it names only built-in types, so that the source can evaluate it too.
+    /// Whether the check names only built-in types, so that the source can evaluate it too.
     pub is_portable: bool,
 }
 
@@ -95,14 +88,13 @@ impl ValueCheck {
     }
 }
 
-/// What becomes of the values of one column.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Conversion {
-    /// Each arrives unchanged, or the target raises an error.
+    /// Each value arrives unchanged, or the target raises an error.
     Exact,
-    /// The target would change those that fail this check.
+    /// The target would change the values that fail this check.
     Checked(ValueCheck),
-    /// The target would change some, and no check can tell which.
+    /// The target would change some values, and no check can tell which.
     Lossy,
 }
 
@@ -110,7 +102,7 @@ pub enum Conversion {
 pub fn conversion(source: &[Leaf], target: &TargetColumn) -> Conversion {
     let built_in = [Leaf::built_in(target.base_oid, target.typmod, &target.stored_type)];
     let target = if target.leaves.is_empty() { &built_in } else { &target.leaves[..] };
-    // Where the two types are built differently, any text may reach any part.
+    // If the two types have different structures, any text may reach any of the target's leaves.
     let text = Leaf::built_in(TEXT, -1, "");
     let is_alike = source.iter().map(|leaf| &leaf.containers).eq(target.iter().map(|leaf| &leaf.containers));
     let mut each =
@@ -128,11 +120,11 @@ fn of_leaf(source: &Leaf, target: &Leaf) -> Conversion {
     let check = |as_sent, as_stored| {
         Conversion::Checked(ValueCheck { as_sent, as_stored, is_portable: target.oid < FIRST_LOCAL_OID })
     };
-    // Both are read as one type that can hold either, and compared as its text.
+    // Casts the sent and the stored value to a type that can hold both, and compares the results as text.
     let compared_as = |sql_type: &str| {
         check(format!("::{sql_type}{array}::text"), format!("{stored}::{sql_type}{array}::text"))
     };
-    // A float's own cast to numeric keeps only 15 digits. 1.5 and 1.50 are the same number.
+    // A float goes through text, since its cast to numeric keeps only 15 digits. As numbers, 1.5 and 1.50 are equal.
     let as_number =
         |route: &str| check(format!("::numeric{array}"), format!("{stored}{route}::numeric{array}"));
     let is_integer = matches!(source.oid, INT2 | INT4 | INT8);
@@ -148,7 +140,7 @@ fn of_leaf(source: &Leaf, target: &Leaf) -> Conversion {
         (_, CHAR | NAME) | (TSRANGE | TSTZRANGE, DATERANGE) | (TSTZRANGE, TSRANGE) => Conversion::Lossy,
         (_, VARCHAR | BPCHAR) if target.typmod < 0 => Conversion::Exact,
         (VARCHAR, VARCHAR | BPCHAR) if (0..=target.typmod).contains(&source.typmod) => Conversion::Exact,
-        // A value that is too long is refused, unless the excess is blanks. Those mean nothing in a char(n).
+        // A value that is too long is refused, unless the excess is blanks. Trailing blanks mean nothing in a char(n).
         (from, VARCHAR | BPCHAR) if from != BPCHAR && (source.is_string() || from == JSON) => {
             let bounded = format!("::varchar({}){array}::text{array}", target.typmod - 4);
             check(format!("::text{array}"), bounded)
@@ -217,19 +209,10 @@ mod tests {
 
     #[test]
     fn a_composite_type_with_a_narrower_field_is_lossy() {
-        let fields = |(oid, typmod)| {
-            [(INT4, -1), (oid, typmod)].map(|(oid, typmod)| Leaf {
-                oid,
-                typmod,
-                containers: "c".into(),
-                ..Leaf::default()
-            })
-        };
-        let target = TargetColumn {
-            base_oid: 20_000,
-            leaves: fields(numeric(8, 2)).into(),
-            ..TargetColumn::default()
-        };
+        let field = |(oid, typmod)| Leaf { oid, typmod, containers: "c".into(), ..Leaf::default() };
+        let fields = |second| [(INT4, -1), second].map(field);
+        let leaves = fields(numeric(8, 2)).into();
+        let target = TargetColumn { base_oid: 20_000, leaves, ..TargetColumn::default() };
         assert_eq!(conversion(&fields(numeric(6, 1)), &target), Conversion::Exact);
         assert_eq!(conversion(&fields((NUMERIC, -1)), &target), Conversion::Lossy);
     }

@@ -1,18 +1,16 @@
-//! Why a source table does not fit the target's, and what to do about it.
+//! Why a source table does not match the target's table, and what to do about it.
 
 use super::access::Denial;
 use crate::Problem;
 use crate::protocol::{Identity, Relation};
 use crate::text::{TableName, ident, join, list};
 
-/// Why changes cannot be applied to a table.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum SchemaMismatch {
-    /// The target has no such table.
     MissingTable,
-    /// The name belongs to a view, a foreign table or the like.
+    /// The name belongs to something else, such as a view or a foreign table.
     NotATable,
-    /// A crash of the target would empty the table behind pgbraid's back.
+    /// A crash of the target would empty the table, and pgbraid would not notice.
     Unlogged,
     /// The target lacks the columns at these positions.
     MissingColumns(Vec<usize>),
@@ -24,18 +22,18 @@ pub enum SchemaMismatch {
     SourceGenerates(String),
     /// The source's table or the target's was renamed, and the other was not. This is the target's name.
     Renamed(TableName),
-    /// These rules would rewrite the statements.
     Rules(Vec<String>),
     /// These triggers and foreign keys need `session_replication_role`.
     NeedsReplicaRole(Vec<String>),
     /// This code would run with more privileges than its owner has.
     ForeignCode(Denial),
-    /// It is a group's, and the target does not stamp its writes or does not find them by the primary key.
+    /// The table belongs to a group, but the target does not stamp its writes, or does not find rows by the primary
+    /// key.
     Unstamped,
 }
 
 impl SchemaMismatch {
-    /// The error for a person. `types` holds each source column's type as SQL.
+    /// The error message. `types` holds each source column's type as SQL.
     pub fn explain(&self, relation: &Relation, types: &[String], role: &str) -> Problem {
         let name = &relation.name;
         let problem = |cause: String| Problem::new(format!("cannot apply changes to {name}: {cause}"));
@@ -66,15 +64,11 @@ impl SchemaMismatch {
             }
             Self::MissingColumns(missing) => {
                 let (noun, verb) = if missing.len() == 1 { ("column", "is") } else { ("columns", "are") };
-                problem(format!(
-                    "{noun} {} {verb} missing on the target",
-                    list(missing.iter().map(|&at| column(at)))
-                ))
-                .hint("Run this on the target:")
-                .run(format!(
-                    "ALTER TABLE {name} {};",
-                    join(missing.iter().map(|&at| format!("ADD COLUMN {}", definition(at))))
-                ))
+                let names = list(missing.iter().map(|&at| column(at)));
+                let additions = join(missing.iter().map(|&at| format!("ADD COLUMN {}", definition(at))));
+                problem(format!("{noun} {names} {verb} missing on the target"))
+                    .hint("Run this on the target:")
+                    .run(format!("ALTER TABLE {name} {additions};"))
             }
             Self::Cuts(at) => problem(format!(
                 "the target's type for column {} would round values or cut them short",

@@ -1,4 +1,7 @@
-//! TODO
+//! Binds a source table to its table on the target.
+//!
+//! [`bind`] takes a Relation message and what the catalogs say about the table. It returns a [`Table`], the *binding*,
+//! which has all that is needed to apply changes, or else a [`SchemaMismatch`].
 
 mod access;
 mod bind;

@@ -1,4 +1,4 @@
-//! A source layout joined with its target table: all that is needed to apply its changes.
+//! The binding of a source table to its target table: all that is needed to apply its changes.
 
 use std::hash::{BuildHasher, Hash, Hasher};
 
@@ -8,10 +8,9 @@ use super::conversion::ValueCheck;
 use crate::protocol::{Format, Tuple};
 use crate::text::TableName;
 
-/// How a table's changes are applied.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Strategy {
-    /// Collapsed, early and in parallel.
+    /// Changes are collapsed, and may run in parallel before their batch's turn.
     SetBased,
     /// Row by row in the batch's tail, because keys with different bytes can be the same row.
     Ordered,
@@ -22,65 +21,51 @@ pub enum Strategy {
 /// How the target finds the row that a change is about.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Locator {
-    /// Through a unique index, whose columns stand here in the order of [`Table::key`].
+    /// Through a unique index, whose columns are listed here in the order of [`Table::key`].
     Unique(Vec<IndexKey>),
-    /// By the exact text of the key columns. Equal rows may repeat.
-    FullRow {
-        /// Index columns that narrow the search, with their positions in the stream.
-        probe: Vec<(usize, IndexKey)>,
-    },
-    /// It never has to: the source sends only inserts.
+    /// By the exact text of the key columns. Equal rows may repeat. `probe` has the index columns that narrow the
+    /// search, with their positions.
+    FullRow { probe: Vec<(usize, IndexKey)> },
+    /// Rows are never searched for, because the source sends only inserts.
     Nothing,
 }
 
 /// What to do when an inserted key already exists.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum OnConflict {
-    /// Block.
     #[default]
     Stop,
-    /// Overwrite the target's row.
     SourceWins,
-    /// Keep the target's row.
     TargetWins,
 }
 
 /// What to do when the row to update is not there.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum OnMissing {
-    /// Block.
     #[default]
     Stop,
-    /// Pass over the update.
     Skip,
     /// Insert the new row, if the stream holds all of it.
     Insert,
 }
 
-/// A bound table. Column positions are those of the stream.
+/// A binding. A column's position is its index in the Relation message. The OIDs and the name are the target's.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Table {
     /// Distinguishes this binding from every other of its stream.
     pub id: u32,
-    /// The OID on the target.
     pub oid: u32,
-    /// The name on the target.
     pub name: TableName,
-    /// Whether the target keeps the rows in partitions.
     pub partitioned: bool,
-    /// The format of the values.
     pub format: Format,
     /// The target column for each column of the stream.
     pub columns: Vec<TargetColumn>,
-    /// The checks on the columns, by position, that would round or cut some values in silence.
+    /// The position and check of each column that would round or cut some values without an error.
     pub checks: Vec<(usize, ValueCheck)>,
-    /// With whose privileges its statements run.
     pub access: Access,
-    /// The OID of its owner.
     pub owner: u32,
-    /// The OIDs of the table and its partitions.
     pub family: Vec<u32>,
-    /// Its [`Exposure::fingerprint`](super::access::Exposure::fingerprint) when it was bound.
+    /// The [`Exposure::fingerprint`](super::access::Exposure::fingerprint) at the time of binding.
     pub fingerprint: i64,
     /// Stored columns that only the target has.
     pub own_columns: Vec<String>,
@@ -88,28 +73,24 @@ pub struct Table {
     pub key: Vec<usize>,
     /// Whether the source sends the whole old row.
     pub full: bool,
-    /// How rows are found.
     pub locator: Locator,
-    /// How changes are applied.
     pub strategy: Strategy,
     /// Whether rows with different keys can collide, through a second unique or exclusion index.
     pub hidden_dependencies: bool,
     /// Whether a trigger waits for COMMIT, so that a source transaction needs a commit of its own.
     pub commits_alone: bool,
-    /// The OIDs of the other target tables with a foreign key to it.
+    /// The OIDs of the other target tables with a foreign key to this one.
     pub referenced_by: Vec<u32>,
-    /// Whether pgbraid may restart its sequences.
+    /// Whether pgbraid's role has the owner's privileges, which it needs to restart the table's sequences.
     pub owned: bool,
-    /// In a group, the positions of the primary key's columns in its own order, which is that of the stamps.
+    /// In a group, the positions of the primary key's columns, in the key's order. The stamp table has the same order.
     pub stamps: Option<Vec<usize>>,
-    /// The policy for an inserted key that exists.
     pub on_conflict: OnConflict,
-    /// The policy for a missing row.
     pub on_missing: OnMissing,
 }
 
 impl Table {
-    /// The table as the subject of a statement.
+    /// The table's name for a statement, with `ONLY` unless it is partitioned.
     pub fn own_rows(&self) -> String {
         self.name.own_rows(self.partitioned)
     }
@@ -119,18 +100,17 @@ impl Table {
         (0..self.columns.len()).filter(|&at| !self.columns[at].generated)
     }
 
-    /// Whether a merge can tell a changed row from a new one.
+    /// Whether a copy into a table that has rows can tell a changed row from a new one.
     pub fn has_merge_key(&self) -> bool {
         let is_keyed = matches!(self.locator, Locator::Unique(_)) || (!self.full && !self.key.is_empty());
         is_keyed && self.key.iter().all(|&at| !self.columns[at].generated)
     }
 
-    /// The positions of the columns by which a merge pairs rows.
+    /// The positions of the columns by which such a copy pairs the source's rows with the target's.
     pub fn merge_key(&self) -> Vec<usize> {
         if self.has_merge_key() { self.key.clone() } else { self.stored().collect() }
     }
 
-    /// Whether the column at this position is part of the key.
     pub fn is_key(&self, position: usize) -> bool {
         self.key.binary_search(&position).is_ok()
     }
@@ -140,7 +120,6 @@ impl Table {
         left.is(right) || left.pick(&self.key).eq(right.pick(&self.key))
     }
 
-    /// A hash of the table and the row's key.
     pub fn hash_key(&self, row: &Tuple) -> u64 {
         let mut hasher = foldhash::quality::FixedState::with_seed(self.oid.into()).build_hasher();
         row.pick(&self.key).for_each(|cell| cell.hash(&mut hasher));

@@ -1,8 +1,8 @@
-//! Decides whether the source can go on exactly where the target stopped.
+//! Decides whether the source can continue exactly where the target stopped.
 //!
-//! The source never objects: it raises a start position that is too low, accepts one that is too
-//! high, and after a failover serves another history under the same identifier. Each would lose
-//! or invent rows in silence, so each is refused here.
+//! The source itself reports no error. It moves a start LSN forward if it is too low, and accepts one that is too high.
+//! After a failover it serves another history under the same system identifier. Each case would silently lose or invent
+//! rows, so each is refused here.
 
 use crate::Lsn;
 use crate::apply::Commit;
@@ -10,61 +10,52 @@ use crate::apply::Commit;
 /// Which source a subscription follows.
 #[derive(Debug, Clone, PartialEq, Eq, serde::Deserialize)]
 pub struct SourceIdentity {
-    /// The cluster's system identifier.
     pub system: String,
     /// The database's OID, which a rename keeps.
     pub database: u32,
-    /// The timeline.
     pub timeline: u32,
 }
 
 impl SourceIdentity {
-    /// Whether both are the same database, on whichever timeline.
     pub fn is_same_database(&self, other: &Self) -> bool {
         (&self.system, self.database) == (&other.system, other.database)
     }
 }
 
-/// A replication slot on the source.
 #[derive(Debug, Clone, PartialEq, Eq, serde::Deserialize)]
 pub struct Slot {
-    /// Whether it is a `pgoutput` slot of the connected database.
+    /// Whether this is a `pgoutput` slot of the connected database.
     pub fits: bool,
-    /// Whether it sends prepared transactions before their commit.
+    /// Whether the slot sends prepared transactions before their commit.
     pub two_phase: bool,
-    /// Whether the source has discarded what it needs.
+    /// Whether the source has removed WAL or catalog rows that the slot needs.
     pub invalidated: bool,
-    /// The process that is using it.
     pub active_pid: Option<i32>,
-    /// The position before which it sends nothing.
+    /// `confirmed_flush_lsn`. The slot sends no transaction that commits before it.
     pub confirmed: Option<Lsn>,
 }
 
-/// The source as it is now.
 #[derive(Debug, Clone)]
 pub struct SourceNow {
-    /// Which it is.
     pub identity: SourceIdentity,
-    /// The end of its flushed WAL.
+    /// The end of the flushed WAL.
     pub wal_end: Lsn,
     /// Each ancestor timeline, and where the source left it.
     pub history: Vec<(u32, Lsn)>,
-    /// Whether it is still replaying another server's WAL.
     pub is_standby: bool,
 }
 
-/// A transaction that the slot sends again, although the target's position has passed it.
+/// A transaction that the slot sends again, although the target's applied LSN has passed it.
 #[derive(Debug, Clone, serde::Deserialize)]
 pub struct Resent {
-    /// Its commit.
     pub commit: Commit,
-    /// Whether it was itself replicated from elsewhere.
+    /// Whether the transaction was itself replicated from elsewhere.
     pub has_origin: bool,
     /// The source OIDs of the tables that it changes.
     pub tables: Vec<u32>,
 }
 
-/// What the progress row says about the stream just before its position.
+/// What the progress row says about the stream just before its LSN.
 #[derive(Debug, Clone, Copy, serde::Deserialize)]
 pub struct RecentHistory {
     /// The last commit that the source is sure to send again.
@@ -74,15 +65,16 @@ pub struct RecentHistory {
 }
 
 impl RecentHistory {
-    /// The position from which commits have to be read again, for a slot that is confirmed up to `confirmed`.
+    /// The LSN from which commits have to be read again, for a slot that is confirmed up to `confirmed`.
     pub fn start(self, confirmed: Lsn) -> Lsn {
         self.last_commit.map_or(self.quiet_from, |last| last.lsn.min(self.quiet_from)).max(confirmed)
     }
 
     /// Checks that the source sends again what it sent before.
     ///
-    /// A source that was restored from a disk snapshot keeps its identity and timeline, and soon writes other
-    /// WAL past the target's position. But its slot went back with it, and so has that other WAL to show.
+    /// A source that was restored from a disk snapshot keeps its identity and timeline, and soon writes other WAL past
+    /// the target's applied LSN. But the slot was restored too, so it sends that other WAL, and the difference can be
+    /// seen.
     pub fn check(
         self,
         confirmed: Lsn,
@@ -91,45 +83,34 @@ impl RecentHistory {
     ) -> Result<(), Gap> {
         let is_lost = |last: Commit| last.lsn >= confirmed && resent.iter().all(|it| it.commit != last);
         let is_new = |it: &Resent| it.commit.lsn >= self.quiet_from && is_for_target(it);
-        if self.last_commit.is_some_and(is_lost) || resent.iter().any(is_new) {
-            Err(Gap::Rewritten)
-        } else {
-            Ok(())
-        }
+        let is_rewritten = self.last_commit.is_some_and(is_lost) || resent.iter().any(is_new);
+        if is_rewritten { Err(Gap::Rewritten) } else { Ok(()) }
     }
 }
 
-/// Why replication cannot go on.
+/// Why replication cannot continue.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Gap {
-    /// The connection string leads somewhere else.
     #[error("the source is not the cluster and database that the subscription was created for")]
     OtherSource,
-    /// The target holds changes that this source never made.
     #[error("the source is on another timeline, which lacks changes that the target has applied")]
     Fork,
-    /// The source has other WAL than it sent, on the same timeline.
     #[error("the source's WAL no longer holds the transactions that it sent to the target")]
     Rewritten,
-    /// The source's WAL ends before the target's position.
     #[error("the source's WAL ends at {0}, before changes that the target has applied")]
     SourceBehind(Lsn),
-    /// The slot is gone.
     #[error("its replication slot does not exist on the source")]
     SlotMissing,
-    /// Another kind of slot has the name.
     #[error("its replication slot is not a pgoutput slot of this database")]
     SlotUnfit,
-    /// The slot's WAL or catalog rows are gone.
     #[error("the source has invalidated its replication slot")]
     SlotInvalidated,
-    /// Someone confirmed changes that the target lacks.
     #[error("its replication slot is at {0}, past changes that the target does not have")]
     SlotAhead(Lsn),
 }
 
 impl Gap {
-    /// What usually leads to it.
+    /// The usual cause, for the error message.
     pub fn cause(&self) -> &'static str {
         match self {
             Self::OtherSource => "--source points elsewhere, or the source was rebuilt or upgraded.",
@@ -152,7 +133,7 @@ impl Gap {
     }
 }
 
-/// Checks that the source's history holds everything up to `newest`, the greatest position the target reflects.
+/// Checks that the source's history holds everything up to `newest`, the highest LSN whose changes the target has.
 pub fn check_history(recorded: &SourceIdentity, newest: Lsn, now: &SourceNow) -> Result<(), Gap> {
     if !recorded.is_same_database(&now.identity) {
         return Err(Gap::OtherSource);
@@ -196,7 +177,7 @@ mod tests {
     }
 
     #[test]
-    fn a_restored_source_lacks_the_last_commit_or_has_one_in_the_quiet_stretch() {
+    fn a_restored_source_lacks_the_last_commit_or_has_one_in_the_quiet_range() {
         let resent = |lsn, time, table| Resent {
             commit: Commit { lsn: Lsn(lsn), time },
             has_origin: false,

@@ -1,4 +1,4 @@
-//! Writes the statement for a shape.
+//! Writes the SQL that inserts, updates or deletes rows, and checks how many it found.
 
 use super::find::{any_key, finder, image_of, value};
 use super::guard::guard_ctes;
@@ -12,7 +12,8 @@ use crate::text::{ident, join, literal};
 pub const AFTER_OWNER: &str = "CASE r[1] WHEN 'miscount' THEN pgbraid.miscount(r[2]::int8, r[3]::int8) \
                                ELSE pgbraid.record(r[2]::pg_lsn, r[3], r[4], r[5], r[6]) END";
 
-/// A statement under construction. The expression `c` ends up with a row for each row found.
+/// A statement under construction. In the finished statement, the CTE `c` has one row for each target row that was
+/// found.
 pub(super) struct Builder<'a> {
     table: &'a Table,
     shape: &'a Shape,
@@ -20,7 +21,7 @@ pub(super) struct Builder<'a> {
     pub(super) condition: String,
 }
 
-/// The text of the statement with this shape. It returns a row only if it recorded a conflict.
+/// The text of the statement with this shape. The statement returns a row only if it recorded a conflict.
 pub fn statement(table: &Table, shape: &Shape) -> String {
     let fields: Vec<Field> = shape.fields(table).collect();
     let mut builder = Builder::new(table, shape);
@@ -31,30 +32,22 @@ pub fn statement(table: &Table, shape: &Shape) -> String {
     format!("WITH {}\n{query}", builder.ctes.join(",\n"))
 }
 
-/// The columns of `given`. Where rows are found by their text, the old values become one column, `image`: a select
-/// list holds at most 1664 entries, and a table up to 1600 columns.
+/// The columns of `given`. For a full-row lookup, the old values become one text column, `image`. Old and new values
+/// would not both fit: a select list has at most 1664 entries, and a table up to 1600 columns.
 fn given(table: &Table, many: bool, fields: &[Field]) -> Vec<String> {
     let each = fields.iter().copied().zip(1..);
     let named = |(field, number)| parameter(table, many, field, &format!("${number}"));
     let (Locator::FullRow { probe }, Some(Field::Old(_))) = (&table.locator, fields.first()) else {
         return each.map(named).collect();
     };
-    let old = |at| {
-        argument(
-            table,
-            many,
-            Field::Old(at),
-            &format!("${}", table.key.partition_point(|&other| other < at) + 1),
-        )
-    };
+    let number = |at| table.key.partition_point(|&other| other < at) + 1;
+    let old = |at| argument(table, many, Field::Old(at), &format!("${}", number(at)));
     let is_needed = |(field, _): &(Field, usize)| !matches!(field, Field::Old(at) if probe.iter().all(|(other, _)| other != at));
-    [format!("{} AS image", image_of(table, &table.key, old))]
-        .into_iter()
-        .chain(each.filter(is_needed).map(named))
-        .collect()
+    let image = format!("{} AS image", image_of(table, &table.key, old));
+    [image].into_iter().chain(each.filter(is_needed).map(named)).collect()
 }
 
-/// A field's value, or each of its values, from the SQL for its parameter.
+/// The SQL for a field's value, or with `many` for each of its values.
 fn argument(table: &Table, many: bool, field: Field, parameter: &str) -> String {
     let (sql_type, is_text) = match field {
         Field::Old(at) | Field::New(at) => (&*table.columns[at].base_type, table.format == Format::Text),
@@ -68,7 +61,7 @@ fn argument(table: &Table, many: bool, field: Field, parameter: &str) -> String 
     }
 }
 
-/// The same under the field's name.
+/// Like [`argument`], with the field's name as an alias.
 pub(super) fn parameter(table: &Table, many: bool, field: Field, parameter: &str) -> String {
     let name = match field {
         Field::Old(at) => format!("o{at}"),
@@ -78,12 +71,18 @@ pub(super) fn parameter(table: &Table, many: bool, field: Field, parameter: &str
     format!("{} AS {name}", argument(table, many, field, parameter))
 }
 
+/// The constant that starts a key in `pgbraid.conflict`, such as `(id, kind)=`.
+pub(super) fn key_prefix(table: &Table) -> String {
+    literal(&format!("({})=", join(table.key.iter().map(|&at| &table.columns[at].name))))
+}
+
 impl<'a> Builder<'a> {
     pub(super) fn new(table: &'a Table, shape: &'a Shape) -> Self {
         Self { table, shape, ctes: Vec::new(), condition: String::new() }
     }
 
-    /// A call of one of the state's functions, or under [`AFTER_OWNER`] its name and arguments.
+    /// A call of a function in the schema `pgbraid`. The owner may not call it, and returns an array for
+    /// [`AFTER_OWNER`].
     fn call(&self, function: &str, arguments: &[&str]) -> String {
         match self.table.access.role() {
             None => format!("pgbraid.{function}({})", join(arguments)),
@@ -105,14 +104,14 @@ impl<'a> Builder<'a> {
         ident(&self.table.columns[at].name)
     }
 
-    /// Adds the expressions that do the work, and returns the query that checks it.
+    /// Adds the CTEs that change the rows, and returns the final query, which checks the count or records a conflict.
     fn build(&mut self, last_parameter: &str) -> String {
         let (table, shape) = (self.table, self.shape);
-        // A trigger may cancel a change, so under one the rows are counted as found, not as changed.
-        let observed = table.strategy == Strategy::HasTriggers;
+        // A trigger may cancel a change, so with triggers the rows that are found are counted, and not those changed.
+        let has_triggers = table.strategy == Strategy::HasTriggers;
         if shape.verb == Verb::Insert && shape.resolution.is_none() {
-            let insert = self.insert("");
-            if observed {
+            let insert = self.insert_from("given");
+            if has_triggers {
                 self.define("c", insert);
                 return "SELECT NULL::text[] WHERE false".into();
             }
@@ -132,39 +131,34 @@ impl<'a> Builder<'a> {
                 (Verb::Rewrite, _) => self.rewrite(""),
                 (Verb::Update | Verb::Insert, _) => self.update(),
             };
-            if observed {
+            if has_triggers {
                 self.define("changed", changed);
                 self.define("c", self.select(""));
             } else {
                 self.define("c", changed);
             }
         }
-        match shape.resolution {
-            Some(resolution) => self.resolve(resolution, last_parameter),
-            None => {
-                let wanted = match (shape.many, shape.verb) {
-                    (true, _) => format!("{last_parameter}::int8"),
-                    (false, Verb::Absent) => "0".into(),
-                    (false, _) => "1".into(),
-                };
-                format!(
-                    "SELECT {} FROM c HAVING count(*) <> {wanted}",
-                    self.call("miscount", &["count(*)", &wanted])
-                )
-            }
+        if let Some(resolution) = shape.resolution {
+            return self.resolve(resolution, last_parameter);
         }
+        let wanted = match (shape.many, shape.verb) {
+            (true, _) => format!("{last_parameter}::int8"),
+            (false, Verb::Absent) => "0".into(),
+            (false, _) => "1".into(),
+        };
+        let miscount = self.call("miscount", &["count(*)", &wanted]);
+        format!("SELECT {miscount} FROM c HAVING count(*) <> {wanted}")
     }
 
     fn resolve(&mut self, resolution: Resolution, commit: &str) -> String {
         if resolution != Resolution::Skip {
-            self.define("added", self.insert(" WHERE NOT EXISTS (SELECT FROM c)"));
+            self.define("added", self.insert_from("given WHERE NOT EXISTS (SELECT FROM c)"));
         }
         let (operation, conflicts) = match self.shape.verb {
             Verb::Insert => ("insert", "> 0"),
             Verb::Delete => ("delete", "= 0"),
             _ => ("update", "= 0"),
         };
-        let names = format!("({})=", join(self.table.key.iter().map(|&at| &self.table.columns[at].name)));
         let values = match self.table.locator {
             Locator::FullRow { .. } => "image".into(),
             _ => format!("ROW({})::text", join(self.table.key.iter().map(|at| format!("o{at}")))),
@@ -174,12 +168,10 @@ impl<'a> Builder<'a> {
             literal(&self.table.name.to_string()),
             literal(operation),
             literal(resolution.word()),
-            format!("{} || (SELECT {values} FROM given)", literal(&names)),
+            format!("{} || (SELECT {values} FROM given)", key_prefix(self.table)),
         ];
-        format!(
-            "SELECT {} FROM c HAVING count(*) {conflicts}",
-            self.call("record", &arguments.each_ref().map(String::as_str))
-        )
+        let record = self.call("record", &arguments.each_ref().map(String::as_str));
+        format!("SELECT {record} FROM c HAVING count(*) {conflicts}")
     }
 
     fn insert_into(&self, columns: Vec<String>) -> String {
@@ -189,29 +181,19 @@ impl<'a> Builder<'a> {
         }
     }
 
-    pub(super) fn insert(&self, filter: &str) -> String {
-        self.insert_from(&format!("given{filter}"))
-    }
-
     pub(super) fn insert_from(&self, rows: &str) -> String {
         let into = self.insert_into(self.sets().map(|at| self.name(at)).collect());
         format!("{into} SELECT {} FROM {rows}", join(self.sets().map(|at| format!("n{at}"))))
     }
 
     fn select(&self, also: &str) -> String {
-        let table = self.table.own_rows();
-        format!(
-            "SELECT 1 FROM u, LATERAL (SELECT FROM {table} AS t WHERE {}{also} OFFSET 0) found",
-            self.condition
-        )
+        let (table, condition) = (self.table.own_rows(), &self.condition);
+        format!("SELECT 1 FROM u, LATERAL (SELECT FROM {table} AS t WHERE {condition}{also} OFFSET 0) found")
     }
 
     fn delete(&self, also: &str, returning: &str) -> String {
-        format!(
-            "DELETE FROM {} AS t USING u WHERE {}{also} RETURNING {returning}",
-            self.table.own_rows(),
-            self.condition
-        )
+        let (table, condition) = (self.table.own_rows(), &self.condition);
+        format!("DELETE FROM {table} AS t USING u WHERE {condition}{also} RETURNING {returning}")
     }
 
     /// No UPDATE may set a `GENERATED ALWAYS` identity, so rows in which one changes are rewritten.
@@ -239,7 +221,8 @@ impl<'a> Builder<'a> {
         "SELECT FROM updated UNION ALL SELECT FROM rewritten".into()
     }
 
-    /// Whatever the change does not give is taken from the deleted row, the target's own columns included.
+    /// Deletes the rows and inserts them again. A value that the change does not give is taken from the deleted row.
+    /// That includes the columns that only the target has.
     fn rewrite(&mut self, also: &str) -> String {
         let (table, shape) = (self.table, self.shape);
         let stored = table.columns.iter().enumerate().filter(|(_, column)| !column.generated);
@@ -256,10 +239,8 @@ impl<'a> Builder<'a> {
         let (columns, values): (Vec<String>, Vec<String>) = sent.chain(own).unzip();
         let returning = join(values.iter().enumerate().map(|(index, value)| format!("{value} AS v{index}")));
         self.define("removed", self.delete(also, &returning));
-        // Counting them makes every delete happen before the first insert.
-        format!(
-            "{} SELECT * FROM removed WHERE (SELECT count(*) FROM removed) > 0 RETURNING 1",
-            self.insert_into(columns)
-        )
+        let insert = self.insert_into(columns);
+        // Counting the removed rows makes every delete happen before the first insert.
+        format!("{insert} SELECT * FROM removed WHERE (SELECT count(*) FROM removed) > 0 RETURNING 1")
     }
 }

@@ -1,12 +1,15 @@
 //! The part of a statement that finds the target's rows.
 //!
-//! It defines `u`, the changes, and a condition that joins them with the table `t`. A plan is
-//! cached, perhaps while the table is empty, so the text leaves the planner no way to scan the
-//! table once for each change.
+//! This part defines the CTE `u`, which has the changes, and a condition that joins `u` with the table `t`. A plan may
+//! be cached while the table is still empty, so the SQL is written to leave the planner no way to scan the table once
+//! for each change.
 
 use super::Shape;
 use crate::relation::{IndexKey, Locator, Table, TargetColumn};
 use crate::text::{ident, join};
+
+/// Starts a query that numbers the rows with equal images, so that a join on `image` and `twin` pairs them one to one.
+pub(super) const NUMBER_EQUAL_ROWS: &str = "SELECT *, row_number() OVER (PARTITION BY image) AS twin FROM";
 
 pub(super) struct Finder {
     /// Common table expressions that follow `given`. The last one is `u`.
@@ -27,36 +30,36 @@ pub(super) fn value(column: &TargetColumn) -> String {
 ///
 /// With a plain `=` in a join, the planner may read a table that it thinks is empty through the
 /// whole index and loop over the changes for each row. `ANY` leaves it only the lookup.
-pub(super) fn equals(column: &TargetColumn, part: &IndexKey, other: &str, in_join: bool) -> String {
-    let collate = collate(part);
+pub(super) fn equals(column: &TargetColumn, key: &IndexKey, other: &str, in_join: bool) -> String {
+    let collate = collate(key);
     match in_join && column.scalar {
-        true => format!("{} {} ANY (ARRAY[{other}]{collate})", value(column), part.operator),
-        false => format!("{} {} {other}{collate}", value(column), part.operator),
+        true => format!("{} {} ANY (ARRAY[{other}]{collate})", value(column), key.operator),
+        false => format!("{} {} {other}{collate}", value(column), key.operator),
     }
 }
 
-fn collate(part: &IndexKey) -> String {
-    part.collation.as_ref().map(|collation| format!(" COLLATE {collation}")).unwrap_or_default()
+fn collate(key: &IndexKey) -> String {
+    key.collation.as_ref().map(|collation| format!(" COLLATE {collation}")).unwrap_or_default()
 }
 
 /// A condition on `t` alone that finds all the rows in one pass over the index, if the key allows one.
 ///
-/// Each partition would be searched for every key.
+/// A partitioned table gets none, because each partition would be searched for every key.
 pub(super) fn any_key(table: &Table, shape: &Shape) -> Option<String> {
-    let (Locator::Unique(parts), &[at]) = (&table.locator, &table.key[..]) else { return None };
-    let (column, part) = (&table.columns[at], &parts[0]);
+    let (Locator::Unique(index_keys), &[at]) = (&table.locator, &table.key[..]) else { return None };
+    let (column, key) = (&table.columns[at], &index_keys[0]);
     (shape.many && column.scalar && !table.partitioned).then(|| {
-        format!("{} {} ANY (ARRAY(SELECT o{at} FROM u){})", value(column), part.operator, collate(part))
+        format!("{} {} ANY (ARRAY(SELECT o{at} FROM u){})", value(column), key.operator, collate(key))
     })
 }
 
 pub(super) fn finder(table: &Table, shape: &Shape) -> Finder {
     match &table.locator {
-        Locator::Unique(parts) => {
-            let each = |(&at, part)| equals(&table.columns[at], part, &format!("u.o{at}"), shape.many);
+        Locator::Unique(index_keys) => {
+            let each = |(&at, key)| equals(&table.columns[at], key, &format!("u.o{at}"), shape.many);
             Finder {
                 ctes: vec!["u AS NOT MATERIALIZED (SELECT * FROM given)".into()],
-                condition: table.key.iter().zip(parts).map(each).collect::<Vec<_>>().join(" AND "),
+                condition: table.key.iter().zip(index_keys).map(each).collect::<Vec<_>>().join(" AND "),
             }
         }
         Locator::FullRow { probe } => by_image(table, if shape.probes { probe } else { &[] }, shape.many),
@@ -64,12 +67,12 @@ pub(super) fn finder(table: &Table, shape: &Shape) -> Finder {
     }
 }
 
-/// The text that these columns would have in the table, given each one's value as its base type.
+/// The image that these columns would have in the table, given each column's value as its base type.
 pub(super) fn image_of(table: &Table, columns: &[usize], value: impl Fn(usize) -> String) -> String {
     image(columns.iter().map(|&at| format!("{}::{}", value(at), table.columns[at].stored_type)))
 }
 
-/// The text of these columns of `t`.
+/// The image of these columns of `t`.
 pub(super) fn stored_image(table: &Table, columns: &[usize]) -> String {
     image(columns.iter().map(|&at| format!("t.{}", ident(&table.columns[at].name))))
 }
@@ -78,16 +81,14 @@ fn image(values: impl Iterator<Item = String>) -> String {
     format!("ROW({})::text COLLATE \"C\"", join(values))
 }
 
-/// Finds rows by their text, which every type has and which tells 1.0 from 1.00 and NULL from NULL.
-/// Of equal rows, exactly as many are found as there are changes.
+/// Finds rows by their *image*, which is their text. Every type has a text form, in which 1.0 differs from 1.00 and
+/// NULL equals NULL. Among equal rows, exactly as many are found as there are changes.
 fn by_image(table: &Table, probe: &[(usize, IndexKey)], many: bool) -> Finder {
     let stored = |at: usize| format!("g.o{at}::{}", table.columns[at].stored_type);
     let ours = stored_image(table, &table.key);
     let narrowed = |other: &dyn Fn(usize) -> String| -> String {
-        probe
-            .iter()
-            .map(|(at, part)| format!(" AND {}", equals(&table.columns[*at], part, &other(*at), false)))
-            .collect()
+        let each = probe.iter().map(|(at, key)| equals(&table.columns[*at], key, &other(*at), false));
+        each.map(|condition| format!(" AND {condition}")).collect()
     };
     let rows =
         format!("SELECT t.tableoid AS rel, t.ctid AS at, {ours} AS image FROM {} AS t", table.own_rows());
@@ -105,15 +106,10 @@ fn by_image(table: &Table, probe: &[(usize, IndexKey)], many: bool) -> Finder {
             narrowed(&|at| format!("p.p{at}")),
         ),
     };
-    let numbered =
-        |rows: String| format!("SELECT *, row_number() OVER (PARTITION BY image) AS twin FROM {rows}");
     // IS TRUE keeps the subquery a hash lookup, and a FULL JOIN can only be hashed or merged.
     let ctes = vec![
-        format!("w AS ({})", numbered("(SELECT true AS wanted, * FROM given) s".into())),
-        format!(
-            "m AS ({})",
-            numbered(format!("({candidates}) s WHERE (image IN (SELECT image FROM w)) IS TRUE"))
-        ),
+        format!("w AS ({NUMBER_EQUAL_ROWS} (SELECT true AS wanted, * FROM given) s)"),
+        format!("m AS ({NUMBER_EQUAL_ROWS} ({candidates}) s WHERE (image IN (SELECT image FROM w)) IS TRUE)"),
         "u AS MATERIALIZED (SELECT * FROM w FULL JOIN m USING (image, twin))".into(),
     ];
     Finder { ctes, condition }

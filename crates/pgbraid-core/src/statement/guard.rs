@@ -11,19 +11,20 @@ pub const ALTERED: &str = "PB003";
 /// The SQLSTATE for a value that the target would round or cut.
 pub const LOSSY_VALUE: &str = "PB004";
 
-/// A statement that raises if the table has changed. It costs nothing while its plan is cached.
+/// A statement that raises an error if the table was altered. It costs nothing while its plan is cached.
 ///
-/// It takes no lock, so run it after a statement that has, and in the same transaction.
+/// The guard takes no lock. Run it after a statement that has locked the table, in the same transaction.
 pub fn guard(table: &Table) -> String {
-    // The plan depends on each table that it names.
+    // The server plans the guard again when any table that it names is altered.
     let partitions = table.family.iter().filter(|&&oid| table.access == Access::Guarded && oid != table.oid);
     let tables = join([&table.oid].into_iter().chain(partitions).map(|oid| format!("'{oid}'::regclass")));
     format!("SELECT WHERE NOT pgbraid.require_unchanged('{}'::int8, {tables})", table.fingerprint)
 }
 
-/// The same as the first entries of a `WITH` list. The server plans them first, when it has the statement's locks.
+/// The [`guard`] as the first CTEs of a statement. The server plans those first, once it has the statement's locks.
 ///
-/// It plans no entry that is not named, and runs none that only an unused one names.
+/// The server does not plan a CTE that nothing refers to. If only an unused CTE refers to it, it is planned but not
+/// run.
 pub(super) fn guard_ctes(table: &Table) -> Vec<String> {
     match table.access {
         // The owner may not use the schema `pgbraid`, so the check follows the statement.
@@ -37,7 +38,8 @@ pub fn lock(table: &Table) -> String {
     format!("LOCK {} IN ROW EXCLUSIVE MODE", table.own_rows())
 }
 
-/// A statement that raises if the column at `at` would change one of `values`, a `FROM` item with one text column.
+/// A statement that raises an error if the column at `at` would change one of `values`, a `FROM` item with one text
+/// column.
 pub fn value_check(table: &Table, at: usize, values: &str) -> String {
     let (_, check) = table.checks.iter().find(|(checked, _)| *checked == at).expect("the column has a check");
     let (name, stored_type) =

@@ -1,13 +1,16 @@
-//! The SQL for each kind of change.
+//! Writes the SQL and the parameters for each kind of change.
 //!
-//! Every statement starts from `given`, one row for each change, whose fields are named after
-//! their position in the stream: `o3` identifies the row, `n3` is the new value, and `k3` says
-//! that the target keeps its value. They have the column's base type with no length, because an
-//! explicit cast truncates in silence and an assignment raises an error.
+//! [`encode`] turns a step into [`Statement`]s, and [`statement`] writes the SQL for each [`Shape`]. The folder
+//! `tests/statements/snapshots` of this crate has examples of all the SQL.
 //!
-//! Matching no row is not an error to the server, and COMMIT may be pipelined behind the
-//! statement, so each one checks its own count and raises through `pgbraid.miscount`. One that runs
-//! as the table's owner may not call that, and returns the call's arguments instead.
+//! Every statement starts from `given`, which has one row for each change. Its columns are named after their position
+//! in the Relation message: `o3` identifies the row, `n3` is the new value, and `k3` says that the target keeps its
+//! value. They have the column's base type with no length, because an explicit cast would truncate silently, whereas
+//! the assignment raises an error.
+//!
+//! To the server it is no error if a statement finds no row, and COMMIT may follow in the same pipeline. So each
+//! statement checks its own row count, and raises an error through `pgbraid.miscount`. A statement that runs as the
+//! table's owner may not call that function, and returns the arguments for it instead.
 
 mod builder;
 mod encode;
@@ -18,9 +21,8 @@ pub mod staging;
 mod stamps;
 mod whole_table;
 
-pub use encode::{Statement, Subject, Value, encode, text_array};
-
 pub use builder::{AFTER_OWNER, statement};
+pub use encode::{Statement, Subject, Value, encode, text_array};
 pub use guard::{ALTERED, LOSSY_VALUE, guard, lock, value_check};
 pub use shape::{Field, Resolution, Shape};
 pub use stamps::{CLOCK_AHEAD, ConflictQuery, PEER_SETTING, STAMP_TIME, stamp_table};

@@ -8,21 +8,21 @@ use crate::relation::Table;
 /// Ascending column positions.
 pub type Positions = SmallVec<[u16; 16]>;
 
-/// How a statement settles a conflict in place of raising an error. It records that it did.
+/// How a statement resolves a conflict instead of raising an error. The statement also records the conflict.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Resolution {
     /// An insert whose key exists overwrites that row.
     SourceWins,
-    /// An insert whose key exists is passed over.
+    /// An insert whose key exists is skipped.
     TargetWins,
-    /// An update or delete of a missing row is passed over.
+    /// An update or delete of a missing row is skipped.
     Skip,
     /// An update of a missing row inserts it.
     Insert,
 }
 
 impl Resolution {
-    /// The word for it in `pgbraid.conflict`.
+    /// The value of the column `resolution` in `pgbraid.conflict`.
     pub fn word(self) -> &'static str {
         match self {
             Self::SourceWins => "source-wins",
@@ -38,34 +38,35 @@ impl Resolution {
 pub enum Field {
     /// A column of the key that finds the row.
     Old(usize),
-    /// A column's new value.
     New(usize),
-    /// Whether that column keeps its value.
+    /// Whether the column at this position keeps its value.
     Keeps(usize),
 }
 
-/// The form of a statement.
+/// Everything that determines a statement's SQL, apart from its table. With `many`, its fields are arrays.
 ///
-/// Its parameters are its [fields](Self::fields) and then one more: the number of rows to find if it
-/// is for `many`, or the commit LSN if it has a `resolution`.
+/// The statement's parameters are its [fields](Self::fields) and then one more: the number of rows to find if it is for
+/// `many`, or the commit LSN if it has a `resolution`.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Shape {
-    /// What it does.
     pub verb: Verb,
-    /// Whether its fields are arrays.
     pub many: bool,
-    /// The columns that it is given new values for.
+    /// The columns that get new values.
     pub sets: Positions,
-    /// Those of them that some rows leave unchanged. Only a rewrite has any.
+    /// The columns in `sets` that some rows leave unchanged. Only a rewrite has any.
     pub keeps: Positions,
-    /// Whether an index may narrow a search by image: no row has NULL in its columns.
+    /// Whether an index may narrow a full-row lookup. That requires that no row has NULL in the index's columns.
     pub probes: bool,
-    /// Only a statement for one row has one.
+    /// Only a statement for one row can resolve a conflict.
     pub resolution: Option<Resolution>,
 }
 
 impl Shape {
-    /// Its fields, in the order of its parameters.
+    /// The shape for one row, with no columns to set.
+    pub(super) fn new(verb: Verb) -> Self {
+        let (sets, keeps) = Default::default();
+        Self { verb, many: false, sets, keeps, probes: false, resolution: None }
+    }
     pub fn fields<'a>(&'a self, table: &'a Table) -> impl Iterator<Item = Field> + 'a {
         let finds = self.verb != Verb::Insert || self.resolution.is_some();
         (table.key.iter().filter(move |_| finds).map(|&at| Field::Old(at)))

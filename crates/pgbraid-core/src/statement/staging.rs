@@ -1,9 +1,9 @@
-//! Statements that copy rows by way of a temporary table of texts.
+//! Statements that copy rows through a temporary table of text values.
 //!
-//! COPY cannot run as another role, check a value, or find the row that is there already.
+//! They are needed because COPY cannot run as another role, check a value, or find a row that exists already.
 
 use super::builder::Builder;
-use super::find::{image_of, stored_image};
+use super::find::{NUMBER_EQUAL_ROWS, image_of, stored_image};
 use super::{Shape, value_check};
 use crate::apply::Verb;
 use crate::relation::Table;
@@ -54,7 +54,7 @@ pub fn as_arrays(rows: &[u8]) -> Vec<u8> {
     out
 }
 
-/// Raises if the target would change a staged value.
+/// Raises an error if the target would change a staged value.
 pub fn check_staged(table: &Table) -> String {
     let checks = table.checks.iter().map(|(at, _)| {
         let number =
@@ -64,21 +64,16 @@ pub fn check_staged(table: &Table) -> String {
     format!("ANALYZE {STAGED}; {}", checks.collect::<String>())
 }
 
-/// Inserts the staged rows.
 pub fn insert_staged(table: &Table) -> String {
     let shape = shape(Verb::Insert, table.stored());
-    format!("WITH {} {}", given(table), Builder::new(table, &shape).insert(""))
+    format!("WITH {} {}", given(table), Builder::new(table, &shape).insert_from("given"))
 }
 
-/// A query for the three numbers of [`Differences`](crate::tablesync::Differences).
+/// A query that counts the rows that only the target has, the rows that it lacks, and the rows that differ.
 pub fn count_differences(table: &Table) -> String {
     let counts = "count(*) FILTER (WHERE is_given IS NULL), count(*) FILTER (WHERE at IS NULL)";
     let changed = format!("SELECT count(*) FROM u, {} AS t WHERE {}", table.own_rows(), is_changed(table));
-    format!(
-        "WITH {}, u AS MATERIALIZED ({}) SELECT {counts}, ({changed}) FROM u",
-        given(table),
-        paired(table)
-    )
+    format!("WITH {}, {} SELECT {counts}, ({changed}) FROM u", given(table), paired(table))
 }
 
 /// The condition that the target's row `t` is paired with the staged row `u`, and has other values.
@@ -93,7 +88,7 @@ pub fn merge_staged(table: &Table, overwrites: bool) -> String {
     let key = table.merge_key();
     let updates = shape(Verb::Update, table.stored().filter(|at| !key.contains(at)));
     let mut builder = Builder::new(table, &updates);
-    builder.ctes = vec![given(table), format!("u AS MATERIALIZED ({})", paired(table))];
+    builder.ctes = vec![given(table), paired(table)];
     if overwrites && !updates.sets.is_empty() {
         builder.condition = is_changed(table);
         let update = builder.update();
@@ -102,16 +97,12 @@ pub fn merge_staged(table: &Table, overwrites: bool) -> String {
     let inserts = shape(Verb::Insert, table.stored());
     // Counting the updates makes them come first, so a new row can take a unique value that they give up.
     let after = if builder.ctes.len() > 2 { " AND (SELECT count(*) FROM changed) >= 0" } else { "" };
-    format!(
-        "WITH {} {}",
-        builder.ctes.join(",\n"),
-        Builder::new(table, &inserts).insert_from(&format!("u WHERE at IS NULL{after}"))
-    )
+    let insert = Builder::new(table, &inserts).insert_from(&format!("u WHERE at IS NULL{after}"));
+    format!("WITH {} {insert}", builder.ctes.join(",\n"))
 }
 
 fn shape(verb: Verb, sets: impl Iterator<Item = usize>) -> Shape {
-    let sets = sets.map(|at| at as u16).collect();
-    Shape { verb, many: true, sets, keeps: Default::default(), probes: false, resolution: None }
+    Shape { many: true, sets: sets.map(|at| at as u16).collect(), ..Shape::new(verb) }
 }
 
 fn given(table: &Table) -> String {
@@ -122,21 +113,18 @@ fn given(table: &Table) -> String {
     format!("given AS (SELECT {} FROM {arrays})", join(table.stored().zip(1..).map(column)))
 }
 
-/// Each staged row with the place of the target's row that has its key, and the target's other rows.
+/// The CTE `u`: a full join of the staged rows with the target's rows on the key. `rel` and `at` are the target row's table and
+/// ctid.
 fn paired(table: &Table) -> String {
     let key = table.merge_key();
-    let numbered =
-        |rows: String| format!("(SELECT *, row_number() OVER (PARTITION BY image) AS twin FROM ({rows}) s)");
-    let theirs = format!(
-        "SELECT true AS is_given, {} AS image, * FROM given",
-        image_of(table, &key, |at| format!("n{at}"))
-    );
-    let ours = format!(
-        "SELECT t.tableoid AS rel, t.ctid AS at, {} AS image FROM {} AS t",
-        stored_image(table, &key),
+    let (theirs, ours) = (image_of(table, &key, |at| format!("n{at}")), stored_image(table, &key));
+    format!(
+        "u AS MATERIALIZED (SELECT * FROM \
+     ({NUMBER_EQUAL_ROWS} (SELECT true AS is_given, {theirs} AS image, * FROM given) s) w FULL JOIN \
+     ({NUMBER_EQUAL_ROWS} (SELECT t.tableoid AS rel, t.ctid AS at, {ours} AS image FROM {} AS t) s) m \
+     USING (image, twin))",
         table.own_rows()
-    );
-    format!("SELECT * FROM {} w FULL JOIN {} m USING (image, twin)", numbered(theirs), numbered(ours))
+    )
 }
 
 #[cfg(test)]

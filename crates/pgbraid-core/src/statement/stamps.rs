@@ -1,13 +1,13 @@
 //! The statements that compare writes with a table's stamps.
 //!
-//! A key's stamp is its lock too, so that two links cannot both find it free. The row is locked
-//! before the stamp, as in the application's own writes; the other order would deadlock with them.
+//! A key's stamp also serves as its lock, so that two links cannot both find the key unused. The row is locked before
+//! the stamp, as in the application's own writes; the other order would deadlock with them.
 //!
-//! A local write is stamped before it commits. Its true time is the commit time of the stamp's own
-//! transaction, which is what the other nodes read from the stream.
+//! A local write is stamped before it commits. Its true time is the commit time of the stamp's own transaction, which
+//! is what the other nodes read from the stream.
 
 use super::Field;
-use super::builder::parameter;
+use super::builder::{key_prefix, parameter};
 use super::find::equals;
 use super::guard::guard_ctes;
 use crate::relation::{Locator, Role, Table};
@@ -16,64 +16,56 @@ use crate::text::{ident, join, literal};
 /// The true time of the stamp `s`.
 pub const STAMP_TIME: &str =
     "CASE WHEN s.is_local THEN coalesce(pg_xact_commit_timestamp(s.xmin), s.at) ELSE s.at END";
-/// The setting that names the node whose changes a session writes. Such a session stamps them itself.
+/// The setting that names the node whose changes a session writes. Such a session writes the stamps itself.
 pub const PEER_SETTING: &str = "pgbraid.peer";
 /// The SQLSTATE for a write from too far in the future.
 pub const CLOCK_AHEAD: &str = "PB002";
 /// A conflict's record has at most this many characters of each version.
 const VERSION_LENGTH: usize = 4000;
 
-/// The table that holds the stamps of the table with this OID.
 pub fn stamp_table(oid: u32) -> String {
     format!("pgbraid.stamp_{oid}")
 }
 
-/// One of the statements. Each takes an array for each of its [fields](Self::fields), then the times,
-/// and then one more array.
+/// A query on a table's stamps. Its parameters are arrays: one for each of its [fields](Self::fields), one with the
+/// writes' commit times, and a last one that depends on the query.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum ConflictQuery {
-    /// Locks the keys and stamps those that the writes win. The last array says where a row is expected.
-    /// It returns a row if a write has lost or that was wrong.
-    ProgressEpoch,
-    /// After a claim, and with its parameters, returns a number for each write: -1 if it has lost, or else
-    /// how many rows have its key.
+    /// Locks the keys, and stamps those where the write wins. The last array says for which keys a row is expected. The
+    /// query returns a row if a write has lost, or if an expectation was wrong.
+    Claim,
+    /// Follows a claim, with the same parameters. Returns a number for each write: -1 if the write has lost, or else
+    /// the number of rows with its key.
     Outcome,
-    /// Records writes that have lost. The last array has their commit LSNs.
-    Record {
-        /// Whether they are rows, and not deletes.
-        has_rows: bool,
-    },
+    /// Records writes that have lost: rows if `has_rows`, and otherwise deletes. The last array has their commit LSNs.
+    Record { has_rows: bool },
 }
 
 impl ConflictQuery {
-    /// The columns that it is given.
     pub fn fields(self, table: &Table) -> Vec<Field> {
         let width = if self == (Self::Record { has_rows: true }) { table.columns.len() } else { 0 };
         table.key.iter().map(|&at| Field::Old(at)).chain((0..width).map(Field::New)).collect()
     }
 
-    /// Its text.
     pub fn sql(self, table: &Table) -> String {
-        let (Some(order), Locator::Unique(parts)) = (&table.stamps, &table.locator) else {
+        let (Some(order), Locator::Unique(index_keys)) = (&table.stamps, &table.locator) else {
             unreachable!("a group's table has a primary key")
         };
         let fields = self.fields(table);
         let (times, last) = (format!("${}::timestamptz[]", fields.len() + 1), fields.len() + 2);
         let last_type = if matches!(self, Self::Record { .. }) { "pg_lsn" } else { "bool" };
         let (stamps, peer) = (stamp_table(table.oid), format!("(SELECT current_setting('{PEER_SETTING}'))"));
-        let each = table.key.iter().zip(parts);
-        let row =
-            each.clone().map(|(&at, part)| equals(&table.columns[at], part, &format!("u.o{at}"), false));
+        let each = table.key.iter().zip(index_keys);
+        let row = each.clone().map(|(&at, key)| equals(&table.columns[at], key, &format!("u.o{at}"), false));
         let row = format!("FROM {} AS t WHERE {}", table.own_rows(), row.collect::<Vec<_>>().join(" AND "));
         let version = |values: String| format!("left(ROW({values})::text, {VERSION_LENGTH})");
+        // What the target has under the key: whether there is a row, how many, or the row's text.
         let held = match self {
-            Self::ProgressEpoch => format!("(SELECT true {row} FOR NO KEY UPDATE)"),
+            Self::Claim => format!("(SELECT true {row} FOR NO KEY UPDATE)"),
             Self::Outcome => format!("(SELECT count(*) {row})"),
             Self::Record { .. } => {
-                format!(
-                    "(SELECT {} {row})",
-                    version(join(table.columns.iter().map(|column| format!("t.{}", ident(&column.name)))))
-                )
+                let columns = table.columns.iter().map(|column| format!("t.{}", ident(&column.name)));
+                format!("(SELECT {} {row})", version(join(columns)))
             }
         };
         let array = |(&field, number): (&Field, usize)| match field {
@@ -94,13 +86,13 @@ impl ConflictQuery {
             join(arrays)
         );
         let guard: String = guard_ctes(table).into_iter().map(|cte| cte + ", ").collect();
-        let stamp = each.map(|(at, part)| {
+        let stamp = each.map(|(at, key)| {
             let place = order.iter().position(|known| known == at).expect("both list the key's columns");
-            format!("s.k{place} {} u.o{at}", part.operator)
+            format!("s.k{place} {} u.o{at}", key.operator)
         });
         let stamp = format!("FROM {stamps} s WHERE {}", stamp.collect::<Vec<_>>().join(" AND "));
         match self {
-            Self::ProgressEpoch => format!(
+            Self::Claim => format!(
                 "WITH {guard}locked AS MATERIALIZED (
                    SELECT *, {held} IS NOT NULL AS found FROM {given}
                      WHERE (SELECT pgbraid.await_clock(max(at)) FROM unnest({times}) at)
@@ -120,9 +112,8 @@ impl ConflictQuery {
                  TABLE outcome"
             ),
             Self::Record { has_rows } => {
-    let lost = version(join((0..table.columns.len()).map(|at| format!("u.n{at}"))));
+                let lost = version(join((0..table.columns.len()).map(|at| format!("u.n{at}"))));
                 let (operation, lost) = if has_rows { ("write", &*lost) } else { ("delete", "NULL") };
-                let names = format!("({})=", join(table.key.iter().map(|&at| &table.columns[at].name)));
                 format!(
                     "WITH {guard}u AS (SELECT * FROM {given})
                      INSERT INTO pgbraid.conflict (subscription, commit_lsn, relation, operation, resolution, key,
@@ -131,7 +122,7 @@ impl ConflictQuery {
                             left({} || ROW({})::text, 500), {lost}, u.at, {peer}, {held}, later.*
                      FROM u, LATERAL (SELECT {STAMP_TIME}, s.node {stamp} OFFSET 0) later RETURNING 1",
                     literal(&table.name.to_string()),
-                    literal(&names),
+                    key_prefix(table),
                     join(table.key.iter().map(|at| format!("u.o{at}"))),
                 )
             }
@@ -139,14 +130,16 @@ impl ConflictQuery {
     }
 }
 
-/// An array with the text of `held` for each key, which the owner evaluates. The keys are the first parameters.
+/// An array with the text of the expression `held` for each key, evaluated as the owner. The keys are the first
+/// parameters.
 fn as_owner(table: &Table, role: &Role, held: &str) -> String {
-    // The command is put together on the server. No name holds a zero byte, so that marks the place of each array.
+    // The command is put together on the server. No name holds a zero byte, so a zero byte marks the place of each
+    // array.
     let keys = join(table.key.iter().map(|&at| parameter(table, true, Field::Old(at), "\0")));
     let command = format!("SELECT ARRAY[{held}::text] FROM (SELECT {keys}) u");
-    let pieces = command.split('\0').enumerate().map(|(number, piece)| match number {
-        0 => literal(piece),
-        _ => format!("quote_literal(${number}::text[]::text), {}", literal(piece)),
+    let fragments = command.split('\0').enumerate().map(|(number, fragment)| match number {
+        0 => literal(fragment),
+        _ => format!("quote_literal(${number}::text[]::text), {}", literal(fragment)),
     });
-    format!("ARRAY(SELECT r[1] FROM {} r)", role.call(&format!("concat({})", join(pieces)), "NULL", true))
+    format!("ARRAY(SELECT r[1] FROM {} r)", role.call(&format!("concat({})", join(fragments)), "NULL", true))
 }

@@ -16,21 +16,20 @@ pub const RECORD_SKIPPED: &str =
 /// A statement without parameters or rows.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Command {
-    /// Its text.
     pub sql: String,
-    /// The role that it runs as, unless that is pgbraid's.
+    /// The role that the statement runs as, unless that is pgbraid's.
     pub role: Option<Role>,
 }
 
 /// Starts a COPY into every column that the target does not compute.
 pub fn copy_in(table: &Table) -> String {
-    let columns =
-        join(table.columns.iter().filter(|column| !column.generated).map(|column| ident(&column.name)));
+    let columns = join(table.stored().map(|at| ident(&table.columns[at].name)));
     let format = if table.format == Format::Binary { "binary" } else { "text" };
     format!("COPY {} ({columns}) FROM STDIN (FORMAT {format})", table.name)
 }
 
-/// Empties exactly these tables. Those of an owner whose code would run are emptied as that owner.
+/// Empties exactly these tables. If a table's code has to run as its owner, all that owner's tables are emptied as the
+/// owner.
 pub fn truncate(truncate: &Truncate) -> Vec<Command> {
     let Truncate { tables, restart_identity } = truncate;
     let own = |sql| Command { sql, role: None };
@@ -40,18 +39,15 @@ pub fn truncate(truncate: &Truncate) -> Vec<Command> {
         tables.iter().filter_map(|table| table.access.role()).map(|role| (role.oid, role)).collect();
     for role in roles.values().copied().map(Some).chain([None]) {
         let group = tables.iter().filter(|table| roles.get(&table.owner).copied() == role);
-        commands.extend(
-            emptying(group.collect(), *restart_identity)
-                .into_iter()
-                .map(|sql| Command { sql, role: role.cloned() }),
-        );
+        let statements = emptying(group.collect(), *restart_identity);
+        commands.extend(statements.into_iter().map(|sql| Command { sql, role: role.cloned() }));
     }
     commands.extend(tables.iter().map(|table| own(guard(table))));
     commands
 }
 
-/// TRUNCATE refuses a table that another refers to, and CASCADE would empty that other one too,
-/// although the source did not. Such a table's rows are deleted.
+/// TRUNCATE refuses a table that a foreign key from outside the list refers to. CASCADE would empty the referring table
+/// too, although the source did not. So such a table is emptied with DELETE.
 fn emptying(mut together: Vec<&Arc<Table>>, restart_identity: bool) -> Vec<String> {
     let mut statements = Vec::new();
     let is_outside = |oid: &u32, together: &[&Arc<Table>]| !together.iter().any(|table| table.oid == *oid);

@@ -1,8 +1,7 @@
-//! Names and messages in a database's encoding, as Rust strings and back without loss.
+//! Converts names and messages between a database's encoding and Rust strings, without loss.
 //!
-//! Every connection speaks the source's encoding, so values are never converted by pgbraid. Only
-//! names pass through here. A byte that has no character, or whose character would not encode back
-//! to it, is carried as a private-use code point.
+//! Every connection uses the source's encoding, so pgbraid never converts the values in rows. A byte that is no
+//! character, or whose character would not encode back to the same byte, is kept as a private-use code point.
 
 use encoding_rs::Encoding;
 
@@ -13,7 +12,7 @@ const ESCAPE_BASE: u32 = 0x10_FE00;
 pub struct Charset(Option<&'static Encoding>);
 
 impl Charset {
-    /// The mapping for a PostgreSQL encoding name. Unknown ones, and `SQL_ASCII`, are tried as UTF-8.
+    /// Takes a PostgreSQL encoding name. An unknown encoding, and `SQL_ASCII`, is read as UTF-8.
     pub fn named(encoding: &str) -> Self {
         let label = match encoding {
             "LATIN7" => "iso-8859-13".to_owned(),
@@ -29,7 +28,6 @@ impl Charset {
         Self(Encoding::for_label(label.as_bytes()).filter(|&found| found != encoding_rs::UTF_8))
     }
 
-    /// The text that these bytes stand for.
     pub fn decode(self, bytes: &[u8]) -> String {
         let escape = |&byte: &u8| match byte {
             ..0x80 => char::from(byte),
@@ -41,9 +39,7 @@ impl Charset {
                 for character in chunk.valid().chars() {
                     match escaped_byte(character) {
                         None => text.push(character),
-                        Some(_) => {
-                            text.extend(character.encode_utf8(&mut [0; 4]).as_bytes().iter().map(escape))
-                        }
+                        Some(_) => text.extend(character.to_string().as_bytes().iter().map(escape)),
                     }
                 }
                 text.extend(chunk.invalid().iter().map(escape));
@@ -56,7 +52,7 @@ impl Charset {
         }
     }
 
-    /// The bytes for this text. A character that the encoding lacks becomes `&#N;`, which names nothing.
+    /// A character that the encoding lacks becomes `&#N;`, so a name that contains it matches no object.
     pub fn encode(self, text: &str) -> Vec<u8> {
         if text.is_ascii() {
             return text.into();

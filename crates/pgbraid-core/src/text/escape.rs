@@ -1,4 +1,5 @@
-//! Writes names and values from a database so that a terminal shows them and does not obey them.
+//! Escapes names and values from a database, so that a terminal shows their control characters and does not act on
+//! them.
 //!
 //! SQL, JSON and shell words each get their own language's escapes, so they still mean the same when pasted.
 
@@ -18,7 +19,7 @@ pub fn printable(text: &str) -> String {
     escaped(text, |character| character.escape_default().to_string())
 }
 
-/// The same for JSON on one line, in which such a character can stand only inside a string.
+/// Like [`printable`], for JSON on one line. An unprintable character can occur there only inside a string.
 pub fn printable_json(json: &serde_json::Value) -> String {
     let mut out = String::new();
     for character in json.to_string().chars() {
@@ -32,7 +33,7 @@ pub fn printable_json(json: &serde_json::Value) -> String {
     out
 }
 
-/// The same for SQL. A quoted name becomes `U&"…"` and a string `E'…'` where it needs an escape.
+/// Like [`printable`], for SQL. A quoted name becomes `U&"…"` and a string `E'…'` where it needs an escape.
 pub fn printable_sql(sql: &str) -> String {
     let (mut out, mut rest) = (String::new(), sql);
     while let Some(start) = rest.find(['"', '\'']) {
@@ -54,7 +55,7 @@ pub fn printable_sql(sql: &str) -> String {
     out + &printable(rest)
 }
 
-/// The length of the name or string that the text starts with. A quote inside one is always doubled.
+/// The length of the name or string that the text starts with. A quote inside it is always doubled.
 fn quoted_length(text: &str) -> usize {
     let (quote, mut end) = (&text[..1], 0);
     while text[end..].starts_with(quote) {
@@ -63,7 +64,8 @@ fn quoted_length(text: &str) -> usize {
     end
 }
 
-/// The text as one word for a shell. Only bash and its like read the form that unprintable characters need.
+/// The text as one word for a shell. Unprintable characters need the form `$'…'`, which bash reads and some other
+/// shells do not.
 pub fn shell_word(text: &str) -> String {
     if printable(text) == text {
         return format!("'{}'", text.replace('\'', r"'\''"));
@@ -88,7 +90,7 @@ fn escaped(text: &str, escape: impl Fn(char) -> String) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::sql::{ident, literal};
+    use crate::text::{ident, literal};
 
     const NAME: &str = "a\n'\"\\\u{202E}é";
 

@@ -1,4 +1,4 @@
-//! TODO
+//! Text that pgbraid reads and writes: SQL names, encodings, units, table patterns and error messages.
 
 mod charset;
 mod escape;

@@ -9,7 +9,8 @@ use regex_lite::Regex;
 
 use super::sql::TableName;
 
-/// One pattern.
+const SECOND_DOT: &str = "a pattern has at most one dot, as in sales.order*; quote a dot in a name";
+
 #[derive(Debug, Clone)]
 pub struct Pattern {
     text: String,
@@ -18,12 +19,11 @@ pub struct Pattern {
 }
 
 impl Pattern {
-    /// The pattern as it was written.
     pub fn as_str(&self) -> &str {
         &self.text
     }
 
-    /// Whether it matches. A pattern without a schema matches only tables on the search path.
+    /// A pattern without a schema matches only tables on the search path.
     pub fn matches(&self, name: &TableName, on_search_path: bool) -> bool {
         self.schema.as_ref().map_or(on_search_path, |schema| schema.is_match(&name.schema))
             && self.table.is_match(&name.table)
@@ -44,11 +44,7 @@ impl FromStr for Pattern {
                 '*' => part.push_str(".*"),
                 '?' => part.push('.'),
                 '.' if schema.is_none() => schema = Some(std::mem::take(&mut part)),
-                '.' => {
-                    return Err(
-                        "a pattern has at most one dot, as in sales.order*; quote a dot in a name".into()
-                    );
-                }
+                '.' => return Err(SECOND_DOT.into()),
                 _ => part.push(character.to_ascii_lowercase()),
             }
         }
@@ -60,11 +56,8 @@ impl FromStr for Pattern {
             _ => Regex::new(&format!("(?s)^(?:{part})$"))
                 .map_err(|error| format!("{error}; put a name with special characters in double quotes")),
         };
-        Ok(Self {
-            text: text.into(),
-            schema: schema.as_deref().map(compile).transpose()?,
-            table: compile(&part)?,
-        })
+        let schema = schema.as_deref().map(compile).transpose()?;
+        Ok(Self { text: text.into(), schema, table: compile(&part)? })
     }
 }
 

@@ -1,4 +1,4 @@
-//! The form of every error that a person reads.
+//! The form of every error that a person reads: a message, details and hints, as in PostgreSQL.
 
 use std::fmt;
 
@@ -7,38 +7,33 @@ use super::escape::{printable, printable_sql};
 /// How much of a value from a user's table may appear in a message.
 const EXCERPT_CHARS: usize = 200;
 
-/// What happened, where things stand, and what to do.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Problem {
     /// What happened, in one line.
     pub message: String,
-    /// Where things stand.
     pub detail: Vec<String>,
-    /// What to do. SQL to run stands on lines of its own.
+    /// What to do. Each SQL statement has a line of its own.
     pub hint: Vec<String>,
 }
 
 impl Problem {
-    /// A problem with only a message.
     pub fn new(message: impl Into<String>) -> Self {
         Self { message: message.into(), ..Self::default() }
     }
 
-    /// Adds a line of detail, unless it is empty.
     #[must_use]
     pub fn detail(mut self, line: impl Into<String>) -> Self {
         self.detail.extend(Some(line.into()).filter(|line| !line.is_empty()));
         self
     }
 
-    /// Adds a line of advice, unless it is empty.
     #[must_use]
     pub fn hint(mut self, line: impl Into<String>) -> Self {
         self.hint.extend(Some(line.into()).filter(|line| !line.is_empty()));
         self
     }
 
-    /// Adds a statement to run.
+    /// Adds an SQL statement to the hints.
     #[must_use]
     pub fn run(self, sql: impl fmt::Display) -> Self {
         self.hint(format!("  {}", printable_sql(&sql.to_string())))
@@ -51,13 +46,8 @@ impl fmt::Display for Problem {
         f.write_str(&printable(&self.message))?;
         for (label, lines) in [("detail:", &self.detail), ("hint:", &self.hint)] {
             for (index, line) in lines.iter().enumerate() {
-                write!(
-                    f,
-                    "\n{:width$} {}",
-                    if index == 0 { label } else { "" },
-                    printable(line),
-                    width = label.len()
-                )?;
+                let shown = if index == 0 { label } else { "" };
+                write!(f, "\n{shown:width$} {}", printable(line), width = label.len())?;
             }
         }
         Ok(())

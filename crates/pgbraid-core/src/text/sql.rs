@@ -1,4 +1,4 @@
-//! Names and texts as SQL. Everything that enters a statement's text goes through here.
+//! Quotes identifiers and constants. Every name or text that goes into a statement has to pass through here.
 
 use std::fmt;
 
@@ -18,23 +18,19 @@ pub fn array<T: fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
     format!("{{{}}}", join(items.into_iter().map(quoted)))
 }
 
-/// Items separated by commas.
 pub fn join<T: AsRef<str>>(items: impl IntoIterator<Item = T>) -> String {
     let items: Vec<T> = items.into_iter().collect();
     items.iter().map(AsRef::as_ref).collect::<Vec<_>>().join(", ")
 }
 
-/// A table's name with its schema. It displays as SQL.
+/// A table's name with its schema. It is displayed as quoted SQL.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Deserialize)]
 pub struct TableName {
-    /// The schema.
     pub schema: String,
-    /// The name within the schema.
     pub table: String,
 }
 
 impl TableName {
-    /// A name from its parts.
     pub fn new(schema: impl Into<String>, table: impl Into<String>) -> Self {
         Self { schema: schema.into(), table: table.into() }
     }

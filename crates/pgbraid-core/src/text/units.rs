@@ -31,7 +31,6 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| "a duration is a number with ms, s, min, h or d, such as 30s, up to 3650d".into())
 }
 
-/// Writes a size for people.
 pub fn format_size(bytes: u64) -> String {
     match SIZE_UNITS[1..].iter().rfind(|(_, factor)| bytes as f64 >= *factor) {
         Some((unit, factor)) => format!("{:.1} {unit}", bytes as f64 / factor),

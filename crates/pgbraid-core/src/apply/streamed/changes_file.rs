@@ -1,8 +1,8 @@
-//! One streamed transaction's changes as records in the spool, and the notes that give them meaning.
+//! The spool file of one streamed transaction, and the index in memory that is needed to read it.
 //!
-//! A record is four numbers (its sub-transaction, its subject, and the lengths of two tuples) and
-//! then the tuples. The subject is a place in a list in memory, so a change keeps the binding that
-//! it was parsed with. No other process ever reads a record.
+//! A record has a header of four numbers (its subtransaction, its subject, and the lengths of two tuples) and then the
+//! tuples. The subject is an index into a list in memory, so a change keeps the binding that it was parsed with. No
+//! other process ever reads a record.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -21,27 +21,27 @@ const HEADER: usize = 16;
 const NO_TUPLE: u32 = u32::MAX;
 /// In place of the old tuple's length: it is the new tuple.
 const SAME_TUPLE: u32 = u32::MAX - 1;
-/// In place of a sub-transaction: the transaction itself.
+/// In place of a subtransaction: the top-level transaction.
 const TOP: Xid = 0;
-/// The memory for one sub-transaction or subject.
-const NOTE_BYTES: usize = 40;
+/// The memory for one subtransaction or subject.
+const INDEX_ENTRY_BYTES: usize = 40;
 
 #[derive(Debug)]
-enum Subject {
+enum RecordSubject {
     Table(Arc<Table>),
     /// A change that has no row.
-    Whole(Effect),
+    Other(Effect),
 }
 
 #[derive(Debug, Default)]
 pub(super) struct ChangesFile {
     length: u64,
-    subjects: Vec<Subject>,
-    /// The subject of each binding.
+    subjects: Vec<RecordSubject>,
+    /// The index in `subjects` for each binding's id.
     bindings: HashMap<u32, u32>,
-    /// Each sub-transaction with the offset of its first change, in that order.
+    /// Each subtransaction with the offset of its first change, in that order.
     subxids: Vec<(Xid, u64)>,
-    /// Each one's place in `subxids`.
+    /// Each subtransaction's index in `subxids`.
     places: HashMap<Xid, u32>,
     omitted: HashSet<Xid>,
 }
@@ -51,22 +51,20 @@ impl ChangesFile {
         self.length
     }
 
-    /// Whether any change is for the target table with this OID.
     pub(super) fn uses(&self, target_oid: u32) -> bool {
+        let is_target = |table: &Arc<Table>| table.oid == target_oid;
         self.subjects.iter().any(|subject| match subject {
-            Subject::Table(table) => table.oid == target_oid,
-            Subject::Whole(Effect::Truncate(truncate)) => {
-                truncate.tables.iter().any(|table| table.oid == target_oid)
-            }
-            Subject::Whole(_) => false,
+            RecordSubject::Table(table) => is_target(table),
+            RecordSubject::Other(Effect::Truncate(truncate)) => truncate.tables.iter().any(is_target),
+            RecordSubject::Other(_) => false,
         })
     }
 
-    pub(super) fn note_bytes(&self) -> usize {
-        (self.subxids.len() + self.subjects.len()) * NOTE_BYTES
+    pub(super) fn index_bytes(&self) -> usize {
+        (self.subxids.len() + self.subjects.len()) * INDEX_ENTRY_BYTES
     }
 
-    /// Adds a change's record to `block`, which must hold all that is not appended yet.
+    /// Adds a change's record to `block`, which must hold all the records that are not in the file yet.
     pub(super) fn encode(&mut self, subxid: Option<Xid>, effect: &Effect, block: &mut Vec<u8>) {
         if let Some(subxid) = subxid {
             self.places.entry(subxid).or_insert_with(|| {
@@ -80,11 +78,13 @@ impl ChangesFile {
         };
         let (subject, old, new) = match effect {
             Effect::Row(table, Row { old, new }) => {
-                let subject =
-                    self.bindings.entry(table.id).or_insert_with(|| add(Subject::Table(Arc::clone(table))));
+                let subject = self
+                    .bindings
+                    .entry(table.id)
+                    .or_insert_with(|| add(RecordSubject::Table(Arc::clone(table))));
                 (*subject, old.as_ref(), new.as_ref())
             }
-            whole => (add(Subject::Whole(whole.clone())), None, None),
+            other => (add(RecordSubject::Other(other.clone())), None, None),
         };
         let is_same = old.zip(new).is_some_and(|(old, new)| old.is(new));
         let length = |tuple: Option<&Tuple>| tuple.map_or(NO_TUPLE, |tuple| tuple.as_bytes().len() as u32);
@@ -99,12 +99,14 @@ impl ChangesFile {
     }
 
     pub(super) fn append(&mut self, xid: Xid, block: &[u8], spool: &mut dyn Spool) -> Result<(), SpoolError> {
-        spool.write(xid, self.length, block).map(|()| self.length += block.len() as u64)
+        spool.write(xid, self.length, block)?;
+        self.length += block.len() as u64;
+        Ok(())
     }
 
-    /// Forgets all from a sub-transaction's first change on, and returns the length that is left.
+    /// Forgets every record from a subtransaction's first change on, and returns the new length.
     ///
-    /// All of that was made inside it, or inside a parent that is rolled back with it.
+    /// All those changes were made inside that subtransaction, or inside a parent that is rolled back with it.
     pub(super) fn cut_at(&mut self, subxid: Xid) -> Option<u64> {
         let place = *self.places.get(&subxid)? as usize;
         self.length = self.subxids[place].1;
@@ -118,22 +120,19 @@ impl ChangesFile {
         self.subxids.iter().map(|&(subxid, _)| subxid).collect()
     }
 
-    /// The first offset at or after `offset` at which a sub-transaction starts.
-    pub(super) fn part_from(&self, offset: u64) -> Option<u64> {
+    /// The first offset at or after `offset` at which a subtransaction starts.
+    pub(super) fn next_subxact_start(&self, offset: u64) -> Option<u64> {
         self.subxids.get(self.subxids.partition_point(|&(_, start)| start < offset)).map(|&(_, start)| start)
     }
 
-    /// Leaves these sub-transactions out from now on, and returns the offset of the first one's first change.
+    /// Makes later reads skip these subtransactions. Returns the offset of their first change.
     pub(super) fn omit(&mut self, subxids: &[Xid]) -> Option<u64> {
         self.omitted.extend(subxids);
-        subxids
-            .iter()
-            .filter_map(|subxid| self.places.get(subxid))
-            .min()
-            .map(|&place| self.subxids[place as usize].1)
+        let first = subxids.iter().filter_map(|subxid| self.places.get(subxid)).min()?;
+        Some(self.subxids[*first as usize].1)
     }
 
-    /// Reads from the start of `range` changes that hold about `max_bytes`, and returns where they end.
+    /// Reads about `max_bytes` of changes from the start of `range`, and returns also the offset after them.
     pub(super) fn read(
         &self,
         xid: Xid,
@@ -143,7 +142,7 @@ impl ChangesFile {
         spool: &mut dyn Spool,
     ) -> Result<(Vec<Change>, u64), SpoolError> {
         let (mut changes, mut bytes, mut offset) = (Vec::new(), 0, range.start);
-        let (mut rest, mut layouts) = (Bytes::new(), Layouts::default());
+        let (mut rest, mut bindings) = (Bytes::new(), BindingChanges::default());
         while offset < range.end && bytes < max_bytes {
             let needed = rest.first_chunk().map_or(HEADER, |header| Header::decode(header).record_length());
             let Some(header) = rest.first_chunk().filter(|_| rest.len() >= needed).map(Header::decode) else {
@@ -164,10 +163,10 @@ impl ChangesFile {
                 continue;
             }
             let (effect, is_rebound) = match self.subjects.get(header.subject as usize).ok_or_else(damaged)? {
-                Subject::Table(table) => {
-                    (Effect::Row(Arc::clone(table), header.row(record)), layouts.changes_to(table))
+                RecordSubject::Table(table) => {
+                    (Effect::Row(Arc::clone(table), header.row(record)), bindings.changes_to(table))
                 }
-                Subject::Whole(effect) => (effect.clone(), false),
+                RecordSubject::Other(effect) => (effect.clone(), false),
             };
             let change = Change { commit, time: 0, barrier: is_rebound || effect.is_barrier(), effect };
             bytes += change.size();
@@ -181,14 +180,14 @@ fn damaged() -> SpoolError {
     "its spool file is damaged".into()
 }
 
-/// Notices when a target table is used under another binding, since changes under two must not be mixed.
+/// Notices when a target table is used under another binding, since changes under two bindings must not be mixed.
 #[derive(Default)]
-struct Layouts {
+struct BindingChanges {
     last: Option<u32>,
     by_oid: HashMap<u32, u32>,
 }
 
-impl Layouts {
+impl BindingChanges {
     fn changes_to(&mut self, table: &Table) -> bool {
         self.last.replace(table.id) != Some(table.id)
             && self.by_oid.insert(table.oid, table.id).is_some_and(|previous| previous != table.id)

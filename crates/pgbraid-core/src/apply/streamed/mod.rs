@@ -1,12 +1,12 @@
 //! Transactions that the source sends while they are still running.
 //!
-//! Each is written to the spool as it arrives, and always applied from there. Applying it before
-//! its commit is speculation: a chunk can arrive before a transaction that it depends on, hold an
-//! insert that failed on the source, or belong to a savepoint whose abort is never sent. So nothing
-//! that goes wrong then is an error. The work is rolled back, and done again at the commit.
+//! Each is written to the spool as it arrives, and always applied from there. Applying it before its commit is
+//! speculation: a chunk can arrive before a transaction that it depends on, hold an insert that failed on the source,
+//! or belong to a savepoint whose abort is never sent. So a failure before the commit is not reported as an error. The
+//! work is rolled back, and done again at the commit.
 //!
-//! A transaction that cannot be kept is *spoiled*: its chunks are passed over, and if it commits
-//! it is read from the slot once more, whole.
+//! If the spool cannot keep a transaction, it is *discarded*: its later chunks are skipped, and if it commits, the
+//! source is asked to send it again as a whole.
 
 mod changes_file;
 mod cursor;
@@ -24,14 +24,13 @@ use crate::Lsn;
 use crate::protocol::Xid;
 use crate::relation::Strategy;
 use changes_file::ChangesFile;
-use cursor::Run;
+use cursor::Cursor;
 
-/// Changes are handed to the spool in blocks of at most about this size.
+/// Changes are written to the spool in blocks of at most about this size.
 const BLOCK: usize = 256 * 1024;
-/// A transaction that is too small to need a head start gets one after this long.
-const LINGERING: Duration = Duration::from_millis(100);
+/// A streamed transaction that is too small to get a writer early still gets one after this long.
+const LONGEST_WAIT_FOR_WRITER: Duration = Duration::from_millis(100);
 
-/// Why the spool cannot do as asked, for people.
 pub type SpoolError = String;
 
 /// A growing file for each running transaction.
@@ -39,7 +38,6 @@ pub trait Spool: std::fmt::Debug {
     /// Writes at the end of a transaction's file, which is at `offset`.
     fn write(&mut self, xid: Xid, offset: u64, bytes: &[u8]) -> Result<(), SpoolError>;
 
-    /// Fills `bytes` from a transaction's file.
     fn read(&mut self, xid: Xid, offset: u64, bytes: &mut [u8]) -> Result<(), SpoolError>;
 
     /// Frees all of a transaction's file from `length` on.
@@ -51,28 +49,36 @@ pub trait Spool: std::fmt::Debug {
 struct Stream {
     file: ChangesFile,
     scope: XactScope,
-    /// Why it cannot be applied from the spool.
+    /// Why the transaction was discarded, if it was.
     needs_resend: Option<String>,
-    /// It is not applied before its turn.
+    /// The transaction gets no writer before its turn.
     is_deferred: bool,
     noticed_at: Option<Duration>,
-    /// All that was received before this offset of its journal has committed on the target.
-    cleared: u64,
-    /// The next such offset, and the position that the target must reach for it.
-    gate: Option<(u64, Lsn)>,
-    /// Once it has ended, the end of the last transaction for the target before it.
+    /// The changes before this offset may be applied: all transactions received before them have committed on the
+    /// target.
+    runnable: u64,
+    /// The next value of `runnable`.
+    gate: Option<Gate>,
+    /// Set at the transaction's end: the end LSN of the last earlier transaction that has changes for the target.
     follows: Option<Lsn>,
-    run: Option<Run>,
+    cursor: Option<Cursor>,
     /// The bytes that were applied, and must be applied again because no savepoint was close enough.
     redone: u64,
 }
 
-/// What a transaction amounts to at its end.
+/// The changes before `offset` may be applied once the applied LSN has reached `lsn`.
+#[derive(Debug, Clone, Copy)]
+struct Gate {
+    offset: u64,
+    lsn: Lsn,
+}
+
+/// How a streamed transaction is applied, now that it has ended.
 #[derive(Debug)]
 pub(crate) enum Outcome {
-    /// It is small, and these are all its changes.
+    /// The transaction is small, and these are all its changes.
     Small(Vec<Change>),
-    /// It stays in the spool until [`Streams::remove`].
+    /// The transaction stays in the spool until [`Streams::remove`].
     Spooled,
     NeedsResend(String),
 }
@@ -91,7 +97,7 @@ pub(crate) struct Streams {
     all: HashMap<Xid, Stream>,
     spool: Box<dyn Spool>,
     spool_limit: u64,
-    /// The most memory for a piece, and for all journals' notes together.
+    /// The most memory for a segment, and also for the indexes of all spool files together.
     segment_bytes: usize,
     /// Records of the current chunk that are not in the spool yet.
     block: Vec<u8>,
@@ -111,7 +117,7 @@ impl Streams {
         (self.spool_limit, self.segment_bytes) = (spool_limit, segment_bytes);
     }
 
-    /// How many are running or wait for their turn.
+    /// The number of transactions that are running or wait for their turn.
     pub(crate) fn count(&self) -> usize {
         self.all.len()
     }
@@ -120,17 +126,15 @@ impl Streams {
         self.all.contains_key(&xid)
     }
 
-    /// The bytes in the spool.
     pub(crate) fn spooled_bytes(&self) -> u64 {
         self.all.values().map(|stream| stream.file.length()).sum()
     }
 
-    /// Whether none of a transaction's changes is in the spool.
     pub(crate) fn is_empty(&self, xid: Xid) -> bool {
         self.all.get(&xid).is_none_or(|stream| stream.file.length() == 0)
     }
 
-    /// Whether so much of the spool will be freed by waiting that reading on would only fill it.
+    /// Whether ended transactions fill much of the spool. It is then better to wait for them than to read on.
     pub(crate) fn is_backed_up(&self) -> bool {
         self.ended_bytes > self.spool_limit / 2
     }
@@ -143,15 +147,15 @@ impl Streams {
         self.all.entry(xid).or_insert_with(|| Stream { needs_resend: needs_resend(), ..Stream::default() });
     }
 
-    /// The scope for a transaction's changes, unless they are passed over.
+    /// The scope for a transaction's changes, unless the transaction was discarded.
     pub(crate) fn scope(&mut self, xid: Xid) -> Option<&mut XactScope> {
         self.all.get_mut(&xid).filter(|stream| stream.needs_resend.is_none()).map(|stream| &mut stream.scope)
     }
 
-    /// Adds a change that `subxid`, the transaction or one of its sub-transactions, made.
+    /// Adds a change that `subxid`, the transaction or one of its subtransactions, made.
     pub(crate) fn push(&mut self, xid: Xid, subxid: Xid, effect: &Effect) {
         let Some(stream) = self.all.get_mut(&xid) else { return };
-        stream.file.encode(Some(subxid).filter(|&subxid| subxid != xid), effect, &mut self.block);
+        stream.file.encode((subxid != xid).then_some(subxid), effect, &mut self.block);
         // A trigger may read any table, so it has to see every earlier commit.
         if matches!(effect, Effect::Row(table, _) if table.strategy == Strategy::HasTriggers) {
             self.defer(xid);
@@ -163,22 +167,24 @@ impl Streams {
 
     /// Writes out what is left of the current chunk.
     pub(crate) fn flush(&mut self, xid: Xid) {
-        let notes: usize = self.all.values().map(|stream| stream.file.note_bytes()).sum();
-        let written = match (self.spooled_bytes() + self.block.len() as u64, self.all.get_mut(&xid)) {
-            _ if self.block.is_empty() => Ok(()),
-            (bytes, _) if bytes > self.spool_limit => Err("the spool reached --spool-limit".into()),
-            _ if notes > self.segment_bytes => {
-                Err("it has more sub-transactions than --memory allows".into())
-            }
-            (_, Some(stream)) => stream.file.append(xid, &self.block, &mut *self.spool),
-            (_, None) => Ok(()),
+        let index_bytes: usize = self.all.values().map(|stream| stream.file.index_bytes()).sum();
+        let written = if self.block.is_empty() {
+            Ok(())
+        } else if self.spooled_bytes() + self.block.len() as u64 > self.spool_limit {
+            Err("the spool reached --spool-limit".into())
+        } else if index_bytes > self.segment_bytes {
+            Err("it has more sub-transactions than --memory allows".into())
+        } else {
+            self.all
+                .get_mut(&xid)
+                .map_or(Ok(()), |stream| stream.file.append(xid, &self.block, &mut *self.spool))
         };
         self.block.clear();
         self.block.shrink_to(2 * BLOCK);
         written.unwrap_or_else(|cause| self.discard(xid, cause));
     }
 
-    /// Gives up the transaction whose chunk is being received.
+    /// Discards the transaction whose chunk is being received.
     pub(crate) fn discard_chunk(&mut self, xid: Xid, cause: String) {
         self.block.clear();
         self.discard(xid, cause);
@@ -202,23 +208,24 @@ impl Streams {
         self.all.insert(xid, Stream { needs_resend: Some(cause), is_deferred: true, ..Stream::default() });
     }
 
-    /// Undoes a sub-transaction, and with it all that followed its first change.
+    /// Undoes a subtransaction, and with it every change that followed its first change.
     pub(crate) fn abort_subxact(&mut self, xid: Xid, subxid: Xid) {
         let Some(stream) = self.all.get_mut(&xid) else { return };
         let Some(length) = stream.file.cut_at(subxid) else { return };
         self.spool.truncate(xid, length);
-        (stream.cleared, stream.gate) = (stream.cleared.min(length), None);
+        (stream.runnable, stream.gate) = (stream.runnable.min(length), None);
         self.rewind(xid, length);
     }
 
-    /// The sub-transactions that made changes and are not known to be rolled back.
+    /// The subtransactions that made changes and are not known to be rolled back.
     pub(crate) fn subxids(&self, xid: Xid) -> Vec<Xid> {
         self.all.get(&xid).map(|stream| stream.file.subxids()).unwrap_or_default()
     }
 
-    /// Ends a transaction at `commit`, without the sub-transactions in `rolled_back`.
+    /// Ends a transaction at `commit`, without the subtransactions in `rolled_back`. Returns also whether it has a
+    /// marker.
     ///
-    /// Returns also whether it is marked. `follows` is the end of the last transaction for the target.
+    /// `follows` is the end LSN of the last earlier transaction that has changes for the target.
     pub(crate) fn close(
         &mut self,
         xid: Xid,
@@ -239,7 +246,7 @@ impl Streams {
             None if commit < stream.scope.floor => {
                 Outcome::NeedsResend("part of it is in a table's copy".into())
             }
-            None if stream.run.is_some() || length > self.segment_bytes as u64 => Outcome::Spooled,
+            None if stream.cursor.is_some() || length > self.segment_bytes as u64 => Outcome::Spooled,
             None => match stream.file.read(xid, 0..length, self.segment_bytes, commit, &mut *self.spool) {
                 Ok((changes, end)) if end == length => Outcome::Small(changes),
                 Ok(_) => Outcome::Spooled,
@@ -259,7 +266,7 @@ impl Streams {
     pub(crate) fn remove(&mut self, xid: Xid) {
         self.defer(xid);
         if let Some(stream) = self.all.remove(&xid) {
-            self.ended_bytes -= stream.follows.map_or(0, |_| stream.file.length());
+            self.ended_bytes -= if stream.follows.is_some() { stream.file.length() } else { 0 };
             self.spool.truncate(xid, 0);
         }
     }
@@ -268,25 +275,26 @@ impl Streams {
     pub(crate) fn defer(&mut self, xid: Xid) {
         if let Some(stream) = self.all.get_mut(&xid) {
             stream.is_deferred = true;
-            self.abandoned
-                .extend(stream.run.take().filter(|run| run.has_begun).map(|run| (run.writer, run.batch_id)));
+            if let Some(Cursor { writer, batch_id, has_begun: true, .. }) = stream.cursor.take() {
+                self.abandoned.push((writer, batch_id));
+            }
         }
     }
 
-    /// A transaction's target transaction has committed or failed, so there is nothing to roll back.
+    /// Takes the writer from a transaction whose target transaction has committed or failed, and so needs no rollback.
     pub(crate) fn release(&mut self, xid: Xid) {
         if let Some(stream) = self.all.get_mut(&xid) {
-            (stream.run, stream.is_deferred) = (None, true);
+            (stream.cursor, stream.is_deferred) = (None, true);
         }
     }
 
-    /// Undoes on the target all from `offset` on.
+    /// Undoes on the target all changes from `offset` on.
     fn rewind(&mut self, xid: Xid, offset: u64) {
         let Some(stream) = self.all.get_mut(&xid) else { return };
-        let Some(run) = stream.run.as_mut().filter(|run| run.cursor > offset) else { return };
-        let kept = run.rewind(offset);
+        let Some(cursor) = stream.cursor.as_mut().filter(|cursor| cursor.offset > offset) else { return };
+        let kept = cursor.rewind(offset);
         stream.redone += offset - kept;
-        // Doing more again than it holds would make many small rollbacks cost quadratic time.
+        // Without a limit on the work that is done again, many small rollbacks would cost quadratic time.
         let is_wasteful = stream.redone > 2 * stream.file.length();
         if kept == 0 || is_wasteful {
             self.defer(xid);
@@ -300,8 +308,9 @@ impl Streams {
 
     /// The transactions that have a writer.
     pub(crate) fn assignments(&self) -> impl Iterator<Item = Assignment> {
-        let assignment = |xid, run: &Run| Assignment { xid, writer: run.writer, batch_id: run.batch_id };
-        self.all.iter().filter_map(move |(&xid, stream)| Some(assignment(xid, stream.run.as_ref()?)))
+        let assignment =
+            |xid, cursor: &Cursor| Assignment { xid, writer: cursor.writer, batch_id: cursor.batch_id };
+        self.all.iter().filter_map(move |(&xid, stream)| Some(assignment(xid, stream.cursor.as_ref()?)))
     }
 
     /// Whether a writer is in a streamed transaction.
@@ -310,28 +319,34 @@ impl Streams {
             || self.abandoned.iter().any(|&(holder, _)| holder == writer)
     }
 
-    /// Whether a transaction is about to give up locks by returning to a savepoint.
+    /// Whether a transaction is about to give up locks by rolling back to a savepoint.
     pub(crate) fn is_rewinding(&self, xid: Xid) -> bool {
-        self.all.get(&xid).and_then(|stream| stream.run.as_ref()).is_some_and(Run::is_rewinding)
+        self.all.get(&xid).and_then(|stream| stream.cursor.as_ref()).is_some_and(Cursor::is_rewinding)
     }
 
-    /// Lets through the changes whose predecessors have committed, and names the largest transaction
-    /// that deserves a writer and has none.
-    pub(crate) fn next_candidate(&mut self, last_work: Lsn, committed: Lsn, now: Duration) -> Option<Xid> {
+    /// Marks as runnable the changes whose predecessors have committed. Returns the largest transaction that should
+    /// have a writer and has none.
+    pub(crate) fn next_candidate(
+        &mut self,
+        last_change_end: Lsn,
+        applied: Lsn,
+        now: Duration,
+    ) -> Option<Xid> {
         let mut best = None;
         for (&xid, stream) in self.all.iter_mut().filter(|(_, stream)| !stream.is_deferred) {
-            let newest = (stream.file.length(), stream.follows.unwrap_or(last_work));
-            for gate in [stream.gate, Some(newest)].into_iter().flatten() {
-                stream.gate = Some(gate).filter(|&(_, position)| position > committed);
-                if stream.gate.is_some() {
+            let newest =
+                Gate { offset: stream.file.length(), lsn: stream.follows.unwrap_or(last_change_end) };
+            for gate in [stream.gate.take(), Some(newest)].into_iter().flatten() {
+                if gate.lsn > applied {
+                    stream.gate = Some(gate);
                     break;
                 }
-                stream.cleared = gate.0;
+                stream.runnable = gate.offset;
             }
-            let has_lingered = now >= *stream.noticed_at.get_or_insert(now) + LINGERING;
-            let is_worthy = has_lingered || stream.cleared >= self.segment_bytes as u64 / 4;
-            if stream.run.is_none() && stream.cleared > 0 && is_worthy {
-                best = best.max(Some((stream.cleared, xid)));
+            let has_waited = now >= *stream.noticed_at.get_or_insert(now) + LONGEST_WAIT_FOR_WRITER;
+            let needs_writer = has_waited || stream.runnable >= self.segment_bytes as u64 / 4;
+            if stream.cursor.is_none() && stream.runnable > 0 && needs_writer {
+                best = best.max(Some((stream.runnable, xid)));
             }
         }
         best.map(|(_, xid)| xid)
@@ -339,12 +354,13 @@ impl Streams {
 
     /// Gives a transaction a writer, which starts from its first change.
     pub(crate) fn assign(&mut self, xid: Xid, writer: usize, batch_id: BatchId) {
-        self.all.entry(xid).and_modify(|stream| stream.run = Some(Run::new(writer, batch_id)));
+        self.all.entry(xid).and_modify(|stream| stream.cursor = Some(Cursor::new(writer, batch_id)));
     }
 
-    /// The next work for a transaction's writer. If that `is_busy`, only a full piece is worth queueing.
+    /// The next work for a transaction's writer. If the writer `is_busy`, only a large segment is worth queueing.
     ///
-    /// In its turn, everything before the transaction has committed. An error spoils it.
+    /// `in_turn` says that everything before the transaction has committed. After an error the transaction is
+    /// discarded.
     pub(crate) fn segment(
         &mut self,
         xid: Xid,
@@ -355,19 +371,19 @@ impl Streams {
         if let Some(cause) = &stream.needs_resend {
             return Err(cause.clone());
         }
-        let Some(run) = &mut stream.run else { return Ok(None) };
-        let end = if in_turn { stream.file.length() } else { stream.cleared.max(run.cursor) };
+        let Some(cursor) = &mut stream.cursor else { return Ok(None) };
+        let end = if in_turn { stream.file.length() } else { stream.runnable.max(cursor.offset) };
         let least = if is_busy { self.segment_bytes as u64 / 4 } else { 0 };
-        if !in_turn && !run.is_rewinding() && end - run.cursor <= least {
+        if !in_turn && !cursor.is_rewinding() && end - cursor.offset <= least {
             return Ok(None);
         }
-        let (mut segment, end) = run.plan(&stream.file, end, stream.follows.is_none());
+        let (mut segment, end) = cursor.plan(&stream.file, end, stream.follows.is_none());
         let commit = stream.scope.commit.unwrap_or_default();
-        match stream.file.read(xid, run.cursor..end, self.segment_bytes, commit, &mut *self.spool) {
+        match stream.file.read(xid, cursor.offset..end, self.segment_bytes, commit, &mut *self.spool) {
             Ok((changes, reached)) => {
-                (run.cursor, run.has_begun) = (reached, true);
-                run.changes += changes.len() as u64;
-                segment.changes_so_far = run.changes;
+                (cursor.offset, cursor.has_begun) = (reached, true);
+                cursor.changes += changes.len() as u64;
+                segment.changes_so_far = cursor.changes;
                 (segment.changes, segment.is_last) = (changes, in_turn && reached == stream.file.length());
                 Ok(Some(segment))
             }

@@ -1,4 +1,4 @@
-//! One-dimensional arrays as parameters.
+//! Builds one-dimensional arrays as parameters.
 
 use super::Value;
 use crate::protocol::Format;
@@ -6,14 +6,13 @@ use crate::relation::{Table, types};
 use crate::statement::Field;
 
 pub(super) enum Array {
-    /// Its elements need no escaping.
+    /// The binary format, whose elements need no escaping.
     Binary(Vec<u8>),
-    /// A statement that runs as a table's owner gets its arguments as constants.
+    /// The text format. A statement that runs as a table's owner needs it, because it gets its arguments as constants.
     Literal(Vec<u8>),
 }
 
 impl Array {
-    /// An array for `length` values of a field.
     pub(super) fn new(table: &Table, field: Field, length: usize) -> Self {
         let element = match (field, table.format) {
             _ if table.access.role().is_some() => return Self::Literal(vec![b'{']),

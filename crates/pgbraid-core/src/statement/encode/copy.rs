@@ -15,7 +15,7 @@ pub(super) fn rows<'a>(table: &Table, rows: impl Iterator<Item = &'a Tuple> + Cl
     };
     let mut out = Vec::with_capacity(rows.clone().map(|row| row.as_bytes().len() + 2).sum::<usize>() + 64);
     if table.format == Format::Binary {
-        let width = table.columns.iter().filter(|column| !column.generated).count() as u16;
+        let width = table.stored().count() as u16;
         out.extend_from_slice(BINARY_HEADER);
         for row in rows {
             out.extend_from_slice(&width.to_be_bytes());

@@ -1,15 +1,15 @@
-//! Asks the target which writes win, and applies those like any other rows.
+//! For a group's table, asks the target which writes win, and applies those like any other rows.
 
 use std::sync::Arc;
 
 use super::array::Array;
-use super::{Emit, Statement, Value, arrays, locality, set};
+use super::{Emit, Statement, Value, arrays, distinct_rows, locality};
 use crate::apply::{Finding, Write, winners};
 use crate::relation::{Table, types};
 use crate::statement::ConflictQuery;
 
-/// A claim sees the rows as they were before it waited for any lock. If that misleads it, a count is
-/// wrong and the job fails; with `is_careful` it always looks again.
+/// The claim's snapshot is from before it waited for any lock, so it can be wrong about which rows exist. A row count
+/// is then wrong and the job fails. A replay sets `is_careful`, and so always reads the rows again.
 pub(super) fn merge<E>(
     table: &Arc<Table>,
     writes: &[Write],
@@ -21,9 +21,10 @@ pub(super) fn merge<E>(
     writes.sort_by_cached_key(|write| locality(table, write.row.keyed()));
     let mut ask = |contest| {
         let (mut answer, values) = (Vec::new(), values(table, contest, &writes));
-        emit(Statement::ConflictQuery { table, contest, values, answer: Some(&mut answer) }).map(|()| answer)
+        emit(Statement::ConflictQuery { table, contest, values, answer: Some(&mut answer) })?;
+        Ok(answer)
     };
-    let counts = match ask(ConflictQuery::ProgressEpoch)?.is_empty() && !is_careful {
+    let counts = match ask(ConflictQuery::Claim)?.is_empty() && !is_careful {
         true => writes.iter().map(|write| write.replaces.into()).collect(),
         false => ask(ConflictQuery::Outcome)?,
     };
@@ -40,15 +41,11 @@ pub(super) fn merge<E>(
         let (contest, lost) = (ConflictQuery::Record { has_rows }, found.clone().filter(has_lost));
         let lost: Vec<&Write> = lost.map(|(write, _)| write).collect();
         if !lost.is_empty() {
-            emit(Statement::ConflictQuery {
-                table,
-                contest,
-                values: values(table, contest, &lost),
-                answer: None,
-            })?;
+            let values = values(table, contest, &lost);
+            emit(Statement::ConflictQuery { table, contest, values, answer: None })?;
         }
     }
-    winners(found, rewrite).into_iter().try_for_each(|(verb, rows)| set(table, verb, &rows, emit))
+    winners(found, rewrite).into_iter().try_for_each(|(verb, rows)| distinct_rows(table, verb, &rows, emit))
 }
 
 fn values(table: &Table, contest: ConflictQuery, writes: &[&Write]) -> Vec<Value<'static>> {

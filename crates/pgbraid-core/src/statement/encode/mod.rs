@@ -1,6 +1,6 @@
 //! Turns steps into statements and their parameters.
 //!
-//! Values are moved, never parsed: from the tuple into an array, a COPY row or a parameter.
+//! Values are never parsed. They are copied from the tuple into an array, a COPY row or a parameter.
 
 mod array;
 mod copy;
@@ -23,78 +23,48 @@ use crate::text::printable;
 /// From this many inserts on, COPY is worth its two extra round trips.
 const COPY_ROWS: usize = 200;
 
-/// libpq moves all that is unsent after each write to its socket, so much larger statements cost more for each byte.
+/// After each write to its socket, libpq moves all unsent bytes in its buffer. So larger statements cost more per byte.
 const STATEMENT_BYTES: usize = 256 * 1024;
 
-/// One parameter.
+/// One parameter of a statement. `bytes` is `None` for NULL.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Value<'a> {
-    /// Its format.
     pub format: Format,
-    /// Its bytes, or `None` for NULL.
     pub bytes: Option<Cow<'a, [u8]>>,
 }
 
 impl Value<'_> {
-    /// A value in its text form.
     pub fn text(value: impl ToString) -> Self {
         Self::optional(Some(value))
     }
 
-    /// The same, or NULL.
     pub fn optional(value: Option<impl ToString>) -> Self {
         Self { format: Format::Text, bytes: value.map(|value| value.to_string().into_bytes().into()) }
     }
 }
 
-/// Something to send to the target.
 #[derive(Debug)]
 pub enum Statement<'a> {
     /// A run of [`statement::statement`].
-    Shaped {
-        /// The table.
-        table: &'a Arc<Table>,
-        /// The statement's form.
-        shape: Shape,
-        /// Its parameters.
-        values: Vec<Value<'a>>,
-    },
-    /// A run of [`statement::copy_in`].
-    Copy {
-        /// The table.
-        table: &'a Arc<Table>,
-        /// The whole input.
-        data: Vec<u8>,
-        /// The number of rows in it.
-        rows: usize,
-    },
-    /// A statement about a table's stamps.
+    Shaped { table: &'a Arc<Table>, shape: Shape, values: Vec<Value<'a>> },
+    /// A run of [`statement::copy_in`], with its whole input.
+    Copy { table: &'a Arc<Table>, data: Vec<u8>, rows: usize },
+    /// A query on a table's stamps. If there is an `answer`, run the query at once and put the numbers it returns there.
     ConflictQuery {
-        /// The table.
         table: &'a Arc<Table>,
-        /// Which one.
         contest: ConflictQuery,
-        /// Its parameters.
         values: Vec<Value<'a>>,
-        /// If present, it must be filled with the statement's numbers at once.
         answer: Option<&'a mut Vec<i32>>,
     },
-    /// A run of [`statement::value_check`] on the array `$1`.
-    Check {
-        /// The table.
-        table: &'a Arc<Table>,
-        /// The column's position.
-        column: usize,
-        /// Its new values.
-        values: Value<'a>,
-    },
+    /// A run of [`statement::value_check`] on an array with a column's new values.
+    Check { table: &'a Arc<Table>, column: usize, values: Value<'a> },
     /// A run of [`statement::RECORD_SKIPPED`]. Its values are names and messages, and not yet in the connection's encoding.
     Skipped([String; 4]),
-    /// A statement without parameters.
+    /// A TRUNCATE, or one of the locks and guards around it.
     Plain(Command),
 }
 
-/// Passes on the statements for a step, in order. With `resolves`, conflict policies act.
+/// Calls `emit` with each statement for a step, in order. The conflict policies act only if `resolves` is set.
 pub fn encode<'s, E>(
     step: &'s Step,
     resolves: bool,
@@ -102,7 +72,7 @@ pub fn encode<'s, E>(
 ) -> Result<(), E> {
     match step {
         Step::Set { table, verb, rows } => {
-            set(table, *verb, rows, &mut |statement| emit(statement, Subject::Set(table)))
+            distinct_rows(table, *verb, rows, &mut |statement| emit(statement, Subject::Set(table)))
         }
         Step::Merge { table, writes, rewrite } => {
             merge::merge(table, writes, *rewrite, false, &mut |statement| {
@@ -115,12 +85,11 @@ pub fn encode<'s, E>(
     }
 }
 
-/// What a statement is about, for when it fails.
+/// What a statement applies. It is needed for the error message if the statement fails.
 #[derive(Debug, Clone, Copy)]
 pub enum Subject<'a> {
     /// Several rows of a table.
     Set(&'a Arc<Table>),
-    /// One change.
     Change(&'a Change),
 }
 
@@ -137,13 +106,9 @@ fn one_change<E>(change: &Change, resolves: bool, emit: &mut Emit<'_, E>) -> Res
             return statement::truncate(truncate).into_iter().map(Statement::Plain).try_for_each(emit);
         }
         Effect::Skipped(skipped) => {
-            let (table, key) = (skipped.table.to_string(), printable(&skipped.key));
-            return emit(Statement::Skipped([
-                change.commit.to_string(),
-                table,
-                skipped.operation.into(),
-                key,
-            ]));
+            let (commit, table, key) =
+                (change.commit.to_string(), skipped.table.to_string(), printable(&skipped.key));
+            return emit(Statement::Skipped([commit, table, skipped.operation.into(), key]));
         }
     };
     let is_unique = matches!(table.locator, Locator::Unique(_));
@@ -166,13 +131,13 @@ fn one_change<E>(change: &Change, resolves: bool, emit: &mut Emit<'_, E>) -> Res
         },
     };
     check_values(table, &[&row], emit)?;
-    let shape = shape_of(table, verb, &row, resolution.filter(|_| resolves));
+    let shape = shape_of(table, verb, &row, if resolves { resolution } else { None });
     let mut values = scalars(table, &shape, &row);
     values.extend(shape.resolution.map(|_| Value::text(change.commit)));
     emit(Statement::Shaped { table, shape, values })
 }
 
-/// Has the target refuse the rows if it would round or cut one of their new values.
+/// Emits the statements that raise an error if the target would round or cut one of the rows' new values.
 fn check_values<E>(table: &Arc<Table>, rows: &[&Row], emit: &mut Emit<'_, E>) -> Result<(), E> {
     if table.checks.is_empty() || rows.iter().any(|row| row.new.is_none()) {
         return Ok(());
@@ -182,16 +147,8 @@ fn check_values<E>(table: &Arc<Table>, rows: &[&Row], emit: &mut Emit<'_, E>) ->
     each.try_for_each(|(&(column, _), values)| emit(Statement::Check { table, column, values }))
 }
 
-/// The statement for one row.
 fn shape_of(table: &Table, verb: Verb, row: &Row, resolution: Option<Resolution>) -> Shape {
-    let mut shape = Shape {
-        verb,
-        many: false,
-        sets: Default::default(),
-        keeps: Default::default(),
-        probes: probes(table, row),
-        resolution,
-    };
+    let mut shape = Shape { probes: probes(table, row), resolution, ..Shape::new(verb) };
     let Some(new) = &row.new else { return shape };
     // Another node's row may have an equal key in other bytes.
     let may_differ = table.stamps.is_some() && table.strategy != Strategy::SetBased;
@@ -231,15 +188,13 @@ fn for_fields<'r>(fields: &[Field], row: &'r Row, mut each: impl FnMut(usize, Op
             cursor = (tuple.expect("a row that is given values has a new version").cells(), 0);
         }
         let cell = cursor.0.nth(at - std::mem::replace(&mut cursor.1, at + 1));
-        each(
-            index,
-            match (field, cell) {
-                (Field::Keeps(_), Some(Cell::Unchanged)) => Some(b"t"),
-                (Field::Keeps(_), _) => Some(b"f"),
-                (_, Some(Cell::Value(value))) => Some(value),
-                _ => None,
-            },
-        );
+        let value: Option<&[u8]> = match (field, cell) {
+            (Field::Keeps(_), Some(Cell::Unchanged)) => Some(b"t"),
+            (Field::Keeps(_), _) => Some(b"f"),
+            (_, Some(Cell::Value(value))) => Some(value),
+            _ => None,
+        };
+        each(index, value);
     }
 }
 
@@ -252,7 +207,8 @@ fn scalars<'r>(table: &Table, shape: &Shape, row: &'r Row) -> Vec<Value<'r>> {
     values
 }
 
-fn set<E>(table: &Arc<Table>, verb: Verb, rows: &[Row], emit: &mut Emit<'_, E>) -> Result<(), E> {
+/// Emits the statements that apply one verb to distinct rows.
+fn distinct_rows<E>(table: &Arc<Table>, verb: Verb, rows: &[Row], emit: &mut Emit<'_, E>) -> Result<(), E> {
     let mut rows: Vec<&Row> = rows.iter().collect();
     // Inserts keep the source's order, which is usually that of the key and of the source's heap.
     if verb != Verb::Insert {
@@ -279,31 +235,41 @@ fn set<E>(table: &Arc<Table>, verb: Verb, rows: &[Row], emit: &mut Emit<'_, E>) 
         }
         _ => {}
     }
-    alike(table, shape, &rows, emit)
+    same_columns(table, shape, &rows, emit)
 }
 
-/// Updates that give different columns need different statements.
+/// Updates that set different columns need different statements.
 fn updates<E>(table: &Arc<Table>, rows: Vec<&Row>, emit: &mut Emit<'_, E>) -> Result<(), E> {
-    let (mut groups, mut places) = (Vec::<(Shape, Vec<&Row>)>::new(), HashMap::new());
+    let (mut groups, mut group_of) = (Vec::<(Shape, Vec<&Row>)>::new(), HashMap::new());
+    // Most updates send every column and keep the key. Their group is remembered, which saves a shape for each row.
     let mut usual = None;
     for row in rows {
         let is_usual =
             row.new.as_ref().is_some_and(|new| !new.is_partial() && table.same_key(row.keyed(), new));
-        let place = usual.filter(|_| is_usual).unwrap_or_else(|| {
+        let place = if is_usual && let Some(place) = usual {
+            place
+        } else {
             let shape = Shape { probes: false, ..shape_of(table, Verb::Update, row, None) };
-            *places.entry(shape.clone()).or_insert_with(|| {
+            *group_of.entry(shape.clone()).or_insert_with(|| {
                 groups.push((shape, Vec::new()));
                 groups.len() - 1
             })
-        });
-        usual = usual.or(Some(place).filter(|_| is_usual));
+        };
+        if is_usual {
+            usual = Some(place);
+        }
         groups[place].1.push(row);
     }
-    groups.into_iter().try_for_each(|(shape, rows)| alike(table, shape, &rows, emit))
+    groups.into_iter().try_for_each(|(shape, rows)| same_columns(table, shape, &rows, emit))
 }
 
-/// The statements for rows that give the same columns.
-fn alike<E>(table: &Arc<Table>, mut shape: Shape, rows: &[&Row], emit: &mut Emit<'_, E>) -> Result<(), E> {
+/// Emits the statements for rows that set the same columns.
+fn same_columns<E>(
+    table: &Arc<Table>,
+    mut shape: Shape,
+    rows: &[&Row],
+    emit: &mut Emit<'_, E>,
+) -> Result<(), E> {
     shape.probes = rows.iter().all(|row| probes(table, row));
     let fields: Vec<Field> = shape.fields(table).collect();
     if rows.len() == 1 || fields.is_empty() {
@@ -313,7 +279,7 @@ fn alike<E>(table: &Arc<Table>, mut shape: Shape, rows: &[&Row], emit: &mut Emit
     }
     shape.many = true;
     let bytes: usize = rows.iter().flat_map(|row| &row.new).map(|new| new.as_bytes().len()).sum();
-    // Rows that trade values, or that only their contents tell apart, are found all at once.
+    // Rows that may swap unique values, or that have no unique key, must all be found by one statement.
     let are_independent = shape.verb != Verb::Rewrite && matches!(table.locator, Locator::Unique(_));
     let statements = if are_independent { bytes / STATEMENT_BYTES + 1 } else { 1 };
     rows.chunks(rows.len().div_ceil(statements)).try_for_each(|rows| {
@@ -323,7 +289,6 @@ fn alike<E>(table: &Arc<Table>, mut shape: Shape, rows: &[&Row], emit: &mut Emit
     })
 }
 
-/// An array for each field.
 fn arrays<'r>(
     table: &Table,
     fields: &[Field],
@@ -336,7 +301,7 @@ fn arrays<'r>(
     arrays.into_iter().map(Array::finish).collect()
 }
 
-/// Orders keys about as their index does, so that neighbours share its pages.
+/// A sort key that roughly follows the index's order, so that consecutive rows use the same index pages.
 fn locality(table: &Table, row: &Tuple) -> (usize, u64) {
     let Some(Cell::Value(value)) = row.pick(&table.key).next() else { return (0, 0) };
     let mut prefix = [0; 8];
