@@ -1,7 +1,7 @@
-//! Decodes the backlog through SQL, on a temporary copy of the slot, so that it can run ahead of what is confirmed.
+//! Decodes the backlog through SQL. It reads a temporary copy of the slot, so it can run ahead of the confirmed LSN.
 //!
-//! The output goes into files without a name, which frees the source to decode the next chunk. Nothing
-//! depends on it: after any failure the stream reads the same transactions, and reports what is wrong.
+//! The output goes into spool files, so that the source can decode the next chunk meanwhile. Correctness does not
+//! depend on it: after any failure the stream reads the same transactions, and reports what is wrong.
 
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
@@ -18,15 +18,16 @@ use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::{CopyRead, Interrupt};
 
 use super::spool;
-use crate::pg::{Db, Error, Kind, Result};
+use crate::pg::{Db, Error, Kind, Result, wait};
 
-/// A chunk's statement holds back vacuum on the source, so it waits for room this often, for this long each time.
-const PAUSES: (u32, Duration) = (500, Duration::from_millis(10));
-const BUFFER: usize = 128 * 1024;
-/// The signature, flags and extension length of binary COPY, and then a row's count of fields.
-const HEADERS: (usize, usize) = (19, 2);
+/// A chunk's statement holds back vacuum on the source, so each chunk pauses at most this many times for disk space.
+const MAX_PAUSES: u32 = 500;
+const PAUSE: Duration = Duration::from_millis(10);
+const BUFFER_BYTES: usize = 128 * 1024;
+/// Binary COPY starts with a signature, flags and an extension length. Each row starts with its number of fields.
+const COPY_HEADER_BYTES: usize = 19;
+const ROW_HEADER_BYTES: usize = 2;
 
-/// What to decode.
 #[derive(Clone, Copy)]
 pub struct Request<'a> {
     pub slot: &'a str,
@@ -35,29 +36,32 @@ pub struct Request<'a> {
     pub is_local_only: bool,
     /// The stream has every transaction that commits before this.
     pub received: Lsn,
-    /// The stream's backend, by which its server is known.
+    /// The PID of the stream's walsender, which identifies the server that the stream comes from.
     pub walsender: i32,
     pub folder: &'a Path,
-    /// The bound on the bytes in files, which one message may exceed.
+    /// The limit on the bytes in files. A single message may exceed it.
     pub room: u64,
 }
 
-/// Messages, each after its length.
+/// A file of pgoutput messages, each preceded by its length.
 pub struct Segment {
-    /// Until it is read.
-    file: Option<(BufReader<File>, Share)>,
+    /// `None` once every message has been read.
+    file: Option<(BufReader<File>, DiskUse)>,
     left: u64,
-    /// It is the last of the chunk that ends here.
+    /// In a chunk's last segment, the LSN at which the chunk ends.
     end: Option<Lsn>,
     message: Vec<u8>,
 }
 
-/// A file's part of the bytes that all files hold.
-struct Share(Arc<AtomicU64>, u64);
+/// Counts a file's bytes in the total of all files, until it is dropped.
+struct DiskUse {
+    total: Arc<AtomicU64>,
+    bytes: u64,
+}
 
-impl Drop for Share {
+impl Drop for DiskUse {
     fn drop(&mut self) {
-        self.0.fetch_sub(self.1, Ordering::Relaxed);
+        self.total.fetch_sub(self.bytes, Ordering::Relaxed);
     }
 }
 
@@ -74,7 +78,7 @@ impl Segment {
     }
 }
 
-/// Where segments go.
+/// Sends segments to the leader, and keeps their total size under a limit.
 pub struct Outlet {
     segments: Sender<Segment>,
     held: Arc<AtomicU64>,
@@ -90,56 +94,60 @@ impl Outlet {
         let mut file = file.into_inner().map_err(io::Error::from)?;
         file.rewind()?;
         self.held.fetch_add(left, Ordering::Relaxed);
-        let file = Some((BufReader::with_capacity(BUFFER, file), Share(Arc::clone(&self.held), left)));
+        let disk_use = DiskUse { total: Arc::clone(&self.held), bytes: left };
+        let file = Some((BufReader::with_capacity(BUFFER_BYTES, file), disk_use));
         self.segments.send(Segment { file, left, end, message: Vec::new() }).map_err(|_| Error::interrupted())
     }
 
-    /// Waits until another segment fits, and takes each pause from `pauses`.
-    fn await_room(&self, room: u64, pauses: &mut u32) -> Result<()> {
-        while self.held.load(Ordering::Relaxed) + BULK_FILE_BYTES > room {
+    /// Waits until another segment fits. `pauses` counts down the pauses that the chunk has left.
+    fn wait_for_space(&self, room: u64, pauses: &mut u32) -> Result<()> {
+        wait::until(&self.interrupt, PAUSE, || {
+            if self.held.load(Ordering::Relaxed) + BULK_FILE_BYTES <= room {
+                return Ok(Some(()));
+            }
             let slow = || Kind::Transient.because(Problem::new("the target takes longer than the source"));
             *pauses = pauses.checked_sub(1).ok_or_else(slow)?;
-            self.interrupt.sleep(PAUSES.1)?;
-        }
-        Ok(())
+            Ok(None)
+        })
     }
 }
 
-/// Sends segments until the backlog is small. It sends none if the source is no place for this.
+/// Sends segments until the backlog is small. Sends none if the source is not suitable for bulk decoding.
 pub fn decode(db: &mut Db, request: &Request<'_>, outlet: &Outlet) -> Result<()> {
-    // A copy of the slot would not wait for standbys, and one on a standby could cross onto a new timeline.
-    // Two slots stay free for a table that joins. After a failover the address may lead to another server.
+    // A copy of the slot would not wait for standbys, and a copy on a standby could cross onto a new timeline. Two
+    // slots must stay free for tablesync. After a failover, this connection may be to another server than the stream's.
     let is_suitable = "SELECT NOT pg_is_in_recovery() AND coalesce(current_setting('synchronized_standby_slots', true), '') = ''
                               AND current_setting('max_replication_slots')::int - count(*) > 2
                               AND count(*) FILTER (WHERE (slot_name, active_pid) = ($1, $2::int)) = 1
                        FROM pg_replication_slots";
     let mut chunks = Chunks::after(request.received);
     let is_suitable = db.value(is_suitable, &[request.slot, &request.walsender.to_string()])?;
-    let first = if is_suitable { chunks.next(reading(db, request.slot)?) } else { None };
+    let first = if is_suitable { chunks.next(slot_lsns(db, request.slot)?) } else { None };
     let Some(mut next) = first else { return Ok(()) };
     let copy = format!("pgbraid_bulk_{:016x}", fastrand::u64(..));
     // Lets the backend notice within a chunk that pgbraid is gone. Not every platform has it.
     db.set(&[("client_connection_check_interval", "200ms")]).ok();
     db.query("SELECT pg_copy_logical_replication_slot($1, $2, true)", &[request.slot, &copy])?;
     loop {
-        let now = chunk(db, request, (&copy, next), outlet)?;
+        let now = decode_chunk(db, request, &copy, next, outlet)?;
         let Some(later) = chunks.next(now) else { return Ok(()) };
         next = later;
     }
 }
 
-fn reading(db: &mut Db, slot: &str) -> Result<BulkSlot> {
+fn slot_lsns(db: &mut Db, slot: &str) -> Result<BulkSlot> {
     let sql =
         "SELECT restart_lsn AS restart, confirmed_flush_lsn AS confirmed, pg_current_wal_flush_lsn() AS end
                FROM pg_replication_slots WHERE slot_name = $1";
     db.row(sql, &[slot])?.ok_or_else(|| db.unexpected("no slot"))
 }
 
-/// Returns where the slot is afterwards.
-fn chunk(
+/// Returns the slot's LSNs after the chunk.
+fn decode_chunk(
     db: &mut Db,
     request: &Request<'_>,
-    (slot, Chunk { upto, messages }): (&str, Chunk),
+    slot: &str,
+    Chunk { upto, messages }: Chunk,
     outlet: &Outlet,
 ) -> Result<BulkSlot> {
     let origin = if request.is_local_only && db.version() >= 160_000 { ", 'origin', 'none'" } else { "" };
@@ -149,22 +157,22 @@ fn chunk(
         literal(&join(request.publications.iter().map(|name| ident(name)))),
         request.format == Format::Binary,
     ))?;
-    let create = || spool::create(request.folder).map(|file| BufWriter::with_capacity(BUFFER, file));
-    let (mut file, mut length, mut header) = (create()?, 0, HEADERS.0 + HEADERS.1);
-    let mut pauses = PAUSES.0;
+    let create = || spool::create(request.folder).map(|file| BufWriter::with_capacity(BUFFER_BYTES, file));
+    let (mut file, mut length, mut header) = (create()?, 0, COPY_HEADER_BYTES + ROW_HEADER_BYTES);
+    let mut pauses = MAX_PAUSES;
     loop {
         let after = match db.connection.try_read_copy().map_err(|error| db.error(error))? {
             CopyRead::Data(row) => {
-                // The trailer is only a count of fields.
-                let counted = row.get(std::mem::replace(&mut header, HEADERS.1)..).unwrap_or_default();
-                file.write_all(counted)?;
-                length += counted.len() as u64;
+                // COPY's trailer is only a row header, so it adds nothing.
+                let message = row.get(std::mem::replace(&mut header, ROW_HEADER_BYTES)..).unwrap_or_default();
+                file.write_all(message)?;
+                length += message.len() as u64;
                 None
             }
             CopyRead::Pending => {
                 db.connection.await_copy().map(|()| None).map_err(|error| db.error(error))?
             }
-            CopyRead::Ended(_) => Some(reading(db, slot)?),
+            CopyRead::Ended(_) => Some(slot_lsns(db, slot)?),
         };
         if length < BULK_FILE_BYTES && after.is_none() {
             continue;
@@ -175,7 +183,7 @@ fn chunk(
         }
         let full = std::mem::replace(&mut file, create()?);
         outlet.send(full, std::mem::take(&mut length), after.map(|slot| slot.confirmed))?;
-        outlet.await_room(request.room, &mut pauses)?;
+        outlet.wait_for_space(request.room, &mut pauses)?;
         if let Some(after) = after {
             return Ok(after);
         }

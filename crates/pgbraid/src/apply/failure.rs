@@ -10,34 +10,30 @@ use pgbraid_core::statement::{ALTERED, CLOCK_AHEAD, LOSSY_VALUE, MISCOUNT, Subje
 use pgbraid_core::text::{ident, list};
 use pgbraid_pq::Diagnostic;
 
-use crate::pg::Db;
-use crate::pg::sqlstate;
+use crate::pg::{Db, sqlstate};
 
 pub const WIDEN_HINT: &str = "Give the column the source's type on the target. pgbraid check prints the SQL.";
 
 /// `subject` is `None` for a statement that is about the whole transaction, such as COMMIT.
 pub fn explain(db: &Db, diagnostic: &Diagnostic, subject: Option<Subject<'_>>) -> Box<Failure> {
     let error = db.refusal(diagnostic);
-    let (commit, table, error) = match subject {
-        None => (None, None, error.context("cannot commit")),
+    let (table, error) = match subject {
+        None => (None, error.context("cannot commit")),
         Some(Subject::Set(table)) => {
-            (None, Some(table), error.context(format!("cannot apply changes to {}", table.name)))
+            (Some(table), error.context(format!("cannot apply changes to {}", table.name)))
         }
         Some(Subject::Change(change)) => match &change.effect {
-            Effect::Row(table, row) => (
-                Some(change.commit),
-                Some(table),
-                error.map(|said| row_problem(db, diagnostic, table, row, said)),
-            ),
+            Effect::Row(table, row) => {
+                (Some(table), error.map(|cause| row_problem(db, diagnostic, table, row, cause)))
+            }
             Effect::Truncate(truncate) => {
                 let tables = list(truncate.tables.iter().map(|table| &table.name));
-                (Some(change.commit), None, error.context(format!("cannot truncate {tables}")))
+                (None, error.context(format!("cannot truncate {tables}")))
             }
-            Effect::Skipped(_) => {
-                (Some(change.commit), None, error.context("cannot record a skipped change"))
-            }
+            Effect::Skipped(_) => (None, error.context("cannot record a skipped change")),
         },
     };
+    let commit = if let Some(Subject::Change(change)) = subject { Some(change.commit) } else { None };
     let clashes =
         matches!(diagnostic.code.as_str(), sqlstate::UNIQUE_VIOLATION | sqlstate::EXCLUSION_VIOLATION);
     let clash = table.filter(|_| clashes).map(Arc::clone);
@@ -45,7 +41,7 @@ pub fn explain(db: &Db, diagnostic: &Diagnostic, subject: Option<Subject<'_>>) -
     Box::new(Failure { commit, clash, transient, is_unpreparable: false, problem: *error.problem })
 }
 
-fn row_problem(db: &Db, diagnostic: &Diagnostic, table: &Table, row: &Row, said: Problem) -> Problem {
+fn row_problem(db: &Db, diagnostic: &Diagnostic, table: &Table, row: &Row, cause: Problem) -> Problem {
     let doing = match row.operation() {
         "insert" => format!("cannot insert into {}", table.name),
         "update" => format!("cannot update {}", table.name),
@@ -54,7 +50,7 @@ fn row_problem(db: &Db, diagnostic: &Diagnostic, table: &Table, row: &Row, said:
     let is_missing = diagnostic.code == MISCOUNT && row.old.is_some();
     let mut problem = match is_missing {
         true => Problem::new(format!("{doing}: the row is missing on the target")),
-        false => Problem { message: format!("{doing}: {}", said.message), ..said },
+        false => Problem { message: format!("{doing}: {}", cause.message), ..cause },
     };
     if table.format == Format::Text {
         let cells = table.columns.iter().zip(row.keyed().cells()).enumerate();
@@ -72,7 +68,7 @@ fn row_problem(db: &Db, diagnostic: &Diagnostic, table: &Table, row: &Row, said:
         }
         _ if is_missing => "Insert the row on the target, or run with --on-missing skip or --on-missing insert.",
         LOSSY_VALUE => WIDEN_HINT,
-        ALTERED => "pgbraid reads it again.",
+        ALTERED => "pgbraid reads the table's definition again.",
         sqlstate::INSUFFICIENT_PRIVILEGE if table.access.role().is_some() => {
             "The table has code, so its changes are applied as its owner. Grant the owner that privilege. \
              To apply them as pgbraid's role, pass --trust-table-owners."
@@ -82,7 +78,7 @@ fn row_problem(db: &Db, diagnostic: &Diagnostic, table: &Table, row: &Row, said:
             "Delete or change the row that is in the way on this node, and likewise on any other that is blocked."
         }
         sqlstate::UNIQUE_VIOLATION if row.old.is_none() => {
-            "Delete or change the target's row. For a clash on the key, --on-conflict source-wins or target-wins also does."
+            "Delete or change the target's row. To resolve clashes on the key from now on, run with --on-conflict source-wins or target-wins."
         }
         sqlstate::UNIQUE_VIOLATION | sqlstate::EXCLUSION_VIOLATION => "Delete or change the target's row that is in the way.",
         sqlstate::INSUFFICIENT_PRIVILEGE => "The role needs SELECT, INSERT, UPDATE, DELETE and TRUNCATE on the table, and BYPASSRLS under row security.",

@@ -1,7 +1,6 @@
 //! Sends one job's statements with as few round trips as possible, and checks every answer.
 
 use std::ffi::CString;
-use std::sync::Arc;
 
 use hashbrown::{HashMap, HashSet};
 use pgbraid_core::apply::Failure;
@@ -11,35 +10,34 @@ use pgbraid_core::statement::{
     self, AFTER_OWNER, Command, ConflictQuery, Shape, Statement, Subject, Value, text_array,
 };
 use pgbraid_core::text::literal;
-use pgbraid_pq::{Params, Reply};
+use pgbraid_pq::{Diagnostic, Params, Reply};
 
 use super::failure;
-use crate::pg::sqlstate;
-use crate::pg::{Db, Error};
+use crate::pg::{Db, Error, sqlstate};
 use crate::privilege;
 use crate::state::ownership;
 
 /// Statements queued before waiting for the socket to take them, which bounds libpq's buffer.
 const FLUSH_EVERY: usize = 64;
-/// The same in bytes of parameters.
+/// A statement with this many bytes of parameters is flushed at once, for the same reason.
 const FLUSH_BYTES: usize = 64 * 1024;
-/// Past this many, the prepared statements are dropped, which bounds the server's memory.
-const MAX_PREPARED: usize = 4096;
+/// Past this many, all cached statements are deallocated, which bounds the server's memory.
+const MAX_CACHED: usize = 4096;
 /// The size of the parameter buffer that is kept between statements.
-const KEPT_BUFFER: usize = 64 * 1024;
+const KEPT_BUFFER_BYTES: usize = 64 * 1024;
 
 /// Why a job ended early.
-pub enum Stop {
+pub enum JobError {
     /// The target refused a statement. The connection is usable.
     Refused(Box<Failure>),
-    /// Someone else has ended a prepared transaction, and not as the source did.
-    Meddled,
+    /// Someone else has finished a prepared transaction on the target, with another outcome than the source's.
+    FinishedExternally,
     /// The stream must end.
     Broken(Error),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub enum Key {
+pub enum StatementKey {
     Shaped(u32, Shape),
     Guard(u32),
     Check(u32, usize),
@@ -49,151 +47,158 @@ pub enum Key {
     Fixed(&'static str),
 }
 
-/// What an answer belongs to.
+/// Why a statement was sent, which decides what its result or its error means.
 #[derive(Clone, Copy)]
 pub enum Purpose<'job> {
     Apply(Subject<'job>),
-    /// Its rows decide what is applied next.
+    /// A query whose rows decide what is applied next.
     Ask(Subject<'job>),
-    /// It is about the whole transaction.
+    /// A statement such as BEGIN, whose failure ends the stream.
     Control,
     /// The compare-and-set of the progress row.
     Advance,
-    /// COMMIT, at which deferred triggers can still refuse.
+    /// COMMIT, or the firing of deferred triggers. A trigger can still reject the changes here.
     Commit,
     /// PREPARE TRANSACTION.
     Prepare,
-    /// The end of a prepared transaction that may be gone. Nothing may follow it.
-    Finish,
+    /// COMMIT or ROLLBACK PREPARED, whose transaction may be gone already. It must be the last statement before a sync.
+    FinishPrepared,
     /// The check that a prepared transaction has ended as on the source.
-    Witness,
+    CheckOutcome,
 }
 
-/// A connection's prepared statements.
+/// What a writer's server session keeps from one job to the next: the statement cache, and the functions for owners.
 #[derive(Default)]
-pub struct Prepared {
-    names: HashMap<Key, CString>,
-    made: u64,
+pub struct SessionState {
+    statements: HashMap<StatementKey, CString>,
+    last_number: u64,
     params: Params,
-    /// The roles for which the session has its functions, for good.
-    enabled: HashSet<u32>,
-    pub transaction: Transaction,
+    /// The roles whose functions (see privilege/as_owner.sql) the session has created and committed.
+    enabled_roles: HashSet<u32>,
+    pub transaction: TransactionState,
 }
 
 /// What the open transaction has done.
 #[derive(Default)]
-pub struct Transaction {
-    /// The bindings whose partitions it has locked.
+pub struct TransactionState {
+    /// The tables, by `Table::id`, whose partitions are locked.
     locked: HashSet<u32>,
-    /// The roles for which it has made the session's functions.
-    enabled: HashSet<u32>,
-    /// The owner that it last ran a statement as. Its code may have deferred triggers.
+    /// The roles whose functions the transaction has created. A rollback drops those again.
+    enabled_roles: HashSet<u32>,
+    /// The owner as whom the last statement ran. That owner's code may have deferred triggers.
     pub owner: Option<Role>,
 }
 
-impl Prepared {
+impl SessionState {
     pub fn committed(&mut self) {
-        self.enabled.extend(std::mem::take(&mut self.transaction).enabled);
+        self.enabled_roles.extend(std::mem::take(&mut self.transaction).enabled_roles);
     }
 
-    /// Says whether the server has to forget the statements too: an owner's code that failed may have replaced some.
+    /// Returns whether to run DEALLOCATE ALL too, because an owner's code may have replaced statements before it failed.
     pub fn rolled_back(&mut self) -> bool {
-        std::mem::take(&mut self.transaction).owner.inspect(|_| self.names.clear()).is_some()
+        let ran_as_owner = std::mem::take(&mut self.transaction).owner.is_some();
+        if ran_as_owner {
+            self.statements.clear();
+        }
+        ran_as_owner
     }
 }
 
 pub struct Pipeline<'db, 'job> {
     db: &'db mut Db,
-    prepared: &'db mut Prepared,
-    /// What was sent and not answered; with a key, it is that statement's preparation.
-    sent: Vec<(Purpose<'job>, Option<Key>)>,
-    /// The number of conflicts and skipped changes recorded, as far as answers have come.
+    session: &'db mut SessionState,
+    /// The requests that await an answer. A request with a key is the Parse message for that statement.
+    sent: Vec<(Purpose<'job>, Option<StatementKey>)>,
+    /// The number of conflicts and skipped changes that the answers so far have recorded.
     pub recorded: usize,
     answer: Vec<i32>,
 }
 
 impl<'db, 'job> Pipeline<'db, 'job> {
-    pub fn new(db: &'db mut Db, prepared: &'db mut Prepared) -> Self {
-        Self { db, prepared, sent: Vec::new(), recorded: 0, answer: Vec::new() }
+    pub fn new(db: &'db mut Db, session: &'db mut SessionState) -> Self {
+        Self { db, session, sent: Vec::new(), recorded: 0, answer: Vec::new() }
     }
 
-    fn broken(&self, error: pgbraid_pq::Error) -> Stop {
-        Stop::Broken(self.db.error(error))
+    fn broken(&self, error: pgbraid_pq::Error) -> JobError {
+        JobError::Broken(self.db.error(error))
     }
 
-    fn note(
+    fn track(
         &mut self,
         sent: Result<(), pgbraid_pq::Error>,
         purpose: Purpose<'job>,
-        key: Option<Key>,
-    ) -> Result<(), Stop> {
+        key: Option<StatementKey>,
+    ) -> Result<(), JobError> {
         self.sent.push((purpose, key));
         let is_due = self.sent.len().is_multiple_of(FLUSH_EVERY);
         sent.and_then(|()| if is_due { self.db.connection.flush() } else { Ok(()) })
             .map_err(|error| self.broken(error))
     }
 
-    fn open(&mut self) -> Result<(), Stop> {
+    fn open(&mut self) -> Result<(), JobError> {
         if self.sent.is_empty() {
-            self.db.connection.begin_pipeline().map_err(|error| self.broken(error))
-        } else {
-            Ok(())
+            self.db.connection.begin_pipeline().map_err(|error| self.broken(error))?;
         }
+        Ok(())
     }
 
-    /// Queues a statement that is not worth preparing.
-    pub fn plain(&mut self, sql: &str, purpose: Purpose<'job>) -> Result<(), Stop> {
+    /// Queues a statement that is not worth caching.
+    pub fn plain(&mut self, sql: &str, purpose: Purpose<'job>) -> Result<(), JobError> {
         self.open()?;
         let sent = self.db.connection.send_query(self.db.charset.encode(sql), &Params::default());
-        self.note(sent, purpose, None)
+        self.track(sent, purpose, None)
     }
 
-    /// Queues a statement, preparing it first if this connection has not.
-    pub fn prepared(
+    /// Queues a statement from the cache. `sql` is called only if the cache lacks the statement.
+    pub fn cached(
         &mut self,
-        key: &Key,
+        key: &StatementKey,
         sql: impl FnOnce() -> String,
         values: Vec<Value<'_>>,
         purpose: Purpose<'job>,
-    ) -> Result<(), Stop> {
-        if !self.prepared.names.contains_key(key) {
-            self.prepare(key, &sql(), purpose)?;
+    ) -> Result<(), JobError> {
+        if !self.session.statements.contains_key(key) {
+            self.parse(key, &sql(), purpose)?;
         }
         self.open()?;
-        let Prepared { names, params, .. } = &mut *self.prepared;
+        let SessionState { statements, params, .. } = &mut *self.session;
         let size: usize = values.iter().flat_map(|value| &value.bytes).map(|bytes| bytes.len()).sum();
         for Value { format, bytes } in values {
-            if format == Format::Binary {
-                params.binary(bytes.as_deref())
-            } else {
-                params.text(bytes.as_deref())
+            match format {
+                Format::Binary => params.binary(bytes.as_deref()),
+                Format::Text => params.text(bytes.as_deref()),
             }
         }
-        let sent = self.db.connection.send_prepared(&names[key], params);
-        params.clear(KEPT_BUFFER);
+        let sent = self.db.connection.send_prepared(&statements[key], params);
+        params.clear(KEPT_BUFFER_BYTES);
         let sent = sent.and_then(|()| if size >= FLUSH_BYTES { self.db.connection.flush() } else { Ok(()) });
-        self.note(sent, purpose, None)
+        self.track(sent, purpose, None)
     }
 
-    fn make_room(&mut self, statements: usize) -> Result<(), Stop> {
-        if self.prepared.names.len() + statements > MAX_PREPARED {
-            self.prepared.names.clear();
+    /// Queues a constant statement, such as BEGIN.
+    pub fn command(&mut self, sql: &'static str, purpose: Purpose<'job>) -> Result<(), JobError> {
+        self.cached(&StatementKey::Fixed(sql), || sql.into(), Vec::new(), purpose)
+    }
+
+    fn make_room(&mut self, count: usize) -> Result<(), JobError> {
+        if self.session.statements.len() + count > MAX_CACHED {
+            self.session.statements.clear();
             self.plain("DEALLOCATE ALL", Purpose::Control)?;
         }
         Ok(())
     }
 
-    fn prepare(&mut self, key: &Key, sql: &str, purpose: Purpose<'job>) -> Result<(), Stop> {
+    fn parse(&mut self, key: &StatementKey, sql: &str, purpose: Purpose<'job>) -> Result<(), JobError> {
         self.make_room(1)?;
         self.open()?;
-        self.prepared.made += 1;
-        let name = CString::new(format!("s{}", self.prepared.made)).expect("digits are not zero bytes");
+        self.session.last_number += 1;
+        let name = CString::new(format!("s{}", self.session.last_number)).expect("digits are not zero bytes");
         let sent = self.db.connection.send_prepare(&name, self.db.charset.encode(sql));
-        self.prepared.names.insert(key.clone(), name);
-        self.note(sent, purpose, Some(key.clone()))
+        self.session.statements.insert(key.clone(), name);
+        self.track(sent, purpose, Some(key.clone()))
     }
 
-    pub fn apply(&mut self, statement: Statement<'_>, subject: Subject<'job>) -> Result<(), Stop> {
+    pub fn apply(&mut self, statement: Statement<'_>, subject: Subject<'job>) -> Result<(), JobError> {
         let purpose = Purpose::Apply(subject);
         match statement {
             Statement::Plain(Command { sql, role: None }) => self.plain(&sql, purpose),
@@ -206,113 +211,105 @@ impl<'db, 'job> Pipeline<'db, 'job> {
                     format: Format::Text,
                     bytes: Some(self.db.charset.encode(&text).into()),
                 });
-                self.prepared(
-                    &Key::Fixed("skipped"),
-                    || statement::RECORD_SKIPPED.into(),
-                    values.into(),
-                    purpose,
-                )
+                let sql = || statement::RECORD_SKIPPED.into();
+                self.cached(&StatementKey::Fixed("skipped"), sql, values.into(), purpose)
             }
             Statement::Check { table, column, values } => {
                 let sql = || statement::value_check(table, column, "unnest($1::text[])");
-                self.prepared(&Key::Check(table.id, column), sql, vec![values], purpose)
+                self.cached(&StatementKey::Check(table.id, column), sql, vec![values], purpose)
             }
             Statement::Copy { table, data, rows } => self.copy(table, &data, rows, subject),
             Statement::ConflictQuery { table, contest, values, answer } => {
                 self.enter(table, purpose)?;
                 let purpose = if answer.is_some() { Purpose::Ask(subject) } else { purpose };
-                self.prepared(
-                    &Key::ConflictQuery(table.id, contest),
-                    || contest.sql(table),
-                    values,
-                    purpose,
-                )?;
-                answer
-                    .map_or(Ok(()), |answer| self.sync().map(|()| *answer = std::mem::take(&mut self.answer)))
+                let key = StatementKey::ConflictQuery(table.id, contest);
+                self.cached(&key, || contest.sql(table), values, purpose)?;
+                if let Some(answer) = answer {
+                    self.sync()?;
+                    *answer = std::mem::take(&mut self.answer);
+                }
+                Ok(())
             }
             Statement::Shaped { table, shape, values } => {
-                let key = Key::Shaped(table.id, shape.clone());
+                let key = StatementKey::Shaped(table.id, shape.clone());
                 self.enter(table, purpose)?;
                 let Some(role) = table.access.role() else {
-                    return self.prepared(&key, || statement::statement(table, &shape), values, purpose);
+                    return self.cached(&key, || statement::statement(table, &shape), values, purpose);
                 };
-                // Preparing another statement can drop all earlier ones, so there has to be room for both.
+                // Adding a statement can empty the cache, so make room for both statements first.
                 self.make_room(2)?;
-                if !self.prepared.names.contains_key(&key) {
-                    self.prepare(&key, &statement::statement(table, &shape), purpose)?;
+                if !self.session.statements.contains_key(&key) {
+                    self.parse(&key, &statement::statement(table, &shape), purpose)?;
                 }
-                let command = Value::text(format!("EXECUTE {}", self.prepared.names[&key].to_string_lossy()));
+                let name = self.session.statements[&key].to_string_lossy();
+                let arguments = vec![Value::text(format!("EXECUTE {name}")), text_array(&values)];
                 let call = || format!("SELECT {AFTER_OWNER} FROM {} r", role.call("$1", "$2", true));
-                self.prepared(&Key::AsOwner(role.oid), call, vec![command, text_array(&values)], purpose)?;
+                self.cached(&StatementKey::AsOwner(role.oid), call, arguments, purpose)?;
                 self.guard(table, purpose)
             }
         }
     }
 
     /// Queues what has to come before a statement on the table.
-    fn enter(&mut self, table: &Table, purpose: Purpose<'job>) -> Result<(), Stop> {
+    fn enter(&mut self, table: &Table, purpose: Purpose<'job>) -> Result<(), JobError> {
         match &table.access {
             Access::AsOwner(role) => self.act_as(role, purpose),
-            // An insert locks a partition only when it gets there, which is after its guard.
-            Access::Guarded if table.partitioned && self.prepared.transaction.locked.insert(table.id) => {
+            // An insert would lock a partition only when it routes a row there, which is after the guard has run.
+            Access::Guarded if table.partitioned && self.session.transaction.locked.insert(table.id) => {
                 self.plain(&statement::lock(table), purpose)
             }
             _ => Ok(()),
         }
     }
 
-    fn guard(&mut self, table: &Table, purpose: Purpose<'job>) -> Result<(), Stop> {
-        self.prepared(&Key::Guard(table.id), || statement::guard(table), Vec::new(), purpose)
+    fn guard(&mut self, table: &Table, purpose: Purpose<'job>) -> Result<(), JobError> {
+        self.cached(&StatementKey::Guard(table.id), || statement::guard(table), Vec::new(), purpose)
     }
 
-    /// Gives the session the functions for these roles. A transaction that had to make them could not be prepared.
-    pub fn enable_before_begin<'r>(&mut self, roles: impl Iterator<Item = &'r Role>) -> Result<(), Stop> {
+    /// Creates the roles' functions outside the transaction, since PREPARE TRANSACTION refuses temporary objects.
+    pub fn enable_before_begin<'r>(&mut self, roles: impl Iterator<Item = &'r Role>) -> Result<(), JobError> {
         for role in roles {
-            if !self.prepared.enabled.contains(&role.oid) {
-                self.plain(&privilege::creation(role), Purpose::Control)?;
+            if !self.session.enabled_roles.contains(&role.oid) {
+                self.plain(&privilege::create_functions_sql(role), Purpose::Control)?;
                 self.sync()?;
-                self.prepared.enabled.insert(role.oid);
+                self.session.enabled_roles.insert(role.oid);
             }
         }
         Ok(())
     }
 
-    fn act_as(&mut self, role: &Role, purpose: Purpose<'job>) -> Result<(), Stop> {
-        let Prepared { enabled, transaction, .. } = &mut *self.prepared;
+    fn act_as(&mut self, role: &Role, purpose: Purpose<'job>) -> Result<(), JobError> {
+        let SessionState { enabled_roles, transaction, .. } = &mut *self.session;
         if transaction.owner.as_ref() == Some(role) {
             return Ok(());
         }
-        if !enabled.contains(&role.oid) && transaction.enabled.insert(role.oid) {
-            self.plain(&privilege::creation(role), purpose)?;
+        if !enabled_roles.contains(&role.oid) && transaction.enabled_roles.insert(role.oid) {
+            self.plain(&privilege::create_functions_sql(role), purpose)?;
         }
-        self.settle()?;
-        self.prepared.transaction.owner = Some(role.clone());
+        self.fire_deferred_triggers()?;
+        self.session.transaction.owner = Some(role.clone());
         Ok(())
     }
 
-    /// Fires the deferred triggers as the owner whose code may have left them. It has to come before COMMIT.
-    pub fn settle(&mut self) -> Result<(), Stop> {
-        self.prepared
-            .transaction
-            .owner
-            .as_ref()
-            .map(Role::settle)
-            .map_or(Ok(()), |sql| self.plain(&sql, Purpose::Commit))
+    /// Fires the deferred triggers as the owner whose code may have queued them. Call it before COMMIT.
+    pub fn fire_deferred_triggers(&mut self) -> Result<(), JobError> {
+        let Some(owner) = &self.session.transaction.owner else { return Ok(()) };
+        self.plain(&owner.settle(), Purpose::Commit)
     }
 
     /// A rollback to a savepoint gives up the locks that were taken after it.
     pub fn forget_locks(&mut self) {
-        self.prepared.transaction.locked.clear();
+        self.session.transaction.locked.clear();
     }
 
     /// COPY cannot be pipelined, so everything before it is answered first.
     fn copy(
         &mut self,
-        table: &Arc<Table>,
+        table: &Table,
         data: &[u8],
         rows: usize,
         subject: Subject<'job>,
-    ) -> Result<(), Stop> {
+    ) -> Result<(), JobError> {
         if table.access == Access::Guarded {
             self.plain(&statement::lock(table), Purpose::Apply(subject))?;
             self.guard(table, Purpose::Apply(subject))?;
@@ -327,48 +324,33 @@ impl<'db, 'job> Pipeline<'db, 'job> {
         match done {
             Ok(done) if done.affected() != Some(rows as u64) => {
                 let message = b"a trigger dropped copied rows".to_vec();
-                let miscount = pgbraid_pq::Diagnostic {
-                    code: statement::MISCOUNT.into(),
-                    message,
-                    ..Default::default()
-                };
-                Err(Stop::Refused(failure::explain(self.db, &miscount, Some(subject))))
+                let miscount = Diagnostic { code: statement::MISCOUNT.into(), message, ..Default::default() };
+                Err(JobError::Refused(failure::explain(self.db, &miscount, Some(subject))))
             }
-            // COPY has no plan to guard. In binary it would read an `int4` as a `float4` without a word.
+            // COPY has no plan that could check the table, and binary COPY would silently read an `int4` as a `float4`.
             Ok(_) => self.guard(table, Purpose::Apply(subject)),
-            Err(error) => Err(self.stop(error, Purpose::Apply(subject))),
+            Err(error) => Err(self.classify(error, Purpose::Apply(subject))),
         }
     }
 
-    fn stop(&self, error: pgbraid_pq::Error, purpose: Purpose<'job>) -> Stop {
-        match (&error, purpose) {
-            (pgbraid_pq::Error::Server(said), Purpose::Advance) if said.code == statement::MISCOUNT => {
-                Stop::Broken(ownership::superseded())
-            }
-            (pgbraid_pq::Error::Server(said), Purpose::Apply(subject) | Purpose::Ask(subject)) => {
-                Stop::Refused(failure::explain(self.db, said, Some(subject)))
-            }
-            (pgbraid_pq::Error::Server(said), Purpose::Witness) if said.code == statement::MISCOUNT => {
-                Stop::Meddled
-            }
-            (pgbraid_pq::Error::Server(said), Purpose::Prepare) if !sqlstate::is_transient(&said.code) => {
-                let problem = *self.db.refusal(said).context("cannot prepare it").problem;
-                Stop::Refused(Box::new(Failure { is_unpreparable: true, problem, ..Failure::default() }))
-            }
-            (pgbraid_pq::Error::Server(said), Purpose::Advance)
-                if said.code == sqlstate::LOCK_NOT_AVAILABLE =>
-            {
-                Stop::Refused(failure::explain(self.db, said, None))
-            }
-            (pgbraid_pq::Error::Server(said), Purpose::Commit) => {
-                Stop::Refused(failure::explain(self.db, said, None))
+    fn classify(&self, error: pgbraid_pq::Error, purpose: Purpose<'job>) -> JobError {
+        let pgbraid_pq::Error::Server(diagnostic) = &error else { return self.broken(error) };
+        let refused = |subject| JobError::Refused(failure::explain(self.db, diagnostic, subject));
+        match (purpose, diagnostic.code.as_str()) {
+            (Purpose::Apply(subject) | Purpose::Ask(subject), _) => refused(Some(subject)),
+            (Purpose::Commit, _) | (Purpose::Advance, sqlstate::LOCK_NOT_AVAILABLE) => refused(None),
+            (Purpose::Advance, statement::MISCOUNT) => JobError::Broken(ownership::superseded()),
+            (Purpose::CheckOutcome, statement::MISCOUNT) => JobError::FinishedExternally,
+            (Purpose::Prepare, code) if !sqlstate::is_transient(code) => {
+                let problem = *self.db.refusal(diagnostic).context("cannot prepare it").problem;
+                JobError::Refused(Box::new(Failure { is_unpreparable: true, problem, ..Failure::default() }))
             }
             _ => self.broken(error),
         }
     }
 
     /// Sends what is queued and waits for every answer.
-    pub fn sync(&mut self) -> Result<(), Stop> {
+    pub fn sync(&mut self) -> Result<(), JobError> {
         if self.sent.is_empty() {
             return Ok(());
         }
@@ -386,19 +368,19 @@ impl<'db, 'job> Pipeline<'db, 'job> {
                     return is_rolled_back |= rows.tag() == b"ROLLBACK";
                 }
                 (Reply::Done(_), _) => return,
-                (Reply::Failed(pgbraid_pq::Error::Server(said)), Purpose::Finish)
-                    if said.code == sqlstate::UNDEFINED_OBJECT => {}
+                (Reply::Failed(pgbraid_pq::Error::Server(diagnostic)), Purpose::FinishPrepared)
+                    if diagnostic.code == sqlstate::UNDEFINED_OBJECT => {}
                 (Reply::Failed(error), _) => failed = Some((error, purpose)),
                 (Reply::Skipped, _) => {}
             }
             if let Some(key) = key {
-                self.prepared.names.remove(&key);
+                self.session.statements.remove(&key);
             }
         });
         ended.map_err(|error| self.broken(error))?;
         match failed {
-            Some((error, purpose)) => Err(self.stop(error, purpose)),
-            None if is_rolled_back => Err(Stop::Broken(self.db.unexpected("a rollback for a commit"))),
+            Some((error, purpose)) => Err(self.classify(error, purpose)),
+            None if is_rolled_back => Err(JobError::Broken(self.db.unexpected("a rollback for a commit"))),
             None => Ok(()),
         }
     }

@@ -1,7 +1,6 @@
-//! The files that hold streamed transactions.
+//! The spool: the files that hold streamed transactions.
 //!
-//! They have no name and only their owner's permissions, so nobody else can open them and nothing
-//! is left when the process ends, however it does.
+//! The files have no name and mode 0600, so nobody else can open them, and none is left behind even after a crash.
 
 use std::fs::File;
 use std::os::unix::fs::{FileExt, PermissionsExt};
@@ -13,16 +12,16 @@ use pgbraid_core::apply::{Spool, SpoolError};
 use pgbraid_core::protocol::Xid;
 use rustix::process::{Resource, getrlimit};
 
-/// `/tmp` is often in memory, and this never is.
+/// Preferred to `/tmp`, which is often in memory.
 const DISK_BACKED: &str = "/var/tmp";
-const MOST_FILES: u64 = 4096;
+const MAX_FILES: u64 = 4096;
 
 #[derive(Debug)]
 pub struct Files {
     folder: PathBuf,
     open: HashMap<Xid, File>,
-    /// Half of the process's descriptors stay free for connections.
-    most: usize,
+    /// At most half of the process's file descriptors, so that the rest stay free for connections.
+    max_files: usize,
 }
 
 /// The folder to use if the user names none.
@@ -40,9 +39,9 @@ pub fn create(folder: &Path) -> std::io::Result<File> {
 
 impl Files {
     pub fn new(folder: PathBuf) -> Self {
-        let most =
-            getrlimit(Resource::Nofile).current.map_or(MOST_FILES, |limit| (limit / 2).min(MOST_FILES));
-        Self { folder, open: HashMap::new(), most: most as usize }
+        let max_files =
+            getrlimit(Resource::Nofile).current.map_or(MAX_FILES, |limit| (limit / 2).min(MAX_FILES));
+        Self { folder, open: HashMap::new(), max_files: max_files as usize }
     }
 
     fn failed(&self, error: &std::io::Error) -> SpoolError {
@@ -52,11 +51,11 @@ impl Files {
 
 impl Spool for Files {
     fn write(&mut self, xid: Xid, offset: u64, bytes: &[u8]) -> Result<(), SpoolError> {
-        let is_crowded = self.open.len() >= self.most;
+        let is_full = self.open.len() >= self.max_files;
         let file = match self.open.entry(xid) {
             Entry::Occupied(file) => Ok(file.into_mut()),
-            Entry::Vacant(_) if is_crowded => {
-                return Err(format!("more than {} transactions are streamed at once", self.most));
+            Entry::Vacant(_) if is_full => {
+                return Err(format!("more than {} transactions are streamed at once", self.max_files));
             }
             Entry::Vacant(place) => create(&self.folder).map(|file| place.insert(file)),
         };
@@ -70,7 +69,7 @@ impl Spool for Files {
 
     fn truncate(&mut self, xid: Xid, length: u64) {
         match self.open.get(&xid) {
-            // What lies past the length is never read, so failing to free it does no harm.
+            // The bytes past `length` are never read, so a failure to free them does no harm.
             Some(file) if length > 0 => drop(file.set_len(length)),
             _ => drop(self.open.remove(&xid)),
         }

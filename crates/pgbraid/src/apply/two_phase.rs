@@ -1,9 +1,9 @@
 //! Switches two-phase decoding on and off between streams.
 //!
-//! The source sends a prepared transaction's changes once, and at its commit only its name. So a
-//! table that joins in between would miss them, and nothing could mend one that was rolled back on
-//! the target. The way out of every such case is the same: end two-phase decoding, and roll back
-//! what is prepared on the target. The source then sends each of those whole when it commits.
+//! The source sends a prepared transaction's changes once, and at its commit only its GID. So a table that is added in
+//! between would miss the changes, and a transaction that was rolled back on the target could not be applied again. The
+//! remedy for every such case is to end two-phase decoding, and roll back what is prepared on the target. The source
+//! then sends each of those transactions whole when it commits.
 
 use pgbraid_core::protocol::Xid;
 use pgbraid_core::restart::StreamRequest;
@@ -12,10 +12,9 @@ use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
 use crate::pg::{Connections, Kind, Result};
-use crate::source::slot;
+use crate::source::{continuity, slot};
 use crate::state::{self, Subscription, ownership, prepared};
 
-/// Refuses servers that cannot do it.
 pub fn require_support(both: &mut Connections<'_>) -> Result<()> {
     let problem = if both.source.version() < 150_000 {
         Problem::new("--two-phase needs PostgreSQL 15 or later on the source, which runs 14")
@@ -34,7 +33,7 @@ pub fn require_support(both: &mut Connections<'_>) -> Result<()> {
     Err(Kind::Refused.because(problem))
 }
 
-/// Readies both sides for a stream that starts at `position`, and returns the transactions that stay prepared.
+/// Sets both servers up for the requested stream, and returns the transactions that stay prepared on the target.
 pub fn arrange(
     both: &mut Connections<'_>,
     subscription: &Subscription,
@@ -42,26 +41,25 @@ pub fn arrange(
     is_wanted: bool,
     interrupt: &Interrupt,
 ) -> Result<Vec<Xid>> {
-    let is_whole = subscription.two_phase_at.is_some_and(|since| since >= request.consistent_at);
+    let has_all_tables = subscription.two_phase_at.is_some_and(|since| since >= request.consistent_at);
     if is_wanted
-        && is_whole
+        && has_all_tables
         && slot::find(both.source, &subscription.slot)?.is_some_and(|slot| slot.two_phase)
     {
-        return Ok(prepared::records(both.target, &subscription.name)?
-            .iter()
-            .map(|record| record.xid)
-            .collect());
+        let records = prepared::records(both.target, &subscription.name)?;
+        return Ok(records.iter().map(|record| record.xid).collect());
     }
-    end(both, subscription, Some(request.start).filter(|_| is_wanted), interrupt).map(|()| Vec::new())
+    end(both, subscription, is_wanted.then_some(request.start), interrupt)?;
+    Ok(Vec::new())
 }
 
-/// Ends two-phase decoding if it is on, and records that it starts afresh at `again`, if that is given.
+/// Ends two-phase decoding if it is on, and records that it starts again at `restart_at`, if that is given.
 ///
-/// The slot goes first: as long as it decodes two-phase commits, the target must keep what it has prepared.
+/// The slot is changed first: as long as it decodes two-phase commits, the target must keep its prepared transactions.
 pub fn end(
     both: &mut Connections<'_>,
     subscription: &Subscription,
-    again: Option<Lsn>,
+    restart_at: Option<Lsn>,
     interrupt: &Interrupt,
 ) -> Result<()> {
     let records = prepared::records(both.target, &subscription.name)?;
@@ -77,16 +75,16 @@ pub fn end(
     ownership::assert_owner(both.target, subscription)?;
     slot::end_two_phase(both.source, &subscription.slot, &subscription.spare_slot(), interrupt)?;
     if !records.is_empty() {
-        // If the slot is lost, these may be all that is left of them.
-        crate::source::continuity::require_usable(both.source, subscription)?;
+        // If the slot is lost, the prepared transactions may be the only copy of their changes.
+        continuity::require_usable(both.source, subscription)?;
         prepared::abandon(both.target, subscription)?;
         let names = printable(&list(records.iter().map(|record| format!("'{}'", record.source_gid))));
         tracing::warn!("no longer prepared on the target, and applied if the source commits them: {names}");
     }
-    if subscription.two_phase_at != again {
+    if subscription.two_phase_at != restart_at {
         both.target.transaction(|db| {
             ownership::assert_owner(db, subscription)?;
-            state::set_two_phase(db, &subscription.name, again)
+            state::set_two_phase(db, &subscription.name, restart_at)
         })?;
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! A connection that runs jobs, on a thread of its own.
+//! A writer: one connection to the target, which runs the engine's jobs.
 
 use std::time::{Duration, Instant};
 
@@ -8,14 +8,14 @@ use pgbraid_core::statement::encode;
 use pgbraid_core::text::literal;
 use pgbraid_pq::Interrupt;
 
-use super::commit::{Closing, command, overtake};
-use super::pipeline::{Pipeline, Prepared, Purpose, Stop};
+use super::commit::{Commit, commit_out_of_order};
+use super::pipeline::{JobError, Pipeline, Purpose, SessionState};
 use crate::pg::{Db, Result, Span, Target, use_own_formats};
 use crate::state::ownership::{self, ProgressEpoch};
 use crate::state::{SlotKind, Subscription, origin};
 
 /// Statements are planned once, perhaps while a table is empty, and must still use its index later.
-const PLANNING: [(&str, &str); 7] = [
+const PLANNER_SETTINGS: [(&str, &str); 7] = [
     ("plan_cache_mode", "force_generic_plan"),
     ("enable_seqscan", "off"),
     ("enable_bitmapscan", "off"),
@@ -25,8 +25,8 @@ const PLANNING: [(&str, &str); 7] = [
     ("max_parallel_workers_per_gather", "0"),
 ];
 
-/// In a group the application writes the same rows. Of a deadlock with it, the writer must be the one to give up.
-const YIELDING: &str = "SELECT set_config('lock_timeout', (setting::int / 4 + 1)::text, false) FROM pg_settings WHERE name = 'deadlock_timeout'";
+/// In a group the application writes the same rows. In a deadlock with it, the writer must be the one that fails.
+const SHORT_LOCK_TIMEOUT: &str = "SELECT set_config('lock_timeout', (setting::int / 4 + 1)::text, false) FROM pg_settings WHERE name = 'deadlock_timeout'";
 
 /// What all the writers of one stream share.
 #[derive(Clone, Copy)]
@@ -41,7 +41,7 @@ pub struct Writer<'a> {
     context: WriterContext<'a>,
     db: Db,
     cancel: Interrupt,
-    prepared: Prepared,
+    session: SessionState,
     is_open: bool,
     /// Conflicts and skipped changes recorded by the open transaction.
     recorded: usize,
@@ -58,15 +58,16 @@ impl<'a> Writer<'a> {
         let name = &context.subscription.name;
         let kind = if context.slot == SlotKind::Apply { "writer" } else { "tablesync writer" };
         let mut db = context.target.connect(&format!("{kind} {} {name}", number + 1), interrupt)?;
-        db.set(&[&PLANNING[..], &[("synchronous_commit", "off"), ("pgbraid.subscription", name)]].concat())?;
+        let settings = [("synchronous_commit", "off"), ("pgbraid.subscription", name)];
+        db.set(&[&PLANNER_SETTINGS[..], &settings].concat())?;
         use_own_formats(&mut db, Span::Session)?;
         ownership::mark_writer_session(&mut db, name, context.slot)?;
         origin::assume(&mut db, context.subscription)?;
         if context.subscription.peer.is_some() {
-            db.execute(YIELDING)?;
+            db.execute(SHORT_LOCK_TIMEOUT)?;
         }
         db.connection.cancel_on(cancel.clone());
-        Ok(Self { context, db, cancel, prepared: Prepared::default(), is_open: false, recorded: 0 })
+        Ok(Self { context, db, cancel, session: SessionState::default(), is_open: false, recorded: 0 })
     }
 
     pub fn pid(&self) -> i32 {
@@ -84,7 +85,7 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// The conflicts and skipped changes that it has committed since the last call.
+    /// The number of conflicts and skipped changes that the writer has committed since the last call.
     pub fn take_recorded(&mut self) -> u64 {
         if self.is_open { 0 } else { std::mem::take(&mut self.recorded) as u64 }
     }
@@ -93,28 +94,25 @@ impl<'a> Writer<'a> {
         if !job.start.begins() && !self.is_open {
             return Ok(Err(failure(Problem::new("an earlier part of the transaction failed"), true)));
         }
-        // That would bring back deferred triggers which have been fired as their owner.
-        if matches!(job.start, JobStart::RollBackTo(_)) && self.prepared.transaction.owner.is_some() {
-            return self.roll_back().map(|()| {
-                Err(failure(Problem::new("a table owner's code has run in the transaction"), true))
-            });
+        // A rollback to a savepoint would queue again the deferred triggers that have been fired as their owner.
+        if matches!(job.start, JobStart::RollBackTo(_)) && self.session.transaction.owner.is_some() {
+            self.roll_back()?;
+            return Ok(Err(failure(Problem::new("a table owner's code has run in the transaction"), true)));
         }
         let started = Instant::now();
         self.is_open = true;
         let context = self.context;
-        let closing = match &job.end {
-            JobEnd::Commit { update, end, .. } => {
-                Some(Closing { context: &context, advance: *update, close: end })
-            }
+        let commit = match &job.end {
+            JobEnd::Commit { update, end, .. } => Some(Commit { context: &context, update: *update, end }),
             JobEnd::StayOpen | JobEnd::CommitOutOfOrder(_) => None,
         };
-        match self.send(job, closing.as_ref()) {
+        match self.send(job, commit.as_ref()) {
             Ok(()) => {
                 self.is_open = job.end == JobEnd::StayOpen;
                 if !self.is_open {
-                    self.prepared.committed();
+                    self.session.committed();
                 }
-                // In a group conflicts are routine.
+                // In a group conflicts are normal, and are not logged.
                 if !self.is_open && self.recorded > 0 && context.subscription.peer.is_none() {
                     let count = self.recorded;
                     tracing::warn!(
@@ -123,40 +121,38 @@ impl<'a> Writer<'a> {
                 }
                 Ok(Ok(started.elapsed()))
             }
-            Err(Stop::Refused(failure)) => self.roll_back().map(|()| Err(failure)),
-            Err(Stop::Meddled) => {
-                let problem = closing.as_ref().map(Closing::meddled).unwrap_or_default();
+            Err(JobError::Refused(failure)) => self.roll_back().map(|()| Err(failure)),
+            Err(JobError::FinishedExternally) => {
+                let problem = commit.as_ref().map(Commit::finished_externally).unwrap_or_default();
                 self.roll_back().map(|()| Err(failure(problem, false)))
             }
-            Err(Stop::Broken(error)) => Err(error),
+            Err(JobError::Broken(error)) => Err(error),
         }
     }
 
     pub fn roll_back(&mut self) -> Result<()> {
         self.recorded = 0;
         if std::mem::take(&mut self.is_open) {
-            self.db.execute(if self.prepared.rolled_back() {
-                "ROLLBACK; DEALLOCATE ALL"
-            } else {
-                "ROLLBACK"
-            })?;
+            let sql = if self.session.rolled_back() { "ROLLBACK; DEALLOCATE ALL" } else { "ROLLBACK" };
+            self.db.execute(sql)?;
         }
         Ok(())
     }
 
-    fn send(&mut self, job: &Job, closing: Option<&Closing<'_>>) -> Result<(), Stop> {
-        let mut pipeline = Pipeline::new(&mut self.db, &mut self.prepared);
+    fn send(&mut self, job: &Job, commit: Option<&Commit<'_>>) -> Result<(), JobError> {
+        let mut pipeline = Pipeline::new(&mut self.db, &mut self.session);
         if job.start.begins() {
-            pipeline.enable_before_begin(
-                job.steps.iter().flat_map(Step::tables).filter_map(|table| table.access.role()),
-            )?;
-            closing.map_or(Ok(()), |closing| closing.finish_prepared(&mut pipeline))?;
-            command(&mut pipeline, "BEGIN", Purpose::Control)?;
-            if job.start == JobStart::BeginInline {
-                command(&mut pipeline, "SET LOCAL lock_timeout = 10", Purpose::Control)?;
+            let tables = job.steps.iter().flat_map(Step::tables);
+            pipeline.enable_before_begin(tables.filter_map(|table| table.access.role()))?;
+            if let Some(commit) = commit {
+                commit.finish_prepared(&mut pipeline)?;
             }
-            // Under the role `replica` deferrable keys are not checked at all. Without it, a source
-            // statement that shifts such a key is legal only as a whole.
+            pipeline.command("BEGIN", Purpose::Control)?;
+            if job.start == JobStart::BeginInline {
+                pipeline.command("SET LOCAL lock_timeout = 10", Purpose::Control)?;
+            }
+            // With `session_replication_role = replica`, deferrable keys are not checked at all. Otherwise they must be
+            // deferred, because a source statement that shifts such a key is valid only after its last row.
             if !self.context.target.is_replica {
                 pipeline.plain("SET CONSTRAINTS ALL DEFERRED", Purpose::Control)?;
             }
@@ -178,17 +174,17 @@ impl<'a> Writer<'a> {
             }
         }
         if job.end != JobEnd::StayOpen {
-            pipeline.settle()?;
+            pipeline.fire_deferred_triggers()?;
         }
-        if let JobEnd::CommitOutOfOrder(stretch) = &job.end {
-            overtake(&mut pipeline, &self.context, stretch)?;
+        if let JobEnd::CommitOutOfOrder(range) = &job.end {
+            commit_out_of_order(&mut pipeline, &self.context, range)?;
         }
-        if let Some(closing) =
-            closing.filter(|_| matches!(job.end, JobEnd::Commit { passes_out_of_order: true, .. }))
-        {
-            closing.forget_overtaken(&mut pipeline)?;
+        if let Some(commit) = commit {
+            if matches!(job.end, JobEnd::Commit { passes_out_of_order: true, .. }) {
+                commit.forget_passed_ranges(&mut pipeline)?;
+            }
+            commit.send(&mut pipeline)?;
         }
-        closing.map_or(Ok(()), |closing| closing.end(&mut pipeline))?;
         pipeline.sync()?;
         self.recorded += pipeline.recorded;
         Ok(())

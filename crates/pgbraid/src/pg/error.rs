@@ -1,4 +1,4 @@
-//! A problem, and what pgbraid does about it.
+//! The binary's error type: a problem to show, and a kind that decides whether to retry and how to exit.
 
 use pgbraid_core::{Lsn, Problem};
 
@@ -6,9 +6,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
-    /// It may pass by itself, like a lost connection. The daemon tries again soon.
+    /// The cause may go away by itself, like a lost connection. The daemon tries again soon.
     Transient,
-    /// A person must mend it. A running subscription stays up and tries again; anything else fails.
+    /// A person must fix the cause. A running subscription stays up and tries again. Anything else fails.
     Blocked,
     /// The command cannot be carried out as given.
     Refused,
@@ -16,7 +16,7 @@ pub enum Kind {
     Usage,
     /// The command did its work, and found faults.
     Faults,
-    /// No retry can mend it.
+    /// Trying again cannot help.
     Fatal,
     TimedOut,
     /// A signal, or another thread's error, ended the work.
@@ -58,13 +58,22 @@ impl Error {
         self.code.as_deref() == Some(code)
     }
 
-    /// Rewrites the problem.
+    pub fn with_code(self, code: &str) -> Self {
+        Self { code: Some(code.into()), ..self }
+    }
+
+    /// Changes the text, and keeps the kind and the SQLSTATE.
     pub fn map(mut self, change: impl FnOnce(Problem) -> Problem) -> Self {
         *self.problem = change(*self.problem);
         self
     }
 
-    /// Says what was being done, as in "cannot copy X".
+    /// Adds the hint if the error has this SQLSTATE.
+    pub fn hint_for(self, code: &str, hint: &str) -> Self {
+        if self.has_code(code) { self.map(|problem| problem.hint(hint)) } else { self }
+    }
+
+    /// Puts what was being done in front of the message, as in "cannot copy X: ...".
     pub fn context(self, doing: impl std::fmt::Display) -> Self {
         self.map(|problem| Problem { message: format!("{doing}: {}", problem.message), ..problem })
     }

@@ -11,9 +11,9 @@ pub enum Lock<'a> {
     Owner(&'a str),
     /// Shared by that daemon's sessions that change the state, so that a successor can end them.
     ControlSessions(&'a str),
-    /// Shared by its sessions that write rows. `lane` is the value of that column in `pgbraid.progress`.
+    /// Shared by that daemon's sessions that write rows. `lane` is the value of that column in `pgbraid.progress`.
     WriterSessions { subscription: &'a str, lane: &'a str },
-    /// Held by a `verify` while it holds apply at an LSN. The hold is void without it.
+    /// Held by a `verify` while it holds apply at an LSN. Without this lock, the daemon ignores the hold.
     Hold(&'a str),
     /// Held by a `verify --repair`.
     Repair(&'a str),

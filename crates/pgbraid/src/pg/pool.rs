@@ -1,16 +1,15 @@
-//! Runs a list of tasks on long-lived workers.
+//! Runs a list of tasks on a few threads, each of which keeps its connections from one task to the next.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
 
 use pgbraid_pq::Interrupt;
 
-use super::error::{Error, Kind, Result};
+use super::{Error, Kind, Result};
 
-/// Hands out `tasks` in order, and returns the first error.
+/// Starts `tasks` in order, and returns the first error.
 ///
-/// A task that a person must mend lets the others go on, and its worker connects anew. Any other
-/// error ends them all.
+/// After a [`Kind::Blocked`] error that worker reconnects and the other tasks go on. Any other error ends all tasks.
 pub fn run<T: Sync, W>(
     tasks: &[T],
     workers: usize,
@@ -19,7 +18,7 @@ pub fn run<T: Sync, W>(
     work: impl Fn(&mut W, &T) -> Result<()> + Sync,
 ) -> Result<()> {
     let (next, first_error, abort) = (AtomicUsize::new(0), Mutex::new(None::<Error>), interrupt.child());
-    let note = |error| {
+    let keep_if_first = |error| {
         first_error.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error);
     };
     let serve = || -> Result<()> {
@@ -28,7 +27,7 @@ pub fn run<T: Sync, W>(
             let mut worker = idle.take().map_or_else(|| connect(&abort), Ok)?;
             match work(&mut worker, task) {
                 Ok(()) => idle = Some(worker),
-                Err(error) if error.kind == Kind::Blocked => note(error),
+                Err(error) if error.kind == Kind::Blocked => keep_if_first(error),
                 Err(error) => return Err(error),
             }
         }
@@ -38,7 +37,7 @@ pub fn run<T: Sync, W>(
         for _ in 0..workers.min(tasks.len()) {
             scope.spawn(|| {
                 if let Err(error) = serve() {
-                    note(error);
+                    keep_if_first(error);
                     abort.raise();
                 }
             });

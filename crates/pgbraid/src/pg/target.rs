@@ -1,21 +1,19 @@
-//! The settings under which pgbraid writes to the target.
+//! Connects to the target, with the settings under which pgbraid writes there.
 //!
-//! Casts, defaults, checks and triggers run in the target database's own settings, as under a built-in
-//! subscription. Values must still be read as they were written, so the source is asked to write them in
-//! the target's time zone and currency format.
+//! Casts, defaults, checks and triggers run under the target database's own settings, as with a built-in subscription.
+//! The target must still read each value as the source meant it, so the source is asked to write values in the target's
+//! time zone and currency format.
 
 use pgbraid_pq::Interrupt;
 use serde::Deserialize;
 
-use super::db::{Db, Server};
-use super::error::{Kind, Result};
-use super::sqlstate;
+use super::{Db, Kind, Result, Server, sqlstate};
 
-/// Tells one running server from any other, even from one that began as its backup.
+/// Identifies a running server. The start time tells it from a server that was restored from its backup.
 const INSTANCE: &str = "SELECT concat(system_identifier, '/', extract(epoch FROM pg_postmaster_start_time())) FROM pg_control_system()";
-/// Has a sign, groups of digits and a fraction, so two locales that write it alike read each other.
+/// The sample has a sign, digit groups and a fraction, so two locales that print it alike can read each other's values.
 const MONEY_SAMPLE: &str = "SELECT (-1234567)::money::text";
-/// They change how code writes a value, and not how ISO dates and PostgreSQL's intervals are read.
+/// These settings change how triggers and casts print a value, but not how the source's dates and intervals are read.
 const OWN_FORMATS: [&str; 4] = ["TimeZone", "DateStyle", "IntervalStyle", "bytea_output"];
 
 /// The target, with what was learned about it at the first connection.
@@ -29,14 +27,12 @@ pub struct Target {
     pub role: String,
 }
 
-/// The two servers of a subscription.
 #[derive(Clone)]
 pub struct Servers {
     pub source: Server,
     pub target: Target,
 }
 
-/// The source, and a connection to it.
 pub struct SourceConnection<'a> {
     pub server: &'a Server,
     pub db: &'a mut Db,
@@ -66,8 +62,8 @@ impl Target {
         let sql = "SELECT json_object_agg(name, reset_val) FROM pg_settings
                    WHERE name IN ('TimeZone', 'DateStyle', 'lc_monetary', 'synchronous_commit')";
         let defaults: Defaults = db.value(sql, &[])?;
-        // The target's own standbys are waited for if it is set up that way. In the source's own
-        // cluster the synchronous standby may be pgbraid, which must not wait for itself.
+        // Commits wait for the target's standbys if its settings say so. But if the target is in the source's cluster,
+        // the synchronous standby may be pgbraid, which must not wait for itself.
         let mut is_local = defaults.synchronous_commit == "off";
         if let Some(source) = source {
             is_local |= is_one_cluster(source.db, &mut db)?;
@@ -84,14 +80,14 @@ impl Target {
             Err(error) => return Err(error),
         };
         let target = Self { server, durable, is_replica, role: db.role()? };
-        target.prepare(&mut db)?;
+        target.configure(&mut db)?;
         Ok((target, db))
     }
 
     /// Opens another connection, whose commits are durable.
     pub fn connect(&self, purpose: &str, interrupt: &Interrupt) -> Result<Db> {
         let mut db = self.server.connect(purpose, interrupt)?;
-        self.prepare(&mut db)?;
+        self.configure(&mut db)?;
         Ok(db)
     }
 
@@ -99,7 +95,7 @@ impl Target {
         &self.server
     }
 
-    fn prepare(&self, db: &mut Db) -> Result<()> {
+    fn configure(&self, db: &mut Db) -> Result<()> {
         db.set(&[("synchronous_commit", &self.durable)])?;
         if self.is_replica {
             db.execute(
@@ -119,7 +115,6 @@ pub fn is_one_cluster(source: &mut Db, target: &mut Db) -> Result<bool> {
     Ok(source.value::<String>(INSTANCE, &[])? == target.value::<String>(INSTANCE, &[])?)
 }
 
-/// For how long [`use_own_formats`] holds.
 #[derive(Clone, Copy)]
 pub enum Span {
     Session,
@@ -132,8 +127,8 @@ pub fn use_own_formats(db: &mut Db, span: Span) -> Result<()> {
     db.execute(&OWN_FORMATS.map(|name| format!("{set} {name} TO DEFAULT;")).concat()).map(drop)
 }
 
-/// Sets on both connections the target's time zone, order of day and month, and currency format, and returns
-/// them. A zone that the source does not know stays UTC, and a currency that it writes otherwise stays C.
+/// Sets the target's time zone, date order and currency format on both connections, and returns these settings. The
+/// fallback is UTC if the source does not know the zone, and C if it prints the currency differently.
 fn agree_on_formats(
     source: &mut Db,
     target: &mut Db,
@@ -144,11 +139,9 @@ fn agree_on_formats(
     for (name, wanted, neutral) in
         [("TimeZone", &defaults.time_zone, "UTC"), ("lc_monetary", &defaults.lc_monetary, "C")]
     {
-        let sample = |db: &mut Db| match db
-            .set(&[(name, wanted)])
-            .and_then(|()| db.value::<String>(MONEY_SAMPLE, &[]))
+        let sample = |db: &mut Db| match db.set(&[(name, wanted)]).and_then(|()| db.value(MONEY_SAMPLE, &[]))
         {
-            Err(error) if error.kind == Kind::Blocked => Ok(None),
+            Err(error) if error.kind == Kind::Blocked => Ok(None::<String>),
             outcome => outcome.map(Some),
         };
         let is_shared = wanted == neutral
@@ -156,5 +149,7 @@ fn agree_on_formats(
         formats.push((name, if is_shared { wanted.clone() } else { neutral.into() }));
     }
     let settings: Vec<(&str, &str)> = formats.iter().map(|(name, value)| (*name, value.as_str())).collect();
-    source.set(&settings).and_then(|()| target.set(&settings)).map(|()| formats)
+    source.set(&settings)?;
+    target.set(&settings)?;
+    Ok(formats)
 }

@@ -3,8 +3,8 @@
 --   pg_temp.pgbraid_as_{owner}(command, arguments, returns_rows)   runs a command as that role
 --   pg_temp.pgbraid_settle_{owner}()                               fires the deferred triggers as that role
 --
--- The command runs in a SECURITY DEFINER function that the role owns, where RESET ROLE is refused. The role's code
--- could still leave something behind for the session's next statement, so the outer function undoes or refuses that.
+-- The command runs in a SECURITY DEFINER function that the role owns, where RESET ROLE is refused. The outer function
+-- undoes or refuses what the role's code could still leave in the session: a setting, a statement or a cursor.
 DO $create$
 DECLARE
   owner regrole := {owner}::oid;
@@ -43,7 +43,7 @@ BEGIN
         command := command || '(' || array_to_string(ARRAY(SELECT quote_nullable(it) FROM unnest(arguments) it), ', ') || ')';
       END IF;
       RETURN QUERY SELECT * FROM %1$s(command, returns_rows);
-      -- Until this has run, any name without a schema may be the owner's.
+      -- Until search_path is restored, any name without a schema may resolve to an object of the owner's.
       PERFORM pg_catalog.set_config('search_path'::pg_catalog.text, settings[1], false);
       PERFORM set_config(name, setting, false) FROM unnest(names, settings) before(name, setting)
       WHERE current_setting(name, true) <> setting;
@@ -54,8 +54,8 @@ BEGIN
       END IF;
     END $body$ $sql$, inner_name, inner_oid::oid, pg_get_functiondef(inner_oid));
 
-  -- A deferred trigger that is left for COMMIT would run as the session's role. One trigger can defer another, but
-  -- only by writing, and a subtransaction that writes takes a lock on a transaction ID of its own.
+  -- A deferred trigger that is left for COMMIT would run as the session's role. A trigger can defer another one, but
+  -- only by writing. So repeat until a subtransaction has not written: it then holds no lock on an XID of its own.
   CREATE FUNCTION pg_temp.pgbraid_settle_{owner}() RETURNS void LANGUAGE plpgsql AS $body$
   DECLARE
     ids_before bigint;

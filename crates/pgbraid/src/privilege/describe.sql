@@ -1,4 +1,4 @@
--- The result `exposure` of exposure.sql as JSON, with what keeps this session from running statements as the owner of `c`.
+-- The row `exposure` of exposure.sql as JSON. `obstacle` says why this session cannot act as the owner of `c`.
 json_build_object(
   'owner', json_build_object('oid', c.relowner::int8, 'name', pg_get_userbyid(c.relowner)),
   'is_trusted', exposure.are_trusted, 'code', exposure.code, 'family', exposure.oids::int8[], 'fingerprint', exposure.fingerprint,

@@ -33,7 +33,7 @@ CROSS JOIN LATERAL (
         UNION ALL SELECT rngsubtype FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid)) parts(part)
       WHERE part >= 16384
     ), attached(what, kind, default_of, tree) AS (
-      -- An object with no expression tree is code as a whole.
+      -- A NULL expression tree means that the object always counts as code.
       SELECT format('the expression of column %I', a.attname), 'write', CASE a.attgenerated WHEN '' THEN a.attname END,
                    -- nextval (1574) is harmless only on a sequence that is named by a constant, and that the owner may use.
                    CASE WHEN d.adbin::text !~ ':funcid 1574 [^{]*\{(?!CONST :consttype 2205 )' AND NOT EXISTS (
@@ -67,7 +67,7 @@ CROSS JOIN LATERAL (
       WHERE g.tgrelid = ANY (family.oids) AND NOT g.tgisinternal
         AND g.tgenabled IN ('A', CASE current_setting('session_replication_role') WHEN 'replica' THEN 'R' ELSE 'O' END::"char")
       UNION ALL
-      -- No lock on the table keeps the owner of a domain, a composite type or a range from adding code to it.
+      -- Locking the table does not keep the owner of a domain, composite type or range from adding code to the type.
       SELECT format('type %s', t.oid::regtype), 'type', NULL, NULL FROM used_type JOIN pg_type t USING (oid)
       WHERE t.typtype NOT IN ('b', 'e') AND NOT pg_has_role(t.typowner, current_user, 'MEMBER')
       UNION ALL
@@ -98,7 +98,7 @@ CROSS JOIN LATERAL (
                       WHEN p.oid >= 16384 AND p.prolang <> (SELECT oid FROM pg_language WHERE lanname = 'c') THEN false
                       ELSE p.provolatile = 'i' OR p.proname ~ '^(random|gen_random_uuid|uuid_generate_v\w+|uuidv.)$'
                         OR p.proname ~ '^(now|\w+_timestamp|(timestamp|date|time)(tz)?(_\w+)?|timezone|extract|to_char|concat(_ws)?)$'
-                        -- It could read a superuser's settings, unless its argument is the one in a group's triggers.
+                        -- current_setting could read superuser-only settings, so only a group's triggers may call it.
                         OR (p.proname = 'current_setting' AND what LIKE 'trigger pgbraid\_%') END
           FROM pg_proc p WHERE p.oid = named.oid) END, false))
   ) END AS list

@@ -1,8 +1,8 @@
 //! Keeps a table's owner from gaining pgbraid's privileges, on either server.
 //!
-//! Even planning a `SELECT` can call a function of the owner's, through an index or a statistics object. So every
-//! statement on a table is run in the way that [`Access`] says. This module finds that out for reading, and
-//! runs statements as the owner.
+//! Even planning a `SELECT` can call a function of the owner's, through an index or a statistics object. So this module
+//! finds the code that is attached to a table (its [`Exposure`]), and runs statements as the owner where the resulting
+//! [`Access`] requires that.
 
 pub mod scan;
 
@@ -12,9 +12,9 @@ use pgbraid_core::text::{array, join, literal};
 use pgbraid_pq::{Reply, Rows};
 use serde::Deserialize;
 
-use crate::pg::{Db, Result, db};
+use crate::pg::{Db, PINNED_SETTINGS, Result};
 
-/// Settings that pgbraid changes after it has connected. The owner's code may not change these or the pinned ones.
+/// Settings that pgbraid changes after connecting. Like the pinned ones, they are restored after an owner's code.
 const ALSO_RESTORED: [&str; 6] = [
     "client_encoding",
     "plan_cache_mode",
@@ -50,18 +50,15 @@ pub fn exposures(db: &mut Db, oids: &[u32]) -> Result<HashMap<u32, Exposure>> {
         exposure_json(),
         exposure_sql(true),
     );
-    Ok(db
-        .rows::<Found>(&sql, &[&array(oids)])?
-        .into_iter()
-        .map(|found| (found.oid, found.exposure))
-        .collect())
+    let found: Vec<Found> = db.rows(&sql, &[&array(oids)])?;
+    Ok(found.into_iter().map(|found| (found.oid, found.exposure)).collect())
 }
 
-/// A role, as seen from the connected one.
+/// Whether and how the connected role can act as another role.
 #[derive(Deserialize)]
 pub struct Standing {
     pub role: Role,
-    /// Whether it has the connected role's privileges already.
+    /// Whether `role` has the connected role's privileges already.
     pub is_trusted: bool,
     pub obstacle: Option<Restriction>,
 }
@@ -76,20 +73,20 @@ pub fn standing(db: &mut Db, role: &str) -> Result<Option<Standing>> {
     db.row(&sql, &[role])
 }
 
-/// The statement that gives the session the functions for this role. It needs a transaction that can write.
-pub fn creation(role: &Role) -> String {
-    let names = db::PINNED.iter().map(|(name, _)| *name).chain(ALSO_RESTORED);
+/// The statement that creates the session's functions for running as this role. It needs a read-write transaction.
+pub fn create_functions_sql(role: &Role) -> String {
+    let names = PINNED_SETTINGS.iter().map(|(name, _)| *name).chain(ALSO_RESTORED);
     include_str!("as_owner.sql")
         .replace("{owner}", &role.oid.to_string())
         .replace("{settings}", &array(names))
 }
 
-/// Lets the session use these ways of access. Call it before a read-only transaction begins.
+/// Creates the session's functions for every owner in `accesses`. Call it before a read-only transaction begins.
 pub fn enable<'a>(db: &mut Db, accesses: impl IntoIterator<Item = &'a Access>) -> Result<()> {
     let mut roles: Vec<&Role> = accesses.into_iter().filter_map(Access::role).collect();
     roles.sort_by_key(|role| role.oid);
     roles.dedup();
-    roles.into_iter().try_for_each(|role| db.execute(&creation(role)).map(drop))
+    roles.into_iter().try_for_each(|role| db.execute(&create_functions_sql(role)).map(drop))
 }
 
 /// Runs statements that take no parameters and return no rows.
@@ -108,11 +105,8 @@ pub fn settle(db: &mut Db, access: &Access) -> Result<()> {
 /// A query with the same rows as `sql`, which has columns of these types and no parameters.
 pub fn select(access: &Access, sql: &str, types: &[&str]) -> String {
     let Some(role) = access.role() else { return sql.into() };
-    format!(
-        "SELECT {} FROM {} r",
-        columns(types),
-        role.call(&literal(&as_arrays(sql, types.len())), "NULL", true)
-    )
+    let call = role.call(&literal(&as_arrays(sql, types.len())), "NULL", true);
+    format!("SELECT {} FROM {call} r", columns(types))
 }
 
 /// Runs a query that has `width` columns.
@@ -123,30 +117,30 @@ pub fn query(db: &mut Db, access: &Access, sql: &str, width: usize, values: &[&s
     }
 }
 
-/// Runs a statement that returns arrays of text as `role`, and then `outside`, a select list over each array `r`.
+/// Runs `sql`, which returns text arrays, as `role`. Then pgbraid's role selects `outside` from each array `r`.
 pub fn query_as(db: &mut Db, role: &Role, sql: &str, outside: &str, values: &[&str]) -> Result<Rows> {
-    // Only the protocol can prepare a statement in a way that the owner's code cannot imitate.
     db.execute("DEALLOCATE ALL")?;
-    let (connection, mut refused) = (&mut db.connection, None);
-    let prepared = (connection.begin_pipeline())
-        .and_then(|()| connection.send_prepare(c"as_owner", db.charset.encode(sql)))
-        .and_then(|()| {
-            connection.end_pipeline(|reply| {
-                if let Reply::Failed(error) = reply {
-                    refused = Some(error);
-                }
-            })
-        });
-    prepared.and(refused.map_or(Ok(()), Err)).map_err(|error| db.error(error))?;
-    db.query(
-        &format!("SELECT {outside} FROM {} r", role.call("'EXECUTE as_owner'", "$1", true)),
-        &[&array(values)],
-    )
+    parse_as_owner_statement(db, sql).map_err(|error| db.error(error))?;
+    let call = role.call("'EXECUTE as_owner'", "$1", true);
+    db.query(&format!("SELECT {outside} FROM {call} r"), &[&array(values)])
 }
 
-/// Whether a table has a row. `rows` is the table as the subject of a statement.
+/// Names the statement through the protocol. The owner's code can only use SQL's PREPARE, which as_owner.sql detects.
+fn parse_as_owner_statement(db: &mut Db, sql: &str) -> Result<(), pgbraid_pq::Error> {
+    let mut outcome = Ok(());
+    db.connection.begin_pipeline()?;
+    db.connection.send_prepare(c"as_owner", db.charset.encode(sql))?;
+    db.connection.end_pipeline(|reply| {
+        if let Reply::Failed(error) = reply {
+            outcome = Err(error);
+        }
+    })?;
+    outcome
+}
+
+/// Whether a table has a row. `rows` is the table as written in a `FROM` clause.
 ///
-/// Where it cannot be read without running its owner's code, it counts as having rows once it has had pages.
+/// A table that cannot be read without running its owner's code as pgbraid's role counts as having rows.
 pub fn has_rows(db: &mut Db, oid: u32, rows: &str, trusts_owners: bool) -> Result<bool> {
     let is_read_only = db.value::<bool>("SELECT current_setting('transaction_read_only')::bool", &[])?;
     let Some(exposure) = exposures(db, &[oid])?.remove(&oid) else { return Ok(false) };

@@ -1,7 +1,7 @@
-//! Reads tables under an old snapshot.
+//! Decides how to read a table under an old snapshot without running its owner's code as pgbraid's role.
 //!
-//! The planner sees the catalogs as they are now, and a query under the snapshot does not. So a second
-//! connection checks, once the table is locked, that no code has been attached since.
+//! The planner uses the current catalogs, but a query under the snapshot sees the old ones. So, once the table is
+//! locked, a second connection checks that no code has been attached since the snapshot.
 
 use std::sync::{Mutex, PoisonError};
 
@@ -9,7 +9,7 @@ use pgbraid_core::relation::{Access, Exposure, Use};
 use pgbraid_core::text::TableName;
 use pgbraid_pq::Interrupt;
 
-use crate::pg::{Db, Kind, Result, Server, db};
+use crate::pg::{Db, Kind, Result, SEARCH_PATH, Server};
 
 /// A table or partition to read.
 #[derive(Clone, Copy)]
@@ -17,12 +17,13 @@ pub struct Scanned<'a> {
     pub oid: u32,
     pub name: &'a TableName,
     pub is_partitioned: bool,
-    /// As the snapshot shows it.
+    /// The exposure under the snapshot.
     pub exposure: &'a Exposure,
 }
 
 impl Scanned<'_> {
-    /// Locks the table and its partitions as a query would. It needs only a column's privileges, and runs no code.
+    /// Locks the table and its partitions as a query would. Unlike LOCK TABLE, this needs only a privilege on one
+    /// column. Nothing is planned, so no code runs.
     pub fn lock(&self, db: &mut Db) -> Result<()> {
         let Self { oid, name, .. } = self;
         let sql = format!(
@@ -32,7 +33,7 @@ impl Scanned<'_> {
     }
 }
 
-/// What the readers of one server share.
+/// Shared by all connections that read from one server.
 pub struct Scanner {
     server: Server,
     purpose: String,
@@ -54,21 +55,21 @@ impl Scanner {
         }
     }
 
-    /// The same for queries that find rows by key.
+    /// A scanner for queries that find rows by key.
     pub fn for_look_ups(self) -> Self {
         Self { usage: Use::LookUp, ..self }
     }
 
-    /// Readies a connection for these tables. Call it before it imports the snapshot.
+    /// Sets a connection up for reading these tables. Call it before the connection imports the snapshot.
     pub fn prepare<'a>(&self, db: &mut Db, tables: impl Iterator<Item = Scanned<'a>>) -> Result<()> {
-        // Under `partition`, the planner would evaluate parts of check constraints.
+        // With the default, `partition`, the planner would evaluate parts of check constraints.
         db.set(&[("constraint_exclusion", "off")])?;
         let accesses: Vec<Access> =
             tables.filter_map(|table| table.exposure.access(self.usage, self.trusts_owners).ok()).collect();
         super::enable(db, &accesses)
     }
 
-    /// How to query a table that `db` has just locked, or `None` if that takes a new snapshot.
+    /// How to query a table that `db` has just locked, or `None` if a new snapshot is needed.
     pub fn access(&self, db: &mut Db, table: Scanned<'_>) -> Result<Option<Access>> {
         let access = match table.exposure.access(self.usage, self.trusts_owners) {
             Ok(access) => access,
@@ -77,7 +78,7 @@ impl Scanner {
                 return Err(Kind::Blocked.because(denial.explain(doing, db.side(), &role)));
             }
         };
-        if access == Access::Guarded && !self.is_still_harmless(table.oid)? {
+        if access == Access::Guarded && !self.still_has_no_code(table.oid)? {
             return Ok(None);
         }
         if table.exposure.code_for(Use::Scan).next().is_some() {
@@ -86,7 +87,7 @@ impl Scanner {
         Ok(Some(access))
     }
 
-    fn is_still_harmless(&self, oid: u32) -> Result<bool> {
+    fn still_has_no_code(&self, oid: u32) -> Result<bool> {
         let mut catalog = self.catalog.lock().unwrap_or_else(PoisonError::into_inner);
         let mut db =
             catalog.take().map_or_else(|| self.server.connect(&self.purpose, &self.interrupt), Ok)?;
@@ -96,14 +97,13 @@ impl Scanner {
     }
 }
 
-/// Has the session load a table's index expressions under the database's own `search_path`.
+/// Makes the session cache a table's index expressions under the database's own `search_path`.
 ///
-/// The planner inlines the SQL functions in them once, and keeps the result. A function that calls another without
-/// naming its schema would otherwise fail every query. pgbraid's own queries never run under that path.
+/// The planner inlines the SQL functions in these expressions once, and keeps the result. Under pgbraid's path, a
+/// function that calls another without naming its schema would fail every query.
 pub(super) fn load_expressions(db: &mut Db, access: &Access, rows: &str) -> Result<()> {
-    let path = db::SEARCH_PATH;
     let sql = format!(
-        "SET LOCAL search_path TO DEFAULT; EXPLAIN SELECT FROM {rows}; SET LOCAL search_path = {path}"
+        "SET LOCAL search_path TO DEFAULT; EXPLAIN SELECT FROM {rows}; SET LOCAL search_path = {SEARCH_PATH}"
     );
     super::execute(db, access, &sql)
 }

@@ -1,15 +1,15 @@
-//! Log lines, as text or JSON, written around any progress bar.
+//! Writes log lines, as text or JSON, without disturbing a progress bar.
 
 use std::fmt;
 use std::io::{self, Write};
 use std::sync::OnceLock;
 
 use indicatif::{MultiProgress, ProgressDrawTarget};
-use tracing::{Event, Level, Subscriber};
+use tracing::{Event, Level};
 use tracing_subscriber::fmt::FmtContext;
-use tracing_subscriber::fmt::format::{FormatEvent, FormatFields, Writer};
+use tracing_subscriber::fmt::format::{DefaultFields, FormatEvent, FormatFields, Writer};
 use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
-use tracing_subscriber::registry::LookupSpan;
+use tracing_subscriber::registry::Registry;
 
 static BARS: OnceLock<MultiProgress> = OnceLock::new();
 
@@ -32,7 +32,7 @@ pub fn start(format: LogFormat, timed: bool) {
     }
 }
 
-/// Where bars are drawn. It is hidden unless standard error is a terminal.
+/// The progress bars. They are hidden unless standard error is a terminal.
 pub(super) fn bars() -> &'static MultiProgress {
     BARS.get_or_init(MultiProgress::new)
 }
@@ -42,7 +42,8 @@ struct Stderr;
 impl Write for Stderr {
     /// A log that cannot be written must not stop replication.
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        bars().suspend(|| io::stderr().write_all(line)).or(Ok(())).map(|()| line.len())
+        bars().suspend(|| io::stderr().write_all(line)).ok();
+        Ok(line.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -54,12 +55,10 @@ struct Text {
     timed: bool,
 }
 
-impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static> FormatEvent<S, N>
-    for Text
-{
+impl FormatEvent<Registry, DefaultFields> for Text {
     fn format_event(
         &self,
-        context: &FmtContext<'_, S, N>,
+        context: &FmtContext<'_, Registry, DefaultFields>,
         mut line: Writer<'_>,
         event: &Event<'_>,
     ) -> fmt::Result {

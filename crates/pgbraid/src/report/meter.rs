@@ -1,6 +1,6 @@
-//! The progress of a copy or a comparison: a bar on a terminal, and a plain line now and then elsewhere.
+//! Shows the progress of a copy or a comparison: as a bar on a terminal, and otherwise as an occasional log line.
 //!
-//! It counts the tables' size on the source, which the bytes that travel only approximate.
+//! The total is the tables' size on the source, which the transferred bytes only approximate.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -19,7 +19,7 @@ pub enum Work {
 }
 
 pub struct Meter {
-    /// The verb for what is done.
+    /// "copied" or "compared".
     done: &'static str,
     bar: ProgressBar,
     tables: usize,
@@ -28,12 +28,12 @@ pub struct Meter {
 
 struct State {
     finished: usize,
-    /// One entry for each load.
-    under_way: Vec<String>,
+    /// The table of each [`Gauge`]. A table that is read in several page ranges is listed several times.
+    in_progress: Vec<String>,
     last_line: Instant,
 }
 
-/// The progress of one load. Dropping it counts the load as done.
+/// The progress of one table or page range. Dropping the gauge counts its remaining bytes as done.
 pub struct Gauge<'a> {
     meter: &'a Meter,
     name: String,
@@ -49,12 +49,8 @@ impl Meter {
         tracing::info!("{doing} {tables} table(s), {}", format_size(bytes));
         let style = ProgressStyle::with_template(TEMPLATE).expect("the template is valid");
         let bar = super::log::bars().add(ProgressBar::new(bytes).with_style(style));
-        Self {
-            done,
-            bar,
-            tables,
-            state: Mutex::new(State { finished: 0, under_way: Vec::new(), last_line: Instant::now() }),
-        }
+        let state = State { finished: 0, in_progress: Vec::new(), last_line: Instant::now() };
+        Self { done, bar, tables, state: Mutex::new(state) }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -64,12 +60,12 @@ impl Meter {
     pub fn begin(&self, table: &TableName, bytes: u64) -> Gauge<'_> {
         let name = printable(&table.to_string());
         let mut state = self.state();
-        state.under_way.push(name.clone());
+        state.in_progress.push(name.clone());
         self.bar.set_message(self.summary(&state));
         Gauge { meter: self, name, left: bytes }
     }
 
-    /// Some tables have to be read once more.
+    /// Adds to the total, for tables that have to be read again.
     pub fn extend(&self, bytes: u64) {
         self.bar.inc_length(bytes);
     }
@@ -80,16 +76,12 @@ impl Meter {
 
     pub fn finish(&self) {
         self.bar.finish_and_clear();
-        tracing::info!(
-            "{} {} table(s) in {:.1} s",
-            self.done,
-            self.state().finished,
-            self.bar.elapsed().as_secs_f64()
-        );
+        let (tables, seconds) = (self.state().finished, self.bar.elapsed().as_secs_f64());
+        tracing::info!("{} {tables} table(s) in {seconds:.1} s", self.done);
     }
 
     fn summary(&self, state: &State) -> String {
-        let names: std::collections::BTreeSet<&String> = state.under_way.iter().collect();
+        let names: std::collections::BTreeSet<&String> = state.in_progress.iter().collect();
         format!("{}/{} tables, now {}", state.finished, self.tables, list(names))
     }
 
@@ -98,14 +90,12 @@ impl Meter {
         let mut state = self.state();
         if self.bar.is_hidden() && state.last_line.elapsed() >= LINE_EVERY {
             state.last_line = Instant::now();
+            let (bar, verb, summary) = (&self.bar, self.done, self.summary(&state));
             let [done, total, rate] =
-                [self.bar.position(), self.bar.length().unwrap_or(0), self.bar.per_sec() as u64]
-                    .map(format_size);
+                [bar.position(), bar.length().unwrap_or(0), bar.per_sec() as u64].map(format_size);
             tracing::info!(
-                "{} {done} of {total}, {rate}/s, {} left, {}",
-                self.done,
-                HumanDuration(self.bar.eta()),
-                self.summary(&state)
+                "{verb} {done} of {total}, {rate}/s, {} left, {summary}",
+                HumanDuration(bar.eta())
             );
         }
     }
@@ -129,9 +119,9 @@ impl Gauge<'_> {
 impl Drop for Gauge<'_> {
     fn drop(&mut self) {
         self.meter.bar.inc(self.left);
-        let under_way = &mut self.meter.state().under_way;
-        if let Some(at) = under_way.iter().position(|name| *name == self.name) {
-            under_way.swap_remove(at);
+        let in_progress = &mut self.meter.state().in_progress;
+        if let Some(at) = in_progress.iter().position(|name| *name == self.name) {
+            in_progress.swap_remove(at);
         }
     }
 }

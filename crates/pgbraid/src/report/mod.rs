@@ -1,4 +1,4 @@
-//! What the daemon shows of itself: logs, progress bars and metrics.
+//! Logs and progress bars.
 
 pub mod log;
 pub mod meter;

@@ -1,19 +1,17 @@
-//! Refuses to resume a subscription with another source, other choices, or across a gap.
+//! Refuses to resume a subscription from another source, or across a gap in the source's changes.
 
 use hashbrown::HashMap;
 use pgbraid_core::restart::{Gap, Resent, SourceNow, check_history, check_slot};
 use pgbraid_core::tablesync::{SubscriptionRel, SyncState};
 use pgbraid_core::{Lsn, Problem};
-
 use pgbraid_pq::Interrupt;
 
-use super::history::{self, Request};
-use super::{server, slot};
+use super::{history, server, slot};
 use crate::catalog::publication;
 use crate::pg::{Connections, Db, Error, Kind, Result};
 use crate::state::{self, Subscription};
 
-/// Adds the way out of a subscription that cannot go on.
+/// Adds the hint for a subscription that cannot be resumed.
 pub fn start_over(problem: Problem, name: &str) -> Problem {
     problem.hint(format!(
         "To start over, run pgbraid drop --name {name}, empty the target's tables, and run pgbraid again."
@@ -22,11 +20,11 @@ pub fn start_over(problem: Problem, name: &str) -> Problem {
 
 pub fn gap(subscription: &Subscription, gap: &Gap) -> Error {
     let (name, slot) = (&subscription.name, &subscription.slot);
-    let position =
+    let detail =
         subscription.progress.map(|at| format!("The target is at {at}, and follows slot \"{slot}\"."));
     let problem = Problem::new(format!("cannot resume subscription \"{name}\": {gap}"))
         .detail(gap.cause())
-        .detail(position.unwrap_or_default());
+        .detail(detail.unwrap_or_default());
     Kind::Fatal.because(match gap {
         Gap::OtherSource => problem.hint(format!(
             "Correct --source. If that source is gone, run pgbraid drop --force --name {name}."
@@ -36,11 +34,8 @@ pub fn gap(subscription: &Subscription, gap: &Gap) -> Error {
 }
 
 pub fn require_source(source: &mut Db, subscription: &Subscription) -> Result<()> {
-    if server::is_same(source, &subscription.source)? {
-        Ok(())
-    } else {
-        Err(gap(subscription, &Gap::OtherSource))
-    }
+    let is_same = server::is_same(source, &subscription.source)?;
+    if is_same { Ok(()) } else { Err(gap(subscription, &Gap::OtherSource)) }
 }
 
 /// Refuses a subscription that has been cut over.
@@ -48,48 +43,41 @@ pub fn require_live(subscription: &Subscription) -> Result<()> {
     if !subscription.phase.is_cut_over() {
         return Ok(());
     }
-    let problem = Problem::new(format!(
-        "subscription \"{}\" is cut over: the target has taken over",
-        subscription.name
-    ))
-    .hint("To run the way back, exchange --source and --target. pgbraid drop removes this one.");
-    Err(Kind::Fatal.because(problem))
+    let name = &subscription.name;
+    let problem = Problem::new(format!("subscription \"{name}\" is cut over: the target has taken over"));
+    let hint =
+        "To run the reverse subscription, exchange --source and --target. pgbraid drop removes this one.";
+    Err(Kind::Fatal.because(problem.hint(hint)))
 }
 
 pub fn require_publications(source: &mut Db, subscription: &Subscription) -> Result<()> {
-    publication::find_missing(source, &subscription.publications)?.map_or(Ok(()), |problem| {
-        let problem = problem
-            .detail("Changes made without it cannot be read from the slot, even if it is created again.");
-        Err(Kind::Fatal.because(start_over(problem, &subscription.name)))
-    })
+    let Some(problem) = publication::find_missing(source, &subscription.publications)? else { return Ok(()) };
+    let detail = "Changes made without it cannot be read from the slot, even if it is created again.";
+    Err(Kind::Fatal.because(start_over(problem.detail(detail), &subscription.name)))
 }
 
-/// Checks that the slot has everything after `progress`, and returns its position.
+/// Checks that the slot has everything after `progress`, and returns its confirmed LSN.
 pub fn require_slot(source: &mut Db, subscription: &Subscription, name: &str, progress: Lsn) -> Result<Lsn> {
     let slot = slot::find(source, name)?;
     check_slot(slot.as_ref(), progress).map_err(|cause| gap(subscription, &cause))?;
     Ok(slot.and_then(|slot| slot.confirmed).unwrap_or_default())
 }
 
-/// Checks that the subscription's slot can be read, wherever it is.
+/// Checks that the subscription's slot can be read, whatever its confirmed LSN.
 pub fn require_usable(source: &mut Db, subscription: &Subscription) -> Result<()> {
     require_slot(source, subscription, &subscription.slot, Lsn(u64::MAX)).map(drop)
 }
 
-/// Checks that the server has all that the target reflects.
+/// Checks that the source's history includes everything that has been applied to the target.
 pub fn require_same_history(
     subscription: &Subscription,
-    members: &[SubscriptionRel],
+    rels: &[SubscriptionRel],
     now: &SourceNow,
 ) -> Result<()> {
-    let positions = members
-        .iter()
-        .map(|member| member.start)
-        .chain(subscription.progress)
-        .chain(subscription.tablesync_progress)
-        .chain(subscription.overtaken_to);
-    check_history(&subscription.source, positions.max().unwrap_or_default(), now).map_err(|cause| match cause
-    {
+    let Subscription { progress, tablesync_progress, overtaken_to, .. } = *subscription;
+    let reached = [progress, tablesync_progress, overtaken_to].into_iter().flatten();
+    let latest = rels.iter().map(|rel| rel.start).chain(reached).max().unwrap_or_default();
+    check_history(&subscription.source, latest, now).map_err(|cause| match cause {
         Gap::SourceBehind(end) if now.is_standby => Kind::Transient.because(Problem::new(format!(
             "the source is a standby that has come only to {end}, which is behind the target"
         ))),
@@ -97,14 +85,14 @@ pub fn require_same_history(
     })
 }
 
-/// Checks that the server which is about to send data has all that the target reflects, and records its timeline.
+/// Does [`require_same_history`] for the server that is about to send data, and records that server's timeline.
 pub fn require_history(
     target: &mut Db,
     subscription: &Subscription,
-    members: &[SubscriptionRel],
+    rels: &[SubscriptionRel],
     now: &SourceNow,
 ) -> Result<()> {
-    require_same_history(subscription, members, now)?;
+    require_same_history(subscription, rels, now)?;
     if now.identity.timeline != subscription.source.timeline {
         tracing::info!("following the source onto timeline {}", now.identity.timeline);
         state::set_timeline(target, &subscription.name, now.identity.timeline)?;
@@ -114,29 +102,24 @@ pub fn require_history(
 
 /// Checks, once after each start of the source, that its WAL still holds what it sent. The slot must be free.
 ///
-/// `replication` is the connection that is about to stream, so no later start can slip in between.
+/// `replication` is the connection that is about to stream, so the source cannot restart unnoticed after the check.
 pub fn require_unrestored(
     both: &mut Connections<'_>,
     replication: &mut Db,
     subscription: &Subscription,
-    members: &[SubscriptionRel],
+    rels: &[SubscriptionRel],
     interrupt: &Interrupt,
 ) -> Result<()> {
-    let (name, started) = (&subscription.name, server::started(replication)?);
+    let (name, started) = (&subscription.name, server::start_time(replication)?);
     let Some(recent) = state::unchecked_history(both.target, name, &started)? else { return Ok(()) };
     let slot =
         slot::find(both.source, &subscription.slot)?.ok_or_else(|| gap(subscription, &Gap::SlotMissing))?;
     let confirmed = slot.confirmed.unwrap_or_default();
     let commits = recent.start(confirmed)..state::progress(both.target, subscription)?.unwrap_or_default();
     if !commits.is_empty() {
-        let (slot_name, publications) = (&subscription.slot, &subscription.publications);
-        let resent = history::resent(
-            both.source,
-            &Request { slot_name, slot: &slot, publications, commits },
-            interrupt,
-        )?;
-        let ready = members.iter().filter(|member| member.stage == SyncState::Ready);
-        let starts: HashMap<u32, Lsn> = ready.map(|member| (member.table.oid, member.start)).collect();
+        let resent = history::resent(both.source, subscription, &slot, commits, interrupt)?;
+        let ready = rels.iter().filter(|rel| rel.stage == SyncState::Ready);
+        let starts: HashMap<u32, Lsn> = ready.map(|rel| (rel.table.oid, rel.start)).collect();
         let is_for_target = |it: &Resent| {
             !(it.has_origin && subscription.is_local_only)
                 && it.tables.iter().any(|oid| starts.get(oid).is_some_and(|&start| start <= it.commit.lsn))

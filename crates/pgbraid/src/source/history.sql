@@ -1,5 +1,5 @@
--- The transactions that slot $1 has for the publications $2, and that commit at or after $3 and before $4.
--- Begin has the commit's LSN and time. A row's message has its table's OID, and Truncate a count, options and OIDs.
+-- The transactions that slot $1 has for the publications $2, and that commit at or after $3 and before $4. A Begin
+-- message has the commit's LSN and time. A row's message has its table's OID. Truncate has a count, options, and OIDs.
 SELECT json_build_object('lsn', lsn, 'time', time) AS commit, has_origin, coalesce(tables, '{}') AS tables
 FROM (
   SELECT '0/0'::pg_lsn + max(('x' || encode(substr(data, 2, 8), 'hex'))::bit(64)::int8) FILTER (WHERE kind = 'B') AS lsn,

@@ -1,4 +1,4 @@
-//! Everything that is said to the source.
+//! The work on the source: slots, snapshots, pgbraid's own publication, reading rows, and the replication stream.
 
 pub mod continuity;
 mod history;

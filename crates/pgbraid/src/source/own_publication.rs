@@ -4,14 +4,13 @@
 //! identity makes the application's UPDATEs fail, so such a table is never added as it is.
 
 use pgbraid_core::Problem;
-use pgbraid_core::text::{Pattern, TableName, ident, join, list, literal};
+use pgbraid_core::text::{Pattern, TableName, array, ident, join, list, literal};
 use serde::Deserialize;
 
-use crate::pg::sqlstate;
-use crate::pg::{Db, Result};
+use crate::pg::{Db, Result, sqlstate};
 use crate::state::Subscription;
 
-/// Tables added in one transaction. Each takes a place in the server's lock table.
+/// The most tables that one transaction adds. Each needs an entry in the server's lock table.
 const TABLES_AT_ONCE: usize = 50;
 /// While a request for a lock waits, the application's statements queue behind it.
 const LOCK_TIMEOUT: &str = "SET LOCAL lock_timeout = '1s'";
@@ -26,7 +25,7 @@ pub enum Keyless {
 }
 
 impl Keyless {
-    /// The word for it in the state.
+    /// The value that the state stores.
     pub fn word(self) -> &'static str {
         if self == Self::Full { "full" } else { "exclude" }
     }
@@ -41,14 +40,18 @@ pub struct Selection {
 }
 
 impl Selection {
-    /// Reads back what the state holds. Its patterns were checked before they were stored.
+    /// Parses the stored form. Its patterns were checked before they were stored.
     pub fn stored(tables: &[String], excluded: &[String], keyless: Option<&str>) -> Self {
-        let parse =
-            |patterns: &[String]| patterns.iter().filter_map(|pattern| pattern.parse().ok()).collect();
-        let keyless =
-            [Keyless::Full, Keyless::Exclude].into_iter().find(|choice| Some(choice.word()) == keyless);
+        let parse = |texts: &[String]| texts.iter().filter_map(|text| text.parse().ok()).collect();
+        let keyless = [Keyless::Full, Keyless::Exclude].into_iter().find(|it| Some(it.word()) == keyless);
         Self { tables: parse(tables), excluded: parse(excluded), keyless }
     }
+}
+
+/// Which tables the subscription's own publication is to hold, if it has one.
+pub fn selection_of(subscription: &Subscription) -> Option<Selection> {
+    let Subscription { own_publication, tables, excluded_tables, keyless, .. } = subscription;
+    own_publication.then(|| Selection::stored(tables, excluded_tables, keyless.as_deref()))
 }
 
 #[derive(Debug, Deserialize)]
@@ -62,11 +65,11 @@ struct Alias {
 pub struct Candidate {
     pub oid: u32,
     pub name: TableName,
-    /// Itself and the partitioned tables above it: a pattern may name any of them.
+    /// The table and the partitioned tables above it. A pattern may name any of them.
     aliases: Vec<Alias>,
     has_identity: bool,
     is_full: bool,
-    /// Under FULL, the source refuses to update a published table that has a virtual column.
+    /// With REPLICA IDENTITY FULL, the source refuses to update a published table that has a virtual column.
     has_virtual_column: bool,
     is_published: bool,
 }
@@ -81,9 +84,9 @@ impl Candidate {
 #[derive(Debug, Default)]
 pub struct Additions {
     pub tables: Vec<Candidate>,
-    /// Those that cannot be added without harm, and that the user has not chosen to leave out.
+    /// The tables that lack a usable replica identity, and that the user has not chosen to leave out.
     pub keyless: Vec<TableName>,
-    /// Those of them that FULL would serve.
+    /// The tables in `keyless` for which REPLICA IDENTITY FULL would work.
     pub could_be_full: Vec<TableName>,
     /// The patterns that match no table.
     unmatched: Vec<String>,
@@ -136,7 +139,7 @@ pub fn additions(db: &mut Db, publication: &str, selection: &Selection) -> Resul
                  AND NOT EXISTS (SELECT FROM pg_depend d WHERE d.classid = 'pg_class'::regclass AND d.objid = c.oid
                                  AND d.deptype = 'e')
                ORDER BY c.oid";
-    let candidates: Vec<Candidate> = db.rows(sql, &[publication, &pgbraid_core::text::array(path)])?;
+    let candidates: Vec<Candidate> = db.rows(sql, &[publication, &array(path)])?;
     let unmatched =
         selection.tables.iter().filter(|pattern| !candidates.iter().any(|table| table.matches(pattern)));
     let mut additions = Additions {
@@ -145,10 +148,9 @@ pub fn additions(db: &mut Db, publication: &str, selection: &Selection) -> Resul
     };
     for table in candidates {
         let any = |patterns: &[Pattern]| patterns.iter().any(|pattern| table.matches(pattern));
-        if table.is_published
-            || any(&selection.excluded)
-            || !(selection.tables.is_empty() || any(&selection.tables))
-        {
+        let is_selected =
+            (selection.tables.is_empty() || any(&selection.tables)) && !any(&selection.excluded);
+        if table.is_published || !is_selected {
             continue;
         }
         let takes_full =
@@ -156,14 +158,16 @@ pub fn additions(db: &mut Db, publication: &str, selection: &Selection) -> Resul
         if table.has_identity || takes_full {
             additions.tables.push(table);
         } else if selection.keyless != Some(Keyless::Exclude) {
-            additions.could_be_full.extend((!table.has_virtual_column).then(|| table.name.clone()));
+            if !table.has_virtual_column {
+                additions.could_be_full.push(table.name.clone());
+            }
             additions.keyless.push(table.name);
         }
     }
     Ok(additions)
 }
 
-/// Whether the publication sends stored generated columns. Under FULL, 18 refuses UPDATEs otherwise.
+/// Whether to publish stored generated columns. If they are not, PostgreSQL 18 refuses UPDATE under identity FULL.
 pub fn sends_generated(db: &Db) -> bool {
     db.version() >= 180_000
 }
@@ -172,13 +176,12 @@ fn comment(token: &str) -> String {
     format!("Kept by pgbraid for subscription {token}")
 }
 
-/// Creates the publication, empty and marked as that of the subscription with this token.
+/// Creates an empty publication, with a comment that holds the subscription's token.
 pub fn create(db: &mut Db, name: &str, token: &str) -> Result<()> {
     let options = if sends_generated(db) { " WITH (publish_generated_columns = stored)" } else { "" };
     let (name, comment) = (ident(name), literal(&comment(token)));
-    let created = db
-        .execute(&format!("CREATE PUBLICATION {name}{options}; COMMENT ON PUBLICATION {name} IS {comment}"));
-    created.map(drop).map_err(|error| error.context("cannot create a publication"))
+    let sql = format!("CREATE PUBLICATION {name}{options}; COMMENT ON PUBLICATION {name} IS {comment}");
+    db.execute(&sql).map(drop).map_err(|error| error.context("cannot create a publication"))
 }
 
 pub fn add(db: &mut Db, name: &str, tables: &[Candidate]) -> Result<()> {
@@ -190,14 +193,13 @@ pub fn add(db: &mut Db, name: &str, tables: &[Candidate]) -> Result<()> {
         let tables = join(tables.iter().map(|table| table.name.own_rows(false)));
         db.execute(&format!("{LOCK_TIMEOUT}; ALTER PUBLICATION {} ADD TABLE {tables}", ident(name))).map_err(|error| {
             let hint = "The role must own the tables. Otherwise have their owner make a publication, and pass --publication.";
-            let lacks_privilege = error.has_code(sqlstate::INSUFFICIENT_PRIVILEGE);
-            error.context("cannot add tables to the publication").map(|problem| problem.hint(if lacks_privilege { hint } else { "" }))
+            error.context("cannot add tables to the publication").hint_for(sqlstate::INSUFFICIENT_PRIVILEGE, hint)
         })?;
     }
     Ok(())
 }
 
-/// Adds tables whose changes go under their own names, however they are partitioned. Each must have a replica identity.
+/// Adds tables with `publish_via_partition_root`. Each must have a replica identity.
 pub fn add_as_roots(db: &mut Db, name: &str, tables: &[TableName]) -> Result<()> {
     let name = ident(name);
     db.execute(&format!("ALTER PUBLICATION {name} SET (publish_via_partition_root = true)"))?;
@@ -220,10 +222,4 @@ pub fn remove(db: &mut Db, name: &str, token: &str) -> Result<()> {
         db.execute(&format!("DROP PUBLICATION {}", ident(name)))?;
     }
     Ok(())
-}
-
-/// Which tables the subscription's own publication is to hold, if it has one.
-pub fn selection_of(subscription: &Subscription) -> Option<Selection> {
-    let Subscription { own_publication, tables, excluded_tables, keyless, .. } = subscription;
-    own_publication.then(|| Selection::stored(tables, excluded_tables, keyless.as_deref()))
 }

@@ -1,8 +1,8 @@
 //! Reads a table's rows under a snapshot.
 //!
-//! A table that was rewritten or truncated after the snapshot reads as empty, with no error. So each
-//! read first locks the table and then checks that its file is still the one that the snapshot knows.
-//! The lock goes when the read ends, so a long copy holds up no DDL on other tables.
+//! A table that was rewritten or truncated after the snapshot reads as empty, with no error. So each read first locks
+//! the table and then checks that its file is still the one that the snapshot knows. The lock is released after each
+//! read, so a long copy does not block DDL on the other tables.
 
 use std::ops::Range;
 
@@ -11,11 +11,10 @@ use pgbraid_core::text::literal;
 use pgbraid_pq::CopyRead;
 
 use crate::catalog::published::Leaf;
-use crate::pg::sqlstate;
-use crate::pg::{Db, Result};
+use crate::pg::{Db, Result, sqlstate};
 
 /// Rows are passed on in chunks of about this size.
-const CHUNK: usize = 64 * 1024;
+const CHUNK_BYTES: usize = 64 * 1024;
 
 /// Which rows of a leaf to read.
 pub struct Selection<'a> {
@@ -26,24 +25,20 @@ pub struct Selection<'a> {
 }
 
 impl Selection<'_> {
-    /// A query for these columns. It ends in a condition, which more can be added to.
+    /// A query for these columns. It ends in a WHERE clause, so the caller can append `AND ...`.
     pub fn query(&self, columns: &str) -> String {
-        let pages = self
-            .pages
-            .as_ref()
-            .map(|pages| format!("ctid >= '({},0)' AND ctid < '({},0)'", pages.start, pages.end));
+        let pages = match &self.pages {
+            Some(Range { start, end }) => format!("ctid >= '({start},0)' AND ctid < '({end},0)'"),
+            None => "true".into(),
+        };
         let filter = self.filter.unwrap_or("true");
-        format!(
-            "SELECT {columns} FROM ONLY {} WHERE ({filter}) AND {}",
-            self.leaf.name,
-            pages.as_deref().unwrap_or("true")
-        )
+        format!("SELECT {columns} FROM ONLY {} WHERE ({filter}) AND {pages}", self.leaf.name)
     }
 }
 
-/// Locks the leaf, and says whether the snapshot can still read it. If so, call [`release`] afterwards.
+/// Locks the leaf, and returns whether the snapshot can still read it. If so, call [`release`] afterwards.
 pub fn lock(db: &mut Db, leaf: &Leaf) -> Result<bool> {
-    // PREPARE takes the lock with no more than a column's privileges, and plans nothing, so no code runs.
+    // PREPARE takes the lock with only a privilege on one column, and plans nothing, so no owner's code runs.
     let sql = format!(
         "SAVEPOINT reading; PREPARE locking AS SELECT FROM ONLY {}; DEALLOCATE locking;
          SELECT FROM pg_class WHERE oid = {} AND oid = to_regclass({}) AND relfilenode = pg_relation_filenode(oid)",
@@ -51,16 +46,12 @@ pub fn lock(db: &mut Db, leaf: &Leaf) -> Result<bool> {
         leaf.oid,
         literal(&leaf.name.to_string()),
     );
-    let is_intact = match db.execute(&sql) {
-        Ok(rows) => !rows.is_empty(),
-        Err(error)
-            if error.has_code(sqlstate::UNDEFINED_TABLE) || error.has_code(sqlstate::INVALID_SCHEMA_NAME) =>
-        {
-            false
-        }
-        Err(error) => return Err(error),
-    };
-    if is_intact { Ok(true) } else { release(db).map(|()| false) }
+    let dropped = [sqlstate::UNDEFINED_TABLE, sqlstate::INVALID_SCHEMA_NAME];
+    match db.execute(&sql) {
+        Ok(rows) if !rows.is_empty() => Ok(true),
+        Err(error) if !dropped.iter().any(|code| error.has_code(code)) => Err(error),
+        _ => release(db).map(|()| false),
+    }
 }
 
 pub fn release(db: &mut Db) -> Result<()> {
@@ -76,14 +67,14 @@ pub fn read(
 ) -> Result<()> {
     let format = if format == Format::Binary { "binary" } else { "text" };
     db.execute(&format!("COPY {rows} TO STDOUT (FORMAT {format})"))?;
-    let mut chunk = Vec::with_capacity(CHUNK);
+    let mut chunk = Vec::with_capacity(CHUNK_BYTES);
     loop {
         match db.connection.try_read_copy().map_err(|error| db.error(error))? {
-            CopyRead::Data(row) if chunk.len() + row.len() <= CHUNK => chunk.extend_from_slice(&row),
+            CopyRead::Data(row) if chunk.len() + row.len() <= CHUNK_BYTES => chunk.extend_from_slice(&row),
             CopyRead::Data(row) => {
                 each(&chunk)?;
                 chunk.clear();
-                if row.len() <= CHUNK { chunk.extend_from_slice(&row) } else { each(&row)? }
+                if row.len() <= CHUNK_BYTES { chunk.extend_from_slice(&row) } else { each(&row)? }
             }
             CopyRead::Pending => db.connection.await_copy().map_err(|error| db.error(error))?,
             CopyRead::Ended(_) => return each(&chunk),

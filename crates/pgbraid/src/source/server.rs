@@ -1,9 +1,9 @@
-//! Which server the source is, and how far its WAL has come.
+//! Asks the source about its identity, its timeline, its WAL and its standbys, and writes markers to its WAL.
 
 use pgbraid_core::apply::MARKER_PREFIX;
 use pgbraid_core::protocol::{Xid, standby};
 use pgbraid_core::restart::{SourceIdentity, SourceNow, parse_history};
-use pgbraid_core::text::join;
+use pgbraid_core::text::array;
 use pgbraid_core::{Lsn, Problem};
 
 use crate::pg::{Db, Kind, READ_TIMEOUT, Result};
@@ -11,10 +11,9 @@ use crate::state::status::SourceSample;
 
 const DATABASE: &str = "SELECT oid::int8 FROM pg_database WHERE datname = current_database()";
 
-const POSITION: &str =
+const CURRENT_LSN: &str =
     "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END";
 
-/// Asks over a replication connection.
 pub fn identify(replication: &mut Db) -> Result<SourceNow> {
     let system = replication.execute("IDENTIFY_SYSTEM")?;
     let timeline = replication.field(&system, 1)?;
@@ -32,10 +31,10 @@ pub fn identify(replication: &mut Db) -> Result<SourceNow> {
     Ok(SourceNow { identity, wal_end: replication.field(&system, 2)?, history, is_standby })
 }
 
-/// Keeps a stream from a standby on the timeline that it started on.
+/// Ends a stream from a standby when the standby changes its timeline.
 ///
-/// When a standby is promoted, or follows a promotion, its walsender goes on without a word. Progress
-/// would pass the fork under the old timeline's number, and the next stream would take that for a gap.
+/// When a standby is promoted, or follows a promotion, its walsender goes on without telling the client. Progress would
+/// pass the fork under the old timeline's number, and the next stream would mistake that for a gap.
 pub struct TimelineGuard {
     replication: Db,
     timeline: u32,
@@ -44,14 +43,14 @@ pub struct TimelineGuard {
 }
 
 impl TimelineGuard {
-    /// It needs a replication connection of its own, since SQL does not tell a standby's timeline.
+    /// The guard needs its own replication connection, because SQL cannot tell a standby's timeline.
     pub fn new(mut replication: Db, timeline: u32) -> Self {
         replication.connection.set_timeout(READ_TIMEOUT);
         Self { replication, timeline, known: Lsn::default() }
     }
 
-    /// Fails if a position that the standby has sent may be on another timeline.
-    pub fn admit(&mut self, sent: Lsn) -> Result<()> {
+    /// Fails if an LSN that the standby has sent may be on another timeline.
+    pub(super) fn check(&mut self, sent: Lsn) -> Result<()> {
         if sent > self.known {
             let replayed = position(&mut self.replication)?;
             let system = self.replication.execute("IDENTIFY_SYSTEM")?;
@@ -86,7 +85,7 @@ pub fn system_identifier(db: &mut Db) -> Result<String> {
 
 /// The end of the WAL that the stream can have sent.
 pub fn position(db: &mut Db) -> Result<Lsn> {
-    db.value(POSITION, &[])
+    db.value(CURRENT_LSN, &[])
 }
 
 /// Refuses a source that cannot decode its WAL.
@@ -101,37 +100,36 @@ pub fn require_logical(db: &mut Db) -> Result<()> {
     }
 }
 
-/// A position past everything that has committed, which the stream reaches without delay.
+/// Returns an LSN that is past every commit so far, and that the stream reaches without delay.
 ///
-/// The message is transactional so that it is flushed, and makes the daemon write its progress. A
-/// standby cannot write one, and is followed by keepalives instead.
+/// It writes a logical message, which is transactional so that it is flushed, and which makes the daemon store its
+/// progress. A standby cannot write one, so there the daemon advances by keepalives.
 pub fn mark(db: &mut Db) -> Result<Lsn> {
     let sql = "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() \
                ELSE pg_logical_emit_message(true, $1, '') END";
     db.value(sql, &[MARKER_PREFIX])
 }
 
-/// Writes a marker that is long enough to take the WAL past `position`. A standby's WAL gets there by itself.
-pub fn pad(db: &mut Db, position: Lsn) -> Result<()> {
+/// Writes a marker that is long enough to take the WAL past `lsn`. On a standby it does nothing: replay gets there.
+pub fn pad(db: &mut Db, lsn: Lsn) -> Result<()> {
     let sql = "SELECT pg_logical_emit_message(true, $1, repeat(' ', greatest($2::pg_lsn - pg_current_wal_insert_lsn(), 0)::int))
                WHERE NOT pg_is_in_recovery()";
-    db.query(sql, &[MARKER_PREFIX, &position.to_string()]).map(drop)
+    db.query(sql, &[MARKER_PREFIX, &lsn.to_string()]).map(drop)
 }
 
-/// When the server was started. Only a start can follow the restore of a disk snapshot.
-pub fn started(db: &mut Db) -> Result<String> {
+/// When the server was started. A server that is restored from a disk snapshot always has a new start time.
+pub(super) fn start_time(db: &mut Db) -> Result<String> {
     db.value("SELECT extract(epoch FROM pg_postmaster_start_time())::text", &[])
 }
 
-/// Those of the sub-transactions that were rolled back, or `None` if the source has forgotten one.
-pub fn rolled_back(db: &mut Db, parts: &[Xid]) -> Result<Option<Vec<Xid>>> {
-    // The stream has only the low half of each number. The whole one is that nearest to the newest.
+/// Returns the subtransactions that were rolled back, or `None` if the source no longer knows the status of one.
+pub fn rolled_back(db: &mut Db, subxids: &[Xid]) -> Result<Option<Vec<Xid>>> {
+    // The stream has only the low 32 bits of each XID. Take the full XID that is nearest to the newest one.
     let sql = "SELECT CASE WHEN status = 'aborted' THEN part END
                FROM (SELECT pg_snapshot_xmax(pg_current_snapshot())::text::int8 AS newest) now, unnest($1::int8[]) part,
                     pg_xact_status((newest + ((part - newest + 2147483648) & 4294967295) - 2147483648)::text::xid8) status
                WHERE status IS NULL OR status = 'aborted'";
-    let parts = format!("{{{}}}", join(parts.iter().map(Xid::to_string)));
-    Ok(db.column::<Option<Xid>>(sql, &[&parts])?.into_iter().collect())
+    Ok(db.column::<Option<Xid>>(sql, &[&array(subxids)])?.into_iter().collect())
 }
 
 /// Whether commits on the source may wait for the replication connection of this name.
@@ -145,12 +143,13 @@ pub fn waits_for(db: &mut Db, name: &str) -> Result<bool> {
 pub struct SourceStatus {
     /// In seconds since 1970.
     pub time: f64,
+    #[serde(rename = "position")]
     pub position: Lsn,
-    /// The WAL that the slot keeps.
+    /// The bytes of WAL that the slot keeps.
     pub retained: Option<u64>,
     /// The process that reads the slot.
     pub reader: Option<i32>,
-    /// Whether that waits for a lock of a prepared transaction.
+    /// Whether `reader` waits for a lock that a prepared transaction holds.
     pub is_held_by_prepared: bool,
 }
 
@@ -166,14 +165,14 @@ pub fn glance(db: &mut Db, slot: &str) -> Result<SourceStatus> {
                 CASE WHEN restart_lsn IS NOT NULL THEN greatest(position - restart_lsn, 0)::int8 END AS retained,
                 coalesce((SELECT 0 = ANY (pg_blocking_pids(pid)) FROM pg_stat_get_activity(coalesce(active_pid, 0))
                           WHERE wait_event_type = 'Lock'), false) AS is_held_by_prepared
-         FROM ({POSITION}) now(position) LEFT JOIN pg_replication_slots ON slot_name = $1"
+         FROM ({CURRENT_LSN}) now(position) LEFT JOIN pg_replication_slots ON slot_name = $1"
     );
     db.row(&sql, &[slot])?.ok_or_else(|| db.unexpected("no row"))
 }
 
 /// Whether a physical standby is connected.
 pub fn has_standbys(db: &mut Db) -> Result<bool> {
-    // A logical walsender has no database either while it logs in, but then it has no role yet.
+    // Only a physical walsender has a role and no database. A logical one has neither while it logs in.
     let sql = "SELECT EXISTS (SELECT FROM pg_stat_replication JOIN pg_stat_activity a USING (pid)
                               WHERE a.datid IS NULL AND a.usesysid IS NOT NULL)";
     db.value(sql, &[])

@@ -1,4 +1,4 @@
-//! Replication slots, through SQL.
+//! Finds, copies, advances and drops replication slots.
 
 use std::time::{Duration, Instant};
 
@@ -7,8 +7,7 @@ use pgbraid_core::text::{ident, literal};
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
-use crate::pg::sqlstate;
-use crate::pg::{Db, Error, Kind, Result};
+use crate::pg::{Db, Error, Kind, Result, sqlstate, wait};
 
 /// How long a walsender gets to notice that its client has gone.
 const RELEASE_TIME: Duration = Duration::from_secs(5);
@@ -24,17 +23,16 @@ pub fn find(db: &mut Db, name: &str) -> Result<Option<Slot>> {
     db.row(sql, &[name])
 }
 
-/// Makes a lasting slot at the position of another. The copy does not decode two-phase commits.
+/// Makes a permanent copy of a slot. The copy does not decode two-phase commits.
 pub fn keep(db: &mut Db, original: &str, name: &str) -> Result<()> {
-    db.query("SELECT pg_copy_logical_replication_slot($1, $2, false)", &[original, name])
-        .map(drop)
-        .map_err(creation_failed)
+    let sql = "SELECT pg_copy_logical_replication_slot($1, $2, false)";
+    db.query(sql, &[original, name]).map(drop).map_err(creation_failed)
 }
 
-/// Makes a slot send prepared transactions whole and at their commit, also those that it has sent as prepared.
+/// Makes a slot send each prepared transaction whole at its commit, even one that it has already sent as prepared.
 ///
-/// No command does that before PostgreSQL 18, so the slot is replaced by a copy. If that was cut
-/// short, the copy is found under the name `spare`.
+/// No command does that before PostgreSQL 18, so the slot is replaced by a copy. If an earlier call was interrupted,
+/// the copy is found under the name `spare`.
 pub fn end_two_phase(db: &mut Db, name: &str, spare: &str, interrupt: &Interrupt) -> Result<()> {
     if find(db, name)?.is_some_and(|slot| slot.fits && slot.two_phase && !slot.invalidated) {
         remove(db, spare, interrupt)?;
@@ -50,26 +48,26 @@ pub fn end_two_phase(db: &mut Db, name: &str, spare: &str, interrupt: &Interrupt
     Ok(())
 }
 
-/// Ends the process `pid`, if it still reads the slot for a client of this name, and waits until it has let go.
+/// Terminates the walsender `pid` if it still reads the slot for `application_name`, and waits until the slot is free.
 ///
-/// One signal is not enough: if its client has stopped reading, it hangs for ever in sending its last words.
-pub fn evict(db: &mut Db, name: &str, pid: i32, label: &str, interrupt: &Interrupt) -> Result<()> {
+/// The signal is repeated, because a walsender blocks while it sends the FATAL message to a client that does not read.
+pub fn evict(db: &mut Db, name: &str, pid: i32, application_name: &str, interrupt: &Interrupt) -> Result<()> {
     let sql =
         "SELECT pg_terminate_backend(pid) FROM pg_replication_slots JOIN pg_stat_activity ON pid = active_pid
                WHERE slot_name = $1 AND pid = $2::int AND application_name = left($3, 63)";
-    retry_while_in_use(interrupt, || match db.query(sql, &[name, &pid.to_string(), label]) {
+    retry_while_in_use(interrupt, || match db.query(sql, &[name, &pid.to_string(), application_name]) {
         Ok(rows) if !rows.is_empty() => {
             let problem =
                 Problem::new(format!("process {pid} on the source has not let go of slot \"{name}\""));
-            Err(Error { code: Some(sqlstate::OBJECT_IN_USE.into()), ..Kind::Transient.because(problem) })
+            Err(Kind::Transient.because(problem).with_code(sqlstate::OBJECT_IN_USE))
         }
-        // Another role's process goes when it times out.
+        // Another role's walsender cannot be terminated, but it exits at `wal_sender_timeout`.
         Err(error) if error.has_code(sqlstate::INSUFFICIENT_PRIVILEGE) => Ok(()),
         outcome => outcome.map(drop),
     })
 }
 
-/// Lets the source's standbys keep a copy of the slot, where PostgreSQL can. It needs a replication connection.
+/// Lets the source's standbys synchronize the slot, from PostgreSQL 17 on. It needs a replication connection.
 pub fn enable_failover(replication: &mut Db, name: &str, interrupt: &Interrupt) -> Result<()> {
     let lacks = format!(
         "SELECT FROM pg_replication_slots WHERE slot_name = {} AND NOT failover AND NOT pg_is_in_recovery()",
@@ -83,16 +81,9 @@ pub fn enable_failover(replication: &mut Db, name: &str, interrupt: &Interrupt) 
     Ok(())
 }
 
-pub fn creation_failed(error: Error) -> Error {
-    let is_full = error.has_code(sqlstate::CONFIGURATION_LIMIT_EXCEEDED);
-    let error = error.context("cannot create a replication slot");
-    if is_full {
-        error.map(|problem| {
-            problem.hint("pgbraid needs two free slots to start a copy, and one to end two-phase decoding.")
-        })
-    } else {
-        error
-    }
+pub(super) fn creation_failed(error: Error) -> Error {
+    let hint = "pgbraid needs two free slots to start a copy, and one to end two-phase decoding.";
+    error.context("cannot create a replication slot").hint_for(sqlstate::CONFIGURATION_LIMIT_EXCEEDED, hint)
 }
 
 /// Drops the slot if it exists.
@@ -101,23 +92,22 @@ pub fn remove(db: &mut Db, name: &str, interrupt: &Interrupt) -> Result<()> {
     retry_while_in_use(interrupt, || db.query(sql, &[name]).map(drop))
 }
 
-/// Moves the slot forward to `position`, unless it is there already.
-pub fn advance(db: &mut Db, name: &str, position: Lsn, interrupt: &Interrupt) -> Result<()> {
+/// Advances the slot to `lsn`, unless it is there already.
+pub fn advance(db: &mut Db, name: &str, lsn: Lsn, interrupt: &Interrupt) -> Result<()> {
     let sql = "SELECT pg_replication_slot_advance(slot_name, $2) FROM pg_replication_slots \
                WHERE slot_name = $1 AND confirmed_flush_lsn < $2";
-    retry_while_in_use(interrupt, || db.query(sql, &[name, &position.to_string()]).map(drop))
+    retry_while_in_use(interrupt, || db.query(sql, &[name, &lsn.to_string()]).map(drop))
 }
 
 /// Repeats a call for a while, as long as it fails because the slot is in use.
-pub fn retry_while_in_use<T>(interrupt: &Interrupt, mut call: impl FnMut() -> Result<T>) -> Result<T> {
-    let (started, mut pause) = (Instant::now(), Duration::from_millis(5));
-    loop {
-        match call() {
-            Err(error) if error.has_code(sqlstate::OBJECT_IN_USE) && started.elapsed() < RELEASE_TIME => {
-                interrupt.sleep(pause)?;
-                pause = (2 * pause).min(Duration::from_millis(500));
-            }
-            outcome => return outcome,
-        }
-    }
+pub fn retry_while_in_use<T>(interrupt: &Interrupt, call: impl FnMut() -> Result<T>) -> Result<T> {
+    let started = Instant::now();
+    let is_retried =
+        |error: &Error| error.has_code(sqlstate::OBJECT_IN_USE) && started.elapsed() < RELEASE_TIME;
+    wait::retry(
+        interrupt,
+        wait::backoff(Duration::from_millis(5), Duration::from_millis(500)),
+        is_retried,
+        call,
+    )
 }

@@ -1,6 +1,6 @@
-//! A snapshot of the source that matches a position in the stream.
+//! Exports a snapshot of the source that matches an LSN in the stream.
 //!
-//! Only the creation of a slot gives one. The slot is temporary, so that no failure can leave it behind.
+//! Only the creation of a slot gives such a snapshot. The slot is temporary, so that no failure can leave it behind.
 
 use std::sync::Mutex;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
@@ -12,21 +12,20 @@ use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
 use super::{server, slot};
-use crate::pg::{Db, Result, Server};
+use crate::pg::{Db, Result, Server, wait};
 
 const FIRST_REPORT: Duration = Duration::from_secs(2);
 const REPORT_EVERY: Duration = Duration::from_secs(30);
 
-/// It can be imported for as long as this value lives.
+/// An exported snapshot, which can be imported for as long as this value lives.
 pub struct Snapshot {
     /// Every transaction that commits before this is in the snapshot, and no other.
     pub position: Lsn,
-    /// The name of the temporary slot at that position.
+    /// The name of the temporary slot at that LSN.
     pub slot: String,
-    /// The server that it was taken on.
     pub source: SourceNow,
     name: String,
-    /// It is never used again; the mutex lets threads share the snapshot.
+    /// Only kept open. The mutex lets threads share the snapshot.
     _exporter: Mutex<Db>,
 }
 
@@ -46,17 +45,16 @@ impl Exporter {
         self.db.pid
     }
 
-    /// Waits for the source's open transactions to end, saying which.
+    /// Waits for the source's open transactions to end, and logs which they are.
     pub fn export(self, source: &Server, interrupt: &Interrupt) -> Result<Snapshot> {
         let Self { mut db, mut now } = self;
         let slot = format!("pgbraid_snapshot_{:016x}", fastrand::u64(..));
-        let (waiter, created) = ((db.pid, now.is_standby), &interrupt.child());
+        let (pid, is_standby, created) = (db.pid, now.is_standby, &interrupt.child());
         let rows = std::thread::scope(|scope| {
             let (_creating, over) = mpsc::channel();
-            scope.spawn(move || report_waits(source, waiter, &over, created));
-            let rows = db.execute(&format!(
-                "CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT"
-            ));
+            scope.spawn(move || report_waits(source, pid, is_standby, &over, created));
+            let create = format!("CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT");
+            let rows = db.execute(&create);
             created.raise();
             rows.map_err(slot::creation_failed)
         })?;
@@ -67,7 +65,7 @@ impl Exporter {
 }
 
 impl Snapshot {
-    /// Waits for the source's open transactions to end, saying which.
+    /// Waits for the source's open transactions to end, and logs which they are.
     pub fn take(source: &Server, interrupt: &Interrupt) -> Result<Self> {
         Exporter::connect(source, interrupt)?.export(source, interrupt)
     }
@@ -84,8 +82,8 @@ pub fn import(db: &mut Db, name: &str) -> Result<()> {
     db.execute(&format!("{begin}; SET TRANSACTION SNAPSHOT {}", literal(name))).map(drop)
 }
 
-/// Ends as soon as `over` is closed, since replication may be held until it has.
-fn report_waits(source: &Server, (pid, is_standby): (i32, bool), over: &Receiver<()>, created: &Interrupt) {
+/// Logs what the backend `pid` waits for. Returns as soon as `over` is closed, since apply may be held until then.
+fn report_waits(source: &Server, pid: i32, is_standby: bool, over: &Receiver<()>, created: &Interrupt) {
     let sql = "SELECT format('transaction %s (%s)', l.transactionid, coalesce(
                    (SELECT format('prepared as %L in database %I', gid, database)
                     FROM pg_prepared_xacts WHERE transaction = l.transactionid),
@@ -94,28 +92,21 @@ fn report_waits(source: &Server, (pid, is_standby): (i32, bool), over: &Receiver
                     FROM pg_stat_activity WHERE backend_xid = l.transactionid LIMIT 1),
                    'on the primary'))
                FROM pg_locks l WHERE pid = $1::int AND NOT granted AND locktype = 'transactionid'";
-    let mut pause = FIRST_REPORT;
-    while over.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
-        let blockers = source
-            .connect("lookout", created)
-            .and_then(|mut db| db.column::<String>(sql, &[&pid.to_string()]));
-        match blockers.as_deref() {
-            Ok([blocker, ..]) => {
-                tracing::info!("creating a replication slot waits for the end of {}", printable(blocker))
-            }
+    let waits = "creating a replication slot waits for";
+    let mut pauses = wait::backoff(FIRST_REPORT, REPORT_EVERY);
+    while over.recv_timeout(pauses.next().unwrap_or(REPORT_EVERY)) == Err(RecvTimeoutError::Timeout) {
+        let db = source.connect("lock check", created);
+        match db.and_then(|mut db| db.column::<String>(sql, &[&pid.to_string()])).as_deref() {
+            Ok([blocker, ..]) => tracing::info!("{waits} the end of {}", printable(blocker)),
             Ok([]) if is_standby => {
-                let problem = Problem::new(
-                    "creating a replication slot waits for the source's primary to log its running transactions",
-                )
-                .hint("An idle primary does not. Run this there:")
-                .run("SELECT pg_log_standby_snapshot();");
+                let problem =
+                    Problem::new(format!("{waits} the source's primary to log its running transactions"))
+                        .hint("An idle primary does not. Run this there:")
+                        .run("SELECT pg_log_standby_snapshot();");
                 tracing::info!("{problem}")
             }
-            Ok([]) => tracing::info!(
-                "creating a replication slot waits for the source to log its running transactions"
-            ),
+            Ok([]) => tracing::info!("{waits} the source to log its running transactions"),
             Err(_) => {}
         }
-        pause = (2 * pause).min(REPORT_EVERY);
     }
 }

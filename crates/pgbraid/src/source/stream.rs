@@ -1,4 +1,4 @@
-//! The replication connection: frames in, status updates out.
+//! The replication stream: starts it, reads its frames, and sends status updates.
 
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
@@ -16,33 +16,32 @@ use rustix::net::{SocketAddrAny, getpeername, getsockname};
 use super::server::TimelineGuard;
 use super::slot;
 use crate::catalog::publication;
-use crate::pg::sqlstate;
 use crate::pg::wait::LogOnce;
-use crate::pg::{Db, Error, Kind, Result};
+use crate::pg::{Db, Error, Kind, Result, sqlstate};
 
-/// The walsender ends if it does not hear from us for this long, which is how a dead link shows.
+/// The most that `wal_sender_timeout` may be, so that the walsender notices a dead connection.
 const SENDER_TIMEOUT_MS: u32 = 20_000;
 
-/// In place of the default of 64MB, all of which could still be unsent at a large transaction's commit.
+/// The default `logical_decoding_work_mem` is 64MB, all of which could be unsent at a large transaction's commit.
 const DECODING_MEMORY: &str = "4MB";
-/// The kernel doubles it, which leaves room for the two largest packets that TCP needs to keep going.
+/// The receive buffer for a local source. The kernel doubles it, to the two full packets that TCP needs to keep going.
 const LOCAL_BUFFER: usize = 64 * 1024;
 
 pub struct Stream {
     db: Db,
-    /// Only a standby needs one.
+    /// `None` unless the source is a standby.
     guard: Option<TimelineGuard>,
     /// The source repeats a warning for as long as its cause lasts.
     warnings: LogOnce,
 }
 
 impl Stream {
-    /// Starts streaming the transactions that commit at or after `position`.
+    /// Starts streaming the transactions that commit at or after `lsn`.
     pub fn start(
         mut db: Db,
         guard: Option<TimelineGuard>,
         slot: &str,
-        position: Lsn,
+        lsn: Lsn,
         publications: &[String],
         PgoutputOptions { format, streaming, two_phase, is_local_only }: PgoutputOptions,
         interrupt: &Interrupt,
@@ -52,7 +51,7 @@ impl Stream {
         let protocol = if two_phase { "proto_version '3', two_phase 'true'" } else { "proto_version '2'" };
         let origin = if is_local_only { ", origin 'none'" } else { "" };
         let command = format!(
-            "START_REPLICATION SLOT {} LOGICAL {position} ({protocol}, publication_names '{names}', \
+            "START_REPLICATION SLOT {} LOGICAL {lsn} ({protocol}, publication_names '{names}', \
              messages 'true', streaming '{streaming}', binary '{}'{origin})",
             ident(slot),
             format == Format::Binary,
@@ -93,7 +92,7 @@ impl Stream {
         match read.map_err(|error| self.db.error(error)) {
             Ok(CopyRead::Data(frame)) => {
                 if let Some(guard) = &mut self.guard {
-                    guard.admit(position_of(&frame))?;
+                    guard.check(lsn_of(&frame))?;
                 }
                 Ok(Some(frame))
             }
@@ -118,8 +117,8 @@ impl Stream {
         self.db.connection.socket().map_err(|error| self.db.error(error))
     }
 
-    /// Never waits: what does not fit the socket goes with the next update.
-    pub fn confirm(&mut self, durable: Option<DurableLsn>) -> Result<(), Error> {
+    /// Sends a status update. It never waits: bytes that do not fit in the socket are sent with the next update.
+    pub fn confirm(&mut self, durable: Option<DurableLsn>) -> Result<()> {
         let now = SystemTime::now()
             .duration_since(UNIX_EPOCH)
             .map_or(0, |time| time.as_micros() as i64 - POSTGRES_EPOCH * 1_000_000);
@@ -131,18 +130,18 @@ impl Stream {
     }
 }
 
-/// Whether the source says that it holds changes back until a standby has them. No language translates the setting's name.
+/// Whether the source holds changes back until a standby has them. The setting's name is the same in every language.
 fn awaits_standby(error: &Error) -> bool {
     error.problem.message.contains("synchronized_standby_slots")
 }
 
-/// Both kinds of frame start with a position. For one that ends a transaction, that is the transaction's end.
-fn position_of(frame: &[u8]) -> Lsn {
+/// Both kinds of frame start with an LSN. In a frame that ends a transaction, it is the transaction's end.
+fn lsn_of(frame: &[u8]) -> Lsn {
     Lsn(frame.get(1..).and_then(<[u8]>::first_chunk).map_or(0, |bytes| u64::from_be_bytes(*bytes)))
 }
 
-/// Within one machine nothing slows a sender down, so each of the walsender's messages becomes a packet
-/// of its own, which costs it more than decoding does. Once a small window is full, they are joined.
+/// Shrinks the TCP window for a source on this machine. There, each of the walsender's messages becomes its own packet,
+/// which costs the walsender more than decoding does. Once a small window is full, the kernel merges messages.
 fn bound_local_window(socket: BorrowedFd<'_>) -> rustix::io::Result<()> {
     let address = |address: SocketAddrAny| SocketAddr::try_from(address).map(|address| address.ip());
     let peer = getpeername(socket)?.map(address).transpose()?;

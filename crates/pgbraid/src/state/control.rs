@@ -1,4 +1,7 @@
-//! What an operator asks of the daemon. Orders go through the target, so they work from any machine.
+//! What the user requests of the daemon: settings, a pause, or a hold.
+//!
+//! Requests are stored on the target, so they work from any machine. Each one raises a version (the column `orders`),
+//! and the daemon acknowledges it by reporting that version in its status.
 
 use std::time::Duration;
 
@@ -9,32 +12,32 @@ use serde::Deserialize;
 
 use super::settings::Settings;
 use super::{Subscription, ownership, status};
-use crate::pg::{Db, Result};
+use crate::pg::{Db, Lock, Result, wait};
 
-const POLL: Duration = Duration::from_millis(10);
-/// The advisory lock that makes the hold on subscription `$1` count.
-const HOLD_LOCK: &str = "hashtextextended('pgbraid hold ' || $1, 0)";
+const ACK_POLL: Duration = Duration::from_millis(10);
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
 pub struct Control {
+    #[serde(rename = "orders")]
     pub number: i64,
     pub settings: Settings,
     pub paused: bool,
     pub hold: Option<Lsn>,
 }
 
-/// The orders for the daemon that has this token and epoch, if the subscription is still its own.
+/// The current requests, or `None` if another daemon has taken the subscription over.
 pub fn read(db: &mut Db, Subscription { name, token, epoch, .. }: &Subscription) -> Result<Option<Control>> {
-    let sql = "SELECT orders AS number, settings, paused,
-                      CASE WHEN hold_lsn IS NULL THEN NULL
-                           WHEN NOT pg_try_advisory_xact_lock_shared(hashtextextended('pgbraid hold ' || name, 0)) THEN hold_lsn
-                      END AS hold
-               FROM pgbraid.subscription WHERE name = $1 AND token = $2 AND epoch = $3";
-    db.row(sql, &[name, token, &epoch.to_string()])
+    let sql = format!(
+        "SELECT orders, settings, paused,
+                CASE WHEN hold_lsn IS NULL THEN NULL WHEN NOT pg_try_advisory_xact_lock_shared({}) THEN hold_lsn END AS hold
+         FROM pgbraid.subscription WHERE name = $1 AND token = $2 AND epoch = $3",
+        Lock::Hold(name).key()
+    );
+    db.row(&sql, &[name, token, &epoch.to_string()])
 }
 
-/// Makes the assignment, in which `$2` is the value, and returns the order's number.
-fn give(db: &mut Db, name: &str, assignment: &str, value: &str) -> Result<i64> {
+/// Runs `SET assignment`, in which `$2` is the value, and returns the new version.
+fn request(db: &mut Db, name: &str, assignment: &str, value: &str) -> Result<i64> {
     let sql = format!(
         "UPDATE pgbraid.subscription SET {assignment}, orders = orders + 1 WHERE name = $1 RETURNING orders"
     );
@@ -42,52 +45,49 @@ fn give(db: &mut Db, name: &str, assignment: &str, value: &str) -> Result<i64> {
 }
 
 pub fn set(db: &mut Db, name: &str, settings: &Settings) -> Result<i64> {
-    give(db, name, "settings = settings || $2::jsonb", &serde_json::json!(settings).to_string())
+    request(db, name, "settings = settings || $2::jsonb", &serde_json::json!(settings).to_string())
 }
 
 pub fn set_paused(db: &mut Db, name: &str, paused: bool) -> Result<i64> {
-    give(db, name, "paused = $2", &paused.to_string())
+    request(db, name, "paused = $2", &paused.to_string())
 }
 
-/// Holds apply at `position` for as long as this session lasts, and returns the order's number.
-///
-/// It returns `None` while another session has a hold.
-pub fn try_hold(db: &mut Db, name: &str, position: Lsn) -> Result<Option<i64>> {
-    let is_ours = db.value(&format!("SELECT pg_try_advisory_lock({HOLD_LOCK})"), &[name])?;
-    if is_ours { give(db, name, "hold_lsn = $2", &position.to_string()).map(Some) } else { Ok(None) }
+/// Holds apply at `lsn` for as long as this session lasts. Returns the new version, or `None` if another session has a hold.
+pub fn try_hold(db: &mut Db, name: &str, lsn: Lsn) -> Result<Option<i64>> {
+    let is_ours = Lock::Hold(name).try_take(db)?;
+    if is_ours { request(db, name, "hold_lsn = $2", &lsn.to_string()).map(Some) } else { Ok(None) }
 }
 
-pub fn move_hold(db: &mut Db, name: &str, position: Lsn) -> Result<()> {
+pub fn move_hold(db: &mut Db, name: &str, lsn: Lsn) -> Result<()> {
     let sql = "UPDATE pgbraid.subscription SET hold_lsn = $2 WHERE name = $1 AND hold_lsn <> $2";
-    db.query(sql, &[name, &position.to_string()]).map(drop)
+    db.query(sql, &[name, &lsn.to_string()]).map(drop)
 }
 
-/// Ends this session's hold. A position that cannot be cleared at once is void without the lock.
+/// Ends this session's hold. It does not wait to clear `hold_lsn`, which has no effect without the advisory lock.
 pub fn release_hold(db: &mut Db, name: &str) -> Result<()> {
     let sql = "UPDATE pgbraid.subscription SET hold_lsn = NULL
                WHERE name = (SELECT name FROM pgbraid.subscription WHERE name = $1 FOR NO KEY UPDATE SKIP LOCKED)";
     db.query(sql, &[name])?;
-    db.query(&format!("SELECT pg_advisory_unlock({HOLD_LOCK})"), &[name]).map(drop)
+    Lock::Hold(name).release(db)
 }
 
 pub fn max_writers(db: &mut Db, name: &str) -> Result<usize> {
     db.value("SELECT max_writers FROM pgbraid.subscription WHERE name = $1", &[name])
 }
 
-/// Records a daemon's cap on writers, and forgets the settings that its command line gives.
+/// Stores a daemon's `--max-writers`, and deletes the stored settings that its command line gives explicitly.
 pub fn take_command_line(db: &mut Db, name: &str, max_writers: usize, explicit: &[&str]) -> Result<()> {
     let sql =
         "UPDATE pgbraid.subscription SET max_writers = $2, settings = settings - $3::text[] WHERE name = $1";
     db.query(sql, &[name, &max_writers.to_string(), &array(explicit)]).map(drop)
 }
 
-/// Waits until the daemon has carried an order out, and says whether there is a daemon.
-pub fn wait_for_ack(db: &mut Db, name: &str, number: i64, interrupt: &Interrupt) -> Result<bool> {
-    while ownership::is_locked(db, name)? {
-        if status::load(db, name)?.is_some_and(|status| status.report.obeyed >= number) {
-            return Ok(true);
+/// Waits until the daemon has acknowledged `version`. Returns false if no daemon is running.
+pub fn wait_for_ack(db: &mut Db, name: &str, version: i64, interrupt: &Interrupt) -> Result<bool> {
+    wait::until(interrupt, ACK_POLL, || {
+        if !ownership::is_locked(db, name)? {
+            return Ok(Some(false));
         }
-        interrupt.sleep(POLL)?;
-    }
-    Ok(false)
+        Ok(status::load(db, name)?.is_some_and(|status| status.report.obeyed >= version).then_some(true))
+    })
 }

@@ -11,29 +11,30 @@ use serde::Deserialize;
 use crate::pg::{Db, Kind, Result};
 
 #[derive(Deserialize)]
-struct Publication {
+struct AllTablesPublication {
     name: String,
-    /// Its options, as for `WITH`.
+    /// The options, as written in `WITH (...)`.
     options: String,
 }
 
 #[derive(Deserialize)]
-struct Reader {
+struct SlotReader {
     slot: String,
-    /// The command that it streams with, if it is connected and this role may see that.
+    /// The reader's START_REPLICATION command, if it is connected and this role may see the command.
     command: Option<String>,
 }
 
-impl Reader {
-    /// A built-in subscription never asks for logical messages. pgbraid always does, and passes over the state.
-    fn is_builtin_reader_of(&self, publications: &[Publication]) -> Option<bool> {
+impl SlotReader {
+    /// `None` if the command is unknown. A built-in subscription never asks for logical messages. pgbraid always does,
+    /// and it ignores changes to the state.
+    fn is_builtin_reader_of(&self, publications: &[AllTablesPublication]) -> Option<bool> {
         let command = self.command.as_ref()?;
-        let reads = |it: &Publication| command.contains(&ident(&it.name).replace('\'', "''"));
+        let reads = |it: &AllTablesPublication| command.contains(&ident(&it.name).replace('\'', "''"));
         Some(!command.contains(", messages 'true'") && publications.iter().any(reads))
     }
 }
 
-/// The fault, if a slot that is not among `own_slots` may feed a built-in subscription with the state's tables.
+/// A problem, if a slot that is not among `own_slots` may send the state's tables to a built-in subscription.
 pub fn find_reader(db: &mut Db, own_slots: &[String]) -> Result<Option<Problem>> {
     let hint =
         "If those subscribers have the tables of the schema pgbraid, or ignore them, pass --publish-state.";
@@ -41,62 +42,63 @@ pub fn find_reader(db: &mut Db, own_slots: &[String]) -> Result<Option<Problem>>
     Ok(found.map(|problem| problem.hint(hint)))
 }
 
-/// The warning, if a subscription to the target that is created later would get the state's tables.
+/// A warning, if a built-in subscription that is created later would receive the state's tables.
 pub fn find_publication(db: &mut Db) -> Result<Option<Problem>> {
     let names: Vec<String> =
         db.column("SELECT quote_ident(pubname) FROM pg_publication WHERE puballtables ORDER BY 1", &[])?;
-    Ok((!names.is_empty()).then(|| {
-        Problem::new(format!(
-            "the target's publication {} is FOR ALL TABLES, and so holds pgbraid's own tables",
-            list(&names)
-        ))
-        .hint(
-            "Give a built-in subscription a publication FOR TABLES IN SCHEMA, or one that lists the tables.",
-        )
-    }))
+    if names.is_empty() {
+        return Ok(None);
+    }
+    let names = list(names);
+    let message =
+        format!("the target's publication {names} is FOR ALL TABLES, and so holds pgbraid's own tables");
+    let hint =
+        "Give a built-in subscription a publication FOR TABLES IN SCHEMA, or one that lists the tables.";
+    Ok(Some(Problem::new(message).hint(hint)))
 }
 
-/// Before a migration. The tables have been published all along, so only a subscription that is seen counts.
+/// The check before a migration. The tables are published already, so only a subscription that is streaming counts.
 pub fn require_no_builtin_reader(db: &mut Db) -> Result<()> {
     let hint = "Or disable that subscription, and give its tables in the schema pgbraid the new columns after the migration.";
-    find(db, |_, is_builtin| is_builtin == Some(true))?
-        .map_or(Ok(()), |problem| Err(Kind::Refused.because(problem.hint(hint))))
+    let found = find(db, |_, is_builtin| is_builtin == Some(true))?;
+    found.map_or(Ok(()), |problem| Err(Kind::Refused.because(problem.hint(hint))))
 }
 
-fn find(db: &mut Db, is_at_risk: impl Fn(&Reader, Option<bool>) -> bool) -> Result<Option<Problem>> {
+fn find(db: &mut Db, is_at_risk: impl Fn(&SlotReader, Option<bool>) -> bool) -> Result<Option<Problem>> {
     let sql = "SELECT pubname AS name, concat_ws(', ',
                         format('publish = %L', concat_ws(', ', CASE WHEN pubinsert THEN 'insert' END, CASE WHEN pubupdate THEN 'update' END,
                                                CASE WHEN pubdelete THEN 'delete' END, CASE WHEN pubtruncate THEN 'truncate' END)),
                         'publish_via_partition_root = ' || pubviaroot,
                         CASE WHEN to_jsonb(p) ->> 'pubgencols' = 's' THEN 'publish_generated_columns = stored' END) AS options
                FROM pg_publication p WHERE puballtables ORDER BY 1";
-    let publications: Vec<Publication> = db.rows(sql, &[])?;
+    let publications: Vec<AllTablesPublication> = db.rows(sql, &[])?;
     let sql = "SELECT slot_name AS slot, CASE WHEN query LIKE 'START_REPLICATION%)' THEN query END AS command
                FROM pg_replication_slots LEFT JOIN pg_stat_activity ON pid = active_pid
                WHERE database = current_database() AND plugin = 'pgoutput' AND NOT temporary AND slot_name !~ '^pgbraid($|_)' ORDER BY 1";
-    let mut readers: Vec<Reader> = if publications.is_empty() { Vec::new() } else { db.rows(sql, &[])? };
+    let mut readers: Vec<SlotReader> = if publications.is_empty() { Vec::new() } else { db.rows(sql, &[])? };
     readers.retain(|reader| is_at_risk(reader, reader.is_builtin_reader_of(&publications)));
     if readers.is_empty() {
         return Ok(None);
     }
-    let problem = Problem::new(format!(
+    let mut problem = Problem::new(format!(
         "the target's publication {} would send pgbraid's own tables to slot {}",
         list(publications.iter().map(|it| ident(&it.name))),
         list(readers.iter().map(|reader| ident(&reader.slot))),
     ))
     .detail("It is FOR ALL TABLES, and a built-in subscription stops at a table that it does not have.")
     .hint("To publish all but those tables, run this on the target:");
-    let objects = contents(db)?;
-    Ok(Some(publications.iter().fold(problem, |problem, Publication { name, options }| {
+    let objects = publication_objects(db)?;
+    for AllTablesPublication { name, options } in &publications {
         let name = ident(name);
-        problem.run(format!(
+        problem = problem.run(format!(
             "BEGIN; DROP PUBLICATION {name}; CREATE PUBLICATION {name} {objects} WITH ({options}); COMMIT;"
-        ))
-    })))
+        ));
+    }
+    Ok(Some(problem))
 }
 
-/// The clause of `CREATE PUBLICATION` for all but the schema `pgbraid`. PostgreSQL 14 can only list tables.
-fn contents(db: &mut Db) -> Result<String> {
+/// The clause of `CREATE PUBLICATION` for everything outside the schema `pgbraid`. PostgreSQL 14 can only list tables.
+fn publication_objects(db: &mut Db) -> Result<String> {
     let ours = r"nspname NOT IN ('pgbraid', 'information_schema') AND nspname NOT LIKE 'pg\_%'";
     let (keyword, sql) = match db.version() >= 150_000 {
         true => ("FOR TABLES IN SCHEMA", format!("SELECT quote_ident(nspname) FROM pg_namespace WHERE {ours} ORDER BY 1")),

@@ -1,4 +1,4 @@
--- The functions and triggers of the state. This runs after it is created, and after each migration.
+-- The functions and triggers of the state. This file runs after the tables are created, and after each migration.
 CREATE OR REPLACE FUNCTION pgbraid.miscount(found_rows bigint, wanted_rows bigint) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
   RAISE 'pgbraid found % rows where it expected %', found_rows, wanted_rows USING ERRCODE = 'PB001';
@@ -14,15 +14,15 @@ BEGIN
   RAISE 'column % has the type %, which would round or cut the value %', column_name, column_type, value USING ERRCODE = 'PB004';
 END $$;
 
--- It is volatile so that it reads the catalogs as they are now, and not as they were before a wait for a lock.
+-- The function is volatile so that it reads the current catalogs, and not those from before a wait for a lock.
 CREATE OR REPLACE FUNCTION pgbraid.fingerprint(relation oid) RETURNS bigint VOLATILE LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
   RETURN (SELECT exposure.fingerprint FROM pg_class c, LATERAL ({exposure}) exposure WHERE c.oid = relation);
 END $$;
 
--- It claims to be immutable so that the planner calls it. A cached plan then costs nothing, and any change to
--- one of the tables makes the server plan again, under the statement's own lock.
+-- The function is declared immutable so that the planner evaluates it. A cached plan then pays nothing for the check,
+-- and any change to one of the tables makes the server plan, and so check, again under the statement's own lock.
 CREATE OR REPLACE FUNCTION pgbraid.require_unchanged(fingerprint bigint, VARIADIC tables regclass[]) RETURNS boolean
 IMMUTABLE LANGUAGE plpgsql AS $$
 BEGIN
@@ -32,8 +32,8 @@ BEGIN
   RETURN true;
 END $$;
 
--- pg_write_all_data may write to any table. These decide what pgbraid runs, publishes and drops, so they take
--- a grant of their own. Stored SQL takes the TRIGGER privilege, whose holder could run code here anyway.
+-- pg_write_all_data may write to any table. The tables below decide what pgbraid runs, publishes and drops, so writing
+-- to them needs an explicit grant. Storing SQL needs the TRIGGER privilege, whose holder could run code here anyway.
 CREATE OR REPLACE FUNCTION pgbraid.refuse_writer() RETURNS trigger LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
   IF NOT has_table_privilege(TG_RELID, 'TRIGGER') AND (TG_TABLE_NAME = 'schema_step' AND TG_OP <> 'DELETE' OR NOT EXISTS (

@@ -1,17 +1,14 @@
-//! The versioned schema that holds every subscription's state.
+//! Creates and drops the schema `pgbraid`, and checks its version and its owners.
 
 use pgbraid_core::Problem;
 use serde::Deserialize;
 
 use super::migrate;
-use crate::pg::sqlstate;
-use crate::pg::{Db, Kind, Result};
+use crate::pg::{Db, Kind, Lock, Result, sqlstate};
 use crate::privilege;
 
 /// The version that this binary reads and writes.
 pub const VERSION: u32 = 2;
-/// Keeps two commands from creating, migrating or dropping the schema at once.
-pub const LOCK: &str = "SELECT pg_advisory_xact_lock(hashtextextended('pgbraid schema', 0))";
 const FUNCTIONS: &str = include_str!("functions.sql");
 
 /// A role that owns something in the schema, and lacks the connected role's privileges.
@@ -23,7 +20,7 @@ struct OtherOwner {
 }
 
 fn other_owners(db: &mut Db) -> Result<Vec<OtherOwner>> {
-    // The usual answer comes from a query that is far cheaper to plan.
+    // Usually there is no other owner. This query finds that out, and is far cheaper to plan than the full one.
     let owners = include_str!("other_owners.sql");
     if db.execute(owners)?.is_empty() {
         return Ok(Vec::new());
@@ -36,7 +33,7 @@ fn would_gain(owner: &str) -> Problem {
     Problem::new(format!("{owner} owns objects of the schema pgbraid, and would gain this role's privileges"))
 }
 
-/// The stored version, if there is a state. It refuses a state that would run another role's code when it is read.
+/// The stored version, if there is a state. Refuses a state that would run another role's code when it is read.
 pub fn version(db: &mut Db) -> Result<Option<u32>> {
     if let Some(OtherOwner { owner, code: Some(code) }) = other_owners(db)?.first() {
         let problem = would_gain(owner).detail(format!("pgbraid did not make {code}."));
@@ -59,7 +56,7 @@ pub fn version(db: &mut Db) -> Result<Option<u32>> {
     }
 }
 
-/// Whether the state exists. One of an earlier version is migrated first.
+/// Whether the state exists. A state of an earlier version is migrated first.
 pub fn exists(db: &mut Db) -> Result<bool> {
     match version(db)? {
         None => Ok(false),
@@ -68,17 +65,16 @@ pub fn exists(db: &mut Db) -> Result<bool> {
     }
 }
 
-/// Refuses a schema whose owner would gain the connected role's privileges through the functions and steps in it.
+/// Refuses a schema whose owner would gain the connected role's privileges through its functions or its stored SQL.
 pub fn require_peer_owner(db: &mut Db) -> Result<()> {
-    other_owners(db)?.first().map_or(Ok(()), |OtherOwner { owner, .. }| {
-        let hint = format!("Connect to the target as {owner}, or pass --trust-table-owners.");
-        Err(Kind::Refused.because(would_gain(owner).hint(hint)))
-    })
+    let Some(OtherOwner { owner, .. }) = other_owners(db)?.into_iter().next() else { return Ok(()) };
+    let hint = format!("Connect to the target as {owner}, or pass --trust-table-owners.");
+    Err(Kind::Refused.because(would_gain(&owner).hint(hint)))
 }
 
 /// Creates the schema unless it exists. Call it in a transaction.
 pub fn ensure(db: &mut Db) -> Result<()> {
-    db.execute(LOCK)?;
+    Lock::StateSchema.take_for_transaction(db)?;
     if exists(db)? {
         return Ok(());
     }
@@ -90,29 +86,28 @@ pub fn ensure(db: &mut Db) -> Result<()> {
     })
 }
 
-/// Gives tables that this transaction has created or migrated their functions, triggers and privileges.
+/// Adds the functions, triggers and privileges to the tables that this transaction has created or migrated.
 pub fn complete(db: &mut Db) -> Result<()> {
     db.execute(&FUNCTIONS.replace("{exposure}", &privilege::exposure_sql(false)))?;
     revoke_default_privileges(db, Objects::New)
 }
 
-/// Which objects of the schema [`revoke_default_privileges`] looks at.
 #[derive(PartialEq, Eq)]
 pub enum Objects {
-    /// Those that this transaction has created.
+    /// The objects that this transaction has created.
     New,
     All,
 }
 
-/// The state holds row values and decides what pgbraid runs, so only a grant that names it gives access to it.
+/// The state holds row values and decides what pgbraid runs, so only an explicit grant may give access to it.
 pub fn revoke_default_privileges(db: &mut Db, objects: Objects) -> Result<()> {
-    db.execute(&include_str!("revoke_defaults.sql").replace("{all}", &(objects == Objects::All).to_string()))
-        .map(drop)
+    let sql = include_str!("revoke_defaults.sql").replace("{all}", &(objects == Objects::All).to_string());
+    db.execute(&sql).map(drop)
 }
 
-/// The same without the state's tables, for a cutover's fence.
+/// Creates the schema without the state's tables, for a cutover's fence.
 pub fn ensure_namespace(db: &mut Db) -> Result<()> {
-    db.execute(LOCK)?;
+    Lock::StateSchema.take_for_transaction(db)?;
     // IF NOT EXISTS would need CREATE on the database even where an administrator has made the schema.
     if db.value("SELECT to_regnamespace('pgbraid') IS NULL", &[])? {
         db.execute("CREATE SCHEMA pgbraid")?;
@@ -122,7 +117,7 @@ pub fn ensure_namespace(db: &mut Db) -> Result<()> {
 
 /// Drops the schema if a fence was its last use, unless the role could not create it again. Call it in a transaction.
 pub fn remove_if_empty(db: &mut Db) -> Result<()> {
-    db.execute(LOCK)?;
+    Lock::StateSchema.take_for_transaction(db)?;
     let sql = "SELECT has_database_privilege(current_database(), 'CREATE') AND pg_has_role(nspowner, 'USAGE')
                FROM pg_namespace WHERE nspname = 'pgbraid'";
     if !db.value::<bool>(sql, &[])? {
@@ -133,7 +128,7 @@ pub fn remove_if_empty(db: &mut Db) -> Result<()> {
 
 /// Drops the schema once no subscription is left, unless it holds objects of the user's. Call it in a transaction.
 pub fn remove_if_unused(db: &mut Db) -> Result<()> {
-    db.execute(LOCK)?;
+    Lock::StateSchema.take_for_transaction(db)?;
     if db.value("SELECT EXISTS (SELECT FROM pgbraid.subscription)", &[])? {
         return Ok(());
     }
@@ -148,11 +143,9 @@ pub fn remove_if_unused(db: &mut Db) -> Result<()> {
 }
 
 fn drop_unless_needed(db: &mut Db, sql: &str) -> Result<()> {
+    let needed = [sqlstate::DEPENDENT_OBJECTS_STILL_EXIST, sqlstate::INSUFFICIENT_PRIVILEGE];
     match db.execute(&format!("SAVEPOINT unused; {sql}")) {
-        Err(error)
-            if error.has_code(sqlstate::DEPENDENT_OBJECTS_STILL_EXIST)
-                || error.has_code(sqlstate::INSUFFICIENT_PRIVILEGE) =>
-        {
+        Err(error) if needed.iter().any(|code| error.has_code(code)) => {
             db.execute("ROLLBACK TO unused").map(drop)
         }
         outcome => outcome.map(drop),

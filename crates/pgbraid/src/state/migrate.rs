@@ -1,26 +1,21 @@
-//! Brings a state that an earlier pgbraid has stored up to [`VERSION`], in one transaction.
+//! Migrates the state of an earlier pgbraid to [`VERSION`], in one transaction.
 
 use pgbraid_core::Problem;
 use pgbraid_core::text::{ident, list};
 
 use super::install::{self, Objects, VERSION};
 use super::{downstream, ownership};
-use crate::pg::sqlstate;
-use crate::pg::{Db, Error, Kind, Result};
+use crate::pg::{Db, Kind, Lock, Result, sqlstate};
 
 /// The statements that lead from version 1 to 2, and so on. They may read only the target.
 const MIGRATIONS: [&str; VERSION as usize - 1] = [include_str!("migrations/2.sql")];
-/// In place of a SQLSTATE: the state has an earlier version, and this session did not migrate it.
-pub const OUTDATED: &str = "PB010";
 
 pub fn run(db: &mut Db) -> Result<()> {
     let migrated = if db.connection.is_in_transaction() { migrate(db) } else { db.transaction(migrate) };
     migrated.map_err(|error| match error.code.as_deref() {
         Some(sqlstate::READ_ONLY_SQL_TRANSACTION) => {
             let problem = Problem::new("the state in the target is that of an earlier pgbraid");
-            let error =
-                Kind::Refused.because(problem.hint("pgbraid run migrates it. This session is read-only."));
-            Error { code: Some(OUTDATED.into()), ..error }
+            Kind::Refused.because(problem.hint("pgbraid run migrates it. This session is read-only."))
         }
         Some(sqlstate::INSUFFICIENT_PRIVILEGE) => error.context("cannot migrate the state").map(|problem| {
             problem
@@ -33,20 +28,18 @@ pub fn run(db: &mut Db) -> Result<()> {
 
 fn migrate(db: &mut Db) -> Result<()> {
     db.execute("SET LOCAL lock_timeout = '5s'")?;
-    db.execute(install::LOCK)?;
-    // Another process may have done it while this one waited for the lock.
+    Lock::StateSchema.take_for_transaction(db)?;
+    // Another process may have migrated the state while this one waited for the lock.
     let Some(found @ ..VERSION) = install::version(db)? else { return Ok(()) };
     db.query("UPDATE pgbraid.version SET version = $1", &[&VERSION.to_string()])?;
     require_idle(db)?;
     downstream::require_no_builtin_reader(db)?;
-    // The state's own functions belong with its tables, whoever migrates them.
-    let owner: String = db.value(
-        "SELECT pg_get_userbyid(relowner) FROM pg_class WHERE oid = 'pgbraid.version'::regclass",
-        &[],
-    )?;
+    // New functions must have the same owner as the state's tables, whichever role runs the migration.
+    let sql = "SELECT pg_get_userbyid(relowner) FROM pg_class WHERE oid = 'pgbraid.version'::regclass";
+    let owner: String = db.value(sql, &[])?;
     let role: String = db.value("SELECT current_setting('role')", &[])?;
     db.execute(&format!("SET LOCAL ROLE {}", ident(&owner)))?;
-    // A daemon that has lost its lock without knowing must not commit any more.
+    // A daemon that has lost its lock without noticing must not commit any more.
     db.execute(
         "UPDATE pgbraid.subscription SET epoch = epoch + 1; UPDATE pgbraid.progress SET epoch = epoch + 1",
     )?;
@@ -58,12 +51,14 @@ fn migrate(db: &mut Db) -> Result<()> {
     Ok(())
 }
 
-/// Whoever holds a subscription's lock before the migration is an earlier pgbraid, which the migration would stop.
+/// Only an earlier pgbraid can hold a subscription's lock at this point, and the migration would break that daemon.
 fn require_idle(db: &mut Db) -> Result<()> {
     let mut running = Vec::new();
     let names: Vec<String> = db.column("SELECT name FROM pgbraid.subscription ORDER BY 1", &[])?;
     for name in names.iter().map(String::as_str).chain([ownership::NODE]) {
-        running.extend((!ownership::try_lock_briefly(db, name)?).then_some(name));
+        if !Lock::Owner(name).try_take_for_transaction(db)? {
+            running.push(name);
+        }
     }
     if running.is_empty() {
         return Ok(());

@@ -1,13 +1,14 @@
 //! The subscription's prepared transactions on the target.
 //!
-//! Neither PREPARE TRANSACTION nor COMMIT PREPARED can move the progress row with it, so each takes
-//! more than one step, and a kill can come in between:
+//! Neither PREPARE TRANSACTION nor COMMIT PREPARED can update the progress row atomically, so each takes several
+//! steps, and pgbraid can be killed between them. The record is the row in `pgbraid.prepared`. The row in
+//! `pgbraid.witness` is written inside the prepared transaction, so it is visible only after the commit.
 //!
-//! | Found | Meaning | Remedy |
+//! | Found | Meaning | Recovery |
 //! |---|---|---|
-//! | prepared, no record | progress has not passed it, so it is sent again | roll it back |
-//! | a record with `commit_end`, and its witness | committed, and progress has not followed | move progress |
-//! | a record, and nothing else | rolled back, by us or by hand | the source's verdict tells which |
+//! | prepared, no record | progress has not passed it, so the source sends it again | roll it back |
+//! | a record with `commit_end`, and a witness row | committed, but progress is behind | advance progress |
+//! | a record, and nothing else | rolled back, by pgbraid or manually | see how the source ends it |
 
 use pgbraid_core::Lsn;
 use pgbraid_core::protocol::Xid;
@@ -16,38 +17,37 @@ use serde::Deserialize;
 
 use super::ownership::{self, ProgressEpoch};
 use super::{SlotKind, Subscription};
-use crate::pg::sqlstate;
-use crate::pg::{Db, Result};
+use crate::pg::{Db, Result, sqlstate};
 
-/// The token is random, so no other subscription and no other source has the same names.
+/// The token is random, so no other subscription or source can produce the same GIDs.
 fn prefix(subscription: &Subscription) -> String {
     format!("pgbraid:{}:{}:", subscription.name, subscription.token)
 }
 
-/// The name on the target of a transaction of the source.
+/// The GID on the target of the source's transaction `xid`.
 pub fn gid(subscription: &Subscription, xid: Xid) -> String {
     format!("{}{xid}", prefix(subscription))
 }
 
-/// A transaction that progress has passed as prepared.
+/// A transaction that is prepared on the target, and whose PREPARE the progress row has passed.
 #[derive(Debug, Deserialize)]
-pub struct Record {
+pub struct PreparedRecord {
     pub xid: Xid,
     pub source_gid: String,
     pub is_committed: bool,
 }
 
-pub fn records(db: &mut Db, name: &str) -> Result<Vec<Record>> {
+pub fn records(db: &mut Db, name: &str) -> Result<Vec<PreparedRecord>> {
     let sql = "SELECT xid, source_gid, w IS NOT NULL AS is_committed
                FROM pgbraid.prepared LEFT JOIN pgbraid.witness w USING (subscription, xid) WHERE subscription = $1 ORDER BY xid";
     db.rows(sql, &[name])
 }
 
 /// Rolls back the subscription's prepared transactions, or only those that have no record.
-fn roll_back(db: &mut Db, subscription: &Subscription, spares_recorded: bool) -> Result<()> {
+fn roll_back(db: &mut Db, subscription: &Subscription, keeps_recorded: bool) -> Result<()> {
     let sql = "SELECT gid FROM pg_prepared_xacts WHERE database = current_database() AND starts_with(gid, $1)
                  AND NOT ($2::bool AND gid IN (SELECT target_gid FROM pgbraid.prepared))";
-    for gid in db.column::<String>(sql, &[&prefix(subscription), &spares_recorded.to_string()])? {
+    for gid in db.column::<String>(sql, &[&prefix(subscription), &keeps_recorded.to_string()])? {
         match db.execute(&format!("ROLLBACK PREPARED {}", literal(&gid))) {
             Err(error) if !error.has_code(sqlstate::UNDEFINED_OBJECT) => {
                 return Err(error.context(format!("cannot roll back {gid}")));
@@ -58,8 +58,8 @@ fn roll_back(db: &mut Db, subscription: &Subscription, spares_recorded: bool) ->
     Ok(())
 }
 
-/// Completes or undoes the step that an earlier stream was cut off in. Its writers must be gone.
-pub fn recover(db: &mut Db, subscription: &Subscription, claim: &mut ProgressEpoch) -> Result<()> {
+/// Completes or undoes the step in which an earlier stream was interrupted. That stream's writers must be gone.
+pub fn recover(db: &mut Db, subscription: &Subscription, epoch: &mut ProgressEpoch) -> Result<()> {
     roll_back(db, subscription, true)?;
     let sql = "DELETE FROM pgbraid.prepared p USING pgbraid.witness w
                WHERE (p.subscription, w.subscription, w.xid) = ($1, $1, p.xid) AND commit_end IS NOT NULL
@@ -71,19 +71,16 @@ pub fn recover(db: &mut Db, subscription: &Subscription, claim: &mut ProgressEpo
     }
     db.transaction(|db| {
         ownership::assert_owner(db, subscription)?;
-        db.rows::<Committed>(sql, &[&subscription.name])?.into_iter().try_for_each(
-            |Committed { xid, commit_end }| {
-                db.query(
-                    "DELETE FROM pgbraid.witness WHERE subscription = $1 AND xid = $2",
-                    &[&subscription.name, &xid.to_string()],
-                )?;
-                claim.move_to(db, &subscription.name, SlotKind::Apply, commit_end)
-            },
-        )
+        for Committed { xid, commit_end } in db.rows(sql, &[&subscription.name])? {
+            let sql = "DELETE FROM pgbraid.witness WHERE subscription = $1 AND xid = $2";
+            db.query(sql, &[&subscription.name, &xid.to_string()])?;
+            epoch.move_to(db, &subscription.name, SlotKind::Apply, commit_end)?;
+        }
+        Ok(())
     })
 }
 
-/// Rolls back and forgets them all. The writers must be gone.
+/// Rolls back all the subscription's prepared transactions, and deletes their records. The writers must be gone.
 pub fn abandon(db: &mut Db, subscription: &Subscription) -> Result<()> {
     ownership::assert_owner(db, subscription)?;
     roll_back(db, subscription, false)?;

@@ -1,4 +1,6 @@
-//! The subscription's tables in the state. Each call is one statement, however many tables it covers.
+//! The subscription's tables, in `pgbraid.member`, which is like `pg_subscription_rel`.
+//!
+//! The number of statements in a call does not grow with the number of tables.
 
 use pgbraid_core::Lsn;
 use pgbraid_core::relation::Coverage;
@@ -7,9 +9,9 @@ use pgbraid_core::text::array;
 
 use crate::pg::{Db, Result};
 
-const GIVEN: &str = "unnest($2::int8[], $3::text[], $4::text[], $5::text[], $6::bool[], $7::bool[], $8::text[]) g(oid, schema, name, entries, partial, uneven, sends)";
-/// The target's table that has the name of the member `m`, unless another member is bound to it.
-const NAMESAKE: &str = "(SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+const TABLE_ARRAYS: &str = "unnest($2::int8[], $3::text[], $4::text[], $5::text[], $6::bool[], $7::bool[], $8::text[]) g(oid, schema, name, entries, partial, uneven, sends)";
+/// The target table that has the same name as the subscription rel `m`, unless another rel is bound to that table.
+const SAME_NAMED_TARGET: &str = "(SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
     WHERE (nspname, relname) = (m.schema_name::name, m.table_name::name)
       AND (c.oid = m.target OR c.oid NOT IN (SELECT target::oid FROM pgbraid.member WHERE subscription = $1 AND target IS NOT NULL)))";
 
@@ -19,13 +21,13 @@ pub fn load(db: &mut Db, subscription: &str) -> Result<Vec<SubscriptionRel>> {
                   'coverage', CASE WHEN uneven_filters THEN 'uneven_filters' WHEN partial THEN 'partial' ELSE 'whole' END) AS table,
                 stage, target::oid::int8, copy, loads, extra_rows, start_lsn AS start, left_lsn AS left, resync,
                 CASE WHEN target IS NULL OR EXISTS (SELECT FROM pg_class WHERE oid = target) THEN false
-                     ELSE {NAMESAKE} IS NOT NULL END AS is_target_replaced
+                     ELSE {SAME_NAMED_TARGET} IS NOT NULL END AS is_target_replaced
          FROM pgbraid.member m WHERE subscription = $1 ORDER BY source_oid"
     );
     db.rows(&sql, &[subscription])
 }
 
-/// Runs a statement over [`GIVEN`]. `$9` and on are `more`.
+/// Runs a statement that reads `tables` from [`TABLE_ARRAYS`]. `more` is the parameters from `$9` on.
 fn with_tables<'a>(
     db: &mut Db,
     sql: &str,
@@ -50,14 +52,14 @@ fn with_tables<'a>(
     db.query(sql, &[&values, more].concat()).map(drop)
 }
 
-/// Adds tables that wait for a copy, or starts them over.
+/// Adds tables in the state `waiting`, replacing any rows that they had.
 pub fn admit(db: &mut Db, subscription: &str, admissions: &[Admission]) -> Result<()> {
     let tables = admissions.iter().map(|admission| &admission.table);
     remove(db, subscription, &tables.clone().map(|table| table.oid).collect::<Vec<_>>())?;
     let sql = format!(
         "INSERT INTO pgbraid.member (subscription, source_oid, schema_name, table_name, entries, partial, uneven_filters, sends, stage, copy, target)
          SELECT $1, oid, schema, name, entries::int8[], partial, uneven, sends::text[], 'waiting', copy, nullif(target, 0)
-         FROM {GIVEN} JOIN unnest($2::int8[], $9::text[], $10::oid[]) a(oid, copy, target) USING (oid)"
+         FROM {TABLE_ARRAYS} JOIN unnest($2::int8[], $9::text[], $10::oid[]) a(oid, copy, target) USING (oid)"
     );
     let modes = array(admissions.iter().map(|admission| admission.mode.word()));
     let targets = array(admissions.iter().map(|admission| admission.target.unwrap_or_default()));
@@ -67,20 +69,15 @@ pub fn admit(db: &mut Db, subscription: &str, admissions: &[Admission]) -> Resul
 /// Adds tables that the target holds already, as they were at `start`.
 pub fn admit_copied(db: &mut Db, subscription: &str, tables: &[Published], start: Lsn) -> Result<()> {
     admit(db, subscription, &tables.iter().cloned().map(Admission::fresh).collect::<Vec<_>>())?;
-    advance(
-        db,
-        subscription,
-        &tables.iter().map(|table| table.oid).collect::<Vec<_>>(),
-        SyncState::Ready,
-        start,
-    )?;
+    let oids: Vec<u32> = tables.iter().map(|table| table.oid).collect();
+    advance(db, subscription, &oids, SyncState::Ready, start)?;
     bind_by_name(db, subscription)
 }
 
-/// Binds the tables that need no copy, and have no target yet, to the tables of their names.
+/// Binds each table that needs no copy, and has no target yet, to the target table of the same name.
 pub fn bind_by_name(db: &mut Db, subscription: &str) -> Result<()> {
     let sql = format!(
-        "UPDATE pgbraid.member m SET target = {NAMESAKE} WHERE subscription = $1 AND target IS NULL AND copy IS NULL AND {NAMESAKE} IS NOT NULL"
+        "UPDATE pgbraid.member m SET target = {SAME_NAMED_TARGET} WHERE subscription = $1 AND target IS NULL AND copy IS NULL AND {SAME_NAMED_TARGET} IS NOT NULL"
     );
     db.query(&sql, &[subscription]).map(drop)
 }
@@ -96,13 +93,13 @@ pub fn refresh(db: &mut Db, subscription: &str, tables: &[Published]) -> Result<
     let sql = format!(
         "UPDATE pgbraid.member SET schema_name = g.schema, table_name = g.name, entries = g.entries::int8[], partial = g.partial,
                                    uneven_filters = g.uneven, sends = g.sends::text[]
-         FROM {GIVEN} WHERE subscription = $1 AND source_oid = g.oid"
+         FROM {TABLE_ARRAYS} WHERE subscription = $1 AND source_oid = g.oid"
     );
     with_tables(db, &sql, subscription, tables.iter(), &[])
 }
 
-/// Runs an UPDATE or DELETE on the rows of these tables. `$3` and on are `more`.
-fn change(db: &mut Db, head: &str, subscription: &str, oids: &[u32], more: &[&str]) -> Result<()> {
+/// Runs the UPDATE or DELETE `head` on the rows of these tables. `more` is the parameters from `$3` on.
+fn change_rows(db: &mut Db, head: &str, subscription: &str, oids: &[u32], more: &[&str]) -> Result<()> {
     if oids.is_empty() {
         return Ok(());
     }
@@ -111,72 +108,57 @@ fn change(db: &mut Db, head: &str, subscription: &str, oids: &[u32], more: &[&st
 }
 
 pub fn remove(db: &mut Db, subscription: &str, oids: &[u32]) -> Result<()> {
-    change(db, "DELETE FROM pgbraid.member", subscription, oids, &[])
+    change_rows(db, "DELETE FROM pgbraid.member", subscription, oids, &[])
 }
 
-pub fn mark_left(db: &mut Db, subscription: &str, oids: &[u32], position: Lsn) -> Result<()> {
-    change(db, "UPDATE pgbraid.member SET left_lsn = $3", subscription, oids, &[&position.to_string()])
+pub fn mark_left(db: &mut Db, subscription: &str, oids: &[u32], lsn: Lsn) -> Result<()> {
+    change_rows(db, "UPDATE pgbraid.member SET left_lsn = $3", subscription, oids, &[&lsn.to_string()])
 }
 
-/// The tables have missed changes, and wait for a merge.
+/// Records that the tables have missed changes, and must wait for a merge.
 pub fn mark_outdated(db: &mut Db, subscription: &str, oids: &[u32]) -> Result<()> {
-    change(
-        db,
-        "UPDATE pgbraid.member SET stage = 'waiting', copy = coalesce(copy, 'merge')",
-        subscription,
-        oids,
-        &[],
-    )
+    let head = "UPDATE pgbraid.member SET stage = 'waiting', copy = coalesce(copy, 'merge')";
+    change_rows(db, head, subscription, oids, &[])
 }
 
-/// The tables follow the helper slot from `start` until their copy is made.
+/// Records that the tablesync slot applies the tables' changes from `start` until their copy is made.
 pub fn follow_until_copied(db: &mut Db, subscription: &str, oids: &[u32], start: Lsn) -> Result<()> {
-    change(
-        db,
-        "UPDATE pgbraid.member SET stage = 'joining', start_lsn = $3",
-        subscription,
-        oids,
-        &[&start.to_string()],
-    )
+    let head = "UPDATE pgbraid.member SET stage = 'joining', start_lsn = $3";
+    change_rows(db, head, subscription, oids, &[&start.to_string()])
 }
 
-/// The table's merge has found rows that only the target has, and waits for the user.
+/// Records that the table's merge has found rows that only the target has, and waits for the user's decision.
 pub fn mark_extra_rows(db: &mut Db, subscription: &str, oid: u32, count: u64) -> Result<()> {
     // The user may have decided while the merge ran.
     let head = "UPDATE pgbraid.member SET stage = 'waiting', extra_rows = CASE WHEN copy = 'merge' THEN $3::int8 END";
-    change(db, head, subscription, &[oid], &[&count.to_string()])
+    change_rows(db, head, subscription, &[oid], &[&count.to_string()])
 }
 
-/// This transaction commits a part of the table's copy.
+/// Records that the current transaction commits some of the table's copy.
 pub fn note_load(db: &mut Db, subscription: &str, oid: u32) -> Result<()> {
-    change(
-        db,
-        "UPDATE pgbraid.member SET loads = loads || pg_current_xact_id()::xid::text::int8",
-        subscription,
-        &[oid],
-        &[],
-    )
+    let head = "UPDATE pgbraid.member SET loads = loads || pg_current_xact_id()::xid::text::int8";
+    change_rows(db, head, subscription, &[oid], &[])
 }
 
 pub fn forget_loads(db: &mut Db, subscription: &str, oid: u32) -> Result<()> {
-    change(db, "UPDATE pgbraid.member SET loads = '{}'", subscription, &[oid], &[])
+    change_rows(db, "UPDATE pgbraid.member SET loads = '{}'", subscription, &[oid], &[])
 }
 
-/// Moves tables to a stage. They hold everything that commits before `start`.
+/// Sets the tables' sync state. They must hold everything that commits before `start`.
 pub fn advance(db: &mut Db, subscription: &str, oids: &[u32], stage: SyncState, start: Lsn) -> Result<()> {
     let head = "UPDATE pgbraid.member SET stage = $3, copy = NULL, loads = '{}', extra_rows = NULL, start_lsn = greatest(start_lsn, $4)";
-    change(db, head, subscription, oids, &[stage.word(), &start.to_string()])
+    change_rows(db, head, subscription, oids, &[stage.word(), &start.to_string()])
 }
 
-/// Has the tables copied again, into the tables that have their names now, since those are what the user has agreed to.
+/// Requests a new copy. It goes into the target tables that have the same names now, as the user has agreed.
 ///
-/// Under `--append` the user has deleted this source's rows, which is what [`CopyMode::Replace`] then stands for.
+/// Under `--append`, [`CopyMode::Replace`] means that the user has already deleted this source's rows.
 pub fn request_resync(db: &mut Db, subscription: &str, oids: &[u32], mode: CopyMode) -> Result<()> {
     let head = format!(
-        "UPDATE pgbraid.member m SET target = coalesce({NAMESAKE}, target), extra_rows = NULL,
+        "UPDATE pgbraid.member m SET target = coalesce({SAME_NAMED_TARGET}, target), extra_rows = NULL,
            resync = CASE WHEN stage <> 'waiting' THEN $3 END, copy = CASE WHEN stage = 'waiting' THEN $3 ELSE copy END"
     );
-    change(db, &head, subscription, oids, &[mode.word()])
+    change_rows(db, &head, subscription, oids, &[mode.word()])
 }
 
 pub fn are_all_ready(db: &mut Db, subscription: &str) -> Result<bool> {
@@ -184,7 +166,6 @@ pub fn are_all_ready(db: &mut Db, subscription: &str) -> Result<bool> {
     db.value(sql, &[subscription])
 }
 
-/// The OIDs of the members at a stage.
-pub fn at_stage(members: &[SubscriptionRel], stage: SyncState) -> Vec<u32> {
-    members.iter().filter(|member| member.stage == stage).map(|member| member.table.oid).collect()
+pub fn at_stage(rels: &[SubscriptionRel], stage: SyncState) -> Vec<u32> {
+    rels.iter().filter(|rel| rel.stage == stage).map(|rel| rel.table.oid).collect()
 }

@@ -1,49 +1,49 @@
-//! The one policy for errors: which are tried again, how soon, and what is said about them.
+//! The daemon's policy for errors: which are retried, how soon, and how they are logged and recorded.
 
 use std::time::{Duration, Instant};
 
+use backon::ExponentialBackoff;
 use pgbraid_core::Problem;
 use pgbraid_pq::Interrupt;
 
-use super::SlotKind;
+use super::{SlotKind, blocked};
+use crate::pg::wait::{self, LogOnce};
 use crate::pg::{Db, Error, Kind, Result};
-use crate::state;
 
-const FIRST_PAUSE: Duration = Duration::from_millis(20);
+const FIRST_PAUSE: Duration = Duration::from_millis(40);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-/// After a blocked attempt the pause is as long as the attempt took, within these bounds.
-const BLOCKED_PAUSE: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
-/// An error that stays the same is logged again this often.
-const REMIND_EVERY: Duration = Duration::from_secs(300);
+/// After a blocked attempt the pause is as long as the attempt took, between [`LONGEST_PAUSE`] and this.
+const LONGEST_BLOCKED_PAUSE: Duration = Duration::from_secs(30);
 /// An attempt that lasts this long has got past the previous error.
-const HEALTHY: Duration = Duration::from_secs(5);
+const HEALTHY_AFTER: Duration = Duration::from_secs(5);
 
 pub struct Retry {
-    lane: SlotKind,
+    slot: SlotKind,
     exit_on_error: bool,
     started: Instant,
-    pause: Duration,
-    logged: Option<(Problem, Instant)>,
+    pauses: ExponentialBackoff,
+    log: LogOnce,
 }
 
 impl Retry {
-    pub fn new(lane: SlotKind, exit_on_error: bool) -> Self {
-        Self { lane, exit_on_error, started: Instant::now(), pause: FIRST_PAUSE, logged: None }
+    pub fn new(slot: SlotKind, exit_on_error: bool) -> Self {
+        let pauses = wait::backoff(FIRST_PAUSE, LONGEST_PAUSE);
+        Self { slot, exit_on_error, started: Instant::now(), pauses, log: LogOnce::default() }
     }
 
-    /// An attempt starts.
+    /// Notes that an attempt starts now.
     pub fn begin(&mut self) {
         self.started = Instant::now();
     }
 
-    /// An attempt succeeded.
+    /// Forgets the earlier errors, after an attempt has succeeded.
     pub fn forget(&mut self) {
-        (self.pause, self.logged) = (FIRST_PAUSE, None);
+        (self.pauses, self.log) = (wait::backoff(FIRST_PAUSE, LONGEST_PAUSE), LogOnce::default());
     }
 
-    /// Waits until the next attempt is due, or returns the error if there is to be none.
+    /// Waits until the next attempt is due, or returns the error if it is not to be retried.
     ///
-    /// An error that needs a person is recorded in the subscription's state, if that is given.
+    /// `state` is a connection to the target and the subscription's name. An error that needs a person is recorded there.
     pub fn after(
         &mut self,
         error: Error,
@@ -51,38 +51,28 @@ impl Retry {
         interrupt: &Interrupt,
     ) -> Result<()> {
         if let (Kind::Blocked | Kind::Fatal, Some((db, name))) = (error.kind, state) {
-            // If the target is gone, the next attempt says so.
-            state::block(db, name, self.lane, &error).ok();
+            // If the target is down, the next attempt reports that.
+            blocked::block(db, name, self.slot, &error).ok();
         }
         let took = self.started.elapsed();
         let pause = match error.kind {
             Kind::Transient => {
-                if took > HEALTHY {
+                if took > HEALTHY_AFTER {
                     self.forget();
                 }
-                self.pause = (2 * self.pause).min(LONGEST_PAUSE);
-                self.pause
+                self.pauses.next().unwrap_or(LONGEST_PAUSE)
             }
-            Kind::Blocked if !self.exit_on_error => took.clamp(BLOCKED_PAUSE.0, BLOCKED_PAUSE.1),
+            Kind::Blocked if !self.exit_on_error => took.clamp(LONGEST_PAUSE, LONGEST_BLOCKED_PAUSE),
             _ => return Err(error),
         };
-        if !self
-            .logged
-            .as_ref()
-            .is_some_and(|(last, at)| *last == *error.problem && at.elapsed() < REMIND_EVERY)
-        {
-            let problem = (*error.problem).clone();
-            match error.kind {
-                Kind::Blocked => tracing::error!(
-                    "{}",
-                    problem.clone().hint("pgbraid keeps trying, and resumes by itself.")
-                ),
-                _ => tracing::warn!(
-                    "{}",
-                    Problem { message: format!("{}; trying again", problem.message), ..problem.clone() }
-                ),
+        let problem = *error.problem;
+        if self.log.is_due(&problem) {
+            if error.kind == Kind::Blocked {
+                tracing::error!("{}", problem.hint("pgbraid keeps trying, and resumes by itself."));
+            } else {
+                let message = format!("{}; trying again", problem.message);
+                tracing::warn!("{}", Problem { message, ..problem });
             }
-            self.logged = Some((problem, Instant::now()));
         }
         interrupt.sleep(pause)?;
         self.begin();

@@ -3,7 +3,7 @@ CREATE TABLE pgbraid.version (version int PRIMARY KEY);
 
 CREATE TABLE pgbraid.subscription (
     name text PRIMARY KEY,
-    -- Marks what the subscription made on the source.
+    -- A random value that marks the objects which the subscription made on the source.
     token text NOT NULL,
     phase text NOT NULL CHECK (phase IN ('creating', 'copying', 'following', 'switched', 'retired')),
     slot text NOT NULL,
@@ -13,9 +13,9 @@ CREATE TABLE pgbraid.subscription (
     excluded_tables text[] NOT NULL,
     keyless text,
     append boolean NOT NULL,
-    -- It takes only changes made on the source itself, and marks its own with replication origins.
+    -- The subscription takes only changes made on the source itself, and marks its own writes with replication origins.
     is_local_only boolean NOT NULL,
-    -- If it is a link of a group, the node that it reads.
+    -- For a link of a group, the node that the subscription reads from.
     peer text,
     source_system text NOT NULL,
     source_database bigint NOT NULL,
@@ -25,26 +25,26 @@ CREATE TABLE pgbraid.subscription (
     skip_lsn pg_lsn,
     -- Transactions that the source prepares from here on are prepared on the target.
     two_phase_at pg_lsn,
-    -- After a cutover with --reverse, the position in this server's WAL at which the way back starts.
+    -- After a cutover with --reverse, the LSN in this server's WAL at which the reverse subscription starts.
     reverse_lsn pg_lsn,
-    -- What pgbraid set has changed, and its cap on writers.
+    -- The values from pgbraid set, and the most writers that it may ask for.
     settings jsonb NOT NULL DEFAULT '{}',
     max_writers int NOT NULL DEFAULT 8,
     paused boolean NOT NULL DEFAULT false,
     -- Apply stops exactly here, for as long as some session has the subscription's hold lock.
     hold_lsn pg_lsn,
-    -- Raised by each order that the daemon is to acknowledge.
+    -- The version of the user's requests. Raised by each request that the daemon must acknowledge.
     orders bigint NOT NULL DEFAULT 0
 );
 
--- The daemon's last report. Nothing depends on it but what people see.
+-- The daemon's last report. No applied change depends on it.
 CREATE TABLE pgbraid.status (
     subscription text PRIMARY KEY,
     reported_at timestamptz NOT NULL,
     report jsonb NOT NULL
 );
 
--- One row for the subscription's slot, and one for its helper slot while tables join.
+-- One row for the apply slot ('main'), and one for the tablesync slot ('helper') while new tables catch up.
 CREATE TABLE pgbraid.progress (
     subscription text REFERENCES pgbraid.subscription,
     lane text CHECK (lane IN ('main', 'helper')),
@@ -52,9 +52,9 @@ CREATE TABLE pgbraid.progress (
     lsn pg_lsn NOT NULL,
     -- As a synchronous standby, pgbraid confirms WAL up to here if it holds nothing for the target.
     allowed pg_lsn NOT NULL DEFAULT '0/0',
-    -- The target's cluster, timeline and database. On any other, the walsender below is unknown.
+    -- The target's cluster, timeline and database. If they change, the walsender below is forgotten.
     target text NOT NULL DEFAULT '',
-    -- The source's process that sent the last stream. A frozen daemon's must be ended.
+    -- The PID of the last stream's walsender. If its daemon has frozen, the next daemon must terminate it.
     walsender int,
     -- Raised for each new set of writers.
     epoch bigint NOT NULL DEFAULT 0,
@@ -63,12 +63,12 @@ CREATE TABLE pgbraid.progress (
     -- The last commit that was passed, with its time in microseconds. A source that was restored lacks it.
     last_commit_lsn pg_lsn,
     last_commit_time bigint,
-    -- When the source had been started, the last time that its WAL was compared with the three columns above.
+    -- The source's start time when its WAL was last compared with the three columns above.
     source_started text NOT NULL DEFAULT '',
     PRIMARY KEY (subscription, lane)
 );
 
--- Under relaxed commit order, the source transactions that commit in these stretches are applied too.
+-- Under relaxed commit order, the source transactions that commit in these LSN ranges are applied too.
 CREATE TABLE pgbraid.overtaken (
     subscription text,
     start_lsn pg_lsn,
@@ -82,7 +82,7 @@ CREATE TABLE pgbraid.prepared (
     xid bigint,
     source_gid text NOT NULL,
     target_gid text NOT NULL,
-    -- Set just before it is committed: the progress that its commit makes.
+    -- Set just before COMMIT PREPARED: the LSN to which progress then advances.
     commit_end pg_lsn,
     PRIMARY KEY (subscription, xid)
 );
@@ -113,24 +113,24 @@ CREATE TABLE pgbraid.member (
     stage text NOT NULL CHECK (stage IN ('waiting', 'joining', 'ready')),
     start_lsn pg_lsn NOT NULL DEFAULT '0/0',
     left_lsn pg_lsn,
-    -- Its table on the target. A dump writes the name, so a restore finds the new OID.
+    -- The table on the target. pg_dump writes a regclass as a name, so a restore finds the new OID.
     target regclass,
     -- The row filters differ between inserts, updates and deletes.
     uneven_filters boolean NOT NULL DEFAULT false,
     -- The kinds of change, row filters and columns that were last seen published.
     sends text[] NOT NULL DEFAULT '{}',
-    -- What its next copy does with the rows that the target holds, if one is due.
+    -- If a copy is due, what it does with the rows that the target holds.
     copy text CHECK (copy IN ('fresh', 'merge', 'keep', 'replace')),
-    -- The copy that the user has asked for, until the daemon takes it up.
+    -- The copy that the user has requested, until the daemon starts it.
     resync text CHECK (resync IN ('keep', 'replace')),
     -- The transactions that have committed parts of an unfinished copy.
     loads bigint[] NOT NULL DEFAULT '{}',
-    -- The rows that a merge found only on the target. It waits for the user to decide on them.
+    -- The number of rows that a merge found only on the target. The merge waits for the user's decision.
     extra_rows bigint,
     PRIMARY KEY (subscription, source_oid)
 );
 
--- What the copy has still to create: the schema under --copy-schema, or indexes that were set aside.
+-- The objects that are still to be created: the schema under --copy-schema, or indexes that were dropped for the copy.
 CREATE TABLE pgbraid.schema_step (
     subscription text,
     id int,
@@ -145,15 +145,15 @@ CREATE TABLE pgbraid.schema_step (
     grantable text NOT NULL DEFAULT '',
     owner text NOT NULL DEFAULT '',
     schema_name text NOT NULL DEFAULT '',
-    -- Whether it may run code that a user wrote.
+    -- Whether the step may run code that a user wrote.
     runs_as_owner boolean NOT NULL DEFAULT false,
     -- Whether the object gives its owner's privileges to its users, and so must not have another owner.
     lends_privileges boolean NOT NULL DEFAULT false,
-    -- The steps without which it would widen access.
+    -- The steps that must come first, because this step would otherwise give too much access.
     needs int[] NOT NULL DEFAULT '{}',
-    -- Why it failed. It then waits for pgbraid schema --retry.
+    -- Why the step failed. It then waits for pgbraid schema --retry.
     left_out text,
-    -- While it is false, the step waits for pgbraid schema --confirm.
+    -- While this is false, the step waits for pgbraid schema --confirm.
     is_trusted boolean NOT NULL DEFAULT true,
     PRIMARY KEY (subscription, id)
 );
@@ -167,7 +167,7 @@ CREATE TABLE pgbraid.conflict (
     operation text NOT NULL,
     resolution text NOT NULL,
     key text NOT NULL,
-    -- In a group, the row that arrived and the later one that stays. A delete has none.
+    -- In a group: the row that arrived and lost, and the later row that stays. A delete has no row.
     lost text,
     lost_at timestamptz,
     lost_node text,

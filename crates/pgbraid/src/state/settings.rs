@@ -2,13 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use pgbraid_core::relation::{OnConflict, OnMissing};
+use pgbraid_core::relation::{OnConflict, OnMissing, Policy};
 use pgbraid_core::text::parse_size;
 
-use pgbraid_core::relation::Policy;
-
 pub const MOST_CONNECTIONS: usize = 64;
-const LEAST_MEMORY: u64 = 1 << 20;
+const MIN_MEMORY: u64 = 1 << 20;
 
 pub const KEYS: [&str; 7] =
     ["writers", "memory", "streaming", "spool-limit", "on-conflict", "on-missing", "copy-workers"];
@@ -43,7 +41,7 @@ pub fn connections(text: &str) -> Result<usize, String> {
 
 pub fn memory(text: &str) -> Result<usize, String> {
     match parse_size(text)? {
-        bytes if bytes < LEAST_MEMORY => Err("the least is 1MB".into()),
+        bytes if bytes < MIN_MEMORY => Err("the least is 1MB".into()),
         bytes => Ok(usize::try_from(bytes).unwrap_or(usize::MAX)),
     }
 }
@@ -68,7 +66,6 @@ impl Setting {
     }
 }
 
-/// The values of the settings.
 #[derive(Debug, Clone, Copy)]
 pub struct Tuning {
     pub writers: usize,
@@ -114,24 +111,19 @@ impl Tuning {
         self
     }
 
-    /// How tables are bound under these values.
     pub fn policy(&self, trust_table_owners: bool) -> Policy {
-        Policy {
-            on_conflict: self.on_conflict,
-            on_missing: self.on_missing,
-            trust_table_owners,
-            ..Policy::default()
-        }
+        let Self { on_conflict, on_missing, .. } = *self;
+        Policy { on_conflict, on_missing, trust_table_owners, ..Policy::default() }
     }
 }
 
 /// What to do about transactions that are still running on the source.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Streaming {
-    /// Apply them as they run
+    /// Apply them while they run.
     Parallel,
-    /// Receive them as they run, and apply them at their commit
+    /// Receive them while they run, and apply them at their commit.
     On,
-    /// Receive them at their commit
+    /// Receive them at their commit.
     Off,
 }

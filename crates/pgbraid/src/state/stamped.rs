@@ -1,4 +1,4 @@
-//! The tables whose writes a group records the time of, as listed in `pgbraid.stamped`.
+//! The rows of `pgbraid.stamped`: the tables in which a group records the time of each write.
 
 use hashbrown::HashMap;
 use pgbraid_core::tablesync::Published;
@@ -12,20 +12,20 @@ use crate::pg::{Db, Result};
 pub struct Stamped {
     pub relation: u32,
     pub entries: Vec<u32>,
-    /// Its writes from here on are the group's.
+    /// The group replicates the table's writes from this LSN on.
     pub since: Lsn,
-    /// A link into this node still has a table of its name.
+    /// A link into this node still subscribes to a table of this name.
     pub is_linked: bool,
 }
 
 impl Stamped {
-    /// Whether the table has been published all the time.
+    /// Whether the table has been published without a break since it was stamped.
     pub fn covers(&self, table: &Published) -> bool {
         table.entries.iter().any(|entry| self.entries.contains(entry))
     }
 }
 
-/// By the table's OID.
+/// Every stamped table, by its OID.
 pub fn all(db: &mut Db) -> Result<HashMap<u32, Stamped>> {
     let sql = "SELECT s.*, (relation IN (SELECT c.oid::int8 FROM pgbraid.member m
                                          JOIN pgbraid.subscription u ON u.name = m.subscription AND u.peer IS NOT NULL

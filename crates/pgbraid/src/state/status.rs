@@ -1,4 +1,4 @@
-//! The daemon's report in the state, and the subscription's condition.
+//! The daemon's report in `pgbraid.status`, and a summary of the subscription's state.
 
 use std::collections::BTreeMap;
 
@@ -11,16 +11,17 @@ use crate::pg::{Db, Result};
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Report {
-    /// The number of the last order that it has carried out.
+    /// The version of the last request that the daemon has carried out.
+    #[serde(rename = "obeyed")]
     pub obeyed: i64,
     pub writers: usize,
     pub synchronous: bool,
-    /// An error that may pass by itself, and has not for a while.
+    /// A transient error that has lasted for a while.
     pub trouble: Option<String>,
     pub source: Option<SourceSample>,
-    /// Since when the target has lacked something.
+    /// Since when the target has been behind the source.
     pub behind_since: Option<f64>,
-    /// The bytes by which the lag shrinks in a second.
+    /// How fast the lag shrinks, in bytes per second.
     pub gain: Option<f64>,
     pub held_bytes: usize,
     pub spooled_bytes: u64,
@@ -34,8 +35,9 @@ pub struct Report {
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct SourceSample {
     pub time: f64,
+    #[serde(rename = "position")]
     pub position: Lsn,
-    /// The WAL that the subscription's slot keeps, if there is one.
+    /// The bytes of WAL that the subscription's slot keeps, if the slot exists.
     pub retained: Option<u64>,
 }
 
@@ -56,7 +58,7 @@ pub fn load(db: &mut Db, name: &str) -> Result<Option<Stored>> {
     db.row("SELECT extract(epoch FROM now() - reported_at) AS age, report FROM pgbraid.status WHERE subscription = $1", &[name])
 }
 
-/// What the state itself says.
+/// What the state's tables say, with or without a running daemon.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
 pub struct Condition {
     pub applied: Option<Lsn>,

@@ -1,6 +1,6 @@
 -- From version 1 to 2.
 
--- Version 1 took an allowance as void on another cluster, timeline or database.
+-- Version 1 ignored the column `allowed` after the target's cluster, timeline or database had changed.
 UPDATE pgbraid.progress SET allowed = lsn
 WHERE target <> (SELECT concat_ws('/', system_identifier, left(pg_walfile_name(pg_current_wal_lsn()), 8), oid)
                  FROM pg_control_system(), pg_database WHERE datname = current_database());
