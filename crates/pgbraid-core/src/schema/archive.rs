@@ -1,4 +1,4 @@
-//! Reads the table of contents of a custom-format archive. A schema-only one holds nothing else.
+//! Reads the table of contents of a `pg_dump --format=custom` archive. A schema-only archive holds nothing else.
 
 use crate::text::Charset;
 
@@ -6,39 +6,29 @@ use crate::text::Charset;
 const VERSIONS: std::ops::RangeInclusive<u8> = 14..=16;
 const POST_DATA: i64 = 4;
 
-/// Why an archive cannot be read.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ArchiveError {
-    /// It comes from a `pg_dump` that pgbraid does not know.
     #[error("its archive has format version {0}.{1}, which this pgbraid does not know")]
     Version(u8, u8),
-    /// It is cut short, or is no archive.
     #[error("its output is not a whole archive")]
     Malformed,
 }
 
-/// One object.
+/// One object of the dump, which `pg_dump` calls a TOC entry.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Entry {
-    /// Its number in the dump.
     pub id: u32,
-    /// The numbers of the entries that it depends on.
+    /// The ids of the entries that this one depends on.
     pub dependencies: Vec<u32>,
-    /// The name of its schema.
     pub schema: String,
-    /// Its kind, such as `TABLE` or `FK CONSTRAINT`.
+    /// Such as `TABLE` or `FK CONSTRAINT`.
     pub kind: String,
-    /// Its name, for people.
+    /// A label for people, which is not valid SQL.
     pub name: String,
-    /// Whether `pg_dump` puts it after the rows.
-    pub follows_rows: bool,
-    /// The statements that create it.
+    pub is_post_data: bool,
     pub create: String,
-    /// The statement that drops it.
     pub drop: String,
-    /// A table's access method.
     pub access_method: String,
-    /// Its owner's name.
     pub owner: String,
 }
 
@@ -89,25 +79,25 @@ pub fn entries(archive: &[u8], charset: Charset) -> Result<Vec<Entry>, ArchiveEr
 fn contents(cursor: &mut Cursor<'_>, minor: u8, offset_size: usize, charset: Charset) -> Option<Vec<Entry>> {
     let compression = if minor >= 15 { 1 } else { 1 + cursor.int_size };
     cursor.take(compression)?;
-    // The time of the dump; the database's name and two versions.
+    // Skip the time of the dump, the database's name and two versions.
     cursor.skip(7, 3)?;
     let text = |cursor: &mut Cursor<'_>| cursor.string().map(|bytes| charset.decode(bytes));
     let mut entries = Vec::new();
     for _ in 0..cursor.int()? {
         let id = cursor.int()?.try_into().ok()?;
-        // Whether it has rows; its catalog and OID.
+        // Skip whether the entry has rows, its catalog and its OID.
         cursor.skip(1, 2)?;
         let (name, kind, section) = (text(cursor)?, text(cursor)?, cursor.int()?);
         let (create, drop) = (text(cursor)?, text(cursor)?);
         let (_copy, schema, _tablespace, access_method) =
             (text(cursor)?, text(cursor)?, text(cursor)?, text(cursor)?);
-        // Its relkind.
+        // Skip the relkind.
         cursor.skip(usize::from(minor >= 16), 0)?;
         let owner = text(cursor)?;
-        // WITH OIDS.
+        // Skip the WITH OIDS flag.
         cursor.skip(0, 1)?;
         let dependencies = std::iter::from_fn(|| text(cursor)?.parse().ok()).collect();
-        // The place of its rows.
+        // Skip the file offset of the entry's rows.
         cursor.take(1 + offset_size)?;
         entries.push(Entry {
             id,
@@ -115,7 +105,7 @@ fn contents(cursor: &mut Cursor<'_>, minor: u8, offset_size: usize, charset: Cha
             schema,
             kind,
             name,
-            follows_rows: section == POST_DATA,
+            is_post_data: section == POST_DATA,
             create,
             drop,
             access_method,

@@ -1,7 +1,7 @@
 //! Turns `pg_dump`'s output into steps that can run one by one, in parallel and again.
 //!
-//! `pg_restore` cannot serve: it reports errors only as translated text, so "exists already" cannot
-//! be told from a failure, and it cannot hold foreign keys back until the tables agree.
+//! `pg_restore` is not used for two reasons. It reports errors only as translated text, so "exists already" cannot be
+//! told from a failure. And it cannot delay foreign keys until all tables are at the same LSN.
 
 mod archive;
 mod roles;
@@ -10,7 +10,7 @@ mod user_code;
 
 pub use archive::{ArchiveError, Entry, entries};
 pub use roles::{RolePlan, SourceRole, TargetRoles, plan_roles};
-pub use steps::{SchemaStep, Section, steps};
+pub use steps::{SchemaStep, Section, plan_steps};
 
-/// How the name of a fence's function starts, in the schema `pgbraid`.
+/// The prefix of the name of a fence's trigger function, in the schema `pgbraid`.
 pub const FENCE_PREFIX: &str = "fence_";

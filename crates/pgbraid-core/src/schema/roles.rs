@@ -1,7 +1,7 @@
 //! Decides which roles a copied schema needs on the target.
 //!
-//! Without a role, its grants and policies cannot be made. Without a membership, a restrictive policy
-//! would miss some of the roles that it limits on the source.
+//! A role's grants and policies cannot be created without the role. Its memberships are needed too: without them, a
+//! restrictive policy would not apply to all the roles that it limits on the source.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,40 +10,31 @@ use serde::Deserialize;
 use super::{SchemaStep, Section};
 use crate::text::ident;
 
-/// A role of the source.
 #[derive(Debug, Clone, Default, Deserialize)]
 pub struct SourceRole {
-    /// Whether it has the attribute `INHERIT`.
     pub inherits: bool,
-    /// Whether the schema names it.
+    /// Whether the copied schema names the role, as an owner or in a grant or policy.
     pub is_named: bool,
-    /// Whether it owns a part of the schema.
     pub is_owner: bool,
-    /// The roles that it is a direct member of, by name.
-    pub member_of: BTreeMap<String, Options>,
-    /// Its attributes, such as `SUPERUSER`, and its predefined roles, such as `pg_read_all_data`.
+    /// The role's direct memberships, by the name of the granted role.
+    pub member_of: BTreeMap<String, MembershipOptions>,
+    /// The role's attributes, such as `SUPERUSER`, and its predefined roles, such as `pg_read_all_data`.
     pub powers: BTreeSet<String>,
 }
 
-/// The options of a membership.
 #[derive(Debug, Clone, Copy, Default, Deserialize)]
-pub struct Options {
-    /// The member may grant it to others.
+pub struct MembershipOptions {
     pub admin: bool,
-    /// The member has the role's privileges.
     pub inherit: bool,
-    /// The member may become the role.
     pub set: bool,
 }
 
-/// A role of the target.
 #[derive(Debug, Clone, Default, Deserialize)]
 pub struct TargetRole {
-    /// As for [`SourceRole`].
     pub powers: BTreeSet<String>,
-    /// Whether it is pgbraid's role, or a member of that.
+    /// Whether this is pgbraid's role, or a member of that role.
     pub has_our_privileges: bool,
-    /// Whether pgbraid's role may give it members.
+    /// Whether pgbraid's role may grant this role to others.
     pub is_grantable: bool,
 }
 
@@ -52,48 +43,49 @@ pub struct TargetRole {
 pub struct TargetRoles {
     /// The name of pgbraid's role.
     pub own: String,
-    /// Whether that is a superuser.
     pub is_superuser: bool,
-    /// Whether it may create roles.
     pub may_create: bool,
     /// Whether `GRANT` takes the options `INHERIT` and `SET`.
     pub has_options: bool,
-    /// All roles, by name.
     pub roles: BTreeMap<String, TargetRole>,
 }
 
-/// What to do on the target.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct RolePlan {
-    /// The names of the roles to create.
     pub created: BTreeSet<String>,
-    /// The statements that create them, with their memberships.
+    /// The statements that create the roles in `created`, with their memberships.
     pub statements: Vec<String>,
-    /// Whether pgbraid's role may run those.
+    /// Whether pgbraid's role may run `statements`.
     pub is_allowed: bool,
-    /// Memberships in powerful roles, which only the user may decide on: each in words, and as SQL.
-    pub withheld: Vec<(String, String)>,
+    /// Memberships in roles with powers on the target. They are granted only if the user confirms them.
+    withheld: Vec<WithheldGrant>,
     /// The roles that have powers on the target which they lack on the source.
-    pub stronger: BTreeSet<String>,
+    stronger: BTreeSet<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+struct WithheldGrant {
+    object: String,
+    sql: String,
 }
 
 impl RolePlan {
     /// Makes the steps that would widen access wait for the user, and adds one for each withheld membership.
     pub fn withhold(&self, steps: &mut Vec<SchemaStep>) {
-        let acts_as_owner =
-            |step: &&mut SchemaStep| step.lends_privileges || step.object.starts_with("rule ");
-        for step in steps.iter_mut().filter(acts_as_owner).filter(|step| self.stronger.contains(&step.owner))
-        {
-            let cause = format!(
-                "it acts as {}, who has more privileges on the target than on the source",
-                ident(&step.owner)
-            );
-            (step.left_out, step.is_trusted) = (Some(cause), false);
+        for step in steps.iter_mut() {
+            let acts_as_owner = step.lends_privileges || step.object.starts_with("rule ");
+            if acts_as_owner && self.stronger.contains(&step.owner) {
+                let cause = format!(
+                    "it acts as {}, who has more privileges on the target than on the source",
+                    ident(&step.owner)
+                );
+                (step.left_out, step.is_trusted) = (Some(cause), false);
+            }
         }
-        for (object, sql) in self.withheld.iter().cloned() {
+        for WithheldGrant { object, sql } in self.withheld.iter().cloned() {
             steps.push(SchemaStep {
                 id: steps.len() as u32 + 1,
-                wave: Section::Rest,
+                section: Section::Rest,
                 object,
                 sql,
                 optional: true,
@@ -105,12 +97,13 @@ impl RolePlan {
     }
 }
 
-/// Plans the missing roles. It changes no role that exists, except to make it a member of a new one.
+/// Plans the missing roles. An existing role is not changed, except to make it a member of a new one.
 pub fn plan_roles(source: &BTreeMap<String, SourceRole>, target: &TargetRoles) -> RolePlan {
     let exists = |name: &str| target.roles.contains_key(name);
     // The prefix is reserved for the server's own roles.
     let is_missing = |name: &str| !exists(name) && !name.starts_with("pg_");
-    let missing_above = |start: Vec<&'_ String>| {
+    // The missing roles that the roles in `start` are members of, directly or through other missing roles.
+    let missing_above = |start: Vec<&String>| {
         let (mut found, mut open) = (BTreeSet::new(), start.into_iter().cloned().collect::<Vec<_>>());
         while let Some(name) = open.pop() {
             let parents = source.get(&name).into_iter().flat_map(|role| role.member_of.keys());
@@ -130,6 +123,7 @@ pub fn plan_roles(source: &BTreeMap<String, SourceRole>, target: &TargetRoles) -
     created.extend(needed.into_iter().cloned());
 
     let mut plan = RolePlan { is_allowed: target.may_create || created.is_empty(), ..RolePlan::default() };
+    // Unless it is a superuser, pgbraid's role must be a member of a new owner to give objects to it.
     let is_assumed = |name: &String| !target.is_superuser && created.contains(name) && source[name].is_owner;
     for name in &created {
         let inherits = if source[name].inherits { "" } else { " NOINHERIT" };
@@ -142,22 +136,17 @@ pub fn plan_roles(source: &BTreeMap<String, SourceRole>, target: &TargetRoles) -
         for (group, &options) in role.member_of.iter().filter(|(name, _)| will_exist(name)) {
             let is_own = *member == target.own;
             let is_new = created.contains(member) || created.contains(group);
-            // An older server would turn a membership that only administers into a full one.
-            if !is_new
-                || (is_own && is_assumed(group))
-                || !(target.has_options || options.inherit || options.set)
-            {
+            // Before PostgreSQL 16, a membership with only ADMIN would also give the role's privileges.
+            let would_widen = !(target.has_options || options.inherit || options.set);
+            if !is_new || (is_own && is_assumed(group)) || would_widen {
                 continue;
             }
-            let sql = grant(
-                group,
-                member,
-                Options { admin: options.admin && !is_own, ..options },
-                target.has_options,
-            );
+            let options = MembershipOptions { admin: options.admin && !is_own, ..options };
+            let sql = grant(group, member, options, target.has_options);
             match target.roles.get(group) {
                 Some(group_there) if group_there.has_our_privileges || !group_there.powers.is_empty() => {
-                    plan.withheld.push((format!("membership of {member} in {group}"), sql))
+                    let object = format!("membership of {member} in {group}");
+                    plan.withheld.push(WithheldGrant { object, sql });
                 }
                 group_there => {
                     plan.is_allowed &= group_there.is_none_or(|it| it.is_grantable);
@@ -174,7 +163,8 @@ pub fn plan_roles(source: &BTreeMap<String, SourceRole>, target: &TargetRoles) -
     RolePlan { created, stronger, ..plan }
 }
 
-fn grant(group: &str, member: &str, Options { admin, inherit, set }: Options, has_options: bool) -> String {
+fn grant(group: &str, member: &str, options: MembershipOptions, has_options: bool) -> String {
+    let MembershipOptions { admin, inherit, set } = options;
     let options = match has_options {
         true if admin || !inherit || !set => format!(" WITH ADMIN {admin}, INHERIT {inherit}, SET {set}"),
         false if admin => " WITH ADMIN OPTION".into(),
@@ -191,25 +181,16 @@ mod tests {
         let mut source: BTreeMap<String, SourceRole> = BTreeMap::new();
         for &(member, group) in memberships {
             source.entry(group.into()).or_default();
-            let options = Options { admin: false, inherit: true, set: true };
+            let options = MembershipOptions { admin: false, inherit: true, set: true };
             source.entry(member.into()).or_default().member_of.insert(group.into(), options);
         }
         named.iter().for_each(|&name| source.entry(name.into()).or_default().is_named = true);
-        let role = |&name: &&str| {
-            (
-                name.into(),
-                TargetRole {
-                    has_our_privileges: name == "postgres",
-                    is_grantable: true,
-                    ..TargetRole::default()
-                },
-            )
-        };
-        let roles = existing.iter().map(role).collect();
-        plan_roles(
-            &source,
-            &TargetRoles { is_superuser: true, may_create: true, roles, ..TargetRoles::default() },
-        )
+        let mut target = TargetRoles { is_superuser: true, may_create: true, ..TargetRoles::default() };
+        for &name in existing {
+            let role = target.roles.entry(name.into()).or_default();
+            (role.has_our_privileges, role.is_grantable) = (name == "postgres", true);
+        }
+        plan_roles(&source, &target)
     }
 
     #[test]
@@ -224,10 +205,8 @@ mod tests {
     #[test]
     fn nobody_becomes_a_superuser_through_a_new_role() {
         let plan = plan(&[("clerk", "app"), ("app", "postgres")], &["app"], &["clerk", "postgres"]);
-        assert_eq!(
-            plan.withheld,
-            [("membership of app in postgres".into(), r#"GRANT "postgres" TO "app";"#.into())]
-        );
+        let (object, sql) = ("membership of app in postgres".into(), r#"GRANT "postgres" TO "app";"#.into());
+        assert_eq!(plan.withheld, [WithheldGrant { object, sql }]);
         assert!(plan.statements.iter().all(|sql| !sql.contains("postgres")));
     }
 }

@@ -1,4 +1,4 @@
-//! When each object of a schema is created, and by whom.
+//! Turns the entries of a dump into steps: in which section each object is created, and with whose privileges.
 
 use hashbrown::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
@@ -36,7 +36,7 @@ const OWNED: [&str; 21] = [
     "VIEW",
 ];
 
-/// A group of steps. Each group is complete before the next starts.
+/// A group of steps, like a `--section` of `pg_restore` but finer. Each section is complete before the next starts.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Section {
@@ -47,60 +47,55 @@ pub enum Section {
     SetAside,
     /// Indexes and the constraints within one table, after the rows.
     Indexes,
-    /// Makes the indexes of partitioned tables valid. Changes can be applied after it.
+    /// Makes the indexes of partitioned tables valid. Changes can be applied once this section is done.
     Attachments,
-    /// Needs every table to be at the same point of the source's history.
+    /// Runs only when all tables are at the same LSN of the source.
     ForeignKeys,
     /// Triggers, rules, policies, comments and privileges.
     Rest,
-    /// Statistics.
     Analyze,
 }
 
 impl Section {
-    /// Whether its steps can run in any order.
+    /// Whether the section's steps can run in any order.
     pub fn is_parallel(self) -> bool {
         matches!(self, Self::SetAside | Self::Indexes | Self::ForeignKeys | Self::Analyze)
     }
 }
 
-/// Statements that run in one transaction.
+/// Statements that run in one transaction. This is a row of `pgbraid.schema_step`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SchemaStep {
-    /// Its place in the order.
     pub id: u32,
-    /// When it runs.
-    pub wave: Section,
-    /// What it creates, for people.
+    #[serde(rename = "wave")]
+    pub section: Section,
+    /// What the step creates, as messages name it.
     pub object: String,
-    /// The statements.
     pub sql: String,
-    /// Gives the object its owner, or is empty.
+    /// The `ALTER ... OWNER TO` statement, or empty.
     pub owner_sql: String,
-    /// Whether the rows can be replicated without it.
+    /// Whether the rows can be replicated without the object.
     pub optional: bool,
-    /// Takes PUBLIC's privileges away. It commits with the object, even if the object's grants fail.
+    /// Revokes PUBLIC's privileges. This commits with the object, even if the object's grants fail.
     pub access_sql: String,
     /// The object as `REVOKE` names it, if default privileges apply to it.
     pub grantable: String,
-    /// The name of the object's owner, if it has one.
     pub owner: String,
-    /// The name of the object's schema, if it has one.
     pub schema_name: String,
-    /// Whether it may run code that a user wrote.
+    /// Whether the step may run code that a user wrote.
     pub runs_as_owner: bool,
-    /// Whether the object gives its owner's privileges to those who use it.
+    /// Whether the object acts with its owner's privileges, as a view or a `SECURITY DEFINER` function does.
     pub lends_privileges: bool,
-    /// The steps without which it would widen access.
+    /// The ids of the steps that must be done first, because this one would widen access without them.
     pub needs: Vec<u32>,
-    /// Why it was left out, if it was.
+    /// Why the step was left out, if it was.
     pub left_out: Option<String>,
     /// While this is false, the step waits for the user to confirm it.
     pub is_trusted: bool,
 }
 
-/// The steps for a dump's entries, and one to analyze each of `tables`, which are given as SQL.
-pub fn steps(mut entries: Vec<Entry>, tables: impl IntoIterator<Item = String>) -> Vec<SchemaStep> {
+/// The steps for a dump's entries, and one to analyze each of `tables`, which are quoted names.
+pub fn plan_steps(mut entries: Vec<Entry>, tables: impl IntoIterator<Item = String>) -> Vec<SchemaStep> {
     let is_of_database =
         |entry: &Entry| ANNOTATIONS.contains(&&*entry.kind) && entry.name.starts_with("DATABASE ");
     let fence = format!(" EXECUTE FUNCTION pgbraid.{FENCE_PREFIX}");
@@ -117,7 +112,7 @@ pub fn steps(mut entries: Vec<Entry>, tables: impl IntoIterator<Item = String>) 
     };
     let mut steps: Vec<SchemaStep> =
         entries.iter().zip(1..).map(|(entry, id)| step(entry, id, &run_code)).collect();
-    // What limits access to a table is sorted before what gives it.
+    // `rank` has sorted the entries that restrict access to a table before those that grant access.
     let mut restrictions: HashMap<usize, Vec<u32>> = HashMap::new();
     for (at, entry) in entries.iter().enumerate() {
         for subject in subjects(entry) {
@@ -137,7 +132,7 @@ pub fn steps(mut entries: Vec<Entry>, tables: impl IntoIterator<Item = String>) 
     }
     let analyses = tables.into_iter().zip(steps.len() as u32 + 1..).map(|(table, id)| SchemaStep {
         id,
-        wave: Section::Analyze,
+        section: Section::Analyze,
         object: format!("statistics of {table}"),
         sql: format!("ANALYZE {table};"),
         optional: true,
@@ -161,7 +156,7 @@ fn is_about(entry: &Entry, object: &Entry) -> bool {
     }
 }
 
-/// The text with each quoted identifier's characters replaced, so that none looks like syntax.
+/// Replaces the characters of each quoted identifier with `_`, so that none of them looks like syntax.
 fn masked(sql: &str) -> String {
     let mut is_quoted = false;
     let mask = |byte: u8| {
@@ -181,7 +176,7 @@ fn restricts(entry: &Entry) -> bool {
                 .is_some_and(|word| word.starts_with("RESTRICTIVE")))
 }
 
-/// Whether it grants access to rows. Other grants come with their object, since the owners' code may need them.
+/// Whether the entry grants access to rows. Other grants are made early, since the owners' code may need them.
 fn opens_rows(entry: &Entry) -> bool {
     entry.kind == "ACL" && ["TABLE ", "COLUMN "].iter().any(|kind| entry.name.starts_with(kind))
 }
@@ -211,10 +206,10 @@ fn public_revokes(acl: &str) -> String {
 
 fn step(entry: &Entry, id: u32, run_code: &HashSet<u32>) -> SchemaStep {
     let (kind, optional) = (&*entry.kind, ANNOTATIONS.contains(&&*entry.kind));
-    let wave = match kind {
+    let section = match kind {
         "ACL" if !opens_rows(entry) => Section::Tables,
         _ if optional => Section::Rest,
-        _ if !entry.follows_rows => Section::Tables,
+        _ if !entry.is_post_data => Section::Tables,
         "INDEX" | "CONSTRAINT" => Section::Indexes,
         "INDEX ATTACH" => Section::Attachments,
         "FK CONSTRAINT" => Section::ForeignKeys,
@@ -222,6 +217,7 @@ fn step(entry: &Entry, id: u32, run_code: &HashSet<u32>) -> SchemaStep {
     };
     let named = entry.drop.strip_prefix("DROP ").map(|name| name.trim_end().trim_end_matches(';'));
     let named = named.map(|name| name.strip_suffix(" CASCADE").unwrap_or(name));
+    let has_owner = OWNED.contains(&kind) && !entry.owner.is_empty();
     let relation = format!("{}.{}", ident(&entry.schema), ident(&entry.name));
     let sql = match &*entry.access_method {
         "" => entry.create.clone(),
@@ -229,14 +225,15 @@ fn step(entry: &Entry, id: u32, run_code: &HashSet<u32>) -> SchemaStep {
     };
     SchemaStep {
         id,
-        wave,
+        section,
         object: format!("{} {}", kind.to_lowercase(), entry.name),
         sql,
-        owner_sql: (named.filter(|_| OWNED.contains(&kind) && !entry.owner.is_empty()))
-            .map(|name| format!("ALTER {name} OWNER TO {};", ident(&entry.owner)))
-            .unwrap_or_default(),
+        owner_sql: match named {
+            Some(name) if has_owner => format!("ALTER {name} OWNER TO {};", ident(&entry.owner)),
+            _ => String::new(),
+        },
         optional,
-        // A GRANT may give PUBLIC a part of it back, as for the schema public.
+        // Revoke nothing early if a GRANT gives PUBLIC some privileges back, as for the schema public.
         access_sql: if kind == "ACL" && !entry.create.contains(" TO PUBLIC;") {
             public_revokes(&entry.create)
         } else {
@@ -266,17 +263,14 @@ mod tests {
     use super::*;
 
     fn entry(id: u32, kind: &str, name: &str, create: &str, dependencies: &[u32]) -> Entry {
-        let (kind, name, create) = (kind.to_owned(), name.to_owned(), create.to_owned());
-        let follows_rows = matches!(&*kind, "POLICY" | "ROW SECURITY");
-        let (drop, owner) = (format!("DROP {kind} {name};"), "app".into());
         Entry {
             id,
-            kind,
-            name,
-            create,
-            drop,
-            owner,
-            follows_rows,
+            kind: kind.into(),
+            name: name.into(),
+            create: create.into(),
+            drop: format!("DROP {kind} {name};"),
+            owner: "app".into(),
+            is_post_data: matches!(kind, "POLICY" | "ROW SECURITY"),
             dependencies: dependencies.into(),
             ..Entry::default()
         }
@@ -284,28 +278,16 @@ mod tests {
 
     #[test]
     fn what_opens_a_table_needs_all_that_restricts_it() {
-        let steps = steps(
-            vec![
-                entry(7, "TABLE", "t", "", &[]),
-                entry(8, "ACL", "TABLE t", "GRANT SELECT ON TABLE t TO clerk;", &[7]),
-                entry(
-                    9,
-                    "POLICY",
-                    "t open",
-                    r#"CREATE POLICY "a ON b AS RESTRICTIVE" ON t USING (true);"#,
-                    &[7],
-                ),
-                entry(
-                    10,
-                    "POLICY",
-                    "t hide",
-                    r#"CREATE POLICY "h i" ON t AS RESTRICTIVE USING (false);"#,
-                    &[7],
-                ),
-                entry(11, "ROW SECURITY", "t", "", &[7]),
-            ],
-            [],
-        );
+        let open = r#"CREATE POLICY "a ON b AS RESTRICTIVE" ON t USING (true);"#;
+        let hide = r#"CREATE POLICY "h i" ON t AS RESTRICTIVE USING (false);"#;
+        let entries = vec![
+            entry(7, "TABLE", "t", "", &[]),
+            entry(8, "ACL", "TABLE t", "GRANT SELECT ON TABLE t TO clerk;", &[7]),
+            entry(9, "POLICY", "t open", open, &[7]),
+            entry(10, "POLICY", "t hide", hide, &[7]),
+            entry(11, "ROW SECURITY", "t", "", &[7]),
+        ];
+        let steps = plan_steps(entries, []);
         let order: Vec<_> = steps.iter().map(|step| (&*step.object, &step.needs[..])).collect();
         let expected: [(&str, &[u32]); 5] = [
             ("table t", &[]),
@@ -321,10 +303,7 @@ mod tests {
     fn a_function_is_closed_to_public_as_it_is_created() {
         let revoke = r#"REVOKE ALL ON FUNCTION "é; x"() FROM PUBLIC;"#;
         let acl = format!("{revoke}\nGRANT ALL ON FUNCTION \"é; x\"() TO absent;\n");
-        let steps = steps(
-            vec![entry(1, "FUNCTION", "f()", "", &[]), entry(2, "ACL", "FUNCTION f()", &acl, &[1])],
-            [],
-        );
-        assert_eq!(steps[0].access_sql, revoke);
+        let entries = vec![entry(1, "FUNCTION", "f()", "", &[]), entry(2, "ACL", "FUNCTION f()", &acl, &[1])];
+        assert_eq!(plan_steps(entries, [])[0].access_sql, revoke);
     }
 }

@@ -1,8 +1,8 @@
 //! Finds the statements of a dump that can run code which a user wrote.
 //!
-//! Reading a constant of an array, row or range over a domain checks the domain's constraints. The server also
-//! calls functions to simplify generated columns and partition keys, and to validate a constraint. It builds an
-//! index and analyzes a table as the owner by itself.
+//! Parsing a constant of an array, row or range over a domain checks the domain's constraints. The server also calls
+//! functions to simplify generated columns and partition keys, and to validate a constraint. Building an index and
+//! ANALYZE are safe, because the server switches to the table's owner for them.
 
 use hashbrown::{HashMap, HashSet};
 
@@ -30,7 +30,7 @@ const WITH_CONSTANTS: [&str; 18] = [
     "VIEW",
 ];
 
-/// The numbers of those entries. `entries` are in the dump's order, where each follows what it depends on.
+/// The ids of the entries that can run such code. In `entries`, each entry must follow those that it depends on.
 pub(super) fn steps_that_run_code(entries: &[Entry]) -> HashSet<u32> {
     let dependents = |is_code: fn(&Entry) -> bool| {
         let mut found = HashSet::new();
@@ -46,12 +46,9 @@ pub(super) fn steps_that_run_code(entries: &[Entry]) -> HashSet<u32> {
     let tables: HashMap<u32, &Entry> =
         entries.iter().filter(|entry| entry.kind == "TABLE").map(|entry| (entry.id, entry)).collect();
     // A query on a table is planned with its indexes and statistics, and with those of its partitions.
-    for entry in entries
-        .iter()
-        .rev()
-        .filter(|entry| matches!(&*entry.kind, "INDEX" | "CONSTRAINT" | "STATISTICS" | "TABLE"))
-    {
-        if on_functions.contains(&entry.id) {
+    for entry in entries.iter().rev() {
+        let affects_plans = matches!(&*entry.kind, "INDEX" | "CONSTRAINT" | "STATISTICS" | "TABLE");
+        if affects_plans && on_functions.contains(&entry.id) {
             on_functions.extend(entry.dependencies.iter().filter(|id| tables.contains_key(*id)));
         }
     }
@@ -63,13 +60,10 @@ pub(super) fn steps_that_run_code(entries: &[Entry]) -> HashSet<u32> {
             }
             kind => matches!(kind, "TABLE ATTACH" | "CHECK CONSTRAINT" | "FK CONSTRAINT"),
         };
-        // The owner can add code to the target's tables while they are copied, and loses nothing by validating their keys.
-        let is_own_key = entry.kind == "FK CONSTRAINT"
-            && entry
-                .dependencies
-                .iter()
-                .filter_map(|id| tables.get(id))
-                .all(|table| table.owner == entry.owner);
+        // The owner can add code to the target's tables during the copy. So a foreign key between tables of one owner
+        // is always validated as that owner, who has all the privileges for it.
+        let mut its_tables = entry.dependencies.iter().filter_map(|id| tables.get(id));
+        let is_own_key = entry.kind == "FK CONSTRAINT" && its_tables.all(|table| table.owner == entry.owner);
         is_own_key
             || (evaluates && uses(&on_functions))
             || (WITH_CONSTANTS.contains(&&*entry.kind) && uses(&on_domains))

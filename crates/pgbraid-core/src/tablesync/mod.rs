@@ -1,4 +1,4 @@
-//! TODO
+//! Decides which tables need a copy, and how a copy is divided among workers.
 
 mod refresh;
 mod split;

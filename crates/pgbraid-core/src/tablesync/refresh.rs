@@ -1,11 +1,11 @@
-//! Keeps the subscription's tables in step with its publications.
+//! Compares the subscription's tables with its publications, like `ALTER SUBSCRIPTION ... REFRESH PUBLICATION`.
 //!
-//! The stream says nothing when a table joins or leaves. A table that left and came back has missed
-//! changes, so each member remembers the catalog entries that published it: if none of them is
-//! left, it is copied again. So it is when the publications begin to send rows or changes that they did not.
+//! The stream says nothing when a table is added to a publication or removed. A table that was removed and added again
+//! has missed changes. So the state records the catalog rows that publish each table, and if none of them is left, the
+//! table is copied again. It is also copied again when the publications begin to send more of its rows or changes.
 //!
-//! Such a copy is a merge. Nothing tells a row that the source has deleted meanwhile from one that exists only on
-//! the target, so only the user can order rows to be deleted.
+//! Such a copy is a merge. A row that the source has deleted meanwhile looks the same as a row that exists only on the
+//! target, so rows are deleted only if the user asks for that.
 
 use hashbrown::HashMap;
 use serde::Deserialize;
@@ -17,16 +17,13 @@ use crate::text::TableName;
 /// A table that the publications hold now.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
 pub struct Published {
-    /// Its OID on the source.
     pub oid: u32,
-    /// Its name.
     pub name: TableName,
-    /// The OIDs of the catalog rows that publish it.
+    /// The OIDs of the catalog rows that publish the table.
     pub entries: Vec<u32>,
-    /// What they send: a word such as `insert` or `columns`, followed by the row filter's hash or the column list if
-    /// there is one. It is empty for a member whose state was migrated.
+    /// What the publications send: each item is a word such as `insert` or `columns`, followed by the row filter's hash
+    /// or the column list if there is one. It is empty for a table whose state was migrated from an earlier version.
     pub sends: Vec<String>,
-    /// How many of its changes are sent.
     pub coverage: Coverage,
 }
 
@@ -38,26 +35,25 @@ impl Published {
         !before.sends.is_empty() && !self.sends.iter().all(was_sent)
     }
 
-    /// Whether some of its changes are not sent.
+    /// Whether the publications leave out some kind of change, as for an archive that gets no deletes.
     pub fn is_partial(&self) -> bool {
         self.coverage != Coverage::Whole
     }
 }
 
-/// How far a member has come.
+/// The state of a subscribed table, like `pg_subscription_rel.srsubstate`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum SyncState {
-    /// It has to be copied.
+    /// The table has to be copied.
     Waiting,
-    /// It follows the helper slot until that has caught up.
+    /// The table gets its changes from the tablesync slot, until that has caught up.
     Joining,
-    /// It follows the subscription's slot.
+    /// The table gets its changes from the apply slot.
     Ready,
 }
 
 impl SyncState {
-    /// The word for it in the state.
     pub fn word(self) -> &'static str {
         match self {
             Self::Waiting => "waiting",
@@ -71,13 +67,13 @@ impl SyncState {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum CopyMode {
-    /// There must be none, unless the subscription appends.
+    /// The table must be empty, unless the subscription has `--append`.
     Fresh,
-    /// It updates those that the source has. If there are others, it waits for the user to decide.
+    /// Update and add the source's rows. If the target has other rows too, wait for the user to decide.
     Merge,
-    /// The same, and the user has said to keep the others.
+    /// Like `Merge`, but the user has chosen to keep the other rows.
     Keep,
-    /// The user has said to delete them all.
+    /// The user has chosen to delete all rows first.
     Replace,
 }
 
@@ -93,7 +89,6 @@ pub struct Differences {
 }
 
 impl CopyMode {
-    /// The word for it in the state.
     pub fn word(self) -> &'static str {
         match self {
             Self::Fresh => "fresh",
@@ -103,43 +98,36 @@ impl CopyMode {
         }
     }
 
-    /// Whether it finds the rows that are there.
     pub fn merges(self) -> bool {
         matches!(self, Self::Merge | Self::Keep)
     }
 
-    /// Whether a merge may go ahead. An archive, which gets no deletes, is meant to have extra rows. But without a
-    /// key, a missing row may be one of them in a changed form.
-    pub fn may_merge(
-        self,
-        Differences { extra, missing, .. }: Differences,
-        is_archive: bool,
-        has_key: bool,
-    ) -> bool {
-        self == Self::Keep || extra == 0 || (is_archive && (has_key || missing == 0))
+    /// Whether a merge may go ahead. An archive, which gets no deletes, is meant to have extra rows. But without a key,
+    /// a missing row may be an updated version of an extra row.
+    pub fn may_merge(self, rows: Differences, is_archive: bool, has_key: bool) -> bool {
+        self == Self::Keep || rows.extra == 0 || (is_archive && (has_key || rows.missing == 0))
     }
 }
 
-/// A table in the subscription's state.
+/// A subscribed table. This is a row of `pgbraid.rel`, which is like `pg_subscription_rel`.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
 pub struct SubscriptionRel {
     /// The table as it was last seen published.
     pub table: Published,
-    /// How far it has come.
     pub stage: SyncState,
-    /// The OID of its table on the target, from its first copy on. A rename on either side does not change it.
+    /// The OID of the target table, from the first copy on. A rename on either side does not change it.
     pub target: Option<u32>,
-    /// Whether that table was dropped, and another has taken its name.
+    /// Whether the target table was dropped, and another has taken its name.
     pub is_target_replaced: bool,
     /// The copy that is due.
     pub copy: Option<CopyMode>,
-    /// The target's transactions that have committed parts of an unfinished copy.
+    /// The XIDs of the target's transactions that have committed loads of an unfinished copy.
     pub loads: Vec<u32>,
-    /// The number of rows that a merge found only on the target, if it waits for the user because of them.
+    /// Set while a merge waits for the user: the number of rows that it found only on the target.
     pub extra_rows: Option<u64>,
-    /// Transactions that commit before this are in its copy.
+    /// Transactions that commit before this LSN are in the table's copy.
     pub start: Lsn,
-    /// It was seen to be unpublished at this position. Changes before it still apply.
+    /// The LSN at which the table was found to be no longer published. Changes before this LSN still apply.
     pub left: Option<Lsn>,
     /// The copy that the user has asked for.
     pub resync: Option<CopyMode>,
@@ -148,16 +136,14 @@ pub struct SubscriptionRel {
 /// A table that needs a copy.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Admission {
-    /// The table.
     pub table: Published,
-    /// What the copy does with the target's rows.
     pub mode: CopyMode,
-    /// The target's table, unless it is to be found by its name.
+    /// The OID of the target table. Without one, the table is found by its name.
     pub target: Option<u32>,
 }
 
 impl Admission {
-    /// A table that the target has had nothing of.
+    /// The first copy of a table.
     pub fn fresh(table: Published) -> Self {
         Self { table, mode: CopyMode::Fresh, target: None }
     }
@@ -166,15 +152,15 @@ impl Admission {
 /// What has to change in the state.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct RefreshPlan {
-    /// Tables that have no member yet.
+    /// Tables that are not subscribed yet.
     pub new: Vec<Admission>,
-    /// Members to copy again.
+    /// Subscribed tables to copy again.
     pub again: Vec<Admission>,
-    /// Members whose name or entries changed, with no gap.
+    /// Subscribed tables whose name or catalog rows have changed, and that have missed no change.
     pub refreshed: Vec<Published>,
-    /// Members that are no longer published.
+    /// Subscribed tables that are no longer published, and whose last changes are still to be applied.
     pub leaving: Vec<u32>,
-    /// Members to forget.
+    /// Subscribed tables to remove from the state.
     pub gone: Vec<u32>,
     /// Tables whose copy has to wait. They change nothing in the state yet.
     pub postponed: Vec<Published>,
@@ -186,51 +172,52 @@ pub fn consistent_at(rels: &[SubscriptionRel]) -> Lsn {
 }
 
 /// Compares the state with the publications, given how far the stream has been applied.
-pub fn compare(members: &[SubscriptionRel], published: &[Published], progress: Lsn) -> RefreshPlan {
+pub fn compare(rels: &[SubscriptionRel], published: &[Published], progress: Lsn) -> RefreshPlan {
     let by_oid: HashMap<u32, &Published> = published.iter().map(|table| (table.oid, table)).collect();
-    let mut unclaimed: HashMap<u32, Admission> =
+    let mut unsubscribed: HashMap<u32, Admission> =
         published.iter().map(|table| (table.oid, Admission::fresh(table.clone()))).collect();
-    for member in members {
-        unclaimed.remove(&member.table.oid);
+    for rel in rels {
+        unsubscribed.remove(&rel.table.oid);
     }
-    let new_names: HashMap<&TableName, u32> = unclaimed.keys().map(|oid| (&by_oid[oid].name, *oid)).collect();
+    let new_names: HashMap<&TableName, u32> =
+        unsubscribed.keys().map(|oid| (&by_oid[oid].name, *oid)).collect();
     let mut changes = RefreshPlan::default();
-    for member in members {
-        let oid = member.table.oid;
+    for rel in rels {
+        let oid = rel.table.oid;
         let Some(&now) = by_oid.get(&oid) else {
-            // A table that was dropped and created again fills the same target table. An archive gets its last rows first.
-            let successor = new_names.get(&member.table.name);
-            let is_drained =
-                member.stage == SyncState::Waiting || member.left.is_some_and(|left| left <= progress);
-            let is_over = is_drained || (successor.is_some() && !member.table.is_partial());
+            // A table that was dropped and created again, its successor, fills the same target table. If the old table
+            // is an archive, its last changes are applied first.
+            let successor = new_names.get(&rel.table.name);
+            let is_drained = rel.stage == SyncState::Waiting || rel.left.is_some_and(|left| left <= progress);
+            let is_over = is_drained || (successor.is_some() && !rel.table.is_partial());
             if is_over {
                 changes.gone.push(oid);
-            } else if member.left.is_none() {
+            } else if rel.left.is_none() {
                 changes.leaving.push(oid);
             }
-            match successor.and_then(|oid| unclaimed.remove(oid)) {
+            match successor.and_then(|oid| unsubscribed.remove(oid)) {
                 Some(Admission { table, .. }) if !is_over => changes.postponed.push(table),
-                Some(Admission { table, .. }) => drop(unclaimed.insert(table.oid, member.readmission(table))),
+                Some(Admission { table, .. }) => drop(unsubscribed.insert(table.oid, rel.readmission(table))),
                 None => {}
             }
             continue;
         };
-        let is_unbroken = member.left.is_none()
-            && now.entries.iter().any(|entry| member.table.entries.contains(entry))
-            && !now.is_wider_than(&member.table);
-        let needs_copy = member.resync.is_some() || !is_unbroken;
-        if (member.stage == SyncState::Ready && needs_copy) || member.is_target_replaced {
-            changes.again.push(member.readmission(now.clone()));
-        } else if is_unbroken && *now != member.table {
+        let is_unbroken = rel.left.is_none()
+            && now.entries.iter().any(|entry| rel.table.entries.contains(entry))
+            && !now.is_wider_than(&rel.table);
+        let needs_copy = rel.resync.is_some() || !is_unbroken;
+        if (rel.stage == SyncState::Ready && needs_copy) || rel.is_target_replaced {
+            changes.again.push(rel.readmission(now.clone()));
+        } else if is_unbroken && *now != rel.table {
             changes.refreshed.push(now.clone());
         }
     }
-    changes.new = published.iter().filter_map(|table| unclaimed.remove(&table.oid)).collect();
+    changes.new = published.iter().filter_map(|table| unsubscribed.remove(&table.oid)).collect();
     changes
 }
 
 impl SubscriptionRel {
-    /// The next copy into its target table.
+    /// The next copy into this table's target table.
     fn readmission(&self, table: Published) -> Admission {
         let is_untouched = self.copy == Some(CopyMode::Fresh) && self.loads.is_empty();
         if self.is_target_replaced || is_untouched {
@@ -255,18 +242,16 @@ mod tests {
     }
 
     fn ready(table: Published, left: Option<u64>) -> SubscriptionRel {
-        let (target, left, loads) = (Some(100 + table.oid), left.map(Lsn), Vec::new());
-        let (stage, start, is_target_replaced) = (SyncState::Ready, Lsn(0), false);
         SubscriptionRel {
+            target: Some(100 + table.oid),
             table,
-            stage,
-            target,
-            is_target_replaced,
+            stage: SyncState::Ready,
+            is_target_replaced: false,
             copy: None,
-            loads,
+            loads: Vec::new(),
             extra_rows: None,
-            start,
-            left,
+            start: Lsn(0),
+            left: left.map(Lsn),
             resync: None,
         }
     }
@@ -277,20 +262,20 @@ mod tests {
 
     #[test]
     fn a_table_that_left_is_kept_until_its_last_changes_are_applied() {
-        let members = [
+        let rels = [
             ready(table(1, "a", &[9]), None),
             ready(table(2, "b", &[9]), Some(50)),
             ready(table(3, "c", &[9]), Some(51)),
         ];
         assert_eq!(
-            compare(&members, &[], Lsn(50)),
+            compare(&rels, &[], Lsn(50)),
             RefreshPlan { leaving: vec![1], gone: vec![2], ..RefreshPlan::default() }
         );
     }
 
     #[test]
     fn only_a_gap_in_publication_causes_another_copy_and_that_is_a_merge() {
-        let members = [
+        let rels = [
             ready(table(1, "a", &[7]), None),
             ready(table(2, "b", &[7]), None),
             ready(table(3, "c", &[7]), Some(9)),
@@ -298,7 +283,7 @@ mod tests {
         let now = [table(1, "renamed", &[7, 8]), table(2, "b", &[8]), table(3, "c", &[7])];
         let again = vec![merge(&now[1], 102), merge(&now[2], 103)];
         assert_eq!(
-            compare(&members, &now, Lsn(0)),
+            compare(&rels, &now, Lsn(0)),
             RefreshPlan { refreshed: now[..1].into(), again, ..RefreshPlan::default() }
         );
     }
@@ -311,9 +296,8 @@ mod tests {
         };
         let merges =
             |before, now| !compare(&[ready(sending(before), None)], &[sending(now)], Lsn(0)).again.is_empty();
-        assert!(
-            merges(&["insert"], &["delete", "insert"]) && merges(&["insert 1"], &["insert 1", "insert 2"])
-        );
+        assert!(merges(&["insert"], &["delete", "insert"]));
+        assert!(merges(&["insert 1"], &["insert 1", "insert 2"]));
         assert!(!merges(&["delete", "insert"], &["insert"]) && !merges(&["insert"], &["insert", "insert 1"]));
     }
 
@@ -340,12 +324,10 @@ mod tests {
     fn extra_rows_wait_for_the_user_unless_they_are_meant() {
         let [none, extra, both] =
             [(0, 5), (5, 0), (5, 5)].map(|(extra, missing)| Differences { extra, missing, changed: 0 });
-        assert!(
-            CopyMode::Merge.may_merge(none, false, true) && !CopyMode::Merge.may_merge(extra, false, true)
-        );
+        assert!(CopyMode::Merge.may_merge(none, false, true));
+        assert!(!CopyMode::Merge.may_merge(extra, false, true));
         assert!(CopyMode::Merge.may_merge(both, true, true) && CopyMode::Merge.may_merge(extra, true, false));
-        assert!(
-            !CopyMode::Merge.may_merge(both, true, false) && CopyMode::Keep.may_merge(both, false, false)
-        );
+        assert!(!CopyMode::Merge.may_merge(both, true, false));
+        assert!(CopyMode::Keep.may_merge(both, false, false));
     }
 }

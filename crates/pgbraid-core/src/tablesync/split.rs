@@ -1,4 +1,4 @@
-//! Divides the initial copy into loads, each of which is one target transaction.
+//! Divides a copy into loads, each of which is one target transaction.
 
 use std::ops::Range;
 
@@ -6,22 +6,20 @@ use std::ops::Range;
 const SMALLEST_RANGE: u64 = 16 << 20;
 /// No range is larger, so that no worker is left with a long one at the end.
 const LARGEST_RANGE: u64 = 1 << 30;
-/// Ranges for each worker, so that those who finish early find more to do.
+/// More than one, so that a worker that finishes early finds more to do.
 const RANGES_PER_WORKER: u64 = 2;
 
 /// The size of a table or partition that holds rows.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Deserialize)]
 pub struct Extent {
-    /// The pages of its heap.
     pub pages: u32,
-    /// Its bytes, TOAST included: a few heap pages can point to gigabytes.
+    /// Includes TOAST, since a few heap pages can point to gigabytes.
     pub bytes: u64,
 }
 
-/// Some pages of one extent.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Part {
-    /// The extent's place among those of its table.
+pub struct PageRange {
+    /// An index into the extents of the load's table.
     pub extent: usize,
     /// The pages, or `None` for all. The last range of an extent ends at `u32::MAX`.
     pub pages: Option<Range<u32>>,
@@ -30,11 +28,9 @@ pub struct Part {
 /// What one target transaction copies.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Load {
-    /// The table's place in the list given to [`split`].
+    /// An index into the tables given to [`split`].
     pub table: usize,
-    /// Its parts.
-    pub parts: Vec<Part>,
-    /// Their size on the source.
+    pub parts: Vec<PageRange>,
     pub bytes: u64,
 }
 
@@ -56,7 +52,8 @@ pub fn split(tables: &[Vec<Extent>], workers: usize, is_whole: impl Fn(usize) ->
                 if !load.parts.is_empty() && load.bytes + bytes / ranges > limit {
                     loads.push(std::mem::replace(&mut load, Load { table, parts: Vec::new(), bytes: 0 }));
                 }
-                load.parts.push(Part { extent, pages: (ranges > 1).then(|| edge(index)..edge(index + 1)) });
+                load.parts
+                    .push(PageRange { extent, pages: (ranges > 1).then(|| edge(index)..edge(index + 1)) });
                 load.bytes += bytes / ranges;
             }
         }

@@ -1,4 +1,4 @@
-//! What a built-in subscription on the target has done with a slot that pgbraid is to adopt.
+//! Reads the built-in subscription on the target whose slot pgbraid is to adopt.
 
 use pgbraid_core::text::{TableName, ident, literal};
 use pgbraid_core::{Lsn, Problem};
@@ -10,20 +10,20 @@ use crate::pg::{Db, Kind, Result};
 pub struct BuiltinTable {
     pub name: TableName,
     is_ready: bool,
-    /// Where its own copy ended.
+    /// The LSN at which the table's tablesync ended.
     pub synced: Option<Lsn>,
 }
 
 #[derive(Debug, Deserialize)]
-pub struct Builtin {
+pub struct BuiltinSubscription {
     oid: u32,
     name: String,
     is_running: bool,
     pub tables: Vec<BuiltinTable>,
 }
 
-/// The subscription that uses this slot, if any. It must be at rest.
-pub fn find(db: &mut Db, slot: &str) -> Result<Option<Builtin>> {
+/// The subscription that uses this slot, if any. Fails unless it is stopped and has left no unfinished work.
+pub fn find(db: &mut Db, slot: &str) -> Result<Option<BuiltinSubscription>> {
     let sql = "SELECT s.oid::int8, s.subname AS name,
                       s.subenabled OR EXISTS (SELECT FROM pg_stat_subscription w WHERE w.subid = s.oid AND w.pid IS NOT NULL)
                           AS is_running,
@@ -33,7 +33,7 @@ pub fn find(db: &mut Db, slot: &str) -> Result<Option<Builtin>> {
                             JOIN pg_namespace n ON n.oid = c.relnamespace WHERE r.srsubid = s.oid) AS tables
                FROM pg_subscription s JOIN pg_database d ON d.oid = s.subdbid AND d.datname = current_database()
                WHERE coalesce(s.subslotname, s.subname) = $1";
-    let Some(builtin) = db.row::<Builtin>(sql, &[slot])? else { return Ok(None) };
+    let Some(builtin) = db.row::<BuiltinSubscription>(sql, &[slot])? else { return Ok(None) };
     let name = ident(&builtin.name);
     let refuse =
         |cause: String| Problem::new(format!("cannot adopt slot \"{slot}\": subscription {name} {cause}"));
@@ -43,10 +43,9 @@ pub fn find(db: &mut Db, slot: &str) -> Result<Option<Builtin>> {
         return Err(Kind::Refused.because(problem.run(format!("ALTER SUBSCRIPTION {name} DISABLE;"))));
     }
     if let Some(table) = builtin.tables.iter().find(|table| !table.is_ready) {
-        let problem = refuse(format!("has not finished copying {}", table.name));
-        return Err(
-            Kind::Refused.because(problem.hint("Enable it until all its tables are ready, then disable it."))
-        );
+        let problem = refuse(format!("has not finished copying {}", table.name))
+            .hint("Enable it until all its tables are ready, then disable it.");
+        return Err(Kind::Refused.because(problem));
     }
     let sql =
         "SELECT gid FROM pg_prepared_xacts WHERE starts_with(gid, 'pg_gid_' || $1 || '_') ORDER BY prepared";
@@ -54,21 +53,28 @@ pub fn find(db: &mut Db, slot: &str) -> Result<Option<Builtin>> {
     if !prepared.is_empty() {
         let problem = refuse("has left prepared transactions".into())
             .hint("Roll them back on the target; pgbraid reads each again if the source commits it:");
-        let rollback =
-            |problem: Problem, gid: &String| problem.run(format!("ROLLBACK PREPARED {};", literal(gid)));
-        return Err(Kind::Refused.because(prepared.iter().fold(problem, rollback)));
+        let rollbacks = prepared.iter().map(|gid| format!("ROLLBACK PREPARED {};", literal(gid)));
+        return Err(Kind::Refused.because(rollbacks.fold(problem, Problem::run)));
     }
     Ok(Some(builtin))
 }
 
-impl Builtin {
-    /// The end of the last transaction that it applied. This can be ahead of its slot.
+/// Whether the subscription that uses this slot has `origin = none`. That option exists from PostgreSQL 16 on.
+pub fn has_origin_none(db: &mut Db, slot: &str) -> Result<bool> {
+    let sql = "SELECT EXISTS (SELECT FROM pg_subscription s JOIN pg_database d ON d.oid = subdbid
+                              WHERE datname = current_database() AND coalesce(subslotname, subname) = $1
+                                AND lower(suborigin) = 'none')";
+    db.value(sql, &[slot])
+}
+
+impl BuiltinSubscription {
+    /// The end LSN of the last transaction that the subscription applied. This can be ahead of its slot.
     pub fn applied(&self, db: &mut Db) -> Result<Option<Lsn>> {
         let sql = "SELECT max(remote_lsn) FROM pg_replication_origin_status WHERE external_id = 'pg_' || $1";
         db.value(sql, &[&self.oid.to_string()]).map_err(|error| {
-            error.context(format!("cannot tell how far subscription {} has come", ident(&self.name))).map(|problem| {
+            error.context(format!("cannot tell how far subscription {} has applied", ident(&self.name))).map(|problem| {
                 problem
-                    .hint("Have a superuser run this on the target, and pass the later of it and the slot's position as --start-lsn:")
+                    .hint("Have a superuser run this on the target, and pass the later of it and the slot's LSN as --start-lsn:")
                     .run(format!("SELECT remote_lsn FROM pg_replication_origin_status WHERE external_id = 'pg_{}';", self.oid))
             })
         })

@@ -25,7 +25,7 @@ SELECT wanted.place, json_build_object(
         WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
         ORDER BY a.attnum),
     'indexes', ARRAY(
-        -- An index of a partition finds rows only if every partition has one like it.
+        -- An index that exists only on partitions can find any row only if every partition has one like it.
         SELECT json_build_object(
             'constrains', constrains, 'identifies', identifies, 'primary', is_primary,
             'keys', CASE WHEN on_root OR count(DISTINCT indrelid) = family.leaves THEN keys ELSE '[]' END)
@@ -85,13 +85,14 @@ CROSS JOIN LATERAL (
     CROSS JOIN LATERAL (
         SELECT g.tgenabled = 'A' OR g.tgenabled = CASE WHEN role.is_replica THEN 'R' ELSE 'O' END::"char" AS fires,
                CASE k.contype WHEN 'f' THEN format('foreign key %I', k.conname) ELSE format('trigger %I', g.tgname) END AS what) t
-    -- The triggers of deferrable unique constraints only check.
+    -- Ignore the triggers of deferrable unique constraints: they only check.
     WHERE g.tgrelid = ANY (family.oids) AND coalesce(k.contype NOT IN ('p', 'u', 'x'), true)
--- A group's triggers read no table. Only a role that may use the schema pgbraid can name their function.
+      -- Ignore a group's triggers: they read no table, and only a role that may use the schema pgbraid can name their
+      -- function.
       AND NOT EXISTS (
           SELECT FROM pg_proc p JOIN pg_namespace s ON s.oid = p.pronamespace
           WHERE p.oid = g.tgfoid AND s.nspname = 'pgbraid' AND p.proname LIKE 'guard\_%')
-      -- A cutover's fence reads no table, and runs with its own owner's privileges. A WHEN clause would not.
+      -- Ignore a cutover's fence: it reads no table and runs as its own owner. A WHEN clause would run as pgbraid.
       AND NOT (g.tgqual IS NULL AND EXISTS (
           SELECT FROM pg_proc p JOIN pg_namespace s ON s.oid = p.pronamespace
           WHERE p.oid = g.tgfoid AND s.nspname = 'pgbraid' AND p.proname LIKE 'fence\_%' AND p.prosecdef))

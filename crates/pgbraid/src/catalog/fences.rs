@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use crate::pg::{Db, Result};
 
-/// Followed by the subscription's name, it is the comment on a gate.
+/// The comment on a fence's gate, which is a sequence, is this text followed by the subscription's name.
 pub const LABEL: &str = "The gate of pgbraid cutover for subscription ";
 
 /// The fence of the subscription with this token, as it was when it was looked up.
@@ -14,9 +14,9 @@ pub const LABEL: &str = "The gate of pgbraid cutover for subscription ";
 pub struct Fence {
     pub token: String,
     pub gate: Gate,
-    /// That of its gate.
+    /// The OID of the gate.
     pub oid: u32,
-    /// The [`whereabouts`] of the database that it hands over to.
+    /// Identifies the database that the cutover hands over to. It is stored as the comment on the fence's function.
     pub target: Option<String>,
 }
 

@@ -1,4 +1,4 @@
-//! What the publications hold.
+//! Reads which publications exist, and which tables they hold.
 
 use pgbraid_core::Problem;
 use pgbraid_core::tablesync::Published;
@@ -6,8 +6,8 @@ use pgbraid_core::text::{array, ident, list};
 
 use crate::pg::{Db, Error, Kind, Result};
 
-/// The query with what PostgreSQL 14 lacks filled in: `{schemas}` for `pg_publication_namespace`, and `{filter}` and
-/// `{list}` for the row filter and the column list of `r`, a row of `pg_publication_rel`.
+/// Fills in the placeholders for what PostgreSQL 14 lacks: `{schemas}` for `pg_publication_namespace`, and `{filter}`
+/// and `{list}` for the row filter and the column list of `r`, a row of `pg_publication_rel`.
 pub fn for_version(sql: &str, db: &Db) -> String {
     let [schemas, filter, list] = match db.version() >= 150_000 {
         true => ["pg_publication_namespace", "r.prqual", "r.prattrs::int2[]"],
@@ -22,7 +22,7 @@ pub fn for_version(sql: &str, db: &Db) -> String {
 
 /// The tables whose changes the publications send, ordered by OID.
 pub fn tables(db: &mut Db, publications: &[String]) -> Result<Vec<Published>> {
-    db.rows(&for_version(include_str!("published.sql"), db), &[&array(publications)])
+    db.rows(&for_version(include_str!("publication_tables.sql"), db), &[&array(publications)])
 }
 
 pub fn exists(db: &mut Db, name: &str) -> Result<bool> {
@@ -44,7 +44,8 @@ pub fn find_missing(db: &mut Db, publications: &[String]) -> Result<Option<Probl
     }))
 }
 
-/// The source decodes with the catalog of the time of each change, so creating it later does not help.
+/// Makes the error fatal. The source decodes each change with the catalog as it was at that change, so creating the
+/// publication later does not help.
 pub fn missing_in_stream(error: Error) -> Error {
     Error { kind: Kind::Fatal, ..error }
         .context("a publication was missing when the source made a change")

@@ -1,23 +1,24 @@
-//! The target's tables, read from its catalog in bulk.
+//! Reads the target's tables: their definitions, their indexes, and whether they hold rows.
 
+use hashbrown::HashSet;
 use pgbraid_core::relation::{Access, Table, TargetTable};
 use pgbraid_core::text::{TableName, array};
 use serde::Deserialize;
 
+use super::partitions;
 use crate::pg::{Db, Result};
 use crate::privilege;
 
 /// A table to describe.
 #[derive(Debug, Clone, Copy)]
 pub struct Wanted<'a> {
-    /// Its OID, if a subscription is bound to it.
+    /// The table's OID, if a subscription is bound to it. Otherwise the table is found by its name.
     pub oid: Option<u32>,
-    /// The name by which it is found otherwise.
     pub name: &'a TableName,
 }
 
-/// An expression for what a type is made of, as an array of [`Leaf`](pgbraid_core::relation::Leaf).
-pub fn leaves_sql(type_oid: &str, typmod: &str) -> String {
+/// An SQL expression for what a type is made of: a JSON object for each of its scalar types.
+pub(super) fn leaves_sql(type_oid: &str, typmod: &str) -> String {
     include_str!("type_leaves.sql").replace("{type}", type_oid).replace("{typmod}", typmod)
 }
 
@@ -45,23 +46,32 @@ pub fn describe(db: &mut Db, wanted: &[Wanted<'_>]) -> Result<Vec<Option<TargetT
     Ok(tables)
 }
 
-/// The same for the tables that have these names.
+/// Like [`describe`], for the tables that have these names.
 pub fn describe_named(db: &mut Db, names: &[&TableName]) -> Result<Vec<Option<TargetTable>>> {
     describe(db, &names.iter().map(|&name| Wanted { oid: None, name }).collect::<Vec<_>>())
 }
 
 /// The OIDs of those of the tables that hold a row.
-pub fn occupied(db: &mut Db, tables: &[&Table]) -> Result<Vec<u32>> {
-    let sql = "SELECT oid::int8 FROM unnest($1::oid[]) oid
-               WHERE pg_relation_size(oid) > 0 OR EXISTS (SELECT FROM pg_partition_tree(oid) WHERE pg_relation_size(relid) > 0)";
-    let with_pages: hashbrown::HashSet<u32> =
-        db.column(sql, &[&array(tables.iter().map(|table| table.oid))])?.into_iter().collect();
-    let mut occupied = Vec::new();
+pub fn occupied(db: &mut Db, tables: &[&Table]) -> Result<HashSet<u32>> {
+    let with_pages = partitions::with_pages(db, tables.iter().map(|table| table.oid))?;
+    let mut occupied = HashSet::new();
     for table in tables.iter().filter(|table| with_pages.contains(&table.oid)) {
         let has_rows = privilege::has_rows(db, table.oid, &table.own_rows(), table.access == Access::Trusted);
         if has_rows.map_err(|error| error.context(format!("cannot read {}", table.name)))? {
-            occupied.push(table.oid);
+            occupied.insert(table.oid);
         }
     }
     Ok(occupied)
+}
+
+/// An index that its definition describes completely, with the SQL that drops it and that creates it.
+#[derive(Deserialize)]
+pub struct DroppableIndex {
+    pub name: String,
+    pub removal: String,
+    pub creation: String,
+}
+
+pub fn droppable_indexes(db: &mut Db, subscription: &str, table: u32) -> Result<Vec<DroppableIndex>> {
+    db.rows(include_str!("droppable_indexes.sql"), &[subscription, &table.to_string()])
 }

@@ -1,4 +1,4 @@
--- The types without parts that a value of type {type} with the modifier {typmod} is made of, with domains resolved.
+-- The scalar types that a value of type {type} with the modifier {typmod} is made of, with domains resolved.
 ARRAY(
   WITH RECURSIVE part(oid, typmod, place, containers) AS (
     SELECT {type}, {typmod}, '{}'::int[], ''

@@ -1,4 +1,4 @@
-//! Whether the servers have room for pgbraid's connections, walsenders and slots.
+//! Checks that the servers have room for pgbraid's connections, walsenders and slots.
 //!
 //! Other clients come and go, so a lack of connections is an error only if the limit itself is too low.
 
@@ -12,7 +12,7 @@ use crate::pg::{Db, Result, Side};
 
 /// A copy makes a temporary slot, and then a lasting one from that.
 const SLOTS_FOR_A_COPY: usize = 2;
-/// One for the stream, and one for tables that join.
+/// One for the apply slot, and one for the tablesync slot.
 const SENDERS: usize = 2;
 
 #[derive(Deserialize)]
@@ -27,21 +27,21 @@ enum Scope {
 struct Limit {
     scope: Scope,
     setting: usize,
-    /// How much of it only other roles may use.
+    /// How much of the limit only other roles may use.
     reserved: usize,
-    /// By sessions other than the subscription's own.
+    /// How much of the limit is used by sessions other than the subscription's own.
     used: usize,
 }
 
-/// The connections without which nothing is applied, and all that the daemon opens.
+/// The number of connections without which nothing is applied, and the most that the daemon opens.
 fn connections(case: &Case<'_>, side: Side) -> (usize, usize) {
     let options = case.options;
-    let copiers =
-        if options.create.no_copy || case.existing().is_some() { 0 } else { options.tuning.copy_workers };
+    let copiers = if case.existing().is_some() { 0 } else { case.copy_workers() };
     match side {
-        // Control and the walsender; the sentry; the surveyor or the copy.
+        // Needed: control and the walsender. Also the source monitor, and the catalog watcher or the copy workers.
         Side::Source => (2, 3 + copiers.max(1)),
-        // Control, the lease and the writers; the surveyor and the lookout. The copy comes before the writers.
+        // Needed: control, the lease and the writers. Also the catalog watcher and the deadlock check. The copy workers
+        // end before the writers start.
         Side::Target => (2 + options.tuning.writers, 2 + copiers.max(options.tuning.writers + 2)),
     }
 }
@@ -102,9 +102,8 @@ pub fn check_replication(
                       (SELECT count(*) FROM pg_stat_replication WHERE application_name <> $1) AS senders_used";
     let usage: Usage = source.row(sql, &[&case.options.name])?.ok_or_else(|| source.unexpected("no row"))?;
     let raise = |problem: Problem, setting: &str, value: usize| {
-        problem
-            .hint("Run this on the source, then restart it:")
-            .run(format!("ALTER SYSTEM SET {setting} = {value};"))
+        let sql = format!("ALTER SYSTEM SET {setting} = {value};");
+        problem.hint("Run this on the source, then restart it:").run(sql)
     };
 
     let makes_slot = !has_slot && case.existing().is_none();
@@ -112,13 +111,12 @@ pub fn check_replication(
         (usage.slots.saturating_sub(usage.slots_used), SLOTS_FOR_A_COPY + usize::from(makes_slot));
     if free < wanted {
         let is_certain = makes_slot && free < SLOTS_FOR_A_COPY;
+        let detail = match is_certain {
+            true => "pgbraid needs two free slots to start, and keeps one.",
+            false => "Besides its own, pgbraid needs two free slots whenever a table joins or is resynced.",
+        };
         let problem = Problem::new(format!("the source has {free} free replication slot(s)"))
-            .detail(match is_certain {
-                true => "pgbraid needs two free slots to start, and keeps one.",
-                false => {
-                    "Besides its own, pgbraid needs two free slots whenever a table joins or is resynced."
-                }
-            })
+            .detail(detail)
             .hint("Drop the slots that nothing needs, or make room for more.");
         findings.add(is_certain, raise(problem, "max_replication_slots", usage.slots_used + wanted));
     }

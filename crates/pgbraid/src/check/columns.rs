@@ -1,23 +1,23 @@
-//! Columns that have another type on the target, and columns of the target's own that no insert could fill.
+//! Finds columns that have another type on the target, and NOT NULL columns there that no insert could fill.
 
 use pgbraid_core::Problem;
 use pgbraid_core::relation::Strategy;
 use pgbraid_core::text::ident;
 
-use super::access::{Access, Accesses};
 use super::findings::{grouped, merged};
-use super::fit::{Pair, REPORTED};
-use super::types::{self, Mismatch, Type};
+use super::mismatches::{Matched, Pair, REPORTED};
+use super::types::{self, ColumnType, TypeMismatch};
 use super::{Case, Findings};
+use crate::catalog::privileges::TablePrivileges;
 
-pub fn check(case: &Case<'_>, pairs: &[Pair<'_>], accesses: &Accesses, findings: &mut Findings) {
-    let known = || pairs.iter().filter_map(|pair| Some((pair, accesses.get(&pair.table.oid)?)));
-    let mismatches = known().flat_map(|(pair, access)| mismatches(pair, access));
+pub fn check(case: &Case<'_>, matched: &Matched<'_>, findings: &mut Findings) {
+    let mismatches = matched.with_privileges().flat_map(|(pair, access)| mismatches(pair, access));
     for (mismatch, group) in grouped(mismatches, |(mismatch, _)| *mismatch) {
-        findings.add(mismatch == Mismatch::Unreadable, merged(group.into_iter().map(|(_, problem)| problem)));
+        findings
+            .add(mismatch == TypeMismatch::Unreadable, merged(group.into_iter().map(|(_, problem)| problem)));
     }
-    let unfilled = known().flat_map(|(pair, access)| {
-        let gains_rows = pair.layout.sends_inserts || case.copies(pair.layout.relation.oid);
+    let unfilled = matched.with_privileges().flat_map(|(pair, access)| {
+        let gains_rows = pair.published.sends_inserts || case.copies(pair.published.relation.oid);
         // A trigger may fill the column.
         let is_certain = gains_rows && pair.table.strategy != Strategy::HasTriggers;
         unfilled(pair, access).into_iter().map(move |problem| (is_certain, problem))
@@ -27,24 +27,25 @@ pub fn check(case: &Case<'_>, pairs: &[Pair<'_>], accesses: &Accesses, findings:
     }
 }
 
-fn mismatches(Pair { layout, table }: &Pair<'_>, access: &Access) -> Vec<(Mismatch, Problem)> {
-    let columns = layout.relation.columns.iter().zip(&layout.types).zip(&table.columns);
+fn mismatches(
+    Pair { published, table }: &Pair<'_>,
+    access: &TablePrivileges,
+) -> Vec<(TypeMismatch, Problem)> {
+    let columns = published.relation.columns.iter().zip(&published.types).zip(&table.columns);
     let compared = columns.filter(|(_, ours)| !ours.generated && ours.base_oid != REPORTED);
     let each = compared.filter_map(|((theirs, wanted), ours)| {
-        // Types of the user's have other OIDs on each server, so names decide.
+        // User-defined types have different OIDs on each server, so compare names.
         let declared = &access.column(&ours.name).filter(|column| column.declared != *wanted)?.declared;
-        let oid = layout.base_type(theirs.type_oid);
-        let source = Type { oid, typmod: (oid == theirs.type_oid).then_some(theirs.typmod), name: wanted };
-        let target = Type { oid: ours.base_oid, typmod: Some(ours.typmod), name: &ours.stored_type };
+        let oid = published.base_type(theirs.type_oid);
+        let source = ColumnType { oid, typmod: (oid == theirs.type_oid).then_some(theirs.typmod), name: wanted };
+        let target = ColumnType { oid: ours.base_oid, typmod: Some(ours.typmod), name: &ours.stored_type };
         let mismatch = types::compare(source, target);
         let (verdict, detail, hint) = match mismatch {
-            Mismatch::Unreadable => {
+            TypeMismatch::Unreadable => {
                 ("cannot take the source's values", "Any value but NULL would be refused.", "Run")
             }
-            Mismatch::Narrower => {
-                ("is narrower", "A value that does not fit blocks replication.", "Run")
-            }
-            Mismatch::Other => (
+            TypeMismatch::Narrower => ("is narrower", "A value that does not fit blocks replication.", "Run"),
+            TypeMismatch::Other => (
                 "has another type",
                 "Values travel as text, and one that the target cannot read blocks replication.",
                 "If that is not meant, run",
@@ -64,7 +65,7 @@ fn mismatches(Pair { layout, table }: &Pair<'_>, access: &Access) -> Vec<(Mismat
     each.collect()
 }
 
-fn unfilled(Pair { table, .. }: &Pair<'_>, access: &Access) -> Vec<Problem> {
+fn unfilled(Pair { table, .. }: &Pair<'_>, access: &TablePrivileges) -> Vec<Problem> {
     let required =
         table.own_columns.iter().filter(|name| access.column(name).is_some_and(|column| column.is_required));
     let explain = |column: &String| {

@@ -1,5 +1,5 @@
--- Each limit on this role's connections, and how much of it sessions other than those of subscription $1 use.
--- The kind of another role's session may be hidden, so the counts can be a little high.
+-- Each limit on this role's connections, and how much of it is used by sessions other than those of subscription $1.
+-- The backend_type of another role's session may be hidden, so the counts can be a little high.
 WITH me AS (
     SELECT oid, rolsuper, rolconnlimit FROM pg_roles WHERE rolname = session_user
 ), others AS (

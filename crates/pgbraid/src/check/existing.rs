@@ -1,14 +1,13 @@
-//! Whether a subscription that exists can go on.
+//! Checks that an existing subscription can continue.
 //!
-//! Its daemon may be running. So the target's positions are read before the end of the source's WAL,
-//! and once more after the slot: in any other order, progress would look like a gap.
+//! The subscription's daemon may be running. So the target's progress is read before the source's WAL end, and again
+//! after the slot. In any other order, the daemon's progress would look like a gap.
 
 use hashbrown::{HashMap, HashSet};
-use pgbraid_core::Lsn;
-use pgbraid_core::Problem;
 use pgbraid_core::restart::{Slot, SourceNow, check_slot};
 use pgbraid_core::tablesync::{SubscriptionRel, SyncState, compare};
 use pgbraid_core::text::{Pattern, list};
+use pgbraid_core::{Lsn, Problem};
 
 use super::Findings;
 use crate::catalog::publication;
@@ -20,30 +19,29 @@ use crate::state::{Subscription, rels};
 
 pub struct Existing {
     pub subscription: Subscription,
-    members: Vec<SubscriptionRel>,
+    rels: Vec<SubscriptionRel>,
     /// The source OIDs of the tables that need no copy.
     pub copied: HashSet<u32>,
-    /// The OID of each one's table on the target.
+    /// The target OID of each table in `copied`, by its source OID.
     pub targets: HashMap<u32, u32>,
 }
 
 impl Existing {
-    pub fn new(subscription: Subscription, members: Vec<SubscriptionRel>) -> Self {
-        let copied = members
-            .iter()
-            .filter(|member| member.copy.is_none() && member.resync.is_none() && !member.is_target_replaced);
-        let targets = copied.clone().filter_map(|member| Some((member.table.oid, member.target?))).collect();
-        Self { copied: copied.map(|member| member.table.oid).collect(), targets, subscription, members }
+    pub fn new(subscription: Subscription, rels: Vec<SubscriptionRel>) -> Self {
+        let copied =
+            rels.iter().filter(|rel| rel.copy.is_none() && rel.resync.is_none() && !rel.is_target_replaced);
+        let targets = copied.clone().filter_map(|rel| Some((rel.table.oid, rel.target?))).collect();
+        Self { copied: copied.map(|rel| rel.table.oid).collect(), targets, subscription, rels }
     }
 
-    /// Takes in what `pgbraid set` has stored, as `run` would.
+    /// Applies the settings that `pgbraid set` has stored, as `run` would.
     pub fn apply_settings(&self, options: &mut Options) {
         let mut settings = self.subscription.settings.clone();
         settings.retain(|key, _| !options.explicit.contains(&key.as_str()));
         options.tuning = options.tuning.with(&settings);
     }
 
-    /// Fails if this is another source, of which nothing more is worth saying.
+    /// Fails if the source is not the subscription's source, since further findings would then be meaningless.
     pub fn check(
         &self,
         both: &mut Connections<'_>,
@@ -54,9 +52,9 @@ impl Existing {
         let subscription = &self.subscription;
         continuity::require_source(both.source, subscription)?;
         if let Some(now) = now {
-            findings.note(continuity::require_same_history(subscription, &self.members, now));
+            findings.note(continuity::require_same_history(subscription, &self.rels, now));
         }
-        // While a slot is being replaced, it has first one name and then the other.
+        // While the slot is being replaced, it exists under the spare name and then under its own again.
         let slot = match slot {
             None => slot::find(both.source, &subscription.spare_slot())?
                 .or(slot::find(both.source, &subscription.slot)?),
@@ -70,7 +68,7 @@ impl Existing {
     }
 }
 
-/// The tables that are or will be published, and that the main lane does not follow without a gap.
+/// The tables that are or will be published, and that still need a copy or a tablesync.
 pub fn uncopied(both: &mut Connections<'_>, subscription: &Subscription) -> Result<Vec<String>> {
     let mut names = Vec::new();
     if let Some(selection) = selection_of(subscription) {
@@ -81,17 +79,15 @@ pub fn uncopied(both: &mut Connections<'_>, subscription: &Subscription) -> Resu
         return Err(Kind::Fatal.because(problem));
     }
     let published = publication::tables(both.source, &subscription.publications)?;
-    let members = rels::load(both.target, &subscription.name)?;
-    let changes = compare(&members, &published, Lsn::default());
+    let rels = rels::load(both.target, &subscription.name)?;
+    let changes = compare(&rels, &published, Lsn::default());
     let due = changes.new.into_iter().chain(changes.again).map(|admission| admission.table);
     names.extend(due.chain(changes.postponed).map(|table| table.name));
-    names.extend(
-        members.into_iter().filter(|member| member.stage != SyncState::Ready).map(|member| member.table.name),
-    );
+    names.extend(rels.into_iter().filter(|rel| rel.stage != SyncState::Ready).map(|rel| rel.table.name));
     Ok(names.iter().map(ToString::to_string).collect())
 }
 
-/// A choice that is left out stays as it was made. One that is given must be the same.
+/// Refuses options that differ from those that the subscription was created with. They may be left out.
 pub fn require_same_choices(options: &Options, subscription: &Subscription) -> Result<()> {
     let texts = |patterns: &[Pattern]| patterns.iter().map(|pattern| pattern.as_str().to_owned()).collect();
     let flag = |is_set: bool| if is_set { vec![String::new()] } else { Vec::new() };
@@ -115,14 +111,12 @@ pub fn require_same_choices(options: &Options, subscription: &Subscription) -> R
             } else {
                 format!("with {option} {}", list(then))
             };
-            let problem = Problem::new(format!(
-                "subscription \"{}\" was created {made}, and that cannot change",
-                subscription.name
-            ))
-            .hint(format!(
-                "Leave {option} out to resume it, or pass another --name for a second subscription."
-            ));
-            return Err(Kind::Refused.because(problem));
+            let name = &subscription.name;
+            let problem =
+                Problem::new(format!("subscription \"{name}\" was created {made}, and that cannot change"));
+            let hint =
+                format!("Leave {option} out to resume it, or pass another --name for a second subscription.");
+            return Err(Kind::Refused.because(problem.hint(hint)));
         }
     }
     Ok(())

@@ -2,8 +2,7 @@
 
 use pgbraid_core::Problem;
 
-use crate::pg::sqlstate;
-use crate::pg::{Error, Kind, Result, Side};
+use crate::pg::{Error, Kind, Result, Side, sqlstate};
 
 /// How many tables or statements one finding spells out.
 pub const SHOWN: usize = 20;
@@ -23,12 +22,13 @@ impl Findings {
         self.warnings.extend(problem.into());
     }
 
-    /// An error if it is certain to fail, and otherwise a warning.
+    /// Adds an error if the problem is certain to cause a failure, and otherwise a warning.
     pub fn add(&mut self, is_certain: bool, problem: impl Into<Option<Problem>>) {
         if is_certain { self.refuse(problem) } else { self.warn(problem) }
     }
 
-    /// Keeps the error, if it is one. After a lost connection every check fails alike, which counts once.
+    /// Records the error, if there is one. After a lost connection every check fails with the same error, which is
+    /// recorded once.
     pub fn note<T>(&mut self, outcome: Result<T>) -> Option<T> {
         match outcome {
             Ok(value) => return Some(value),
@@ -44,7 +44,7 @@ impl Findings {
         self.note(outcome)
     }
 
-    /// Runs a check that replication can do without. A server that refuses its query gives a warning.
+    /// Runs a check that replication can do without. If the server refuses its query, that is only a warning.
     pub fn probe<T>(&mut self, what: &str, check: impl FnOnce(&mut Self) -> Result<T>) -> Option<T> {
         match check(self) {
             Err(error) if error.kind == Kind::Blocked => {
@@ -55,9 +55,9 @@ impl Findings {
         }
     }
 
-    /// Logs the findings, but for the last error, which it returns with the exit status of the gravest.
+    /// Logs the findings. The last error is returned instead, with the exit status of the most serious one.
     ///
-    /// If all errors may pass by themselves it logs nothing, since the checks will run again.
+    /// If all errors are transient, nothing is logged, since the checks will run again.
     pub fn enforce(mut self) -> Result<()> {
         if self.errors.iter().any(|error| error.kind == Kind::Interrupted) {
             return Err(Error::interrupted());
@@ -68,10 +68,10 @@ impl Findings {
             return Err(self.errors.swap_remove(0));
         }
         self.warnings.iter().for_each(|problem| tracing::warn!("{problem}"));
-        let is_unmendable = self.errors.iter().any(|error| error.kind == Kind::Fatal);
+        let is_fatal = self.errors.iter().any(|error| error.kind == Kind::Fatal);
         let Some(last) = self.errors.pop() else { return Ok(()) };
         self.errors.iter().for_each(|error| tracing::error!("{}", error.problem));
-        Err(Error { kind: if is_unmendable { Kind::Fatal } else { Kind::Refused }, ..last })
+        Err(Error { kind: if is_fatal { Kind::Fatal } else { Kind::Refused }, ..last })
     }
 }
 
@@ -109,7 +109,7 @@ pub fn merged(problems: impl IntoIterator<Item = Problem>) -> Option<Problem> {
     }
     Some(match problems.count() {
         0 => first,
-        more => first.detail(format!("There are {more} more, which are listed once these are mended.")),
+        more => first.detail(format!("There are {more} more, which are listed once these are fixed.")),
     })
 }
 
@@ -123,9 +123,14 @@ pub fn with_statements(problem: Problem, statements: impl IntoIterator<Item = St
     }
 }
 
-/// Adds the statements that mend a problem, and where to run them.
+/// Adds the statements that fix a problem, and where to run them.
 pub fn with_fix(problem: Problem, side: Side, statements: impl IntoIterator<Item = String>) -> Problem {
     with_statements(problem.hint(format!("Run this on the {side}:")), statements)
+}
+
+/// Adds the statements that give these tables `REPLICA IDENTITY FULL`.
+pub fn with_full_identity(problem: Problem, tables: &[impl std::fmt::Display]) -> Problem {
+    with_statements(problem, tables.iter().map(|table| format!("ALTER TABLE {table} REPLICA IDENTITY FULL;")))
 }
 
 #[cfg(test)]

@@ -1,25 +1,24 @@
 //! Keeps a change from going back and forth between two databases for ever.
 
 use pgbraid_core::Problem;
+use pgbraid_core::cutover::Gate;
+use pgbraid_core::restart::ORIGIN_FILTER;
 use pgbraid_core::text::{array, ident, list};
 
 use super::Findings;
+use crate::catalog::{builtin, fences};
 use crate::options::Options;
 use crate::pg::{Connections, Db, Result};
 use crate::state::install;
-use pgbraid_core::restart::ORIGIN_FILTER;
 
 /// Whether a new subscription takes only the changes that were made on the source itself.
 ///
-/// Without `--origin`, one that adopts the slot of a built-in subscription keeps that one's choice.
+/// Without `--origin`, a subscription that adopts the slot of a built-in one keeps that one's `origin` option.
 pub(super) fn is_local_only(options: &Options, target: &mut Db) -> Result<bool> {
     match (options.create.is_local_only, &options.create.slot) {
         (Some(given), _) => Ok(given),
         (None, Some(slot)) if options.create.no_copy && target.version() >= ORIGIN_FILTER => {
-            let sql = "SELECT EXISTS (SELECT FROM pg_subscription s JOIN pg_database d ON d.oid = subdbid
-                                      WHERE datname = current_database() AND coalesce(subslotname, subname) = $1
-                                        AND lower(suborigin) = 'none')";
-            target.value(sql, &[slot])
+            builtin::has_origin_none(target, slot)
         }
         (None, _) => Ok(false),
     }
@@ -48,11 +47,22 @@ pub(super) fn check(both: &mut Connections<'_>, tables: &[u32], findings: &mut F
     let names: Vec<String> = both.source.column(&sql, &[&array(slots), &array(tables)])?;
     findings.refuse((!names.is_empty()).then(|| {
         Problem::new(format!(
-            "the source's subscription {} fills the same tables from the target, so each change would go round in a loop",
+            "the source's subscription {} fills the same tables from the target, so each change would be sent back and forth in a loop",
             list(names.iter().map(|name| ident(name)))
         ))
         .hint("Pass --origin none, and give that subscription origin = none too.")
         .hint("If the two cannot send each other's changes back, as under row filters, pass --origin any.")
     }));
+    Ok(())
+}
+
+/// Refuses a source that a cutover has handed over: all that it could send is the reverse subscription's changes.
+pub(super) fn check_unfenced(name: &str, source: &mut Db, findings: &mut Findings) -> Result<()> {
+    if fences::all(source, name)?.iter().any(|fence| fence.gate >= Gate::Sealed) {
+        let problem =
+            Problem::new(format!("the source was handed over by a cutover of a subscription \"{name}\""))
+                .hint("Choose another --name, or lift its fence with pgbraid cutover --abort.");
+        findings.refuse(problem);
+    }
     Ok(())
 }

@@ -1,21 +1,18 @@
-//! Finds everything that stands in the way of a subscription, and changes nothing.
+//! Checks every precondition of a subscription, and changes nothing.
 //!
-//! `pgbraid check` lists the findings, and `pgbraid run` acts on them before it creates a
-//! subscription. An error stops the user, so it is kept for what would certainly fail or do harm;
-//! what depends on the data or on other clients is a warning. A fault ends only the checks that
-//! depend on it.
+//! `pgbraid check` lists the findings, and `pgbraid run` acts on them before it creates a subscription. An error stops
+//! the user, so only what would certainly fail or do harm is an error. What depends on the data or on other clients is
+//! a warning. A failed check skips only the checks that depend on it.
 
-mod access;
+mod account;
 mod capacity;
 mod columns;
-mod cutover;
 mod existing;
 mod findings;
-mod fit;
+mod for_cutover;
 mod loops;
-mod omissions;
+mod mismatches;
 pub mod origins;
-mod peer;
 mod publication;
 mod servers;
 mod slot;
@@ -23,45 +20,44 @@ mod source_tables;
 mod state;
 mod target_tables;
 mod types;
+mod unreplicated;
 
 use pgbraid_core::Problem;
-use pgbraid_core::restart::SourceNow;
-
+use pgbraid_core::restart::{ORIGIN_FILTER, SourceNow};
 use pgbraid_pq::Interrupt;
 
 use crate::catalog::published;
+pub use crate::catalog::unreplicated::find as omitted;
 use crate::options::Options;
 use crate::pg::{Connections, Db, Result, Side, Target};
 use crate::schema::dump;
-use crate::schema::roles::{self, Extent};
 use crate::source::own_publication::{self, Candidate};
 use crate::source::{self, server};
-pub use cutover::{drift, way_back};
+pub use account::{Account, Peer, ownership_statements};
 use existing::Existing;
 pub use existing::{require_same_choices, uncopied};
 pub use findings::{Findings, merged, with_fix, with_statements};
-pub use omissions::omitted;
-pub use peer::{Account, Peer, ownership_statements};
-use pgbraid_core::restart::ORIGIN_FILTER;
+pub use for_cutover::{drift, way_back};
 use publication::Chosen;
 pub use slot::Adoption;
 
-/// What a subscription can be created from.
+/// What the checks have found out that is needed to create the subscription.
 pub struct CheckedPlan {
     pub now: SourceNow,
-    /// The tables for its own publication.
+    /// The tables for the subscription's own publication.
     pub additions: Vec<Candidate>,
     pub adoption: Option<Adoption>,
-    /// Whether it is to take only the changes that were made on the source itself.
+    /// Whether the subscription takes only the changes that were made on the source itself.
     pub is_local_only: bool,
 }
 
-/// What the target knows of the subscription.
-enum Standing {
+/// What the state on the target says about the subscription.
+enum Stored {
     New,
     Exists(Box<Existing>),
-    /// The state cannot be read, or creation was cut short. What the source has under its name may be its own.
-    Unsure,
+    /// The state cannot be read, or creation was cut short. A slot or publication with the subscription's name may
+    /// belong to it.
+    Unknown,
     /// The state is that of an earlier pgbraid, which a check does not migrate.
     Outdated,
 }
@@ -69,20 +65,20 @@ enum Standing {
 /// The subscription that is being checked.
 struct Case<'a> {
     options: &'a Options,
-    standing: Standing,
+    stored: Stored,
     /// Whether the target lets pgbraid set `session_replication_role`.
     is_replica: bool,
-    /// Whether it has `--origin none`, or takes over from a built-in subscription that has.
+    /// Whether the subscription has `--origin none`, or takes over from a built-in one that has `origin = none`.
     is_local_only: bool,
 }
 
 impl Case<'_> {
     fn existing(&self) -> Option<&Existing> {
-        if let Standing::Exists(existing) = &self.standing { Some(existing) } else { None }
+        if let Stored::Exists(existing) = &self.stored { Some(existing) } else { None }
     }
 
     fn is_new(&self) -> bool {
-        matches!(self.standing, Standing::New)
+        matches!(self.stored, Stored::New)
     }
 
     fn slot(&self) -> &str {
@@ -95,7 +91,11 @@ impl Case<'_> {
         self.existing().map_or(chosen, |existing| existing.subscription.own_publication)
     }
 
-    /// Whether the table with this OID on the source has its copy ahead of it.
+    fn copy_workers(&self) -> usize {
+        if self.options.create.no_copy { 0 } else { self.options.tuning.copy_workers }
+    }
+
+    /// Whether the table with this source OID is still to be copied.
     fn copies(&self, table: u32) -> bool {
         self.existing().map_or(!self.options.create.no_copy, |existing| !existing.copied.contains(&table))
     }
@@ -109,13 +109,13 @@ pub fn before_creating(
     interrupt: &Interrupt,
 ) -> Result<CheckedPlan> {
     let is_local_only = loops::is_local_only(options, both.target)?;
-    let case = Case { options, standing: Standing::New, is_replica: target.is_replica, is_local_only };
+    let case = Case { options, stored: Stored::New, is_replica: target.is_replica, is_local_only };
     let (source, mut target) = (Peer::of(both.source)?, Peer::of(both.target)?);
     let mut findings = Findings::default();
     findings.attempt(|findings| state::check_access(options, &mut target, findings));
-    let clearance = examine(&case, Some(source), Some(target), &mut findings, interrupt);
+    let plan = examine(&case, Some(source), Some(target), &mut findings, interrupt);
     findings.enforce()?;
-    Ok(clearance.expect("only an error cuts the checks short"))
+    Ok(plan.expect("only an error cuts the checks short"))
 }
 
 /// Checks a subscription that may or may not exist, over read-only connections of its own.
@@ -130,17 +130,19 @@ pub fn inspect(mut options: Options) -> Findings {
 
     let source = source.as_mut().and_then(|db| findings.note(Peer::of(db)));
     let mut target = target.as_mut().and_then(|db| findings.note(Peer::of(db)));
-    let standing = target
+    let stored = target
         .as_mut()
-        .and_then(|target| findings.attempt(|findings| state::standing(&options, target, findings)))
-        .unwrap_or(Standing::Unsure);
-    if let Standing::Exists(existing) = &standing {
+        .and_then(|target| findings.attempt(|findings| state::read(&options, target, findings)))
+        .unwrap_or(Stored::Unknown);
+    if let Stored::Exists(existing) = &stored {
         existing.apply_settings(&mut options);
     }
-    let is_local_only = (target.as_mut().filter(|_| matches!(standing, Standing::New)))
-        .and_then(|target| findings.note(loops::is_local_only(&options, target.db)))
-        .unwrap_or(options.create.is_local_only == Some(true));
-    let case = Case { options: &options, standing, is_replica: is_replica.unwrap_or(true), is_local_only };
+    let is_local_only = match (&mut target, &stored) {
+        (Some(target), Stored::New) => findings.note(loops::is_local_only(&options, target.db)),
+        _ => options.create.is_local_only,
+    };
+    let is_local_only = is_local_only.unwrap_or(false);
+    let case = Case { options: &options, stored, is_replica: is_replica.unwrap_or(true), is_local_only };
     examine(&case, source, target, &mut findings, &interrupt);
     findings
 }
@@ -161,11 +163,7 @@ fn examine(
         servers::check_target(target, findings);
         if case.is_local_only {
             findings.note(origins::require_own_backends(&options.target, target.db, interrupt));
-            let sessions = options.tuning.writers.max(if options.create.no_copy {
-                0
-            } else {
-                options.tuning.copy_workers
-            });
+            let sessions = options.tuning.writers.max(case.copy_workers());
             let shortfalls =
                 findings.probe("the target's origins", |_| origins::shortfalls(target.db, sessions));
             shortfalls.into_iter().flatten().for_each(|problem| findings.refuse(problem));
@@ -180,7 +178,7 @@ fn examine(
         if options.two_phase {
             findings.attempt(|findings| servers::check_two_phase(both, findings));
         }
-        // The advice for the target's tables would otherwise empty the source's.
+        // In one database, following the advice to empty the target's tables would empty the source's.
         if findings.note(servers::require_two_databases(both)).is_none() {
             target = None;
         }
@@ -193,11 +191,9 @@ fn examine(
         findings.refuse(problem.hint("Leave one of them out."));
     }
     if case.is_new() {
-        findings.probe("the source's fences", |findings| {
-            cutover::check_unfenced(&options.name, source.db, findings)
-        });
+        findings.probe("the source's fences", |it| loops::check_unfenced(&options.name, source.db, it));
     }
-    if matches!(case.standing, Standing::Outdated) {
+    if matches!(case.stored, Stored::Outdated) {
         return None;
     }
     findings.probe("the source's settings", |findings| servers::check_source(case, source, findings));
@@ -221,19 +217,18 @@ fn examine(
 
     if options.copy_schema {
         match dump::require_program(source.db) {
-            // A subscription that exists needs it only for tables that are published later.
+            // An existing subscription needs `pg_dump` only for tables that are published later.
             Err(error) if case.existing().is_some() => findings.warn(*error.problem),
             outcome => drop(findings.note(outcome)),
         }
     }
-    findings.probe("what is not replicated", |findings| omissions::check(source.db, findings));
+    findings.probe("what is not replicated", |findings| unreplicated::check(source.db, findings));
     let chosen = findings.attempt(|findings| publication::choose(case, source, findings))?;
     if !chosen.oids.is_empty() {
         findings.attempt(|findings| examine_tables(case, &chosen, source, target.as_mut(), findings));
     }
-    if let Some(target) =
-        target.filter(|_| case.is_new() && !case.is_local_only && options.create.is_local_only.is_none())
-    {
+    let may_loop = case.is_new() && !case.is_local_only && options.create.is_local_only.is_none();
+    if may_loop && let Some(target) = target {
         let both = &mut Connections { source: source.db, target: target.db };
         findings.probe("for a loop", |findings| loops::check(both, &chosen.oids, findings));
     }
@@ -248,58 +243,28 @@ fn examine_tables(
     findings: &mut Findings,
 ) -> Result<()> {
     let generated = case.has_own_publication() && own_publication::sends_generated(source.db);
-    let layouts = published::layouts(source.db, &chosen.oids, &chosen.publications, generated)
+    let relations = published::layouts(source.db, &chosen.oids, &chosen.publications, generated)
         .map_err(|error| error.context("cannot describe the source's tables"))?;
-    fit::check_layouts(&layouts, findings);
+    mismatches::check_source_faults(&relations, findings);
     let leaves = findings.probe("the source's tables", |findings| {
-        source_tables::check(case, chosen, &layouts, source, findings)
+        source_tables::check(case, chosen, &relations, source, findings)
     });
     let Some(target) = target else { return Ok(()) };
 
-    let matched = fit::check(case, &layouts, target, findings)?;
+    let mut matched = mismatches::check(case, &relations, target, findings)?;
     findings.probe("what --copy-schema needs", |findings| {
         target_tables::check_creation(case, &matched.to_create, &leaves.unwrap_or_default(), target, findings)
     });
     if case.options.copy_schema && case.is_new() {
-        check_roles(
-            case,
-            chosen,
-            &matched.to_create,
-            &mut Connections { source: source.db, target: target.db },
-            findings,
-        );
+        let both = &mut Connections { source: source.db, target: target.db };
+        target_tables::check_roles(case, &chosen.oids, &matched.to_create, both, findings);
     }
-    let access = findings.probe("the target's tables", |_| access::load(target.db, &matched.pairs));
-    let access = access.unwrap_or_default();
-    target_tables::check_privileges(case, &matched.pairs, &access, &target.account, findings);
-    columns::check(case, &matched.pairs, &access, findings);
+    // If the privileges cannot be read, the checks below skip what depends on them.
+    findings.probe("the target's tables", |_| matched.read_privileges(target.db));
+    target_tables::check_privileges(case, &matched, &target.account, findings);
+    columns::check(case, &matched, findings);
     if case.is_new() && !case.options.create.no_copy && !case.options.create.append {
-        target_tables::check_empty(&matched.pairs, &access, target.db, findings)?;
+        target_tables::check_empty(&matched, target.db, findings)?;
     }
     Ok(())
-}
-
-fn check_roles(
-    case: &Case<'_>,
-    chosen: &Chosen,
-    to_create: &[&published::Layout],
-    both: &mut Connections<'_>,
-    findings: &mut Findings,
-) {
-    if let Some(plan) = findings
-        .note(roles::plan(both, &chosen.oids, Extent::Database))
-        .filter(|plan| !plan.created.is_empty())
-    {
-        findings.warn(
-            Problem::new(format!("--copy-schema creates role {} on the target", roles::names(&plan)))
-                .detail("Each gets the source's memberships, and is NOLOGIN with no password.")
-                .hint("Give those that applications connect as LOGIN and a password before a cutover."),
-        );
-    }
-    if !case.options.trusts_owners {
-        findings.note(roles::require_owners(
-            both,
-            &to_create.iter().map(|table| table.relation.oid).collect::<Vec<_>>(),
-        ));
-    }
 }

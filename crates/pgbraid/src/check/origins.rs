@@ -1,8 +1,7 @@
-//! Whether a server lets pgbraid's sessions have replication origins.
+//! Checks that pgbraid's sessions can use replication origins on a server.
 
 use pgbraid_core::Problem;
-use pgbraid_core::text::{ident, join};
-
+use pgbraid_core::text::{array, ident, join};
 use pgbraid_pq::Interrupt;
 
 use crate::pg::{Db, Kind, Result, Server};
@@ -10,16 +9,16 @@ use crate::state::install;
 
 const FUNCTIONS: [&str; 4] = ["create", "oid", "session_setup", "drop"];
 
-/// What stands in the way of this many sessions with an origin each.
+/// The problems that keep this many sessions from having an origin each.
 pub fn shortfalls(db: &mut Db, sessions: usize) -> Result<Vec<Problem>> {
     let mut problems = Vec::new();
     let functions = FUNCTIONS.map(|name| format!("pg_replication_origin_{name}"));
     let sql = "SELECT bool_and(has_function_privilege(oid, 'EXECUTE')) FROM pg_proc WHERE proname = ANY ($1::name[])";
-    if !db.value::<bool>(sql, &[&pgbraid_core::text::array(&functions)])? {
-        let role = ident(&db.value::<String>("SELECT current_user", &[])?);
+    if !db.value::<bool>(sql, &[&array(&functions)])? {
+        let role = ident(&db.role()?);
         problems.push(
             Problem::new(
-                "pgbraid may not use replication origins, which keep changes from going round in a loop",
+                "pgbraid may not use replication origins, which keep changes from being sent back in a loop",
             )
             .hint("Run this as a superuser in the database that it writes to:")
             .run(format!("GRANT EXECUTE ON FUNCTION {} TO {role};", join(functions))),
@@ -28,17 +27,17 @@ pub fn shortfalls(db: &mut Db, sessions: usize) -> Result<Vec<Problem>> {
     let setting =
         if db.version() >= 180_000 { "max_active_replication_origins" } else { "max_replication_slots" };
     let limit: usize = db.value("SELECT current_setting($1)::int", &[setting])?;
-    // Those of this database's subscriptions may be the very ones that are asked for.
+    // Do not count the origins of this database's subscriptions: the sessions may be going to use exactly those.
     let others = match install::version(db)?.is_some() {
         true => "WHERE split_part(roname, '_', 2) NOT IN (SELECT token FROM pgbraid.subscription)",
         false => "",
     };
     let taken: usize = db.value(&format!("SELECT count(*) FROM pg_replication_origin {others}"), &[])?;
     if limit < taken + sessions {
+        let free = limit.saturating_sub(taken);
         problems.push(
             Problem::new(format!(
-                "pgbraid needs {sessions} replication origins, and {setting} leaves {}",
-                limit.saturating_sub(taken)
+                "pgbraid needs {sessions} replication origins, and {setting} leaves {free}"
             ))
             .hint("Use fewer writers, or run this on the server that it writes to, and restart that:")
             .run(format!("ALTER SYSTEM SET {setting} = {};", taken + 2 * sessions)),
@@ -49,7 +48,7 @@ pub fn shortfalls(db: &mut Db, sessions: usize) -> Result<Vec<Problem>> {
 
 /// Refuses a pooler, on whose sessions a replication origin would stay after pgbraid has gone.
 ///
-/// No reset that a pooler runs removes one, and the next client's writes would count as replicated.
+/// A pooler's reset does not remove the origin, so the next client's writes would count as replicated.
 pub fn require_own_backends(server: &Server, db: &mut Db, interrupt: &Interrupt) -> Result<()> {
     if !server.reuses_backends(db, interrupt)? {
         return Ok(());

@@ -1,9 +1,9 @@
-//! Which tables the subscription covers, and whether its publications can be had.
+//! Finds the tables that the subscription covers, and checks that its publications exist or can be created.
 
 use pgbraid_core::Problem;
 use pgbraid_core::text::ident;
 
-use super::findings::{with_fix, with_statements};
+use super::findings::{with_fix, with_full_identity};
 use super::{Case, Findings, Peer};
 use crate::catalog::publication;
 use crate::pg::{Kind, Result, Side};
@@ -12,11 +12,11 @@ use crate::source::own_publication::{self, Additions, Candidate, selection_of};
 
 #[derive(Default)]
 pub struct Chosen {
-    /// The publications that are there already.
+    /// The publications that exist already.
     pub publications: Vec<String>,
-    /// The tables that the subscription's own publication is to gain.
+    /// The tables to add to the subscription's own publication.
     pub additions: Vec<Candidate>,
-    /// Those, and the published tables.
+    /// The OIDs of the published tables and of the additions.
     pub oids: Vec<u32>,
 }
 
@@ -42,9 +42,8 @@ pub fn choose(case: &Case<'_>, source: &mut Peer<'_>, findings: &mut Findings) -
         chosen.publications.clone_from(&options.create.publications);
     }
     if !chosen.publications.is_empty() {
-        chosen
-            .oids
-            .extend(publication::tables(source.db, &chosen.publications)?.iter().map(|table| table.oid));
+        let published = publication::tables(source.db, &chosen.publications)?;
+        chosen.oids.extend(published.iter().map(|table| table.oid));
     }
     chosen.oids.extend(chosen.additions.iter().map(|table| table.oid));
     if chosen.oids.is_empty() && findings.errors.len() == errors_before {
@@ -54,7 +53,7 @@ pub fn choose(case: &Case<'_>, source: &mut Peer<'_>, findings: &mut Findings) -
     Ok(chosen)
 }
 
-/// Returns the tables for a publication that is yet to be made.
+/// Checks that the subscription's own publication can be created, and returns its tables.
 fn check_own(case: &Case<'_>, source: &mut Peer<'_>, findings: &mut Findings) -> Result<Vec<Candidate>> {
     let (options, account) = (case.options, &source.account);
     if case.is_new() && publication::exists(source.db, &options.name)? {
@@ -83,8 +82,6 @@ fn keyless(additions: &Additions) -> Option<Problem> {
     if additions.could_be_full.is_empty() {
         return Some(problem);
     }
-    Some(with_statements(
-        problem.hint("To do what --keyless full does, run this on the source:"),
-        additions.could_be_full.iter().map(|table| format!("ALTER TABLE {table} REPLICA IDENTITY FULL;")),
-    ))
+    let problem = problem.hint("To do what --keyless full does, run this on the source:");
+    Some(with_full_identity(problem, &additions.could_be_full))
 }

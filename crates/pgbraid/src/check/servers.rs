@@ -1,4 +1,4 @@
-//! What the two servers are, and how they are set up.
+//! Checks the settings of the two servers, and whether either is a standby.
 
 use pgbraid_core::Problem;
 use pgbraid_core::restart::SourceNow;
@@ -10,8 +10,7 @@ use super::findings::with_fix;
 use super::{Case, Findings, Peer};
 use crate::apply::two_phase;
 use crate::options::Options;
-use crate::pg::sqlstate;
-use crate::pg::{Connections, Kind, Result, Side};
+use crate::pg::{Connections, Kind, Result, Side, sqlstate};
 use crate::source::server;
 
 #[derive(Deserialize)]
@@ -110,7 +109,7 @@ pub fn check_two_phase(both: &mut Connections<'_>, findings: &mut Findings) -> R
     Ok(())
 }
 
-/// A clone has its original's identifiers, so only a lock can tell that both connections lead to one database.
+/// A clone has the same identifiers as its original, so only a lock shows whether both connections reach one database.
 pub fn require_two_databases(both: &mut Connections<'_>) -> Result<()> {
     let sql = format!("SELECT pg_try_advisory_xact_lock({})", fastrand::i64(0..));
     let source = &mut *both.source;
@@ -121,11 +120,11 @@ pub fn require_two_databases(both: &mut Connections<'_>) -> Result<()> {
         .because(Problem::new("--source and --target are the same database").hint("Correct one of them.")))
 }
 
-/// Opens a replication connection, since a managed service may grant that without the role's flag.
+/// Tries a replication connection, since a managed service may allow one to a role without the REPLICATION attribute.
 pub fn identify(options: &Options, source: &Peer<'_>, interrupt: &Interrupt) -> Result<SourceNow> {
     match options.source.connect_for_replication(&format!("pgbraid check {}", options.name), interrupt) {
         Ok(mut replication) => server::identify(&mut replication),
-        // The same role has just been let in, so it is replication that is refused.
+        // The same role has just connected normally, so the server refuses only replication.
         Err(error) if error.has_code(sqlstate::CONNECTION_REJECTED) => Err(error.map(|problem| {
             Problem { hint: Vec::new(), ..problem }
                 .hint("On a managed service, grant its replication role. Otherwise run this on the source:")

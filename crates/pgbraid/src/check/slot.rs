@@ -1,17 +1,17 @@
-//! Whether a new subscription may have its slot, and where it starts in one that someone else made.
+//! Checks that a new subscription can create its slot or adopt an existing one, and finds where to start in that.
 
 use pgbraid_core::restart::{Slot, SourceNow, check_slot};
 use pgbraid_core::{Lsn, Problem};
 
 use super::{Case, Findings};
-use crate::catalog::builtin::{self, Builtin};
+use crate::catalog::builtin::{self, BuiltinSubscription};
 use crate::pg::{Db, Kind, Result};
 
 /// A slot that can be adopted.
 pub struct Adoption {
     pub start: Lsn,
-    /// The subscription that has read it so far, if it is one of the target's.
-    pub builtin: Option<Builtin>,
+    /// The built-in subscription on the target that has read the slot so far, if any.
+    pub builtin: Option<BuiltinSubscription>,
 }
 
 pub(super) fn check(
@@ -64,10 +64,10 @@ fn check_adoption(
     if options.copy_schema {
         findings.refuse(
             Problem::new(format!("adopting slot \"{name}\" does not go with --copy-schema"))
-                .hint("The target must already hold the tables as they were at the slot's position."),
+                .hint("The target must already hold the tables as they were at the slot's LSN."),
         );
     }
-    // A built-in subscription that still runs is the slot's reader, and has a better remedy.
+    // Look for a built-in subscription first: if that is the slot's reader, its error has better advice.
     let builtin = builtin::find(target, name)?;
     if let Some(pid) = slot.active_pid {
         findings.refuse(refusal(format!("process {pid} is reading it")).hint("Stop its client first."));

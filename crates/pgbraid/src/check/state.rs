@@ -1,11 +1,11 @@
-//! Whether the role can keep its state on the target, and what that state says.
+//! Checks that the role can keep pgbraid's state on the target, and reads what that state says about the subscription.
 
 use pgbraid_core::Problem;
 use pgbraid_core::text::ident;
 use serde::Deserialize;
 
 use super::findings::with_fix;
-use super::{Existing, Findings, Peer, Standing};
+use super::{Existing, Findings, Peer, Stored};
 use crate::options::Options;
 use crate::pg::{Result, Side};
 use crate::source::continuity;
@@ -19,7 +19,7 @@ struct Schema {
     may_write: Option<bool>,
 }
 
-/// Says whether the state can be read.
+/// Returns whether the state can be read.
 pub fn check_access(options: &Options, target: &mut Peer<'_>, findings: &mut Findings) -> Result<bool> {
     let sql = "SELECT has_schema_privilege(n.oid, 'USAGE') AS may_use, has_schema_privilege(n.oid, 'CREATE') AS may_create,
                       (SELECT bool_and(has_table_privilege(c.oid, privilege))
@@ -45,11 +45,8 @@ pub fn check_access(options: &Options, target: &mut Peer<'_>, findings: &mut Fin
         ),
         Some(Schema { may_write: None, may_use, may_create }) if !(may_use && may_create) => {
             let problem = cannot_create("USAGE and CREATE on the empty one that is there");
-            findings.refuse(with_fix(
-                problem,
-                Side::Target,
-                [account.grant("USAGE, CREATE", "SCHEMA pgbraid")],
-            ));
+            let grant = account.grant("USAGE, CREATE", "SCHEMA pgbraid");
+            findings.refuse(with_fix(problem, Side::Target, [grant]));
         }
         Some(Schema { may_write: Some(may_write), may_use, .. }) if !(may_use && may_write) => {
             let problem =
@@ -66,32 +63,29 @@ pub fn check_access(options: &Options, target: &mut Peer<'_>, findings: &mut Fin
     Ok(true)
 }
 
-pub fn standing(options: &Options, target: &mut Peer<'_>, findings: &mut Findings) -> Result<Standing> {
+pub fn read(options: &Options, target: &mut Peer<'_>, findings: &mut Findings) -> Result<Stored> {
     let is_trusted = options.trusts_owners || findings.note(install::require_peer_owner(target.db)).is_some();
     if !(check_access(options, target, findings)? && is_trusted) {
-        return Ok(Standing::Unsure);
+        return Ok(Stored::Unknown);
     }
     if install::version(target.db)?.is_some_and(|version| version < install::VERSION) {
         let problem = Problem::new(
             "the state in the target is that of an earlier pgbraid, so its subscriptions were not checked",
         );
-        findings.warn(
-            problem.hint(
-                "Stop every earlier daemon that writes to this database. pgbraid run then migrates it.",
-            ),
-        );
-        return Ok(Standing::Outdated);
+        let hint = "Stop every earlier daemon that writes to this database. pgbraid run then migrates it.";
+        findings.warn(problem.hint(hint));
+        return Ok(Stored::Outdated);
     }
     Ok(match state::load(target.db, &options.name)? {
-        None => Standing::New,
-        Some(subscription) if subscription.phase == Phase::Creating => Standing::Unsure,
+        None => Stored::New,
+        Some(subscription) if subscription.phase == Phase::Creating => Stored::Unknown,
         Some(subscription) if findings.note(continuity::require_live(&subscription)).is_none() => {
-            Standing::Unsure
+            Stored::Unknown
         }
         Some(subscription) => {
             findings.note(super::require_same_choices(options, &subscription));
-            let members = rels::load(target.db, &options.name)?;
-            Standing::Exists(Box::new(Existing::new(subscription, members)))
+            let rels = rels::load(target.db, &options.name)?;
+            Stored::Exists(Box::new(Existing::new(subscription, rels)))
         }
     })
 }

@@ -1,26 +1,26 @@
-//! Whether the role can create and write the target's tables, and whether they are empty for a copy.
+//! Checks that the role can create and write the target's tables, and that they are empty for a copy.
 
 use hashbrown::HashSet;
 use pgbraid_core::Problem;
 use pgbraid_core::protocol::Format;
-use pgbraid_core::text::{TableName, array, ident, join, list};
-use serde::Deserialize;
+use pgbraid_core::text::{TableName, ident, join, list};
 
-use super::access::{Access, Accesses, Column};
 use super::findings::{grouped, with_fix};
-use super::fit::Pair;
-use super::peer::Account;
-use super::source_tables::Leaf;
-use super::{Case, Findings, Peer};
+use super::mismatches::{Matched, Pair};
+use super::{Account, Case, Findings, Peer};
+use crate::catalog::partitions::LeafDefinition;
+use crate::catalog::privileges::{self, ColumnPrivileges, TablePrivileges};
 use crate::catalog::published::Layout;
+use crate::catalog::roles::Copied;
 use crate::catalog::target;
-use crate::pg::{Db, Result, Side};
+use crate::pg::{Connections, Db, Result, Side};
+use crate::schema::roles;
 use crate::tablesync::matching::occupied_problem;
 
-/// The privileges that the role lacks, and whether that matters to a table that only ever gains rows.
-fn lacking(pair: &Pair<'_>, access: &Access, is_copied: bool) -> (Vec<&'static str>, bool) {
-    let (layout, table) = (pair.layout, &pair.table);
-    let lacks = |may: fn(&Column) -> bool| {
+/// The privileges that the role lacks, and whether replication fails for certain, even if the table gets only inserts.
+fn lacking(case: &Case<'_>, pair: &Pair<'_>, access: &TablePrivileges) -> (Vec<&'static str>, bool) {
+    let (published, table) = (pair.published, &pair.table);
+    let lacks = |may: fn(&ColumnPrivileges) -> bool| {
         let written = table.columns.iter().filter(|column| !column.generated);
         written.filter_map(|column| access.column(&column.name)).any(|column| !may(column))
     };
@@ -28,66 +28,49 @@ fn lacking(pair: &Pair<'_>, access: &Access, is_copied: bool) -> (Vec<&'static s
     let privileges = [
         ("SELECT", select),
         ("INSERT", insert),
-        ("UPDATE", layout.finds_rows && lacks(|column| column.may_update)),
-        ("DELETE", layout.finds_rows && !access.may_delete),
+        ("UPDATE", published.finds_rows && lacks(|column| column.may_update)),
+        ("DELETE", published.finds_rows && !access.may_delete),
         ("TRUNCATE", !access.may_truncate),
     ];
+    let is_copied = case.copies(published.relation.oid);
     // A binary copy reads the columns' types back.
-    let is_certain = (insert && (is_copied || layout.sends_inserts))
+    let is_certain = (insert && (is_copied || published.sends_inserts))
         || (select && is_copied && table.format == Format::Binary);
     (privileges.into_iter().filter_map(|(name, is_lacking)| is_lacking.then_some(name)).collect(), is_certain)
 }
 
-pub fn check_privileges(
-    case: &Case<'_>,
-    pairs: &[Pair<'_>],
-    accesses: &Accesses,
-    account: &Account,
-    findings: &mut Findings,
-) {
-    let known = || pairs.iter().filter_map(|pair| Some((pair, accesses.get(&pair.table.oid)?)));
-    let those = |holds: fn(&Access) -> bool| -> Vec<&TableName> {
+pub fn check_privileges(case: &Case<'_>, matched: &Matched<'_>, account: &Account, findings: &mut Findings) {
+    let known = || matched.with_privileges();
+    let those = |holds: fn(&TablePrivileges) -> bool| -> Vec<&TableName> {
         known().filter(|(_, access)| holds(access)).map(|(pair, _)| &pair.table.name).collect()
     };
     findings.refuse(account.lacks_on_schemas(Side::Target, "USAGE", &those(|access| !access.may_reach)));
     findings.refuse(account.lacks_bypass(Side::Target, &those(|access| access.has_row_security)));
 
-    let lacks = known()
-        .map(|(pair, access)| {
-            (&pair.table.name, lacking(pair, access, case.copies(pair.layout.relation.oid)))
-        })
-        .filter(|(_, (privileges, _))| !privileges.is_empty());
+    let lacks = known().map(|(pair, access)| (&pair.table.name, lacking(case, pair, access)));
+    let lacks = lacks.filter(|(_, (privileges, _))| !privileges.is_empty());
     for ((privileges, is_certain), tables) in grouped(lacks, |(_, lack)| lack.clone()) {
         let tables: Vec<&TableName> = tables.into_iter().map(|(name, _)| name).collect();
         let detail = if is_certain { "" } else { "Replication blocks at the first change that needs it." };
-        findings.add(
-            is_certain,
-            account.lacks_on_tables(Side::Target, &join(privileges), &tables).detail(detail),
-        );
+        let problem = account.lacks_on_tables(Side::Target, &join(privileges), &tables);
+        findings.add(is_certain, problem.detail(detail));
     }
 }
 
-/// What `--copy-schema` needs for these tables.
+/// Checks what `--copy-schema` needs to create these tables.
 pub fn check_creation(
     case: &Case<'_>,
     tables: &[&Layout],
-    leaves: &[Leaf],
+    leaves: &[LeafDefinition],
     target: &mut Peer<'_>,
     findings: &mut Findings,
 ) -> Result<()> {
-    #[derive(Deserialize)]
-    struct Schema {
-        name: String,
-        is_open: bool,
-    }
     if tables.is_empty() {
         return Ok(());
     }
     let (account, names) = (&target.account, || tables.iter().map(|table| &table.relation.name));
     let wanted: HashSet<&String> = names().map(|name| &name.schema).collect();
-    let sql = "SELECT nspname AS name, has_schema_privilege(oid, 'USAGE') AND has_schema_privilege(oid, 'CREATE') AS is_open
-               FROM pg_namespace WHERE nspname = ANY ($1::name[])";
-    let found: Vec<Schema> = target.db.rows(sql, &[&array(&wanted)])?;
+    let found = privileges::on_schemas(target.db, &Vec::from_iter(wanted.iter().copied()))?;
     if found.len() < wanted.len() && !account.may_create {
         let problem = Problem::new(format!(
             "--copy-schema has schemas to create, and role {} lacks CREATE on the target's database",
@@ -117,21 +100,38 @@ pub fn check_creation(
     Ok(())
 }
 
-/// It passes over the tables that the role cannot read, which have a finding already.
-pub fn check_empty(
-    pairs: &[Pair<'_>],
-    accesses: &Accesses,
-    target: &mut Db,
+/// Checks that `--copy-schema` can create the roles that `tables` need, and give the tables in `to_create` to their owners.
+pub fn check_roles(
+    case: &Case<'_>,
+    tables: &[u32],
+    to_create: &[&Layout],
+    both: &mut Connections<'_>,
     findings: &mut Findings,
-) -> Result<()> {
-    let is_readable = |access: &Access| {
+) {
+    let plan = findings.note(roles::plan(both, tables, Copied::Database)).unwrap_or_default();
+    if !plan.created.is_empty() {
+        findings.warn(
+            Problem::new(format!("--copy-schema creates role {} on the target", roles::names(&plan)))
+                .detail("Each gets the source's memberships, and is NOLOGIN with no password.")
+                .hint("Give those that applications connect as LOGIN and a password before a cutover."),
+        );
+    }
+    if !case.options.trusts_owners {
+        let oids: Vec<u32> = to_create.iter().map(|table| table.relation.oid).collect();
+        findings.note(roles::require_owners(both, &oids));
+    }
+}
+
+/// Skips the tables that the role cannot read, which have been reported already.
+pub fn check_empty(matched: &Matched<'_>, target: &mut Db, findings: &mut Findings) -> Result<()> {
+    let is_readable = |access: &TablePrivileges| {
         access.may_reach
             && !access.has_row_security
             && (access.columns.is_empty() || access.columns.iter().any(|column| column.may_select))
     };
-    let tables = pairs.iter().map(|pair| &pair.table);
-    let tables: Vec<_> = tables.filter(|table| accesses.get(&table.oid).is_none_or(is_readable)).collect();
-    let occupied: HashSet<u32> = target::occupied(target, &tables)?.into_iter().collect();
+    let mut tables: Vec<_> = matched.pairs.iter().map(|pair| &pair.table).collect();
+    tables.retain(|table| matched.privileges.get(&table.oid).is_none_or(is_readable));
+    let occupied = target::occupied(target, &tables)?;
     let names: Vec<TableName> =
         tables.iter().filter(|table| occupied.contains(&table.oid)).map(|table| table.name.clone()).collect();
     findings.refuse((!names.is_empty()).then(|| occupied_problem(&names)));

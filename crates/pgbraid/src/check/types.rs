@@ -1,27 +1,27 @@
-//! How the values of one type fare in a column of another, which reads their text.
+//! Judges whether a target column can take the values of a different source type. Values travel as text.
 
 use pgbraid_core::relation::scale;
 use pgbraid_core::relation::types::*;
 
 const TIMESTAMPS: [u32; 2] = [TIMESTAMP, TIMESTAMPTZ];
 const TIMES: [u32; 2] = [TIME, TIMETZ];
-/// The digits after the second in a time with no precision.
+/// The fractional digits of a time type that has no declared precision.
 const MICROSECONDS: i32 = 6;
 
 #[derive(Debug, Clone, Copy)]
-pub struct Type<'a> {
-    /// With a domain resolved.
+pub struct ColumnType<'a> {
+    /// For a domain, the OID of its base type.
     pub oid: u32,
-    /// The length or precision, or -1. That of a source's domain is not known.
+    /// The length or precision, or -1. It is not known for a domain on the source.
     pub typmod: Option<i32>,
     pub name: &'a str,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Mismatch {
+pub enum TypeMismatch {
     /// The target's type can read no value of the source's.
     Unreadable,
-    /// It refuses or rounds some.
+    /// The target's type refuses or rounds some values.
     Narrower,
     Other,
 }
@@ -32,14 +32,14 @@ enum Family {
     Fraction,
     Bool,
     Uuid,
-    Moment,
+    DateTime,
     Bytes,
     Text,
     Array,
     Other,
 }
 
-impl Type<'_> {
+impl ColumnType<'_> {
     fn family(self) -> Family {
         match self.oid {
             INT2 | INT4 | INT8 => Family::Integer,
@@ -48,41 +48,41 @@ impl Type<'_> {
             UUID => Family::Uuid,
             BYTEA => Family::Bytes,
             TEXT | BPCHAR | VARCHAR => Family::Text,
-            oid if oid == DATE || TIMESTAMPS.contains(&oid) => Family::Moment,
+            oid if oid == DATE || TIMESTAMPS.contains(&oid) => Family::DateTime,
             _ if self.name.ends_with("[]") => Family::Array,
             _ => Family::Other,
         }
     }
 
-    /// Whether an explicit cast to it might cut a value short.
+    /// Whether an explicit cast to this type might truncate a value.
     pub fn has_length(self) -> bool {
         matches!(self.family(), Family::Text | Family::Array | Family::Other) && self.typmod != Some(-1)
     }
 }
 
 /// Compares two types that differ.
-pub fn compare(source: Type<'_>, target: Type<'_>) -> Mismatch {
-    use Family::{Array, Bool, Bytes, Fraction, Integer, Moment, Text, Uuid};
+pub fn compare(source: ColumnType<'_>, target: ColumnType<'_>) -> TypeMismatch {
+    use Family::{Array, Bool, Bytes, DateTime, Fraction, Integer, Text, Uuid};
     let is_narrower = match (source.family(), target.family()) {
-        (Bool | Uuid | Bytes | Array, Integer | Fraction | Moment)
-        | (Uuid | Bytes | Array | Moment, Bool)
-        | (Integer | Bool | Bytes | Array | Moment, Uuid)
-        | (Moment, Integer)
-        | (Integer | Fraction | Bool | Uuid | Moment | Bytes, Array) => return Mismatch::Unreadable,
-        (Text, Integer | Fraction | Bool | Uuid | Moment | Array) | (Fraction, Integer) | (Integer, Bool) => {
-            true
-        }
+        (Bool | Uuid | Bytes | Array, Integer | Fraction | DateTime)
+        | (Uuid | Bytes | Array | DateTime, Bool)
+        | (Integer | Bool | Bytes | Array | DateTime, Uuid)
+        | (DateTime, Integer)
+        | (Integer | Fraction | Bool | Uuid | DateTime | Bytes, Array) => return TypeMismatch::Unreadable,
+        (Text, Integer | Fraction | Bool | Uuid | DateTime | Array)
+        | (Fraction, Integer)
+        | (Integer, Bool) => true,
         (Text, Text) => is_shorter(source, target),
         _ if source.oid == target.oid => is_shorter(source, target),
-        (Moment, Moment) => target.oid == DATE,
+        (DateTime, DateTime) => target.oid == DATE,
         (Integer | Fraction, Integer | Fraction) => digits(target) < digits(source),
         _ => false,
     };
-    if is_narrower { Mismatch::Narrower } else { Mismatch::Other }
+    if is_narrower { TypeMismatch::Narrower } else { TypeMismatch::Other }
 }
 
-/// About how many digits of a whole number it keeps exactly.
-fn digits(number: Type<'_>) -> i32 {
+/// About how many digits of a whole number the type keeps exactly.
+fn digits(number: ColumnType<'_>) -> i32 {
     match (number.oid, number.typmod) {
         (INT2, _) => 5,
         (FLOAT4, _) => 7,
@@ -100,7 +100,7 @@ fn around_the_point(typmod: i32) -> (i32, i32) {
 }
 
 /// Whether the target's length or precision is less.
-fn is_shorter(source: Type<'_>, target: Type<'_>) -> bool {
+fn is_shorter(source: ColumnType<'_>, target: ColumnType<'_>) -> bool {
     let (Some(theirs), Some(ours @ 0..)) = (source.typmod, target.typmod) else { return false };
     if TIMESTAMPS.contains(&target.oid) || TIMES.contains(&target.oid) {
         return ours < if theirs < 0 { MICROSECONDS } else { theirs };
@@ -116,11 +116,11 @@ fn is_shorter(source: Type<'_>, target: Type<'_>) -> bool {
 mod tests {
     use super::*;
 
-    fn of(oid: u32, typmod: i32) -> Type<'static> {
-        Type { oid, typmod: Some(typmod), name: "" }
+    fn of(oid: u32, typmod: i32) -> ColumnType<'static> {
+        ColumnType { oid, typmod: Some(typmod), name: "" }
     }
 
-    fn numeric(precision: i32, scale: i32) -> Type<'static> {
+    fn numeric(precision: i32, scale: i32) -> ColumnType<'static> {
         of(NUMERIC, ((precision << 16) | (scale & 0x7ff)) + 4)
     }
 
@@ -137,28 +137,29 @@ mod tests {
             (of(1114, 3), of(1114, 6)),
         ];
         for (narrow, wide) in pairs {
-            assert_eq!(compare(narrow, wide), Mismatch::Other, "{narrow:?} into {wide:?}");
+            assert_eq!(compare(narrow, wide), TypeMismatch::Other, "{narrow:?} into {wide:?}");
         }
         for (narrow, wide) in pairs {
-            assert_eq!(compare(wide, narrow), Mismatch::Narrower, "{wide:?} into {narrow:?}");
+            assert_eq!(compare(wide, narrow), TypeMismatch::Narrower, "{wide:?} into {narrow:?}");
         }
     }
 
     #[test]
     fn only_a_type_that_can_read_no_value_is_unreadable() {
-        let (uuid, text, array) = (of(2950, -1), of(25, -1), Type { name: "integer[]", ..of(1007, -1) });
+        let (uuid, text, array) =
+            (of(2950, -1), of(25, -1), ColumnType { name: "integer[]", ..of(1007, -1) });
         for (source, target) in [(uuid, of(INT8, -1)), (of(INT4, -1), array), (array, of(INT4, -1))] {
-            assert_eq!(compare(source, target), Mismatch::Unreadable);
+            assert_eq!(compare(source, target), TypeMismatch::Unreadable);
         }
         for (source, target) in
             [(text, uuid), (uuid, text), (of(INT4, -1), of(16, -1)), (of(INT4, -1), of(DATE, -1))]
         {
-            assert_ne!(compare(source, target), Mismatch::Unreadable);
+            assert_ne!(compare(source, target), TypeMismatch::Unreadable);
         }
     }
 
     #[test]
     fn a_domain_of_unknown_length_is_not_called_wider() {
-        assert_eq!(compare(Type { typmod: None, ..of(1043, -1) }, of(1043, 9)), Mismatch::Other);
+        assert_eq!(compare(ColumnType { typmod: None, ..of(1043, -1) }, of(1043, 9)), TypeMismatch::Other);
     }
 }

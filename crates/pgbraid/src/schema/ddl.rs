@@ -1,12 +1,11 @@
-//! Creates one object of a copied schema, so that nobody has more access to it than on the source at any moment.
+//! Creates one object of a copied schema. At no moment does anyone have more access to the object than on the source.
 
 use pgbraid_core::Problem;
 use pgbraid_core::relation::{Access, Denial, Restriction};
 use pgbraid_core::schema::{SchemaStep, Section};
 use pgbraid_core::text::{ident, join};
 
-use crate::pg::sqlstate;
-use crate::pg::{Db, Error, Kind, Result};
+use crate::pg::{Db, Error, Kind, Lock, Result, sqlstate};
 use crate::privilege::{self, Standing};
 
 /// The object exists already: a relation, a schema, a function, anything else, a primary key, a partition.
@@ -24,32 +23,32 @@ const LACKS: [&str; 3] =
 /// The warnings with which a `REVOKE` or a `GRANT` does nothing.
 const NOT_GRANTED: [&str; 2] = [sqlstate::PRIVILEGE_NOT_REVOKED, sqlstate::PRIVILEGE_NOT_GRANTED];
 
-/// How a step went.
 pub enum Outcome {
     /// The object was created, or existed.
     Done,
-    /// It was created, and belongs to pgbraid's role.
+    /// The object was created, but could not be given to its owner. It belongs to pgbraid's role.
     Unowned(Problem),
-    /// It was not created, and the rows can be replicated without it.
+    /// The object was not created, and the rows can be replicated without it.
     LeftOut(Problem),
 }
 
 /// Runs a step. Call it in a transaction.
 pub fn run(db: &mut Db, step: &SchemaStep, trusts_owners: bool) -> Result<Outcome> {
     let is_among = |error: &Error, codes: &[&str]| codes.iter().any(|code| error.has_code(code));
-    // The dump has written its constants in this format.
+    // `pg_dump` has written its money constants under this locale.
     db.execute("SET LOCAL lc_monetary = 'C'; SET LOCAL check_function_bodies = off")?;
     match attempt(db, |db| create(db, step, trusts_owners))? {
         Ok(outcome) => Ok(outcome),
-        // The step is all that is left of the user's index, and what has its name may be anything.
-        Err(error) if step.wave == Section::SetAside => Err(error),
+        // The step is the only record of the user's index. An existing object with its name may be something else.
+        Err(error) if step.section == Section::SetAside => Err(error),
         Err(error) if is_among(&error, &EXISTS) && !step.optional => Ok(Outcome::Done),
         Err(error) if step.optional => {
             attempt(db, |db| grant(db, &step.access_sql))?.ok();
             Ok(Outcome::LeftOut(*error.problem))
         }
-        // An index depends on no other table, so what it lacks is a fault of the target.
-        Err(error) if step.wave != Section::Indexes && is_among(&error, &LACKS) => {
+        // The missing object may be a table that is not replicated. But an index needs no other table, so there a
+        // missing object is a fault of the target.
+        Err(error) if step.section != Section::Indexes && is_among(&error, &LACKS) => {
             Ok(Outcome::LeftOut(*error.problem))
         }
         Err(error) if step.lends_privileges && error.has_code(sqlstate::INSUFFICIENT_PRIVILEGE) => {
@@ -59,7 +58,7 @@ pub fn run(db: &mut Db, step: &SchemaStep, trusts_owners: bool) -> Result<Outcom
     }
 }
 
-/// Undoes `work` if the server refuses it. Any other error is the outer one.
+/// Runs `work` in a savepoint. If the server refuses it, rolls back and returns the refusal as the inner error.
 fn attempt<T>(db: &mut Db, work: impl FnOnce(&mut Db) -> Result<T>) -> Result<Result<T>> {
     db.execute("SAVEPOINT step")?;
     match work(db) {
@@ -72,7 +71,9 @@ fn attempt<T>(db: &mut Db, work: impl FnOnce(&mut Db) -> Result<T>) -> Result<Re
 }
 
 fn create(db: &mut Db, step: &SchemaStep, trusts_owners: bool) -> Result<Outcome> {
-    match foreign_owner(db, step, step.runs_as_owner && !trusts_owners)? {
+    let runs_as_owner = step.runs_as_owner && !trusts_owners;
+    let owner = if runs_as_owner { privilege::standing(db, &step.owner)? } else { None };
+    match owner.filter(|owner| !owner.is_trusted) {
         Some(owner) => create_as(db, step, owner)?,
         None => grant(db, &step.sql)?,
     }
@@ -100,23 +101,17 @@ fn create(db: &mut Db, step: &SchemaStep, trusts_owners: bool) -> Result<Outcome
     }
 }
 
-/// The step's owner, if that matters and it lacks pgbraid's privileges.
-fn foreign_owner(db: &mut Db, step: &SchemaStep, matters: bool) -> Result<Option<Standing>> {
-    Ok(if matters { privilege::standing(db, &step.owner)?.filter(|owner| !owner.is_trusted) } else { None })
-}
-
+/// Runs the step as its owner, who lacks pgbraid's privileges.
 fn create_as(db: &mut Db, step: &SchemaStep, Standing { role, obstacle, .. }: Standing) -> Result<()> {
     match obstacle {
-        // Tables that pgbraid could not give away have no code, and only pgbraid can add any.
-        Some(Restriction::NotMember) if step.wave == Section::ForeignKeys => return grant(db, &step.sql),
+        // These tables still belong to pgbraid's role. They have no code, and no other role can add any.
+        Some(Restriction::NotMember) if step.section == Section::ForeignKeys => return grant(db, &step.sql),
         Some(obstacle) => {
             let denial =
                 Denial { owner: role, code: vec!["its expressions and their types".into()], obstacle };
             let problem = denial.explain("it may run code".into(), db.side(), &db.role()?);
-            return Err(Error {
-                code: Some(sqlstate::INSUFFICIENT_PRIVILEGE.into()),
-                ..Kind::Blocked.because(problem)
-            });
+            let code = Some(sqlstate::INSUFFICIENT_PRIVILEGE.into());
+            return Err(Error { code, ..Kind::Blocked.because(problem) });
         }
         None => {}
     }
@@ -139,23 +134,19 @@ fn with_create_privilege<T>(
     step: &SchemaStep,
     work: impl FnOnce(&mut Db) -> Result<T>,
 ) -> Result<T> {
+    if step.section == Section::ForeignKeys {
+        return work(db);
+    }
     let sql = "SELECT privilege FROM pg_namespace n, pg_roles r, unnest(ARRAY['USAGE', 'CREATE']) privilege
                WHERE (nspname, rolname) = ($1, $2) AND NOT has_schema_privilege(r.oid, n.oid, privilege)";
-
-    let lacking: Vec<String> = if step.wave == Section::ForeignKeys {
-        Vec::new()
-    } else {
-        db.column(sql, &[&step.schema_name, &step.owner])?
-    };
+    let lacking: Vec<String> = db.column(sql, &[&step.schema_name, &step.owner])?;
     if lacking.is_empty() {
         return work(db);
     }
-    let (privileges, owner) =
-        (format!("{} ON SCHEMA {}", join(lacking), ident(&step.schema_name)), ident(&step.owner));
-    // Two transactions cannot change one schema's privileges at once.
-    db.execute(&format!(
-        "SELECT pg_advisory_xact_lock(hashtextextended('pgbraid grant', 0)); GRANT {privileges} TO {owner}"
-    ))?;
+    let privileges = format!("{} ON SCHEMA {}", join(lacking), ident(&step.schema_name));
+    let owner = ident(&step.owner);
+    Lock::SchemaGrant.take_for_transaction(db)?;
+    db.execute(&format!("GRANT {privileges} TO {owner}"))?;
     let value = work(db)?;
     db.execute(&format!("REVOKE {privileges} FROM {owner}")).map(|_| value)
 }
@@ -172,7 +163,7 @@ fn grant(db: &mut Db, sql: &str) -> Result<()> {
     warning.map_or(Ok(()), |warning| Err(db.refusal(&warning)))
 }
 
-/// Takes back what the target's default privileges have granted on the new object. The dump has the source's grants.
+/// Revokes what the target's default privileges have granted on the new object. The dump has the source's grants.
 fn revoke_default_privileges(db: &mut Db, step: &SchemaStep) -> Result<()> {
     let kind = match step.grantable.split(' ').next() {
         Some("TABLE") => "r",

@@ -1,4 +1,4 @@
-//! The source's schema, from `pg_dump`.
+//! Runs `pg_dump` to read the source's schema.
 
 use std::ffi::OsString;
 use std::io::{Read, Seek, Write};
@@ -8,33 +8,23 @@ use std::time::Duration;
 
 use pgbraid_core::Problem;
 use pgbraid_core::schema::{self, Entry};
-use pgbraid_core::text::{TableName, array};
+use pgbraid_core::text::TableName;
 use pgbraid_pq::{Interrupt, SplitConninfo};
 
-use crate::pg::{Db, Error, Kind, Result, Server};
+use crate::pg::{Db, Error, Kind, Result, Server, wait};
 
 const PROGRAM: &str = "pg_dump";
 /// Constants are written as the steps will read them, whatever the two databases' own settings.
 const SETTINGS: &str = "-c standard_conforming_strings=on -c lc_monetary=C";
 
-/// A query for the tables `$1`, their parents and their partitions.
-pub const RELATED_TABLES: &str = "
-    WITH RECURSIVE up(oid) AS (
-        SELECT unnest($1::oid[]) UNION SELECT inhparent FROM up JOIN pg_inherits ON inhrelid = up.oid
-    ), down(oid) AS (
-        SELECT unnest($1::oid[]) UNION SELECT c.oid FROM down JOIN pg_inherits ON inhparent = down.oid
-        JOIN pg_class c ON c.oid = inhrelid AND c.relispartition
-    )
-    SELECT oid FROM up UNION SELECT oid FROM down";
-
 /// Which tables a dump holds.
 pub enum Scope<'a> {
-    /// The whole database but for these tables.
+    /// The whole database, except for these tables.
     Without(&'a [TableName]),
     Only(&'a [TableName]),
 }
 
-/// The program, without pgbraid's own connection strings in its environment.
+/// A `pg_dump` command, without pgbraid's own connection strings in its environment.
 fn command() -> Command {
     let mut command = Command::new(PROGRAM);
     command.env_remove("PGBRAID_SOURCE").env_remove("PGBRAID_TARGET").stdin(Stdio::null());
@@ -43,16 +33,15 @@ fn command() -> Command {
 
 /// Gives the program the secrets in a way that other users cannot read.
 ///
-/// Only the password has a variable of the environment. The others go in a service file that has no name.
+/// libpq has an environment variable only for the password. The other secrets go in an unnamed service file.
 fn pass_secrets(command: &mut Command, mut secrets: Vec<(String, String)>, db: &Db) -> Result<()> {
     let password = secrets.extract_if(.., |(key, _)| key == "password").last();
     command.envs(password.map(|(_, password)| ("PGPASSWORD", password)));
     let Some((first, _)) = secrets.first() else { return Ok(()) };
     if !db.connection.option("service").is_empty() {
         let problem = Problem::new(format!("cannot pass {first} to {PROGRAM} together with a service"));
-        return Err(
-            Kind::Refused.because(problem.hint(format!("Move {first} from --source into the service file.")))
-        );
+        let hint = format!("Move {first} from --source into the service file.");
+        return Err(Kind::Refused.because(problem.hint(hint)));
     }
     let mut file = tempfile::tempfile()?;
     writeln!(file, "[pgbraid]")?;
@@ -81,65 +70,50 @@ pub fn require_program(db: &Db) -> Result<()> {
     }
 }
 
-/// The tables that could be published and are not, nor related by inheritance to one that is.
-pub fn unrelated_tables(db: &mut Db, published: &[u32]) -> Result<Vec<TableName>> {
-    let sql = format!(
-        "SELECT n.nspname AS schema, c.relname AS table FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-         WHERE c.oid IN (SELECT oid FROM pg_class WHERE oid >= 16384 AND relkind = 'r' AND relpersistence = 'p'
-                         EXCEPT ({RELATED_TABLES}))"
-    );
-    db.rows(&sql, &[&array(published)])
-}
-
 pub fn schema(source: &Server, db: &Db, scope: &Scope<'_>, interrupt: &Interrupt) -> Result<Vec<Entry>> {
     let failed = |cause: String| Kind::Blocked.because(Problem::new(format!("{PROGRAM} failed: {cause}")));
     let options = format!("{} {SETTINGS}", db.connection.option("options"));
     let SplitConninfo { public, secrets } = source.for_program(&[("options", &options)]);
     let mut command = command();
     pass_secrets(&mut command, secrets, db)?;
-    command.args([
-        "--schema-only",
-        "--format=custom",
-        "--no-publications",
-        "--no-subscriptions",
-        "--no-password",
-    ]);
-    command.args(["--exclude-schema=pgbraid", "--encoding", &db.connection.reported(c"server_encoding")]);
-    command.arg(format!("--dbname={public}"));
+    let encoding = db.connection.reported(c"server_encoding");
+    command.args(["--schema-only", "--format=custom", "--no-publications", "--no-subscriptions"]);
+    command.args(["--no-password", "--exclude-schema=pgbraid", "--encoding", &encoding]);
+    command.arg(format!("--dbname={public}")).env("PGCLIENTENCODING", &encoding);
     let (flag, tables) = match scope {
         Scope::Without(tables) => ("--exclude-table", tables),
         Scope::Only(tables) => {
-            // No stream runs meanwhile, and the lock's holder may be a synchronous commit that waits for one.
+            // Limit the wait: no stream runs meanwhile, and the lock's holder may be a synchronous commit that waits
+            // for one.
             command.arg("--lock-wait-timeout=2000");
             ("--table", tables)
         }
     };
     command
         .args(tables.iter().map(|table| OsString::from_vec(db.charset.encode(&format!("{flag}={table}")))));
-    command.env("PGCLIENTENCODING", db.connection.reported(c"server_encoding"));
     let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
     let archive = finish(child.map_err(|error| failed(error.to_string()))?, interrupt)?.map_err(failed)?;
     schema::entries(&archive, db.charset).map_err(|error| failed(error.to_string()))
 }
 
-/// The child's output if it succeeds, and its complaint if not.
+/// Waits for the child. Returns its output if it succeeds, and the start of its error message if it fails.
 fn finish(mut child: Child, interrupt: &Interrupt) -> Result<Result<Vec<u8>, String>> {
     fn drain(pipe: Option<impl Read>) -> std::io::Result<Vec<u8>> {
         let mut bytes = Vec::new();
         pipe.map_or(Ok(0), |mut pipe| pipe.read_to_end(&mut bytes)).map(|_| bytes)
     }
     let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
-    let (output, complaint) = (std::thread::spawn(|| drain(stdout)), std::thread::spawn(|| drain(stderr)));
-    while !output.is_finished() && interrupt.sleep(Duration::from_millis(5)).is_ok() {}
-    if interrupt.is_raised() {
+    let (stdout, stderr) = (std::thread::spawn(|| drain(stdout)), std::thread::spawn(|| drain(stderr)));
+    let has_finished = || Ok(stdout.is_finished().then_some(()));
+    // Ctrl-C also ends the child, and that must not be reported as its failure.
+    if wait::until(interrupt, Duration::from_millis(5), has_finished).is_err() || interrupt.is_raised() {
         child.kill().and_then(|()| child.wait())?;
         return Err(Error::interrupted());
     }
     let is_success = child.wait()?.success();
-    let bytes = if is_success { output } else { complaint }.join().expect("reading a pipe does not panic")?;
-    Ok(if is_success {
-        Ok(bytes)
-    } else {
-        Err(String::from_utf8_lossy(&bytes).lines().take(3).collect::<Vec<_>>().join(" "))
-    })
+    let bytes = if is_success { stdout } else { stderr }.join().expect("reading a pipe does not panic")?;
+    if is_success {
+        return Ok(Ok(bytes));
+    }
+    Ok(Err(String::from_utf8_lossy(&bytes).lines().take(3).collect::<Vec<_>>().join(" ")))
 }

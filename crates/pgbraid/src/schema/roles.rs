@@ -1,37 +1,20 @@
-//! The roles that a copied schema needs on the target.
+//! Creates the roles that a copied schema needs on the target, and checks that tables can be given to their owners.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use pgbraid_core::Problem;
 use pgbraid_core::relation::Restriction;
 use pgbraid_core::schema::{RolePlan, SchemaStep, plan_roles};
 use pgbraid_core::text::{array, ident, list, printable};
 
-use super::dump::RELATED_TABLES;
-use crate::pg::sqlstate;
-use crate::pg::{Connections, Db, Error, Kind, Result};
+use crate::catalog::roles::{self, Copied};
+use crate::pg::{Connections, Db, Error, Kind, Result, sqlstate};
 use crate::privilege;
 
-const POWERS: &str = include_str!("powers.sql");
-
-/// How much of the source's schema is copied, given some tables.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Extent {
-    /// All but the other tables.
-    Database,
-    Tables,
-}
-
 /// Fails, with the SQL to run, if pgbraid's role may not create the roles. `tables` are OIDs on the source.
-pub fn plan(both: &mut Connections<'_>, tables: &[u32], extent: Extent) -> Result<RolePlan> {
-    let sql =
-        include_str!("source_roles.sql").replace("{related}", RELATED_TABLES).replace("{powers}", POWERS);
-    let source: BTreeMap<_, _> =
-        both.source.value(&sql, &[&array(tables), &(extent == Extent::Tables).to_string()])?;
-    let target = both
-        .target
-        .row(&include_str!("target_roles.sql").replace("{powers}", POWERS), &[])?
-        .ok_or_else(|| both.target.unexpected("no row"))?;
+pub fn plan(both: &mut Connections<'_>, tables: &[u32], copied: Copied) -> Result<RolePlan> {
+    let source = roles::of_source(both.source, tables, copied)?;
+    let target = roles::of_target(both.target)?;
     let plan = plan_roles(&source, &target);
     if plan.is_allowed {
         return Ok(plan);
@@ -50,19 +33,17 @@ pub fn names(plan: &RolePlan) -> String {
     list(plan.created.iter().map(|name| ident(name)))
 }
 
-/// Refuses to create tables with code on them that would have to stay pgbraid's, since the code would then run as its role.
+/// Refuses tables that have code attached and cannot be given to their owner. That code would run as pgbraid's role.
 pub fn require_owners(both: &mut Connections<'_>, tables: &[u32]) -> Result<()> {
     let exposures = privilege::exposures(both.source, tables)?;
     let owners: BTreeSet<&String> =
         exposures.values().filter(|it| !it.code.is_empty()).map(|it| &it.owner.name).collect();
     let mut foreign = Vec::new();
     for owner in owners {
-        let standing = privilege::standing(both.target, owner)?;
-        foreign.extend(
-            standing
-                .filter(|it| !it.is_trusted && it.obstacle == Some(Restriction::NotMember))
-                .map(|_| ident(owner)),
-        );
+        let role = privilege::standing(both.target, owner)?;
+        if role.is_some_and(|role| !role.is_trusted && role.obstacle == Some(Restriction::NotMember)) {
+            foreign.push(ident(owner));
+        }
     }
     if foreign.is_empty() {
         return require_schema_grants(both, tables);
@@ -70,9 +51,8 @@ pub fn require_owners(both: &mut Connections<'_>, tables: &[u32]) -> Result<()> 
     let role = ident(&both.target.role()?);
     let problem = Problem::new(format!("--copy-schema cannot give tables to their owner {}, whose code would then run as {role}", list(&foreign)))
         .hint("If you trust the owner with those privileges, pass --trust-table-owners. Otherwise run this on the target:");
-    Err(Kind::Refused.because(
-        foreign.iter().fold(problem, |problem, owner| problem.run(format!("GRANT {owner} TO {role};"))),
-    ))
+    let grants = foreign.iter().map(|owner| format!("GRANT {owner} TO {role};"));
+    Err(Kind::Refused.because(grants.fold(problem, Problem::run)))
 }
 
 /// Refuses tables that could not be given to their owner: PostgreSQL wants the new owner to have `CREATE` on the schema.
@@ -89,17 +69,17 @@ fn require_schema_grants(both: &mut Connections<'_>, tables: &[u32]) -> Result<(
     if schemas.is_empty() {
         return Ok(());
     }
-    let problem = Problem::new(format!(
-        "--copy-schema cannot give the tables in schema {} to their owners",
-        list(&schemas)
-    ))
-    .detail("An owner needs CREATE on the schema for that moment, and pgbraid's role may not grant it.")
-    .hint("Run this on the target:")
-    .run(format!(
-        "GRANT USAGE, CREATE ON SCHEMA {} TO {} WITH GRANT OPTION;",
-        schemas.join(", "),
-        ident(&both.target.role()?)
-    ));
+    let (names, role) = (list(&schemas), ident(&both.target.role()?));
+    let problem =
+        Problem::new(format!("--copy-schema cannot give the tables in schema {names} to their owners"))
+            .detail(
+                "An owner needs CREATE on the schema for that moment, and pgbraid's role may not grant it.",
+            )
+            .hint("Run this on the target:")
+            .run(format!(
+                "GRANT USAGE, CREATE ON SCHEMA {} TO {role} WITH GRANT OPTION;",
+                schemas.join(", ")
+            ));
     Err(Kind::Refused.because(problem))
 }
 
@@ -107,11 +87,8 @@ fn require_schema_grants(both: &mut Connections<'_>, tables: &[u32]) -> Result<(
 pub fn create(db: &mut Db, plan: &RolePlan, steps: &mut Vec<SchemaStep>) -> Result<()> {
     plan.withhold(steps);
     for step in steps.iter().filter(|step| !step.is_trusted) {
-        let problem = Problem::new(format!(
-            "left out {}: {}",
-            step.object,
-            step.left_out.as_deref().unwrap_or_default()
-        ));
+        let cause = step.left_out.as_deref().unwrap_or_default();
+        let problem = Problem::new(format!("left out {}: {cause}", step.object));
         tracing::warn!("{}", problem.hint("To allow it: pgbraid schema --confirm --retry"));
     }
     if plan.created.is_empty() {
@@ -119,18 +96,14 @@ pub fn create(db: &mut Db, plan: &RolePlan, steps: &mut Vec<SchemaStep>) -> Resu
     }
     db.execute(&plan.statements.concat()).map_err(|error| {
         // Another subscription has created one of them meanwhile.
-        let kind = if error.has_code(sqlstate::DUPLICATE_OBJECT) || error.has_code(sqlstate::UNIQUE_VIOLATION)
-        {
-            Kind::Transient
-        } else {
-            error.kind
-        };
+        let exists = error.has_code(sqlstate::DUPLICATE_OBJECT) || error.has_code(sqlstate::UNIQUE_VIOLATION);
+        let kind = if exists { Kind::Transient } else { error.kind };
         Error { kind, ..error }.context("cannot create roles")
     })?;
+    let names = names(plan);
     tracing::info!(
         "created role {} on the target, as NOLOGIN and with the source's memberships",
-        printable(&names(plan))
+        printable(&names)
     );
-
     Ok(())
 }

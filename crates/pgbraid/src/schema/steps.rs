@@ -1,4 +1,4 @@
-//! The objects that the copy has still to create. A step leaves the list in the transaction that runs it.
+//! Keeps `pgbraid.schema_step`, the objects still to be created. A step is deleted in the transaction that runs it.
 
 use pgbraid_core::Problem;
 use pgbraid_core::schema::{SchemaStep, Section};
@@ -16,12 +16,10 @@ pub struct LeftOut {
     pub cause: String,
 }
 
-/// Adds steps after those that are listed. Their ids count from 1, and it returns what it has added to each.
+/// Appends steps whose ids count from 1. Returns the last id of the earlier steps, which is added to each new id.
 pub fn store(db: &mut Db, subscription: &str, steps: &[SchemaStep]) -> Result<u32> {
-    let last: u32 = db.value(
-        "SELECT coalesce(max(id), 0) FROM pgbraid.schema_step WHERE subscription = $1",
-        &[subscription],
-    )?;
+    let sql = "SELECT coalesce(max(id), 0) FROM pgbraid.schema_step WHERE subscription = $1";
+    let last: u32 = db.value(sql, &[subscription])?;
     let columns =
         "wave, object, sql, owner_sql, optional, access_sql, grantable, owner, schema_name, runs_as_owner,
                    lends_privileges, left_out, is_trusted";
@@ -40,11 +38,11 @@ pub fn store(db: &mut Db, subscription: &str, steps: &[SchemaStep]) -> Result<u3
 pub fn all(db: &mut Db, subscription: &str) -> Result<Vec<SchemaStep>> {
     let mut steps: Vec<SchemaStep> =
         db.rows("SELECT * FROM pgbraid.schema_step WHERE subscription = $1", &[subscription])?;
-    steps.sort_by_key(|step| (step.wave, step.id));
+    steps.sort_by_key(|step| (step.section, step.id));
     Ok(steps)
 }
 
-/// Those that have not been tried.
+/// The steps that have not been left out.
 pub fn pending(db: &mut Db, subscription: &str) -> Result<Vec<SchemaStep>> {
     Ok(all(db, subscription)?.into_iter().filter(|step| step.left_out.is_none()).collect())
 }
@@ -64,14 +62,11 @@ pub fn reminder(db: &mut Db, subscription: &str) -> Result<Option<Problem>> {
 }
 
 pub fn remove(db: &mut Db, subscription: &str, ids: &[u32]) -> Result<()> {
-    db.query(
-        "DELETE FROM pgbraid.schema_step WHERE subscription = $1 AND id = ANY ($2::int[])",
-        &[subscription, &array(ids)],
-    )
-    .map(drop)
+    let sql = "DELETE FROM pgbraid.schema_step WHERE subscription = $1 AND id = ANY ($2::int[])";
+    db.query(sql, &[subscription, &array(ids)]).map(drop)
 }
 
-/// Marks a step as confirmed, if it still is what the user has seen.
+/// Marks a step as confirmed, unless its SQL has changed since the user saw it.
 pub fn confirm(db: &mut Db, subscription: &str, step: &SchemaStep) -> Result<()> {
     let sql = "UPDATE pgbraid.schema_step SET is_trusted = true WHERE subscription = $1 AND id = $2 AND sql = $3 AND owner_sql = $4";
     db.query(sql, &[subscription, &step.id.to_string(), &step.sql, &step.owner_sql]).map(drop)
@@ -85,10 +80,7 @@ pub fn run(db: &mut Db, subscription: &str, step: &SchemaStep, trusts_owners: bo
             .hint(format!("This shows its SQL, and asks: pgbraid schema --name {subscription} --confirm"));
         return Err(Kind::Blocked.because(problem));
     }
-    let (id, sql) = (
-        step.id.to_string(),
-        "SELECT object FROM pgbraid.schema_step WHERE subscription = $1 AND id = ANY ($2::int[])",
-    );
+    let sql = "SELECT object FROM pgbraid.schema_step WHERE subscription = $1 AND id = ANY ($2::int[])";
     let lacking: Vec<String> = if step.needs.is_empty() {
         Vec::new()
     } else {
@@ -102,12 +94,13 @@ pub fn run(db: &mut Db, subscription: &str, step: &SchemaStep, trusts_owners: bo
         let sql = format!(
             "UPDATE pgbraid.schema_step SET left_out = $3 {more} WHERE subscription = $1 AND id = $2"
         );
-        db.query(&sql, &[subscription, &id, &cause.message]).map(drop)
+        db.query(&sql, &[subscription, &step.id.to_string(), &cause.message]).map(drop)
     };
     match &outcome {
         Outcome::Done => remove(db, subscription, &[step.id])?,
         Outcome::LeftOut(cause) => update(db, "", cause)?,
         Outcome::Unowned(cause) => {
+            // What remains of the step is its change of owner, which the user can try again.
             let rest = ", object = 'owner of ' || object, sql = owner_sql, owner_sql = '', access_sql = '', grantable = '',
                         optional = true, runs_as_owner = false, lends_privileges = false";
             update(db, rest, cause)?
@@ -116,9 +109,9 @@ pub fn run(db: &mut Db, subscription: &str, step: &SchemaStep, trusts_owners: bo
     Ok(outcome)
 }
 
-/// Adds the way out to the error of a step that a person must mend.
+/// Names the object in a step's error and, if a person must fix the cause, says how to skip the step.
 fn explain(error: Error, subscription: &str, step: &SchemaStep) -> Error {
-    let advice = match step.wave {
+    let advice = match step.section {
         Section::SetAside => "Fix the cause. To do without it, or if you have created it yourself",
         _ => "Fix the cause, or create it yourself. To do without it",
     };

@@ -1,23 +1,21 @@
-//! Pipes loads from the source to the target.
+//! The copy's workers. Each pipes one load at a time from the source to the target.
 //!
-//! Commits do not wait for the target's disk. A crash ends every worker's connection, and takes a
-//! table's new stage with it whenever it takes any of its rows.
+//! Commits do not wait for the target's disk. That is safe because a crash ends every worker's connection, and a
+//! table's new state commits last: if the crash loses any of the rows, it loses the new state too.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use pgbraid_core::Problem;
 use pgbraid_core::protocol::Format;
 use pgbraid_core::relation::Table;
 use pgbraid_core::tablesync::{CopyMode, Load, SyncState};
-use pgbraid_core::text::{TableName, ident, join};
+use pgbraid_core::text::{TableName, ident, join, printable};
 use pgbraid_core::verify::output;
 use pgbraid_pq::Interrupt;
 
-use super::TableCopy;
-use super::load;
 use super::matching::{MatchedTable, resync_command};
-use super::plan::{Plan, Planned, extra_rows_problem};
-use crate::catalog::published::Leaf;
+use super::plan::{CopyPlan, PlannedTable, extra_rows_problem};
+use super::{TableCopy, load};
+use crate::catalog::partitions::Leaf;
 use crate::pg::{Db, Error, Kind, Result, Span, pool, use_own_formats};
 use crate::privilege;
 use crate::privilege::scan::Scanner;
@@ -26,96 +24,98 @@ use crate::source::rows::{self, Selection};
 use crate::source::snapshot::Snapshot;
 use crate::state::{SlotKind, origin, ownership, rels};
 
-pub struct Job<'a> {
+pub struct CopyJob<'a> {
     pub copy: &'a TableCopy<'a>,
-    pub plan: &'a Plan,
+    pub plan: &'a CopyPlan,
     pub snapshot: &'a Snapshot,
     pub stage: SyncState,
     pub meter: &'a Meter,
     pub scanner: &'a Scanner,
 }
 
-struct Worker {
+struct CopyWorker {
     source: Db,
     target: Db,
 }
 
-/// How far the loads of one table have come.
 #[derive(Default)]
-struct Tally {
+struct TableProgress {
     committed: AtomicUsize,
     is_abandoned: AtomicBool,
 }
 
-impl Job<'_> {
+impl CopyJob<'_> {
     /// Returns the tables that changed under the snapshot and were not copied.
     pub fn run(&self, interrupt: &Interrupt) -> Result<Vec<TableName>> {
-        let tallies: Vec<Tally> = self.plan.tables.iter().map(|_| Tally::default()).collect();
-        let work = |worker: &mut Worker, load: &Load| {
-            let (table, tally) = (&self.plan.tables[load.table], &tallies[load.table]);
-            if tally.is_abandoned.load(Ordering::Relaxed) {
+        let progresses: Vec<TableProgress> =
+            self.plan.tables.iter().map(|_| TableProgress::default()).collect();
+        let work = |worker: &mut CopyWorker, load: &Load| {
+            let (table, progress) = (&self.plan.tables[load.table], &progresses[load.table]);
+            if progress.is_abandoned.load(Ordering::Relaxed) {
                 return Ok(());
             }
-            let copied = self.load(worker, table, load, tally);
-            tally.is_abandoned.fetch_or(!matches!(copied, Ok(true)), Ordering::Relaxed);
-            // Only the server's errors do not name the table.
-            let name = &table.fit.table.name;
+            let copied = self.load(worker, table, load, progress);
+            progress.is_abandoned.fetch_or(!matches!(copied, Ok(true)), Ordering::Relaxed);
+            // pgbraid's own errors name the table already.
+            let name = &table.matched.table.name;
             copied.map(drop).map_err(|error| {
                 if error.code.is_some() { error.context(format!("cannot copy {name}")) } else { error }
             })
         };
         pool::run(&self.plan.loads, self.copy.workers, interrupt, |abort| self.connect(abort), work)?;
-        let abandoned = self
-            .plan
-            .tables
-            .iter()
-            .zip(tallies)
-            .filter(|(_, tally)| tally.is_abandoned.load(Ordering::Relaxed));
-        Ok(abandoned.map(|(table, _)| table.fit.table.name.clone()).collect())
+        let tables = self.plan.tables.iter().zip(progresses);
+        let abandoned = tables.filter(|(_, progress)| progress.is_abandoned.load(Ordering::Relaxed));
+        Ok(abandoned.map(|(table, _)| table.matched.table.name.clone()).collect())
     }
 
     /// Empties the tables that the user has asked to replace, and that take more than one transaction.
     pub fn clear_split(&self, interrupt: &Interrupt) -> Result<()> {
-        for table in self.plan.split().filter(|table| table.fit.mode == CopyMode::Replace) {
+        let split = self.plan.tables.iter().filter(|table| table.load_count > 1);
+        for table in split.filter(|table| table.matched.mode == CopyMode::Replace) {
             connect_to_target(self.copy, interrupt)?.transaction(|db| {
-                load::clear(db, &table.fit.table)?;
+                load::clear(db, &table.matched.table)?;
                 ownership::assert_owner(db, self.copy.subscription)
             })?;
         }
         Ok(())
     }
 
-    fn connect(&self, interrupt: &Interrupt) -> Result<Worker> {
+    fn connect(&self, interrupt: &Interrupt) -> Result<CopyWorker> {
         let mut source =
             self.copy.servers.source.connect(&format!("copy {}", self.copy.name()), interrupt)?;
         source.set(&[("max_parallel_workers_per_gather", "0"), ("enable_tidscan", "on")])?;
-        let queried = self
-            .plan
-            .tables
-            .iter()
-            .filter(|table| !table.is_published_whole() || table.fit.table.stored().next().is_none());
+        let needs_query = |table: &&PlannedTable| {
+            !table.is_published_whole() || table.matched.table.stored().next().is_none()
+        };
+        let queried = self.plan.tables.iter().filter(needs_query);
         self.scanner.prepare(&mut source, queried.flat_map(|table| &table.leaves).map(Leaf::scanned))?;
         self.snapshot.import(&mut source)?;
-        Ok(Worker { source, target: connect_to_target(self.copy, interrupt)? })
+        Ok(CopyWorker { source, target: connect_to_target(self.copy, interrupt)? })
     }
 
-    /// Says whether the snapshot could still read the table.
-    fn load(&self, worker: &mut Worker, table: &Planned, load: &Load, tally: &Tally) -> Result<bool> {
-        let mut gauge = self.meter.begin(&table.fit.table.name, load.bytes);
-        let is_whole = table.loads == 1;
+    /// Copies one load. Returns false if the table has changed so that the snapshot can no longer read it.
+    fn load(
+        &self,
+        worker: &mut CopyWorker,
+        table: &PlannedTable,
+        load: &Load,
+        progress: &TableProgress,
+    ) -> Result<bool> {
+        let mut gauge = self.meter.begin(&table.matched.table.name, load.bytes);
+        let is_whole = table.load_count == 1;
         worker.target.execute("BEGIN")?;
-        let (fit, name) = (&table.fit, self.copy.name());
-        let clears = is_whole && fit.mode == CopyMode::Replace;
-        if is_staged(fit) {
-            load::create_staging(&mut worker.target, &fit.table)?;
+        let (matched, name) = (&table.matched, self.copy.name());
+        let clears = is_whole && matched.mode == CopyMode::Replace;
+        if is_staged(matched) {
+            load::create_staging(&mut worker.target, &matched.table)?;
         } else if clears {
-            load::clear(&mut worker.target, &fit.table)?;
+            load::clear(&mut worker.target, &matched.table)?;
         }
-        for part in &load.parts {
+        for range in &load.parts {
             let selection = Selection {
-                leaf: &table.leaves[part.extent],
-                pages: part.pages.clone(),
-                filter: fit.layout.filter.as_deref(),
+                leaf: &table.leaves[range.extent],
+                pages: range.pages.clone(),
+                filter: matched.published.filter.as_deref(),
             };
             if !rows::lock(&mut worker.source, selection.leaf)? {
                 return worker.target.execute("ROLLBACK").map(|_| false);
@@ -127,41 +127,41 @@ impl Job<'_> {
             }
         }
         // Clearing can run the owner's triggers, so it waits until the rows are staged.
-        if clears && is_staged(fit) {
-            load::clear(&mut worker.target, &fit.table)?;
+        if clears && is_staged(matched) {
+            load::clear(&mut worker.target, &matched.table)?;
         }
-        if fit.mode.merges() {
-            self.merge(&mut worker.target, fit)?;
-        } else if is_staged(fit) && !load.parts.is_empty() {
-            load::insert_staged(&mut worker.target, &fit.table)?;
+        if matched.mode.merges() {
+            self.merge(&mut worker.target, matched)?;
+        } else if is_staged(matched) && !load.parts.is_empty() {
+            load::insert_staged(&mut worker.target, &matched.table)?;
         }
         if !is_whole {
             ownership::assert_owner(&mut worker.target, self.copy.subscription)?;
-            rels::note_load(&mut worker.target, name, fit.source_oid())?;
+            rels::note_load(&mut worker.target, name, matched.source_oid())?;
             worker.target.commit()?;
-            if tally.committed.fetch_add(1, Ordering::SeqCst) + 1 < table.loads {
+            if progress.committed.fetch_add(1, Ordering::SeqCst) + 1 < table.load_count {
                 return Ok(true);
             }
             worker.target.execute("BEGIN")?;
         }
         ownership::assert_owner(&mut worker.target, self.copy.subscription)?;
-        rels::advance(&mut worker.target, name, &[fit.source_oid()], self.stage, self.snapshot.position)?;
+        rels::advance(&mut worker.target, name, &[matched.source_oid()], self.stage, self.snapshot.position)?;
         worker.target.commit()?;
         self.meter.finish_tables(1);
         Ok(true)
     }
 
-    /// Passes on some rows of a locked leaf. Says whether it could, without running code that was attached after the snapshot.
+    /// Copies some rows of a locked leaf. Returns false if that would run code that was attached after the snapshot.
     fn pipe(
         &self,
-        worker: &mut Worker,
-        planned: &Planned,
+        worker: &mut CopyWorker,
+        planned: &PlannedTable,
         selection: &Selection<'_>,
         gauge: &mut Gauge<'_>,
     ) -> Result<bool> {
-        let (Worker { source, target }, table) = (worker, &*planned.fit.table);
+        let (CopyWorker { source, target }, table) = (worker, &*planned.matched.table);
         let names: Vec<String> = table.stored().map(|at| ident(&table.columns[at].name)).collect();
-        let mut format = if is_staged(&planned.fit) { Format::Text } else { table.format };
+        let mut format = if is_staged(&planned.matched) { Format::Text } else { table.format };
         let rows = if planned.is_published_whole() && selection.pages.is_none() && !names.is_empty() {
             format!("{} ({})", selection.leaf.name, join(&names))
         } else {
@@ -177,10 +177,8 @@ impl Job<'_> {
             if access.role().is_some() {
                 (columns, format) = (columns.iter().map(|name| output(name)).collect(), Format::Text);
             }
-            format!(
-                "({})",
-                privilege::select(&access, &selection.query(&join(&columns)), &vec!["text"; columns.len()])
-            )
+            let (query, types) = (selection.query(&join(&columns)), vec!["text"; columns.len()]);
+            format!("({})", privilege::select(&access, &query, &types))
         };
         let mut produce = |write: &mut dyn FnMut(&[u8]) -> Result<()>| {
             rows::read(source, &rows, format, &mut |chunk| {
@@ -188,39 +186,29 @@ impl Job<'_> {
                 write(chunk)
             })
         };
-        match is_staged(&planned.fit) {
+        match is_staged(&planned.matched) {
             true => load::stage(target, &mut produce),
             false => load::copy(target, &Table { format, ..table.clone() }, &mut produce),
         }
         .map(|()| true)
     }
 
-    /// Merges the staged rows. If the user has to decide first, it commits only that fact and fails.
-    fn merge(&self, db: &mut Db, fit: &MatchedTable) -> Result<()> {
-        let (MatchedTable { layout, table, mode, .. }, name) = (fit, self.copy.name());
-
+    /// Merges the staged rows. If the user has to decide first, commits only the number of extra rows, and fails.
+    fn merge(&self, db: &mut Db, matched: &MatchedTable) -> Result<()> {
+        let (MatchedTable { published, table, mode, .. }, name) = (matched, self.copy.name());
         let differences = load::compare_staged(db, table)?;
-        if !mode.may_merge(differences, !layout.sends_every_delete, table.has_merge_key()) {
+        if !mode.may_merge(differences, !published.sends_every_delete, table.has_merge_key()) {
             ownership::assert_owner(db, self.copy.subscription)?;
-            rels::mark_extra_rows(db, name, fit.source_oid(), differences.extra)?;
-            return db.commit().and(Err(Kind::Blocked.because(extra_rows_problem(
-                name,
-                &table.name,
-                differences.extra,
-            ))));
+            rels::mark_extra_rows(db, name, matched.source_oid(), differences.extra)?;
+            db.commit()?;
+            return Err(Kind::Blocked.because(extra_rows_problem(name, &table.name, differences.extra)));
         }
-        if layout.sends_updates && differences.changed > 0 {
-            let count = differences.changed;
-            tracing::warn!(
-                "{}",
-                Problem::new(format!(
-                    "overwriting {count} row(s) of {} with the source's rows of the same key",
-                    table.name
-                ))
-            );
+        if published.sends_updates && differences.changed > 0 {
+            let rows = format!("{} row(s) of {}", differences.changed, table.name);
+            tracing::warn!("overwriting {} with the source's rows of the same key", printable(&rows));
         }
         // Where updates are not published, the target is meant to keep each row as it was inserted.
-        load::merge_staged(db, table, layout.sends_updates).map_err(|error: Error| {
+        load::merge_staged(db, table, published.sends_updates).map_err(|error: Error| {
             let command = resync_command(name, "", std::slice::from_ref(&table.name));
             error
                 .map(|problem| problem.hint(format!("To delete every row, and copy the source's: {command}")))
@@ -228,8 +216,8 @@ impl Job<'_> {
     }
 }
 
-fn is_staged(fit: &MatchedTable) -> bool {
-    (fit.mode.merges() || load::needs_staging(&fit.table)) && fit.table.stored().next().is_some()
+fn is_staged(matched: &MatchedTable) -> bool {
+    (matched.mode.merges() || load::needs_staging(&matched.table)) && matched.table.stored().next().is_some()
 }
 
 /// A connection that writes rows for the copy.

@@ -14,7 +14,7 @@ use crate::privilege;
 /// Passes a COPY's input, in chunks, to the function that it is given.
 pub type Producer<'a> = &'a mut dyn FnMut(&mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>;
 
-/// Runs statements on a table, and fails if it is no longer as it was bound.
+/// Runs statements on a table, and fails if the table's definition has changed since it was bound.
 pub fn guarded<T>(db: &mut Db, table: &Table, work: impl FnOnce(&mut Db) -> Result<T>) -> Result<T> {
     if table.access == Access::Guarded {
         db.execute(&format!("{}; {}", statement::lock(table), statement::guard(table)))?;
@@ -25,12 +25,11 @@ pub fn guarded<T>(db: &mut Db, table: &Table, work: impl FnOnce(&mut Db) -> Resu
     db.execute(&statement::guard(table)).map(|_| value)
 }
 
-/// Keeps all other writers out, and waits for transactions that are prepared here.
+/// Blocks all other writers of the table, and waits for prepared transactions that have written to it.
 fn lock_out_writers(db: &mut Db, table: &Table) -> Result<()> {
     db.execute(&format!("LOCK {} IN SHARE ROW EXCLUSIVE MODE", table.own_rows())).map(drop)
 }
 
-/// Deletes every row.
 pub fn clear(db: &mut Db, table: &Arc<Table>) -> Result<()> {
     lock_out_writers(db, table)?;
     let commands =
@@ -43,16 +42,12 @@ pub fn clear(db: &mut Db, table: &Arc<Table>) -> Result<()> {
 
 /// Deletes the rows that these transactions have written, and that nobody has changed since.
 pub fn undo(db: &mut Db, table: &Arc<Table>, transactions: &[u32]) -> Result<()> {
-    let (rows, is_ours) =
-        (table.own_rows(), format!("xmin::text::int8 = ANY ({}::int8[])", literal(&array(transactions))));
+    let rows = table.own_rows();
+    let is_ours = format!("xmin::text::int8 = ANY ({}::int8[])", literal(&array(transactions)));
     lock_out_writers(db, table)?;
     guarded(db, table, |db| {
-        let others = privilege::select(
-            &table.access,
-            &format!("SELECT true FROM {rows} WHERE NOT {is_ours} LIMIT 1"),
-            &["bool"],
-        );
-        match db.execute(&others)?.is_empty() {
+        let others = format!("SELECT true FROM {rows} WHERE NOT {is_ours} LIMIT 1");
+        match db.execute(&privilege::select(&table.access, &others, &["bool"]))?.is_empty() {
             true => clear(db, table),
             false => privilege::execute(db, &table.access, &format!("DELETE FROM {rows} WHERE {is_ours}")),
         }
@@ -64,7 +59,6 @@ pub fn needs_staging(table: &Table) -> bool {
     table.access.role().is_some() || !table.checks.is_empty()
 }
 
-/// Adds rows with COPY.
 pub fn copy(db: &mut Db, table: &Table, produce: Producer<'_>) -> Result<()> {
     guarded(db, table, |db| run_copy(db, &statement::copy_in(table), produce))
 }
@@ -74,7 +68,7 @@ pub fn create_staging(db: &mut Db, table: &Table) -> Result<()> {
     db.execute(&staging::create_staging(table)).map(drop)
 }
 
-/// Keeps rows in text format for [`insert_staged`] or [`merge_staged`]. Each chunk must hold whole rows.
+/// Stages rows in text format for [`insert_staged`] or [`merge_staged`]. Each chunk must hold whole rows.
 pub fn stage(db: &mut Db, produce: Producer<'_>) -> Result<()> {
     run_copy(db, staging::COPY_STAGED, &mut |write| produce(&mut |rows| write(&staging::as_arrays(rows))))
 }
@@ -93,17 +87,14 @@ pub fn insert_staged(db: &mut Db, table: &Table) -> Result<()> {
     guarded(db, table, |db| privilege::execute(db, &table.access, &staging::insert_staged(table)))
 }
 
-/// Compares the staged rows with the table's, and keeps other writers out from then on.
+/// Compares the staged rows with the table's. Other writers are blocked from here until the transaction ends.
 pub fn compare_staged(db: &mut Db, table: &Table) -> Result<Differences> {
     check_staged(db, table)?;
     lock_out_writers(db, table)?;
     let sql = privilege::select(&table.access, &staging::count_differences(table), &["int8"; 3]);
     let counts = guarded(db, table, |db| db.execute(&sql))?;
-    Ok(Differences {
-        extra: db.field(&counts, 0)?,
-        missing: db.field(&counts, 1)?,
-        changed: db.field(&counts, 2)?,
-    })
+    let count = |column| db.field(&counts, column);
+    Ok(Differences { extra: count(0)?, missing: count(1)?, changed: count(2)? })
 }
 
 pub fn merge_staged(db: &mut Db, table: &Table, overwrites: bool) -> Result<()> {
@@ -119,7 +110,7 @@ pub fn add_blank_rows(db: &mut Db, table: &Table, count: u64) -> Result<()> {
 fn run_copy(db: &mut Db, sql: &str, produce: Producer<'_>) -> Result<()> {
     db.execute(sql)?;
     produce(&mut |chunk| {
-        // When the target has refused a row, the write fails in general terms and the end of the COPY says why.
+        // When the target has refused a row, the write fails with a general error. Ending the COPY gives the cause.
         let written =
             db.connection.write_copy(chunk).map_err(|error| db.connection.end_copy().err().unwrap_or(error));
         written.map_err(|error| db.error(error))

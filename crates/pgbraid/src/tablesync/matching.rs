@@ -19,9 +19,9 @@ use crate::state::rels;
 const NAMED: usize = 20;
 
 pub struct MatchedTable {
-    pub layout: Layout,
+    pub published: Layout,
     pub table: Arc<Table>,
-    /// These three are as in [`SubscriptionRel`].
+    /// `mode`, `loads` and `extra_rows` come from the table's [`SubscriptionRel`].
     pub mode: CopyMode,
     pub loads: Vec<u32>,
     pub extra_rows: Option<u64>,
@@ -29,7 +29,7 @@ pub struct MatchedTable {
 
 impl MatchedTable {
     pub fn source_oid(&self) -> u32 {
-        self.layout.relation.oid
+        self.published.relation.oid
     }
 }
 
@@ -40,11 +40,11 @@ pub struct MismatchedTable {
     pub problem: Problem,
 }
 
-/// Those of the tables that still exist on the source.
+/// Tables that no longer exist on the source are in neither list.
 #[derive(Default)]
 pub struct Matches {
-    pub fit: Vec<MatchedTable>,
-    pub unfit: Vec<MismatchedTable>,
+    pub matched: Vec<MatchedTable>,
+    pub mismatched: Vec<MismatchedTable>,
 }
 
 impl Matches {
@@ -52,144 +52,129 @@ impl Matches {
         Self::ignoring(copy, both, oids, &HashSet::new())
     }
 
-    /// The same as if the members with the source OIDs in `gone` had been removed.
+    /// Like [`Self::of`], as if the tables with the source OIDs in `gone` were no longer subscribed.
     pub fn ignoring(
         copy: &TableCopy<'_>,
         both: &mut Connections<'_>,
         oids: &[u32],
         gone: &HashSet<u32>,
     ) -> Result<Self> {
-        let mut fitting = Self::default();
+        let mut matches = Self::default();
         if oids.is_empty() {
-            return Ok(fitting);
+            return Ok(matches);
         }
         let generated = copy.subscription.own_publication && own_publication::sends_generated(both.source);
         let layouts = published::layouts(both.source, oids, &copy.subscription.publications, generated)?;
-        let mut members = rels::load(both.target, copy.name())?;
-        members.retain(|member| !gone.contains(&member.table.oid));
-        let by_oid: HashMap<u32, &SubscriptionRel> =
-            members.iter().map(|member| (member.table.oid, member)).collect();
-        let feeders: HashMap<u32, &SubscriptionRel> =
-            members.iter().filter_map(|member| Some((member.target?, member))).collect();
-        // Until a table has rows of the source's, the user may put another in its place.
-        let is_bound =
-            |member: &&&SubscriptionRel| member.copy != Some(CopyMode::Fresh) || !member.loads.is_empty();
+        let mut rels = rels::load(both.target, copy.name())?;
+        rels.retain(|rel| !gone.contains(&rel.table.oid));
+        let by_oid: HashMap<u32, &SubscriptionRel> = rels.iter().map(|rel| (rel.table.oid, rel)).collect();
+        let by_target: HashMap<u32, &SubscriptionRel> =
+            rels.iter().filter_map(|rel| Some((rel.target?, rel))).collect();
+        // Until a target table has rows from the source, the user may replace it with another of the same name.
+        let is_bound = |rel: &&&SubscriptionRel| rel.copy != Some(CopyMode::Fresh) || !rel.loads.is_empty();
         let wanted = layouts.iter().map(|Layout { relation, .. }| Wanted {
-            oid: by_oid.get(&relation.oid).filter(is_bound).and_then(|member| member.target),
+            oid: by_oid.get(&relation.oid).filter(is_bound).and_then(|rel| rel.target),
             name: &relation.name,
         });
         let targets = target::describe(both.target, &wanted.collect::<Vec<_>>())?;
-        for (layout, target) in layouts.into_iter().zip(targets) {
-            let (relation, member) = (&layout.relation, by_oid.get(&layout.relation.oid));
-            let feeder = target
-                .as_ref()
-                .and_then(|table| feeders.get(&table.oid))
-                .filter(|it| it.table.oid != relation.oid);
+        for (published, target) in layouts.into_iter().zip(targets) {
+            let (relation, rel) = (&published.relation, by_oid.get(&published.relation.oid));
+            let filled_by = target.as_ref().and_then(|table| by_target.get(&table.oid));
+            let other = filled_by.filter(|other| other.table.oid != relation.oid);
             let fault =
-                layout.fault().or(feeder.map(|feeder| taken_problem(&relation.name, &feeder.table.name)));
-            let (problem, is_missing) = match (fault, layout.bind(target.as_ref(), copy.policy)) {
+                published.fault().or(other.map(|other| taken_problem(&relation.name, &other.table.name)));
+            let (problem, is_missing) = match (fault, published.bind(target.as_ref(), copy.policy)) {
                 (Some(fault), _) => (fault, false),
                 (None, Err(mismatch)) => (
-                    mismatch.explain(relation, &layout.types, &copy.servers.target.role),
+                    mismatch.explain(relation, &published.types, &copy.servers.target.role),
                     mismatch == SchemaMismatch::MissingTable,
                 ),
                 (None, Ok(table)) => {
-                    fitting.fit.push(MatchedTable {
-                        layout,
+                    matches.matched.push(MatchedTable {
+                        published,
                         table: Arc::new(table),
-                        mode: member.and_then(|member| member.copy).unwrap_or(CopyMode::Fresh),
-                        loads: member.map(|member| member.loads.clone()).unwrap_or_default(),
-                        extra_rows: member.and_then(|member| member.extra_rows),
+                        mode: rel.and_then(|rel| rel.copy).unwrap_or(CopyMode::Fresh),
+                        loads: rel.map(|rel| rel.loads.clone()).unwrap_or_default(),
+                        extra_rows: rel.and_then(|rel| rel.extra_rows),
                     });
                     continue;
                 }
             };
-            fitting.unfit.push(MismatchedTable {
-                source_oid: relation.oid,
-                name: relation.name.clone(),
-                is_missing,
-                problem,
-            });
+            let (source_oid, name) = (relation.oid, relation.name.clone());
+            matches.mismatched.push(MismatchedTable { source_oid, name, is_missing, problem });
         }
-        Ok(fitting)
+        Ok(matches)
     }
 
-    /// Counts as unfit each table that holds a row before its first copy.
+    /// Counts as mismatched each table that holds a row before its first copy.
     pub fn reject_occupied(&mut self, subscription: &str, target: &mut Db) -> Result<()> {
-        let checked: Vec<&Table> =
-            self.fit.iter().filter(|fit| fit.mode == CopyMode::Fresh).map(|fit| &*fit.table).collect();
-        let with_rows: HashSet<u32> = target::occupied(target, &checked)?.into_iter().collect();
-        self.reject(
-            |fit| with_rows.contains(&fit.table.oid),
-            |names| {
-                occupied(names)
-                    .hint(format!(
-                        "To keep them, and update and add the source's rows: {}",
-                        resync_command(subscription, "--keep", names)
-                    ))
-                    .hint(format!(
-                        "To delete them, and copy the source's: {}",
-                        resync_command(subscription, "", names)
-                    ))
-            },
-        );
+        let checked: Vec<&Table> = self
+            .matched
+            .iter()
+            .filter(|it| it.mode == CopyMode::Fresh)
+            .map(|matched| &*matched.table)
+            .collect();
+        let with_rows = target::occupied(target, &checked)?;
+        let problem = |names: &[TableName]| {
+            let command = |flag| resync_command(subscription, flag, names);
+            occupied(names)
+                .hint(format!("To keep them, and update and add the source's rows: {}", command("--keep")))
+                .hint(format!("To delete them, and copy the source's: {}", command("")))
+        };
+        self.reject(|matched| with_rows.contains(&matched.table.oid), problem);
         Ok(())
     }
 
-    /// Counts some tables as unfit, with one problem for them all.
+    /// Counts some tables as mismatched, with one problem for them all.
     pub fn reject(
         &mut self,
         is_rejected: impl Fn(&MatchedTable) -> bool,
         problem: impl FnOnce(&[TableName]) -> Problem,
     ) {
-        let rejected: Vec<MatchedTable> = self.fit.extract_if(.., |fit| is_rejected(fit)).collect();
-        let problem = problem(&rejected.iter().map(|fit| fit.table.name.clone()).collect::<Vec<_>>());
-        self.unfit.extend(rejected.iter().map(|fit| MismatchedTable {
-            source_oid: fit.source_oid(),
-            name: fit.table.name.clone(),
+        let rejected: Vec<MatchedTable> =
+            self.matched.extract_if(.., |matched| is_rejected(matched)).collect();
+        let problem = problem(&rejected.iter().map(|it| it.table.name.clone()).collect::<Vec<_>>());
+        self.mismatched.extend(rejected.iter().map(|matched| MismatchedTable {
+            source_oid: matched.source_oid(),
+            name: matched.table.name.clone(),
             is_missing: false,
             problem: problem.clone(),
         }));
     }
 
     /// The first problem, naming the tables that have others.
-    pub fn error(&self, kind: Kind) -> Option<Error> {
-        let first = &self.unfit.first()?.problem;
+    pub fn error(&self) -> Option<Error> {
+        let first = &self.mismatched.first()?.problem;
         let others: Vec<&TableName> =
-            self.unfit.iter().filter(|other| other.problem != *first).map(|other| &other.name).collect();
-        let also = if others.is_empty() {
-            String::new()
-        } else {
-            format!("These tables have a problem too: {}.", list(others))
-        };
-        Some(kind.because(first.clone().detail(also)))
+            self.mismatched.iter().filter(|other| other.problem != *first).map(|other| &other.name).collect();
+        let mut problem = first.clone();
+        if !others.is_empty() {
+            problem = problem.detail(format!("These tables have a problem too: {}.", list(others)));
+        }
+        Some(Kind::Blocked.because(problem))
     }
 }
 
 /// The command that copies these tables again.
 pub fn resync_command(subscription: &str, flag: &str, names: &[TableName]) -> String {
-    let words = ["pgbraid resync --name", subscription, flag]
-        .into_iter()
-        .filter(|word| !word.is_empty())
-        .map(String::from);
-    words
-        .chain(names.iter().take(NAMED).map(|name| shell_word(&name.to_string())))
-        .collect::<Vec<_>>()
-        .join(" ")
+    let mut words = vec![format!("pgbraid resync --name {subscription}"), flag.to_owned()];
+    words.retain(|word| !word.is_empty());
+    words.extend(names.iter().take(NAMED).map(|name| shell_word(&name.to_string())));
+    words.join(" ")
 }
 
-fn taken_problem(name: &TableName, feeder: &TableName) -> Problem {
+fn taken_problem(name: &TableName, other: &TableName) -> Problem {
     Problem::new(format!(
-        "cannot replicate {name}: the target's table of that name holds the rows of {feeder}"
+        "cannot replicate {name}: the target's table of that name holds the rows of {other}"
     ))
-    .hint(format!("Rename it to {feeder} on the target, as on the source, and create the new table there."))
+    .hint(format!("Rename it to {other} on the target, as on the source, and create the new table there."))
 }
 
 fn occupied(names: &[TableName]) -> Problem {
     Problem::new(format!("cannot copy into {}: the target already holds rows there", list(names)))
 }
 
-/// The same for a subscription that does not exist yet.
+/// The problem of target tables that hold rows, with the advice for a subscription that does not exist yet.
 pub fn occupied_problem(names: &[TableName]) -> Problem {
     occupied(names)
         .hint("A new subscription can take --no-copy if they are the source's rows, or --append to add to them.")

@@ -11,25 +11,22 @@ use pgbraid_pq::Interrupt;
 use super::TableCopy;
 use super::matching::{Matches, MismatchedTable};
 use crate::catalog::publication;
-use crate::pg::Db;
-use crate::pg::sqlstate;
-use crate::pg::{Connections, Kind, Result};
-use crate::source::own_publication;
-use crate::source::{server, slot};
-use crate::state::stamped;
-use crate::state::{self, Phase, SlotKind, Subscription, ownership, rels};
+use crate::pg::{Connections, Db, Kind, Result, sqlstate};
+use crate::source::{continuity, own_publication, server, slot};
+use crate::state::{self, Phase, SlotKind, Subscription, ownership, rels, stamped};
 
 pub struct PublicationRefresh {
     pub members: Vec<SubscriptionRel>,
-    /// It holds no table that is unfit.
+    /// Holds none of the mismatched tables.
     pub changes: RefreshPlan,
-    /// Published tables that the target cannot take, and that are not members for that reason.
+    /// Published tables that the target cannot take, and that are not subscribed for that reason.
     pub unfit: Vec<MismatchedTable>,
-    /// Newly published tables that are left for a later survey: they are locked, or their predecessor has a backlog.
+    /// Newly published tables that are left for a later refresh. Either they are locked, or they replace a dropped
+    /// table whose last changes are still to be applied.
     pub deferred: Vec<u32>,
-    /// The publications were read after the source had reached this.
+    /// The publications were read after the source had reached this LSN.
     pub position: Lsn,
-    /// For a link of a group, where each new table's changes start. It needs no copy.
+    /// For a link of a group, the LSN at which each new table's changes start. Such a table needs no copy.
     starts: HashMap<u32, Lsn>,
 }
 
@@ -39,37 +36,36 @@ impl PublicationRefresh {
         let position = server::position(both.source)?;
         let published = publication::tables(both.source, &subscription.publications)?;
         // Without its publication every table would seem to have left.
-        crate::source::continuity::require_publications(both.source, subscription)?;
+        continuity::require_publications(both.source, subscription)?;
         let mut members = rels::load(both.target, copy.name())?;
-        // In a group, the member is the only record that the other node still has the rows which this one has dropped.
-        members.iter_mut().for_each(|member| member.is_target_replaced &= subscription.peer.is_none());
+        // In a group, keep the table's state: it is the only record that the other node still has the rows which this
+        // node has dropped.
+        members.iter_mut().for_each(|rel| rel.is_target_replaced &= subscription.peer.is_none());
         let mut changes = compare(&members, &published, subscription.progress.unwrap_or_default());
         let stamped = subscription.peer.as_ref().map(|_| stamped::all(both.source)).transpose()?;
-        // A link never copies. Its table starts afresh when the source has taken it in again, empty.
+        // A link never copies. A table starts again, empty, when the source has taken it into the group again.
         if stamped.is_some() {
             let is_published = |name: &&_| published.iter().any(|table| table.name == **name);
             if let Some(name) = stamped::rekeyed(both.target)?.iter().find(is_published) {
                 return Err(Kind::Blocked.because(stamped::rekeyed_problem("the target", name)));
             }
             changes.gone.extend(changes.again.iter().map(|again| again.table.oid));
-            changes.new = changes
-                .new
-                .drain(..)
-                .chain(changes.again.drain(..))
-                .map(|new| Admission::fresh(new.table))
-                .collect();
+            let tables = changes.new.drain(..).chain(changes.again.drain(..));
+            changes.new = tables.map(|new| Admission::fresh(new.table)).collect();
         }
-        // An archive has to take its changes from the main lane straight to a new helper, so it waits for a running one.
+        // An archive must move from the apply slot straight to a new tablesync slot, so it waits until a running
+        // tablesync has ended.
         let is_joining = subscription.tablesync_progress.is_some()
-            || members.iter().any(|member| member.stage != SyncState::Ready);
+            || members.iter().any(|rel| rel.stage != SyncState::Ready);
         let waits = |again: &mut Admission| is_joining && keeps_following(subscription, &members, again);
         changes.postponed.extend(changes.again.extract_if(.., waits).map(|again| again.table));
-        // A successor inherits its predecessor's place, fit or not: only a member remembers its target table.
+        // Check only first copies. A table that was dropped and created again stays subscribed even if it mismatches,
+        // because only its state records its target table.
         let gone: HashSet<u32> = changes.gone.iter().copied().collect();
-        let newcomers: Vec<u32> =
+        let new_tables: Vec<u32> =
             changes.new.iter().filter(|new| new.mode == CopyMode::Fresh).map(|new| new.table.oid).collect();
-        let (mut unfit, mut deferred) = match vet(copy, both, &newcomers, &gone) {
-            Err(error) if error.has_code(sqlstate::LOCK_NOT_AVAILABLE) => (Vec::new(), newcomers),
+        let (mut unfit, mut deferred) = match find_mismatched(copy, both, &new_tables, &gone) {
+            Err(error) if error.has_code(sqlstate::LOCK_NOT_AVAILABLE) => (Vec::new(), new_tables),
             outcome => (outcome?, Vec::new()),
         };
         let mut starts = HashMap::new();
@@ -83,9 +79,9 @@ impl PublicationRefresh {
         let refused: HashSet<u32> =
             unfit.iter().map(|table| table.source_oid).chain(deferred.iter().copied()).collect();
         changes.new.retain(|new| !refused.contains(&new.table.oid));
-        let is_member = |table: &Published| members.iter().any(|member| member.table.oid == table.oid);
+        let is_subscribed = |table: &Published| members.iter().any(|rel| rel.table.oid == table.oid);
         let postponed = std::mem::take(&mut changes.postponed);
-        deferred.extend(postponed.iter().filter(|table| !is_member(table)).map(|table| table.oid));
+        deferred.extend(postponed.iter().filter(|table| !is_subscribed(table)).map(|table| table.oid));
         Ok(Self { members, changes, unfit, deferred, position, starts })
     }
 
@@ -97,16 +93,11 @@ impl PublicationRefresh {
         self.unfit.iter().map(|table| table.source_oid).collect()
     }
 
-    /// Whether the changes take away a table that may be being copied.
+    /// Whether the changes remove or restart a table that a tablesync may be working on.
     pub fn disturbs_joining(&self) -> bool {
-        let gone: HashSet<u32> = self
-            .changes
-            .gone
-            .iter()
-            .copied()
-            .chain(self.changes.again.iter().map(|it| it.table.oid))
-            .collect();
-        self.members.iter().any(|member| member.stage != SyncState::Ready && gone.contains(&member.table.oid))
+        let again = self.changes.again.iter().map(|again| again.table.oid);
+        let gone: HashSet<u32> = again.chain(self.changes.gone.iter().copied()).collect();
+        self.members.iter().any(|rel| rel.stage != SyncState::Ready && gone.contains(&rel.table.oid))
     }
 
     pub fn record(
@@ -121,8 +112,8 @@ impl PublicationRefresh {
         let RefreshPlan { new, again, refreshed, leaving, gone, .. } = std::mem::take(&mut self.changes);
         let following = again.iter().filter(|again| keeps_following(copy.subscription, &self.members, again));
         let following: Vec<u32> = following.map(|again| again.table.oid).collect();
-        let helper_start =
-            if following.is_empty() { None } else { Some(fork_helper(copy, both, interrupt)?) };
+        let tablesync_start =
+            if following.is_empty() { None } else { Some(fork_tablesync_slot(copy, both, interrupt)?) };
         let (fresh, copied_again): (Vec<_>, Vec<_>) =
             new.into_iter().chain(again).partition(|it| it.mode == CopyMode::Fresh);
         let (name, left_at) = (copy.name(), server::position(both.source)?);
@@ -132,20 +123,19 @@ impl PublicationRefresh {
             rels::mark_left(db, name, &leaving, left_at)?;
             rels::refresh(db, name, &refreshed)?;
             rels::admit(db, name, &fresh)?;
-            for (table, &start) in
-                fresh.iter().filter_map(|new| Some((&new.table, self.starts.get(&new.table.oid)?)))
-            {
-                rels::admit_copied(db, name, std::slice::from_ref(table), start)?;
+            for Admission { table, .. } in &fresh {
+                if let Some(&start) = self.starts.get(&table.oid) {
+                    rels::admit_copied(db, name, std::slice::from_ref(table), start)?;
+                }
             }
             rels::admit(db, name, &copied_again)?;
-            let Some(start) = helper_start else { return Ok(()) };
-            for member in self.members.iter().filter(|member| following.contains(&member.table.oid)) {
-                rels::follow_until_copied(db, name, &[member.table.oid], start.max(member.start))?;
+            let Some(start) = tablesync_start else { return Ok(()) };
+            for rel in self.members.iter().filter(|rel| following.contains(&rel.table.oid)) {
+                rels::follow_until_copied(db, name, &[rel.table.oid], start.max(rel.start))?;
             }
             state::insert_progress(db, name, SlotKind::TableSync, start)
         })?;
-        let left =
-            self.members.iter().map(|member| &member.table).filter(|table| leaving.contains(&table.oid));
+        let left = self.members.iter().map(|rel| &rel.table).filter(|table| leaving.contains(&table.oid));
         let news = [
             ("newly published", fresh.iter().map(|it| &it.table).collect()),
             ("to be copied again", copied_again.iter().map(|it| &it.table).collect()),
@@ -159,31 +149,30 @@ impl PublicationRefresh {
     }
 }
 
-/// Whether a table gets its changes until the moment of its merge.
+/// Whether a table that is copied again keeps getting its changes until its merge.
 ///
-/// Where deletes are not published, a row that the source inserts and deletes meanwhile is in no snapshot.
+/// That matters if deletes are not published: a row that the source inserts and deletes meanwhile is in no snapshot.
 fn keeps_following(subscription: &Subscription, members: &[SubscriptionRel], again: &Admission) -> bool {
-    let was_partial =
-        |member: &SubscriptionRel| member.table.oid == again.table.oid && member.table.is_partial();
-    // A prepared transaction would reach the table from both lanes.
+    let was_partial = |rel: &SubscriptionRel| rel.table.oid == again.table.oid && rel.table.is_partial();
+    // A prepared transaction would reach the table through both slots.
     let is_plain = subscription.phase == Phase::Following
         && subscription.two_phase_at.is_none()
         && subscription.overtaken_to.is_none();
     is_plain && again.mode == CopyMode::Merge && again.table.is_partial() && members.iter().any(was_partial)
 }
 
-/// Makes the helper slot as a copy of the subscription's, and returns the position from which it goes on.
-fn fork_helper(copy: &TableCopy<'_>, both: &mut Connections<'_>, interrupt: &Interrupt) -> Result<Lsn> {
-    let (subscription, helper) = (copy.subscription, copy.subscription.slot_of(SlotKind::TableSync));
-    let claim = ownership::claim(both.target, subscription, SlotKind::Apply)?;
-    slot::remove(both.source, &helper, interrupt)?;
-    slot::keep(both.source, &subscription.slot, &helper)?;
-    Ok(claim.lsn.max(crate::source::continuity::require_slot(
-        both.source,
-        subscription,
-        &helper,
-        claim.allowed,
-    )?))
+/// Creates the tablesync slot as a copy of the apply slot, and returns the LSN from which to apply it.
+fn fork_tablesync_slot(
+    copy: &TableCopy<'_>,
+    both: &mut Connections<'_>,
+    interrupt: &Interrupt,
+) -> Result<Lsn> {
+    let (subscription, tablesync_slot) = (copy.subscription, copy.subscription.slot_of(SlotKind::TableSync));
+    let epoch = ownership::claim(both.target, subscription, SlotKind::Apply)?;
+    slot::remove(both.source, &tablesync_slot, interrupt)?;
+    slot::keep(both.source, &subscription.slot, &tablesync_slot)?;
+    let confirmed = continuity::require_slot(both.source, subscription, &tablesync_slot, epoch.allowed)?;
+    Ok(epoch.lsn.max(confirmed))
 }
 
 fn unstamped(table: &Published) -> MismatchedTable {
@@ -193,20 +182,21 @@ fn unstamped(table: &Published) -> MismatchedTable {
     MismatchedTable { source_oid: table.oid, name: table.name.clone(), is_missing: false, problem }
 }
 
-/// No stream runs meanwhile, and the lock's holder may be a synchronous commit that waits for one.
-fn vet(
+/// Waits only briefly for locks: no stream runs meanwhile, and a lock's holder may be a synchronous commit that waits
+/// for one.
+fn find_mismatched(
     copy: &TableCopy<'_>,
     both: &mut Connections<'_>,
-    newcomers: &[u32],
+    new_tables: &[u32],
     gone: &HashSet<u32>,
 ) -> Result<Vec<MismatchedTable>> {
-    if newcomers.is_empty() {
+    if new_tables.is_empty() {
         return Ok(Vec::new());
     }
     both.source.set(&[("lock_timeout", "500ms")])?;
-    let fitting = Matches::ignoring(copy, both, newcomers, gone);
+    let matches = Matches::ignoring(copy, both, new_tables, gone);
     both.source.set(&[("lock_timeout", "0")])?;
-    Ok(fitting?.unfit)
+    Ok(matches?.mismatched)
 }
 
 /// Adds new matching tables to the subscription's own publication. Returns the cause if some could not be added.

@@ -1,5 +1,5 @@
--- Every role of the source, by name. The schema is that of the tables $1 alone if $2 is true. Otherwise it is
--- the whole database without the tables that are unrelated to them.
+-- Every role of the source, by name, and whether the copied schema names it. If $2 is true, that schema is only the
+-- tables in $1. Otherwise it is the whole database, without the tables that are unrelated to those in $1.
 WITH related(oid) AS ({related}), copied(oid) AS (
   SELECT oid FROM pg_class
   WHERE oid >= 16384 AND (oid IN (TABLE related) OR NOT $2::bool AND NOT (relkind = 'r' AND relpersistence = 'p'))
@@ -7,7 +7,7 @@ WITH related(oid) AS ({related}), copied(oid) AS (
   SELECT classid, objid, refobjid, deptype = 'o' FROM pg_shdepend
   WHERE dbid = (SELECT oid FROM pg_database WHERE datname = current_database())
     AND refclassid = 'pg_authid'::regclass AND deptype IN ('o', 'a', 'r')
-  -- Nothing is recorded as depending on the first superuser.
+  -- pg_shdepend has no rows for the bootstrap superuser, whose OID is 10.
   UNION ALL SELECT tableoid, oid, 10, true FROM pg_class WHERE oid >= 16384 AND relowner = 10 AND relkind IN ('r', 'p', 'v', 'm', 'S')
   UNION ALL SELECT tableoid, oid, 10, true FROM pg_proc WHERE oid >= 16384 AND proowner = 10
 ), named AS (

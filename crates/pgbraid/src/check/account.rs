@@ -1,4 +1,4 @@
-//! A connection, and the role that it is checked for.
+//! The role that a server is checked for, and the findings about privileges that it lacks.
 
 use std::collections::BTreeSet;
 
@@ -9,6 +9,7 @@ use serde::Deserialize;
 use super::findings::{SHOWN, with_fix};
 use crate::pg::{Db, Result, Side};
 
+/// A connection, together with the role that it is checked for.
 pub struct Peer<'a> {
     pub db: &'a mut Db,
     pub account: Account,
@@ -18,10 +19,10 @@ pub struct Peer<'a> {
 pub struct Account {
     /// The role whose privileges count.
     pub role: String,
-    /// The role that logs in. A default of `role` can make them differ.
+    /// The role that logs in. It differs from `role` if the setting `role` has a default.
     pub login: String,
     pub database: String,
-    /// Whether it has CREATE on the database.
+    /// Whether the role has CREATE on the database.
     pub may_create: bool,
     pub is_on_standby: bool,
 }
@@ -45,13 +46,13 @@ impl Account {
         self.grant("CREATE", &format!("DATABASE {}", ident(&self.database)))
     }
 
-    /// Too many tables to name are granted by schema.
+    fn lacks(&self, side: Side, privileges: &str, objects: String) -> Problem {
+        Problem::new(format!("role {} lacks {privileges} on the {side} for {objects}", ident(&self.role)))
+    }
+
+    /// If there are too many tables to name, the advice is to grant by schema.
     pub fn lacks_on_tables(&self, side: Side, privileges: &str, tables: &[&TableName]) -> Problem {
-        let problem = Problem::new(format!(
-            "role {} lacks {privileges} on the {side} for {}",
-            ident(&self.role),
-            list(tables)
-        ));
+        let problem = self.lacks(side, privileges, list(tables));
         if tables.len() <= SHOWN {
             let tables = join(tables.iter().map(ToString::to_string));
             return with_fix(problem, side, [self.grant(privileges, &tables)]);
@@ -62,23 +63,17 @@ impl Account {
 
     pub fn lacks_on_schemas(&self, side: Side, privileges: &str, tables: &[&TableName]) -> Option<Problem> {
         let schemas = Some(schemas(tables)).filter(|schemas| !schemas.is_empty())?;
-        let problem = Problem::new(format!(
-            "role {} lacks {privileges} on the {side} for schema {}",
-            ident(&self.role),
-            list(&schemas)
-        ));
+        let problem = self.lacks(side, privileges, format!("schema {}", list(&schemas)));
         let grant = |schema: &String| self.grant(privileges, &format!("SCHEMA {schema}"));
         Some(with_fix(problem, side, schemas.iter().map(grant)))
     }
 
     pub fn lacks_bypass(&self, side: Side, tables: &[&TableName]) -> Option<Problem> {
-        let role = ident(&self.role);
+        let (role, names) = (ident(&self.role), list(tables));
         (!tables.is_empty()).then(|| {
-            let problem = Problem::new(format!(
-                "row-level security on the {side} applies to role {role} for {}",
-                list(tables)
-            ))
-            .detail("pgbraid fails there, since it must not miss a row.");
+            let problem =
+                Problem::new(format!("row-level security on the {side} applies to role {role} for {names}"))
+                    .detail("pgbraid fails there, since it must not miss a row.");
             with_fix(problem, side, [format!("ALTER ROLE {role} BYPASSRLS;")])
         })
     }

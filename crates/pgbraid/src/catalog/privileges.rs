@@ -1,46 +1,42 @@
-//! What the role may do with the target's tables, and what their columns demand.
+//! Reads what the connected role may do with tables and schemas, on either server. It locks no table.
 
 use hashbrown::HashMap;
 use pgbraid_core::text::array;
 use serde::Deserialize;
 
-use super::fit::Pair;
 use crate::pg::{Db, Result};
 
 #[derive(Deserialize)]
-pub struct Access {
+pub struct TablePrivileges {
     oid: u32,
-    /// Whether the role has USAGE on its schema.
+    /// Whether the role has USAGE on the table's schema.
     pub may_reach: bool,
     pub may_delete: bool,
     pub may_truncate: bool,
     pub has_row_security: bool,
-    pub columns: Vec<Column>,
+    pub columns: Vec<ColumnPrivileges>,
 }
 
 #[derive(Deserialize)]
-pub struct Column {
+pub struct ColumnPrivileges {
     pub name: String,
-    /// Its declared type as SQL.
+    /// The declared type as SQL.
     pub declared: String,
-    /// Whether it refuses NULL and has no default.
+    /// Whether the column refuses NULL and has no default.
     pub is_required: bool,
     pub may_select: bool,
     pub may_insert: bool,
     pub may_update: bool,
 }
 
-impl Access {
-    pub fn column(&self, name: &str) -> Option<&Column> {
+impl TablePrivileges {
+    pub fn column(&self, name: &str) -> Option<&ColumnPrivileges> {
         self.columns.iter().find(|column| column.name == name)
     }
 }
 
-/// By the OID on the target.
-pub type Accesses = HashMap<u32, Access>;
-
-/// A privilege on something that is dropped meanwhile is NULL, and counts as held.
-pub fn load(target: &mut Db, pairs: &[Pair<'_>]) -> Result<Accesses> {
+/// By the table's OID. For an object that is dropped meanwhile the server gives NULL, and the privilege counts as held.
+pub fn on_tables(db: &mut Db, oids: impl Iterator<Item = u32>) -> Result<HashMap<u32, TablePrivileges>> {
     let sql = "SELECT c.oid::int8, has_schema_privilege(c.relnamespace, 'USAGE') IS NOT FALSE AS may_reach,
                       has_table_privilege(c.oid, 'DELETE') IS NOT FALSE AS may_delete,
                       has_table_privilege(c.oid, 'TRUNCATE') IS NOT FALSE AS may_truncate,
@@ -55,6 +51,20 @@ pub fn load(target: &mut Db, pairs: &[Pair<'_>]) -> Result<Accesses> {
                                  has_column_privilege(c.oid, attnum, 'UPDATE') IS NOT FALSE AS may_update
                           FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped) a) AS columns
                FROM pg_class c WHERE c.oid = ANY ($1::oid[])";
-    let tables: Vec<Access> = target.rows(sql, &[&array(pairs.iter().map(|pair| pair.table.oid))])?;
+    let tables: Vec<TablePrivileges> = db.rows(sql, &[&array(oids)])?;
     Ok(tables.into_iter().map(|table| (table.oid, table)).collect())
+}
+
+#[derive(Deserialize)]
+pub struct SchemaPrivileges {
+    pub name: String,
+    /// Whether the role has both USAGE and CREATE.
+    pub is_open: bool,
+}
+
+/// The privileges on those of the schemas that exist.
+pub fn on_schemas(db: &mut Db, names: &[&String]) -> Result<Vec<SchemaPrivileges>> {
+    let sql = "SELECT nspname AS name, has_schema_privilege(oid, 'USAGE') AND has_schema_privilege(oid, 'CREATE') AS is_open
+               FROM pg_namespace WHERE nspname = ANY ($1::name[])";
+    db.rows(sql, &[&array(names)])
 }

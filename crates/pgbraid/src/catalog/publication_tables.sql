@@ -1,7 +1,7 @@
 -- The tables that the publications in $1 send changes under.
 --
--- pg_publication_tables would say the same, but it locks each table, and so would wait behind
--- any DDL. {schemas} stands for pg_publication_namespace, which PostgreSQL 14 lacks.
+-- pg_publication_tables gives the same list, but it locks each table, and so would wait behind any DDL. {schemas}
+-- stands for pg_publication_namespace, which PostgreSQL 14 lacks.
 WITH RECURSIVE candidate AS (
     SELECT c.oid, c.relkind, c.relname, n.nspname
     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
@@ -31,7 +31,7 @@ WITH RECURSIVE candidate AS (
                                 CASE WHEN generated THEN 'generated' END, concat_ws(' ', 'columns', array_to_string(list, ','))),
                       ';') AS sends,
            CASE WHEN bool_or(filter IS NOT NULL) AND EXISTS (
-                -- A kind of change that is sent, but not for every row that some kind is sent for.
+                -- Some kind of change is sent for fewer rows than another kind.
                 SELECT FROM (VALUES (array_agg(filter) FILTER (WHERE pubinsert)), (array_agg(filter) FILTER (WHERE pubupdate)),
                                     (array_agg(filter) FILTER (WHERE pubdelete))) kind(filters)
                 WHERE array_position(filters, NULL) IS NULL AND NOT filters @> array_agg(e.filter)) THEN 'uneven_filters'

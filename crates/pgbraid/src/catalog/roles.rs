@@ -1,0 +1,29 @@
+//! Reads the roles of both servers, for a copy of the schema.
+
+use std::collections::BTreeMap;
+
+use pgbraid_core::schema::{SourceRole, TargetRoles};
+use pgbraid_core::text::array;
+
+use super::partitions::related_sql;
+use crate::pg::{Db, Result};
+
+const POWERS: &str = include_str!("powers.sql");
+
+/// How much of the source's schema is copied along with some tables.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Copied {
+    /// Every object but the other tables.
+    Database,
+    TablesOnly,
+}
+
+pub fn of_source(db: &mut Db, tables: &[u32], copied: Copied) -> Result<BTreeMap<String, SourceRole>> {
+    let sql = include_str!("source_roles.sql").replace("{related}", &related_sql());
+    db.value(&sql.replace("{powers}", POWERS), &[&array(tables), &(copied == Copied::TablesOnly).to_string()])
+}
+
+pub fn of_target(db: &mut Db) -> Result<TargetRoles> {
+    let sql = include_str!("target_roles.sql").replace("{powers}", POWERS);
+    db.row(&sql, &[])?.ok_or_else(|| db.unexpected("no row"))
+}

@@ -1,0 +1,83 @@
+//! The checks of a subscription that a cutover reuses: for the existing subscription, and for the reverse one.
+
+use hashbrown::HashSet;
+use pgbraid_core::Problem;
+use pgbraid_core::text::{TableName, ident, list};
+use pgbraid_pq::Interrupt;
+
+use super::findings::{with_fix, with_full_identity};
+use super::{Case, Chosen, Existing, Findings, Peer, Stored, capacity, columns, mismatches, servers, state};
+use crate::catalog::published::{self, Layout};
+use crate::options::Options;
+use crate::pg::{Db, Result, Side, Target};
+use crate::source::own_publication::{self, Selection};
+use crate::source::server;
+use crate::state::{Subscription, install, rels};
+
+/// Checks that the target's tables still match the source's. The stream finds that out only at a table's next change.
+pub fn drift(
+    options: &Options,
+    subscription: &Subscription,
+    tables: &[u32],
+    (source, target): (&mut Peer<'_>, &mut Peer<'_>),
+    findings: &mut Findings,
+) -> Result<Vec<Layout>> {
+    let existing = Existing::new(subscription.clone(), rels::load(target.db, &subscription.name)?);
+    let stored = Stored::Exists(Box::new(existing));
+    let case = Case { options, is_local_only: false, stored, is_replica: true };
+    let relations = published::layouts(source.db, tables, &subscription.publications, false)?;
+    mismatches::check_source_faults(&relations, findings);
+    let mut matched = mismatches::check(&case, &relations, target, findings)?;
+    matched.read_privileges(target.db)?;
+    columns::check(&case, &matched, findings);
+    Ok(relations)
+}
+
+/// Checks the reverse subscription, whose source is `new`. It is to publish `tables`, whose rows are in `leaves`.
+pub fn way_back(
+    options: &Options,
+    new: &mut Db,
+    (tables, leaves): (Vec<u32>, &HashSet<&TableName>),
+    has_slot: bool,
+    interrupt: &Interrupt,
+) -> Findings {
+    let mut findings = Findings::default();
+    findings.attempt(|findings| {
+        let purpose = format!("check {}", options.name);
+        let (Target { is_replica, .. }, mut old) =
+            Target::open(&options.target.speaking_as(new), None, &purpose, interrupt)?;
+        let case = Case { options, is_local_only: false, stored: Stored::New, is_replica };
+        let (source, target) = (&mut Peer::of(new)?, &mut Peer::of(&mut old)?);
+        if !options.trusts_owners {
+            findings.note(install::require_peer_owner(target.db));
+        }
+        state::check_access(options, target, findings)?;
+        if findings.note(server::require_logical(source.db)).is_some() {
+            findings.note(servers::identify(options, source, interrupt));
+        }
+        capacity::check_replication(&case, has_slot, source.db, findings)?;
+        if !source.account.may_create {
+            let problem =
+                Problem::new(format!("role {} may not create a publication", ident(&source.account.role)));
+            findings.refuse(with_fix(problem, Side::Source, [source.account.grant_create()]));
+        }
+        let mut all = own_publication::additions(source.db, "", &Selection::default())?;
+        all.tables.retain(|table| leaves.contains(&table.name));
+        all.keyless.retain(|name| leaves.contains(name));
+        all.could_be_full.retain(|name| leaves.contains(name));
+        if !all.keyless.is_empty() {
+            let problem = Problem::new(format!(
+                "these tables have no usable replica identity: {}",
+                list(&all.keyless)
+            ))
+            .detail(
+                "Publishing them as they are would make the application's UPDATEs and DELETEs on them fail.",
+            )
+            .hint("Give each a primary key or, unless it has virtual columns, run this on the source:");
+            findings.refuse(with_full_identity(problem, &all.could_be_full));
+        }
+        let chosen = Chosen { publications: Vec::new(), additions: all.tables, oids: tables };
+        super::examine_tables(&case, &chosen, source, Some(target), findings)
+    });
+    findings
+}

@@ -1,0 +1,30 @@
+//! Warns of the source's data that logical decoding never sends.
+
+use pgbraid_core::Problem;
+use pgbraid_core::text::list;
+
+use super::findings::{Findings, with_statements};
+use crate::catalog::unreplicated;
+use crate::pg::{Db, Result};
+
+pub fn check(source: &mut Db, findings: &mut Findings) -> Result<()> {
+    let omitted = unreplicated::find(source)?;
+    if !omitted.unlogged.is_empty() {
+        findings.warn(with_statements(
+            Problem::new(format!("unlogged tables are not replicated: {}", list(&omitted.unlogged)))
+                .hint("For those that should be, run this on the source. It locks and rewrites them:"),
+            omitted.unlogged.iter().map(|table| format!("ALTER TABLE {table} SET LOGGED;")),
+        ));
+    }
+    if !omitted.materialized.is_empty() {
+        findings.warn(
+            Problem::new(format!("materialized views are not replicated: {}", list(&omitted.materialized)))
+                .hint("Refresh them on the target once pgbraid wait returns, and whenever the source's are."),
+        );
+    }
+    if omitted.has_large_objects {
+        let hint = "Copy them with pg_dump when writes have stopped, or keep such data in bytea columns.";
+        findings.warn(Problem::new("large objects are not replicated, and the source has some").hint(hint));
+    }
+    Ok(())
+}

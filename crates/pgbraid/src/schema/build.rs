@@ -1,0 +1,169 @@
+//! Plans the steps of a schema copy, and runs them section by section.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use pgbraid_core::Problem;
+use pgbraid_core::schema::{RolePlan, SchemaStep, Section, plan_steps};
+use pgbraid_core::tablesync::Published;
+use pgbraid_core::text::{TableName, ident};
+use pgbraid_pq::Interrupt;
+
+use super::ddl::Outcome;
+use super::dump::{self, Scope};
+use super::{roles, steps};
+use crate::catalog::roles::Copied;
+use crate::catalog::{partitions, privileges};
+use crate::pg::{Connections, Db, Error, Result, Servers, pool, sqlstate, wait};
+use crate::state::{SlotKind, Subscription, ownership};
+
+pub struct SchemaCopy<'a> {
+    pub servers: &'a Servers,
+    pub subscription: &'a Subscription,
+    pub workers: usize,
+    pub trusts_owners: bool,
+}
+
+impl SchemaCopy<'_> {
+    fn name(&self) -> &str {
+        &self.subscription.name
+    }
+}
+
+/// The roles and objects to create on the target.
+#[derive(Default)]
+pub struct Plan {
+    roles: RolePlan,
+    steps: Vec<SchemaStep>,
+}
+
+impl Plan {
+    /// Plans the whole database, except for the tables that are not replicated.
+    pub fn of_database(
+        schema: &SchemaCopy<'_>,
+        both: &mut Connections<'_>,
+        tables: &[Published],
+        interrupt: &Interrupt,
+    ) -> Result<Self> {
+        let oids: Vec<u32> = tables.iter().map(|table| table.oid).collect();
+        let unrelated = partitions::unrelated_tables(both.source, &oids)?;
+        let entries =
+            dump::schema(&schema.servers.source, both.source, &Scope::Without(&unrelated), interrupt)?;
+        let steps = plan_steps(entries, tables.iter().map(|table| table.name.to_string()));
+        Ok(Self { roles: roles::plan(both, &oids, Copied::Database)?, steps })
+    }
+
+    /// Creates the roles and stores the steps. Returns the last id of the earlier steps. Call it in a transaction.
+    pub fn store(mut self, db: &mut Db, subscription: &str) -> Result<u32> {
+        roles::create(db, &self.roles, &mut self.steps)?;
+        steps::store(db, subscription, &self.steps)
+    }
+}
+
+/// Runs the pending steps of every section up to and including `last`.
+pub fn build(schema: &SchemaCopy<'_>, target: &mut Db, last: Section, interrupt: &Interrupt) -> Result<()> {
+    if !schema.subscription.schema_pending {
+        return Ok(());
+    }
+    ownership::settle_copies(target, schema.subscription)?;
+    let mut pending = steps::pending(target, schema.name())?;
+    pending.retain(|step| step.section <= last);
+
+    let builder = Builder { schema, has_warned_of_owner: AtomicBool::new(false) };
+    for steps in pending.chunk_by(|left, right| left.section == right.section) {
+        let section = steps[0].section;
+        tracing::info!("creating {} ({} steps)", describe(section), steps.len());
+        let run = |db: &mut Db, step: &SchemaStep| builder.run_and_commit(db, step, interrupt);
+        if section.is_parallel() {
+            pool::run(steps, schema.workers, interrupt, |abort| builder.connect(abort), run)?;
+        } else {
+            let mut db = builder.connect(interrupt)?;
+            steps.iter().try_for_each(|step| run(&mut db, step))?;
+        }
+    }
+    Ok(())
+}
+
+/// Creates tables that were published later. They are empty, so all their steps run in one transaction. `oids` are
+/// their OIDs on the source.
+pub fn add_tables(
+    schema: &SchemaCopy<'_>,
+    both: &mut Connections<'_>,
+    tables: &[TableName],
+    oids: &[u32],
+    interrupt: &Interrupt,
+) -> Result<()> {
+    dump::require_program(both.source)?;
+    if !schema.trusts_owners {
+        roles::require_owners(both, oids)?;
+    }
+    let entries = dump::schema(&schema.servers.source, both.source, &Scope::Only(tables), interrupt)?;
+    let plan = Plan { roles: roles::plan(both, oids, Copied::TablesOnly)?, steps: plan_steps(entries, []) };
+    let builder = Builder { schema, has_warned_of_owner: AtomicBool::new(false) };
+    both.target.transaction(|db| {
+        for table in tables {
+            if privileges::on_schemas(db, &[&table.schema])?.is_empty() {
+                db.execute(&format!("CREATE SCHEMA {}", ident(&table.schema)))?;
+            }
+        }
+        let earlier = plan.store(db, schema.name())?;
+        let steps = steps::pending(db, schema.name())?;
+        steps.iter().filter(|step| step.id > earlier).try_for_each(|step| builder.run(db, step))?;
+        ownership::assert_owner(db, schema.subscription)
+    })
+}
+
+fn describe(section: Section) -> &'static str {
+    match section {
+        Section::Tables => "tables, types and functions",
+        Section::SetAside => "the indexes that were set aside",
+        Section::Indexes => "indexes and keys",
+        Section::Attachments => "indexes of partitions",
+        Section::ForeignKeys => "foreign keys",
+        Section::Rest => "triggers, comments and privileges",
+        Section::Analyze => "statistics",
+    }
+}
+
+struct Builder<'a> {
+    schema: &'a SchemaCopy<'a>,
+    has_warned_of_owner: AtomicBool,
+}
+
+impl Builder<'_> {
+    fn connect(&self, interrupt: &Interrupt) -> Result<Db> {
+        let mut db =
+            self.schema.servers.target.connect(&format!("schema {}", self.schema.name()), interrupt)?;
+        db.set(&[("synchronous_commit", "off")])?;
+        ownership::mark_writer_session(&mut db, self.schema.name(), SlotKind::TableSync)?;
+        Ok(db)
+    }
+
+    /// A foreign key locks two tables, so parallel steps can deadlock. The step is then run again at once.
+    fn run_and_commit(&self, db: &mut Db, step: &SchemaStep, interrupt: &Interrupt) -> Result<()> {
+        let is_deadlock = |error: &Error| error.has_code(sqlstate::DEADLOCK_DETECTED);
+        wait::retry(interrupt, std::iter::repeat(Duration::ZERO), is_deadlock, || {
+            db.transaction(|db| {
+                self.run(db, step)?;
+                ownership::assert_owner(db, self.schema.subscription)
+            })
+        })
+    }
+
+    fn run(&self, db: &mut Db, step: &SchemaStep) -> Result<()> {
+        let target = &self.schema.servers.target;
+        let warn = |what: String, cause: Problem| {
+            let problem = Problem { message: format!("{what}: {}", cause.message), ..cause };
+            tracing::warn!("{}", problem.hint("pgbraid schema lists what was left out, and can try again."));
+        };
+        match steps::run(db, self.schema.name(), step, self.schema.trusts_owners)? {
+            Outcome::LeftOut(cause) => warn(format!("left out {}", step.object), cause),
+            Outcome::Unowned(cause) if !self.has_warned_of_owner.swap(true, Ordering::Relaxed) => warn(
+                format!("{}, and any object like it, belongs to {}", step.object, ident(&target.role)),
+                cause,
+            ),
+            Outcome::Done | Outcome::Unowned(_) => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,149 @@
+//! Copies the waiting tables under one snapshot, and records the snapshot's LSN for each.
+//!
+//! A table that takes one load commits together with its new state. A table that is split into several loads records
+//! the XID of each, and changes its state last. So exactly the rows of an unfinished copy can be deleted.
+
+use pgbraid_core::Problem;
+use pgbraid_core::relation::Policy;
+use pgbraid_core::tablesync::{CopyMode, SyncState};
+use pgbraid_pq::Interrupt;
+
+use super::copy_worker::{self, CopyJob};
+use super::matching::Matches;
+use super::plan::{self, CopyPlan};
+use super::{indexes, load};
+use crate::pg::{Connections, Db, Kind, Result, Servers};
+use crate::privilege::scan::Scanner;
+use crate::report::meter::{Meter, Work};
+use crate::source::server;
+use crate::source::snapshot::Snapshot;
+use crate::state::settings::Tuning;
+use crate::state::{Subscription, ownership, rels};
+
+/// For a smaller table, dropping and creating an index costs about as much as it saves.
+const MIN_BYTES_TO_SET_ASIDE: u64 = 4 << 20;
+
+/// The command line's options for copying tables.
+#[derive(Clone, Copy)]
+pub struct CopyOptions {
+    pub tuning: Tuning,
+    pub trusts_owners: bool,
+    pub keeps_indexes: bool,
+}
+
+pub struct TableCopy<'a> {
+    pub(super) servers: &'a Servers,
+    pub(super) subscription: &'a Subscription,
+    pub(super) policy: Policy,
+    pub(super) workers: usize,
+    keeps_indexes: bool,
+}
+
+impl<'a> TableCopy<'a> {
+    pub fn new(servers: &'a Servers, subscription: &'a Subscription, options: CopyOptions) -> Self {
+        Self {
+            servers,
+            subscription,
+            policy: subscription.policy(options.tuning, options.trusts_owners),
+            workers: options.tuning.with(&subscription.settings).copy_workers,
+            keeps_indexes: options.keeps_indexes,
+        }
+    }
+
+    pub(super) fn name(&self) -> &'a str {
+        &self.subscription.name
+    }
+}
+
+/// Deletes the rows of unfinished copies, and returns the source OIDs of the tables that wait for a copy. Fails if none
+/// of these tables can be copied.
+///
+/// Call it before taking the snapshot: a table that is subscribed later may not be published as of the snapshot.
+pub fn vet(copy: &TableCopy<'_>, both: &mut Connections<'_>, interrupt: &Interrupt) -> Result<Vec<u32>> {
+    ownership::settle_copies(both.target, copy.subscription)?;
+    let rels = rels::load(both.target, copy.name())?;
+    let unfinished = rels.iter().filter(|rel| rel.copy == Some(CopyMode::Fresh) && !rel.loads.is_empty());
+    for matched in Matches::of(copy, both, &unfinished.map(|rel| rel.table.oid).collect::<Vec<_>>())?.matched
+    {
+        let mut db = copy_worker::connect_to_target(copy, interrupt)?;
+        db.transaction(|db| {
+            load::undo(db, &matched.table, &matched.loads)?;
+            rels::forget_loads(db, copy.name(), matched.source_oid())?;
+            ownership::assert_owner(db, copy.subscription)
+        })?;
+    }
+    let waiting: Vec<u32> = rels.iter().filter(|rel| rel.copy.is_some()).map(|rel| rel.table.oid).collect();
+    let matches = plan::match_waiting(copy, both, &waiting)?;
+    match matches.error() {
+        Some(error) if matches.matched.is_empty() => Err(error),
+        _ => Ok(waiting),
+    }
+}
+
+/// Copies the waiting tables and moves them to `stage`. One that fails does not stop the others.
+pub fn copy(
+    copy: &TableCopy<'_>,
+    both: &mut Connections<'_>,
+    snapshot: &Snapshot,
+    waiting: &[u32],
+    stage: SyncState,
+    interrupt: &Interrupt,
+) -> Result<()> {
+    snapshot.import(both.source)?;
+    let plan = CopyPlan::make(copy, both, waiting);
+    let ended = both.source.execute("ROLLBACK");
+    let plan = plan.and_then(|plan| ended.map(|_| plan))?;
+
+    let bytes = plan.loads.iter().map(|load| load.bytes).sum();
+    let meter = Meter::start(Work::Copy, bytes, plan.tables.len() + plan.empty.len());
+    both.target.transaction(|db| {
+        ownership::assert_owner(db, copy.subscription)?;
+        let matched = plan.tables.iter().map(|table| &table.matched).chain(&plan.empty);
+        let (sources, targets): (Vec<u32>, Vec<u32>) =
+            matched.map(|matched| (matched.source_oid(), matched.table.oid)).unzip();
+        rels::bind(db, copy.name(), &sources, &targets)?;
+        rels::advance(db, copy.name(), &sources[plan.tables.len()..], stage, snapshot.position)
+    })?;
+    meter.finish_tables(plan.empty.len());
+    let purpose = format!("copy {}", copy.name());
+    let scanner = &Scanner::new(&copy.servers.source, purpose, copy.policy.trust_table_owners, interrupt);
+    let job = CopyJob { copy, plan: &plan, snapshot, stage, meter: &meter, scanner };
+    job.clear_split(interrupt)?;
+    if stage == SyncState::Ready {
+        set_indexes_aside(copy, both.target, &plan)?;
+    }
+    let changed = job.run(interrupt)?;
+    meter.finish();
+    // Commit on the source. If the source is later restored to before the snapshot, the missing commit shows that.
+    server::mark(both.source)?;
+    match (plan.refusal, changed.iter().chain(&plan.changed).next()) {
+        (Some(refusal), _) => Err(refusal),
+        (None, Some(name)) => Err(Kind::Transient.because(Problem::new(format!(
+            "{name} was rewritten, truncated or altered on the source during the copy, so it needs a new snapshot"
+        )))),
+        (None, None) => Ok(()),
+    }
+}
+
+/// Only the first copy may do this, because no change is applied to any table until the indexes are built again.
+fn set_indexes_aside(copy: &TableCopy<'_>, target: &mut Db, plan: &CopyPlan) -> Result<()> {
+    let subscription = copy.subscription;
+    if copy.keeps_indexes || subscription.append || subscription.schema_pending {
+        return Ok(());
+    }
+    let mut count = 0;
+    let large = plan.tables.iter().filter(|table| table.bytes() >= MIN_BYTES_TO_SET_ASIDE);
+    for table in large.filter(|table| !table.matched.mode.merges()) {
+        count += target.transaction(|db| {
+            db.execute("SET LOCAL synchronous_commit = off")?;
+            ownership::assert_owner(db, subscription)?;
+            indexes::set_aside(db, copy.name(), &table.matched.table)
+        })?;
+    }
+    if count > 0 {
+        tracing::info!(
+            "set {count} index(es) aside on the target; they are built again after the rows, or by pgbraid drop"
+        );
+    }
+    Ok(())
+}
