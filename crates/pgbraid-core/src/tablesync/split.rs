@@ -52,8 +52,8 @@ pub fn split(tables: &[Vec<Extent>], workers: usize, is_whole: impl Fn(usize) ->
                 if !load.parts.is_empty() && load.bytes + bytes / ranges > limit {
                     loads.push(std::mem::replace(&mut load, Load { table, parts: Vec::new(), bytes: 0 }));
                 }
-                load.parts
-                    .push(PageRange { extent, pages: (ranges > 1).then(|| edge(index)..edge(index + 1)) });
+                let pages = (ranges > 1).then(|| edge(index)..edge(index + 1));
+                load.parts.push(PageRange { extent, pages });
                 load.bytes += bytes / ranges;
             }
         }

@@ -76,7 +76,7 @@ pub struct LeafDefinition {
     pub has_identity: bool,
 }
 
-pub fn leaf_definitions(db: &mut Db, oids: &[u32]) -> Result<Vec<LeafDefinition>> {
+pub fn leaf_definitions(db: &mut Db, oids: impl Iterator<Item = u32>) -> Result<Vec<LeafDefinition>> {
     let sql = format!(
         r"WITH RECURSIVE {TREE}
           SELECT t.root::int8, c.oid::int8, json_build_object('schema', n.nspname, 'table', c.relname) AS name,

@@ -28,6 +28,7 @@ pub struct Layout {
     pub sends_updates: bool,
     /// Whether inserts and updates are sent for every published row.
     pub sends_every_write: bool,
+    /// Whether deletes are sent for every published row.
     pub sends_every_delete: bool,
     #[serde(skip)]
     pub details: SourceDetails,

@@ -12,9 +12,8 @@ use crate::catalog::privileges::TablePrivileges;
 
 pub fn check(case: &Case<'_>, matched: &Matched<'_>, findings: &mut Findings) {
     let mismatches = matched.with_privileges().flat_map(|(pair, access)| mismatches(pair, access));
-    for (mismatch, group) in grouped(mismatches, |(mismatch, _)| *mismatch) {
-        findings
-            .add(mismatch == TypeMismatch::Unreadable, merged(group.into_iter().map(|(_, problem)| problem)));
+    for (mismatch, problems) in grouped(mismatches) {
+        findings.add(mismatch == TypeMismatch::Unreadable, merged(problems));
     }
     let unfilled = matched.with_privileges().flat_map(|(pair, access)| {
         let gains_rows = pair.published.sends_inserts || case.copies(pair.published.relation.oid);
@@ -22,15 +21,13 @@ pub fn check(case: &Case<'_>, matched: &Matched<'_>, findings: &mut Findings) {
         let is_certain = gains_rows && pair.table.strategy != Strategy::HasTriggers;
         unfilled(pair, access).into_iter().map(move |problem| (is_certain, problem))
     });
-    for (is_certain, group) in grouped(unfilled, |(is_certain, _)| *is_certain) {
-        findings.add(is_certain, merged(group.into_iter().map(|(_, problem)| problem)));
+    for (is_certain, problems) in grouped(unfilled) {
+        findings.add(is_certain, merged(problems));
     }
 }
 
-fn mismatches(
-    Pair { published, table }: &Pair<'_>,
-    access: &TablePrivileges,
-) -> Vec<(TypeMismatch, Problem)> {
+fn mismatches(pair: &Pair<'_>, access: &TablePrivileges) -> Vec<(TypeMismatch, Problem)> {
+    let Pair { published, table } = pair;
     let columns = published.relation.columns.iter().zip(&published.types).zip(&table.columns);
     let compared = columns.filter(|(_, ours)| !ours.generated && ours.base_oid != REPORTED);
     let each = compared.filter_map(|((theirs, wanted), ours)| {

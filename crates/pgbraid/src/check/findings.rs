@@ -75,14 +75,10 @@ impl Findings {
     }
 }
 
-/// Sorts items into groups with one key each, in order of appearance. There must be few keys.
-pub fn grouped<T, K: PartialEq>(
-    items: impl IntoIterator<Item = T>,
-    key: impl Fn(&T) -> K,
-) -> Vec<(K, Vec<T>)> {
+/// Groups items by their key, in order of appearance. There must be few keys.
+pub fn grouped<K: PartialEq, T>(items: impl IntoIterator<Item = (K, T)>) -> Vec<(K, Vec<T>)> {
     let mut groups: Vec<(K, Vec<T>)> = Vec::new();
-    for item in items {
-        let key = key(&item);
+    for (key, item) in items {
         match groups.iter_mut().find(|(known, _)| *known == key) {
             Some((_, group)) => group.push(item),
             None => groups.push((key, vec![item])),

@@ -66,11 +66,8 @@ pub fn way_back(
         all.keyless.retain(|name| leaves.contains(name));
         all.could_be_full.retain(|name| leaves.contains(name));
         if !all.keyless.is_empty() {
-            let problem = Problem::new(format!(
-                "these tables have no usable replica identity: {}",
-                list(&all.keyless)
-            ))
-            .detail(
+            let message = format!("these tables have no usable replica identity: {}", list(&all.keyless));
+            let problem = Problem::new(message).detail(
                 "Publishing them as they are would make the application's UPDATEs and DELETEs on them fail.",
             )
             .hint("Give each a primary key or, unless it has virtual columns, run this on the source:");

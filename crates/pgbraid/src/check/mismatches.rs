@@ -46,7 +46,7 @@ impl Matched<'_> {
 /// Reports the faults of the source's tables that no target table could make up for.
 pub fn check_source_faults(relations: &[Layout], findings: &mut Findings) {
     let faults = relations.iter().filter_map(Layout::fault);
-    for (_, faults) in grouped(faults, |fault| fault.hint.first().cloned()) {
+    for (_, faults) in grouped(faults.map(|fault| (fault.hint.first().cloned(), fault))) {
         findings.refuse(merged(faults));
     }
 }
@@ -70,16 +70,16 @@ pub fn check<'a>(
             continue;
         }
         let (mismatches, table) = find_all(published, description.as_ref(), case.options.policy());
-        faults.extend(mismatches.into_iter().map(|mismatch| (mismatch, published)));
+        for mismatch in mismatches {
+            let problem = mismatch.explain(&published.relation, &published.types, &target.account.role);
+            faults.push((discriminant(&mismatch), problem));
+        }
         matched.pairs.extend(table.map(|table| Pair { published, table }));
     }
-    for (kind, faults) in grouped(faults, |(mismatch, _)| discriminant(mismatch)) {
-        let explained = faults.iter().map(|(mismatch, published)| {
-            mismatch.explain(&published.relation, &published.types, &target.account.role)
-        });
+    for (kind, problems) in grouped(faults) {
         let is_missing = kind == discriminant(&SchemaMismatch::MissingTable);
         let hint = if is_missing { "Or pass --copy-schema to have all missing tables created." } else { "" };
-        findings.refuse(merged(explained).map(|problem| problem.hint(hint)));
+        findings.refuse(merged(problems).map(|problem| problem.hint(hint)));
     }
     Ok(matched)
 }

@@ -26,10 +26,8 @@ pub fn check(
     source: &mut Peer<'_>,
     findings: &mut Findings,
 ) -> Result<Vec<LeafDefinition>> {
-    let published_by_oid: HashMap<u32, &Layout> =
-        relations.iter().map(|published| (published.relation.oid, published)).collect();
-    let oids: Vec<u32> = published_by_oid.keys().copied().collect();
-    let leaves = partitions::leaf_definitions(source.db, &oids)?;
+    let roots: HashMap<u32, &Layout> = relations.iter().map(|it| (it.relation.oid, it)).collect();
+    let leaves = partitions::leaf_definitions(source.db, roots.keys().copied())?;
     // A table that is dropped meanwhile has no entry, and counts as readable.
     let privileges = privileges::on_tables(source.db, leaves.iter().map(|leaf| leaf.oid))?;
     let added: HashSet<u32> = chosen.additions.iter().map(|table| table.oid).collect();
@@ -65,7 +63,7 @@ pub fn check(
     findings.add(fails_copy(&secured), account.lacks_bypass(Side::Source, &names(&secured)));
 
     let unreadable = those(&|leaf| {
-        let sent = &published_by_oid[&leaf.root].relation.columns;
+        let sent = &roots[&leaf.root].relation.columns;
         let mut columns = privileges.get(&leaf.oid).into_iter().flat_map(|table| &table.columns);
         columns.any(|column| !column.may_select && sent.iter().any(|it| it.name == column.name))
     });
@@ -76,15 +74,12 @@ pub fn check(
         findings.add(fails_copy(&unreadable), problem);
     }
 
-    let keyless = those(&|leaf| {
-        !leaf.has_identity && published_by_oid[&leaf.root].finds_rows && !added.contains(&leaf.oid)
-    });
+    let keyless =
+        those(&|leaf| !leaf.has_identity && roots[&leaf.root].finds_rows && !added.contains(&leaf.oid));
     findings.warn(published_without_identity(&names(&keyless)));
-    let with_keyed_partition = those(&|leaf| leaf.has_identity && leaf.root != leaf.oid);
-    let roots: HashSet<u32> = with_keyed_partition.iter().map(|leaf| leaf.root).collect();
-    findings.warn(roots_without_identity(
-        relations.iter().filter(|published| roots.contains(&published.relation.oid)),
-    ));
+    let keyed_partitions = those(&|leaf| leaf.has_identity && leaf.root != leaf.oid);
+    let parents: HashSet<u32> = keyed_partitions.iter().map(|leaf| leaf.root).collect();
+    findings.warn(roots_without_identity(relations.iter().filter(|it| parents.contains(&it.relation.oid))));
     Ok(leaves)
 }
 

@@ -47,10 +47,9 @@ pub fn check_privileges(case: &Case<'_>, matched: &Matched<'_>, account: &Accoun
     findings.refuse(account.lacks_on_schemas(Side::Target, "USAGE", &those(|access| !access.may_reach)));
     findings.refuse(account.lacks_bypass(Side::Target, &those(|access| access.has_row_security)));
 
-    let lacks = known().map(|(pair, access)| (&pair.table.name, lacking(case, pair, access)));
-    let lacks = lacks.filter(|(_, (privileges, _))| !privileges.is_empty());
-    for ((privileges, is_certain), tables) in grouped(lacks, |(_, lack)| lack.clone()) {
-        let tables: Vec<&TableName> = tables.into_iter().map(|(name, _)| name).collect();
+    let lacks = known().map(|(pair, access)| (lacking(case, pair, access), &pair.table.name));
+    let lacks = lacks.filter(|((privileges, _), _)| !privileges.is_empty());
+    for ((privileges, is_certain), tables) in grouped(lacks) {
         let detail = if is_certain { "" } else { "Replication blocks at the first change that needs it." };
         let problem = account.lacks_on_tables(Side::Target, &join(privileges), &tables);
         findings.add(is_certain, problem.detail(detail));

@@ -69,17 +69,13 @@ fn require_schema_grants(both: &mut Connections<'_>, tables: &[u32]) -> Result<(
     if schemas.is_empty() {
         return Ok(());
     }
-    let (names, role) = (list(&schemas), ident(&both.target.role()?));
-    let problem =
-        Problem::new(format!("--copy-schema cannot give the tables in schema {names} to their owners"))
-            .detail(
-                "An owner needs CREATE on the schema for that moment, and pgbraid's role may not grant it.",
-            )
-            .hint("Run this on the target:")
-            .run(format!(
-                "GRANT USAGE, CREATE ON SCHEMA {} TO {role} WITH GRANT OPTION;",
-                schemas.join(", ")
-            ));
+    let role = ident(&both.target.role()?);
+    let message =
+        format!("--copy-schema cannot give the tables in schema {} to their owners", list(&schemas));
+    let problem = Problem::new(message)
+        .detail("An owner needs CREATE on the schema for that moment, and pgbraid's role may not grant it.")
+        .hint("Run this on the target:")
+        .run(format!("GRANT USAGE, CREATE ON SCHEMA {} TO {role} WITH GRANT OPTION;", schemas.join(", ")));
     Err(Kind::Refused.because(problem))
 }
 
@@ -101,9 +97,7 @@ pub fn create(db: &mut Db, plan: &RolePlan, steps: &mut Vec<SchemaStep>) -> Resu
         Error { kind, ..error }.context("cannot create roles")
     })?;
     let names = names(plan);
-    tracing::info!(
-        "created role {} on the target, as NOLOGIN and with the source's memberships",
-        printable(&names)
-    );
+    let names = printable(&names);
+    tracing::info!("created role {names} on the target, as NOLOGIN and with the source's memberships");
     Ok(())
 }

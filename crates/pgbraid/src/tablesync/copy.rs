@@ -63,8 +63,8 @@ pub fn vet(copy: &TableCopy<'_>, both: &mut Connections<'_>, interrupt: &Interru
     ownership::settle_copies(both.target, copy.subscription)?;
     let rels = rels::load(both.target, copy.name())?;
     let unfinished = rels.iter().filter(|rel| rel.copy == Some(CopyMode::Fresh) && !rel.loads.is_empty());
-    for matched in Matches::of(copy, both, &unfinished.map(|rel| rel.table.oid).collect::<Vec<_>>())?.matched
-    {
+    let unfinished: Vec<u32> = unfinished.map(|rel| rel.table.oid).collect();
+    for matched in Matches::of(copy, both, &unfinished)?.matched {
         let mut db = copy_worker::connect_to_target(copy, interrupt)?;
         db.transaction(|db| {
             load::undo(db, &matched.table, &matched.loads)?;

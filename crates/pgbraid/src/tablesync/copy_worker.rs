@@ -47,8 +47,7 @@ struct TableProgress {
 impl CopyJob<'_> {
     /// Returns the tables that changed under the snapshot and were not copied.
     pub fn run(&self, interrupt: &Interrupt) -> Result<Vec<TableName>> {
-        let progresses: Vec<TableProgress> =
-            self.plan.tables.iter().map(|_| TableProgress::default()).collect();
+        let progresses: Vec<_> = self.plan.tables.iter().map(|_| TableProgress::default()).collect();
         let work = |worker: &mut CopyWorker, load: &Load| {
             let (table, progress) = (&self.plan.tables[load.table], &progresses[load.table]);
             if progress.is_abandoned.load(Ordering::Relaxed) {

@@ -108,12 +108,8 @@ impl Matches {
 
     /// Counts as mismatched each table that holds a row before its first copy.
     pub fn reject_occupied(&mut self, subscription: &str, target: &mut Db) -> Result<()> {
-        let checked: Vec<&Table> = self
-            .matched
-            .iter()
-            .filter(|it| it.mode == CopyMode::Fresh)
-            .map(|matched| &*matched.table)
-            .collect();
+        let fresh = self.matched.iter().filter(|it| it.mode == CopyMode::Fresh);
+        let checked: Vec<&Table> = fresh.map(|it| &*it.table).collect();
         let with_rows = target::occupied(target, &checked)?;
         let problem = |names: &[TableName]| {
             let command = |flag| resync_command(subscription, flag, names);
