@@ -1,4 +1,4 @@
-//! From sums to the buckets that differ, and from their rows to the differences.
+//! Finds the buckets whose sums differ, and the differences between their rows.
 
 use std::cmp::Ordering;
 
@@ -7,33 +7,33 @@ use serde::{Deserialize, Serialize};
 /// Listing this many rows costs less than another scan for their buckets.
 const FEW_ROWS: u64 = 10_000;
 const ROWS_PER_BUCKET: u64 = 32;
-/// A server can group this many in its default `work_mem`.
+/// A server can group by this many buckets within the default `work_mem`.
 const MOST_BUCKETS: u64 = 16_384;
-/// What a row adds to its bucket besides its hash.
+/// What each row adds to its bucket besides its hash, so that the number of rows counts too.
 const ROW_WEIGHT: u64 = 0x9E37_79B9_7F4A_7C15;
 
-/// The sums of one table: the source's rows are added, and the target's taken away.
+/// The sums of one table's row hashes, by bucket: the source's are added, and the target's are subtracted.
 #[derive(Debug, Clone)]
-pub struct Tally {
-    /// The rows of the source and of the target.
+pub struct BucketSums {
+    /// The row counts of the source and of the target.
     pub rows: [u64; 2],
     balances: Vec<u64>,
 }
 
-impl Default for Tally {
+impl Default for BucketSums {
     /// All rows are in one bucket.
     fn default() -> Self {
         Self { rows: [0; 2], balances: vec![0] }
     }
 }
 
-impl Tally {
+impl BucketSums {
     /// The number of buckets, which is a power of two.
     pub fn buckets(&self) -> usize {
         self.balances.len()
     }
 
-    /// Takes in some rows of a bucket, and the sum of their hashes.
+    /// Adds a number of rows of one bucket, with the sum of their hashes.
     pub fn add(&mut self, is_source: bool, bucket: usize, rows: u64, sum: i128) {
         let weight = (sum as u64).wrapping_add(rows.wrapping_mul(ROW_WEIGHT));
         let balance = &mut self.balances[bucket];
@@ -42,16 +42,16 @@ impl Tally {
     }
 
     /// Whether both sides hold the same rows.
-    pub fn is_even(&self) -> bool {
+    pub fn is_equal(&self) -> bool {
         self.rows[0] == self.rows[1] && self.balances.iter().all(|&balance| balance == 0)
     }
 
     /// For each bucket, whether its rows have to be listed.
-    pub fn uneven(&self) -> Vec<bool> {
+    pub fn differing(&self) -> Vec<bool> {
         self.balances.iter().map(|&balance| balance != 0 || self.buckets() == 1).collect()
     }
 
-    /// An empty tally with more buckets, if another scan is likely to pay.
+    /// Empty sums with more buckets, if another scan is likely to cost less than listing all rows.
     pub fn finer(&self) -> Option<Self> {
         let (fewer, more) = (self.rows[0].min(self.rows[1]), self.rows[0].max(self.rows[1]));
         let buckets = (more / ROWS_PER_BUCKET).next_power_of_two().min(MOST_BUCKETS);
@@ -59,22 +59,20 @@ impl Tally {
     }
 }
 
-/// How the target departs from the source in one row. A repair goes in this order, which frees unique values first.
+/// How a row differs. A repair goes in this order, which frees unique values before they are needed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Difference {
-    /// Only the target has it.
+    /// Only the target has the row.
     Extra,
-    /// Both have its key, with other values.
+    /// Both sides have the key, with different values.
     Changed,
-    /// Only the source has it.
+    /// Only the source has the row.
     Missing,
 }
 
 impl Difference {
-    /// All of them, in order.
     pub const ALL: [Self; 3] = [Self::Extra, Self::Changed, Self::Missing];
 
-    /// The word for it in a report.
     pub fn word(self) -> &'static str {
         match self {
             Self::Extra => "extra",
@@ -84,20 +82,19 @@ impl Difference {
     }
 }
 
-/// A row as it is listed.
+/// A row of a bucket whose sums differ.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Entry {
-    /// The hash of its key, or of the whole row if the table has no key.
+pub struct ListedRow {
+    /// The hash of the row's key, or of the whole row if the table has no key.
     pub key: i64,
     /// The hash of the whole row.
     pub row: i64,
-    /// The hash of this very version of it.
+    /// A hash that identifies this row version.
     pub version: i64,
-    /// Its `ctid`.
-    pub place: String,
-    /// The length of its text.
+    pub ctid: String,
+    /// The length of the row as text.
     pub bytes: u64,
-    /// Its key's values, or the start of its text if the table has no key.
+    /// The key's values, or the start of the row's text if the table has no key.
     pub values: Vec<Option<String>>,
 }
 
@@ -105,13 +102,13 @@ pub struct Entry {
 ///
 /// An extra row comes with the target's entry, and any other with the source's.
 pub fn merge<E>(
-    mut source: impl FnMut() -> Result<Option<Entry>, E>,
-    mut target: impl FnMut() -> Result<Option<Entry>, E>,
-    mut report: impl FnMut(Difference, Entry) -> Result<(), E>,
+    mut source: impl FnMut() -> Result<Option<ListedRow>, E>,
+    mut target: impl FnMut() -> Result<Option<ListedRow>, E>,
+    mut report: impl FnMut(Difference, ListedRow) -> Result<(), E>,
 ) -> Result<(), E> {
     let (mut ours, mut theirs) = (source()?, target()?);
-    // A row with no equal, whose key may yet turn up on the other side.
-    let mut lone: Option<(Difference, Entry)> = None;
+    // A row that has no equal. It is held back, because the other side's next row may have the same key.
+    let mut lone: Option<(Difference, ListedRow)> = None;
     loop {
         let order = match (&ours, &theirs) {
             (Some(ours), Some(theirs)) => (ours.key, ours.row).cmp(&(theirs.key, theirs.row)),
@@ -153,10 +150,10 @@ mod tests {
             let mut rows = rows.to_vec();
             rows.sort_unstable();
             let mut rows = rows.into_iter();
-            move || Ok::<_, ()>(rows.next().map(|(key, row)| Entry { key, row, ..Entry::default() }))
+            move || Ok::<_, ()>(rows.next().map(|(key, row)| ListedRow { key, row, ..ListedRow::default() }))
         };
         let mut found = Vec::new();
-        let note = |kind, entry: Entry| {
+        let note = |kind, entry: ListedRow| {
             found.push((kind, entry.key, entry.row));
             Ok(())
         };
@@ -166,17 +163,17 @@ mod tests {
 
     #[test]
     fn only_the_bucket_that_differs_is_listed() {
-        let mut tally = Tally::default();
-        tally.add(true, 0, 50_000, 7);
-        assert!(tally.finer().is_none(), "against an empty table every row differs");
-        tally.add(false, 0, 50_000, 8);
-        let mut tally = tally.finer().unwrap();
-        tally.add(true, 1, 2, -5);
-        tally.add(true, 1, 1, i128::from(i64::MIN) * 3);
-        tally.add(false, 1, 3, i128::from(i64::MIN) * 3 - 5);
-        assert!(tally.is_even());
-        tally.add(true, 2, 1, 0);
-        assert_eq!(tally.uneven()[..4], [false, false, true, false]);
+        let mut sums = BucketSums::default();
+        sums.add(true, 0, 50_000, 7);
+        assert!(sums.finer().is_none(), "against an empty table every row differs");
+        sums.add(false, 0, 50_000, 8);
+        let mut sums = sums.finer().unwrap();
+        sums.add(true, 1, 2, -5);
+        sums.add(true, 1, 1, i128::from(i64::MIN) * 3);
+        sums.add(false, 1, 3, i128::from(i64::MIN) * 3 - 5);
+        assert!(sums.is_equal());
+        sums.add(true, 2, 1, 0);
+        assert_eq!(sums.differing()[..4], [false, false, true, false]);
     }
 
     proptest! {

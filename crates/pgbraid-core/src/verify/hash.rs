@@ -1,54 +1,54 @@
-//! A row's hash as SQL, which is the same on both servers exactly if the target holds the source's row.
+//! Builds the SQL for a row's hash, which is equal on both servers exactly if the target holds the source's row.
 //!
-//! Hashing a row's text is several times slower than reading the row, so common types use the server's own
-//! functions. Those serve `=`, and are blind to some differences: `int8` and timestamps fold their
-//! halves, `numeric` drops its sign and scale, and -0 is 0. Each such type gets a form that is not.
+//! Hashing a row's text is several times slower than reading the row, so common types use the server's own hash
+//! functions. Those are made for `=`, and miss some differences: `int8` and timestamps fold their two halves together,
+//! `numeric` ignores its sign and scale, and -0 equals 0. Each such type is hashed in a form that keeps the difference.
 //!
-//! Every column has a seed of its own, and NULL counts as 0. The columns are mixed once more
-//! before rows are added up, or two rows that have traded a value would cancel out.
+//! Every column has its own seed, and NULL counts as 0. The columns' hashes are hashed once more before the rows are
+//! added up. Otherwise the sum would not change when two rows swap a value.
 
 use crate::relation::types::*;
 use crate::relation::{TargetColumn, ValueCheck};
 use crate::text::ident;
 
-/// The server recurses once for each operator in a chain, so long ones are bracketed.
+/// The server recurses once for each operator in a chain, so long chains are split up with parentheses.
 const CHAIN: usize = 40;
 
-/// What the two servers have in common.
+/// How the two servers differ, which decides the hash functions that give equal results on both.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Dialect {
-    /// They keep the same text in different bytes.
+pub struct HashMode {
+    /// The servers store the same text in different encodings.
     pub recodes: bool,
-    /// Their hash functions give different results for the same bytes, as under another byte order.
+    /// The servers' hash functions give different results for the same bytes, as with another byte order.
     pub hashes_differ: bool,
-    /// Chosen anew for each comparison, so that no collision lasts.
+    /// Random for each comparison, so that a hash collision does not repeat.
     pub seed: u64,
 }
 
-/// One column's part in the hash of a row.
+/// The SQL for one column's hash on each side.
 #[derive(Debug, Clone)]
 pub(super) struct Term {
     pub(super) source: String,
     pub(super) target: String,
 }
 
-/// A value as its type writes it. A cast to text may say something else, or be the table owner's code.
+/// The SQL for a value as its type's output function writes it. A cast to text may differ, or run the table owner's code.
 pub fn output(value: &str) -> String {
     format!("(CASE WHEN num_nulls({value}) = 0 THEN concat({value}) END)")
 }
 
-/// Mixes terms into one `int8`.
+/// Combines the hashes of columns into one `int8`.
 pub(super) fn combine<'a>(terms: impl IntoIterator<Item = &'a String>) -> String {
     let terms: Vec<String> = terms.into_iter().map(|term| format!("coalesce({term}, 0)")).collect();
     let chains: Vec<String> = terms.chunks(CHAIN).map(|chain| format!("({})", chain.join(" # "))).collect();
     format!("hashint4extended(0, {})", if chains.is_empty() { "0".into() } else { chains.join(" # ") })
 }
 
-impl Dialect {
-    /// The term for the column at `position`. A source's value that fails `check` equals nothing on the target.
+impl HashMode {
+    /// The hash of the column with this `number`. A source value that fails `check` equals no value on the target.
     pub(super) fn term(
         self,
-        position: usize,
+        number: usize,
         source: &TargetColumn,
         target: &TargetColumn,
         check: Option<&ValueCheck>,
@@ -56,16 +56,13 @@ impl Dialect {
         let fits = check
             .filter(|check| check.is_portable)
             .map(|check| check.holds_for(&output(&ident(&source.name))));
-        let seed = self.seed.wrapping_add((position as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15)) as i64;
+        let seed = self.seed.wrapping_add((number as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15)) as i64;
         let (type_oid, source, target) = common_form(source, target);
-        let (source, target) = (self.hash(&source, type_oid, seed), self.hash(&target, type_oid, seed));
-        match fits {
-            Some(fits) => Term {
-                source: format!("CASE WHEN NOT ({fits}) THEN '{seed}'::int8 ELSE {source} END"),
-                target,
-            },
-            None => Term { source, target },
+        let (mut source, target) = (self.hash(&source, type_oid, seed), self.hash(&target, type_oid, seed));
+        if let Some(fits) = fits {
+            source = format!("CASE WHEN NOT ({fits}) THEN '{seed}'::int8 ELSE {source} END");
         }
+        Term { source, target }
     }
 
     fn hash(self, value: &str, type_oid: u32, seed: i64) -> String {
@@ -89,7 +86,7 @@ impl Dialect {
             TIMESTAMP => bytes(&format!("timestamp_send({value})")),
             TIMESTAMPTZ => bytes(&format!("timestamptz_send({value})")),
             UUID if !self.hashes_differ => format!("uuid_hash_extended({value}, {wide_seed})"),
-            // Their bytes would not do: a NaN that has travelled as text has lost its sign.
+            // The bytes of floats cannot be compared: a NaN that was replicated as text has lost its sign.
             FLOAT4 | FLOAT8 if !self.hashes_differ => format!(
                 "CASE WHEN {value} = 0 THEN {} ELSE hashfloat8extended({value}, {wide_seed}) END",
                 text(&output(value))
@@ -113,16 +110,16 @@ fn portable(bytes: &str, seed: i64) -> String {
     format!("hashint4extended('{}'::int4, {digest})", seed as i32)
 }
 
-/// `jsonb` orders its keys by their bytes, so it is read again with all that is not ASCII spelt out.
+/// `jsonb` orders its keys by their bytes, which depend on the encoding. So it is parsed again with non-ASCII escaped.
 fn ascii_json(value: &str) -> String {
     let octal = format!("encode(convert_to({value}::text, 'UTF8'), 'escape') COLLATE \"C\"");
     format!(r"replace(replace(replace({octal}, '\\', chr(1)), '\', '\u0001'), chr(1), '\')::jsonb::text")
 }
 
-/// A type, and each side's column as that type.
+/// Returns a common type, and the SQL for each side's column as that type.
 ///
-/// Between different types a value travels as text. So the source reads its own text as the target's
-/// type, as the target did. It takes no length, since that would cut in silence.
+/// Between different types a value is replicated as text. So the source casts its own text to the target's type, as the
+/// target did. The cast has no length, because a length would cut the value without an error.
 fn common_form(source: &TargetColumn, target: &TargetColumn) -> (u32, String, String) {
     let (ours, theirs) = (ident(&source.name), ident(&target.name));
     let is_integer = |oid| matches!(oid, INT2 | INT4 | INT8);
@@ -133,7 +130,7 @@ fn common_form(source: &TargetColumn, target: &TargetColumn) -> (u32, String, St
         (from, to) if is_integer(from) && is_integer(to) => (INT8, ours, theirs),
         (TEXT | VARCHAR, TEXT | VARCHAR) => (TEXT, ours, theirs),
         (_, TEXT | VARCHAR) => (TEXT, output(&ours), theirs),
-        // Without a length its trailing blanks are part of the value.
+        // In a `bpchar` without a length, trailing blanks are part of the value.
         (_, BPCHAR) if target.typmod == -1 => (TEXT, output(&ours), output(&theirs)),
         (_, FIRST_LOCAL_OID..) => (TEXT, output(&ours), output(&theirs)),
         (_, to) if is_alike => (to, ours, theirs),

@@ -1,4 +1,4 @@
-//! Which differences are faults.
+//! Decides which differences are faults.
 
 use std::fmt;
 use std::ops::{AddAssign, Index, IndexMut};
@@ -6,26 +6,26 @@ use std::ops::{AddAssign, Index, IndexMut};
 use super::diff::Difference;
 use crate::text::join;
 
-/// What replication promises for a table.
+/// What the target's table should hold.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Expectation {
     /// The target has the source's rows, and no others.
     Equal,
-    /// It has the source's rows, and those of other sources.
+    /// The target has the source's rows, and rows from other sources.
     Shared,
-    /// It has the source's rows, and those whose removal is not published.
-    Unpruned,
+    /// The target has the source's rows, and rows whose delete or truncate was not published.
+    KeepsDeleted,
     /// Inserts or updates are not published, so any row may differ.
     Nothing,
 }
 
 impl Expectation {
-    /// The promise for a table that may be shared, and whose publications may leave some kinds of change out.
+    /// `is_partial`: some kind of change is not published. `sends_writes`: inserts and updates are published.
     pub fn of(is_shared: bool, is_partial: bool, sends_writes: bool) -> Self {
         match (is_shared, is_partial) {
             _ if !sends_writes => Self::Nothing,
             (true, _) => Self::Shared,
-            (false, true) => Self::Unpruned,
+            (false, true) => Self::KeepsDeleted,
             (false, false) => Self::Equal,
         }
     }
@@ -34,7 +34,7 @@ impl Expectation {
     pub fn forbids(self, difference: Difference) -> bool {
         match self {
             Self::Equal => true,
-            Self::Shared | Self::Unpruned => difference != Difference::Extra,
+            Self::Shared | Self::KeepsDeleted => difference != Difference::Extra,
             Self::Nothing => false,
         }
     }
@@ -44,12 +44,14 @@ impl Expectation {
         match self {
             Self::Equal => None,
             Self::Shared => Some("extra rows are not judged, since other sources may feed the table"),
-            Self::Unpruned => Some("extra rows are not judged, since deletes or truncates are not published"),
+            Self::KeepsDeleted => {
+                Some("extra rows are not judged, since deletes or truncates are not published")
+            }
             Self::Nothing => Some("its rows are not judged, since inserts or updates are not published"),
         }
     }
 
-    /// The verdict on a table whose sums differ. With `is_behind`, the target may lack changes to it.
+    /// The verdict on a table whose sums differ. `is_behind` says that the target may lack changes to the table.
     pub fn judge(self, counts: Counts, is_behind: bool) -> Verdict {
         let is_broken = Difference::ALL.iter().any(|&kind| counts[kind] > 0 && self.forbids(kind));
         match (is_broken || self == Self::Equal, is_behind) {
@@ -61,24 +63,21 @@ impl Expectation {
 }
 
 /// The result for one table, from best to worst.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Verdict {
-    /// Both sides hold the same rows.
     Equal,
-    /// They differ only as the promise allows.
+    /// The sides differ only as the [`Expectation`] allows.
     Excused,
-    /// They differed, and no longer do.
     Repaired,
-    /// They differ, perhaps only by changes that the target has yet to get.
+    /// The sides differ, perhaps only by changes that are not applied yet.
     Behind,
-    /// It could not be compared.
+    /// The table could not be compared.
+    #[default]
     Unknown,
-    /// They differ.
     Differs,
 }
 
 impl Verdict {
-    /// The word for it in a report.
     pub fn word(self) -> &'static str {
         match self {
             Self::Equal => "equal",
@@ -115,7 +114,7 @@ impl AddAssign for Counts {
     }
 }
 
-/// As in "2 extra, 1 missing". It is empty if all are zero.
+/// Writes "2 extra, 1 missing", for example, or nothing if all counts are zero.
 impl fmt::Display for Counts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let found = Difference::ALL.into_iter().filter(|&kind| self[kind] > 0);

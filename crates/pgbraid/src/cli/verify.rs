@@ -1,4 +1,4 @@
-//! `pgbraid verify`.
+//! The arguments and output of `pgbraid verify`.
 
 use std::time::Duration;
 
@@ -6,14 +6,12 @@ use pgbraid_core::Problem;
 use pgbraid_core::text::{Pattern, parse_duration, printable_json};
 use pgbraid_pq::Interrupt;
 
-use super::common::{Common, require_source, say};
+use super::common::{Common, say};
 use super::resync::matching;
 use crate::pg::{Kind, Result, Side};
 use crate::state::rels;
 use crate::state::settings::connections;
-use crate::verify::report::Report;
-use crate::verify::session::Session;
-use crate::verify::{self, Options, Tables};
+use crate::verify::{self, Report, Session, Tables, VerifyOptions};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -43,18 +41,14 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, signalled: &Interrupt) -> Result<()> {
-    let stop = signalled.child();
-    if let Some((time, stop)) = args.timeout.map(|time| (time, stop.clone())) {
-        std::thread::spawn(move || stop.sleep(time).map(|()| stop.raise()));
-    }
-    let report = examine(args, stop).map_err(|error| {
+    let report = compare(args, signalled.with_timeout(args.timeout)).map_err(|error| {
         let error = match error.kind {
             Kind::Interrupted if !signalled.is_raised() => Kind::TimedOut.because(Problem::new("timed out")),
             Kind::Interrupted | Kind::Transient => error,
             _ => return error,
         };
-        let mended = if args.repair { "Rows that were repaired stay so." } else { "Nothing was changed." };
-        error.context("verify did not finish").map(|problem| problem.detail(mended))
+        let outcome = if args.repair { "Rows that were repaired stay so." } else { "Nothing was changed." };
+        error.context("verify did not finish").map(|problem| problem.detail(outcome))
     })?;
     if args.json {
         say(printable_json(&report.json()));
@@ -64,15 +58,14 @@ pub fn run(args: &Args, signalled: &Interrupt) -> Result<()> {
     report.conclude()
 }
 
-fn examine(args: &Args, stop: Interrupt) -> Result<Report> {
+fn compare(args: &Args, stop: Interrupt) -> Result<Report> {
     let &Args { ref common, repair, trust_table_owners, workers, show, .. } = args;
-    let servers = (common.server(Side::Source)?, common.server(Side::Target)?);
-    let options = Options { repair, trust_table_owners, workers, show };
-    let session = &mut Session::open(servers, &common.name, options, stop)?;
-    require_source(&mut session.source_db, &session.subscription)?;
-    let (members, mut chosen) = (rels::load(&mut session.target_db, &common.name)?, Tables::new());
+    let (source, target) = (common.server(Side::Source)?, common.server(Side::Target)?);
+    let options = VerifyOptions { repair, trust_table_owners, workers, show };
+    let session = &mut Session::open(source, target, &common.name, options, stop)?;
+    let (rels, mut chosen) = (rels::load(&mut session.target_db, &common.name)?, Tables::new());
     for pattern in &args.table {
-        chosen.extend(matching(&members, pattern)?.iter().map(|it| (it.table.oid, it.table.name.clone())));
+        chosen.extend(matching(&rels, pattern)?.iter().map(|it| (it.table.oid, it.table.name.clone())));
     }
     if repair {
         session.begin_repair()?;

@@ -1,8 +1,8 @@
-//! Takes a snapshot of each side at one position of the stream.
+//! Takes a snapshot of each side at one LSN of the stream.
 //!
-//! Only the creation of a slot gives a source snapshot whose position is known, and only afterwards.
-//! So the daemon is held first, at a position that trails the source, and then exactly at the
-//! snapshot's. Nothing rests on the hold having worked: the target's snapshot shows the progress row.
+//! Only the creation of a slot gives a source snapshot whose LSN is known, and only afterwards. So apply is first held
+//! at an LSN that trails the source, and then exactly at the snapshot's LSN. Correctness does not depend on the hold:
+//! the progress row is read in the target's snapshot, and the attempt is repeated if the row has another LSN.
 
 use std::cmp::Ordering;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -15,24 +15,25 @@ use pgbraid_pq::Interrupt;
 use serde::Deserialize;
 
 use super::backlog;
-use super::session::{Session, Wait};
-use crate::pg::sqlstate;
-use crate::pg::{Db, Kind, Result, Side};
+use super::session::Session;
+use super::waiting::{WaitNotice, until_promptly};
+use crate::pg::{Db, Kind, Result, Side, sqlstate, wait};
 use crate::source::server;
 use crate::source::snapshot::{Exporter, Snapshot};
 use crate::state::{Subscription, control, ownership};
 
 const POLL: Duration = Duration::from_millis(2);
-const TRAIL_POLL: Duration = Duration::from_millis(5);
+const MOVE_HOLD_EVERY: Duration = Duration::from_millis(5);
 const SLOW_POLL: Duration = Duration::from_millis(50);
 const MOST_ATTEMPTS: u32 = 5;
-/// The daemon is near enough to be held when it lacks this much WAL at most, or came this near in this time.
-const NEAR: (u64, Duration) = (16 << 20, Duration::from_secs(1));
-/// The target ends the hold of a verify that is frozen or cut off for this long.
+/// Apply is near enough to be held once it has come within this much WAL of the source, in less than [`NEAR_TIME`].
+const NEAR_BYTES: u64 = 16 << 20;
+const NEAR_TIME: Duration = Duration::from_secs(1);
+/// If `verify` is frozen or cut off for this long, the target ends its session, and with that the hold.
 const HOLD_LEASE: &str = "15s";
-const RENEWAL: Duration = Duration::from_secs(1);
+const RENEW_LEASE_EVERY: Duration = Duration::from_secs(1);
 
-/// Why the target does not move.
+/// Why apply makes no progress.
 #[derive(Debug, Clone)]
 pub enum Stall {
     Stopped,
@@ -40,26 +41,26 @@ pub enum Stall {
     Blocked(String),
 }
 
-/// A transaction that keeps a snapshot for others to import.
+/// An open transaction that keeps a snapshot for other sessions to import.
 pub struct ExportedSnapshot {
     pub db: Db,
     pub snapshot: String,
 }
 
-/// Both sides at one moment.
-pub struct Point {
-    /// The source's snapshot has every transaction that commits before this, and no other.
-    pub position: Lsn,
-    /// The same for the target's. It is less only if there is a `stall`.
-    pub applied: Lsn,
+/// A snapshot of each side.
+pub struct SyncPoint {
+    /// The source's snapshot has every transaction that commits before this LSN, and no other.
+    pub source_lsn: Lsn,
+    /// Likewise for the target's snapshot. It is less than `source_lsn` only if there is a `stall`.
+    pub target_lsn: Lsn,
     pub stall: Option<Stall>,
-    /// The source OIDs of the tables that have changes in between, unless that is unknown.
+    /// The source OIDs of the tables that have changes between the two LSNs. `None` if that is unknown.
     pending: Option<HashSet<u32>>,
     pub source: ExportedSnapshot,
     pub target: ExportedSnapshot,
 }
 
-impl Point {
+impl SyncPoint {
     /// Whether the target may lack changes to this table.
     pub fn is_behind(&self, oid: u32) -> bool {
         self.pending.as_ref().is_none_or(|pending| pending.contains(&oid))
@@ -67,18 +68,20 @@ impl Point {
 }
 
 #[derive(Deserialize)]
-struct Standing {
+struct ApplyStatus {
     progress: Lsn,
     /// A prepared transaction may have committed ahead of the progress row.
     is_finishing: bool,
-    /// So has a batch, under relaxed commit order.
+    /// A batch has committed ahead of the progress row, under relaxed commit order.
     is_overtaken: bool,
     paused: bool,
     error: Option<String>,
-    obeyed: i64,
+    /// The number of the last request that the daemon has acknowledged.
+    #[serde(rename = "obeyed")]
+    acked: i64,
 }
 
-fn standing(db: &mut Db, Subscription { name, token, .. }: &Subscription) -> Result<Standing> {
+fn apply_status(db: &mut Db, Subscription { name, token, .. }: &Subscription) -> Result<ApplyStatus> {
     let sql = "SELECT p.lsn AS progress, paused, coalesce(b.error, s.report ->> 'trouble') AS error,
                       coalesce((s.report ->> 'obeyed')::int8, 0) AS obeyed,
                       EXISTS (SELECT FROM pgbraid.prepared JOIN pgbraid.witness USING (subscription, xid)
@@ -91,73 +94,72 @@ fn standing(db: &mut Db, Subscription { name, token, .. }: &Subscription) -> Res
     db.row(sql, &[name, token])?.ok_or_else(|| {
         let problem = Problem::new(format!("subscription \"{name}\" no longer follows its source"))
             .detail("It was dropped or cut over, so the target may rightly differ.");
-        Kind::Refused
-            .because(problem.hint("After cutover --reverse, verify the subscription that leads back."))
+        Kind::Refused.because(problem.hint("After cutover --reverse, verify the reverse subscription."))
     })
 }
 
-/// Where the daemon stands now, and why it will not move, if it will not.
-fn look(session: &mut Session) -> Result<(Standing, Option<Stall>)> {
+fn poll_apply(session: &mut Session) -> Result<(ApplyStatus, Option<Stall>)> {
     let Session { target_db, subscription, .. } = session;
-    let mut standing = standing(target_db, subscription)?;
-    let stall = match (ownership::is_locked(target_db, &subscription.name)?, standing.paused) {
+    let mut status = apply_status(target_db, subscription)?;
+    let stall = match (ownership::is_locked(target_db, &subscription.name)?, status.paused) {
         (false, _) => Some(Stall::Stopped),
         (true, true) => Some(Stall::Paused),
-        (true, false) => standing.error.take().map(Stall::Blocked),
+        (true, false) => status.error.take().map(Stall::Blocked),
     };
-    Ok((standing, stall))
+    Ok((status, stall))
 }
 
-/// Waits until progress has reached `goal`, or the daemon has stalled.
-fn await_progress(session: &mut Session, goal: Lsn, first_pause: Duration) -> Result<Option<Stall>> {
-    let (mut wait, started) = (Wait::begin(&session.stop), Instant::now());
-    loop {
-        match look(session)? {
-            (standing, _) if standing.progress >= goal => return Ok(None),
-            (_, Some(stall)) => return Ok(Some(stall)),
-            (Standing { progress, .. }, None) => wait
-                .pause((started.elapsed() / 20).clamp(first_pause, SLOW_POLL), || {
-                    format!("the target, which is at {progress}, to reach {goal}")
-                })?,
-        }
-    }
+/// Waits until apply has reached `goal`, or has stalled.
+fn wait_for_lsn(session: &mut Session, goal: Lsn, shortest_pause: Duration) -> Result<Option<Stall>> {
+    let mut notice = WaitNotice::start();
+    until_promptly(&session.connector.stop.clone(), shortest_pause, || {
+        Ok(match poll_apply(session)? {
+            (status, _) if status.progress >= goal => Some(None),
+            (_, Some(stall)) => Some(Some(stall)),
+            (ApplyStatus { progress, .. }, None) => {
+                notice.waiting_for(format_args!("the target, which is at {progress}, to reach {goal}"));
+                None
+            }
+        })
+    })
 }
 
-/// A daemon works off a backlog faster without a hold, and the source needs no snapshot meanwhile.
-fn await_nearness(session: &mut Session) -> Result<()> {
+/// Waits until the lag is small or stops shrinking. A backlog is applied faster without a hold, and the source need not
+/// keep a snapshot meanwhile.
+fn wait_for_small_lag(session: &mut Session) -> Result<()> {
     let mut previous = Duration::MAX;
     loop {
-        let (started, position) = (Instant::now(), server::position(&mut session.source_db)?);
-        await_progress(session, Lsn(position.0.saturating_sub(NEAR.0)), SLOW_POLL)?;
+        let (started, lsn) = (Instant::now(), server::position(&mut session.source_db)?);
+        wait_for_lsn(session, Lsn(lsn.0.saturating_sub(NEAR_BYTES)), SLOW_POLL)?;
         let took = started.elapsed();
-        if took < NEAR.1 || took >= std::mem::replace(&mut previous, took) {
+        if took < NEAR_TIME || took >= std::mem::replace(&mut previous, took) {
             return Ok(());
         }
     }
 }
 
-/// Takes the snapshots. The daemon is held at them until [`release`].
-pub fn take(session: &mut Session) -> Result<Point> {
-    let (mut failures, mut wait) = (0, Wait::begin(&session.stop));
+/// Takes the snapshots. Apply is held at their LSN until [`release`].
+pub fn take(session: &mut Session) -> Result<SyncPoint> {
+    let (mut failures, mut notice) = (0, WaitNotice::start());
     while failures < MOST_ATTEMPTS {
-        await_nearness(session)?;
+        wait_for_small_lag(session)?;
         match attempt(session, failures) {
             Ok(Some(point)) => return Ok(point),
             Ok(None) => failures += 1,
-            // A hold that cannot be moved must not stay.
+            // The hold could not be moved, so it is released below.
             Err(error) if error.has_code(sqlstate::LOCK_NOT_AVAILABLE) => {}
             Err(error) => return Err(error),
         }
         release(session)?;
-        wait.pause(SLOW_POLL, || "a moment at which both sides can be read".into())?;
+        notice.waiting_for("a moment at which both sides can be read");
+        session.connector.stop.sleep(SLOW_POLL)?;
     }
-    let problem = Problem::new("cannot read both sides at one position of the stream")
+    let problem = Problem::new("cannot read both sides at one LSN of the stream")
         .detail(format!("The target was past the source's snapshot {MOST_ATTEMPTS} times."))
         .hint("Give --source the server that pgbraid run reads from, and not a standby of it.");
     Err(Kind::Refused.because(problem))
 }
 
-/// Lets the daemon go on.
 pub fn release(session: &mut Session) -> Result<()> {
     control::release_hold(&mut session.target_db, &session.subscription.name)?;
     set_lease(&mut session.target_db, "0")
@@ -169,7 +171,7 @@ pub fn keeping_hold<T: Send>(session: &mut Session, work: impl FnOnce() -> Resul
     std::thread::scope(|scope| {
         scope.spawn(move || sender.send(work()).ok());
         loop {
-            match done.recv_timeout(RENEWAL) {
+            match done.recv_timeout(RENEW_LEASE_EVERY) {
                 Err(RecvTimeoutError::Timeout) => session.target_db.execute("SELECT").map(drop)?,
                 outcome => return outcome.expect("a panic ends the process"),
             }
@@ -181,92 +183,88 @@ fn set_lease(db: &mut Db, time: &str) -> Result<()> {
     db.set(&[("idle_session_timeout", time), ("idle_in_transaction_session_timeout", time)])
 }
 
-fn attempt(session: &mut Session, failures: u32) -> Result<Option<Point>> {
-    let (servers, creating) = (session.servers(), session.stop.child());
-    let mut source = servers.connect(Side::Source, &session.stop)?;
-    let mut target = servers.connect(Side::Target, &session.stop)?;
-    let exporter = Exporter::connect(&session.source, &creating)?;
+/// Returns `None` if the target's snapshot cannot be compared with the source's.
+fn attempt(session: &mut Session, failures: u32) -> Result<Option<SyncPoint>> {
+    let (connector, creating) = (&session.connector, session.connector.stop.child());
+    let mut source = connector.connect(Side::Source, &connector.stop)?;
+    let mut target = connector.connect(Side::Target, &connector.stop)?;
+    let exporter = Exporter::connect(&connector.source, &creating)?;
     hold(session)?;
-    let snapshot = export(session, exporter, LsnHistory::new(failures), &creating)?;
-    let position = snapshot.position;
-    control::move_hold(&mut session.target_db, &session.subscription.name, position)?;
-    // Under a name of its own the snapshot outlives the slot, which would keep WAL for the length of the scan.
+    let snapshot = create_snapshot(session, exporter, LsnHistory::new(failures), &creating)?;
+    let source_lsn = snapshot.position;
+    control::move_hold(&mut session.target_db, &session.subscription.name, source_lsn)?;
+    // Exported again, the snapshot outlives its slot. The slot would keep WAL for as long as the scan takes.
     snapshot.import(&mut source)?;
-    let source = keep(source)?;
+    let source = export_snapshot(source)?;
     drop(snapshot);
 
-    let stall = await_progress(session, position, POLL)?;
+    let stall = wait_for_lsn(session, source_lsn, POLL)?;
     target.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")?;
-    let mut target = keep(target)?;
-    let Standing { progress: applied, is_finishing, is_overtaken, .. } =
-        standing(&mut target.db, &session.subscription)?;
-    let pending = match (applied.cmp(&position), &stall) {
-        (Ordering::Equal, _) if !is_finishing && !is_overtaken => Some(HashSet::new()),
-        (Ordering::Less, Some(_)) => {
-            let pending = backlog::tables(session, applied..position)?;
-            // The slot no longer has what a daemon has applied meanwhile.
-            if look(session)?.0.progress != applied {
+    let mut target = export_snapshot(target)?;
+    let status = apply_status(&mut target.db, &session.subscription)?;
+    let target_lsn = status.progress;
+    let (pending, stall) = match target_lsn.cmp(&source_lsn) {
+        Ordering::Equal if !status.is_finishing && !status.is_overtaken => (Some(HashSet::new()), None),
+        Ordering::Less if stall.is_some() => {
+            let pending = backlog::tables(session, target_lsn..source_lsn)?;
+            // If a daemon has applied changes meanwhile, the slot no longer had them, and `pending` may lack tables.
+            if poll_apply(session)?.0.progress != target_lsn {
                 return Ok(None);
             }
-            pending
+            (pending, stall)
         }
         _ => return Ok(None),
     };
-    Ok(Some(Point {
-        position,
-        applied,
-        stall: stall.filter(|_| applied < position),
-        pending,
-        source,
-        target,
-    }))
+    Ok(Some(SyncPoint { source_lsn, target_lsn, stall, pending, source, target }))
 }
 
-fn keep(mut db: Db) -> Result<ExportedSnapshot> {
+fn export_snapshot(mut db: Db) -> Result<ExportedSnapshot> {
     Ok(ExportedSnapshot { snapshot: db.value("SELECT pg_export_snapshot()", &[])?, db })
 }
 
-/// Takes the hold, and waits until the daemon knows of it. All that it has started then lies before a new snapshot.
+/// Takes the hold, and waits until the daemon acknowledges it. All that the daemon has begun to apply then lies before
+/// any new snapshot of the source.
 fn hold(session: &mut Session) -> Result<()> {
-    let (name, mut wait) = (session.name().to_owned(), Wait::begin(&session.stop));
+    let (name, stop) = (session.subscription.name.clone(), session.connector.stop.clone());
+    let mut notice = WaitNotice::start();
     set_lease(&mut session.target_db, HOLD_LEASE)?;
-    let number = loop {
-        match control::try_hold(&mut session.target_db, &name, server::position(&mut session.source_db)?)? {
-            Some(number) => break number,
-            None => wait.pause(SLOW_POLL, || "another command to let go of the daemon".into())?,
-        }
-    };
-    let mut wait = Wait::begin(&session.stop);
-    while matches!(look(session)?, (standing, None) if standing.obeyed < number) {
-        wait.pause(TRAIL_POLL, || "the daemon to answer".into())?;
+    let request = wait::until(&stop, SLOW_POLL, || {
+        notice.waiting_for("another command to let go of the daemon");
+        control::try_hold(&mut session.target_db, &name, server::position(&mut session.source_db)?)
+    })?;
+    let mut notice = WaitNotice::start();
+    while matches!(poll_apply(session)?, (status, None) if status.acked < request) {
+        notice.waiting_for("the daemon to answer");
+        stop.sleep(MOVE_HOLD_EVERY)?;
         control::move_hold(&mut session.target_db, &name, server::position(&mut session.source_db)?)?;
     }
     Ok(())
 }
 
-/// Creates the snapshot on a thread of its own, which `creating` ends, and moves the hold along meanwhile.
-fn export(
+/// Creates the source's snapshot on another thread, and moves the hold forward meanwhile. `creating` ends that thread.
+fn create_snapshot(
     session: &mut Session,
     exporter: Exporter,
-    mut trail: LsnHistory,
+    mut history: LsnHistory,
     creating: &Interrupt,
 ) -> Result<Snapshot> {
-    let Session { source, source_db, target_db, subscription, .. } = session;
+    let Session { connector, source_db, target_db, subscription, .. } = session;
     let sql = "SELECT EXISTS (SELECT FROM pg_stat_get_activity($1::int) WHERE wait_event = 'transactionid')";
     let (pid, started, (sender, created)) = (exporter.pid().to_string(), Instant::now(), mpsc::channel());
     let mut follow = || loop {
-        match created.recv_timeout(TRAIL_POLL) {
+        match created.recv_timeout(MOVE_HOLD_EVERY) {
             Err(RecvTimeoutError::Timeout) => {}
             snapshot => return snapshot.expect("a panic ends the process"),
         }
-        let position = server::position(source_db)?;
-        match trail.observe(started.elapsed(), position, source_db.value(sql, &[&pid])?) {
-            Some(position) => control::move_hold(target_db, &subscription.name, position)?,
+        let lsn = server::position(source_db)?;
+        match history.observe(started.elapsed(), lsn, source_db.value(sql, &[&pid])?) {
+            Some(lsn) => control::move_hold(target_db, &subscription.name, lsn)?,
+            // Renews the lease.
             None => target_db.execute("SELECT").map(drop)?,
         }
     };
     std::thread::scope(|scope| {
-        scope.spawn(|| sender.send(exporter.export(source, creating)).ok());
+        scope.spawn(|| sender.send(exporter.export(&connector.source, creating)).ok());
         follow().inspect_err(|_| creating.raise())
     })
 }

@@ -5,50 +5,51 @@
 use std::sync::OnceLock;
 
 use pgbraid_core::text::Charset;
-use pgbraid_core::verify::{Counts, Difference, Entry, merge};
+use pgbraid_core::verify::{Counts, Difference, ListedRow, merge};
 use pgbraid_pq::Rows;
 
-use super::reader::{self, Scan, briefly, number};
-use super::survey::{Subject, recodes};
-use super::worklist::{Worklist, Writer};
+use super::reader::{self, Scan, in_savepoint, number};
+use super::tables::{TablePair, recodes};
+use super::worklist::{ChunkWriter, Worklist};
 use crate::pg::{Db, Result, Side, pool};
 use crate::privilege;
 use crate::source::rows::Selection;
 
 const FETCH: &str = "FETCH 2000 FROM listing";
-/// The columns before an entry's values.
+/// The number of columns that come before an entry's values.
 const FIXED_COLUMNS: usize = 5;
 
-/// A table's differences.
 #[derive(Default)]
 pub struct Listed {
     pub counts: Counts,
-    /// The first few that are faults.
+    /// The first few of the differences that are faults.
     pub shown: Vec<(Difference, Vec<Option<String>>)>,
 }
 
-/// The differences of each table in the buckets that are marked for it. The faults go to `worklist` too.
+/// Finds each table's differences in the buckets that are flagged for it. The faults are also written to `worklist`.
 pub fn differences(
     scan: &Scan<'_>,
-    tables: &[(&Subject, Vec<bool>)],
+    tables: &[(&TablePair, Vec<bool>)],
     worklist: Option<&Worklist>,
 ) -> Result<Vec<Listed>> {
-    let tasks: Vec<_> = tables.iter().map(|(subject, buckets)| (subject, buckets, OnceLock::new())).collect();
-    let stop = scan.servers.stop;
+    let tasks: Vec<_> = tables.iter().map(|(pair, buckets)| (pair, buckets, OnceLock::new())).collect();
     pool::run(
         &tasks,
-        scan.servers.options.workers,
-        stop,
+        scan.connector.options.workers,
+        &scan.connector.stop,
         |abort| Ok((scan.connect(Side::Source, abort)?, scan.connect(Side::Target, abort)?, abort.clone())),
-        |(source, target, abort), (subject, buckets, listed)| {
-            let _gauge = scan.meter.begin(subject.name(), subject.bytes());
-            let listing = Listing { scan, subject, buckets, worklist };
-            reader::attend(subject, || {
-                let both = || briefly(source, |source| briefly(target, |target| listing.run(source, target)));
-                listed.set(reader::retrying(abort, &subject.name().to_string(), both)?).ok();
+        |(source, target, abort), (pair, buckets, listed)| {
+            let _gauge = scan.meter.begin(pair.name(), pair.bytes());
+            let listing = Listing { scan, pair, buckets, worklist };
+            reader::try_read(pair, || {
+                let both = || {
+                    in_savepoint(source, |source| in_savepoint(target, |target| listing.run(source, target)))
+                };
+                listed.set(reader::retry_while_locked(abort, &pair.name().to_string(), both)?).ok();
                 Ok(())
-            })
-            .map(|()| scan.meter.finish_tables(1))
+            })?;
+            scan.meter.finish_tables(1);
+            Ok(())
         },
     )?;
     Ok(tasks.into_iter().map(|(.., listed)| listed.into_inner().unwrap_or_default()).collect())
@@ -56,63 +57,63 @@ pub fn differences(
 
 struct Listing<'a> {
     scan: &'a Scan<'a>,
-    subject: &'a Subject,
+    pair: &'a TablePair,
     buckets: &'a [bool],
     worklist: Option<&'a Worklist>,
 }
 
 impl Listing<'_> {
     fn run(&self, source: &mut Db, target: &mut Db) -> Result<Listed> {
-        let spelling = Spelling::of_target(source, target);
-        // A side that has to wait for a lock must do so before the other has started its scan.
-        let queries =
-            (self.query(source, Side::Source, Spelling::Plain)?, self.query(target, Side::Target, spelling)?);
+        let format = ValueFormat::of_target(source, target);
+        // Both sides take their locks first, so that neither has started its scan when the other has to wait.
+        let source_query = self.query(source, Side::Source, ValueFormat::Plain)?;
+        let target_query = self.query(target, Side::Target, format)?;
         let (ours, theirs) = std::thread::scope(|scope| {
-            let ours = scope.spawn(|| Cursor::open(source, &queries.0, Spelling::Plain));
-            let theirs = Cursor::open(target, &queries.1, spelling);
+            let ours = scope.spawn(|| Cursor::open(source, &source_query, ValueFormat::Plain));
+            let theirs = Cursor::open(target, &target_query, format);
             (ours.join().expect("a panic ends the process"), theirs)
         });
         let (mut ours, mut theirs, mut listed) = (ours?, theirs?, Listed::default());
-        let mut writer = self.worklist.map(|worklist| worklist.writer(self.subject.oid()));
-        let note = |kind, entry: Entry| {
+        let mut writer = self.worklist.map(|worklist| worklist.writer(self.pair.oid()));
+        let note = |kind, entry: ListedRow| {
             listed.counts[kind] += 1;
-            if !self.subject.promise.forbids(kind) {
+            if !self.pair.expectation.forbids(kind) {
                 return Ok(());
             }
-            if listed.counts[kind] <= self.scan.servers.options.show as u64 {
+            if listed.counts[kind] <= self.scan.connector.options.show as u64 {
                 listed.shown.push((kind, entry.values.clone()));
             }
             writer.as_mut().map_or(Ok(()), |writer| writer.push(kind, entry))
         };
         merge(|| ours.next(), || theirs.next(), note)?;
-        writer.map_or(Ok(()), Writer::finish).map(|()| listed)
+        writer.map_or(Ok(()), ChunkWriter::finish).map(|()| listed)
     }
 
-    /// Locks the side's leaves, and returns the query for their entries. It is empty if there are no leaves.
-    fn query(&self, db: &mut Db, side: Side, spelling: Spelling) -> Result<String> {
-        let (reading, leaves) = self.subject.on(side);
-        let columns = reading.entries(self.worklist.is_some(), |value| spelling.sql(value));
-        let condition = reading.is_in(self.buckets);
+    /// Locks one side's leaf tables, and returns the query for their entries. The query is empty if there are no leaves.
+    fn query(&self, db: &mut Db, side: Side, format: ValueFormat) -> Result<String> {
+        let (queries, leaves) = self.pair.on(side);
+        let columns = queries.entries(self.worklist.is_some(), |value| format.sql(value));
+        let condition = queries.is_in(self.buckets);
         let select = |leaf| {
-            let selection = Selection { leaf, pages: None, filter: Some(reading.filter()) };
+            let selection = Selection { leaf, pages: None, filter: Some(queries.filter()) };
             let sql = format!("{} AND {condition}", selection.query(&columns));
-            Ok(privilege::select(&self.scan.lock(db, side, leaf)?, &sql, &reading.entry_types()))
+            Ok(privilege::select(&self.scan.lock(db, side, leaf)?, &sql, &queries.entry_types()))
         };
         Ok(leaves.iter().map(select).collect::<Result<Vec<_>>>()?.join(" UNION ALL "))
     }
 }
 
-/// How values travel. A row that only the target has may hold characters that the connection's encoding lacks.
+/// How values are sent to pgbraid. A row that only the target has may hold characters that the client encoding lacks.
 #[derive(Clone, Copy)]
-enum Spelling {
+enum ValueFormat {
     Plain,
     /// The bytes as they are stored, in hexadecimal.
     Bytes,
-    /// The same in UTF-8.
+    /// The text in UTF-8, in hexadecimal.
     Utf8,
 }
 
-impl Spelling {
+impl ValueFormat {
     fn of_target(source: &Db, target: &Db) -> Self {
         match target.connection.reported(c"server_encoding").as_str() {
             _ if recodes(source, target) => Self::Utf8,
@@ -131,42 +132,42 @@ impl Spelling {
 
     fn read(self, bytes: &[u8], charset: Charset) -> String {
         let byte = |pair: &[u8]| u8::from_str_radix(std::str::from_utf8(pair).ok()?, 16).ok();
-        let spelt = || bytes.chunks(2).filter_map(byte).collect::<Vec<u8>>();
+        let decoded = || bytes.chunks(2).filter_map(byte).collect::<Vec<u8>>();
         match self {
             Self::Plain => charset.decode(bytes),
-            Self::Bytes => charset.decode(&spelt()),
-            Self::Utf8 => Charset::default().decode(&spelt()),
+            Self::Bytes => charset.decode(&decoded()),
+            Self::Utf8 => Charset::default().decode(&decoded()),
         }
     }
 }
 
 struct Cursor<'a> {
     db: &'a mut Db,
-    spelling: Spelling,
-    /// The last fetch, unless there is nothing to read.
+    format: ValueFormat,
+    /// The result of the last fetch. `None` if there is no query.
     rows: Option<Rows>,
     next: usize,
 }
 
 impl<'a> Cursor<'a> {
-    fn open(db: &'a mut Db, query: &str, spelling: Spelling) -> Result<Self> {
+    fn open(db: &'a mut Db, query: &str, format: ValueFormat) -> Result<Self> {
         let sql = format!("DECLARE listing NO SCROLL CURSOR FOR {query} ORDER BY 1, 2; {FETCH}");
         let rows = (!query.is_empty()).then(|| db.execute(&sql)).transpose()?;
-        Ok(Self { db, spelling, rows, next: 0 })
+        Ok(Self { db, format, rows, next: 0 })
     }
 
-    fn next(&mut self) -> Result<Option<Entry>> {
+    fn next(&mut self) -> Result<Option<ListedRow>> {
         if self.rows.as_ref().is_some_and(|rows| self.next == rows.len() && !rows.is_empty()) {
             (self.rows, self.next) = (Some(self.db.execute(FETCH)?), 0);
         }
         let Some(rows) = self.rows.as_ref().filter(|rows| !rows.is_empty()) else { return Ok(None) };
         let (db, row) = (&*self.db, self.next);
-        let value = |column| rows.get(row, column).map(|bytes| self.spelling.read(bytes, db.charset));
-        let entry = Entry {
+        let value = |column| rows.get(row, column).map(|bytes| self.format.read(bytes, db.charset));
+        let entry = ListedRow {
             key: number(db, rows, row, 0)?,
             row: number(db, rows, row, 1)?,
             version: number(db, rows, row, 2)?,
-            place: db.charset.decode(rows.get(row, 3).unwrap_or_default()),
+            ctid: db.charset.decode(rows.get(row, 3).unwrap_or_default()),
             bytes: number(db, rows, row, 4)?,
             values: (FIXED_COLUMNS..rows.width()).map(value).collect(),
         };

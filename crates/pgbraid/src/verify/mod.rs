@@ -1,38 +1,40 @@
-//! `pgbraid verify`: compares both sides at one point of the stream, and mends what differs.
+//! `pgbraid verify`: compares both sides at one LSN of the stream, and repairs what differs.
 //!
-//! A *pass* takes a pair of snapshots (`align`), finds the tables in them (`survey`), adds up their
-//! hashes (`sums`) and lists the rows that differ (`list`). A table that was rewritten under a pass,
-//! or that `repair` has written to, goes into the next one.
+//! A *pass* takes a snapshot of each side (`align`), finds the tables in them (`tables`), adds up the hashes of their
+//! rows (`sums`) and lists the rows that differ (`list`). A table that was rewritten during a pass, or that `repair`
+//! has written to, is compared again in the next pass.
 
 mod align;
 mod backlog;
 mod list;
 mod reader;
 mod repair;
-pub mod report;
-pub mod session;
+mod report;
+mod session;
 mod sums;
-mod survey;
+mod tables;
+pub mod waiting;
 mod worklist;
 
 use std::collections::BTreeMap;
 
+use pgbraid_core::Problem;
 use pgbraid_core::text::TableName;
-use pgbraid_core::verify::{Counts, Expectation, Tally, Verdict};
-use pgbraid_core::{Lsn, Problem};
+use pgbraid_core::verify::{BucketSums, Counts, Expectation, Verdict};
 
 use crate::pg::{Result, Side};
 use crate::report::meter::{Meter, Work};
-use align::Point;
+use align::SyncPoint;
 use reader::{ReadError, Scan};
-use report::{Finding, Report};
-use session::Session;
-use survey::Subject;
+pub use report::Report;
+use report::TableResult;
+pub use session::Session;
+use tables::TablePair;
 use worklist::Worklist;
 
-/// How often a table is read before it is given up as changing too often.
-const MOST_READINGS: u32 = 5;
-/// How often a table is mended. Once is enough unless the stream has passed over one of its rows meanwhile.
+/// A table that is rewritten or altered during this many passes is reported as not compared.
+const MOST_READS: u32 = 5;
+/// How often a table is repaired. Once is enough, unless apply has skipped a change to one of its rows meanwhile.
 const MOST_REPAIRS: u32 = 3;
 /// The buckets of this many tables are in memory at once.
 const TABLES_AT_ONCE: usize = 64;
@@ -41,7 +43,7 @@ const TABLES_AT_ONCE: usize = 64;
 pub type Tables = BTreeMap<u32, TableName>;
 
 #[derive(Clone, Copy)]
-pub struct Options {
+pub struct VerifyOptions {
     pub repair: bool,
     pub trust_table_owners: bool,
     pub workers: usize,
@@ -49,124 +51,128 @@ pub struct Options {
     pub show: usize,
 }
 
-/// What is known of a table over all passes.
+/// What is known of a table from all passes so far.
 #[derive(Default)]
-struct Case {
-    finding: Finding,
-    setbacks: u32,
+struct TableHistory {
+    result: TableResult,
+    outdated_reads: u32,
     repairs: u32,
     repaired: Counts,
-    /// Why it cannot be repaired.
+    /// Why the table cannot be repaired.
     obstacle: Option<Problem>,
 }
 
-impl Case {
-    fn record(&mut self, finding: Finding) {
-        if self.repairs > 0 && finding.verdict <= Verdict::Excused {
-            (self.finding.verdict, self.finding.problem) = (Verdict::Repaired, None);
+impl TableHistory {
+    fn record(&mut self, result: TableResult) {
+        if self.repairs > 0 && result.verdict <= Verdict::Excused {
+            (self.result.verdict, self.result.problem) = (Verdict::Repaired, None);
         } else {
-            self.finding = Finding { problem: finding.problem.or(self.obstacle.clone()), ..finding };
+            self.result = TableResult { problem: result.problem.or(self.obstacle.clone()), ..result };
         }
-        self.finding.repaired = self.repaired;
+        self.result.repaired = self.repaired;
     }
 }
 
 /// Compares the chosen tables, or all that are published.
 pub fn run(session: &mut Session, mut chosen: Option<Tables>) -> Result<Report> {
-    let mut cases: BTreeMap<u32, Case> = BTreeMap::new();
+    let mut histories: BTreeMap<u32, TableHistory> = BTreeMap::new();
     loop {
         let mut point = align::take(session)?;
         align::release(session)?;
-        let (subjects, unfit) = survey::tables(session, &mut point, chosen.as_ref())?;
-        unfit.into_iter().for_each(|(oid, finding)| cases.entry(oid).or_default().record(finding));
-        let worklist = session.options.repair.then(Worklist::new).transpose()?;
-        let findings = compare(session, &point, &subjects, worklist.as_ref())?;
-        let (positions, stall): ([Lsn; 2], _) = ([point.position, point.applied], point.stall.take());
+        let (pairs, others) = tables::find(session, &mut point, chosen.as_ref())?;
+        others.into_iter().for_each(|(oid, result)| histories.entry(oid).or_default().record(result));
+        let worklist = session.connector.options.repair.then(Worklist::new).transpose()?;
+        let results = compare(session, &point, &pairs, worklist.as_ref())?;
+        let (source_lsn, target_lsn, stall) = (point.source_lsn, point.target_lsn, point.stall.take());
         drop(point);
 
         let (mut again, mut wrong) = (Tables::new(), Vec::new());
-        for (subject, (finding, is_outdated)) in subjects.iter().zip(findings) {
-            let case = cases.entry(subject.oid()).or_default();
-            case.setbacks += u32::from(is_outdated);
-            if is_outdated && case.setbacks < MOST_READINGS {
-                again.insert(subject.oid(), subject.name().clone());
-                continue;
+        for (pair, result) in pairs.iter().zip(results) {
+            let known = histories.entry(pair.oid()).or_default();
+            if let Some(ReadError::Outdated) = pair.read_error.get() {
+                known.outdated_reads += 1;
+                if known.outdated_reads < MOST_READS {
+                    again.insert(pair.oid(), pair.name().clone());
+                    continue;
+                }
             }
-            if finding.verdict == Verdict::Differs && case.repairs < MOST_REPAIRS && case.obstacle.is_none() {
-                wrong.push(subject);
+            if result.verdict == Verdict::Differs && known.repairs < MOST_REPAIRS && known.obstacle.is_none()
+            {
+                wrong.push(pair);
             }
-            case.record(finding);
+            known.record(result);
         }
         if let Some(worklist) = worklist {
-            for (subject, outcome) in wrong.iter().zip(repair::mend(session, &wrong, &worklist)?) {
-                let case = cases.entry(subject.oid()).or_default();
-                (case.repairs, case.obstacle) = (case.repairs + 1, outcome.obstacle);
-                case.repaired += outcome.repaired;
-                again.insert(subject.oid(), subject.name().clone());
+            for (pair, outcome) in wrong.iter().zip(repair::tables(session, &wrong, &worklist)?) {
+                let known = histories.entry(pair.oid()).or_default();
+                (known.repairs, known.obstacle) = (known.repairs + 1, outcome.obstacle);
+                known.repaired += outcome.repaired;
+                again.insert(pair.oid(), pair.name().clone());
             }
         }
         if again.is_empty() {
-            let mut findings: Vec<Finding> = cases.into_values().map(|case| case.finding).collect();
-            findings.sort_by(|a, b| a.name.cmp(&b.name));
-            let (name, is_repair) = (session.name().into(), session.options.repair);
-            return Ok(Report { name, is_repair, positions, stall, findings });
+            let mut results: Vec<TableResult> = histories.into_values().map(|it| it.result).collect();
+            results.sort_by(|a, b| a.name.cmp(&b.name));
+            let (name, is_repair) = (session.subscription.name.clone(), session.connector.options.repair);
+            return Ok(Report { name, is_repair, source_lsn, target_lsn, stall, results });
         }
         chosen = Some(again);
     }
 }
 
-/// A finding for each table, and whether it takes new snapshots to read it.
+/// Compares the tables under the snapshots, and returns one result for each.
 fn compare(
     session: &Session,
-    point: &Point,
-    subjects: &[Subject],
+    point: &SyncPoint,
+    pairs: &[TablePair],
     worklist: Option<&Worklist>,
-) -> Result<Vec<(Finding, bool)>> {
-    let meter = Meter::start(Work::Comparison, subjects.iter().map(Subject::bytes).sum(), subjects.len());
+) -> Result<Vec<TableResult>> {
+    let meter = Meter::start(Work::Comparison, pairs.iter().map(TablePair::bytes).sum(), pairs.len());
     let snapshots = [&*point.source.snapshot, &*point.target.snapshot];
-    let servers = session.servers();
-    let scanners = [Side::Source, Side::Target].map(|side| servers.scanner(side));
-    let scan = Scan { servers, snapshots, scanners, subjects, meter: &meter };
-    let all: Vec<&Subject> = subjects.iter().collect();
-    let tallies = sums::take(&scan, &all, vec![Tally::default(); all.len()])?;
-    let mut findings: Vec<Finding> = (subjects.iter().zip(&tallies))
-        .map(|(subject, tally)| Finding {
-            key: subject.comparison.key.clone(),
-            rows: Some(tally.rows),
-            promise: Some(subject.promise),
-            ..Finding::new(subject.name(), Verdict::Equal)
+    let connector = &session.connector;
+    let scanners = [Side::Source, Side::Target].map(|side| connector.scanner(side));
+    let scan = Scan { connector, snapshots, scanners, pairs, meter: &meter };
+    let all: Vec<&TablePair> = pairs.iter().collect();
+    let sums = sums::take(&scan, &all, vec![BucketSums::default(); all.len()])?;
+    let mut results: Vec<TableResult> = (pairs.iter().zip(&sums))
+        .map(|(pair, sums)| TableResult {
+            key: pair.comparison.key.clone(),
+            rows: Some(sums.rows),
+            expectation: Some(pair.expectation),
+            ..TableResult::new(pair.name(), Verdict::Equal)
         })
         .collect();
 
-    let uneven: Vec<usize> = (0..all.len()).filter(|&at| !tallies[at].is_even()).collect();
-    let is_judged = |&at: &usize| all[at].promise != Expectation::Nothing && all[at].setback.get().is_none();
-    let judged: Vec<usize> = uneven.iter().copied().filter(is_judged).collect();
+    let differing: Vec<usize> = (0..all.len()).filter(|&at| !sums[at].is_equal()).collect();
+    let is_judged =
+        |&at: &usize| all[at].expectation != Expectation::Nothing && all[at].read_error.get().is_none();
+    let judged: Vec<usize> = differing.iter().copied().filter(is_judged).collect();
     meter.finish_tables(all.len() - judged.len());
     for group in judged.chunks(TABLES_AT_ONCE) {
-        let (large, finer): (Vec<usize>, Vec<Tally>) =
-            group.iter().filter_map(|&at| Some((at, tallies[at].finer()?))).unzip();
+        let (large, finer): (Vec<usize>, Vec<BucketSums>) =
+            group.iter().filter_map(|&at| Some((at, sums[at].finer()?))).unzip();
         meter.extend(large.iter().chain(group).map(|&at| all[at].bytes()).sum());
         let finer = sums::take(&scan, &large.iter().map(|&at| all[at]).collect::<Vec<_>>(), finer)?;
-        let finest = |at: usize| large.binary_search(&at).map_or(&tallies[at], |place| &finer[place]);
-        let tasks: Vec<_> = group.iter().map(|&at| (all[at], finest(at).uneven())).collect();
+        let finest = |at: usize| large.binary_search(&at).map_or(&sums[at], |place| &finer[place]);
+        let tasks: Vec<_> = group.iter().map(|&at| (all[at], finest(at).differing())).collect();
         for (&at, listed) in group.iter().zip(list::differences(&scan, &tasks, worklist)?) {
-            (findings[at].counts, findings[at].shown) = (listed.counts, listed.shown);
+            (results[at].counts, results[at].shown) = (listed.counts, listed.shown);
         }
     }
-    for at in uneven {
-        findings[at].verdict = all[at].promise.judge(findings[at].counts, point.is_behind(all[at].oid()));
+    for at in differing {
+        results[at].verdict = all[at].expectation.judge(results[at].counts, point.is_behind(all[at].oid()));
     }
     meter.finish();
 
-    let conclude = |(subject, finding): (&Subject, Finding)| match subject.setback.get() {
-        None => (finding, false),
-        Some(ReadError::Failed(problem)) => (Finding::unknown(subject.name(), problem.clone()), false),
+    let conclude = |(pair, result): (&TablePair, TableResult)| match pair.read_error.get() {
+        None => result,
+        Some(ReadError::Failed(problem)) => TableResult::unknown(pair.name(), problem.clone()),
         Some(ReadError::Outdated) => {
             let problem =
                 Problem::new("it was truncated, rewritten or altered each time before it could be read")
                     .hint("Verify it again when that has stopped.");
-            (Finding::unknown(subject.name(), problem), true)
+            TableResult::unknown(pair.name(), problem)
         }
     };
-    Ok(subjects.iter().zip(findings).map(conclude).collect())
+    Ok(pairs.iter().zip(results).map(conclude).collect())
 }

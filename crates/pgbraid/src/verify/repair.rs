@@ -1,11 +1,11 @@
-//! Mends rows without racing the stream.
+//! Repairs rows without racing with apply.
 //!
-//! The comparison only says where to look. What is written is the source's row at a new point, while
-//! the daemon is held there, so every later change finds the row that it expects. Each transaction
-//! locks the progress row at that point, which keeps a new daemon out too.
+//! The comparison only says which rows to look at. A repair takes new snapshots, and writes the source's rows as of that
+//! LSN while apply is held there, so every later change finds the row that it expects. Each transaction locks the
+//! progress row at that LSN, which also keeps out a daemon that starts meanwhile.
 //!
-//! Nothing is deleted because a lookup found nothing: an extra row goes only if it is still the very
-//! version that was listed.
+//! No row is deleted because a lookup on the source found nothing. An extra row is deleted only if it is still the row
+//! version that the comparison listed.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -15,49 +15,54 @@ use pgbraid_core::Problem;
 use pgbraid_core::apply::Verb;
 use pgbraid_core::relation::{Access, Exposure, Policy, Table};
 use pgbraid_core::statement::AFTER_OWNER;
-use pgbraid_core::verify::{Counts, Difference, Entry, Query, Reading, Row, checks, sort_out, write};
+use pgbraid_core::verify::{
+    Counts, Difference, FetchedRow, ListedRow, Query, TableQueries, checks, updates_and_inserts, write,
+};
 use pgbraid_pq::Rows;
 
-use super::align::{self, Point};
-use super::reader::{briefly, number};
-use super::session::{Session, Wait};
-use super::survey::Subject;
+use super::align::{self, SyncPoint};
+use super::reader::{in_savepoint, number};
+use super::session::Session;
+use super::tables::TablePair;
+use super::waiting::WaitNotice;
 use super::worklist::{Chunk, Worklist};
 use crate::catalog::target::{self, Wanted};
-use crate::pg::sqlstate;
-use crate::pg::{Db, Error, Kind, Result, Side, Span, use_own_formats};
+use crate::pg::{Db, Error, Kind, Result, Side, Span, sqlstate, use_own_formats, wait};
 use crate::privilege;
 use crate::privilege::scan::{Scanned, Scanner};
 use crate::source::snapshot;
 use crate::tablesync::load;
 
-/// No chunk is begun once the daemon has been held this long.
-const SPELL: Duration = Duration::from_millis(200);
-/// The pause after a row was found locked. It grows from the first to the second.
-const LOCK_PAUSE: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(5));
-/// The most rows, and the most text, that are written together because they need each other's unique values.
-const LARGEST_KNOT: (usize, u64) = (100_000, 64 << 20);
-/// Every statement names its rows, so none is to scan a table if it has an index.
+/// No new transaction is begun once apply has been held for this long.
+const LONGEST_HOLD: Duration = Duration::from_millis(200);
+/// After these errors, apply is released for a while, and the job is tried again.
+const LOCKED: [&str; 2] = [sqlstate::LOCK_NOT_AVAILABLE, sqlstate::DEADLOCK_DETECTED];
+const FIRST_LOCK_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_LOCK_PAUSE: Duration = Duration::from_secs(5);
+/// The limits for rows that are written in one transaction because they need each other's unique values.
+const MOST_COMBINED_ROWS: usize = 100_000;
+const MOST_COMBINED_BYTES: u64 = 64 << 20;
+/// Every statement names its rows, so it should not scan a table that has a usable index.
 const PLANNING: &str = "SET LOCAL enable_seqscan = off; SET LOCAL max_parallel_workers_per_gather = 0";
 
 /// What was done to one table.
 #[derive(Default)]
 pub struct Outcome {
     pub repaired: Counts,
-    /// Why the rest was left.
+    /// Why the other rows were not repaired.
     pub obstacle: Option<Problem>,
 }
 
-/// What one transaction mends.
+/// The rows that one transaction repairs.
 struct Job {
-    /// The table's place among the subjects.
+    /// An index into the list of tables.
     table: usize,
     chunks: Vec<Chunk>,
-    /// It holds all of the table's chunks that clashed.
-    is_knot: bool,
+    /// The job combines all of the table's chunks that have failed on a unique value.
+    is_combined: bool,
 }
 
-/// Reads the source's rows by key, under each point's snapshot.
+/// Reads the source's rows by key, under the snapshot of the current [`SyncPoint`].
 struct SourceRows {
     db: Db,
     scanner: Scanner,
@@ -65,29 +70,28 @@ struct SourceRows {
 }
 
 impl SourceRows {
-    fn open(session: &Session, subjects: &[&Subject]) -> Result<Self> {
-        let servers = session.servers();
-        let (mut db, scanner) =
-            (servers.connect(Side::Source, servers.stop)?, servers.scanner(Side::Source).for_look_ups());
-        let exposures =
-            privilege::exposures(&mut db, &subjects.iter().map(|it| it.oid()).collect::<Vec<_>>())?;
-        scanner.prepare(&mut db, subjects.iter().filter_map(|it| scanned(it, &exposures)))?;
+    fn open(session: &Session, pairs: &[&TablePair]) -> Result<Self> {
+        let connector = &session.connector;
+        let mut db = connector.connect(Side::Source, &connector.stop)?;
+        let scanner = connector.scanner(Side::Source).for_look_ups();
+        let exposures = privilege::exposures(&mut db, &pairs.iter().map(|it| it.oid()).collect::<Vec<_>>())?;
+        scanner.prepare(&mut db, pairs.iter().filter_map(|it| scanned(it, &exposures)))?;
         Ok(Self { db, scanner, exposures })
     }
 
-    fn read(&mut self, subject: &Subject, entries: &[Entry]) -> Result<Vec<Row>> {
-        let table = scanned(subject, &self.exposures).ok_or_else(|| altered(Side::Source))?;
-        briefly(&mut self.db, |db| {
+    fn read(&mut self, pair: &TablePair, entries: &[ListedRow]) -> Result<Vec<FetchedRow>> {
+        let table = scanned(pair, &self.exposures).ok_or_else(|| altered(Side::Source))?;
+        in_savepoint(&mut self.db, |db| {
             table.lock(db)?;
             let access = self.scanner.access(db, table)?.ok_or_else(|| altered(Side::Source))?;
-            look_up(db, &access, &subject.comparison.source, entries, true)
+            look_up(db, &access, &pair.comparison.source, entries, true)
         })
     }
 }
 
-fn scanned<'a>(subject: &'a Subject, exposures: &'a HashMap<u32, Exposure>) -> Option<Scanned<'a>> {
-    let (oid, name) = (subject.oid(), &subject.layout.relation.name);
-    Some(Scanned { oid, name, is_partitioned: subject.is_source_partitioned, exposure: exposures.get(&oid)? })
+fn scanned<'a>(pair: &'a TablePair, exposures: &'a HashMap<u32, Exposure>) -> Option<Scanned<'a>> {
+    let (oid, name) = (pair.oid(), &pair.source.relation.name);
+    Some(Scanned { oid, name, is_partitioned: pair.is_source_partitioned, exposure: exposures.get(&oid)? })
 }
 
 fn altered(side: Side) -> Error {
@@ -101,113 +105,111 @@ fn is_clash(error: &Error) -> bool {
     error.has_code(sqlstate::UNIQUE_VIOLATION) || error.has_code(sqlstate::EXCLUSION_VIOLATION)
 }
 
-/// Mends those of the listed rows that belong to these tables.
-pub fn mend(session: &mut Session, subjects: &[&Subject], worklist: &Worklist) -> Result<Vec<Outcome>> {
-    let places: HashMap<u32, usize> = subjects.iter().enumerate().map(|(at, it)| (it.oid(), at)).collect();
-    let job =
-        |chunk: Chunk| Some(Job { table: *places.get(&chunk.table)?, chunks: vec![chunk], is_knot: false });
+/// Repairs the rows in `worklist` that belong to these tables.
+pub fn tables(session: &mut Session, pairs: &[&TablePair], worklist: &Worklist) -> Result<Vec<Outcome>> {
+    let places: HashMap<u32, usize> = pairs.iter().enumerate().map(|(at, it)| (it.oid(), at)).collect();
+    let job = |chunk: Chunk| {
+        Some(Job { table: *places.get(&chunk.table)?, chunks: vec![chunk], is_combined: false })
+    };
     let mut jobs: VecDeque<Job> = worklist.chunks().into_iter().filter_map(job).collect();
-    let mut outcomes: Vec<Outcome> = subjects.iter().map(|_| Outcome::default()).collect();
+    let mut outcomes: Vec<Outcome> = pairs.iter().map(|_| Outcome::default()).collect();
     if jobs.is_empty() {
         return Ok(outcomes);
     }
     tracing::info!("repairing {} row(s)", jobs.iter().map(|job| job.chunks[0].rows).sum::<usize>());
-    let mut source = SourceRows::open(session, subjects)?;
-    let (mut wait, mut pause) = (Wait::begin(&session.stop), LOCK_PAUSE.0);
+    let mut source = SourceRows::open(session, pairs)?;
+    let new_pauses = || wait::backoff(FIRST_LOCK_PAUSE, LONGEST_LOCK_PAUSE);
+    let (mut notice, mut pauses) = (WaitNotice::start(), new_pauses());
     while !jobs.is_empty() {
         let (point, held, mut locked) = (align::take(session)?, Instant::now(), None);
         snapshot::import(&mut source.db, &point.source.snapshot)?;
         source.db.execute(PLANNING)?;
         while let Some(job) = jobs.pop_front() {
-            let (subject, outcome) = (subjects[job.table], &mut outcomes[job.table]);
-            let done = match outcome.obstacle {
-                Some(_) => continue,
-                None => attempt(session, &point, &mut source, subject, &job, &worklist.read(&job.chunks)?),
-            };
-            match done {
+            let (pair, outcome) = (pairs[job.table], &mut outcomes[job.table]);
+            if outcome.obstacle.is_some() {
+                continue;
+            }
+            let entries = worklist.read(&job.chunks)?;
+            match attempt(session, &point, &mut source, pair, job.chunks[0].kind, &entries) {
                 Ok(repaired) => outcome.repaired += repaired,
-                Err(error)
-                    if error.has_code(sqlstate::LOCK_NOT_AVAILABLE)
-                        || error.has_code(sqlstate::DEADLOCK_DETECTED) =>
-                {
-                    locked = Some(subject.name());
+                Err(error) if LOCKED.iter().any(|code| error.has_code(code)) => {
+                    locked = Some(pair.name());
                     jobs.push_front(job);
                 }
-                Err(error) if is_clash(&error) && tie(&mut jobs, &job) => {}
-                Err(error) if error.kind == Kind::Blocked => outcome.obstacle = Some(explain(error, subject)),
+                Err(error) if is_clash(&error) && defer(&mut jobs, &job) => {}
+                Err(error) if error.kind == Kind::Blocked => outcome.obstacle = Some(explain(error, pair)),
                 Err(error) => return Err(error),
             }
-            if locked.is_some() || held.elapsed() >= SPELL {
+            if locked.is_some() || held.elapsed() >= LONGEST_HOLD {
                 break;
             }
         }
         align::release(session)?;
         source.db.execute("ROLLBACK")?;
         drop(point);
-        pause = match locked {
-            Some(name) => {
-                wait.pause(pause, || format!("a lock on {name}")).map(|()| LOCK_PAUSE.1.min(2 * pause))?
-            }
-            None => LOCK_PAUSE.0,
-        };
+        if let Some(name) = locked {
+            notice.waiting_for(format_args!("a lock on {name}"));
+            session.connector.stop.sleep(pauses.next().unwrap_or(LONGEST_LOCK_PAUSE))?;
+        } else {
+            pauses = new_pauses();
+        }
     }
     Ok(outcomes)
 }
 
-/// Puts a chunk that clashed off until all others are done, with those of its table that did too. Says whether it can.
-fn tie(jobs: &mut VecDeque<Job>, job: &Job) -> bool {
-    if job.is_knot || job.chunks[0].kind == Difference::Extra {
+/// Moves a chunk that has failed on a unique value to the end of the queue, where it is combined with the other such
+/// chunks of its table. Returns false if that cannot help, or if the combined job is too large.
+fn defer(jobs: &mut VecDeque<Job>, job: &Job) -> bool {
+    if job.is_combined || job.chunks[0].kind == Difference::Extra {
         return false;
     }
-    if !jobs.back().is_some_and(|last| last.is_knot && last.table == job.table) {
-        jobs.push_back(Job { table: job.table, chunks: Vec::new(), is_knot: true });
+    if !jobs.back().is_some_and(|last| last.is_combined && last.table == job.table) {
+        jobs.push_back(Job { table: job.table, chunks: Vec::new(), is_combined: true });
     }
-    let knot = &mut jobs.back_mut().expect("there is one now").chunks;
-    knot.extend(&job.chunks);
-    let (rows, bytes) = knot.iter().fold((0, 0), |(rows, bytes), it| (rows + it.rows, bytes + it.bytes));
-    knot.len() == 1 || (rows <= LARGEST_KNOT.0 && bytes <= LARGEST_KNOT.1)
+    let combined = &mut jobs.back_mut().expect("there is one now").chunks;
+    combined.extend(&job.chunks);
+    let (rows, bytes) = combined.iter().fold((0, 0), |(rows, bytes), it| (rows + it.rows, bytes + it.bytes));
+    combined.len() == 1 || (rows <= MOST_COMBINED_ROWS && bytes <= MOST_COMBINED_BYTES)
 }
 
-fn explain(error: Error, subject: &Subject) -> Problem {
-    let resync = is_clash(&error).then(|| format!("pgbraid resync copies {} afresh.", subject.name()));
+fn explain(error: Error, pair: &TablePair) -> Problem {
+    let resync = is_clash(&error).then(|| format!("pgbraid resync copies {} again.", pair.name()));
     error.context("cannot repair it").problem.hint(resync.unwrap_or_default())
 }
 
-/// Mends the rows of a job in one transaction. Rows that cannot be judged at this point are left to the next pass.
+/// Repairs rows in one transaction. Rows that cannot be judged at this LSN are left for the next pass.
 fn attempt(
     session: &mut Session,
-    point: &Point,
+    point: &SyncPoint,
     source: &mut SourceRows,
-    subject: &Subject,
-    job: &Job,
-    entries: &[Entry],
+    pair: &TablePair,
+    kind: Difference,
+    entries: &[ListedRow],
 ) -> Result<Counts> {
     let mut repaired = Counts::default();
-    if point.is_behind(subject.oid()) {
+    if point.is_behind(pair.oid()) {
         return Ok(repaired);
     }
-    let table = writable(session, subject)?;
-    let (comparison, is_extra) = (&subject.comparison, job.chunks[0].kind == Difference::Extra);
+    let table = writable(session, pair)?;
+    let (comparison, is_extra) = (&pair.comparison, kind == Difference::Extra);
     let rows = match is_extra {
         true => Vec::new(),
         false if comparison.key.is_empty() && !table.full && !table.key.is_empty() => {
             return Err(ambiguous_key());
         }
-        false => align::keeping_hold(session, || source.read(subject, entries))?,
+        false => align::keeping_hold(session, || source.read(pair, entries))?,
     };
-    let Session { target_db, target, subscription, .. } = session;
-    target_db.transaction(|db| {
-        let fence = "SELECT set_config('synchronous_commit', $5, true)
+    let (subscription, target) = (&session.subscription, &session.connector.target);
+    session.target_db.transaction(|db| {
+        let guard = "SELECT set_config('synchronous_commit', $5, true)
                      FROM pgbraid.progress p JOIN pgbraid.member USING (subscription)
                      JOIN pgbraid.subscription s ON s.name = subscription
                      WHERE subscription = $1 AND phase = 'following' AND lane = 'main' AND lsn = $2
                        AND source_oid = $3 AND start_lsn = $4 AND stage = 'ready' AND resync IS NULL
                      FOR SHARE OF s, p";
-        let values = [point.applied.to_string(), subject.oid().to_string(), subject.start.to_string()];
-        if db
-            .query(fence, &[&subscription.name, &values[0], &values[1], &values[2], &target.durable])?
-            .is_empty()
-        {
+        let [lsn, oid, start] =
+            [point.target_lsn.to_string(), pair.oid().to_string(), pair.start.to_string()];
+        if db.query(guard, &[&subscription.name, &lsn, &oid, &start, &target.durable])?.is_empty() {
             return Ok(());
         }
         db.execute(&format!("{PLANNING}; SET CONSTRAINTS ALL DEFERRED"))?;
@@ -217,18 +219,19 @@ fn attempt(
                     run(db, &table.access, &comparison.target.delete(entries), "r")?.len() as u64;
                 return Ok(());
             }
-            let (updates, inserts) = match comparison.key[..] {
-                [] => (Vec::new(), rows.iter().collect()),
-                _ => sort_out(&rows, &look_up(db, &table.access, &comparison.target, entries, false)?),
+            let (updates, inserts) = if comparison.key.is_empty() {
+                (Vec::new(), rows.iter().collect())
+            } else {
+                updates_and_inserts(&rows, &look_up(db, &table.access, &comparison.target, entries, false)?)
             };
             use_own_formats(db, Span::Transaction)?;
-            checks(&table, &rows)
-                .iter()
-                .try_for_each(|check| run(db, &Access::Trusted, check, "").map(drop))?;
+            for check in checks(&table, &rows) {
+                run(db, &Access::Trusted, &check, "")?;
+            }
             update(db, &table, &updates)?;
             apply(db, &table, Verb::Insert, &inserts)?;
-            (repaired[Difference::Changed], repaired[Difference::Missing]) =
-                (updates.len() as u64, inserts.len() as u64);
+            repaired[Difference::Changed] = updates.len() as u64;
+            repaired[Difference::Missing] = inserts.len() as u64;
             Ok(())
         })
     })?;
@@ -239,29 +242,27 @@ fn ambiguous_key() -> Error {
     let problem = Problem::new(
         "the target may have several rows with one key, so a changed row looks like a missing one",
     )
-    .hint("Give it a unique index on the source's key, or mend the rows by hand.");
+    .hint("Give it a unique index on the source's key, or repair the rows by hand.");
     Kind::Blocked.because(problem)
 }
 
-/// The table as it is now, if the writers would take it.
-fn writable(session: &mut Session, subject: &Subject) -> Result<Table> {
-    let (layout, was) = (&subject.layout, &subject.table);
-    let policy = Policy { trust_table_owners: session.options.trust_table_owners, ..Policy::default() };
+/// Describes the target's table again. Fails if the table has changed, or if apply would refuse to write to it.
+fn writable(session: &mut Session, pair: &TablePair) -> Result<Table> {
+    let (source, was) = (&pair.source, &pair.target);
+    let policy =
+        Policy { trust_table_owners: session.connector.options.trust_table_owners, ..Policy::default() };
     let wanted = Wanted { oid: Some(was.oid), name: &was.name };
     let target = target::describe(&mut session.target_db, &[wanted])?.pop().flatten();
-    match layout.bind(target.as_ref(), policy) {
+    let role = &session.connector.target.role;
+    match source.bind(target.as_ref(), policy) {
         Ok(now) if (now.oid, &now.columns, &now.key) == (was.oid, &was.columns, &was.key) => Ok(now),
         Ok(_) => Err(altered(Side::Target)),
-        Err(mismatch) => Err(Kind::Blocked.because(mismatch.explain(
-            &layout.relation,
-            &layout.types,
-            &session.target.role,
-        ))),
+        Err(mismatch) => Err(Kind::Blocked.because(mismatch.explain(&source.relation, &source.types, role))),
     }
 }
 
-/// Rows that trade unique values cannot be updated one by one, so they are deleted and inserted again.
-fn update(db: &mut Db, table: &Table, rows: &[&Row]) -> Result<()> {
+/// Rows that swap unique values cannot be updated one by one, so they are deleted and inserted again.
+fn update(db: &mut Db, table: &Table, rows: &[&FetchedRow]) -> Result<()> {
     db.execute("SAVEPOINT updating")?;
     match apply(db, table, Verb::Update, rows) {
         Err(error) if is_clash(&error) => {
@@ -272,7 +273,7 @@ fn update(db: &mut Db, table: &Table, rows: &[&Row]) -> Result<()> {
     }
 }
 
-fn apply(db: &mut Db, table: &Table, verb: Verb, rows: &[&Row]) -> Result<()> {
+fn apply(db: &mut Db, table: &Table, verb: Verb, rows: &[&FetchedRow]) -> Result<()> {
     write(table, verb, rows).map_or(Ok(()), |query| run(db, &table.access, &query, AFTER_OWNER).map(drop))
 }
 
@@ -288,17 +289,18 @@ fn run(db: &mut Db, access: &Access, query: &Query, outside: &str) -> Result<Row
 fn look_up(
     db: &mut Db,
     access: &Access,
-    reading: &Reading,
-    entries: &[Entry],
+    queries: &TableQueries,
+    entries: &[ListedRow],
     whole: bool,
-) -> Result<Vec<Row>> {
-    let query = reading.look_up(entries, whole);
+) -> Result<Vec<FetchedRow>> {
+    let query = queries.look_up(entries, whole);
     let values: Vec<&str> = query.values.iter().map(String::as_str).collect();
-    let rows = privilege::query(db, access, &query.sql, reading.look_up_width(whole), &values)?;
+    let rows = privilege::query(db, access, &query.sql, queries.look_up_width(whole), &values)?;
     let read = |row| {
         let values =
             (2..rows.width()).map(|column| rows.get(row, column).map(|bytes| db.charset.decode(bytes)));
-        Ok(Row { key: number(db, &rows, row, 0)?, row: number(db, &rows, row, 1)?, values: values.collect() })
+        let hash = |column| number(db, &rows, row, column);
+        Ok(FetchedRow { key: hash(0)?, row: hash(1)?, values: values.collect() })
     };
     (0..rows.len()).map(read).collect()
 }

@@ -1,4 +1,4 @@
-//! What a verification found: as text, as JSON, and as an exit status.
+//! The result of `verify`: as text, as JSON, and as an exit status.
 
 use pgbraid_core::text::{TableName, excerpt, join, list};
 use pgbraid_core::verify::{Counts, Difference, Expectation, Verdict};
@@ -8,12 +8,12 @@ use serde_json::{Map, Value, json};
 use super::align::Stall;
 use crate::pg::{Kind, Result};
 
-/// The result for one table.
-pub struct Finding {
+#[derive(Default)]
+pub struct TableResult {
     pub name: TableName,
     pub verdict: Verdict,
-    pub promise: Option<Expectation>,
-    /// The rows of the source and of the target, if they were read.
+    pub expectation: Option<Expectation>,
+    /// The row counts of the source and of the target, if the table was read.
     pub rows: Option<[u64; 2]>,
     pub counts: Counts,
     pub repaired: Counts,
@@ -21,21 +21,13 @@ pub struct Finding {
     pub key: Vec<String>,
     /// Some of the rows that differ: each one's key, or its text if there is no key.
     pub shown: Vec<(Difference, Vec<Option<String>>)>,
-    /// Why it could not be compared or repaired.
+    /// Why the table could not be compared or repaired.
     pub problem: Option<Problem>,
 }
 
-impl Default for Finding {
-    fn default() -> Self {
-        Self::new(&TableName::default(), Verdict::Unknown)
-    }
-}
-
-impl Finding {
+impl TableResult {
     pub fn new(name: &TableName, verdict: Verdict) -> Self {
-        let (name, counts, repaired) = (name.clone(), Counts::default(), Counts::default());
-        let (key, shown) = Default::default();
-        Self { name, verdict, promise: None, rows: None, counts, repaired, key, shown, problem: None }
+        Self { name: name.clone(), verdict, ..Self::default() }
     }
 
     pub fn unknown(name: &TableName, problem: Problem) -> Self {
@@ -44,10 +36,10 @@ impl Finding {
 
     fn excuse(&self) -> Option<&'static str> {
         let is_needed = self.verdict == Verdict::Excused || self.counts[Difference::Extra] > 0;
-        self.promise.filter(|_| is_needed).and_then(Expectation::excuse)
+        self.expectation.filter(|_| is_needed).and_then(Expectation::excuse)
     }
 
-    /// By kind, and then with shorter values first, which puts numbers in order.
+    /// The rows to show, sorted by kind and then with shorter values first, which puts numbers in order.
     fn in_order(&self) -> Vec<&(Difference, Vec<Option<String>>)> {
         let mut shown: Vec<_> = self.shown.iter().collect();
         shown.sort_by_cached_key(|(kind, values)| {
@@ -79,7 +71,7 @@ impl Finding {
             let row = if self.key.is_empty() { values } else { format!("({})=({values})", join(&self.key)) };
             lines.push(format!("  {:7} {row}", kind.word()));
         }
-        let is_fault = |&kind: &Difference| self.promise.is_some_and(|promise| promise.forbids(kind));
+        let is_fault = |&kind: &Difference| self.expectation.is_some_and(|it| it.forbids(kind));
         let faults: u64 = Difference::ALL.into_iter().filter(is_fault).map(|kind| self.counts[kind]).sum();
         let unshown = faults - self.shown.len() as u64;
         lines.extend((unshown > 0 && !self.shown.is_empty()).then(|| format!("  and {unshown} more")));
@@ -123,19 +115,20 @@ pub struct Report {
     /// The subscription.
     pub name: String,
     pub is_repair: bool,
-    /// Those of the source's and the target's last snapshots.
-    pub positions: [Lsn; 2],
+    /// The LSNs of the last pass's snapshots.
+    pub source_lsn: Lsn,
+    pub target_lsn: Lsn,
     pub stall: Option<Stall>,
-    pub findings: Vec<Finding>,
+    pub results: Vec<TableResult>,
 }
 
 impl Report {
     fn with(&self, verdict: Verdict) -> Vec<&TableName> {
-        self.findings.iter().filter(|it| it.verdict == verdict).map(|it| &it.name).collect()
+        self.results.iter().filter(|it| it.verdict == verdict).map(|it| &it.name).collect()
     }
 
     fn verdict(&self) -> Verdict {
-        self.findings.iter().map(|finding| finding.verdict).max().unwrap_or(Verdict::Equal)
+        self.results.iter().map(|result| result.verdict).max().unwrap_or(Verdict::Equal)
     }
 
     pub fn lines(&self) -> Vec<String> {
@@ -151,21 +144,21 @@ impl Report {
         let tally = join(
             counted.iter().filter(|(count, _)| *count > 0).map(|(count, label)| format!("{count} {label}")),
         );
-        let rows: u64 = self.findings.iter().filter_map(|finding| finding.rows).map(|rows| rows[0]).sum();
-        let summary = match self.findings.len() {
+        let rows: u64 = self.results.iter().filter_map(|result| result.rows).map(|rows| rows[0]).sum();
+        let summary = match self.results.len() {
             0 => format!("Subscription \"{}\" has no tables.", self.name),
-            tables => format!("Of {tables} table(s) with {rows} row(s) at {}: {tally}.", self.positions[0]),
+            tables => format!("Of {tables} table(s) with {rows} row(s) at {}: {tally}.", self.source_lsn),
         };
-        self.findings.iter().flat_map(Finding::lines).chain([summary]).collect()
+        self.results.iter().flat_map(TableResult::lines).chain([summary]).collect()
     }
 
     pub fn json(&self) -> Value {
         json!({
             "name": self.name,
             "verdict": self.verdict().word(),
-            "source_lsn": self.positions[0],
-            "target_lsn": self.positions[1],
-            "tables": self.findings.iter().map(Finding::json).collect::<Vec<_>>(),
+            "source_lsn": self.source_lsn,
+            "target_lsn": self.target_lsn,
+            "tables": self.results.iter().map(TableResult::json).collect::<Vec<_>>(),
         })
     }
 
@@ -180,7 +173,7 @@ impl Report {
             }
             Verdict::Unknown => (Kind::Refused, Problem::new(format!("could not compare {tables}"))),
             Verdict::Differs => {
-                let has_rows = self.findings.iter().any(|it| it.verdict == verdict && it.rows.is_some());
+                let has_rows = self.results.iter().any(|it| it.verdict == verdict && it.rows.is_some());
                 let hint = match (has_rows, self.is_repair) {
                     (false, _) => String::new(),
                     (true, false) => format!(
@@ -190,18 +183,18 @@ impl Report {
                         "Fix the cause that is shown, and repair again. To empty a table and copy it again: pgbraid resync --name {name} TABLE"
                     ),
                 };
-                (
-                    Kind::Faults,
-                    Problem::new(format!("the target differs from the source in {tables}")).hint(hint),
-                )
+                let problem = Problem::new(format!("the target differs from the source in {tables}"));
+                (Kind::Faults, problem.hint(hint))
             }
         };
-        let stall = self.stall.as_ref().filter(|_| !self.with(Verdict::Behind).is_empty());
-        Err(kind.because(stall.into_iter().fold(problem, |problem, stall| self.explain(problem, stall))))
+        Err(kind.because(match &self.stall {
+            Some(stall) if !self.with(Verdict::Behind).is_empty() => self.explain(problem, stall),
+            _ => problem,
+        }))
     }
 
     fn explain(&self, problem: Problem, stall: &Stall) -> Problem {
-        let (name, [source, target]) = (&self.name, self.positions);
+        let Self { name, source_lsn: source, target_lsn: target, .. } = self;
         let problem = problem.detail(format!(
             "The source is at {source} and the target at {target}, so it may only lack changes that are on their way."
         ));
@@ -212,22 +205,20 @@ impl Report {
             Stall::Paused => {
                 problem.detail("The subscription is paused.").hint("Run pgbraid resume, and verify again.")
             }
-            Stall::Blocked(error) if !error.contains("--on-missing") && !error.contains("--on-conflict") => {
+            Stall::Blocked(error) => {
+                let cause = error.lines().next().unwrap_or_default();
+                let problem = problem.detail(format!("The subscription is blocked: {cause}"));
+                if !error.contains("--on-missing") && !error.contains("--on-conflict") {
+                    return problem.hint(format!("This shows the remedy: pgbraid status --name {name}"));
+                }
                 problem
-                    .detail(format!(
-                        "The subscription is blocked: {}",
-                        error.lines().next().unwrap_or_default()
-                    ))
-                    .hint(format!("This shows the remedy: pgbraid status --name {name}"))
+                    .hint("If a missing row blocks it, let it skip that row, and then repair:")
+                    .run(format!("pgbraid set --name {name} on-missing=skip"))
+                    .run(format!("pgbraid wait --name {name}"))
+                    .run(format!("pgbraid verify --name {name} --repair"))
+                    .run(format!("pgbraid set --name {name} on-missing=stop"))
+                    .hint("For a key that exists already, set on-conflict=source-wins in the same way.")
             }
-            Stall::Blocked(error) => problem
-                .detail(format!("The subscription is blocked: {}", error.lines().next().unwrap_or_default()))
-                .hint("If a missing row blocks it, let it pass over that row, and then repair:")
-                .run(format!("pgbraid set --name {name} on-missing=skip"))
-                .run(format!("pgbraid wait --name {name}"))
-                .run(format!("pgbraid verify --name {name} --repair"))
-                .run(format!("pgbraid set --name {name} on-missing=stop"))
-                .hint("For a key that exists already, set on-conflict=source-wins in the same way."),
         }
     }
 }

@@ -1,50 +1,45 @@
-//! The two servers of a verification, and the connections that last through it.
+//! The connections of one run of `verify`.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use pgbraid_core::Problem;
-use pgbraid_core::text::printable;
 use pgbraid_pq::Interrupt;
 
-use super::Options;
-use crate::pg::sqlstate;
-use crate::pg::{Db, Error, Kind, Result, Server, Side, SourceConnection, Target};
+use super::VerifyOptions;
+use super::waiting::WaitNotice;
+use crate::pg::{Db, Kind, Lock, Result, Server, Side, SourceConnection, Target, sqlstate, wait};
 use crate::privilege::scan::Scanner;
+use crate::source::server;
 use crate::state::{self, Phase, Subscription, install};
 
-/// A reader gives way at once and tries again, so that it is never part of a deadlock with apply.
+/// A reader gives up on a lock quickly and tries again, so that it is never part of a deadlock with apply.
 const READING: [(&str, &str); 3] =
     [("lock_timeout", "20ms"), ("max_parallel_workers_per_gather", "0"), ("enable_tidscan", "on")];
-/// A shorter wait is not worth a line.
-const QUIET_WAIT: Duration = Duration::from_secs(1);
 const LOCK_POLL: Duration = Duration::from_millis(50);
 
 pub struct Session {
-    pub options: Options,
+    pub connector: Connector,
     pub subscription: Subscription,
-    pub source: Server,
-    pub target: Target,
-    pub stop: Interrupt,
     pub source_db: Db,
-    /// It has the hold, and makes the repairs, so that neither outlasts the other.
+    /// This one connection has the hold and writes the repairs, so no repair can commit after the hold is lost.
     pub target_db: Db,
 }
 
-/// What the threads of a session share.
-#[derive(Clone, Copy)]
-pub struct Servers<'a> {
-    pub options: Options,
-    pub stop: &'a Interrupt,
-    name: &'a str,
-    source: &'a Server,
-    target: &'a Target,
+/// The part of a [`Session`] that threads can share, and with which they open their own connections.
+pub struct Connector {
+    pub options: VerifyOptions,
+    pub stop: Interrupt,
+    pub source: Server,
+    pub target: Target,
+    purpose: String,
 }
 
 impl Session {
     pub fn open(
-        (source, target): (Server, Server),
+        source: Server,
+        target: Server,
         name: &str,
-        options: Options,
+        options: VerifyOptions,
         stop: Interrupt,
     ) -> Result<Self> {
         let purpose = format!("verify {name}");
@@ -57,80 +52,51 @@ impl Session {
             return Err(Kind::Refused.because(problem.hint("pgbraid wait returns when it has.")));
         }
         target_db.set(&[("synchronous_commit", "off"), ("lock_timeout", "200ms")])?;
-        Ok(Self { options, subscription, source, target, stop, source_db, target_db })
+        server::require_same(&mut source_db, &subscription.source, name)?;
+        let connector = Connector { options, stop, source, target, purpose };
+        Ok(Self { connector, subscription, source_db, target_db })
     }
 
-    pub fn name(&self) -> &str {
-        &self.subscription.name
-    }
-
-    pub fn servers(&self) -> Servers<'_> {
-        let Self { options, source, target, stop, .. } = self;
-        Servers { options: *options, stop, name: self.name(), source, target }
-    }
-
-    /// Waits until no other repair runs. Two would each insert a missing row that has no key.
+    /// Waits until no other repair runs. Two repairs would both insert a missing row that has no key.
     pub fn begin_repair(&mut self) -> Result<()> {
+        let name = &self.subscription.name;
         self.subscription.require_unlinked("repair")?;
         if self.subscription.is_local_only {
             let problem = Problem::new(format!(
-                "cannot repair subscription \"{}\": it has --origin none",
-                self.name()
+                "cannot repair subscription \"{name}\": it has --origin none"
             ))
             .detail("The target may rightly have writes that the source lacks, and lack some that it has.")
-            .hint("Stop the writes to both, run verify without --repair, and mend the rows by hand.");
+            .hint("Stop the writes to both, run verify without --repair, and fix the rows by hand.");
             return Err(Kind::Refused.because(problem));
         }
-        if !self.options.trust_table_owners {
+        if !self.connector.options.trust_table_owners {
             install::require_peer_owner(&mut self.target_db)?;
         }
-        let sql = "SELECT pg_try_advisory_lock(hashtextextended('pgbraid repair ' || $1, 0))";
-        let mut wait = Wait::begin(&self.stop);
-        while !self.target_db.value::<bool>(sql, &[&self.subscription.name])? {
-            wait.pause(LOCK_POLL, || "another repair of this subscription to end".into())?;
-        }
-        Ok(())
+        let mut notice = WaitNotice::start();
+        wait::until(&self.connector.stop, LOCK_POLL, || {
+            notice.waiting_for("another repair of this subscription to end");
+            Ok(Lock::Repair(name).try_take(&mut self.target_db)?.then_some(()))
+        })
     }
 }
 
-impl Servers<'_> {
+impl Connector {
     pub fn scanner(&self, side: Side) -> Scanner {
-        let server = if side == Side::Source { self.source } else { self.target.server() };
-        Scanner::new(server, format!("verify {}", self.name), self.options.trust_table_owners, self.stop)
+        let server = if side == Side::Source { &self.source } else { self.target.server() };
+        Scanner::new(server, self.purpose.clone(), self.options.trust_table_owners, &self.stop)
     }
 
     /// Opens a connection that reads tables.
     pub fn connect(&self, side: Side, interrupt: &Interrupt) -> Result<Db> {
-        let purpose = format!("verify {}", self.name);
         let mut db = match side {
-            Side::Source => self.source.connect(&purpose, interrupt)?,
-            Side::Target => self.target.connect(&purpose, interrupt)?,
+            Side::Source => self.source.connect(&self.purpose, interrupt)?,
+            Side::Target => self.target.connect(&self.purpose, interrupt)?,
         };
         db.set(&READING)?;
-        // Ends a scan whose client is gone. Not every platform has it.
+        // Lets the server end a scan whose client is gone. Not every platform has this setting.
         match db.set(&[("client_connection_check_interval", "1s")]) {
             Err(error) if !error.has_code(sqlstate::INVALID_PARAMETER_VALUE) => Err(error),
             _ => Ok(db),
         }
-    }
-}
-
-/// A wait that says what it is for once it has lasted.
-pub struct Wait {
-    stop: Interrupt,
-    since: Option<Instant>,
-}
-
-impl Wait {
-    pub fn begin(stop: &Interrupt) -> Self {
-        Self { stop: stop.clone(), since: Some(Instant::now()) }
-    }
-
-    /// `what` completes "waiting for".
-    pub fn pause(&mut self, time: Duration, what: impl FnOnce() -> String) -> Result<()> {
-        if self.since.take_if(|since| since.elapsed() > QUIET_WAIT).is_some() {
-            tracing::info!("waiting for {}", printable(&what()));
-        }
-        self.stop.sleep(time).map_err(|_| Error::interrupted())
     }
 }

@@ -1,4 +1,4 @@
--- The target's tables that hold rows from elsewhere than their namesake in subscription $1.
+-- The target's tables that also get rows from somewhere other than their own source table in subscription $1.
 WITH feeder(oid, is_other) AS MATERIALIZED (
     SELECT coalesce(target, to_regclass(format('%I.%I', schema_name, table_name)))::oid, subscription <> $1 FROM pgbraid.member
     UNION
@@ -6,7 +6,7 @@ WITH feeder(oid, is_other) AS MATERIALIZED (
 )
 SELECT oid::int8 FROM feeder WHERE is_other AND oid IS NOT NULL
 UNION
--- A partition and a table above it, each fed by itself.
+-- A partition and one of its ancestors, where each is replicated to separately.
 SELECT unnest(ARRAY[c.oid, relid::oid])::int8
 FROM feeder JOIN pg_class c USING (oid), pg_partition_ancestors(c.oid)
 WHERE c.relispartition AND relid <> c.oid AND relid IN (SELECT oid FROM feeder)

@@ -1,52 +1,52 @@
-//! Has both servers add up the hashes of their rows, in ranges of pages and at the same time.
+//! Makes both servers add up the hashes of their rows. The two run at the same time, each in ranges of pages.
 
 use std::sync::{Mutex, PoisonError};
 
 use pgbraid_core::tablesync::{Load, split};
-use pgbraid_core::verify::Tally;
+use pgbraid_core::verify::BucketSums;
 use pgbraid_pq::Interrupt;
 
-use super::reader::{self, Scan, number};
-use super::survey::Subject;
+use super::reader::{self, Scan, in_savepoint, number, retry_while_locked};
+use super::tables::TablePair;
 use crate::pg::{Db, Kind, Result, Side, pool};
 use crate::privilege;
 use crate::source::rows::Selection;
 
-/// Fills each table's tally.
-pub fn take(scan: &Scan<'_>, subjects: &[&Subject], tallies: Vec<Tally>) -> Result<Vec<Tally>> {
-    let tallies: Vec<Mutex<Tally>> = tallies.into_iter().map(Mutex::new).collect();
-    let abort = scan.servers.stop.child();
-    let run = |side| on_side(scan, side, subjects, &tallies, &abort).inspect_err(|_| abort.raise());
+/// Adds each table's rows on both sides to its entry in `totals`.
+pub fn take(scan: &Scan<'_>, pairs: &[&TablePair], totals: Vec<BucketSums>) -> Result<Vec<BucketSums>> {
+    let totals: Vec<Mutex<BucketSums>> = totals.into_iter().map(Mutex::new).collect();
+    let abort = scan.connector.stop.child();
+    let run = |side| on_side(scan, side, pairs, &totals, &abort).inspect_err(|_| abort.raise());
     let (source, target) = std::thread::scope(|scope| {
         let source = scope.spawn(|| run(Side::Source));
         let target = run(Side::Target);
         (source.join().expect("a panic ends the process"), target)
     });
-    // The side that failed has interrupted the other.
+    // The side that failed has interrupted the other, so report the error that is not an interruption.
     match source {
         Err(error) if error.kind == Kind::Interrupted => target.and(Err(error))?,
         source => source.and(target)?,
     }
-    Ok(tallies.into_iter().map(|tally| tally.into_inner().unwrap_or_else(PoisonError::into_inner)).collect())
+    Ok(totals.into_iter().map(|total| total.into_inner().unwrap_or_else(PoisonError::into_inner)).collect())
 }
 
 fn on_side(
     scan: &Scan<'_>,
     side: Side,
-    subjects: &[&Subject],
-    tallies: &[Mutex<Tally>],
+    pairs: &[&TablePair],
+    totals: &[Mutex<BucketSums>],
     interrupt: &Interrupt,
 ) -> Result<()> {
     let extents: Vec<_> =
-        subjects.iter().map(|subject| subject.on(side).1.iter().map(|leaf| leaf.extent).collect()).collect();
-    let workers = scan.servers.options.workers;
-    // Even one worker reads in ranges, since a TRUNCATE has to wait for the end of each.
+        pairs.iter().map(|pair| pair.on(side).1.iter().map(|leaf| leaf.extent).collect()).collect();
+    let workers = scan.connector.options.workers;
+    // Even a single worker reads in ranges, so that a TRUNCATE waits for only one range.
     let mut loads = split(&extents, workers.max(2), |_| false);
     loads.retain(|load| !load.parts.is_empty());
     let work = |db: &mut Db, load: &Load| {
-        let (subject, tally) = (subjects[load.table], &tallies[load.table]);
-        let mut gauge = scan.meter.begin(subject.name(), load.bytes);
-        reader::attend(subject, || add_up(scan, db, side, subject, load, tally, interrupt))?;
+        let (pair, total) = (pairs[load.table], &totals[load.table]);
+        let mut gauge = scan.meter.begin(pair.name(), load.bytes);
+        reader::try_read(pair, || add_up(scan, db, side, pair, load, total, interrupt))?;
         gauge.add(load.bytes);
         Ok(())
     };
@@ -57,27 +57,29 @@ fn add_up(
     scan: &Scan<'_>,
     db: &mut Db,
     side: Side,
-    subject: &Subject,
+    pair: &TablePair,
     load: &Load,
-    tally: &Mutex<Tally>,
+    total: &Mutex<BucketSums>,
     interrupt: &Interrupt,
 ) -> Result<()> {
-    let tally = || tally.lock().unwrap_or_else(PoisonError::into_inner);
-    let ((reading, leaves), buckets) = (subject.on(side), tally().buckets());
-    let (columns, tail) = reading.sums(buckets);
+    let total = || total.lock().unwrap_or_else(PoisonError::into_inner);
+    let ((queries, leaves), buckets) = (pair.on(side), total().buckets());
+    let (columns, group_by) = queries.sums(buckets);
     for part in &load.parts {
         let leaf = &leaves[part.extent];
-        let sql = Selection { leaf, pages: part.pages.clone(), filter: Some(reading.filter()) }
-            .query(&columns)
-            + tail;
-        let sums = reader::patiently(db, interrupt, &format!("{} on the {side}", leaf.name), |db| {
+        let selection = Selection { leaf, pages: part.pages.clone(), filter: Some(queries.filter()) };
+        let sql = selection.query(&columns) + group_by;
+        let query = |db: &mut Db| {
             let access = scan.lock(db, side, leaf)?;
             db.execute(&privilege::select(&access, &sql, &["int4", "int8", "numeric"]))
+        };
+        let sums = retry_while_locked(interrupt, &format!("{} on the {side}", leaf.name), || {
+            in_savepoint(db, query)
         })?;
-        let mut tally = tally();
+        let mut total = total();
         for row in 0..sums.len() {
             let (bucket, rows) = (number(db, &sums, row, 0)?, number(db, &sums, row, 1)?);
-            tally.add(side == Side::Source, bucket, rows, number(db, &sums, row, 2)?);
+            total.add(side == Side::Source, bucket, rows, number(db, &sums, row, 2)?);
         }
     }
     Ok(())

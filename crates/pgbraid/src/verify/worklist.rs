@@ -1,16 +1,17 @@
-//! The rows to mend, in chunks, in a file that has no name. There may be more of them than memory holds.
+//! The rows to repair. There may be more of them than memory holds, so they are kept in chunks in a temporary file.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::{Mutex, PoisonError};
 
-use pgbraid_core::verify::{Difference, Entry};
+use pgbraid_core::verify::{Difference, ListedRow};
 
 use crate::apply::spool;
 use crate::pg::{Error, Result};
 
 /// A chunk ends at this many rows, or once their text is this long.
-const CHUNK: (usize, u64) = (2000, 4 << 20);
+const CHUNK_ROWS: usize = 2000;
+const CHUNK_BYTES: u64 = 4 << 20;
 
 /// Some rows of one table that differ in the same way.
 #[derive(Debug, Clone, Copy)]
@@ -31,11 +32,11 @@ pub struct Worklist {
 }
 
 /// Collects one table's rows.
-pub struct Writer<'a> {
+pub struct ChunkWriter<'a> {
     worklist: &'a Worklist,
     table: u32,
     /// For each kind of difference, the rows of the next chunk and their bytes.
-    open: [(Vec<Entry>, u64); 3],
+    open: [(Vec<ListedRow>, u64); 3],
 }
 
 fn failed(error: impl Into<std::io::Error>) -> Error {
@@ -49,34 +50,34 @@ impl Worklist {
         Ok(Self { file: spool::create(&spool::default_folder()).map_err(failed)?, chunks: Mutex::default() })
     }
 
-    pub fn writer(&self, table: u32) -> Writer<'_> {
-        Writer { worklist: self, table, open: Default::default() }
+    pub fn writer(&self, table: u32) -> ChunkWriter<'_> {
+        ChunkWriter { worklist: self, table, open: Default::default() }
     }
 
-    /// By table, and in the order in which they are to be mended.
+    /// All chunks, by table and then in the order in which they must be repaired.
     pub fn chunks(&self) -> Vec<Chunk> {
         let mut chunks = self.chunks.lock().unwrap_or_else(PoisonError::into_inner).clone();
         chunks.sort_by_key(|chunk| (chunk.table, chunk.kind));
         chunks
     }
 
-    pub fn read(&self, chunks: &[Chunk]) -> Result<Vec<Entry>> {
+    pub fn read(&self, chunks: &[Chunk]) -> Result<Vec<ListedRow>> {
         let mut entries = Vec::new();
         for chunk in chunks {
             let mut bytes = vec![0; chunk.length];
             self.file.read_exact_at(&mut bytes, chunk.offset).map_err(failed)?;
-            entries.extend(serde_json::from_slice::<Vec<Entry>>(&bytes).map_err(failed)?);
+            entries.extend(serde_json::from_slice::<Vec<ListedRow>>(&bytes).map_err(failed)?);
         }
         Ok(entries)
     }
 }
 
-impl Writer<'_> {
-    pub fn push(&mut self, kind: Difference, entry: Entry) -> Result<()> {
+impl ChunkWriter<'_> {
+    pub fn push(&mut self, kind: Difference, entry: ListedRow) -> Result<()> {
         let (entries, bytes) = &mut self.open[kind as usize];
         *bytes += entry.bytes;
         entries.push(entry);
-        if entries.len() >= CHUNK.0 || *bytes >= CHUNK.1 { self.flush(kind) } else { Ok(()) }
+        if entries.len() >= CHUNK_ROWS || *bytes >= CHUNK_BYTES { self.flush(kind) } else { Ok(()) }
     }
 
     pub fn finish(mut self) -> Result<()> {

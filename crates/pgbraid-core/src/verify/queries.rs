@@ -1,7 +1,7 @@
 //! The queries that read one table on one side.
 
-use super::diff::Entry;
-use super::hash::{Dialect, Term, combine, output};
+use super::diff::ListedRow;
+use super::hash::{HashMode, Term, combine, output};
 use super::repair::{Query, text_array};
 use super::verdict::Expectation;
 use crate::relation::{Index, Locator, Table, TargetColumn, TargetTable};
@@ -13,18 +13,16 @@ const LABEL_CHARS: usize = 200;
 /// How a table is compared.
 #[derive(Debug)]
 pub struct Comparison {
-    /// The names of the columns by which rows are paired. Without any, the table is a multiset.
+    /// The names of the columns by which rows are paired. If there are none, equal rows are counted.
     pub key: Vec<String>,
-    /// The source's queries.
-    pub source: Reading,
-    /// The target's queries.
-    pub target: Reading,
+    pub source: TableQueries,
+    pub target: TableQueries,
 }
 
 /// One side of a [`Comparison`].
 #[derive(Debug)]
-pub struct Reading {
-    /// The table as the subject of a statement.
+pub struct TableQueries {
+    /// The table as SQL, with `ONLY` unless it is partitioned.
     rows: String,
     filter: String,
     /// Every column that is sent.
@@ -32,23 +30,24 @@ pub struct Reading {
     key: Vec<String>,
     key_hash: String,
     row_hash: String,
-    /// Finds the row of the key `k` through an index, if there is one.
+    /// The condition that finds the row with the key `k` through an index, if there is a usable one.
     probe: Option<String>,
 }
 
 impl Comparison {
-    /// `None` if a side lacks a column of `table`. Columns that both sides generate count, also if they are not sent.
+    /// `None` if a side lacks a column of `table`. A column that both sides generate is compared even if it is not sent.
     pub fn new(
         table: &Table,
-        (source, target): (&TargetTable, &TargetTable),
+        source: &TargetTable,
+        target: &TargetTable,
         filter: Option<&str>,
-        promise: Expectation,
-        dialect: Dialect,
+        expectation: Expectation,
+        hash_mode: HashMode,
     ) -> Option<Self> {
-        // Where the target may hold other rows with the same key, the key does not say which one is meant.
+        // If the target may hold several rows with the same key, the key cannot pair the rows.
         let key: &[usize] = match table.locator {
             Locator::Unique(_) => &table.key,
-            Locator::FullRow { .. } if !table.full && promise == Expectation::Equal => &table.key,
+            Locator::FullRow { .. } if !table.full && expectation == Expectation::Equal => &table.key,
             _ => &[],
         };
         let find = |ours: &TargetColumn| source.columns.iter().find(|it| it.name == ours.name).cloned();
@@ -60,13 +59,13 @@ impl Comparison {
             .iter()
             .filter(is_unsent)
             .filter_map(|ours| Some((find(ours).filter(|it| it.generated)?, ours)));
-        let pairs = sent.iter().cloned().zip(&table.columns).chain(generated).enumerate();
+        let matched = sent.iter().cloned().zip(&table.columns).chain(generated).enumerate();
         let terms: Vec<Term> =
-            pairs.map(|(at, (theirs, ours))| dialect.term(at, &theirs, ours, check(at))).collect();
-        let reading = |side: &TargetTable, columns: &[TargetColumn], term: fn(&Term) -> &String| {
+            matched.map(|(at, (theirs, ours))| hash_mode.term(at, &theirs, ours, check(at))).collect();
+        let queries = |side: &TargetTable, columns: &[TargetColumn], term: fn(&Term) -> &String| {
             let row_hash = combine(terms.iter().map(term));
             let key_columns: Vec<&TargetColumn> = key.iter().map(|&at| &columns[at]).collect();
-            Reading {
+            TableQueries {
                 rows: side.name.own_rows(side.is_partitioned()),
                 filter: "true".into(),
                 columns: columns.iter().map(|column| ident(&column.name)).collect(),
@@ -81,16 +80,16 @@ impl Comparison {
         };
         Some(Self {
             key: key.iter().map(|&at| sent[at].name.clone()).collect(),
-            source: Reading {
+            source: TableQueries {
                 filter: filter.unwrap_or("true").into(),
-                ..reading(source, &sent, |term| &term.source)
+                ..queries(source, &sent, |term| &term.source)
             },
-            target: reading(target, &table.columns, |term| &term.target),
+            target: queries(target, &table.columns, |term| &term.target),
         })
     }
 }
 
-/// The condition for an index that leads from a key to its rows and to no others.
+/// The search condition for `index`, if the index narrows the search down to the rows with one key.
 fn probe(index: &Index, key: &[&TargetColumn]) -> Option<String> {
     let conditions: Vec<String> = (index.keys.iter())
         .map_while(|part| {
@@ -105,7 +104,7 @@ fn probe(index: &Index, key: &[&TargetColumn]) -> Option<String> {
     (is_whole && !conditions.is_empty()).then(|| conditions.join(" AND "))
 }
 
-impl Reading {
+impl TableQueries {
     /// The types of the columns of [`Self::entries`].
     pub fn entry_types(&self) -> Vec<&'static str> {
         [&["int8", "int8", "int8", "text", "int8"][..], &vec!["text"; self.key.len().max(1)]].concat()
@@ -125,7 +124,7 @@ impl Reading {
         format!("({} & {})::int4", self.key_hash, buckets - 1)
     }
 
-    /// The columns of a query for each bucket's number, rows and sum, and what has to follow it.
+    /// The select list for each bucket's number, row count and sum, and the `GROUP BY` clause that it needs.
     pub fn sums(&self, buckets: usize) -> (String, &'static str) {
         let (bucket, tail) =
             if buckets == 1 { ("0".into(), "") } else { (self.bucket(buckets), " GROUP BY 1") };
@@ -142,17 +141,17 @@ impl Reading {
         format!("get_bit('\\x{map}'::bytea, {}) = 1", self.bucket(chosen.len()))
     }
 
-    /// Tells one version of one row from any other, even from an equal row that has taken its place.
+    /// A hash that tells one row version from any other, even from an equal row that has reused its `ctid`.
     fn version(&self) -> String {
         format!("hashtextextended(concat(tableoid, ctid, xmin) COLLATE \"C\", {})", self.row_hash)
     }
 
-    /// The columns of a query for the fields of an [`Entry`], in their order.
+    /// The select list for the fields of a [`ListedRow`], in their order.
     ///
-    /// Those that only a repair needs are blank without `for_repair`. Each value passes through `wrap`.
+    /// The fields that only a repair needs are blank without `for_repair`. `wrap` is applied to the SQL of each value.
     pub fn entries(&self, for_repair: bool, wrap: impl Fn(String) -> String) -> String {
         let text = format!("ROW({})::text", join(&self.columns));
-        let whereabouts = match for_repair {
+        let for_repair = match for_repair {
             true => format!("{}, ctid::text, octet_length({text})", self.version()),
             false => "0, '', 0".into(),
         };
@@ -160,21 +159,21 @@ impl Reading {
             [] => vec![format!("left({text}, {LABEL_CHARS})")],
             _ => self.key.iter().map(|column| output(column)).collect(),
         };
-        format!("{}, {}, {whereabouts}, {}", self.key_hash, self.row_hash, join(values.into_iter().map(wrap)))
+        format!("{}, {}, {for_repair}, {}", self.key_hash, self.row_hash, join(values.into_iter().map(wrap)))
     }
 
-    /// Finds the rows that the source's entries stand for now: by key, or else the very versions that were listed.
+    /// Finds the current rows for the source's entries: by key, or without a key the row versions that were listed.
     ///
-    /// It returns each one's key hash and row hash, and with `whole` every column as text.
-    pub fn look_up(&self, entries: &[Entry], whole: bool) -> Query {
+    /// The query returns each row's key hash and row hash, and with `whole` every column as text.
+    pub fn look_up(&self, entries: &[ListedRow], whole: bool) -> Query {
         let values = self.columns.iter().filter(|_| whole).map(|column| output(column));
         let columns = join([self.key_hash.clone(), self.row_hash.clone()].into_iter().chain(values));
         let select = format!("SELECT {columns} FROM {} AS t WHERE ({})", self.rows, self.filter);
         if self.key.is_empty() {
-            return self.at_places(&select, entries);
+            return self.at_ctids(&select, entries);
         }
         let mut values = vec![array(entries.iter().map(|entry| entry.key))];
-        // An index's equality may be looser than the hash, so it only narrows the search.
+        // An index may treat more values as equal than the hash does, so the hash is checked as well.
         let Some(probe) = &self.probe else {
             return Query { sql: format!("{select} AND {} = ANY ($1::int8[])", self.key_hash), values };
         };
@@ -189,17 +188,17 @@ impl Reading {
         Query { sql, values }
     }
 
-    /// Deletes the listed versions of rows, and returns an empty array for each. One that has been written to since then stays.
-    pub fn delete(&self, entries: &[Entry]) -> Query {
-        let query = self.at_places(&format!("DELETE FROM {} AS t WHERE true", self.rows), entries);
+    /// Deletes the listed row versions, and returns an empty array for each. A row that was updated since then stays.
+    pub fn delete(&self, entries: &[ListedRow]) -> Query {
+        let query = self.at_ctids(&format!("DELETE FROM {} AS t WHERE true", self.rows), entries);
         Query { sql: format!("{} RETURNING '{{}}'::text[]", query.sql), ..query }
     }
 
-    fn at_places(&self, head: &str, entries: &[Entry]) -> Query {
+    fn at_ctids(&self, head: &str, entries: &[ListedRow]) -> Query {
         Query {
             sql: format!("{head} AND ctid = ANY ($1::tid[]) AND {} = ANY ($2::int8[])", self.version()),
             values: vec![
-                array(entries.iter().map(|entry| &entry.place)),
+                array(entries.iter().map(|entry| &entry.ctid)),
                 array(entries.iter().map(|entry| entry.version)),
             ],
         }
