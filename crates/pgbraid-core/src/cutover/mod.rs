@@ -1,27 +1,27 @@
-//! The decisions of a cutover: what its fence lets through, where sequences go, and the way back.
+//! The decisions of a cutover: what the fence lets through, how sequences are set, and what the reverse subscription gets.
 
 mod reverse;
 mod sequence;
 
 pub use reverse::patterns;
-pub use sequence::{Position, Sequence, carry, ends_sooner, heirs};
+pub use sequence::{Sequence, SequenceState, continued, counterparts, ends_sooner};
 
-/// What a fence does with a write. The numbers are those that its function reads.
+/// The state of a fence. The numbers are the values of the sequence that the fence's trigger function reads.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize)]
 #[serde(from = "i64")]
 pub enum Gate {
-    /// It lets all through.
+    /// All writes are allowed.
     Open = 1,
-    /// It refuses all, and the target has not taken over.
+    /// All writes are refused, and the target has not taken over.
     Closed = 2,
-    /// It refuses all, and only the target knows whether it has taken over.
+    /// All writes are refused, and only the target knows whether it has taken over.
     Sealed = 3,
-    /// The target has taken over, and only the way back may write.
+    /// The target has taken over, and only the reverse subscription may write.
     Reversed = 4,
 }
 
 impl From<i64> for Gate {
-    /// The function refuses writes at any number that it does not know.
+    /// An unknown number counts as `Sealed`, because the trigger function refuses writes at any number it does not know.
     fn from(number: i64) -> Self {
         [Self::Open, Self::Closed, Self::Reversed]
             .into_iter()
@@ -30,14 +30,14 @@ impl From<i64> for Gate {
     }
 }
 
-/// The token of the subscription that reverses the one with this token.
+/// The token of the reverse subscription of the subscription with this token.
 ///
-/// Since it can be worked out, all that a killed cutover has made is found again from either side.
+/// It is computed and not random, so that all that a killed cutover has created can be found again from either side.
 pub fn successor(token: &str) -> String {
     shifted(token, 1)
 }
 
-/// The token of the subscription that the one with this token reverses, if it does.
+/// The inverse of [`successor`].
 pub fn predecessor(token: &str) -> String {
     shifted(token, -1)
 }

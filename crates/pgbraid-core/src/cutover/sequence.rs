@@ -1,7 +1,7 @@
-//! Which of the target's sequences go on from which of the source's, and from where.
+//! Matches the source's sequences with the target's, and decides which values the target's continue from.
 //!
-//! A name is not enough: a renamed table keeps its sequence's old name, and a schema that was made
-//! afresh has the new one. So the columns that a sequence fills decide first.
+//! Names are not enough to match them. A renamed table keeps its sequence's old name, while a schema that was created
+//! from scratch has the new name. So sequences are matched first by the columns that they fill.
 
 use hashbrown::HashMap;
 use serde::Deserialize;
@@ -9,29 +9,21 @@ use serde::Deserialize;
 use crate::Problem;
 use crate::text::TableName;
 
-/// A sequence's definition.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
 pub struct Sequence {
-    /// Its name.
     pub name: TableName,
-    /// Its step, which is negative if it descends.
     pub increment: i64,
-    /// Its least value.
     pub min: i64,
-    /// Its greatest value.
     pub max: i64,
-    /// Whether it starts over at its end.
     pub cycles: bool,
     /// The columns that own it or have it in their default.
     pub columns: Vec<(TableName, String)>,
 }
 
-/// Where a sequence stands. Values that sessions have cached are behind it.
+/// The state of a sequence. It already counts the values that sessions have cached.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
-pub struct Position {
-    /// The last value that it gave out, or else the first that it will.
+pub struct SequenceState {
     pub last_value: i64,
-    /// Whether it has given that out.
     pub is_called: bool,
 }
 
@@ -40,9 +32,9 @@ impl Sequence {
         if self.increment > 0 { self.min } else { self.max }
     }
 
-    /// Grows as values are given out.
-    fn reach(&self, position: Position) -> (i128, bool) {
-        (i128::from(position.last_value) * i128::from(self.increment.signum()), position.is_called)
+    /// A sort key that grows as the sequence gives out values.
+    fn reach(&self, state: SequenceState) -> (i128, bool) {
+        (i128::from(state.last_value) * i128::from(self.increment.signum()), state.is_called)
     }
 
     fn definition(&self) -> String {
@@ -50,40 +42,44 @@ impl Sequence {
         format!("AS bigint INCREMENT {increment} MINVALUE {min} MAXVALUE {max} START {}", self.start())
     }
 
-    /// The statement that creates one like it.
     pub fn creation(&self) -> String {
         let cycle = if self.cycles { " CYCLE" } else { "" };
         format!("CREATE SEQUENCE {} {}{cycle};", self.name, self.definition())
     }
 }
 
-/// For each of the source's sequences, the places of those on the target that go on from it.
-pub fn heirs(source: &[&Sequence], target: &[&Sequence]) -> Vec<Vec<usize>> {
+/// For each of the source's sequences, the indexes of the target's sequences that must continue from it.
+pub fn counterparts(source: &[&Sequence], target: &[&Sequence]) -> Vec<Vec<usize>> {
     let by_name: HashMap<&TableName, usize> = target.iter().map(|it| &it.name).zip(0..).collect();
     let mut by_column: HashMap<&(TableName, String), Vec<usize>> = HashMap::new();
     for (place, sequence) in target.iter().enumerate() {
         sequence.columns.iter().for_each(|column| by_column.entry(column).or_default().push(place));
     }
     let each = |ours: &&Sequence| {
-        let namesake = by_name.get(&ours.name).copied();
-        if let Some(twin) = namesake.filter(|&place| target[place].columns == ours.columns) {
-            return vec![twin];
+        let same_name = by_name.get(&ours.name).copied();
+        if let Some(identical) = same_name.filter(|&place| target[place].columns == ours.columns) {
+            return vec![identical];
         }
-        let mut heirs: Vec<usize> =
+        let mut counterparts: Vec<usize> =
             ours.columns.iter().filter_map(|column| by_column.get(column)).flatten().copied().collect();
-        heirs.extend(namesake.filter(|&place| heirs.is_empty() || target[place].columns.is_empty()));
-        heirs.sort_unstable();
-        heirs.dedup();
-        heirs
+        counterparts
+            .extend(same_name.filter(|&place| counterparts.is_empty() || target[place].columns.is_empty()));
+        counterparts.sort_unstable();
+        counterparts.dedup();
+        counterparts
     };
     source.iter().map(each).collect()
 }
 
-/// Where the target's sequence is to stand. It never goes back, since it may have been used there.
-pub fn carry(
-    (ours, from): (&Sequence, Position),
-    (theirs, now): (&Sequence, Position),
-) -> Result<Position, Problem> {
+/// The state that the target's sequence is set to, if the source's is at `from` and the target's at `now`.
+///
+/// If the target's sequence is ahead, it is left unchanged, because its values may have been used there.
+pub fn continued(
+    ours: &Sequence,
+    from: SequenceState,
+    theirs: &Sequence,
+    now: SequenceState,
+) -> Result<SequenceState, Problem> {
     let name = &theirs.name;
     if ours.increment.signum() != theirs.increment.signum() {
         return Err(Problem::new(format!("sequence {name} counts the other way on the target"))
@@ -91,7 +87,7 @@ pub fn carry(
             .hint("Run this on the target:")
             .run(format!("ALTER SEQUENCE {name} {} RESTART;", ours.definition())));
     }
-    // Of two positions on a circle neither is ahead.
+    // If both are CYCLE sequences, neither counts as ahead.
     if !(ours.cycles && theirs.cycles) && theirs.reach(now) >= theirs.reach(from) {
         return Ok(now);
     }
@@ -132,21 +128,21 @@ mod tests {
         Sequence { name, increment, min: -100, max: 100, cycles: false, columns }
     }
 
-    fn at(last_value: i64, is_called: bool) -> Position {
-        Position { last_value, is_called }
+    fn at(last_value: i64, is_called: bool) -> SequenceState {
+        SequenceState { last_value, is_called }
     }
 
     #[test]
     fn columns_decide_before_names() {
         let source = [sequence("a", 1, &["x"]), sequence("b", 1, &["y"]), sequence("free", 1, &[])];
         let target = [sequence("a", 1, &["y"]), sequence("x_id", 1, &["x"]), sequence("b", 1, &[])];
-        assert_eq!(heirs(&source.each_ref(), &target.each_ref()), [vec![1], vec![0, 2], vec![]]);
+        assert_eq!(counterparts(&source.each_ref(), &target.each_ref()), [vec![1], vec![0, 2], vec![]]);
     }
 
     #[test]
     fn two_sequences_in_one_default_keep_to_their_twins() {
         let both = [sequence("up", 1, &["x"]), sequence("down", -1, &["x"])];
-        assert_eq!(heirs(&both.each_ref(), &both.each_ref()), [[0], [1]]);
+        assert_eq!(counterparts(&both.each_ref(), &both.each_ref()), [[0], [1]]);
     }
 
     #[test]
@@ -161,19 +157,19 @@ mod tests {
             (&down, at(-10, true), at(-1, false), at(-10, true)),
             (&down, at(-10, true), at(-12, true), at(-12, true)),
         ] {
-            assert_eq!(carry((sequence, from), (sequence, now)), Ok(expected));
+            assert_eq!(continued(sequence, from, sequence, now), Ok(expected));
         }
         let circle = Sequence { cycles: true, ..up };
-        assert_eq!(carry((&circle, at(2, true)), (&circle, at(90, true))), Ok(at(2, true)));
+        assert_eq!(continued(&circle, at(2, true), &circle, at(90, true)), Ok(at(2, true)));
     }
 
     #[test]
     fn a_value_that_does_not_fit_or_would_come_again_is_refused() {
         let (narrow, down) = (sequence("s", 1, &[]), sequence("s", -1, &[]));
         let wide = Sequence { min: i64::MIN, max: i64::MAX, ..narrow.clone() };
-        assert!(carry((&wide, at(101, true)), (&narrow, at(1, true))).is_err());
-        assert_eq!(carry((&wide, at(i64::MIN, true)), (&narrow, at(1, true))), Ok(at(1, true)));
-        assert!(carry((&narrow, at(5, true)), (&down, at(50, true))).is_err());
+        assert!(continued(&wide, at(101, true), &narrow, at(1, true)).is_err());
+        assert_eq!(continued(&wide, at(i64::MIN, true), &narrow, at(1, true)), Ok(at(1, true)));
+        assert!(continued(&narrow, at(5, true), &down, at(50, true)).is_err());
         assert!(ends_sooner(&wide, &narrow).is_some() && ends_sooner(&narrow, &wide).is_none());
     }
 }

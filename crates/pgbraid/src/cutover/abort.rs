@@ -1,7 +1,7 @@
-//! Takes back a cutover that has not reached its commit point.
+//! Undoes a cutover that has not reached its commit point.
 //!
-//! `--abort` and a cutover that fails run the same code, over new connections. Writes go on before the
-//! target is even asked, unless the gate says that it may have taken over.
+//! `--abort` and a cutover that fails run the same code, over new connections. The fence is opened before the target is
+//! contacted, unless the gate says that the target may have taken over.
 
 use std::time::Duration;
 
@@ -9,12 +9,9 @@ use pgbraid_core::Problem;
 use pgbraid_core::cutover::Gate;
 use pgbraid_pq::Interrupt;
 
-use super::fence;
-use super::{locks, reverse};
-use crate::catalog::fences;
-use crate::catalog::fences::Fence;
-use crate::pg::sqlstate;
-use crate::pg::{Db, Error, Kind, Result, Server};
+use super::{fence, locks, reverse};
+use crate::catalog::fences::{self, Fence};
+use crate::pg::{Db, Error, Kind, Result, Server, sqlstate};
 use crate::source::server;
 use crate::state::{self, Subscription};
 
@@ -23,25 +20,31 @@ const RECONNECT: Duration = Duration::from_millis(200);
 pub struct Abort<'a> {
     pub name: &'a str,
     pub source: &'a Server,
+    /// An error here is reported only if the target turns out to be needed.
     pub target: Result<Server>,
-    /// The backends of the attempt that has just failed, on the source and on the target.
-    pub former: Option<(i32, i32)>,
+    /// The backends of the attempt that has just failed in this process. `None` under `--abort`.
+    pub former: Option<Pids>,
     pub interrupt: &'a Interrupt,
 }
 
-/// A source that takes writes.
+#[derive(Clone, Copy)]
+pub struct Pids {
+    pub source: i32,
+    pub target: i32,
+}
+
+/// A source that accepts writes again. The triggers of its open fences are still there.
 pub struct Unfenced {
     source: Db,
     fences: Vec<Fence>,
-    /// Whether it did not before.
     pub was_closed: bool,
 }
 
 impl Abort<'_> {
-    /// `consent` is asked before a fence is lifted whose subscription no longer exists.
+    /// Opens the fence. `consent` is called first if the fence's subscription no longer exists.
     pub fn lift(&self, consent: impl FnOnce() -> Result<()>) -> Result<Unfenced> {
         let (name, mut source) = (self.name, self.connect_to_source()?);
-        locks::await_turn(&mut source, name, self.former.map(|pids| pids.0), self.interrupt)?;
+        locks::lock_cutover(&mut source, name, self.former.map(|pids| pids.source), self.interrupt)?;
         let mut fences = fences::all(&mut source, name)?;
         let mut was_closed = open(&mut source, &mut fences, |fence| fence.gate == Gate::Closed)?;
         let sealed = fences.iter().find(|fence| fence.gate != Gate::Open);
@@ -52,11 +55,8 @@ impl Abort<'_> {
                 let hint = "If the cutover had --reverse, its slot keeps WAL there until --abort reaches the target.";
                 tracing::warn!("{}", Problem::new(error.problem.message).hint(hint));
             }
-            (Ok(Some(subscription)), _) if subscription.phase.is_cut_over() => {
-                if sealed.is_some() {
-                    return Err(too_late(name));
-                }
-            }
+            (Ok(Some(it)), Some(_)) if it.phase.is_cut_over() => return Err(too_late(name)),
+            (Ok(Some(it)), None) if it.phase.is_cut_over() => {}
             (Ok(Some(subscription)), _) => {
                 was_closed |= open(&mut source, &mut fences, |fence| fence.token == subscription.token)?;
             }
@@ -75,29 +75,29 @@ impl Abort<'_> {
         Ok(Unfenced { source, fences, was_closed })
     }
 
-    /// If the source has crashed, it comes back with the gate closed.
+    /// After a failed attempt this waits for the source, because a source that has crashed restarts with its fence closed.
     fn connect_to_source(&self) -> Result<Db> {
+        let is_outage =
+            |error: &Error| error.kind == Kind::Transient && !error.has_code(sqlstate::CONNECTION_REJECTED);
         loop {
             match self.source.connect(&format!("cutover {}", self.name), self.interrupt) {
-                Err(error)
-                    if self.former.is_some()
-                        && error.kind == Kind::Transient
-                        && !error.has_code(sqlstate::CONNECTION_REJECTED) =>
-                {
-                    self.interrupt.sleep(RECONNECT).map_err(|_| error)?
+                // When time runs out, the connection error says more than "interrupted".
+                Err(error) if self.former.is_some() && is_outage(&error) => {
+                    self.interrupt.sleep(RECONNECT).or(Err(error))?
                 }
                 outcome => return outcome,
             }
         }
     }
 
-    /// The subscription, once no commit point can be in flight. If it is not cut over, its way back is removed.
+    /// Reads the subscription once no commit point can be in progress. Unless it is cut over, this also removes the slot
+    /// and the publication of the reverse subscription.
     fn ask_target(&self, source: &mut Db, sealed: Option<&Fence>) -> Result<Option<Subscription>> {
         let server = self.target.clone()?.speaking_as(source);
         let target = &mut server.connect(&format!("cutover {}", self.name), self.interrupt)?;
         let Some(subscription) = state::load(target, self.name)? else {
             return match sealed.and_then(|fence| fence.target.as_ref()) {
-                Some(meant) if *meant != fence::whereabouts(target)? => {
+                Some(meant) if *meant != fence::database_identity(target)? => {
                     let problem = Problem::new("the cutover was to another database than this target");
                     Err(Kind::Refused.because(problem.hint("Check --target.")))
                 }
@@ -105,7 +105,7 @@ impl Abort<'_> {
             };
         };
         server::require_same(source, &subscription.source, self.name)?;
-        locks::await_turn(target, self.name, self.former.map(|pids| pids.1), self.interrupt)?;
+        locks::lock_cutover(target, self.name, self.former.map(|pids| pids.target), self.interrupt)?;
         let subscription = state::require(target, self.name)?;
         if !subscription.phase.is_cut_over() {
             reverse::discard(target, &subscription, self.interrupt)?;
@@ -124,11 +124,12 @@ impl Unfenced {
     }
 }
 
-/// Says whether one was closed.
+/// Opens the chosen fences, and returns whether any of them was closed.
 fn open(source: &mut Db, fences: &mut [Fence], is_meant: impl Fn(&Fence) -> bool) -> Result<bool> {
     let mut was_closed = false;
     for fence in fences.iter_mut().filter(|fence| fence.gate != Gate::Open && is_meant(fence)) {
-        was_closed = fence.open(source).map(|()| true)?;
+        fence.open(source)?;
+        was_closed = true;
     }
     Ok(was_closed)
 }

@@ -1,8 +1,8 @@
-//! Stops all writes to a set of tables at one moment, with no more than their owner's privileges.
+//! The fence, which stops all writes to a set of tables at one moment, and needs only the privileges of their owner.
 //!
-//! Each table gets a statement trigger, one by one and while the fence is still open. The trigger takes
-//! a shared lock until its transaction ends, and then reads the gate. Closing takes that one lock
-//! exclusively, so it waits for every transaction that has written, however many tables there are.
+//! Each table gets a statement trigger, one by one and while the fence is still open. The trigger takes a shared advisory
+//! lock until its transaction ends, and then reads the *gate*, which says whether writes are allowed. Closing the fence
+//! takes that one lock exclusively, so it waits for every transaction that has written, however many tables there are.
 //! The gate is a sequence, because a transaction with an old snapshot would not see a changed row.
 
 use std::time::Instant;
@@ -17,41 +17,42 @@ use serde::Deserialize;
 
 use super::locks::{self, LockHolders};
 use crate::catalog::fences::{Fence, LABEL, find};
-use crate::pg::{Db, Result};
+use crate::pg::{Db, Lock, Result};
 use crate::state::Subscription;
 use crate::state::install::{self, Objects};
 
-/// Closing the gate flushes what came before it.
+/// The commit that closes the fence flushes these commits too.
 const NO_FLUSH: &str = "SET LOCAL synchronous_commit = off";
 
 /// A table that needs a trigger.
 #[derive(Debug, Deserialize)]
-pub struct Relative {
+pub struct FencedTable {
     pub oid: u32,
     pub name: TableName,
     is_foreign: bool,
     pub is_partitioned: bool,
-    /// Whether it is one of the given tables or a partition of one, and not just above one.
+    /// False if the table is only an ancestor of a published table.
     pub is_published: bool,
     pub is_owned: bool,
+    /// Whether the role has USAGE on the table's schema.
     pub may_reach: bool,
-    /// Those that are not generated.
+    /// The columns that are not generated.
     pub columns: Vec<String>,
 }
 
-pub fn family(db: &mut Db, tables: &[u32]) -> Result<Vec<Relative>> {
-    db.rows(include_str!("family.sql"), &[&array(tables)])
+pub fn tables(db: &mut Db, published: &[u32]) -> Result<Vec<FencedTable>> {
+    db.rows(include_str!("fenced_tables.sql"), &[&array(published)])
 }
 
-/// What tells a database from all others but its standbys.
-pub fn whereabouts(db: &mut Db) -> Result<String> {
+/// A text that tells the database from all others except its standbys. It is stored as the fence function's comment.
+pub fn database_identity(db: &mut Db) -> Result<String> {
     let sql = "SELECT format('Hands over to database %s of cluster %s', oid, system_identifier)
                FROM pg_database, pg_control_system() WHERE datname = current_database()";
     db.value(sql, &[])
 }
 
-/// The fault if a subscription's tables on the target are behind a fence that its cutover would not open.
-pub fn in_the_way(target: &mut Db, subscription: &Subscription) -> Result<Option<Problem>> {
+/// The error if the subscription's tables on the target have a closed fence that this cutover would not open.
+pub fn other_on_target(target: &mut Db, subscription: &Subscription) -> Result<Option<Problem>> {
     let sql = "WITH gate AS MATERIALIZED (
                    SELECT DISTINCT g.oid FROM pgbraid.member JOIN pg_namespace n ON nspname = schema_name
                    JOIN pg_class c ON (c.relnamespace, c.relname) = (n.oid, table_name)
@@ -73,7 +74,7 @@ pub fn in_the_way(target: &mut Db, subscription: &Subscription) -> Result<Option
 }
 
 impl Fence {
-    /// Finds it, or makes it: open, and on no table yet.
+    /// Finds the fence, or creates it. A new fence is open, and is on no table yet.
     pub fn ensure(db: &mut Db, name: &str, token: &str, target: &str) -> Result<Self> {
         if let Some(fence) = find(db, name, token)? {
             return Ok(fence);
@@ -82,11 +83,11 @@ impl Fence {
         let (gate, function) = (fence.sequence(), fence.function());
         let body = include_str!("fence.sql")
             .replace("{name}", &literal(name))
-            .replace("{lock}", &locks::key(&fence.lock()))
+            .replace("{lock}", &Lock::Fence(token).key())
             .replace("{gate}", &literal(&gate.to_string()));
         db.transaction(|db| {
             install::ensure_namespace(db)?;
-            // As its owner, the function needs no grant to the application and gains nothing from it.
+            // SECURITY DEFINER: the application needs no grants, and the function never runs with the application's role.
             db.execute(&format!(
                 "CREATE SEQUENCE {gate}; {}; COMMENT ON SEQUENCE {gate} IS {}; GRANT SELECT ON SEQUENCE {gate} TO PUBLIC;
                  CREATE FUNCTION {function}() RETURNS trigger LANGUAGE plpgsql
@@ -94,9 +95,10 @@ impl Fence {
                  COMMENT ON FUNCTION {function}() IS {}",
                 fence.setting(Gate::Open),
                 literal(&format!("{LABEL}{name}")),
-                literal(&body), literal(target),
-))?;
-    install::revoke_default_privileges(db, Objects::New)
+                literal(&body),
+                literal(target),
+            ))?;
+            install::revoke_default_privileges(db, Objects::New)
         })?;
         find(db, name, token)?.ok_or_else(|| db.unexpected("no fence"))
     }
@@ -113,27 +115,24 @@ impl Fence {
         format!("pgbraid_{FENCE_PREFIX}{}", self.token)
     }
 
-    fn lock(&self) -> String {
-        format!("pgbraid fence {}", self.token)
-    }
-
-    /// The statement that moves the gate.
+    /// The statement that sets the gate.
     pub fn setting(&self, gate: Gate) -> String {
         format!("SELECT setval('{}', {})", self.sequence().to_string().replace('\'', "''"), gate as i64)
     }
 
-    /// Those of the tables that it does not guard.
-    pub fn gaps<'a>(&self, db: &mut Db, tables: &'a [Relative]) -> Result<Vec<&'a Relative>> {
+    /// Those of `tables` that lack the fence's trigger, or on which it is not always enabled.
+    pub fn gaps<'a>(&self, db: &mut Db, tables: &'a [FencedTable]) -> Result<Vec<&'a FencedTable>> {
         let sql = "SELECT tgrelid::int8 FROM pg_trigger WHERE tgname = $1 AND tgenabled = 'A'";
         let guarded: HashSet<u32> = db.column(sql, &[&self.trigger()])?.into_iter().collect();
         Ok(tables.iter().filter(|table| !guarded.contains(&table.oid)).collect())
     }
 
-    /// Puts it on the tables. Each waits for its writers so far, so every later one holds the lock.
-    pub fn extend(&self, db: &mut Db, tables: &[Relative], interrupt: &Interrupt) -> Result<()> {
+    /// Adds the trigger to the tables. Creating a trigger waits for the table's current writers, so every transaction that
+    /// is still writing afterwards holds the fence's lock.
+    pub fn extend(&self, db: &mut Db, tables: &[FencedTable], interrupt: &Interrupt) -> Result<()> {
         let (trigger, function) = (ident(&self.trigger()), self.function());
-        for Relative { oid, name, is_foreign, .. } in self.gaps(db, tables)? {
-            // Before 16 a foreign parent takes no trigger for TRUNCATE, which fires those of its children.
+        for FencedTable { oid, name, is_foreign, .. } in self.gaps(db, tables)? {
+            // Before PostgreSQL 16, a foreign table takes no TRUNCATE trigger. Truncating it fires those of its children.
             let truncate = if *is_foreign { "" } else { "OR TRUNCATE" };
             let sql = format!(
                 "{NO_FLUSH};
@@ -141,26 +140,26 @@ impl Fence {
                  FOR EACH STATEMENT EXECUTE FUNCTION {function}();
                  ALTER TABLE ONLY {name} ENABLE ALWAYS TRIGGER {trigger}"
             );
-            locks::patiently(db, &sql, LockHolders::Writers(*oid, name), interrupt)?;
+            locks::execute(db, &sql, LockHolders::Writers(*oid, name), interrupt)?;
         }
         Ok(())
     }
 
-    /// Waits for the writers and stops all others. Returns when they began to be held up, unless it was closed before.
+    /// Waits for the current writers, and refuses all later ones. Returns the time from which writes had to wait, or `None`
+    /// if the fence was already closed.
     pub fn close(&mut self, db: &mut Db, interrupt: &Interrupt) -> Result<Option<Instant>> {
         if self.gate != Gate::Open {
             // The caller knows that the target has not taken over.
             return self.shift(db, self.gate, Gate::Closed).map(|()| None);
         }
-        let lock = self.lock();
-        let sql =
-            format!("SELECT pg_advisory_xact_lock({}); {}", locks::key(&lock), self.setting(Gate::Closed));
-        let since = locks::patiently(db, &sql, LockHolders::Holders(&lock), interrupt)?;
+        let (lock, closing) = (Lock::Fence(&self.token), self.setting(Gate::Closed));
+        let sql = format!("SELECT pg_advisory_xact_lock({}); {closing}", lock.key());
+        let since = locks::execute(db, &sql, LockHolders::Fence(lock), interrupt)?;
         self.gate = Gate::Closed;
         Ok(Some(since))
     }
 
-    /// Moves the gate, and fails if someone has moved it from where it should be.
+    /// Changes the gate, and fails if its value is not `from`.
     pub fn shift(&mut self, db: &mut Db, from: Gate, to: Gate) -> Result<()> {
         let sql =
             format!("{} WHERE pg_sequence_last_value({}) = {}", self.setting(to), self.oid, from as i64);
@@ -171,14 +170,14 @@ impl Fence {
         Ok(())
     }
 
-    /// Lets writes through again. It waits for nobody.
+    /// Allows writes again. This waits for no lock.
     pub fn open(&mut self, db: &mut Db) -> Result<()> {
         db.execute(&self.setting(Gate::Open))?;
         self.gate = Gate::Open;
         Ok(())
     }
 
-    /// Removes an open fence. Each trigger needs its table to itself for a moment, so readers can hold that up.
+    /// Removes an open fence. Dropping a trigger needs an exclusive lock on its table, so readers can delay this.
     pub fn remove(&self, db: &mut Db, give_up: &Interrupt) -> Result<()> {
         assert_eq!(self.gate, Gate::Open, "a fence is opened at once, and not table by table");
         let sql = "SELECT c.oid::int8, n.nspname AS schema, c.relname AS table
@@ -192,11 +191,11 @@ impl Fence {
         }
         for Guarded { oid, name } in db.rows(sql, &[&self.trigger()])? {
             let sql = format!("{NO_FLUSH}; DROP TRIGGER IF EXISTS {} ON {name}", ident(&self.trigger()));
-            locks::patiently(db, &sql, LockHolders::Users(oid, &name), give_up)?;
+            locks::execute(db, &sql, LockHolders::Users(oid, &name), give_up)?;
         }
         let gate = self.sequence();
         let sql = format!("DROP FUNCTION IF EXISTS {}; DROP SEQUENCE {gate}", self.function());
-        locks::patiently(db, &sql, LockHolders::Users(self.oid, &gate), give_up)?;
+        locks::execute(db, &sql, LockHolders::Users(self.oid, &gate), give_up)?;
         db.transaction(install::remove_if_empty)
     }
 }

@@ -1,4 +1,4 @@
--- Made by pgbraid cutover. The gate is 1 while it is open, and 4 when only the way back may write.
+-- Made by pgbraid cutover. The gate is 1 while it is open, and 4 when only the reverse subscription may write.
 DECLARE
     gate int8;
 BEGIN
@@ -7,7 +7,7 @@ BEGIN
     IF gate = 1 OR (gate = 4 AND current_setting('pgbraid.subscription', true) = {name}) THEN
         RETURN NULL;
     END IF;
-    -- Its copies and repairs are known by the locks that they hold.
+    -- The sessions that copy or repair tables for that subscription are recognised by their advisory locks.
     IF gate = 4 AND current_setting('application_name') LIKE 'pgbraid %' THEN
         PERFORM FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'advisory' AND objsubid = 1
             AND (classid::int8 << 32 | objid::int8) IN (

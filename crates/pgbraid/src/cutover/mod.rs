@@ -1,20 +1,21 @@
 //! `pgbraid cutover`: moves the right to write from the source to the target.
 //!
-//! | Step | Writes | A failure |
+//! | Step | Writes | After a failure |
 //! |---|---|---|
-//! | Check, put an open fence on the tables, prepare the way back, catch up | go on | takes all back |
-//! | Close the fence, check again, drain, carry the sequences over | stop | takes all back |
+//! | Check, put an open fence on the tables, prepare the reverse subscription, catch up | go to the source | all is undone |
+//! | Close the fence, check again, apply the last commits, set the sequences | are stopped | all is undone |
 //! | **Commit point:** the subscription's phase becomes `switched` | | |
-//! | Open the target's own fence, drop the old slot, write the way back's state | go to the target | leaves the rest to the next run |
+//! | Open the target's own fence, drop the old slot, store the reverse subscription | go to the target | the next run finishes |
 //!
-//! The commit point is one durable transaction on the target. Since it is in the session that saw the
-//! last commit arrive and that set the sequences, it makes those durable too. Every other step can be
-//! repeated, so a cutover that was killed is finished by running it again.
+//! The commit point is one durable transaction on the target. Its session has seen the last applied commit and has set
+//! the sequences, so its flush makes those durable too. Every other step can be repeated, so a cutover that was killed is
+//! finished by running it again.
 
-pub mod abort;
+mod abort;
 mod drain;
-pub mod fence;
+mod fence;
 mod locks;
+mod omissions;
 mod plan;
 pub mod reverse;
 mod sequences;
@@ -26,39 +27,76 @@ use pgbraid_core::text::list;
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
-use crate::catalog::fences;
-use crate::catalog::fences::Fence;
+use crate::catalog::fences::{self, Fence};
 use crate::options::Options;
 use crate::pg::{Connections, Db, Error, Kind, Result, SourceConnection, Target};
 use crate::source::{server, slot};
 use crate::state::{self, Phase, SlotKind, Subscription, ownership};
 use crate::subscription::teardown;
-use abort::Abort;
-pub use locks::try_turn;
+pub use abort::Abort;
+use abort::Pids;
 pub use plan::Plan;
 use reverse::Reverse;
 
-/// How long taking back and finishing may take. No signal and no `--timeout` cuts those short.
+/// The time limit for undoing or finishing a cutover. Neither a signal nor `--timeout` interrupts those.
 const GRACE: Duration = Duration::from_secs(30);
-/// How long the triggers of an open fence are waited for, unless their removal is what the user asked for.
-const TIDY_TIME: Duration = Duration::from_secs(1);
+/// The time limit for dropping the triggers of an open fence, except under `--abort`.
+const DROP_TRIGGERS_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub fn try_turn(db: &mut Db, name: &str) -> Result<bool> {
+    crate::pg::Lock::Cutover(name).try_take(db)
+}
 
 pub struct Request {
     pub forward: Options,
-    /// Under `--reverse`, the options of the way back.
-    pub backward: Option<Options>,
+    /// The options of the reverse subscription, under `--reverse`.
+    pub reverse: Option<Options>,
     pub timeout: Duration,
 }
 
-/// A flag that is raised with `parent`, or after `time`.
-pub fn within(time: Duration, parent: &Interrupt) -> Interrupt {
-    let expired = parent.child();
-    let timer = expired.clone();
-    std::thread::spawn(move || timer.sleep(time).map(|()| timer.raise()));
-    expired
+/// Runs a cutover, or finishes one that was interrupted. Returns whether there is a reverse subscription.
+///
+/// `confirm` asks the user. `on_takeover` is called as soon as the target accepts writes, with the plan and the time at
+/// which writes were stopped. Either is `None` if an earlier attempt took that step.
+pub fn run(
+    request: &Request,
+    stop: &Interrupt,
+    confirm: Option<impl FnOnce(&Plan) -> Result<()>>,
+    on_takeover: impl FnOnce(Option<&Plan>, Option<Instant>),
+) -> Result<bool> {
+    let mut cutover = Cutover::open(request, stop).map_err(|error| explain_interruption(error, stop))?;
+    let Subscription { ref name, phase, .. } = cutover.subscription;
+    let (plan, stopped) = if phase.is_cut_over() {
+        // Commit again, because the earlier attempt may have been interrupted while it waited for a synchronous standby.
+        state::set_phase(&mut cutover.target, name, phase).map_err(unfinished)?;
+        (None, None)
+    } else {
+        let mut plan = match cutover.examine() {
+            Ok(plan) => plan,
+            Err(error) => return Err(cutover.undo(error)),
+        };
+        if let Some(confirm) = confirm {
+            confirm(&plan)?;
+            cutover.set_deadline(stop.with_timeout(request.timeout));
+        }
+        match cutover.switch(&mut plan) {
+            Ok(stopped) => (Some(plan), stopped),
+            Err(error) => return Err(cutover.undo(error)),
+        }
+    };
+    cutover.allow_writes_on_target().map_err(unfinished)?;
+    on_takeover(plan.as_ref(), stopped);
+    cutover.finish().map_err(unfinished)
 }
 
-/// Tells the end of `--timeout` from a signal.
+/// Exit status 5 says that the cutover was undone, so no error after the commit point may have it.
+fn unfinished(error: Error) -> Error {
+    Error { kind: Kind::Refused, ..error }
+        .context("the target has taken over, but the cutover is not finished")
+        .map(|problem| problem.hint("Run the same command again. Until then the source's slot may keep WAL."))
+}
+
+/// Turns an interruption into a timeout, unless a signal has caused it.
 pub fn explain_interruption(error: Error, stop: &Interrupt) -> Error {
     match error.kind {
         Kind::Interrupted if !stop.is_raised() => Error { kind: Kind::TimedOut, ..error }
@@ -67,32 +105,37 @@ pub fn explain_interruption(error: Error, stop: &Interrupt) -> Error {
     }
 }
 
-pub struct Cutover<'a> {
+/// What has to be undone after an error.
+enum Undo {
+    Nothing,
+    /// The source may have a fence.
+    Fence,
+    /// The COMMIT of the commit point has been sent, so only the target knows the outcome.
+    Unknown,
+}
+
+struct Cutover<'a> {
     request: &'a Request,
     stop: &'a Interrupt,
     deadline: Interrupt,
     source: Db,
     target: Db,
-    pub subscription: Subscription,
-    /// Whether the source may have a fence that a failure must take back.
-    is_begun: bool,
-    /// Whether the commit point has been sent, so that only the target knows the outcome.
-    is_staked: bool,
-    way_back: Option<Reverse>,
+    subscription: Subscription,
+    undo: Undo,
+    reverse: Option<Reverse>,
 }
 
 impl<'a> Cutover<'a> {
-    /// Connects, and waits until no other cutover of this name is at work on either side.
-    pub fn open(request: &'a Request, stop: &'a Interrupt) -> Result<Self> {
-        let (Options { name, source, target, .. }, deadline) =
-            (&request.forward, within(request.timeout, stop));
-        let purpose = format!("cutover {name}");
+    /// Connects, and waits until no other cutover of this name is running on either side.
+    fn open(request: &'a Request, stop: &'a Interrupt) -> Result<Self> {
+        let Options { name, source, target, .. } = &request.forward;
+        let (purpose, deadline) = (format!("cutover {name}"), stop.with_timeout(request.timeout));
         let (server, mut source) = (source, source.connect(&purpose, &deadline)?);
         let (_, mut target) =
             Target::open(target, Some(SourceConnection { server, db: &mut source }), &purpose, &deadline)?;
         server::require_same(&mut source, &state::require(&mut target, name)?.source, name)?;
-        locks::await_turn(&mut source, name, None, &deadline)?;
-        locks::await_turn(&mut target, name, None, &deadline)?;
+        locks::lock_cutover(&mut source, name, None, &deadline)?;
+        locks::lock_cutover(&mut target, name, None, &deadline)?;
         let subscription = state::require(&mut target, name)?;
         subscription.require_unlinked("cut over")?;
         let fence = fences::find(&mut source, name, &subscription.token)?;
@@ -105,75 +148,60 @@ impl<'a> Cutover<'a> {
             return Err(Kind::Refused.because(problem));
         }
         if subscription.phase.is_cut_over()
-            && let Some(problem) = fence::in_the_way(&mut target, &subscription)?
+            && let Some(problem) = fence::other_on_target(&mut target, &subscription)?
         {
             return Err(Kind::Refused.because(problem));
         }
-        let (is_begun, is_staked) = (fence.is_some(), false);
-        Ok(Self {
-            request,
-            stop,
-            deadline,
-            source,
-            target,
-            subscription,
-            is_begun,
-            is_staked,
-            way_back: None,
-        })
+        let undo = if fence.is_some() { Undo::Fence } else { Undo::Nothing };
+        Ok(Self { request, stop, deadline, source, target, subscription, undo, reverse: None })
     }
 
-    /// Grants `--timeout` again, after a question to the user.
-    pub fn renew(&mut self) {
-        self.limit(within(self.request.timeout, self.stop));
-    }
-
-    fn limit(&mut self, deadline: Interrupt) {
+    fn set_deadline(&mut self, deadline: Interrupt) {
         self.source.connection.interrupt_on(deadline.clone());
         self.target.connection.interrupt_on(deadline.clone());
         self.deadline = deadline;
     }
 
-    pub fn examine(&mut self) -> Result<Plan> {
+    fn examine(&mut self) -> Result<Plan> {
         let both = &mut Connections { source: &mut self.source, target: &mut self.target };
         plan::examine(self.request, &self.subscription, both, &self.deadline)
     }
 
-    /// Goes through the commit point. Returns since when writes are stopped, unless an earlier attempt stopped them.
-    pub fn switch(&mut self, plan: &mut Plan) -> Result<Option<Instant>> {
+    /// Runs the steps up to and including the commit point. Returns when writes were stopped, if this attempt stopped them.
+    fn switch(&mut self, plan: &mut Plan) -> Result<Option<Instant>> {
         let mut fence = self.prepare(plan)?;
         let stopped = fence.close(&mut self.source, &self.deadline)?;
-        // Its commit comes after every writer's in the WAL, and flushes theirs.
+        // The mark's commit follows every writer's commit in the WAL, and flushes them.
         let mark = server::mark(&mut self.source)?;
         self.recheck(plan, &fence)?;
-        drain::await_mark(&mut self.target, &self.subscription, mark, &self.deadline)?;
+        drain::wait_for_lsn(&mut self.target, &self.subscription, mark, &self.deadline)?;
         plan.sequences
-            .carry_over(&mut Connections { source: &mut self.source, target: &mut self.target })
+            .set_on_target(&mut Connections { source: &mut self.source, target: &mut self.target })
             .map_err(|error| error.map(|problem| problem.detail("It was setting the sequences.")))?;
         self.commit(&mut fence, mark).map(|()| stopped)
     }
 
-    /// All that is slow.
+    /// Does the slow steps, while the source still accepts writes.
     fn prepare(&mut self, plan: &Plan) -> Result<Fence> {
         let Self { request, subscription, deadline, .. } = self;
         let both = &mut Connections { source: &mut self.source, target: &mut self.target };
         drain::catch_up(both, subscription, deadline)?;
-        self.is_begun = true;
-        let whereabouts = fence::whereabouts(both.target)?;
-        let fence = Fence::ensure(both.source, &subscription.name, &subscription.token, &whereabouts)?;
-        match &request.backward {
+        self.undo = Undo::Fence;
+        let identity = fence::database_identity(both.target)?;
+        let fence = Fence::ensure(both.source, &subscription.name, &subscription.token, &identity)?;
+        match &request.reverse {
             Some(options) => {
                 reverse::prepare(options, subscription, &plan.tables, both.target, deadline)
-                    .map_err(|error| error.context("cannot prepare the way back"))?;
-                self.way_back = Some(Reverse::describe(both, subscription)?);
+                    .map_err(|error| error.context("cannot prepare the reverse subscription"))?;
+                self.reverse = Some(Reverse::describe(both, subscription)?);
             }
             None => reverse::discard(both.target, subscription, deadline)?,
         }
-        fence.extend(both.source, &plan.family, deadline)?;
+        fence.extend(both.source, &plan.fenced, deadline)?;
         drain::catch_up(both, subscription, deadline).map(|()| fence)
     }
 
-    /// The fence stops no DDL, so the checks may be out of date.
+    /// The fence does not stop DDL, so the checks may be out of date.
     fn recheck(&mut self, plan: &mut Plan, fence: &Fence) -> Result<()> {
         let changed = |what: String| Kind::Refused.because(Problem::new(what).hint("Run the cutover again."));
         let both = &mut Connections { source: &mut self.source, target: &mut self.target };
@@ -184,12 +212,12 @@ impl<'a> Cutover<'a> {
             }
             *plan = now;
         }
-        let gaps = fence.gaps(&mut self.source, &plan.family)?;
+        let gaps = fence.gaps(&mut self.source, &plan.fenced)?;
         if !gaps.is_empty() {
             let names = list(gaps.iter().map(|table| &table.name));
             return Err(changed(format!("these tables are new, or their fence was disabled: {names}")));
         }
-        match self.way_back {
+        match self.reverse {
             Some(_) => reverse::require_prepared(&mut self.target, &self.subscription),
             None => Ok(()),
         }
@@ -197,7 +225,7 @@ impl<'a> Cutover<'a> {
 
     fn commit(&mut self, fence: &mut Fence, mark: Lsn) -> Result<()> {
         self.target.execute("BEGIN")?;
-        if !state::switch(&mut self.target, &self.subscription, mark, self.way_back.is_some())? {
+        if !state::switch(&mut self.target, &self.subscription, mark, self.reverse.is_some())? {
             let problem =
                 Problem::new("a table had to be copied, or the subscription changed, during the cutover");
             return Err(Kind::Refused.because(problem.hint("Run pgbraid wait, and then the cutover again.")));
@@ -205,41 +233,42 @@ impl<'a> Cutover<'a> {
         if self.deadline.is_raised() {
             return Err(Error::interrupted());
         }
-        self.limit(within(GRACE, &Interrupt::default()));
+        self.set_deadline(Interrupt::default().with_timeout(GRACE));
         fence.shift(&mut self.source, Gate::Closed, Gate::Sealed)?;
-        self.is_staked = true;
+        self.undo = Undo::Unknown;
         self.target.commit()?;
         self.subscription.phase = Phase::Switched;
         Ok(())
     }
 
-    /// Takes back all that it can after an error, and says where things stand.
-    pub fn give_up(self, error: Error) -> Error {
-        let Self { request, stop, is_begun, is_staked, source, target, .. } = self;
-        let error = explain_interruption(error, stop);
-        if is_staked {
-            return Error { kind: Kind::Refused, ..error }.map(|problem| {
+    /// Undoes as much as possible after an error, and adds to the error which side accepts writes now.
+    fn undo(self, error: Error) -> Error {
+        let error = explain_interruption(error, self.stop);
+        match self.undo {
+            Undo::Nothing => error,
+            Undo::Fence => self.lift_fence(error),
+            Undo::Unknown => Error { kind: Kind::Refused, ..error }.map(|problem| {
                 problem
                     .detail("It is not known whether the target has taken over. The source refuses writes.")
                     .hint("Run the same command again to finish, or with --abort to go back if it has not.")
-            });
+            }),
         }
-        if !is_begun {
-            return error;
-        }
-        let former = Some((source.pid, target.pid));
-        drop((source, target));
-        let (Options { name, source, target, .. }, interrupt) =
-            (&request.forward, &within(GRACE, &Interrupt::default()));
+    }
+
+    fn lift_fence(self, error: Error) -> Error {
+        let former = Some(Pids { source: self.source.pid, target: self.target.pid });
+        drop((self.source, self.target));
+        let Options { name, source, target, .. } = &self.request.forward;
+        let interrupt = &Interrupt::default().with_timeout(GRACE);
         let abort = Abort { name, source, target: Ok(target.clone()), former, interrupt };
         match abort.lift(|| Err(ownership::superseded())) {
             Ok(mut lifted) => {
-                let tidied = lifted.remove_triggers(&within(TIDY_TIME, interrupt));
+                let removed = lifted.remove_triggers(&interrupt.with_timeout(DROP_TRIGGERS_TIMEOUT));
                 let rest = "Some of the fence's triggers are left, and let all writes through. --abort removes them.";
                 error.map(|problem| {
                     problem
                         .detail("The cutover is taken back: the source takes writes, and the subscription is as it was.")
-                        .hint(if tidied.is_ok() { "" } else { rest })
+                        .hint(if removed.is_ok() { "" } else { rest })
                 })
             }
             Err(second) => {
@@ -253,13 +282,8 @@ impl<'a> Cutover<'a> {
         }
     }
 
-    /// Makes sure of a commit point that an earlier attempt passed, whose wait for a standby may have been cut short.
-    pub fn resume(&mut self) -> Result<()> {
-        state::set_phase(&mut self.target, &self.subscription.name, self.subscription.phase)
-    }
-
-    /// After the commit point: lets the application write to the target, which a cutover away from it had fenced.
-    pub fn admit_writes(&mut self) -> Result<()> {
+    /// Ends the writers of apply, and opens the fence that an earlier cutover in the other direction put on the target.
+    fn allow_writes_on_target(&mut self) -> Result<()> {
         ownership::terminate_writers(&mut self.target, &self.subscription.name, SlotKind::Apply)?;
         self.former_fence()?.map_or(Ok(()), |mut fence| fence.open(&mut self.target))
     }
@@ -268,8 +292,8 @@ impl<'a> Cutover<'a> {
         fences::find(&mut self.target, &self.subscription.name, &predecessor(&self.subscription.token))
     }
 
-    /// Removes what the old direction no longer needs, and says whether there is a way back.
-    pub fn finish(&mut self) -> Result<bool> {
+    /// Removes what the old direction no longer needs, and returns whether there is a reverse subscription.
+    fn finish(&mut self) -> Result<bool> {
         let Self { source, target, subscription, deadline, .. } = self;
         let (name, start) = (&subscription.name, state::reverse_start(target, &subscription.name)?);
         if subscription.phase == Phase::Switched {
@@ -278,12 +302,11 @@ impl<'a> Cutover<'a> {
             }
             teardown::clear_source(source, subscription, deadline)?;
             if let Some(start) = start {
-                let described = self.way_back.take();
-                let way_back = described.map_or_else(
-                    || Reverse::describe(&mut Connections { source, target }, subscription),
-                    Ok,
-                )?;
-                way_back.establish(source, subscription, start)?;
+                let reverse = match self.reverse.take() {
+                    Some(reverse) => reverse,
+                    None => Reverse::describe(&mut Connections { source, target }, subscription)?,
+                };
+                reverse.store(source, subscription, start)?;
             }
             state::set_phase(target, name, Phase::Retired)?;
         }
@@ -291,7 +314,8 @@ impl<'a> Cutover<'a> {
             tracing::warn!("{problem}");
         }
         if let Some(fence) = self.former_fence()?
-            && let Err(error) = fence.remove(&mut self.target, &within(TIDY_TIME, &self.deadline))
+            && let Err(error) =
+                fence.remove(&mut self.target, &self.deadline.with_timeout(DROP_TRIGGERS_TIMEOUT))
         {
             let message = "the target keeps triggers of its earlier fence, which let all writes through";
             let problem = Problem { message: message.into(), ..*error.problem };

@@ -1,9 +1,10 @@
-//! The way back: a subscription of the same name, from the target to the source.
+//! The reverse subscription, which has the same name and replicates from the target to the source.
 //!
-//! Its publication and slot are made before writes stop, so the slot also collects the last changes that
-//! pgbraid itself applies. The commit point records the target's WAL position, and the way back starts
-//! there. That excludes those changes with no need for origins, and the old direction applies no more.
-//! In here `both.source` is still the old side.
+//! Its publication and slot are created before writes stop, so the slot also collects the last changes that pgbraid
+//! itself applies. The commit point records the target's LSN, and the reverse subscription starts there. That skips those
+//! changes without replication origins, and the old direction applies nothing later.
+//!
+//! In this file, "source" and "target" are always those of the old direction.
 
 use pgbraid_core::cutover::{Gate, patterns, successor};
 use pgbraid_core::restart::SourceIdentity;
@@ -13,9 +14,8 @@ use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
 use super::fence;
-use super::plan::Partial;
-use crate::catalog::fences;
-use crate::catalog::publication;
+use super::omissions::Partial;
+use crate::catalog::{fences, publication};
 use crate::check::{self, Findings};
 use crate::options::Options;
 use crate::pg::{Connections, Db, Kind, Result};
@@ -24,29 +24,22 @@ use crate::source::slot;
 use crate::source::snapshot::Snapshot;
 use crate::state::{self, Phase, SlotKind, Subscription, origin, rels};
 
-/// The name holds the token, so it is free even where both databases share a cluster.
+/// The name contains the token, so it differs from the old slot's even if both databases are in one cluster.
 pub fn slot_name(forward: &Subscription) -> String {
     format!("pgbraid_reverse_{}", successor(&forward.token))
 }
 
-/// `options` are those that the way back will be run with.
-pub fn examine(
-    options: &Options,
+/// Checks that both sides hold the same rows and columns, and that the subscription's name is free in the other direction.
+pub fn check_possible(
     forward: &Subscription,
-    (tables, partial): (&[Published], &Partial<'_>),
+    partial: &Partial<'_>,
     both: &mut Connections<'_>,
     findings: &mut Findings,
-    interrupt: &Interrupt,
 ) -> Result<()> {
     let name = &forward.name;
-    let impossible = |cause: String| Problem::new(format!("there can be no way back: {cause}"));
-    let unequal = |cause: String| {
-        impossible(cause)
-            .detail(
-                "It needs both sides to hold the same rows and columns, or it would overwrite or miss some.",
-            )
-            .hint("Leave --reverse out.")
-    };
+    let impossible = |cause: String| Problem::new(format!("there can be no reverse subscription: {cause}"));
+    let reason = "It needs both sides to hold the same rows and columns, or it would overwrite or miss some.";
+    let unequal = |cause: String| impossible(cause).detail(reason).hint("Leave --reverse out.");
     findings.refuse(forward.append.then(|| unequal("the subscription was made with --append".into())));
     for (what, names) in [
         ("a row filter", &partial.rows),
@@ -59,10 +52,9 @@ pub fn examine(
                JOIN pgbraid.subscription s ON s.name = other.subscription AND s.phase NOT IN ('switched', 'retired')
                WHERE ours.subscription = $1 AND other.subscription <> $1";
     let others: Vec<String> = both.target.column(sql, &[name])?;
-    findings.refuse(
-        (!others.is_empty())
-            .then(|| unequal(format!("other subscriptions write to its tables: {}", list(&others)))),
-    );
+    if !others.is_empty() {
+        findings.refuse(unequal(format!("other subscriptions write to its tables: {}", list(&others))));
+    }
     if publication::exists(both.target, name)?
         && !own_publication::is_ours(both.target, name, &successor(&forward.token))?
     {
@@ -76,33 +68,41 @@ pub fn examine(
             }
             _ => "Drop that one first, or leave --reverse out.",
         };
-        findings.refuse(
-            impossible(format!("the source is itself the target of a subscription \"{name}\"")).hint(hint),
-        );
+        let problem = impossible(format!("the source is itself the target of a subscription \"{name}\""));
+        findings.refuse(problem.hint(hint));
     }
+    Ok(())
+}
 
+/// Runs the checks that `pgbraid check` would run for the reverse subscription with these options.
+pub fn check_as_subscription(
+    options: &Options,
+    forward: &Subscription,
+    tables: &[Published],
+    target: &mut Db,
+    findings: &mut Findings,
+    interrupt: &Interrupt,
+) -> Result<()> {
     let sql = "SELECT c.oid::int8 FROM unnest($1::name[], $2::name[]) wanted(schema, name)
                JOIN pg_namespace n ON n.nspname = schema JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = name";
-    let names = || tables.iter().map(|table| &table.name);
-    let oids: Vec<u32> = both
-        .target
-        .column(sql, &[&array(names().map(|it| &it.schema)), &array(names().map(|it| &it.table))])?;
-    let family = fence::family(both.target, &oids)?;
+    let (schemas, names) = (tables.iter().map(|it| &it.name.schema), tables.iter().map(|it| &it.name.table));
+    let oids: Vec<u32> = target.column(sql, &[&array(schemas), &array(names)])?;
+    let family = fence::tables(target, &oids)?;
     let leaves = family.iter().filter(|table| table.is_published).map(|table| &table.name).collect();
-    let has_slot = slot::find(both.target, &slot_name(forward))?.is_some();
+    let has_slot = slot::find(target, &slot_name(forward))?.is_some();
     let options = &mut options.clone();
     options.create.known_slots = vec![forward.slot.clone()];
-    let back = check::way_back(options, both.target, (oids, &leaves), has_slot, interrupt);
+    let back = check::way_back(options, target, (oids, &leaves), has_slot, interrupt);
     let explain = |problem: Problem| {
-        Problem { message: format!("on the way back: {}", problem.message), ..problem }
-            .detail("On the way back, the source is the new database and the target is the old one.")
+        Problem { message: format!("for the reverse subscription: {}", problem.message), ..problem }
+            .detail("For that subscription, the source is the new database and the target is the old one.")
     };
     findings.warnings.extend(back.warnings.into_iter().map(explain));
     findings.errors.extend(back.errors.into_iter().map(|error| error.map(explain)));
     Ok(())
 }
 
-/// Makes its publication and its slot, unless an earlier attempt has.
+/// Creates the publication and the slot, unless an earlier attempt has done so.
 pub fn prepare(
     options: &Options,
     forward: &Subscription,
@@ -124,12 +124,9 @@ pub fn prepare(
     discard(target, forward, interrupt)?;
     own_publication::create(target, name, &successor(&forward.token))?;
     own_publication::add_as_roots(target, name, &wanted)?;
+    let doing = "It was creating a slot on the target, which waits for that server's open transactions.";
     let snapshot = Snapshot::take(&options.source, interrupt).map_err(|error| match error.kind {
-        Kind::Interrupted => error.map(|problem| {
-            problem.detail(
-                "It was creating a slot on the target, which waits for that server's open transactions.",
-            )
-        }),
+        Kind::Interrupted => error.map(|problem| problem.detail(doing)),
         _ => error,
     })?;
     slot::keep(target, &snapshot.slot, &slot)
@@ -148,19 +145,20 @@ pub fn require_prepared(target: &mut Db, forward: &Subscription) -> Result<()> {
     {
         return Ok(());
     }
-    let problem =
-        Problem::new(format!("the way back has lost its publication or its slot \"{slot}\" on the target"));
-    Err(Kind::Fatal.because(problem))
+    let message =
+        format!("the reverse subscription has lost its publication or its slot \"{slot}\" on the target");
+    Err(Kind::Fatal.because(Problem::new(message)))
 }
 
-/// The state that the way back starts with.
+/// The state that the reverse subscription starts with.
 pub struct Reverse {
     subscription: Subscription,
     tables: Vec<Published>,
 }
 
 impl Reverse {
-    /// It will take in the new tables that the old direction would have, and none that the target has now.
+    /// The reverse subscription will add the same new tables that the old direction would have added. Unpublished tables
+    /// that the target already has are excluded.
     pub fn describe(both: &mut Connections<'_>, forward: &Subscription) -> Result<Self> {
         let tables = match forward.own_publication {
             true => forward.tables.clone(),
@@ -188,8 +186,9 @@ impl Reverse {
         Ok(Self { tables: publication::tables(both.target, &subscription.publications)?, subscription })
     }
 
-    /// Lets it through the fence and writes its state, in place of that of a subscription that was cut over.
-    pub fn establish(&self, source: &mut Db, forward: &Subscription, start: Lsn) -> Result<()> {
+    /// Lets the reverse subscription through the fence, and stores its state in the source. The state of an earlier
+    /// subscription of this name that was cut over is replaced.
+    pub fn store(&self, source: &mut Db, forward: &Subscription, start: Lsn) -> Result<()> {
         let name = &forward.name;
         if let Some(mut fence) =
             fences::find(source, name, &forward.token)?.filter(|it| it.gate == Gate::Sealed)
@@ -212,10 +211,10 @@ impl Reverse {
     }
 }
 
-/// The patterns for `--table` that choose what these publications do.
+/// The patterns for `--table` that select the same tables as these publications.
 fn patterns_like(source: &mut Db, publications: &[String]) -> Result<Vec<String>> {
-    let (chosen, names) =
-        ("(SELECT oid FROM pg_publication WHERE pubname = ANY ($1::name[]))", &array(publications));
+    let chosen = "(SELECT oid FROM pg_publication WHERE pubname = ANY ($1::name[]))";
+    let names = &array(publications);
     let sql = format!("SELECT EXISTS (SELECT FROM pg_publication WHERE puballtables AND oid IN {chosen})");
     if source.value(&sql, &[names])? {
         return Ok(Vec::new());
@@ -229,8 +228,6 @@ fn patterns_like(source: &mut Db, publications: &[String]) -> Result<Vec<String>
         "SELECT nspname FROM pg_namespace WHERE oid IN (SELECT pnnspid FROM {{schemas}} s WHERE pnpubid IN {chosen})"
     );
     let schemas: Vec<String> = source.column(&publication::for_version(&sql, source), &[names])?;
-    Ok(patterns(&listed)
-        .into_iter()
-        .chain(schemas.iter().map(|schema| format!("{}.*", ident(schema))))
-        .collect())
+    let whole_schemas = schemas.iter().map(|schema| format!("{}.*", ident(schema)));
+    Ok(patterns(&listed).into_iter().chain(whole_schemas).collect())
 }

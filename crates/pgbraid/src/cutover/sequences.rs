@@ -1,35 +1,39 @@
-//! Carries the sequences over, which the stream leaves out.
+//! Sets the target's sequences from the source's, because logical replication does not send them.
+
+use std::collections::BTreeSet;
 
 use hashbrown::HashSet;
 use pgbraid_core::Problem;
-use pgbraid_core::cutover::{Position, Sequence, carry, ends_sooner, heirs};
+use pgbraid_core::cutover::{Sequence, SequenceState, continued, counterparts, ends_sooner};
 use pgbraid_core::text::{TableName, ident, join, list, literal};
 use serde::Deserialize;
 
-use super::fence::Relative;
+use super::fence::FencedTable;
 use crate::catalog::target;
 use crate::check::{Account, Findings, Peer, merged, with_fix};
 use crate::pg::{Connections, Db, Kind, Result, Side};
 
-/// Sequences in one statement. Each takes a place in the server's lock table.
+/// The most sequences in one statement. Each takes an entry in the server's lock table.
 const AT_ONCE: usize = 100;
 
+/// A row of `sequences.sql`.
 #[derive(Deserialize)]
-struct Found {
+struct SequenceRow {
     sequence: Sequence,
     may_reach: bool,
     may_read: bool,
     may_set: bool,
 }
 
-/// Which of the target's sequences go on from which of the source's.
+/// Which of the target's sequences continue from which of the source's.
 #[derive(Default)]
 pub struct Sequences {
     source: Vec<Sequence>,
     target: Vec<Sequence>,
-    /// Places in those two.
+    /// Indexes into `source` and `target`.
     pairs: Vec<(usize, usize)>,
-    /// Those that the target lacks, and that fill no column, or one of a partitioned table that it lacks too.
+    /// The sequences that the target lacks and does not need: they fill no column, or only columns of partitioned tables
+    /// that the target lacks too.
     pub missing: Vec<TableName>,
 }
 
@@ -37,67 +41,58 @@ impl Sequences {
     pub fn examine(
         source: &mut Peer<'_>,
         target: &mut Peer<'_>,
-        tables: &[Relative],
+        tables: &[FencedTable],
         findings: &mut Findings,
     ) -> Result<Self> {
         let sql = include_str!("sequences.sql");
-        let (ours, theirs): (Vec<Found>, Vec<Found>) = (source.db.rows(sql, &[])?, target.db.rows(sql, &[])?);
-        let heirs = heirs(&definitions(&ours), &definitions(&theirs));
-        let (carried, orphans): (Vec<_>, Vec<_>) =
-            ours.iter().zip(heirs).partition(|(_, heirs)| !heirs.is_empty());
+        let (ours, theirs): (Vec<SequenceRow>, Vec<SequenceRow>) =
+            (source.db.rows(sql, &[])?, target.db.rows(sql, &[])?);
+        let matches = counterparts(&definitions(&ours), &definitions(&theirs));
+        // Only the sequences that have a counterpart are kept, so the indexes change.
+        let kept = Vec::from_iter(BTreeSet::from_iter(matches.concat()));
+        let (mut matched, mut unmatched, mut pairs) = (Vec::new(), Vec::new(), Vec::new());
+        for (found, matches) in ours.iter().zip(&matches) {
+            pairs.extend(matches.iter().map(|at| (matched.len(), kept.partition_point(|it| it < at))));
+            if matches.is_empty() { unmatched.push(&found.sequence) } else { matched.push(found) }
+        }
 
-        // The application inserts through a partitioned table, also if only its partitions are published.
+        // The application inserts through a partitioned table even if only its partitions are published.
         let above: Vec<&TableName> =
             tables.iter().filter(|it| it.is_partitioned && !it.is_published).map(|it| &it.name).collect();
-        let shared = above
-            .iter()
-            .zip(target::describe_named(target.db, &above)?)
-            .filter_map(|(&name, it)| it.map(|_| name));
+        let on_target = target::describe_named(target.db, &above)?;
+        let shared = above.iter().zip(on_target).filter_map(|(&name, it)| it.map(|_| name));
         let published: HashSet<&TableName> =
             tables.iter().filter(|table| table.is_published).map(|table| &table.name).chain(shared).collect();
-        let orphans = || orphans.iter().map(|(found, _)| &found.sequence);
-        findings.refuse(merged(orphans().filter_map(|sequence| lacking(sequence, &published))));
-        let is_missed = |it: &&Sequence| it.columns.iter().all(|(table, _)| above.contains(&table));
-        let missing = orphans().filter(is_missed).map(|it| it.name.clone()).collect();
+        findings.refuse(merged(unmatched.iter().filter_map(|sequence| lacking(sequence, &published))));
+        unmatched.retain(|it| it.columns.iter().all(|(table, _)| above.contains(&table)));
+        let missing = unmatched.iter().map(|it| it.name.clone()).collect();
 
-        let mut places: Vec<usize> = carried.iter().flat_map(|(_, heirs)| heirs).copied().collect();
-        places.sort_unstable();
-        places.dedup();
-        let (ours, theirs): (Vec<&Found>, Vec<&Found>) = (
-            carried.iter().map(|(found, _)| *found).collect(),
-            places.iter().map(|&at| &theirs[at]).collect(),
-        );
-        let is_allowed = check_privileges(&source.account, Side::Source, &ours, findings)
+        let theirs: Vec<&SequenceRow> = kept.iter().map(|&at| &theirs[at]).collect();
+        let is_allowed = check_privileges(&source.account, Side::Source, &matched, findings)
             & check_privileges(&target.account, Side::Target, &theirs, findings);
-        let pairs = carried.iter().enumerate().flat_map(|(from, (_, heirs))| {
-            heirs.iter().filter_map(|heir| places.binary_search(heir).ok()).map(move |to| (from, to))
-        });
-        let owned = |all: Vec<&Found>| all.into_iter().map(|found| found.sequence.clone()).collect();
-        let sequences = Self { pairs: pairs.collect(), source: owned(ours), target: owned(theirs), missing };
+        let owned = |all: Vec<&SequenceRow>| all.into_iter().map(|found| found.sequence.clone()).collect();
+        let sequences = Self { pairs, source: owned(matched), target: owned(theirs), missing };
         let sooner =
             |&(from, to): &(usize, usize)| ends_sooner(&sequences.source[from], &sequences.target[to]);
-        let trial = match is_allowed {
-            true => sequences.moves(&mut Connections { source: source.db, target: target.db }).map(drop),
-            false => Ok(()),
-        };
-        if findings.note(trial).is_some() {
+        let both = &mut Connections { source: source.db, target: target.db };
+        if !is_allowed || findings.note(sequences.moves(both)).is_some() {
             findings.warn(merged(sequences.pairs.iter().filter_map(sooner)));
         }
         Ok(sequences)
     }
 
-    /// How many there are on the target.
+    /// The number of the target's sequences.
     pub fn count(&self) -> usize {
         self.target.len()
     }
 
-    /// Those of the target's that have to move, and where to.
-    fn moves(&self, both: &mut Connections<'_>) -> Result<Vec<(&TableName, Position)>> {
-        let (ours, before) = (positions(both.source, &self.source)?, positions(both.target, &self.target)?);
+    /// The target's sequences that have to be set, with their new values.
+    fn moves(&self, both: &mut Connections<'_>) -> Result<Vec<(&TableName, SequenceState)>> {
+        let (ours, before) = (states(both.source, &self.source)?, states(both.target, &self.target)?);
         let (mut after, mut problems) = (before.clone(), Vec::new());
         for &(from, to) in &self.pairs {
-            match carry((&self.source[from], ours[from]), (&self.target[to], after[to])) {
-                Ok(position) => after[to] = position,
+            match continued(&self.source[from], ours[from], &self.target[to], after[to]) {
+                Ok(state) => after[to] = state,
                 Err(problem) => problems.push(problem),
             }
         }
@@ -108,10 +103,10 @@ impl Sequences {
         Ok(moved.map(|at| (&self.target[at].name, after[at])).collect())
     }
 
-    /// Moves the target's. The session's next durable commit makes that durable.
-    pub fn carry_over(&self, both: &mut Connections<'_>) -> Result<()> {
+    /// Sets the target's sequences. The session's next durable commit makes them durable.
+    pub fn set_on_target(&self, both: &mut Connections<'_>) -> Result<()> {
         for moves in self.moves(both)?.chunks(AT_ONCE) {
-            let calls = moves.iter().map(|(name, Position { last_value, is_called })| {
+            let calls = moves.iter().map(|(name, SequenceState { last_value, is_called })| {
                 format!("setval({}, '{last_value}', {is_called})", literal(&name.to_string()))
             });
             both.target.execute(&format!("SET LOCAL synchronous_commit = off; SELECT {}", join(calls)))?;
@@ -120,23 +115,23 @@ impl Sequences {
     }
 }
 
-fn definitions(all: &[Found]) -> Vec<&Sequence> {
+fn definitions(all: &[SequenceRow]) -> Vec<&Sequence> {
     all.iter().map(|found| &found.sequence).collect()
 }
 
-/// Only the sequence itself says where one stands that was restarted and not called since.
-fn positions(db: &mut Db, sequences: &[Sequence]) -> Result<Vec<Position>> {
-    let mut positions = Vec::with_capacity(sequences.len());
+/// Reads the sequences themselves, because `pg_sequences` shows no value for one that was restarted and not called since.
+fn states(db: &mut Db, sequences: &[Sequence]) -> Result<Vec<SequenceState>> {
+    let mut states = Vec::with_capacity(sequences.len());
     for some in sequences.chunks(AT_ONCE) {
-        let each = some
-            .iter()
-            .map(|it| format!("(SELECT json_build_array(last_value, is_called) FROM {})", it.name));
-        positions.extend(db.column::<Position>(&format!("SELECT unnest(ARRAY[{}])", join(each)), &[])?);
+        let read =
+            |it: &Sequence| format!("(SELECT json_build_array(last_value, is_called) FROM {})", it.name);
+        let sql = format!("SELECT unnest(ARRAY[{}])", join(some.iter().map(read)));
+        states.extend(db.column::<SequenceState>(&sql, &[])?);
     }
-    Ok(positions)
+    Ok(states)
 }
 
-/// The error for a sequence without which the target could not take the application's inserts.
+/// The error for a missing sequence, if the application's inserts on the target need it.
 fn lacking(sequence: &Sequence, published: &HashSet<&TableName>) -> Option<Problem> {
     let (table, column) = sequence.columns.iter().find(|(table, _)| published.contains(table))?;
     let (name, column) = (&sequence.name, ident(column));
@@ -147,9 +142,14 @@ fn lacking(sequence: &Sequence, published: &HashSet<&TableName>) -> Option<Probl
     Some(with_fix(problem, Side::Target, [sequence.creation(), attach]))
 }
 
-/// Says whether the role has all that it needs.
-fn check_privileges(account: &Account, side: Side, sequences: &[&Found], findings: &mut Findings) -> bool {
-    let those = |holds: &dyn Fn(&Found) -> bool| -> Vec<&TableName> {
+/// Returns whether the role has all the privileges that it needs.
+fn check_privileges(
+    account: &Account,
+    side: Side,
+    sequences: &[&SequenceRow],
+    findings: &mut Findings,
+) -> bool {
+    let those = |holds: &dyn Fn(&SequenceRow) -> bool| -> Vec<&TableName> {
         sequences.iter().filter(|found| holds(found)).map(|found| &found.sequence.name).collect()
     };
     let unreachable = those(&|found| !found.may_reach);
@@ -160,9 +160,7 @@ fn check_privileges(account: &Account, side: Side, sequences: &[&Found], finding
         let (role, names) = (ident(&account.role), list(&closed));
         let problem =
             Problem::new(format!("role {role} lacks {privileges} on the {side} for sequences {names}"));
-        let mut schemas: Vec<String> = closed.iter().map(|name| ident(&name.schema)).collect();
-        schemas.sort();
-        schemas.dedup();
+        let schemas: BTreeSet<String> = closed.iter().map(|name| ident(&name.schema)).collect();
         let grant = |schema: &String| account.grant(privileges, &format!("ALL SEQUENCES IN SCHEMA {schema}"));
         findings.refuse(with_fix(problem, side, schemas.iter().map(grant)));
     }

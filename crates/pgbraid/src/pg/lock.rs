@@ -17,6 +17,10 @@ pub enum Lock<'a> {
     Hold(&'a str),
     /// Held by a `verify --repair`.
     Repair(&'a str),
+    /// Held on both sides by a `cutover`, and on the target by a `drop`.
+    Cutover(&'a str),
+    /// Shared by the transactions that have written to a fenced table. The `&str` is the subscription's token.
+    Fence(&'a str),
     /// Held while the schema `pgbraid` is created, migrated or dropped.
     StateSchema,
     /// Held while a replication origin is created.
@@ -34,6 +38,8 @@ impl Lock<'_> {
             Self::WriterSessions { subscription, lane } => format!("{lane} crew {subscription}"),
             Self::Hold(subscription) => format!("hold {subscription}"),
             Self::Repair(subscription) => format!("repair {subscription}"),
+            Self::Cutover(subscription) => format!("cutover {subscription}"),
+            Self::Fence(token) => format!("fence {token}"),
             Self::StateSchema => "schema".into(),
             Self::Origins => "origins".into(),
             Self::SchemaGrant => "grant".into(),
@@ -41,13 +47,18 @@ impl Lock<'_> {
         format!("hashtextextended({}, 0)", literal(&format!("pgbraid {name}")))
     }
 
+    /// The condition for the lock's rows in `pg_locks`, in any database.
+    pub fn condition(self) -> String {
+        let key = self.key();
+        format!("locktype = 'advisory' AND objsubid = 1 AND (classid::int8 << 32 | objid::int8) = {key}")
+    }
+
     /// A `FROM` clause for the rows of `pg_locks` of the other sessions that hold the lock.
     pub fn holders(self) -> String {
         format!(
-            "FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 1 AND granted AND pid <> pg_backend_pid()
-               AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
-               AND (classid::int8 << 32 | objid::int8) = {}",
-            self.key()
+            "FROM pg_locks WHERE {} AND granted AND pid <> pg_backend_pid()
+               AND database = (SELECT oid FROM pg_database WHERE datname = current_database())",
+            self.condition()
         )
     }
 
