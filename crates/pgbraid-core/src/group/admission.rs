@@ -1,8 +1,7 @@
-//! How a node comes into a group. Each decides for itself, from what it can read of the others.
+//! Decides how a node enters a group. Each node decides for itself, from what it can read of the others.
 //!
-//! A node is *born* at the position from which its slots hold its writes. Nodes that hold rows
-//! *found* the group, and must be equal at their births. Empty ones *join* by copying a member at one
-//! snapshot, together with how far that member has come with every other node.
+//! Nodes that hold rows are *founders*. Their rows must be equal at the LSNs at which their slots start. An empty node
+//! *joins*: it copies a member under one snapshot, together with that member's progress on each of its links.
 
 use std::collections::BTreeMap;
 
@@ -10,20 +9,19 @@ use serde::Deserialize;
 
 use crate::Lsn;
 
-/// How far a node has come.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Standing {
-    /// It keeps its own rows, and has yet to compare them with the other founders'.
+pub enum NodeState {
+    /// The node keeps its own rows, and has not yet compared them with those of the other founders.
     Founding,
-    /// It takes no writes, and has yet to finish its copy.
+    /// The node refuses writes, and has not yet finished its copy.
     Joining,
-    /// The others read its writes.
+    /// The other nodes apply this node's writes.
     Member,
 }
 
-impl Standing {
-    /// The word for it in the state.
+impl NodeState {
+    /// The value in `pgbraid.node`.
     pub fn word(self) -> &'static str {
         match self {
             Self::Founding => "founding",
@@ -36,76 +34,71 @@ impl Standing {
 /// A digest of each table's rows, by the table's name.
 pub type Contents = BTreeMap<String, String>;
 
-/// What a node's own database says of it.
+/// The row of `pgbraid.node`.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
-pub struct Record {
-    /// The group's name.
+pub struct NodeRecord {
     pub group: String,
-    /// The node's name.
     pub name: String,
-    /// How far it has come.
-    pub standing: Standing,
-    /// The publications that hold the group's tables.
+    pub standing: NodeState,
     pub publications: Vec<String>,
-    /// Its slots hold every write of its own from here on.
+    /// The LSN from which the node's slots hold all its own writes, once the slots are created.
     pub born: Option<Lsn>,
-    /// A founder's rows at its birth.
+    /// For a founder, its rows at that LSN.
     pub contents: Option<Contents>,
-    /// For a node that has joined, how far its copy has each other node's writes.
+    /// For a node that has joined, the LSN of each other node up to which the copy holds that node's writes.
     pub inherited: BTreeMap<String, Lsn>,
-    /// The nodes that it has made a slot for.
+    /// The nodes that this node has created a slot for.
     pub readers: Vec<String>,
 }
 
-impl Record {
-    /// Where its link from a member starts.
+impl NodeRecord {
+    /// The LSN at which the link from `member` to this node starts.
     pub fn start_for(&self, member: &Self) -> Option<Lsn> {
         self.inherited.get(&member.name).copied().or(member.born)
     }
 }
 
-/// A node, as one that is new sees it.
+/// What a new node needs to know about itself and about each other node.
 #[derive(Debug, Clone, Copy)]
-pub struct Sight<'a> {
-    /// Its name.
+pub struct NodeSummary<'a> {
     pub name: &'a str,
-    /// How far it has come, unless it is new too.
-    pub standing: Option<Standing>,
-    /// Whether its tables have no rows.
+    /// `None` if the node is new.
+    pub standing: Option<NodeState>,
     pub is_empty: bool,
 }
 
-/// How a new node starts. If all are empty, the first by name founds the group alone.
-pub fn first_standing(own: Sight<'_>, others: &[Sight<'_>]) -> Standing {
-    let has_or_gets_rows = |other: &Sight<'_>| match other.standing {
-        Some(standing) => standing != Standing::Joining,
+/// Whether a new node founds the group or joins it. If all nodes are empty, the first by name is the only founder.
+pub fn initial_state(own: NodeSummary<'_>, others: &[NodeSummary<'_>]) -> NodeState {
+    let has_or_gets_rows = |other: &NodeSummary<'_>| match other.standing {
+        Some(standing) => standing != NodeState::Joining,
         None => !other.is_empty || other.name < own.name,
     };
-    if own.is_empty && others.iter().any(has_or_gets_rows) { Standing::Joining } else { Standing::Founding }
+    if own.is_empty && others.iter().any(has_or_gets_rows) { NodeState::Joining } else { NodeState::Founding }
 }
 
-/// What keeps a founder from being a member.
+/// Why a founder cannot become a member.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Objection<'a> {
-    /// This node has not started, or has not described its rows yet.
+    /// This node has not started, or has not stored the digests of its rows yet.
     Awaits(&'a str),
     /// This founder has other rows in these tables.
     Differs(&'a str, Vec<&'a str>),
 }
 
-/// The gravest objection to a founder that is born.
-pub fn objection<'a>(own: &'a Record, others: &'a [(&'a str, Option<Record>)]) -> Option<Objection<'a>> {
+/// The most serious objection to a founder that has stored its digests.
+pub fn objection<'a>(
+    own: &'a NodeRecord,
+    others: &'a [(&'a str, Option<NodeRecord>)],
+) -> Option<Objection<'a>> {
     let mut awaited = None;
     for &(name, ref other) in others {
         match other.as_ref().map(|other| (other.standing, &other.contents)) {
-            None | Some((Standing::Founding, None)) => awaited = Some(Objection::Awaits(name)),
+            None | Some((NodeState::Founding, None)) => awaited = Some(Objection::Awaits(name)),
             Some((_, Some(theirs))) => {
-                let ours = own.contents.as_ref().expect("a founder is born with its contents");
+                let ours = own.contents.as_ref().expect("the founder has stored its digests");
                 let tables = ours.keys().chain(theirs.keys().filter(|table| !ours.contains_key(*table)));
-                let differing: Vec<&str> = tables
-                    .filter(|table| ours.get(*table) != theirs.get(*table))
-                    .map(String::as_str)
-                    .collect();
+                let differs = |table: &&str| ours.get(*table) != theirs.get(*table);
+                let differing: Vec<&str> = tables.map(String::as_str).filter(differs).collect();
                 if !differing.is_empty() {
                     return Some(Objection::Differs(name, differing));
                 }
@@ -118,17 +111,17 @@ pub fn objection<'a>(own: &'a Record, others: &'a [(&'a str, Option<Record>)]) -
 
 #[cfg(test)]
 mod tests {
-    use super::Standing::{Founding, Joining, Member};
+    use super::NodeState::{Founding, Joining, Member};
     use super::*;
 
-    /// Whichever order the nodes start in, and whatever they have seen of each other.
+    /// This holds in whichever order the nodes start, and whatever they have seen of each other.
     #[test]
     fn nodes_with_rows_found_the_group_or_else_exactly_one_does() {
         let orders = [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]];
         for (filled, order, is_seen) in
             (0..8).flat_map(|it| orders.map(|order| [(it, order, true), (it, order, false)])).flatten()
         {
-            let mut nodes = [0, 1, 2].map(|at| Sight {
+            let mut nodes = [0, 1, 2].map(|at| NodeSummary {
                 name: ["a", "b", "c"][at],
                 standing: None,
                 is_empty: filled >> at & 1 == 0,
@@ -136,7 +129,7 @@ mod tests {
             let mut founders = 0;
             for at in order {
                 let others: Vec<_> = nodes.into_iter().filter(|other| other.name != nodes[at].name).collect();
-                let standing = first_standing(nodes[at], &others);
+                let standing = initial_state(nodes[at], &others);
                 founders |= usize::from(standing == Founding) << at;
                 nodes[at].standing = is_seen.then_some(standing);
             }
@@ -144,11 +137,11 @@ mod tests {
         }
     }
 
-    fn record(standing: Standing, contents: Option<&[(&str, &str)]>) -> Record {
+    fn record(standing: NodeState, contents: Option<&[(&str, &str)]>) -> NodeRecord {
         let contents =
             contents.map(|all| all.iter().map(|&(table, digest)| (table.into(), digest.into())).collect());
         let (group, name, publications, born, inherited, readers) = Default::default();
-        Record { group, name, standing, publications, born, contents, inherited, readers }
+        NodeRecord { group, name, standing, publications, born, contents, inherited, readers }
     }
 
     #[test]

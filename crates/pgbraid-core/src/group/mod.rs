@@ -5,14 +5,14 @@ mod horizon;
 mod series;
 pub mod triggers;
 
-pub use admission::{Contents, Objection, Record, Sight, Standing, first_standing, objection};
-pub use horizon::{Look, PruneHorizon};
+pub use admission::{Contents, NodeRecord, NodeState, NodeSummary, Objection, initial_state, objection};
+pub use horizon::{PeerSample, PruneHorizon};
 pub use series::{Series, interleaved};
 
-/// The longest name of a group or node, so that a link's name fits a slot's.
+/// The longest name of a group or node with which a link's name is still a valid slot name.
 pub const LONGEST_NAME: usize = 19;
 
-/// The name of the subscription, and its slot, that carries one node's writes to another.
+/// The name of the subscription, and of its slot, that replicates one node's writes to another.
 pub fn link_name(group: &str, from: &str, to: &str) -> String {
     format!("{group}_{from}_to_{to}")
 }

@@ -1,22 +1,20 @@
-//! Whether the sequences of two nodes can give the same value.
+//! Decides whether the sequences of two nodes can give the same value.
 //!
-//! Two inserts that drew one key are different rows, yet the later would replace the other.
+//! Two inserts that got the same key are meant as different rows, but the later one would replace the earlier.
 
 use serde::Deserialize;
 
-/// The values that a sequence has still to give.
+/// The values that a sequence has not given out yet.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 pub struct Series {
-    /// The next one.
     pub next: i128,
-    /// The step, which is negative if it descends.
     pub step: i128,
-    /// The bound that it ends at.
+    /// MAXVALUE, or MINVALUE if the step is negative.
     pub end: i128,
 }
 
 impl Series {
-    /// Whether they overlap and have a residue in common. For equal steps that is exact.
+    /// Whether the ranges overlap, and the steps can land on a common value. For equal steps the answer is exact.
     pub fn may_meet(self, other: Self) -> bool {
         let span = |series: Self| (series.next.min(series.end), series.next.max(series.end));
         let (ours, theirs) = (span(self), span(other));
@@ -28,7 +26,8 @@ impl Series {
     }
 }
 
-/// The step and the next value for the node at `place`, beyond all that any node has given, with room for more nodes.
+/// A step and a next value for the node at `place` that no other node can meet. The value is beyond all that any node
+/// has given out, and the step leaves room for more nodes.
 pub fn interleaved(all: &[Series], place: usize) -> (i128, i128) {
     let sign = all.first().map_or(1, |first| first.step.signum());
     let stride = all.len().next_multiple_of(10) as i128;
@@ -61,8 +60,8 @@ mod tests {
 
         #[test]
         fn the_remedy_separates_them(left in series(), right in series()) {
-            let mended = [0, 1].map(|place| interleaved(&[left, right], place));
-            let [first, second] = mended.map(|(step, next)| Series { next, step, end: 1000 * step });
+            let fixed = [0, 1].map(|place| interleaved(&[left, right], place));
+            let [first, second] = fixed.map(|(step, next)| Series { next, step, end: 1000 * step });
             prop_assert!(!first.may_meet(second));
             prop_assert!([left, right].iter().all(|old| (first.next - old.next) * first.step > 0));
         }

@@ -1,10 +1,10 @@
-//! The objects that stamp a table's local writes.
+//! Builds the SQL for the table, functions and triggers that stamp a table's local writes with their time.
 //!
-//! A row's own `xmin` would not do. A deleted row has none, a rewrite of the table changes it, and
-//! after a wraparound an old row's can name a recent transaction.
+//! The commit time of a row's `xmin` cannot replace a stamp. A deleted row has no `xmin`, a rewrite of the table changes
+//! it, and after a wraparound an old row's `xmin` can name a recent transaction.
 //!
-//! The work is done in the triggers' conditions, which are always false. A condition is kept parsed, so
-//! renaming a column breaks no write, and a statement that changes many rows queues no events.
+//! The work is done in the triggers' WHEN conditions, which are always false. The server stores a condition parsed, so
+//! renaming a column breaks no write. And a statement that changes many rows queues no trigger events.
 
 use serde::Deserialize;
 
@@ -14,24 +14,19 @@ use crate::text::{TableName, ident, join, literal};
 /// A column of a primary key.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
 pub struct KeyColumn {
-    /// Its name.
     pub name: String,
-    /// Its base type as SQL, with no length.
+    /// The base type as SQL, without a length.
     pub base_type: String,
-    /// `COLLATE` and its collation, or nothing.
+    /// The `COLLATE` clause, or nothing.
     pub collate: String,
 }
 
 /// A table to stamp.
 #[derive(Debug, Clone, Copy)]
 pub struct Stamping<'a> {
-    /// Its OID.
     pub oid: u32,
-    /// Its name.
     pub name: &'a TableName,
-    /// Its primary key.
     pub key: &'a [KeyColumn],
-    /// The node that it is on.
     pub node: &'a str,
 }
 
@@ -39,23 +34,20 @@ fn guard_function(oid: u32) -> String {
     format!("pgbraid.guard_{oid}()")
 }
 
-/// A condition that gives `then` unless the session writes for another node.
-fn if_local(then: &str) -> String {
-    format!("CASE WHEN current_setting('{PEER_SETTING}', true) <> '' THEN false ELSE {then} END")
-}
-
-fn trigger(table: &TableName, name: &str, (event, each): (&str, &str), condition: &str, oid: u32) -> String {
+/// Creates a trigger whose `condition` is evaluated only for local writes, and not for those of another node.
+fn trigger(table: &TableName, name: &str, event: &str, each: &str, condition: &str, oid: u32) -> String {
+    let when =
+        format!("CASE WHEN current_setting('{PEER_SETTING}', true) <> '' THEN false ELSE {condition} END");
     format!(
-        "CREATE TRIGGER {name} {event} ON {table} FOR EACH {each} WHEN ({}) EXECUTE FUNCTION {};
+        "CREATE TRIGGER {name} {event} ON {table} FOR EACH {each} WHEN ({when}) EXECUTE FUNCTION {};
          ALTER TABLE {table} ENABLE ALWAYS TRIGGER {name};",
-        if_local(condition),
         guard_function(oid),
     )
 }
 
 /// Refuses TRUNCATE on the table with this OID, or on one of its partitions.
 pub fn guard(oid: u32, table: &TableName) -> String {
-    trigger(table, "pgbraid_truncate", ("BEFORE TRUNCATE", "STATEMENT"), "true", oid)
+    trigger(table, "pgbraid_truncate", "BEFORE TRUNCATE", "STATEMENT", "true", oid)
 }
 
 /// Removes all that [`Stamping::creation`] and [`guard`] have made for the table with this OID.
@@ -68,11 +60,11 @@ pub fn removal(oid: u32) -> String {
 }
 
 impl Stamping<'_> {
-    fn places(&self) -> String {
+    fn key_columns(&self) -> String {
         join((0..self.key.len()).map(|place| format!("k{place}")))
     }
 
-    /// Creates or replaces the function that stamps a key. Unless the node `is_open`, it refuses the write.
+    /// Creates or replaces the function that stamps a key. Without `is_open`, the function refuses the write.
     pub fn function(&self, is_open: bool) -> String {
         let stamps = stamp_table(self.oid);
         let body = match is_open {
@@ -84,7 +76,7 @@ impl Stamping<'_> {
                  END",
                 join((1..=self.key.len()).map(|number| format!("${number}"))),
                 literal(self.node),
-                self.places(),
+                self.key_columns(),
             ),
             false => "BEGIN
                           RAISE 'this node is still joining its pgbraid group' USING ERRCODE = '55000',
@@ -103,31 +95,23 @@ impl Stamping<'_> {
     /// Creates the table of stamps, the functions and the row triggers.
     pub fn creation(&self, is_open: bool) -> String {
         let (stamps, oid) = (stamp_table(self.oid), self.oid);
-        let columns = self
-            .key
-            .iter()
-            .enumerate()
-            .map(|(place, it)| format!("k{place} {} {}", it.base_type, it.collate));
+        let columns =
+            self.key.iter().zip(0..).map(|(it, at)| format!("k{at} {} {}", it.base_type, it.collate));
         let key = |row: &str| {
             join(self.key.iter().map(|it| format!("{row}.{}::{}", ident(&it.name), it.base_type)))
         };
         let (old, new) = (key("OLD"), key("NEW"));
         let moved =
             format!("{stamps}({new}) OR (NOT record_image_eq(ROW({old}), ROW({new})) AND {stamps}({old}))");
+        let row_trigger = |event: &str, condition: &str| {
+            let name = format!("pgbraid_stamp_{event}");
+            trigger(self.name, &name, &format!("AFTER {event}"), "ROW", condition, oid)
+        };
         let triggers = [
-            ("insert", format!("{stamps}({new})")),
-            ("update", moved),
-            ("delete", format!("{stamps}({old})")),
-        ]
-        .map(|(event, condition)| {
-            trigger(
-                self.name,
-                &format!("pgbraid_stamp_{event}"),
-                (&format!("AFTER {event}"), "ROW"),
-                &condition,
-                oid,
-            )
-        });
+            row_trigger("insert", &format!("{stamps}({new})")),
+            row_trigger("update", &moved),
+            row_trigger("delete", &format!("{stamps}({old})")),
+        ];
         format!(
             "CREATE TABLE {stamps} ({}, at timestamptz NOT NULL, node text COLLATE \"C\" NOT NULL,
                                     is_local boolean NOT NULL, PRIMARY KEY ({}));
@@ -139,7 +123,7 @@ impl Stamping<'_> {
              END $$;
              {}",
             join(columns),
-            self.places(),
+            self.key_columns(),
             self.function(is_open),
             guard_function(oid),
             triggers.concat(),

@@ -1,4 +1,4 @@
-//! Finds everything that stands in the way of a group, and changes nothing.
+//! `pgbraid group check`: finds everything that would prevent a group from working, and changes nothing.
 
 use std::collections::BTreeSet;
 
@@ -6,60 +6,64 @@ use pgbraid_core::Problem;
 use pgbraid_core::text::TableName;
 use pgbraid_pq::Interrupt;
 
-use super::facts::Facts;
-use super::{GroupOptions, Node, faults, record};
+use super::facts::NodeFacts;
+use super::{GroupOptions, Node, record, table_checks};
 use crate::catalog::publication;
 use crate::check::{self, Findings, origins};
-use crate::options::Options;
+use crate::options::{CreateOptions, Options};
 use crate::pg::{Db, Result};
 use crate::source::{server, slot};
 
 const OLDEST_NODE: u32 = 160_000;
 
-/// The facts of every node.
-pub(super) fn survey(mesh: &GroupOptions, interrupt: &Interrupt) -> Result<Vec<Facts>> {
+pub(super) fn read_nodes(config: &GroupOptions, interrupt: &Interrupt) -> Result<Vec<NodeFacts>> {
     let each = |node: &Node| {
-        let (mut db, record) = mesh.group.visit(node, interrupt)?;
-        Facts::of(&mut db, &node.name, record, &mesh.options.create.publications)
-            .map_err(|error| node.blame(error))
+        let (mut db, record) = config.group.connect(node, interrupt)?;
+        NodeFacts::of(&mut db, &node.name, record, &config.options.create.publications)
+            .map_err(|error| node.context(error))
     };
-    mesh.group.nodes.iter().map(each).collect()
+    config.group.nodes.iter().map(each).collect()
 }
 
-pub(super) fn of_tables(nodes: &[Facts], findings: &mut Findings) {
+pub(super) fn of_tables(nodes: &[NodeFacts], findings: &mut Findings) {
     let names: BTreeSet<&TableName> = nodes.iter().flat_map(|facts| facts.tables.keys()).collect();
-    names.into_iter().for_each(|name| faults::of_table(name, nodes, findings));
+    names.into_iter().for_each(|name| table_checks::of_table(name, nodes, findings));
 }
 
 /// Checks the nodes and their tables, and if that finds no error, the links.
-pub fn inspect(mesh: &GroupOptions, interrupt: &Interrupt) -> Findings {
+pub fn inspect(config: &GroupOptions, interrupt: &Interrupt) -> Findings {
     let (mut findings, mut seen) = (Findings::default(), Vec::new());
-    for node in &mesh.group.nodes {
+    for node in &config.group.nodes {
         findings.attempt(|findings| {
-            let db = &mut mesh.group.visit(node, interrupt)?.0;
+            let db = &mut config.group.connect(node, interrupt)?.0;
             origins::require_own_backends(&node.server(), db, interrupt)
-                .and_then(|()| of_node(mesh, node, db, &mut seen, findings))
-                .map_err(|error| node.blame(error))
+                .and_then(|()| of_node(config, node, db, &mut seen, findings))
+                .map_err(|error| node.context(error))
         });
     }
-    if seen.len() == mesh.group.nodes.len()
-        && let Some(nodes) = findings.note(survey(mesh, interrupt))
+    if seen.len() == config.group.nodes.len()
+        && let Some(nodes) = findings.note(read_nodes(config, interrupt))
     {
         of_tables(&nodes, &mut findings);
     }
     if findings.errors.is_empty() {
-        for (from, to) in mesh.group.pairs() {
-            findings.attempt(|findings| of_link(mesh, (from, to), findings, interrupt));
+        for (from, to) in config.group.pairs() {
+            findings.attempt(|findings| of_link(config, from, to, findings, interrupt));
         }
     }
     findings
 }
 
-/// A node's name, which database it is, and its encoding.
-type Seen = (String, (String, String), String);
+/// A node that has been checked, and with which the later ones are compared.
+struct Seen {
+    name: String,
+    /// Equal for two nodes only if they are the same database.
+    identity: (String, String),
+    encoding: String,
+}
 
 fn of_node(
-    mesh: &GroupOptions,
+    config: &GroupOptions,
     node: &Node,
     db: &mut Db,
     seen: &mut Vec<Seen>,
@@ -69,10 +73,8 @@ fn of_node(
         findings.refuse(Problem { message: format!("node {}: {}", node.name, problem.message), ..problem })
     };
     if db.version() < OLDEST_NODE {
-        refuse(
-            Problem::new(format!("it runs PostgreSQL {}", db.version() / 10_000))
-                .hint("A group needs 16 or later."),
-        );
+        let problem = Problem::new(format!("it runs PostgreSQL {}", db.version() / 10_000));
+        refuse(problem.hint("A group needs 16 or later."));
         return Ok(());
     }
     if db.value("SELECT pg_is_in_recovery()", &[])? {
@@ -85,44 +87,45 @@ fn of_node(
                 .run("ALTER SYSTEM SET track_commit_timestamp = on;"),
         );
     }
-    let writers = mesh.options.tuning.writers * (mesh.group.nodes.len() - 1);
+    let writers = config.options.tuning.writers * (config.group.nodes.len() - 1);
     origins::shortfalls(db, writers)?.into_iter().for_each(&mut refuse);
-    publication::find_missing(db, &mesh.options.create.publications)?.into_iter().for_each(&mut refuse);
+    publication::find_missing(db, &config.options.create.publications)?.into_iter().for_each(&mut refuse);
     let identity = (
         server::system_identifier(db)?,
         db.value("SELECT concat(current_database(), pg_postmaster_start_time())", &[])?,
     );
     let encoding = db.connection.reported(c"server_encoding");
-    if let Some((twin, ..)) = seen.iter().find(|(_, known, _)| *known == identity) {
-        refuse(Problem::new(format!("it is the same database as node {twin}")).hint("Correct --node."));
+    if let Some(Seen { name, .. }) = seen.iter().find(|other| other.identity == identity) {
+        refuse(Problem::new(format!("it is the same database as node {name}")).hint("Correct --node."));
     }
-    if let Some((other, _, theirs)) = seen.first().filter(|(.., theirs)| *theirs != encoding) {
+    if let Some(Seen { name: other, encoding: theirs, .. }) =
+        seen.first().filter(|it| it.encoding != encoding)
+    {
         let problem =
             Problem::new(format!("its encoding is {encoding}, and that of node {other} is {theirs}"));
         refuse(problem.hint("Create the databases with one encoding."));
     }
-    seen.push((node.name.clone(), identity, encoding));
+    seen.push(Seen { name: node.name.clone(), identity, encoding });
     Ok(())
 }
 
-/// What `pgbraid check` says of a link. A finding that an earlier link had is left out.
+/// Runs the checks of `pgbraid check` for a link. A warning that an earlier link had is left out.
 fn of_link(
-    mesh: &GroupOptions,
-    (from, to): (&Node, &Node),
+    config: &GroupOptions,
+    from: &Node,
+    to: &Node,
     findings: &mut Findings,
     interrupt: &Interrupt,
 ) -> Result<()> {
-    let (options, db) = (mesh.options(from, to), &mut mesh.group.visit(from, interrupt)?.0);
+    let (options, db) = (config.link_options(from, to), &mut config.group.connect(from, interrupt)?.0);
     if has_begun(db, &options.name, to)? {
         return Ok(());
     }
     // Origins have been checked for the node as a whole.
-    let Findings { errors, warnings } = check::inspect(Options {
-        create: crate::options::CreateOptions { no_copy: true, is_local_only: Some(false), ..options.create },
-        ..options
-    });
-    // Another node may have begun it meanwhile, and its slot would then look like a stranger's.
-    if has_begun(db, &mesh.group.link(from, to), to)? {
+    let create = CreateOptions { no_copy: true, is_local_only: Some(false), ..options.create };
+    let Findings { errors, warnings } = check::inspect(Options { create, ..options });
+    // Another process may have created the link's slot meanwhile, which the checks take for someone else's slot.
+    if has_begun(db, &config.group.link(from, to), to)? {
         return Ok(());
     }
     let context = format!("from source {} to target {}", from.name, to.name);
@@ -135,7 +138,7 @@ fn of_link(
     Ok(())
 }
 
-/// Such a link is being made or runs already, and reports its own troubles.
+/// Whether the link is being created or is running. Such a link reports its own errors.
 fn has_begun(source: &mut Db, link: &str, to: &Node) -> Result<bool> {
     // A reader is recorded before its slot is made.
     Ok(slot::find(source, link)?.is_some()

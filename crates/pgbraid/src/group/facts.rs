@@ -1,11 +1,11 @@
-//! What a group needs to know about one node.
+//! Reads from one node's catalog what a group needs to know about its tables.
 
 use std::collections::BTreeMap;
 
 use hashbrown::HashMap;
 use pgbraid_core::Problem;
 use pgbraid_core::group::triggers::KeyColumn;
-use pgbraid_core::group::{Contents, Record, Series};
+use pgbraid_core::group::{Contents, NodeRecord, Series};
 use pgbraid_core::tablesync::Published;
 use pgbraid_core::text::{TableName, array, ident, join};
 use serde::Deserialize;
@@ -20,11 +20,11 @@ use crate::source::snapshot::Snapshot;
 use crate::state::stamped;
 
 #[derive(Deserialize)]
-pub struct Sequence {
+pub struct KeySequence {
     /// As SQL.
     pub name: String,
     pub column: String,
-    /// Whether a unique index has that column alone.
+    /// Whether a unique index has only this column.
     pub is_whole_key: bool,
     pub series: Option<Series>,
 }
@@ -35,27 +35,27 @@ pub struct TableFacts {
     pub name: TableName,
     pub is_partitioned: bool,
     pub is_owned: bool,
-    /// Whether it has ever held a row.
+    /// Whether the table has ever held a row.
     pub has_pages: bool,
-    /// The table and its partitions as SQL, where they need `REPLICA IDENTITY FULL` and lack it.
+    /// The names, as SQL, of the table and its partitions that need `REPLICA IDENTITY FULL` and lack it.
     pub lack_full: Vec<String>,
-    /// Whether it has `REPLICA IDENTITY FULL` or needs it.
+    /// Whether the table has `REPLICA IDENTITY FULL` or needs it.
     pub takes_full: bool,
-    /// Whether it has a virtual generated column.
     pub has_virtual: bool,
-    /// The publications that could send its stored generated columns, and do not.
+    /// The publications that could send the table's stored generated columns, but do not.
     pub omit_generated: Vec<String>,
-    /// Empty unless it has a primary key that is never deferred.
+    /// The primary key. It is empty if there is none, or if it is deferrable.
     pub key: Vec<KeyColumn>,
-    /// Each one's type, by its name.
+    /// Each column's type, by the column's name.
     pub columns: BTreeMap<String, String>,
     pub other_unique: Vec<String>,
     pub has_foreign_key: bool,
-    /// Whether a built-in subscription writes to it.
+    /// Whether a built-in subscription writes to the table.
     pub is_subscribed: bool,
     pub has_triggers: bool,
-    /// Those that fill columns of unique indexes.
-    pub sequences: Vec<Sequence>,
+    /// The sequences that fill columns of unique indexes.
+    pub sequences: Vec<KeySequence>,
+    /// The OIDs of the catalog rows that publish the table.
     #[serde(skip)]
     pub entries: Vec<u32>,
     /// Whether some rows, columns or kinds of change are not published.
@@ -63,12 +63,12 @@ pub struct TableFacts {
     pub is_filtered: bool,
     #[serde(skip)]
     pub is_stamped: bool,
-    /// Whether its primary key has changed since it was taken in.
+    /// Whether the primary key has changed since the table was added to the group.
     #[serde(skip)]
     pub is_rekeyed: bool,
 }
 
-/// Another node's table, whose changes a link applies to the table of that name here.
+/// Another node's table, whose changes a link applies to this node's table of the same name.
 #[derive(Deserialize)]
 pub struct Followed {
     pub peer: String,
@@ -78,36 +78,35 @@ pub struct Followed {
     pub entries: Vec<u32>,
 }
 
-pub struct Facts {
+pub struct NodeFacts {
     pub node: String,
-    pub record: Option<Record>,
+    pub record: Option<NodeRecord>,
     pub tables: BTreeMap<TableName, TableFacts>,
-    /// Those for which this node now has a table that it has not taken in.
+    /// The followed tables for which this node's table is not stamped, as after a DROP and CREATE.
     pub orphans: Vec<Followed>,
 }
 
-impl Facts {
-    pub fn of(db: &mut Db, node: &str, record: Option<Record>, publications: &[String]) -> Result<Self> {
+impl NodeFacts {
+    pub fn of(db: &mut Db, node: &str, record: Option<NodeRecord>, publications: &[String]) -> Result<Self> {
         let published = publication::tables(db, publications)?;
         let oids: Vec<u32> = published.iter().map(|table| table.oid).collect();
         let published: HashMap<u32, Published> = oids.iter().copied().zip(published).collect();
-        let layouts = published::layouts(db, &oids, publications, false)?;
-        let layouts: HashMap<u32, _> =
-            layouts.into_iter().map(|layout| (layout.relation.oid, layout)).collect();
+        let relations = published::layouts(db, &oids, publications, false)?;
+        let relations: HashMap<u32, _> = relations.into_iter().map(|it| (it.relation.oid, it)).collect();
         let (stamped, rekeyed, mut orphans) = match record {
             Some(_) => (stamped::all(db)?, stamped::rekeyed(db)?, followed(db)?),
             None => Default::default(),
         };
         let mut tables = BTreeMap::new();
         for mut table in db.rows::<TableFacts>(include_str!("facts.sql"), &[&array(&oids)])? {
-            let (published, Some(layout)) = (&published[&table.oid], layouts.get(&table.oid)) else {
+            let (published, Some(sent)) = (&published[&table.oid], relations.get(&table.oid)) else {
                 continue;
             };
             let is_unsent = |(name, kind): (&String, &String)| {
-                !kind.ends_with(" GENERATED") && layout.relation.columns.iter().all(|sent| sent.name != *name)
+                !kind.ends_with(" GENERATED") && sent.relation.columns.iter().all(|it| it.name != *name)
             };
             table.is_filtered =
-                published.is_partial() || layout.filter.is_some() || table.columns.iter().any(is_unsent);
+                published.is_partial() || sent.filter.is_some() || table.columns.iter().any(is_unsent);
             table.is_stamped = stamped.get(&table.oid).is_some_and(|stamped| stamped.covers(published));
             table.is_rekeyed = rekeyed.contains(&table.name);
             table.entries.clone_from(&published.entries);
@@ -129,7 +128,7 @@ impl Facts {
         Ok(true)
     }
 
-    /// Reads every row that the snapshot shows.
+    /// Computes a digest of each table's rows under the snapshot.
     pub fn contents(&self, db: &mut Db, snapshot: &Snapshot, scanner: &Scanner) -> Result<Contents> {
         snapshot.import(db)?;
         let mut leaves =
@@ -144,10 +143,8 @@ impl Facts {
             let (table, count, sum) =
                 sums.get_mut(&leaf.root).expect("each leaf belongs to one of the tables");
             let access = if rows::lock(db, leaf)? { scanner.access(db, leaf.scanned())? } else { None };
-            let access = access.ok_or_else(|| {
-                Kind::Transient
-                    .because(Problem::new(format!("{} was altered while it was compared", leaf.name)))
-            })?;
+            let altered = || Problem::new(format!("{} was altered while it was compared", leaf.name));
+            let access = access.ok_or_else(|| Kind::Transient.because(altered()))?;
             let row = join(table.columns.keys().map(|name| ident(name)));
             let sql = format!(
                 "SELECT count(*), coalesce(sum(hashtextextended(ROW({row})::text COLLATE \"C\", 0)), 0) FROM ONLY {}",
@@ -159,11 +156,8 @@ impl Facts {
             rows::release(db)?;
         }
         db.commit()?;
-        let summary = |count, sum| if count == 0 { "0:".into() } else { format!("{count}:{sum}") };
-        Ok(sums
-            .into_values()
-            .map(|(table, count, sum)| (table.name.to_string(), summary(count, sum)))
-            .collect())
+        let digest = |count, sum| if count == 0 { "0:".into() } else { format!("{count}:{sum}") };
+        Ok(sums.into_values().map(|(it, count, sum)| (it.name.to_string(), digest(count, sum))).collect())
     }
 }
 
@@ -172,7 +166,7 @@ impl TableFacts {
         privilege::has_rows(db, self.oid, &self.name.own_rows(self.is_partitioned), trusts_owners)
     }
 
-    /// Whether it or a partition has ever held a row, now.
+    /// Reads again whether the table or one of its partitions has ever held a row.
     pub fn was_written(&self, db: &mut Db) -> Result<bool> {
         let sql = "SELECT bool_or(pg_relation_size(oid) > 0)
                    FROM (SELECT $1::oid UNION SELECT relid FROM pg_partition_tree($1::oid)) family(oid)";
@@ -186,7 +180,7 @@ fn followed(db: &mut Db) -> Result<Vec<Followed>> {
     db.rows(sql, &[])
 }
 
-/// Only the sequence itself says where one that was restarted goes on.
+/// Reads the sequence itself, because `pg_sequences` shows no value for one that was restarted and not called since.
 fn series(db: &mut Db, name: &str) -> Result<Option<Series>> {
     let sql = format!(
         "SELECT last_value::numeric + CASE WHEN is_called THEN seqincrement ELSE 0 END AS next, seqincrement AS step,

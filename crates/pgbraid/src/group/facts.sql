@@ -36,7 +36,7 @@ SELECT c.oid::int8, json_build_object('schema', n.nspname, 'table', c.relname) A
                  SELECT d.refobjid FROM pg_attrdef f JOIN pg_depend d ON d.classid = 'pg_attrdef'::regclass AND d.objid = f.oid
                  WHERE (f.adrelid, f.adnum) = (c.oid, a.attnum) AND d.refclassid = 'pg_class'::regclass
                  UNION
-                 -- A partition draws its identity from its root.
+                 -- A partition uses the identity sequence of its root.
                  SELECT d.objid FROM pg_attribute r JOIN pg_depend d ON (d.refobjid, d.refobjsubid) = (r.attrelid, r.attnum)
                  WHERE (r.attrelid, r.attname) = (coalesce(pg_partition_root(c.oid), c.oid), a.attname)
                    AND d.classid = 'pg_class'::regclass AND d.refclassid = 'pg_class'::regclass AND d.deptype = 'i') used(oid)

@@ -1,6 +1,6 @@
-//! Looks after a member: starts the links into it, takes in new tables and nodes, and prunes its stamps.
+//! The periodic tasks of a member: start its links, add new tables and nodes, prune stamps, and watch the clock.
 //!
-//! Every chore can be repeated and none depends on another, so a peer that is down holds up only its own.
+//! Every task can be repeated and none depends on another, so a peer that is down delays only the tasks that need it.
 
 use std::collections::BTreeMap;
 use std::thread::Scope;
@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use hashbrown::HashSet;
 use pgbraid_core::Problem;
 use pgbraid_core::apply::MAX_RECORDED;
-use pgbraid_core::group::{Look, PruneHorizon, Record, Standing};
+use pgbraid_core::group::{NodeRecord, NodeState, PeerSample, PruneHorizon};
 use pgbraid_core::text::printable;
 
-use super::{Node, Run, check, faults, links, record, slots, stamps};
+use super::{GroupRun, Node, check, links, record, slots, stamps, table_checks};
 use crate::catalog::publication;
 use crate::check::Findings;
 use crate::daemon;
@@ -20,27 +20,29 @@ use crate::pg::{Db, Kind, Result};
 use crate::source::slot;
 use crate::state::stamped;
 
-/// The pause between rounds while links are still to be made, and afterwards.
-const PAUSE: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(1));
-/// Each pause is at least this many times as long as the round before it.
+/// The pause between two cycles while some link is still to be started.
+const STARTUP_PAUSE: Duration = Duration::from_millis(100);
+/// Afterwards, the pause is this many times as long as the cycle before it, within the two bounds below.
 const PAUSE_FACTOR: u32 = 10;
+const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-/// The nodes' tables are compared this often, and whenever one is new.
+/// The nodes' table definitions are compared this often, and whenever a table is new.
 const COMPARE_EVERY: Duration = Duration::from_secs(60);
-/// A clock that falls behind the keeper's own by more than this within a round was set back.
-const STEP_BACK: f64 = 1.0;
+/// A node's clock was set back if it loses more than this against pgbraid's monotonic clock within one cycle.
+const STEP_BACK_SECONDS: f64 = 1.0;
 
 struct Maintenance<'a> {
-    run: &'a Run<'a>,
+    run: &'a GroupRun<'a>,
     node: &'a Node,
     db: Option<Db>,
     peers: BTreeMap<&'a str, Peer>,
     compared_at: Instant,
-    /// The node's clock in seconds, and a moment after it was read.
+    /// The node's clock in seconds, and the moment just after it was read.
     clock: Option<(f64, Instant)>,
-    /// What has gone wrong in this round, and what had in the one before.
-    problems: (Vec<Problem>, Vec<Problem>),
-    /// What the last comparison found.
+    /// The errors of this cycle, and of the one before.
+    errors: Vec<Problem>,
+    previous_errors: Vec<Problem>,
+    /// What the last comparison of the table definitions found.
     faults: Vec<Problem>,
 }
 
@@ -51,71 +53,63 @@ struct Peer {
     horizon: PruneHorizon,
 }
 
-pub(super) fn keep<'scope>(
-    run: &'scope Run<'scope>,
-    node: &'scope Node,
-    scope: &'scope Scope<'scope, '_>,
-) -> Result<()> {
-    let group = &run.mesh.group;
-    let peers = group.peers(node).map(|peer| (peer.name.as_str(), Peer::default())).collect();
-    let (db, clock, problems, faults) = Default::default();
-    let mut keeper =
-        Maintenance { run, node, db, peers, compared_at: Instant::now(), clock, problems, faults };
+pub(super) fn run<'a>(run: &'a GroupRun<'a>, node: &'a Node, scope: &'a Scope<'a, '_>) -> Result<()> {
+    let peers = run.config.group.peers(node).map(|peer| (peer.name.as_str(), Peer::default())).collect();
+    let (db, clock, errors, previous_errors, faults) = Default::default();
+    let compared_at = Instant::now();
+    let mut tasks = Maintenance { run, node, db, peers, compared_at, clock, errors, previous_errors, faults };
     loop {
         let started = Instant::now();
-        keeper.round(scope)?;
-        let least = if keeper.peers.values().all(|peer| peer.is_linked) { PAUSE.1 } else { PAUSE.0 };
-        let pause = if least == PAUSE.0 {
-            least
-        } else {
-            (PAUSE_FACTOR * started.elapsed()).clamp(least, LONGEST_PAUSE)
-        };
-        run.stop.sleep(pause)?;
+        tasks.cycle(scope)?;
+        run.stop.sleep(match tasks.peers.values().all(|peer| peer.is_linked) {
+            true => (PAUSE_FACTOR * started.elapsed()).clamp(SHORTEST_PAUSE, LONGEST_PAUSE),
+            false => STARTUP_PAUSE,
+        })?;
     }
 }
 
 impl<'a> Maintenance<'a> {
-    /// Logs a chore's error, unless the last round had it too. Only a refusal ends the keeper.
+    /// Logs a task's error, unless the previous cycle had it too. Only a refusal or an interruption is returned.
     fn note<T>(&mut self, outcome: Result<T>) -> Result<Option<T>> {
         match outcome {
             Ok(value) => Ok(Some(value)),
             Err(error) if matches!(error.kind, Kind::Interrupted | Kind::Refused) => Err(error),
             Err(error) => {
-                if !self.problems.0.iter().chain(&self.problems.1).any(|known| *known == *error.problem) {
+                if !self.errors.contains(&error.problem) && !self.previous_errors.contains(&error.problem) {
                     tracing::warn!("{}", error.problem);
                 }
-                self.problems.0.push(*error.problem);
+                self.errors.push(*error.problem);
                 Ok(None)
             }
         }
     }
 
-    fn round(&mut self, scope: &'a Scope<'a, '_>) -> Result<()> {
-        self.problems = (Vec::new(), std::mem::take(&mut self.problems.0));
+    fn cycle(&mut self, scope: &'a Scope<'a, '_>) -> Result<()> {
+        self.previous_errors = std::mem::take(&mut self.errors);
         let opened = self.open();
         let Some((mut db, own)) = self.note(opened)? else { return Ok(()) };
-        // The links that exist start before any peer is asked, since one that is gone takes long to say so.
+        // Existing links are started before any peer is contacted, because connecting to a peer that is down takes long.
         for is_new in [false, true] {
-            for peer in self.run.mesh.group.peers(self.node) {
-                let linked = if is_new { self.link(&mut db, &own, peer) } else { Ok(()) };
+            for peer in self.run.config.group.peers(self.node) {
+                let linked = if is_new { self.create_link(&mut db, &own, peer) } else { Ok(()) };
                 let started = linked.and_then(|()| self.start_link(&mut db, peer, scope));
                 self.note(started)?;
             }
         }
-        for chore in [Self::tend_tables, Self::prune, Self::watch_clock] {
-            let done = chore(self, &mut db, &own);
+        for task in [Self::update_tables, Self::prune, Self::watch_clock] {
+            let done = task(self, &mut db, &own);
             self.note(done)?;
         }
         self.db = Some(db);
         Ok(())
     }
 
-    fn open(&mut self) -> Result<(Db, Record)> {
+    fn open(&mut self) -> Result<(Db, NodeRecord)> {
         let mut db = match self.db.take() {
             Some(db) => db,
             None => {
-                let mut db = self.run.mesh.group.visit(self.node, &self.run.stop)?.0;
-                // The application's writes queue behind DDL that waits.
+                let mut db = self.run.config.group.connect(self.node, &self.run.stop)?.0;
+                // The application's writes queue behind DDL that waits for a lock.
                 db.set(&[("lock_timeout", "200ms")])?;
                 db
             }
@@ -124,12 +118,12 @@ impl<'a> Maintenance<'a> {
         record::load(&mut db)?.ok_or_else(gone).map(|own| (db, own))
     }
 
-    /// Runs `work` on a connection to a peer, which is kept if it succeeds.
+    /// Runs `work` on a connection to a peer. The connection is kept for the next time unless `work` fails.
     fn ask<T>(&mut self, peer: &Node, work: impl FnOnce(&mut Db) -> Result<T>) -> Result<T> {
         let (run, kept) = (self.run, &mut self.peer(peer).db);
         let mut db =
-            kept.take().map_or_else(|| run.mesh.group.visit(peer, &run.stop).map(|(db, _)| db), Ok)?;
-        let value = work(&mut db).map_err(|error| peer.blame(error))?;
+            kept.take().map_or_else(|| run.config.group.connect(peer, &run.stop).map(|(db, _)| db), Ok)?;
+        let value = work(&mut db).map_err(|error| peer.context(error))?;
         *kept = Some(db);
         Ok(value)
     }
@@ -138,22 +132,23 @@ impl<'a> Maintenance<'a> {
         self.peers.get_mut(peer.name.as_str()).expect("every peer has an entry")
     }
 
-    /// Keeps this node's writes for a peer that is coming in, and reads the peer's once it is a member.
-    fn link(&mut self, db: &mut Db, own: &Record, peer: &Node) -> Result<()> {
+    /// Creates a slot for a peer that is entering the group, and a link from the peer once it is a member.
+    fn create_link(&mut self, db: &mut Db, own: &NodeRecord, peer: &Node) -> Result<()> {
         if self.peer(peer).is_linked {
             return Ok(());
         }
-        let (mesh, node, stop) = (self.run.mesh, self.node, &self.run.stop);
+        let (config, node, stop) = (self.run.config, self.node, &self.run.stop);
         match self.ask(peer, record::load)? {
-            Some(member @ Record { standing: Standing::Member, .. }) => {
-                let start = own.start_for(&member).expect("a member is born");
-                links::create(mesh, (peer, &mut mesh.group.visit(peer, stop)?.0), (node, db), start, stop)
+            Some(member @ NodeRecord { standing: NodeState::Member, .. }) => {
+                let start = own.start_for(&member).expect("a member has slots");
+                let source = &mut config.group.connect(peer, stop)?.0;
+                links::create(&config.link_options(peer, node), peer, source, db, start, stop)
             }
             Some(_)
                 if !own.readers.contains(&peer.name)
-                    || slot::find(db, &mesh.group.link(node, peer))?.is_none() =>
+                    || slot::find(db, &config.group.link(node, peer))?.is_none() =>
             {
-                slots::start(&mesh.group, (node, own), &[peer], db, stop).map(drop)
+                slots::start(&config.group, node, own, &[peer], db, stop).map(drop)
             }
             _ => Ok(()),
         }
@@ -164,16 +159,14 @@ impl<'a> Maintenance<'a> {
             return Ok(());
         }
         self.peer(peer).is_linked = true;
-        let (run, options) = (self.run, self.run.mesh.options(peer, self.node));
-        let (_, board) =
-            run.boards.iter().find(|(name, _)| *name == options.name).expect("every link has a board");
-        run.spawn(scope, format!("{} to {}", peer.name, self.node.name), move || {
-            daemon::run(&options, board, &run.stop)
-        })
+        let (run, options) = (self.run, self.run.config.link_options(peer, self.node));
+        let (_, shared) = run.links.iter().find(|(name, _)| *name == options.name).expect("all are listed");
+        let label = format!("{} to {}", peer.name, self.node.name);
+        run.spawn(scope, label, move || daemon::run(&options, shared, &run.stop))
     }
 
-    /// Stamps the tables that are newly published, if every node has them and they were never written.
-    fn tend_tables(&mut self, db: &mut Db, own: &Record) -> Result<()> {
+    /// Follows changes to the publications. A new table is stamped if every node has it and it was never written.
+    fn update_tables(&mut self, db: &mut Db, own: &NodeRecord) -> Result<()> {
         let (published, mut stamped) = (publication::tables(db, &own.publications)?, stamped::all(db)?);
         let mut new = HashSet::new();
         for table in &published {
@@ -184,27 +177,26 @@ impl<'a> Maintenance<'a> {
                 None => drop(new.insert(&table.name)),
             }
         }
-        stamped
-            .values()
-            .filter(|left| !left.is_linked)
-            .try_for_each(|left| stamps::stop(db, left.relation))?;
+        for unpublished in stamped.values().filter(|table| !table.is_linked) {
+            stamps::stop(db, unpublished.relation)?;
+        }
         stamps::unguard(db)?;
         stamps::guard(db, None)?;
         if new.is_empty() && self.compared_at.elapsed() < COMPARE_EVERY {
             return Ok(());
         }
-        let nodes = check::survey(self.run.mesh, &self.run.stop)?;
+        let nodes = check::read_nodes(self.run.config, &self.run.stop)?;
         let here = nodes.iter().find(|facts| facts.node == own.name).expect("the node is one of the group's");
         for table in here.tables.values().filter(|table| new.contains(&table.name)) {
             let mut findings = Findings::default();
-            faults::of_table(&table.name, &nodes, &mut findings);
+            table_checks::of_table(&table.name, &nodes, &mut findings);
             if findings.errors.is_empty() {
                 db.transaction(|db| {
                     stamps::start(db, &own.name, table, true)?;
-                    let early = || Kind::Blocked.because(faults::written_early(&own.name, &table.name));
+                    let early = || Kind::Blocked.because(table_checks::written_early(&own.name, &table.name));
                     if table.was_written(db)? { Err(early()) } else { Ok(()) }
                 })?;
-                tracing::info!("took in {}", printable(&table.name.to_string()));
+                tracing::info!("added {} to the group", printable(&table.name.to_string()));
             }
         }
         let mut findings = Findings::default();
@@ -216,8 +208,10 @@ impl<'a> Maintenance<'a> {
         Ok(())
     }
 
-    /// A node that has a slot here may write as soon as it is a member, so it holds every stamp until it is linked.
-    fn prune(&mut self, db: &mut Db, own: &Record) -> Result<()> {
+    /// Deletes old conflict records, and the stamps that no write can conflict with any more.
+    ///
+    /// No stamp is deleted while some node has a slot here but no link yet, because that node may write once it is a member.
+    fn prune(&mut self, db: &mut Db, own: &NodeRecord) -> Result<()> {
         db.execute(&format!(
             "DELETE FROM pgbraid.conflict c USING pgbraid.subscription s,
                  LATERAL (SELECT id FROM pgbraid.conflict WHERE subscription = s.name ORDER BY id DESC OFFSET {MAX_RECORDED} LIMIT 1) old
@@ -232,35 +226,39 @@ impl<'a> Maintenance<'a> {
             return Ok(());
         }
         let mut passed = Some(i64::MAX);
-        for (name, &position) in &progress {
-            let Some(peer) = self.run.mesh.group.nodes.iter().find(|node| node.name == *name) else {
+        for (name, &applied) in &progress {
+            let Some(peer) = self.run.config.group.nodes.iter().find(|node| node.name == *name) else {
                 return Ok(());
             };
-            let look = self.ask(peer, look)?;
-            passed = passed.min(self.peer(peer).horizon.advance(look, position));
+            let sample = self.ask(peer, sample)?;
+            passed = passed.min(self.peer(peer).horizon.advance(sample, applied));
         }
-        let passed = passed.filter(|_| !progress.is_empty());
-        passed.map_or(Ok(()), |time| tables.into_iter().try_for_each(|oid| stamps::prune(db, oid, time)))
+        match passed {
+            Some(time) if !progress.is_empty() => {
+                tables.iter().try_for_each(|&oid| stamps::prune(db, oid, time))
+            }
+            _ => Ok(()),
+        }
     }
 
-    fn watch_clock(&mut self, db: &mut Db, _: &Record) -> Result<()> {
+    fn watch_clock(&mut self, db: &mut Db, _: &NodeRecord) -> Result<()> {
         let asked = Instant::now();
         let now: f64 = db.value("SELECT extract(epoch FROM clock_timestamp())", &[])?;
         let Some((then, read)) = self.clock.replace((now, Instant::now())) else { return Ok(()) };
         let lost = then + (asked - read).as_secs_f64() - now;
-        if lost <= STEP_BACK {
+        if lost <= STEP_BACK_SECONDS {
             return Ok(());
         }
         let problem = Problem::new(format!("its clock was set back by {lost:.1} s"))
-            .detail("A write of that stretch can count as older than the one that it replaced, so nodes may differ.")
+            .detail("A write in that period can count as older than the one that it replaced, so nodes may differ.")
             .hint("Compare the nodes once writes have stopped, and write any row that differs again.");
         Err(Kind::Blocked.because(problem))
     }
 }
 
-fn look(db: &mut Db) -> Result<Look> {
-    let sql = "SELECT pg_snapshot_xmin(pg_current_snapshot())::text::int8 AS oldest,
+fn sample(db: &mut Db) -> Result<PeerSample> {
+    let sql = "SELECT pg_snapshot_xmin(pg_current_snapshot())::text::int8 AS xmin,
                       (extract(epoch FROM now() - timestamptz '2000-01-01 00:00+00') * 1000000)::int8 AS time,
-                      pg_current_xact_id()::text::int8 AS fresh, pg_current_wal_insert_lsn() AS position";
+                      pg_current_xact_id()::text::int8 AS new_xid, pg_current_wal_insert_lsn() AS insert_lsn";
     db.row(sql, &[])?.ok_or_else(|| db.unexpected("no row"))
 }

@@ -1,11 +1,10 @@
 //! An active-active group: a subscription, here called a link, from every node to every other.
 //!
-//! Each node is looked after by itself. Its thread brings it into the group, keeps it, and runs the
-//! links into it, and writes to no other node. So one process can serve all nodes, or each its own.
+//! Each node has its own thread, which makes it a member (`setup`, `join`) and then runs its `maintenance`, which starts
+//! the links into it. That thread writes to no other node. So one process can serve all nodes, or each can have its own.
 
 pub mod check;
 mod facts;
-pub mod faults;
 mod join;
 pub mod links;
 mod maintenance;
@@ -13,19 +12,21 @@ mod record;
 pub mod remove;
 mod setup;
 mod slots;
-pub mod stamps;
+mod stamps;
+pub mod status;
+mod table_checks;
 
 use std::sync::{Mutex, PoisonError};
 
 use pgbraid_core::Problem;
-use pgbraid_core::group::{Record, link_name};
+use pgbraid_core::group::{NodeRecord, link_name};
 use pgbraid_pq::Interrupt;
 
 use crate::apply::SharedState;
 use crate::options::Options;
 use crate::pg::{Db, Error, Kind, READ_TIMEOUT, Result, Server, Side};
 
-/// It has no `Debug`, since the string may hold a password.
+/// It has no `Debug`, because the connection string may hold a password.
 #[derive(Clone)]
 pub struct Node {
     pub name: String,
@@ -34,7 +35,7 @@ pub struct Node {
 
 pub struct Group {
     pub name: String,
-    /// In order of their names.
+    /// Sorted by name.
     pub nodes: Vec<Node>,
 }
 
@@ -43,8 +44,8 @@ impl Node {
         Server::node(self.conninfo.clone())
     }
 
-    /// Names the node in an error.
-    pub fn blame(&self, error: Error) -> Error {
+    /// Adds the node's name to an error.
+    pub fn context(&self, error: Error) -> Error {
         error.context(format!("node {}", self.name))
     }
 }
@@ -63,36 +64,34 @@ impl Group {
         self.nodes.iter().flat_map(|from| self.peers(from).map(move |to| (from, to)))
     }
 
-    /// Connects, and reads the node's record. It refuses a database that is another node.
-    pub fn visit(&self, node: &Node, interrupt: &Interrupt) -> Result<(Db, Option<Record>)> {
+    /// Connects, and reads the node's record. Fails if the database is another node, or is in another group.
+    pub fn connect(&self, node: &Node, interrupt: &Interrupt) -> Result<(Db, Option<NodeRecord>)> {
         let open = || {
             let mut db = node.server().connect(&format!("group {}", self.name), interrupt)?;
             db.connection.set_timeout(READ_TIMEOUT);
             match record::load(&mut db)? {
                 Some(record) if (&record.group, &record.name) != (&self.name, &node.name) => {
-                    let problem = Problem::new(format!(
-                        "its database is node {} of group \"{}\"",
-                        record.name, record.group
-                    ));
-                    Err(Kind::Refused
-                        .because(problem.hint("Correct --node or --name. A database can be in one group.")))
+                    let (name, group) = (record.name, record.group);
+                    let problem = Problem::new(format!("its database is node {name} of group \"{group}\""));
+                    let hint = "Correct --node or --name. A database can be in one group.";
+                    Err(Kind::Refused.because(problem.hint(hint)))
                 }
                 record => Ok((db, record)),
             }
         };
-        open().map_err(|error| node.blame(error))
+        open().map_err(|error| node.context(error))
     }
 }
 
-/// A group with what `group run` was asked.
+/// A group, and the options of `group run`.
 pub struct GroupOptions {
     pub group: Group,
-    /// What all links share. Its name and servers stand for none of them.
+    /// The options that all links share. The name and the servers in it are placeholders.
     pub options: Options,
 }
 
 impl GroupOptions {
-    pub fn options(&self, from: &Node, to: &Node) -> Options {
+    fn link_options(&self, from: &Node, to: &Node) -> Options {
         let source = Server::new(Side::Source, from.conninfo.clone());
         let target = Server::new(Side::Target, to.conninfo.clone());
         let known_slots = self.group.peers(to).map(|reader| self.group.link(to, reader)).collect();
@@ -103,16 +102,16 @@ impl GroupOptions {
 }
 
 /// What the threads of one `group run` share.
-struct Run<'a> {
-    mesh: &'a GroupOptions,
-    /// The board of each link, by its name.
-    boards: &'a [(String, SharedState)],
+struct GroupRun<'a> {
+    config: &'a GroupOptions,
+    /// The name and the shared state of each link that this process runs.
+    links: &'a [(String, SharedState)],
     stop: Interrupt,
     failure: Mutex<Option<Error>>,
 }
 
-impl Run<'_> {
-    /// Runs `work` on a thread whose log lines have this label. Its error ends all threads.
+impl GroupRun<'_> {
+    /// Runs `work` on a thread whose log lines have this label. An error of `work` ends all threads.
     fn spawn<'scope>(
         &'scope self,
         scope: &'scope std::thread::Scope<'scope, '_>,
@@ -120,11 +119,11 @@ impl Run<'_> {
         work: impl FnOnce() -> Result<()> + Send + 'scope,
     ) -> Result<()> {
         let thread = std::thread::Builder::new().name(label.clone()).spawn_scoped(scope, move || {
-            if let Some(error) = work().err().filter(|error| error.kind != Kind::Interrupted) {
-                self.failure
-                    .lock()
-                    .unwrap_or_else(PoisonError::into_inner)
-                    .get_or_insert(error.context(label));
+            if let Err(error) = work()
+                && error.kind != Kind::Interrupted
+            {
+                let mut failure = self.failure.lock().unwrap_or_else(PoisonError::into_inner);
+                failure.get_or_insert(error.context(label));
                 self.stop.raise();
             }
         });
@@ -132,19 +131,19 @@ impl Run<'_> {
     }
 }
 
-/// Looks after these nodes until `stop` is raised, or an error cannot be retried.
+/// Serves the `local` nodes until `stop` is raised, or an error cannot be retried.
 pub fn run(
-    mesh: &GroupOptions,
+    config: &GroupOptions,
     local: &[&Node],
-    boards: &[(String, SharedState)],
+    links: &[(String, SharedState)],
     stop: &Interrupt,
 ) -> Result<()> {
-    let run = &Run { mesh, boards, stop: stop.child(), failure: Mutex::default() };
+    let run = &GroupRun { config, links, stop: stop.child(), failure: Mutex::default() };
     std::thread::scope(|scope| {
         let started = local.iter().try_for_each(|&node| {
             run.spawn(scope, format!("node {}", node.name), move || {
-                setup::admit(mesh, node, &run.stop)?;
-                maintenance::keep(run, node, scope)
+                setup::make_member(config, node, &run.stop)?;
+                maintenance::run(run, node, scope)
             })
         });
         started.inspect_err(|_| run.stop.raise())

@@ -1,16 +1,16 @@
-//! A node's own row in its database.
+//! Reads and writes `pgbraid.node`, in which a node's database has one row about the node itself.
 
 use std::collections::BTreeMap;
 
 use pgbraid_core::Lsn;
-use pgbraid_core::group::{Contents, Record, Standing};
+use pgbraid_core::group::{Contents, NodeRecord, NodeState};
 use pgbraid_core::text::array;
 use serde_json::json;
 
 use crate::pg::{Db, Result};
 use crate::state::install;
 
-pub fn load(db: &mut Db) -> Result<Option<Record>> {
+pub fn load(db: &mut Db) -> Result<Option<NodeRecord>> {
     let sql = "SELECT EXISTS (SELECT FROM pg_tables WHERE (schemaname, tablename) = ('pgbraid', 'node'))";
     if install::exists(db)? && db.value(sql, &[])? { db.row("TABLE pgbraid.node", &[]) } else { Ok(None) }
 }
@@ -18,8 +18,9 @@ pub fn load(db: &mut Db) -> Result<Option<Record>> {
 /// Call it in a transaction.
 pub fn create(
     db: &mut Db,
-    (group, name): (&str, &str),
-    standing: Standing,
+    group: &str,
+    name: &str,
+    standing: NodeState,
     publications: &[String],
 ) -> Result<()> {
     install::ensure(db)?;
@@ -39,7 +40,8 @@ pub fn forget(db: &mut Db, peer: &str) -> Result<()> {
     db.query(sql, &[peer]).map(drop)
 }
 
-pub fn set_birth(
+/// Stores the LSN at which the node's slots start, and what the node held at that LSN.
+pub fn set_start(
     db: &mut Db,
     born: Lsn,
     contents: Option<&Contents>,

@@ -1,29 +1,29 @@
--- What a node of a group has beyond the state of its links. It also has a table stamp_<oid> for each of the group's tables.
+-- The state that a node has besides that of its links. It also has a table stamp_<oid> for each of the group's tables.
 CREATE TABLE pgbraid.node (
     "group" text NOT NULL,
     name text PRIMARY KEY,
     standing text NOT NULL CHECK (standing IN ('founding', 'joining', 'member')),
     publications text[] NOT NULL,
-    -- Its slots hold every write of its own from here on.
+    -- The node's slots hold all its own writes from this LSN on.
     born pg_lsn,
-    -- A digest of each table of a founder, at that position.
+    -- For a founder, a digest of each table at that LSN.
     contents jsonb,
-    -- How far the copy of a node that has joined has each other node's writes.
+    -- For a node that has joined, the LSN of each other node up to which the copy holds that node's writes.
     inherited jsonb NOT NULL DEFAULT '{}',
-    -- The nodes that it has a slot for.
+    -- The nodes that this node has a slot for.
     readers text[] NOT NULL DEFAULT '{}'
 );
 
 CREATE TABLE pgbraid.stamped (
     relation bigint PRIMARY KEY,
-    -- The catalog rows that publish it. If none is left, the other nodes may have missed writes.
+    -- The OIDs of the catalog rows that publish the table. If none is left, the other nodes may have missed writes.
     entries bigint[] NOT NULL,
     since pg_lsn NOT NULL,
-    -- The numbers of the columns that its triggers stamp.
+    -- The numbers of the key columns that the table's triggers stamp.
     key smallint[] NOT NULL
 );
 
--- A write is not applied before its own time, so that a local write that follows it is always later.
+-- Delays applying a write until this node's clock has passed its time, so that a local write after it is always later.
 CREATE FUNCTION pgbraid.await_clock(written timestamptz) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     IF written > clock_timestamp() + interval '2 s' THEN

@@ -1,22 +1,75 @@
-//! Takes nodes out of a group, and leaves their rows.
+//! `pgbraid group drop`: takes one node or all nodes out of a group, and leaves their rows.
 
 use std::time::Duration;
 
-use pgbraid_core::group::{Record, link_name};
+use pgbraid_core::Problem;
+use pgbraid_core::group::{NodeRecord, link_name};
 use pgbraid_core::text::printable;
 use pgbraid_pq::Interrupt;
 
-use super::{links, record, stamps};
-use crate::pg::sqlstate;
-use crate::pg::{Db, Result};
+use super::{Group, Node, links, record, stamps};
+use crate::pg::{Db, Error, Kind, Result, sqlstate, wait};
 use crate::source::slot;
-use crate::state::stamped;
-use crate::state::{Subscription, ownership};
+use crate::state::{Subscription, ownership, stamped};
 use crate::subscription::teardown;
 use crate::tablesync::indexes;
 
-/// The pause in which the statements that have queued behind a request for a lock get their turn.
+/// The pause in which the statements that have queued behind a lock request can run.
 const LOCK_PAUSE: Duration = Duration::from_millis(500);
+
+/// What is to be removed from one node. The connection holds the locks that keep `group run` out.
+pub struct Removal<'a> {
+    node: &'a Node,
+    db: Db,
+    record: NodeRecord,
+    /// For a node that stays, the peer that leaves. `None` if this node leaves.
+    peer: Option<&'a str>,
+}
+
+/// Connects to every node and locks it. With `force`, a node that leaves is skipped if it cannot be reached.
+pub fn prepare<'a>(
+    group: &'a Group,
+    only: Option<&'a str>,
+    force: bool,
+    lock: fn(&mut Db, &str) -> Result<()>,
+) -> Result<Vec<Removal<'a>>> {
+    let mut removals = Vec::new();
+    for node in &group.nodes {
+        let peer = only.filter(|only| *only != node.name);
+        match group.connect(node, &Interrupt::default()) {
+            Ok((mut db, Some(record))) => {
+                let mut lock_all = || {
+                    lock(&mut db, ownership::NODE)?;
+                    links::all(&mut db)?.iter().try_for_each(|link| lock(&mut db, &link.name))
+                };
+                let is_running =
+                    |_| Problem::new("the group is running").hint("Stop every pgbraid group run first.");
+                lock_all().map_err(|error| {
+                    node.context(if error.kind == Kind::Refused { error.map(is_running) } else { error })
+                })?;
+                removals.push(Removal { node, db, record, peer });
+            }
+            Ok((_, None)) => {}
+            Err(error) if error.kind != Kind::Transient || peer.is_some() => return Err(error),
+            Err(error) if force => {
+                let hint = "If it comes back, run this again: its slots keep WAL for ever.";
+                tracing::warn!("{}", Problem::new(error.problem.message).hint(hint));
+            }
+            Err(error) => return Err(error.map(|it| it.hint("If it is gone for good, pass --force."))),
+        }
+    }
+    if removals.is_empty() {
+        let problem = Problem::new(format!("no node is in group \"{}\"", group.name));
+        return Err(Kind::Refused.because(problem.hint("Check --node and --name.")));
+    }
+    Ok(removals)
+}
+
+impl Removal<'_> {
+    pub fn run(&mut self) -> Result<()> {
+        from_node(&mut self.db, &self.record, self.peer).map_err(|error| self.node.context(error))
+    }
+}
 
 /// Removes a link's state from its target.
 pub(super) fn link(db: &mut Db, link: &Subscription) -> Result<()> {
@@ -25,37 +78,32 @@ pub(super) fn link(db: &mut Db, link: &Subscription) -> Result<()> {
     teardown::clear_target(db, &link.name)
 }
 
-/// Removes what a node has for one peer, or with none all that it has of the group.
-pub fn from_node(db: &mut Db, own: &Record, peer: Option<&str>, interrupt: &Interrupt) -> Result<()> {
+fn from_node(db: &mut Db, own: &NodeRecord, peer: Option<&str>) -> Result<()> {
     db.connection.set_timeout(Duration::MAX);
     let is_meant = |name: &str| peer.is_none_or(|peer| peer == name);
     for each in links::all(db)?.iter().filter(|each| each.peer.as_deref().is_some_and(is_meant)) {
         link(db, each)?;
     }
     for reader in own.readers.iter().filter(|reader| is_meant(reader)) {
-        slot::remove(db, &link_name(&own.group, &own.name, reader), interrupt)?;
+        slot::remove(db, &link_name(&own.group, &own.name, reader), &Interrupt::default())?;
     }
     if let Some(peer) = peer {
         return record::forget(db, peer);
     }
-    stamped::all(db)?.into_keys().try_for_each(|oid| unstamp(db, oid, interrupt))?;
+    stamped::all(db)?.into_keys().try_for_each(|oid| unstamp(db, oid))?;
     db.transaction(record::remove)
 }
 
-/// Dropping a trigger locks out even readers, and they queue behind the request. So it never waits for long.
-fn unstamp(db: &mut Db, oid: u32, interrupt: &Interrupt) -> Result<()> {
-    let mut has_told = false;
-    loop {
-        let attempt =
-            |db: &mut Db| db.execute("SET LOCAL lock_timeout = 200").and_then(|_| stamps::stop(db, oid));
-        match db.transaction(attempt) {
-            Err(error) if error.has_code(sqlstate::LOCK_NOT_AVAILABLE) => {}
-            outcome => return outcome,
-        }
-        if !std::mem::replace(&mut has_told, true) {
+/// Dropping a trigger needs a lock that blocks even readers, and they queue behind the request. So each request is short.
+fn unstamp(db: &mut Db, oid: u32) -> Result<()> {
+    let is_locked = |error: &Error| error.has_code(sqlstate::LOCK_NOT_AVAILABLE);
+    let mut attempts = 0;
+    wait::retry(&Interrupt::default(), std::iter::repeat(LOCK_PAUSE), is_locked, || {
+        attempts += 1;
+        if attempts == 2 {
             let name: String = db.value("SELECT $1::oid::regclass::text", &[&oid.to_string()])?;
             tracing::info!("waiting for the transactions that use {}", printable(&name));
         }
-        interrupt.sleep(LOCK_PAUSE)?;
-    }
+        db.transaction(|db| db.execute("SET LOCAL lock_timeout = 200").and_then(|_| stamps::stop(db, oid)))
+    })
 }

@@ -1,6 +1,6 @@
 //! The slots in which a node keeps its writes for the others.
 
-use pgbraid_core::group::Record;
+use pgbraid_core::group::NodeRecord;
 use pgbraid_core::restart::check_slot;
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
@@ -10,10 +10,11 @@ use crate::pg::{Db, Kind, Result};
 use crate::source::slot;
 use crate::source::snapshot::Snapshot;
 
-/// Starts a slot for each of these readers, in place of any earlier one, at the snapshot that it returns.
+/// Creates a slot for each of these readers, replacing any earlier one. Returns the snapshot at which the slots start.
 pub fn start(
     group: &Group,
-    (node, own): (&Node, &Record),
+    node: &Node,
+    own: &NodeRecord,
     readers: &[&Node],
     db: &mut Db,
     interrupt: &Interrupt,
@@ -21,10 +22,9 @@ pub fn start(
     for reader in readers {
         let name = group.link(node, reader);
         if !own.readers.contains(&reader.name) && slot::find(db, &name)?.is_some() {
-            let problem =
-                Problem::new(format!("it has a replication slot \"{name}\" that the group did not make"));
-            return Err(Kind::Refused
-                .because(problem.hint("Choose another --name, or drop the slot if nothing needs it.")));
+            let message = format!("it has a replication slot \"{name}\" that the group did not make");
+            let hint = "Choose another --name, or drop the slot if nothing needs it.";
+            return Err(Kind::Refused.because(Problem::new(message).hint(hint)));
         }
         record::add_reader(db, &reader.name)?;
         slot::remove(db, &name, interrupt)?;
@@ -34,7 +34,7 @@ pub fn start(
     Ok(snapshot)
 }
 
-/// Whether the slot has every write from `start` on, if it exists.
+/// Whether the slot has every write from `start` on. `None` if there is no such slot.
 pub fn reaches_back(db: &mut Db, name: &str, start: Lsn) -> Result<Option<bool>> {
     Ok(slot::find(db, name)?.map(|slot| check_slot(Some(&slot), start).is_ok()))
 }

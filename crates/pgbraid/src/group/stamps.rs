@@ -1,4 +1,4 @@
-//! Which of a node's tables are stamped, and the upkeep of their stamps.
+//! Starts and stops the stamping of a node's tables, and copies and prunes their stamps.
 
 use pgbraid_core::group::triggers::{self, Stamping};
 use pgbraid_core::statement::{STAMP_TIME, stamp_table};
@@ -17,7 +17,7 @@ fn stamping<'a>(node: &'a str, table: &'a TableFacts) -> Stamping<'a> {
     Stamping { oid: table.oid, name: &table.name, key: &table.key, node }
 }
 
-/// Starts to stamp a table. Call it in a transaction, which keeps writers out until it ends.
+/// Starts to stamp a table. Call it in a transaction, whose lock on the table keeps other writers out until it ends.
 pub fn start(db: &mut Db, node: &str, table: &TableFacts, is_open: bool) -> Result<()> {
     db.execute(&stamping(node, table).creation(is_open))?;
     install::revoke_default_privileges(db, Objects::New)?;
@@ -27,12 +27,12 @@ pub fn start(db: &mut Db, node: &str, table: &TableFacts, is_open: bool) -> Resu
     guard(db, Some(table.oid))
 }
 
-/// Lets a table of a node that has joined take writes.
-pub fn open(db: &mut Db, node: &str, table: &TableFacts) -> Result<()> {
+/// Makes a table accept writes, once its node has joined.
+pub fn allow_writes(db: &mut Db, node: &str, table: &TableFacts) -> Result<()> {
     db.execute(&stamping(node, table).function(true)).map(drop)
 }
 
-/// Refuses TRUNCATE wherever that is not done yet, in one table or all. Partitions do not inherit it.
+/// Adds the trigger that refuses TRUNCATE where it is missing, for one table or for all. Partitions do not inherit it.
 pub fn guard(db: &mut Db, only: Option<u32>) -> Result<()> {
     #[derive(Deserialize)]
     struct Unguarded {
@@ -52,7 +52,7 @@ pub fn guard(db: &mut Db, only: Option<u32>) -> Result<()> {
     unguarded.iter().try_for_each(|table| db.execute(&triggers::guard(table.relation, &table.name)).map(drop))
 }
 
-/// Lets partitions that were detached be truncated again.
+/// Drops that trigger from partitions that have been detached.
 pub fn unguard(db: &mut Db) -> Result<()> {
     let sql = "SELECT nspname AS schema, relname AS table
                FROM pgbraid.stamped JOIN pg_trigger ON tgfoid = to_regproc('pgbraid.guard_' || relation)
@@ -60,11 +60,11 @@ pub fn unguard(db: &mut Db) -> Result<()> {
                WHERE tgname = 'pgbraid_truncate' AND c.oid <> relation::oid
                  AND relation::oid NOT IN (SELECT relid::oid FROM pg_partition_ancestors(c.oid))";
     let detached: Vec<TableName> = db.rows(sql, &[])?;
-    detached
-        .iter()
-        .try_for_each(|table| db.execute(&format!("DROP TRIGGER pgbraid_truncate ON {table}")).map(drop))
+    let drop_trigger = |table| format!("DROP TRIGGER pgbraid_truncate ON {table}");
+    detached.iter().try_for_each(|table| db.execute(&drop_trigger(table)).map(drop))
 }
 
+/// Stores which catalog rows publish the table now.
 pub fn refresh(db: &mut Db, table: &Published) -> Result<()> {
     let sql = "UPDATE pgbraid.stamped SET entries = $2 WHERE relation = $1";
     db.query(sql, &[&table.oid.to_string(), &array(&table.entries)]).map(drop)
@@ -85,7 +85,7 @@ pub fn has_any(db: &mut Db, oid: u32) -> Result<bool> {
     db.value(&format!("SELECT EXISTS (SELECT FROM {})", stamp_table(oid)), &[])
 }
 
-/// Deletes the stamps from before a time, in microseconds since 2000. It waits for no lock on one.
+/// Deletes the stamps that are older than `before`, in microseconds since 2000. Locked stamps are skipped.
 pub fn prune(db: &mut Db, oid: u32, before: i64) -> Result<()> {
     let stamps = stamp_table(oid);
     let sql = format!(
@@ -97,8 +97,8 @@ pub fn prune(db: &mut Db, oid: u32, before: i64) -> Result<()> {
     Ok(())
 }
 
-/// Replaces a table's stamps with those that the donor's open transaction sees for its own table.
-pub fn copy((donor, from): (&mut Db, u32), (own, to): (&mut Db, &TableFacts)) -> Result<()> {
+/// Replaces the stamps of table `to` with those that the donor's open transaction sees for its table with the OID `from`.
+pub fn copy(donor: &mut Db, from: u32, own: &mut Db, to: &TableFacts) -> Result<()> {
     let (key, stamps) = (join((0..to.key.len()).map(|place| format!("k{place}"))), stamp_table(to.oid));
     own.execute(&format!("TRUNCATE {stamps}"))?;
     donor.execute(&format!(

@@ -1,4 +1,4 @@
-//! `pgbraid group`.
+//! The subcommands of `pgbraid group`, and the `--node` arguments that they share.
 
 mod drop;
 mod run;
@@ -13,13 +13,13 @@ use pgbraid_core::group::LONGEST_NAME;
 
 use super::common::{Common, say, slot_name};
 use super::{on_signal, set};
-use crate::check::origins;
+
 use crate::group::{Group, Node, links};
 use crate::pg::{Kind, Result};
 use crate::report::log::LogFormat;
-use crate::state::settings::{Setting, Settings};
+use crate::state::settings::Settings;
 
-/// Each node adds a link to every other, and each link a dozen connections.
+/// Each node adds a link to every other node, and each link needs about a dozen connections.
 const MOST_NODES: usize = 16;
 const KEYS: [&str; 2] = ["writers", "memory"];
 
@@ -79,10 +79,8 @@ impl Nodes {
             Err(Kind::Usage.because(Problem::new(message).hint(hint)))
         };
         if !(2..=MOST_NODES).contains(&self.node.len()) {
-            return refuse(format!(
-                "a group has 2 to {MOST_NODES} nodes, and --node names {}",
-                self.node.len()
-            ));
+            let count = self.node.len();
+            return refuse(format!("a group has 2 to {MOST_NODES} nodes, and --node names {count}"));
         }
         let mut nodes = Vec::new();
         for (text, number) in self.node.iter().zip(1..) {
@@ -116,20 +114,18 @@ impl Nodes {
 fn named<'a>(group: &'a Group, option: &str, name: &str) -> Result<&'a Node> {
     group.nodes.iter().find(|node| node.name == name).ok_or_else(|| {
         let known = pgbraid_core::text::list(group.nodes.iter().map(|node| &node.name));
-        Kind::Usage.because(
-            Problem::new(format!("{option} {name} is not among the nodes"))
-                .hint(format!("They are {known}.")),
-        )
+        let problem = Problem::new(format!("{option} {name} is not among the nodes"));
+        Kind::Usage.because(problem.hint(format!("They are {known}.")))
     })
 }
 
-/// A link, as the commands for one subscription take it.
+/// The arguments that would name this link in a command for a single subscription.
 fn as_subscription(group: &Group, from: &Node, to: &Node) -> Common {
     Common::between(&from.conninfo, &to.conninfo, group.link(from, to))
 }
 
 impl Command {
-    /// The form of a daemon's log.
+    /// `None` unless the command is a daemon.
     pub fn log_format(&self) -> Option<LogFormat> {
         if let Self::Run(args) = self { Some(args.log_format) } else { None }
     }
@@ -152,21 +148,12 @@ fn set_all(args: &SetArgs) -> Result<()> {
     let (group, settings) = (args.nodes.group()?, Settings::from_iter(args.settings.iter().cloned()));
     let mut targets = Vec::new();
     for node in &group.nodes {
-        let (mut db, record) = group.visit(node, &Default::default())?;
-        let mut vet = || {
-            let absent = Problem::new("it is not in the group").hint("pgbraid group run brings it in.");
-            record.as_ref().ok_or(Kind::Refused.because(absent))?;
-            let links = links::all(&mut db)?;
-            links.iter().try_for_each(|link| set::vet(&mut db, &link.name, &settings))?;
-            if let Some(Ok(Setting::Writers(count))) =
-                settings.get("writers").map(|count| Setting::parse("writers", count))
-                && let Some(problem) = origins::shortfalls(&mut db, count * links.len())?.pop()
-            {
-                return Err(Kind::Refused.because(problem));
-            }
-            Ok(links)
-        };
-        targets.push((vet().map_err(|error| node.blame(error))?, db));
+        let (mut db, record) = group.connect(node, &Default::default())?;
+        let absent = Problem::new("it is not in the group").hint("pgbraid group run brings it in.");
+        record.ok_or_else(|| node.context(Kind::Refused.because(absent)))?;
+        let links =
+            links::check_settings(&mut db, &settings, set::vet).map_err(|error| node.context(error))?;
+        targets.push((links, db));
     }
     for (links, db) in &mut targets {
         for link in links {

@@ -1,4 +1,4 @@
-//! `pgbraid group run` and `pgbraid group check`.
+//! The arguments of `pgbraid group run` and `pgbraid group check`.
 
 use std::net::SocketAddr;
 
@@ -14,8 +14,7 @@ use crate::group::{self, GroupOptions};
 use crate::options::{CreateOptions, Options};
 use crate::pg::Result;
 use crate::report::log::LogFormat;
-use crate::state::settings::Tuning;
-use crate::state::settings::{Streaming, connections, memory};
+use crate::state::settings::{Streaming, Tuning, connections, memory};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -70,7 +69,7 @@ pub struct CheckArgs {
 }
 
 impl Args {
-    fn mesh(&self, matches: &ArgMatches) -> Result<GroupOptions> {
+    fn config(&self, matches: &ArgMatches) -> Result<GroupOptions> {
         let group = self.nodes.group()?;
         let server = group.nodes[0].server();
         let (writers, max_writers) = writer_counts(self.writers, self.max_writers, matches)?;
@@ -99,21 +98,21 @@ impl Args {
 }
 
 pub fn run(args: &Args, matches: &ArgMatches, stop: &Interrupt) -> Result<()> {
-    let mesh = args.mesh(matches)?;
-    let group = &mesh.group;
+    let config = args.config(matches)?;
+    let group = &config.group;
     let local = match &args.local {
         Some(name) => vec![named(group, "--local", name)?],
         None => group.nodes.iter().collect(),
     };
     let links = local.iter().flat_map(|to| group.peers(to).map(|from| group.link(from, to)));
-    let boards: Vec<(String, SharedState)> = links.map(|name| (name, SharedState::default())).collect();
+    let states: Vec<(String, SharedState)> = links.map(|name| (name, SharedState::default())).collect();
     if let Some(address) = args.metrics {
-        metrics::serve(address, boards.clone())?;
+        metrics::serve(address, states.clone())?;
     }
-    group::run(&mesh, &local, &boards, stop)
+    group::run(&config, &local, &states, stop)
 }
 
 pub fn check(args: &CheckArgs, matches: &ArgMatches) -> Result<()> {
-    let mesh = args.run.mesh(matches)?;
-    crate::cli::check::report(group::check::inspect(&mesh, &Interrupt::default()), args.json)
+    let config = args.run.config(matches)?;
+    crate::cli::check::report(group::check::inspect(&config, &Interrupt::default()), args.json)
 }

@@ -1,14 +1,14 @@
-//! `pgbraid group status`.
+//! The arguments and output of `pgbraid group status`.
 
-use pgbraid_core::text::format_size;
+use pgbraid_core::text::{format_size, printable_json};
 use pgbraid_pq::Interrupt;
 use serde::Serialize;
 
 use super::{Nodes, as_subscription};
 use crate::cli::common::say;
 use crate::cli::status::{self, Status};
-use crate::group::links;
-use crate::pg::{Kind, Result};
+use crate::group::status::{NodeStatus, read};
+use crate::pg::Result;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -17,13 +17,6 @@ pub struct Args {
     /// Print one JSON object on one line
     #[arg(long)]
     json: bool,
-}
-
-#[derive(Serialize)]
-struct NodeStatus<'a> {
-    name: &'a str,
-    state: &'static str,
-    error: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -37,32 +30,16 @@ struct Link<'a> {
 pub fn run(args: &Args) -> Result<()> {
     let (group, mut nodes, mut all) = (args.nodes.group()?, Vec::new(), Vec::new());
     for node in &group.nodes {
-        let (state, error) = match group.visit(node, &Interrupt::default()) {
-            Ok((_, None)) => ("absent", None),
-            Ok((mut db, Some(record))) => {
-                let linked = links::all(&mut db)?;
-                for from in group
-                    .peers(node)
-                    .filter(|from| linked.iter().any(|link| link.peer.as_ref() == Some(&from.name)))
-                {
-                    let status = status::gather(
-                        &as_subscription(&group, from, node),
-                        (&mut None, &mut None),
-                        &Interrupt::default(),
-                    )?;
-                    all.push(Link { from: &from.name, to: &node.name, status });
-                }
-                (record.standing.word(), None)
-            }
-            Err(error) if error.kind == Kind::Transient => ("unreachable", Some(error.problem.message)),
-            Err(error) => return Err(error),
-        };
-        nodes.push(NodeStatus { name: &node.name, state, error });
+        let (node_status, sources) = read(&group, node)?;
+        nodes.push(node_status);
+        for from in sources {
+            let link = as_subscription(&group, from, node);
+            let status = status::gather(&link, (&mut None, &mut None), &Interrupt::default())?;
+            all.push(Link { from: &from.name, to: &node.name, status });
+        }
     }
     if args.json {
-        say(pgbraid_core::text::printable_json(
-            &serde_json::json!({ "name": group.name, "nodes": nodes, "links": all }),
-        ));
+        say(printable_json(&serde_json::json!({ "name": group.name, "nodes": nodes, "links": all })));
         return Ok(());
     }
     for NodeStatus { name, state, error } in &nodes {
@@ -70,17 +47,13 @@ pub fn run(args: &Args) -> Result<()> {
         error.iter().for_each(|error| say(format!("    {error}")));
     }
     for Link { from, to, status } in &all {
-        let lag = status
-            .lag_bytes
-            .zip(status.lag_seconds)
-            .map(|(bytes, seconds)| format!("{}, {seconds:.1} s", format_size(bytes)));
+        let lag = match (status.lag_bytes, status.lag_seconds) {
+            (Some(bytes), Some(seconds)) => format!("{}, {seconds:.1} s", format_size(bytes)),
+            _ => "unknown".into(),
+        };
         let conflicts = status.counters.get("conflicts").copied().unwrap_or_default();
-        say(format!(
-            "Link {from} to {to}: {}, {} writer(s), lag {}, {conflicts} conflict(s)",
-            status.state,
-            status.writers,
-            lag.as_deref().unwrap_or("unknown"),
-        ));
+        let Status { state, writers, .. } = status;
+        say(format!("Link {from} to {to}: {state}, {writers} writer(s), lag {lag}, {conflicts} conflict(s)"));
         status.error.iter().flat_map(|error| error.lines()).for_each(|line| say(format!("    {line}")));
     }
     Ok(())

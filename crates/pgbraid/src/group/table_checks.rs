@@ -1,0 +1,169 @@
+//! Finds what would keep a table from becoming equal on all nodes.
+
+use pgbraid_core::Problem;
+use pgbraid_core::group::{Series, interleaved};
+use pgbraid_core::text::{TableName, ident, list};
+
+use super::facts::{Followed, KeySequence, NodeFacts, TableFacts};
+use crate::check::Findings;
+use crate::state::stamped;
+
+pub(super) fn of_table(name: &TableName, nodes: &[NodeFacts], findings: &mut Findings) {
+    let (having, lacking): (Vec<_>, Vec<_>) = nodes.iter().partition(|facts| facts.tables.contains_key(name));
+    if !lacking.is_empty() {
+        let lacking = list(lacking.iter().map(|facts| &facts.node));
+        findings.refuse(Problem::new(format!("{name} is not published on node {lacking}")).hint(
+            "Create it on every node, and add it to the publication there; or take it out everywhere.",
+        ));
+    }
+    let tables: Vec<(&str, &TableFacts)> =
+        having.iter().map(|facts| (&*facts.node, &facts.tables[name])).collect();
+    let Some(&(first_node, first)) = tables.first() else { return };
+    let shape = |table: &TableFacts| (table.columns.clone(), table.key.clone());
+    if let Some((node, _)) = tables.iter().find(|(_, table)| shape(table) != shape(first)) {
+        let message = format!(
+            "{name} has other columns, types or another primary key on node {node} than on node {first_node}"
+        );
+        findings.refuse(Problem::new(message).hint("Make them the same on every node."));
+    }
+    for facts in &having {
+        of_node(facts, &facts.tables[name], findings);
+        if let Some(peer) = peer_with_old_table(facts, name, &tables) {
+            let node = &facts.node;
+            let message =
+                format!("{name} was created or published anew on node {node}, and not on node {peer}");
+            let remedy =
+                format!("pgbraid group drop --only {node}, empty that node's tables, and let it join again.");
+            findings.refuse(
+                Problem::new(message)
+                    .detail("It would lack the rows that the other nodes have kept.")
+                    .hint("Drop and create it on every node. To keep the rows instead, run")
+                    .hint(remedy),
+            );
+        }
+    }
+    first.sequences.iter().for_each(|sequence| of_sequence(sequence, &tables, findings));
+    if let Some((_, table)) = tables.iter().find(|(_, table)| !table.other_unique.is_empty()) {
+        let message =
+            format!("two nodes can give one value of {} to different rows", list(&table.other_unique));
+        let hint = "The links then block until you change one of the rows. Have one node issue such values.";
+        findings.warn(Problem::new(message).hint(hint));
+    }
+    if tables.iter().any(|(_, table)| table.has_foreign_key) {
+        findings.warn(
+            Problem::new(format!("foreign keys of {name} are checked only on the node that writes"))
+                .hint("A row can lose its parent to a delete on another node. Mark parents as deleted, and remove them later."),
+        );
+    }
+}
+
+/// A peer that still has the table which was replicated into an earlier table of this name on this node.
+fn peer_with_old_table<'a>(
+    facts: &'a NodeFacts,
+    name: &TableName,
+    tables: &[(&str, &TableFacts)],
+) -> Option<&'a str> {
+    let is_kept = |followed: &Followed| {
+        tables.iter().any(|(node, table)| {
+            (*node, table.oid) == (&*followed.peer, followed.oid)
+                && table.entries.iter().any(|entry| followed.entries.contains(entry))
+        })
+    };
+    facts.orphans.iter().find(|it| it.name == *name && is_kept(it)).map(|it| &*it.peer)
+}
+
+/// Under `REPLICA IDENTITY FULL`, PostgreSQL 18 refuses updates unless every generated column is published.
+fn of_identity(table: &TableFacts, problem: impl Fn(&str) -> Problem) -> Option<Problem> {
+    if table.takes_full && table.has_virtual {
+        return Some(
+            problem("has a virtual generated column, which does not go with REPLICA IDENTITY FULL")
+                .detail("A group needs that identity for it, and the server would refuse its updates and deletes.")
+                .hint("Replace the column with a stored one, or take the table out of the publication."),
+        );
+    }
+    let publish = |name: &String| {
+        format!("ALTER PUBLICATION {} SET (publish_generated_columns = stored);", ident(name))
+    };
+    let full = table.lack_full.iter().map(|name| format!("ALTER TABLE {name} REPLICA IDENTITY FULL;"));
+    let problem = match (table.takes_full && !table.omit_generated.is_empty(), table.lack_full.is_empty()) {
+        (false, true) => return None,
+        (false, false) => problem("needs REPLICA IDENTITY FULL")
+            .detail("An update that wins has to bring its key and all its values, also large ones that it left unchanged."),
+        (true, _) => problem("needs REPLICA IDENTITY FULL, with its generated columns published")
+            .detail("Under that identity the server refuses its updates and deletes while a publication leaves them out."),
+    };
+    let statements = table.omit_generated.iter().map(publish).chain(full);
+    Some(crate::check::with_statements(problem.hint("Run this there:"), statements))
+}
+
+fn of_node(facts: &NodeFacts, table: &TableFacts, findings: &mut Findings) {
+    let name = &table.name;
+    let problem = |cause: &str| Problem::new(format!("{name} on node {} {cause}", facts.node));
+    if table.key.is_empty() {
+        findings.refuse(
+            problem("has no primary key, or a deferrable one")
+                .detail("The nodes could not tell which writes are to the same row.")
+                .hint("Give it one on every node, or take it out of the publication."),
+        );
+    }
+    if table.is_rekeyed {
+        findings.refuse(stamped::rekeyed_problem(&format!("node {}", facts.node), name));
+    }
+    findings.refuse(of_identity(table, problem));
+    if table.is_filtered {
+        findings.refuse(
+            problem("is published only in part")
+                .hint("Publish it with no row filter and no column list, and with every kind of change."),
+        );
+    }
+    if table.is_subscribed {
+        findings.refuse(
+            problem("is written by a built-in subscription, whose changes the other nodes would not get")
+                .hint("Drop that subscription, or replace it with pgbraid run."),
+        );
+    }
+    if !table.is_stamped && !table.is_owned {
+        findings.refuse(
+            problem("belongs to another role").hint("Connect as its owner, who can create its triggers."),
+        );
+    }
+    if table.is_stamped && !table.has_triggers {
+        let enable = |event| format!("ALTER TABLE {name} ENABLE ALWAYS TRIGGER pgbraid_stamp_{event};");
+        let problem = problem("has lost its pgbraid triggers, or they are not always enabled")
+            .detail("Writes without them can lose to older ones.")
+            .hint("Run this there:");
+        findings.refuse(["insert", "update", "delete"].map(enable).into_iter().fold(problem, Problem::run));
+    }
+    if !table.is_stamped && table.has_pages && facts.record.as_ref().is_some_and(|it| it.born.is_some()) {
+        findings.refuse(written_early(&facts.node, name));
+    }
+}
+
+pub fn written_early(node: &str, name: &TableName) -> Problem {
+    Problem::new(format!("{name} on node {node} was written before it was added to the group"))
+        .detail("The other nodes may lack its rows.")
+        .hint("Save its rows, and TRUNCATE it on every node that allows that. Once pgbraid group wait")
+        .hint("has returned, insert them on one node. Or take it out of the publication on every node.")
+}
+
+fn of_sequence(sequence: &KeySequence, tables: &[(&str, &TableFacts)], findings: &mut Findings) {
+    let own = |table: &'_ TableFacts| {
+        let found = table.sequences.iter().find(|other| other.column == sequence.column)?;
+        Some((found.name.clone(), found.series?))
+    };
+    let drawn: Vec<(&str, (String, Series))> =
+        tables.iter().filter_map(|&(node, table)| Some((node, own(table)?))).collect();
+    let all: Vec<Series> = drawn.iter().map(|(_, (_, series))| *series).collect();
+    if !(0..all.len()).any(|at| all[..at].iter().any(|earlier| earlier.may_meet(all[at]))) {
+        return;
+    }
+    let problem = Problem::new(format!("sequence {} can give the same value on two nodes", sequence.name))
+        .detail(format!("Rows that draw one {} would replace or block each other.", ident(&sequence.column)));
+    let problem = drawn.iter().enumerate().fold(problem, |problem, (place, (node, (name, _)))| {
+        let (step, next) = interleaved(&all, place);
+        problem
+            .hint(format!("Run this on node {node}, while no node draws from it:"))
+            .run(format!("ALTER SEQUENCE {name} INCREMENT {step} RESTART {next};"))
+    });
+    findings.add(sequence.is_whole_key, problem);
+}
