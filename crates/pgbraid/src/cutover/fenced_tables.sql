@@ -1,5 +1,5 @@
 -- Every table through which a statement can change rows of the tables in $1.
--- A statement trigger fires only on the table that the statement names, which may be above or below.
+-- A statement trigger fires only on the table that the statement names, which may be an ancestor or a partition.
 WITH RECURSIVE down(oid) AS (
     SELECT unnest($1::oid[])
     UNION

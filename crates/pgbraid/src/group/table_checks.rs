@@ -1,14 +1,14 @@
-//! What keeps a table from converging, given the facts of every node.
+//! Finds what would keep a table from becoming equal on all nodes.
 
 use pgbraid_core::Problem;
 use pgbraid_core::group::{Series, interleaved};
 use pgbraid_core::text::{TableName, ident, list};
 
-use super::facts::{Facts, Followed, Sequence, TableFacts};
+use super::facts::{Followed, KeySequence, NodeFacts, TableFacts};
 use crate::check::Findings;
 use crate::state::stamped;
 
-pub(super) fn of_table(name: &TableName, nodes: &[Facts], findings: &mut Findings) {
+pub(super) fn of_table(name: &TableName, nodes: &[NodeFacts], findings: &mut Findings) {
     let (having, lacking): (Vec<_>, Vec<_>) = nodes.iter().partition(|facts| facts.tables.contains_key(name));
     if !lacking.is_empty() {
         let lacking = list(lacking.iter().map(|facts| &facts.node));
@@ -21,37 +21,33 @@ pub(super) fn of_table(name: &TableName, nodes: &[Facts], findings: &mut Finding
     let Some(&(first_node, first)) = tables.first() else { return };
     let shape = |table: &TableFacts| (table.columns.clone(), table.key.clone());
     if let Some((node, _)) = tables.iter().find(|(_, table)| shape(table) != shape(first)) {
-        findings.refuse(
-            Problem::new(format!("{name} has other columns, types or another primary key on node {node} than on node {first_node}"))
-                .hint("Make them the same on every node."),
+        let message = format!(
+            "{name} has other columns, types or another primary key on node {node} than on node {first_node}"
         );
+        findings.refuse(Problem::new(message).hint("Make them the same on every node."));
     }
     for facts in &having {
         of_node(facts, &facts.tables[name], findings);
-        if let Some(peer) = keeps_predecessor(facts, name, &tables) {
+        if let Some(peer) = peer_with_old_table(facts, name, &tables) {
+            let node = &facts.node;
+            let message =
+                format!("{name} was created or published anew on node {node}, and not on node {peer}");
+            let remedy =
+                format!("pgbraid group drop --only {node}, empty that node's tables, and let it join again.");
             findings.refuse(
-                Problem::new(format!(
-                    "{name} was created or published anew on node {}, and not on node {peer}",
-                    facts.node
-                ))
-                .detail("It would lack the rows that the other nodes have kept.")
-                .hint("Drop and create it on every node. To keep the rows instead, run")
-                .hint(format!(
-                    "pgbraid group drop --only {}, empty that node's tables, and let it join again.",
-                    facts.node
-                )),
+                Problem::new(message)
+                    .detail("It would lack the rows that the other nodes have kept.")
+                    .hint("Drop and create it on every node. To keep the rows instead, run")
+                    .hint(remedy),
             );
         }
     }
     first.sequences.iter().for_each(|sequence| of_sequence(sequence, &tables, findings));
     if let Some((_, table)) = tables.iter().find(|(_, table)| !table.other_unique.is_empty()) {
-        findings.warn(
-            Problem::new(format!(
-                "two nodes can give one value of {} to different rows",
-                list(&table.other_unique)
-            ))
-            .hint("The links then block until you change one of the rows. Have one node issue such values."),
-        );
+        let message =
+            format!("two nodes can give one value of {} to different rows", list(&table.other_unique));
+        let hint = "The links then block until you change one of the rows. Have one node issue such values.";
+        findings.warn(Problem::new(message).hint(hint));
     }
     if tables.iter().any(|(_, table)| table.has_foreign_key) {
         findings.warn(
@@ -61,27 +57,22 @@ pub(super) fn of_table(name: &TableName, nodes: &[Facts], findings: &mut Finding
     }
 }
 
-/// A node that still has the very table which this one followed with an earlier table of the name.
-fn keeps_predecessor<'a>(
-    facts: &'a Facts,
+/// A peer that still has the table which was replicated into an earlier table of this name on this node.
+fn peer_with_old_table<'a>(
+    facts: &'a NodeFacts,
     name: &TableName,
     tables: &[(&str, &TableFacts)],
 ) -> Option<&'a str> {
-    let is_kept = |followed: &&Followed| {
+    let is_kept = |followed: &Followed| {
         tables.iter().any(|(node, table)| {
             (*node, table.oid) == (&*followed.peer, followed.oid)
                 && table.entries.iter().any(|entry| followed.entries.contains(entry))
         })
     };
-    facts
-        .orphans
-        .iter()
-        .filter(|followed| followed.name == *name)
-        .find(is_kept)
-        .map(|followed| &*followed.peer)
+    facts.orphans.iter().find(|it| it.name == *name && is_kept(it)).map(|it| &*it.peer)
 }
 
-/// Under `REPLICA IDENTITY FULL`, 18 refuses the application's updates unless every generated column is published.
+/// Under `REPLICA IDENTITY FULL`, PostgreSQL 18 refuses updates unless every generated column is published.
 fn of_identity(table: &TableFacts, problem: impl Fn(&str) -> Problem) -> Option<Problem> {
     if table.takes_full && table.has_virtual {
         return Some(
@@ -105,7 +96,7 @@ fn of_identity(table: &TableFacts, problem: impl Fn(&str) -> Problem) -> Option<
     Some(crate::check::with_statements(problem.hint("Run this there:"), statements))
 }
 
-fn of_node(facts: &Facts, table: &TableFacts, findings: &mut Findings) {
+fn of_node(facts: &NodeFacts, table: &TableFacts, findings: &mut Findings) {
     let name = &table.name;
     let problem = |cause: &str| Problem::new(format!("{name} on node {} {cause}", facts.node));
     if table.key.is_empty() {
@@ -118,7 +109,7 @@ fn of_node(facts: &Facts, table: &TableFacts, findings: &mut Findings) {
     if table.is_rekeyed {
         findings.refuse(stamped::rekeyed_problem(&format!("node {}", facts.node), name));
     }
-    of_identity(table, problem).into_iter().for_each(|problem| findings.refuse(problem));
+    findings.refuse(of_identity(table, problem));
     if table.is_filtered {
         findings.refuse(
             problem("is published only in part")
@@ -143,22 +134,19 @@ fn of_node(facts: &Facts, table: &TableFacts, findings: &mut Findings) {
             .hint("Run this there:");
         findings.refuse(["insert", "update", "delete"].map(enable).into_iter().fold(problem, Problem::run));
     }
-    if !table.is_stamped
-        && table.has_pages
-        && facts.record.as_ref().is_some_and(|record| record.born.is_some())
-    {
+    if !table.is_stamped && table.has_pages && facts.record.as_ref().is_some_and(|it| it.born.is_some()) {
         findings.refuse(written_early(&facts.node, name));
     }
 }
 
 pub fn written_early(node: &str, name: &TableName) -> Problem {
-    Problem::new(format!("{name} on node {node} was written before the group had taken it in"))
+    Problem::new(format!("{name} on node {node} was written before it was added to the group"))
         .detail("The other nodes may lack its rows.")
         .hint("Save its rows, and TRUNCATE it on every node that allows that. Once pgbraid group wait")
         .hint("has returned, insert them on one node. Or take it out of the publication on every node.")
 }
 
-fn of_sequence(sequence: &Sequence, tables: &[(&str, &TableFacts)], findings: &mut Findings) {
+fn of_sequence(sequence: &KeySequence, tables: &[(&str, &TableFacts)], findings: &mut Findings) {
     let own = |table: &'_ TableFacts| {
         let found = table.sequences.iter().find(|other| other.column == sequence.column)?;
         Some((found.name.clone(), found.series?))
