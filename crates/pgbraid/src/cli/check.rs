@@ -37,7 +37,7 @@ pub(super) fn report(Findings { errors, warnings }: Findings, json: bool) -> Res
         let listed = listed.chain(warnings.iter().map(|problem| format!("warning: {problem}\n\n")));
         listed.chain(errors.is_empty().then(|| format!("{summary}\n"))).collect()
     };
-    // A reader that has gone away does not change the verdict.
+    // A closed pipe must not change the exit status.
     std::io::stdout().write_all(text.as_bytes()).ok();
     if errors.is_empty() { Ok(()) } else { Err(Kind::Faults.because(Problem::new(summary))) }
 }

@@ -1,4 +1,4 @@
-//! What every command takes, and how it asks before it destroys something.
+//! The arguments that all commands share, the question before a destructive step, and printing.
 
 use std::io::{IsTerminal, Write};
 use std::time::Duration;
@@ -6,9 +6,8 @@ use std::time::Duration;
 use pgbraid_core::Problem;
 use pgbraid_pq::Interrupt;
 
-use crate::pg::{Db, Kind, Result, Server, Side};
-use crate::source::server;
-use crate::state::Subscription;
+use crate::pg::{Db, Kind, Result, Server, Side, Target};
+pub use crate::subscription::require_source; // SHIM
 
 const LONGEST_NAME: usize = 63;
 
@@ -30,17 +29,17 @@ impl Common {
         Self { source: Some(source.into()), target: Some(target.into()), name }
     }
 
-    /// The string is checked here and not by the argument parser, whose errors would quote a password.
+    /// The connection string is checked here, because an error from clap would quote it with its password.
     pub fn server(&self, side: Side) -> Result<Server> {
         self.server_as(side, side)
     }
 
-    /// The server of `side` in the part of `part`, which differs for replication in the other direction.
-    pub fn server_as(&self, side: Side, part: Side) -> Result<Server> {
+    /// The server that was given as `side`, acting as `role`. The two differ for a reverse subscription.
+    pub fn server_as(&self, side: Side, role: Side) -> Result<Server> {
         let example = "'host=db1 dbname=shop user=app' or postgresql://app@db1/shop";
         let problem = match if side == Side::Source { &self.source } else { &self.target } {
             Some(conninfo) if pgbraid_pq::check_conninfo(conninfo) => {
-                return Ok(Server::new(part, conninfo.clone()));
+                return Ok(Server::new(role, conninfo.clone()));
             }
             Some(_) => Problem::new(format!("--{side} is not a valid connection string")),
             None => {
@@ -53,6 +52,12 @@ impl Common {
     pub fn connect(&self, side: Side, purpose: &str) -> Result<Db> {
         self.server(side)?.connect(&format!("{purpose} {}", self.name), &Interrupt::default())
     }
+
+    /// Connects to the target with the session settings that the daemon uses, for a command that changes tables.
+    pub fn open_target(&self, purpose: &str) -> Result<Db> {
+        let purpose = format!("{purpose} {}", self.name);
+        Ok(Target::open(&self.server(Side::Target)?, None, &purpose, &Interrupt::default())?.1)
+    }
 }
 
 /// Accepts what PostgreSQL accepts as the name of a slot.
@@ -62,10 +67,6 @@ pub fn slot_name(text: &str) -> Result<String, String> {
         true => Ok(text.into()),
         false => Err(format!("use 1 to {LONGEST_NAME} lower-case letters, digits and underscores")),
     }
-}
-
-pub fn require_source(source: &mut Db, subscription: &Subscription) -> Result<()> {
-    server::require_same(source, &subscription.source, &subscription.name)
 }
 
 #[derive(clap::Args)]
@@ -85,7 +86,7 @@ impl Consent {
         self.obtain_unless(consequence, &Interrupt::default())
     }
 
-    /// The same for a command that catches signals, which would not end the wait for an answer.
+    /// Like [`Self::obtain`], for a command that catches signals. Raising `stop` ends the wait for an answer.
     pub fn obtain_unless(&self, consequence: &str, stop: &Interrupt) -> Result<()> {
         let consequence = pgbraid_core::text::printable(consequence);
         if self.yes {
@@ -109,7 +110,7 @@ impl Consent {
     }
 }
 
-/// Prints a result. A reader that has gone away is no failure of the command.
+/// Prints a line of the result. Write errors are ignored, so that a closed pipe does not fail the command.
 pub fn say(line: impl std::fmt::Display) {
     writeln!(std::io::stdout(), "{}", pgbraid_core::text::printable(&line.to_string())).ok();
 }

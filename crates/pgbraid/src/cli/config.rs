@@ -1,7 +1,7 @@
 //! `--config`: turns a file's keys into the flags that the command line lacks.
 //!
-//! One file can serve every command. Each takes the keys that it has flags for, but those of `run`
-//! go only to the commands that take all of them, since `--table` and `--append` mean other things elsewhere.
+//! One file can serve every command, and each command takes the keys that it has flags for. But the keys of `run` go
+//! only to `run` and `check`, because `--table` and `--append` mean other things in other commands.
 
 use std::ffi::OsString;
 use std::io::Read;
@@ -27,7 +27,7 @@ fn named<'a>(flags: &[&'a Arg], name: &str) -> Option<&'a Arg> {
     flags.iter().find(|flag| flag.get_long() == Some(name)).copied()
 }
 
-/// The arguments with those from the file that they name, if they name one.
+/// Returns the command line with the config file's options added, if it has `--config`.
 pub fn arguments(cli: &Command, mut arguments: Vec<OsString>) -> Result<Vec<OsString>, clap::Error> {
     let Ok(given) = cli.clone().ignore_errors(true).try_get_matches_from(&arguments) else {
         return Ok(arguments);
@@ -70,20 +70,18 @@ pub fn arguments(cli: &Command, mut arguments: Vec<OsString>) -> Result<Vec<OsSt
         } else {
             words(flag, &name, value.get_ref())
         };
-        let words = words
-            .map_err(|cause| refuse(Problem::new(format!("{place}: bad value for \"{name}\": {cause}"))))?;
-        let is_meant = EVERYWHERE.contains(&&*name)
+        let bad_value = |cause| refuse(Problem::new(format!("{place}: bad value for \"{name}\": {cause}")));
+        let words = words.map_err(bad_value)?;
+        let is_for_command = EVERYWHERE.contains(&&*name)
             || TAKE_RUN_OPTIONS.contains(&command.get_name())
             || named(&of_run, &name).is_none();
-        if is_meant
+        if is_for_command
             && named(&own, &name).is_some()
             && given
                 .value_source(flag.get_id().as_str())
                 .is_none_or(|source| source == ValueSource::DefaultValue)
         {
-            validate(flag, &words).map_err(|cause| {
-                refuse(Problem::new(format!("{place}: bad value for \"{name}\": {cause}")))
-            })?;
+            validate(flag, &words).map_err(bad_value)?;
             added.extend(words.into_iter().map(OsString::from));
         }
         seen.push(name);
@@ -107,7 +105,7 @@ fn read(path: &Path) -> Result<String, Problem> {
     }
 }
 
-/// Names what text pasted from a web page brings along, since such a line looks right.
+/// Explains the characters that come with text pasted from a web page, because a line with them looks correct.
 fn lookalike(line: &str) -> &'static str {
     if line.contains(|it: char| it.is_whitespace() && !it.is_ascii()) {
         "The line has a no-break or other special space, which TOML does not take for a space."
@@ -118,7 +116,7 @@ fn lookalike(line: &str) -> &'static str {
     }
 }
 
-/// The arguments that say the same as a key and its value.
+/// Converts a key and its value to command-line arguments.
 fn words(flag: &Arg, name: &str, value: &DeValue<'_>) -> Result<Vec<String>, String> {
     let word = |value: &DeValue<'_>| match value {
         DeValue::String(text) => Ok(format!("--{name}={text}")),

@@ -1,4 +1,4 @@
-//! `pgbraid demo`.
+//! `pgbraid demo`: replicates pgbench between two temporary servers, and prints the rates and the lag.
 
 use std::time::{Duration, Instant};
 
@@ -10,7 +10,7 @@ use pgbraid_sandbox::{Cluster, Daemon, Database, Installation, Subscriber, diges
 use super::common::say;
 use crate::pg::{Kind, Result};
 
-/// `pgbench_history` has no key, and pgbraid makes its own publication.
+/// `--keyless` is needed because `pgbench_history` has no primary key.
 const FLAGS: [&str; 3] = ["--copy-schema", "--keyless", "full"];
 
 #[derive(clap::Args)]
@@ -23,7 +23,7 @@ pub struct Args {
 pub fn run(args: &Args, stop: &Interrupt) -> Result<()> {
     let outcome = show(args, stop);
     say(if stop.is_raised() { "Interrupted. Nothing is left behind." } else { "Nothing is left behind." });
-    // Ctrl-C also ends the programs that the demo was waiting for.
+    // Ctrl-C also ends the demo's child processes, so their errors are ignored after it.
     outcome.or_else(
         |error| if stop.is_raised() { Ok(()) } else { Err(Kind::Refused.because(Problem::new(error.0))) },
     )
@@ -90,7 +90,7 @@ struct Reading {
 }
 
 impl Reading {
-    /// The source is read first, so the lag is what it had committed and the target still lacks.
+    /// The source is read first, so that what it commits in between does not count as lag.
     fn take(source: &Database, target: &Database) -> pgbraid_sandbox::Result<Self> {
         let count = "SELECT count(*) FROM pgbench_history";
         let (committed, wal): (u64, String) =

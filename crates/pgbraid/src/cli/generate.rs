@@ -1,7 +1,7 @@
 //! `pgbraid generate`.
 //!
-//! Everything here is derived from the parser's own definition, and depends on neither the
-//! environment nor the terminal, so the same binary always writes the same bytes.
+//! All output comes from clap's definition of the commands. It does not depend on the environment or the terminal, so
+//! the same binary always writes the same bytes.
 
 use std::fmt::{self, Write as _};
 use std::io::{self, Write as _};
@@ -46,7 +46,7 @@ pub fn run(what: &What, mut cli: Command) -> Result<()> {
     }
 }
 
-/// A reader that has gone away is no failure, but a full disk is.
+/// A closed pipe is ignored. Other write errors, such as a full disk, fail the command.
 fn print(bytes: &[u8]) -> Result<()> {
     match io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
@@ -63,22 +63,22 @@ fn documented(cli: Command) -> Command {
     cli
 }
 
-/// The command and all below it, in the order of the help.
-fn family(command: &Command) -> Vec<&Command> {
-    let below = command.get_subcommands().filter(|inner| !inner.is_hide_set()).flat_map(family);
+/// The command and all its subcommands at any depth, in the order of the help.
+fn command_tree(command: &Command) -> Vec<&Command> {
+    let below = command.get_subcommands().filter(|inner| !inner.is_hide_set()).flat_map(command_tree);
     std::iter::once(command).chain(below).collect()
 }
 
 fn write_man_pages(cli: &Command, folder: &Path) -> io::Result<()> {
     std::fs::create_dir_all(folder)?;
     let source = format!("{} {}", cli.get_name(), cli.get_version().unwrap_or_default());
-    family(cli).into_iter().try_for_each(|command| {
+    command_tree(cli).into_iter().try_for_each(|command| {
         clap_mangen::Man::new(command.clone()).source(&source).generate_to(folder).map(drop)
     })
 }
 
 fn reference(cli: &Command) -> Result<String, fmt::Error> {
-    let (mut page, commands) = (String::new(), &family(cli)[1..]);
+    let (mut page, commands) = (String::new(), &command_tree(cli)[1..]);
     let full_name = |command: &Command| command.get_bin_name().unwrap_or_default().to_owned();
     writeln!(page, "# Commands\n\n<!-- Written by `pgbraid generate reference`. Do not edit it. -->\n")?;
     writeln!(page, "| Command | Does |\n|---|---|")?;
@@ -116,7 +116,7 @@ fn options<'a>(page: &mut String, all: impl Iterator<Item = &'a Arg>) -> fmt::Re
 
 fn row(option: &Arg) -> String {
     let help = prose(option.get_long_help().or(option.get_help()));
-    // A default that is no single value is described at the end of the help.
+    // A default that is not a fixed value is described at the end of the help text.
     let (meaning, described) = match help.strip_suffix(']').and_then(|help| help.rsplit_once(" [default: ")) {
         Some((meaning, default)) => (meaning, Some(default.to_owned())),
         None => (&*help, None),
@@ -134,7 +134,7 @@ fn row(option: &Arg) -> String {
     )
 }
 
-/// Such as `-y, --yes` or `--writers N`. Choices stand in place of the value's name.
+/// For example `-y, --yes` or `--writers N`. An option with fixed choices shows them instead of the value's name.
 fn spelling(option: &Arg) -> String {
     let flags = option.get_short().map(|letter| format!("-{letter},"));
     let mut words: Vec<String> =

@@ -1,4 +1,4 @@
-//! The command line.
+//! The command line: arguments and printing. There is one file for each command.
 
 mod check;
 mod common;
@@ -39,15 +39,15 @@ struct Cli {
     config: Option<std::path::PathBuf>,
 }
 
-const EXIT_STATUS: &str = "Exit status: 0 done; 1 failed; 2 wrong usage; 3 check or verify found faults; 4 no retry can mend it; 5 timed out.";
+const EXIT_STATUS: &str = "Exit status: 0 done; 1 failed; 2 wrong usage; 3 check or verify found faults; 4 no retry can fix it; 5 timed out.";
 
 #[derive(Subcommand)]
 enum Command {
     /// Create the subscription if it is new, copy the tables, and follow the source
     Run(Box<run::Args>),
-    /// List all that stands in the way of run on both servers, and change nothing
+    /// List every problem on either server that would stop run, and change nothing
     Check(Box<check::Args>),
-    /// Wait until all that the source has committed is visible on the target
+    /// Wait until everything that the source has committed is visible on the target
     Wait(wait::Args),
     /// Show the state, the lag, the tables and what explains the speed
     Status(status::Args),
@@ -55,9 +55,9 @@ enum Command {
     Set(set::Args),
     /// Hold apply at a transaction boundary
     Pause(pause::Args),
-    /// Go on after a pause
+    /// Continue after a pause
     Resume(common::Common),
-    /// Leave out the one transaction that blocks replication
+    /// Skip the one transaction that blocks replication
     Skip(skip::Args),
     /// Copy tables again while the others keep flowing
     Resync(resync::Args),
@@ -112,7 +112,7 @@ pub fn main() -> ExitCode {
     }
 }
 
-/// The parser quotes an argument that it does not understand, which may be a connection string or part of one.
+/// Clap's errors quote an argument that it does not understand, and that may be part of a connection string.
 fn without_secrets(text: &str) -> String {
     let pattern = format!(r"(?i)((?:{})\s*=|://[^:/@\s]*:)[^\n]*", SECRET_OPTIONS.join("|"));
     regex_lite::Regex::new(&pattern).expect("the pattern is valid").replace_all(text, "${1}...").into_owned()
@@ -158,4 +158,26 @@ fn on_signal() -> Result<Interrupt> {
         signal_hook::flag::register(signal, stop.flag())?;
     }
     Ok(stop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::options::Options;
+
+    /// Cutovers and groups build their options with `Options::new`, and must get the defaults of `run`.
+    #[test]
+    fn the_defaults_of_run_are_those_of_options_new() {
+        let matches =
+            Cli::command().get_matches_from(["pgbraid", "run", "--source=port=1", "--target=port=2"]);
+        let Command::Run(args) = Cli::from_arg_matches(&matches).unwrap().command else { unreachable!() };
+        let parsed = args.options(matches.subcommand().unwrap().1).unwrap();
+        let built = Options::new(&parsed.name, parsed.source.clone(), parsed.target.clone());
+        let [parsed, built] = [parsed, built].map(|it| {
+            let copy = [it.copy_schema, it.keep_indexes, it.create.no_copy, it.create.append];
+            let apply = [it.trusts_owners, it.two_phase, it.is_relaxed, it.decodes_in_bulk];
+            format!("{:?}", (it.tuning, it.spool_dir, copy, apply, it.until_caught_up, it.exit_on_error))
+        });
+        assert_eq!(parsed, built);
+    }
 }

@@ -12,17 +12,15 @@ use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
 use super::common::{Common, slot_name};
-use crate::apply::SharedState;
-use crate::apply::spool;
+use crate::apply::{SharedState, spool};
 use crate::daemon::{self, metrics};
 use crate::options::{CreateOptions, Options};
 use crate::pg::{Kind, Result, Side};
 use crate::report::log::LogFormat;
 use crate::source::own_publication::{Keyless, Selection};
-use crate::state::settings::Tuning;
-use crate::state::settings::{self, ON_CONFLICT, ON_MISSING, STREAMING, Streaming, connections, memory};
-
-const USUAL_MAX_WRITERS: usize = 8;
+use crate::state::settings::{
+    self, ON_CONFLICT, ON_MISSING, STREAMING, Streaming, Tuning, connections, memory,
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -88,7 +86,7 @@ pub struct Args {
     /// Large transactions that still run on the source: apply them at once, only spool them, or do not ask for them
     #[arg(long, help_heading = "Apply", value_name = "MODE", default_value = "parallel", value_parser = one_of(STREAMING))]
     streaming: Streaming,
-    /// Where running transactions are kept, in files that no kill leaves behind [default: TMPDIR or /var/tmp]
+    /// Where running transactions are spooled; the files vanish even after a kill [default: TMPDIR or /var/tmp]
     #[arg(long, help_heading = "Apply", value_name = "DIR", value_parser = spool_dir)]
     spool_dir: Option<PathBuf>,
     /// The bound on those files; a transaction that does not fit is read again at its commit
@@ -110,7 +108,7 @@ pub struct Args {
     /// Exit once all that was committed at the start has arrived
     #[arg(long)]
     until_caught_up: bool,
-    /// Exit on an error that a person must mend, in place of waiting for that
+    /// Exit on an error that a person must fix, instead of waiting for the fix
     #[arg(long)]
     exit_on_error: bool,
     /// Serve /metrics and /healthz here; a bare port means loopback
@@ -150,13 +148,13 @@ pub(super) fn explicit(matches: &ArgMatches) -> Vec<&'static str> {
     settings::KEYS.into_iter().filter(|key| is_given(&key.replace('-', "_"))).collect()
 }
 
-/// The number of writers, and its cap.
+/// Returns the values for `Tuning::writers` and `Tuning::max_writers`.
 pub(super) fn writer_counts(
     writers: usize,
     most: Option<usize>,
     matches: &ArgMatches,
 ) -> Result<(usize, usize)> {
-    let most = most.unwrap_or(writers.max(USUAL_MAX_WRITERS));
+    let most = most.unwrap_or(writers.max(Tuning::default().max_writers));
     if writers > most && explicit(matches).contains(&"writers") {
         let problem = Problem::new(format!("--writers {writers} is more than --max-writers {most}"));
         return Err(Kind::Usage.because(problem.hint("Raise --max-writers, or leave it out.")));
@@ -166,7 +164,6 @@ pub(super) fn writer_counts(
 
 impl Args {
     pub fn options(self, matches: &ArgMatches) -> Result<Options> {
-        let Self { on_conflict, on_missing, trust_table_owners, append, .. } = self;
         let (writers, max_writers) = writer_counts(self.writers, self.max_writers, matches)?;
         let is_relaxed = self.commit_order == "relaxed";
         if is_relaxed && self.two_phase {
@@ -187,7 +184,7 @@ impl Args {
                 slot: self.slot,
                 start_lsn: self.start_lsn,
                 no_copy: self.no_copy,
-                append,
+                append: self.append,
                 is_local_only: self.origin.map(|origin| origin == "none"),
                 publishes_state: self.publish_state,
                 known_slots: Vec::new(),
@@ -198,11 +195,11 @@ impl Args {
                 memory: self.memory,
                 streaming: self.streaming,
                 spool_limit: self.spool_limit,
-                on_conflict,
-                on_missing,
+                on_conflict: self.on_conflict,
+                on_missing: self.on_missing,
                 copy_workers: self.copy_workers,
             },
-            trusts_owners: trust_table_owners,
+            trusts_owners: self.trust_table_owners,
             copy_schema: self.copy_schema,
             keep_indexes: self.keep_indexes,
             spool_dir: self.spool_dir.unwrap_or_else(spool::default_folder),
@@ -217,10 +214,10 @@ impl Args {
 }
 
 pub fn run(args: Args, matches: &ArgMatches, stop: &Interrupt) -> Result<()> {
-    let (address, board) = (args.metrics, SharedState::default());
+    let (address, shared) = (args.metrics, SharedState::default());
     let options = args.options(matches)?;
     if let Some(address) = address {
-        metrics::serve(address, vec![(options.name.clone(), board.clone())])?;
+        metrics::serve(address, vec![(options.name.clone(), shared.clone())])?;
     }
-    daemon::run(&options, &board, stop)
+    daemon::run(&options, &shared, stop)
 }

@@ -1,16 +1,11 @@
 //! `pgbraid set`.
 
-use std::time::Duration;
-
-use pgbraid_core::Problem;
-
 use super::common::{Common, say};
-use crate::pg::{Db, Kind, Result, Side};
+use crate::pg::{Db, Result, Side};
+use crate::state;
 use crate::state::settings::{Setting, Settings};
-use crate::state::{self, control, status};
-
-/// A daemon that is streaming needs less.
-const BRIEFLY: Duration = Duration::from_secs(3);
+pub(super) use crate::subscription::requests::check_settings as vet; // SHIM
+use crate::subscription::requests::{self, Reply};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -31,36 +26,17 @@ pub fn run(args: &Args) -> Result<()> {
     let (name, settings) = (&args.common.name, Settings::from_iter(args.settings.iter().cloned()));
     let target = &mut args.common.connect(Side::Target, "set")?;
     state::require(target, name)?;
-    vet(target, name, &settings)?;
+    requests::check_settings(target, name, &settings)?;
     say(give(target, name, &settings)?);
     Ok(())
 }
 
-pub(super) fn vet(target: &mut Db, name: &str, settings: &Settings) -> Result<()> {
-    let most = control::max_writers(target, name)?;
-    if let Some(Ok(Setting::Writers(count))) =
-        settings.get("writers").map(|value| Setting::parse("writers", value))
-        && count > most
-    {
-        let problem =
-            Problem::new(format!("writers={count} is more than the subscription's --max-writers, {most}"));
-        return Err(
-            Kind::Usage.because(problem.hint(format!("Start pgbraid run with --max-writers {count} first.")))
-        );
-    }
-    Ok(())
-}
-
-/// Stores the settings, and returns the words for when they take effect.
+/// Stores the settings, and returns a message that says when they take effect.
 pub(super) fn give(target: &mut Db, name: &str, settings: &Settings) -> Result<String> {
-    let number = control::set(target, name, settings)?;
-    let condition = status::condition(target, name)?;
-    let patience = if condition.is_starting || condition.error.is_some() { Duration::ZERO } else { BRIEFLY };
-    let when = match control::wait_for_ack(target, name, number, &super::after(Some(patience))) {
-        Ok(true) => "It is in effect.",
-        Ok(false) => "It takes effect when pgbraid run starts.",
-        Err(error) if error.kind == Kind::Interrupted => "The running daemon will take it up by itself.",
-        Err(error) => return Err(error),
+    let when = match requests::set(target, name, settings)? {
+        Reply::Acknowledged => "It is in effect.",
+        Reply::NoDaemon => "It takes effect when pgbraid run starts.",
+        Reply::TimedOut => "The running daemon will take it up by itself.",
     };
     let all: Vec<String> = settings.iter().map(|(key, value)| format!("{key}={value}")).collect();
     Ok(format!("Set {}. {when}", all.join(" ")))

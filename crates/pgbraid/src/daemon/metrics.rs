@@ -1,11 +1,11 @@
-//! `/metrics` and `/healthz`. Both answer from the board, so a server that hangs does not hold them up.
+//! Serves `/metrics` and `/healthz`. Both answer from memory, so a PostgreSQL server that hangs does not delay them.
 //!
-//! The port is open to anyone, and must not be able to harm replication. So a fixed number of threads
-//! each read a bounded head of one request, never its body, and hang up after the answer.
+//! Anyone may connect to the port, and that must not harm replication. So there is a fixed number of threads. Each reads
+//! the head of one request, within limits on size and time, ignores any body, and closes the connection after the answer.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use pgbraid_core::Problem;
 use prometheus::proto::MetricFamily;
@@ -16,25 +16,26 @@ use crate::pg::{Kind, Result};
 use crate::state::status::STATES;
 
 const THREADS: usize = 4;
-const LONGEST_HEAD: u64 = 16 * 1024;
-/// A client that is silent for this long is dropped.
-const CLIENT_TIME: Duration = Duration::from_secs(2);
-/// After a failure to accept, as when the process has run out of files.
+const MAX_HEAD_BYTES: usize = 16 * 1024;
+const MAX_HEADERS: usize = 256;
+/// How long a client may take to send its request, and how long a write to it may block.
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(2);
+/// The pause after `accept` has failed, for example because the process has run out of file descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-/// Serves until the process ends. Each board comes with its subscription's name.
-pub fn serve(address: SocketAddr, boards: Vec<(String, SharedState)>) -> Result<()> {
+/// Serves these named subscriptions until the process ends.
+pub fn serve(address: SocketAddr, subscriptions: Vec<(String, SharedState)>) -> Result<()> {
     let listener = TcpListener::bind(address).map_err(|error| {
         let problem = Problem::new(format!("cannot serve --metrics on {address}: {error}"));
         Kind::Usage.because(problem.hint("Choose a free port, and an address of this machine."))
     })?;
     tracing::info!("serving metrics on http://{}/metrics", listener.local_addr()?);
     for _ in 0..THREADS {
-        let (listener, boards) = (listener.try_clone()?, boards.clone());
+        let (listener, subscriptions) = (listener.try_clone()?, subscriptions.clone());
         std::thread::spawn(move || {
             for client in listener.incoming() {
                 match client {
-                    Ok(client) => answer(&client, &boards).unwrap_or_default(),
+                    Ok(client) => answer(&client, &subscriptions).unwrap_or_default(),
                     Err(_) => std::thread::sleep(ACCEPT_PAUSE),
                 }
             }
@@ -43,21 +44,17 @@ pub fn serve(address: SocketAddr, boards: Vec<(String, SharedState)>) -> Result<
     Ok(())
 }
 
-fn answer(mut client: &TcpStream, boards: &[(String, SharedState)]) -> io::Result<()> {
-    client.set_read_timeout(Some(CLIENT_TIME))?;
-    client.set_write_timeout(Some(CLIENT_TIME))?;
-    let lines = BufReader::new(client.take(LONGEST_HEAD)).split(b'\n');
-    let head = lines.take_while(|line| !line.as_ref().is_ok_and(|line| line.trim_ascii().is_empty()));
-    let head = head.collect::<io::Result<Vec<_>>>()?;
-    let request = String::from_utf8_lossy(head.first().map_or(&[], Vec::as_slice));
-    let mut words = request.split([' ', '?']);
-    let method = words.next();
-    let (status, body) = match (method, words.next()) {
-        (Some("GET" | "HEAD"), Some("/metrics")) => match render(boards) {
+fn answer(mut client: &TcpStream, subscriptions: &[(String, SharedState)]) -> io::Result<()> {
+    let Some((method, path)) = read_request(client)? else {
+        return client
+            .write_all(b"HTTP/1.1 400 Bad Request\r\nContent-Length: 0\r\nConnection: close\r\n\r\n");
+    };
+    let (status, body) = match (&*method, path.split('?').next()) {
+        ("GET" | "HEAD", Some("/metrics")) => match render(subscriptions) {
             Ok(text) => ("200 OK", text),
             Err(error) => ("500 Internal Server Error", error.to_string()),
         },
-        (Some("GET" | "HEAD"), Some("/healthz")) => match gravest_state(boards) {
+        ("GET" | "HEAD", Some("/healthz")) => match worst_state(subscriptions) {
             "blocked" => ("503 Service Unavailable", "blocked\n".into()),
             state => ("200 OK", format!("{state}\n")),
         },
@@ -67,31 +64,52 @@ fn answer(mut client: &TcpStream, boards: &[(String, SharedState)]) -> io::Resul
         "HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n\
          Content-Length: {}\r\nConnection: close\r\n\r\n{}",
         body.len(),
-        if method == Some("HEAD") { "" } else { &body },
+        if method == "HEAD" { "" } else { &body },
     );
+    client.set_write_timeout(Some(CLIENT_TIMEOUT))?;
     client.write_all(response.as_bytes())
 }
 
-/// As `pgbraid status` says it, but of this process, which may be a standby or still starting.
-fn state(board: &SharedState) -> &'static str {
-    let report = board.report();
-    match board.role() {
-        Role::Standby => "standby",
-        Role::Starting if report.trouble.is_none() => "starting",
-        _ => board.stats().condition.state(Some(&report)),
+/// Returns the method and the path, or `None` if the request is malformed, incomplete or too large.
+fn read_request(mut client: &TcpStream) -> io::Result<Option<(String, String)>> {
+    let (started, mut head, mut length) = (Instant::now(), [0; MAX_HEAD_BYTES], 0);
+    loop {
+        // This fails once the time that is left is zero.
+        client.set_read_timeout(Some(CLIENT_TIMEOUT.saturating_sub(started.elapsed())))?;
+        let received = client.read(&mut head[length..])?;
+        length += received;
+        let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
+        let mut request = httparse::Request::new(&mut headers);
+        match request.parse(&head[..length]) {
+            Ok(httparse::Status::Partial) if received > 0 && length < MAX_HEAD_BYTES => {}
+            Ok(httparse::Status::Complete(_)) => {
+                return Ok(request.method.map(String::from).zip(request.path.map(String::from)));
+            }
+            _ => return Ok(None),
+        }
     }
 }
 
-fn gravest_state(boards: &[(String, SharedState)]) -> &'static str {
-    let states = boards.iter().map(|(_, board)| state(board));
+/// The state as `pgbraid status` shows it, but for this process, which may also be a standby or still starting.
+fn state(shared: &SharedState) -> &'static str {
+    let report = shared.report();
+    match shared.role() {
+        Role::Standby => "standby",
+        Role::Starting if report.trouble.is_none() => "starting",
+        _ => shared.stats().condition.state(Some(&report)),
+    }
+}
+
+fn worst_state(subscriptions: &[(String, SharedState)]) -> &'static str {
+    let states = subscriptions.iter().map(|(_, shared)| state(shared));
     states.max_by_key(|&state| (state == "blocked", state != "streaming")).unwrap_or("starting")
 }
 
-/// The format wants all samples of one name together.
-fn render(boards: &[(String, SharedState)]) -> prometheus::Result<String> {
+/// Prometheus's text format requires all samples of one metric to be together, so the subscriptions are merged.
+fn render(subscriptions: &[(String, SharedState)]) -> prometheus::Result<String> {
     let mut families: Vec<MetricFamily> = Vec::new();
-    for (name, board) in boards {
-        for mut family in gather(name, board)? {
+    for (name, shared) in subscriptions {
+        for mut family in gather(name, shared)? {
             match families.iter_mut().find(|known| known.name() == family.name()) {
                 Some(known) => known.mut_metric().extend(family.take_metric()),
                 None => families.push(family),
@@ -101,7 +119,7 @@ fn render(boards: &[(String, SharedState)]) -> prometheus::Result<String> {
     TextEncoder::new().encode_to_string(&families)
 }
 
-fn gather(name: &str, board: &SharedState) -> prometheus::Result<Vec<MetricFamily>> {
+fn gather(name: &str, shared: &SharedState) -> prometheus::Result<Vec<MetricFamily>> {
     let registry =
         Registry::new_custom(Some("pgbraid".into()), Some([("subscription".into(), name.into())].into()))?;
     let gauges = |name: &str, help: &str, labels: &[&str]| {
@@ -109,72 +127,47 @@ fn gather(name: &str, board: &SharedState) -> prometheus::Result<Vec<MetricFamil
         registry.register(Box::new(gauges.clone())).map(|()| gauges)
     };
     let (now, states) =
-        (state(board), gauges("state", "1 for the state that the daemon is in.", &["state"])?);
+        (state(shared), gauges("state", "1 for the state that the daemon is in.", &["state"])?);
     for state in STATES.into_iter().filter(|&state| state != "stopped").chain(["standby", "starting"]) {
         states.with_label_values(&[state]).set(f64::from(state == now));
     }
 
-    let report = board.report();
-    let notes = board.stats();
-    let condition = &notes.condition;
-    let source = report.source;
+    let report = shared.report();
+    let stats = shared.stats();
     let clock = SystemTime::UNIX_EPOCH.elapsed().map_or(0.0, |time| time.as_secs_f64());
-    // While a server is out of reach, the target may lack all that came after the last look at the source.
+    // While a server cannot be reached, assume that the target lacks everything since the last sample of the source.
     let lag = |seen: f64| {
         let now = if report.trouble.is_some() { clock } else { seen };
         (now - report.behind_since.unwrap_or(seen)).max(0.0)
     };
-    let values = [
-        (
-            "lag_bytes",
-            "WAL of the source that the target has not reached.",
-            source.map(|it| it.position.0.saturating_sub(notes.reached().0) as f64),
-        ),
-        ("lag_seconds", "Age of the oldest change that the target lacks.", source.map(|it| lag(it.time))),
-        (
-            "retained_wal_bytes",
-            "WAL that the slot keeps on the source.",
-            source.and_then(|it| Some(it.retained? as f64)),
-        ),
-        ("writers", "Connections that apply changes.", Some(report.writers as f64)),
-        (
-            "synchronous",
-            "1 if the source names the subscription as a synchronous standby.",
-            Some(f64::from(report.synchronous)),
-        ),
-        ("tables", "Tables in the subscription.", Some(condition.tables as f64)),
-        (
-            "unready_tables",
-            "Tables that are still to be copied or to catch up.",
-            Some(condition.unready_tables as f64),
-        ),
-        (
-            "demoted_tables",
-            "Tables that wait as a whole for earlier batches.",
-            Some(report.demoted_tables.len() as f64),
-        ),
-        ("held_bytes", "Memory that received changes hold.", Some(report.held_bytes as f64)),
-        ("spooled_bytes", "Size of the spool.", Some(report.spooled_bytes as f64)),
-        (
-            "open_streams",
-            "Streamed transactions that are running or wait for their turn.",
-            Some(report.open_streams as f64),
-        ),
-        (
-            "prepared_transactions",
-            "Transactions that are prepared on the target now.",
-            Some(report.prepared_transactions as f64),
-        ),
-    ];
-    for (name, help, value) in values.into_iter().filter_map(|(name, help, value)| Some((name, help, value?)))
-    {
-        gauges(name, help, &[])?.with_label_values::<&str>(&[]).set(value);
+    let gauge = |name: &str, help: &str, value: f64| {
+        gauges(name, help, &[]).map(|gauge| gauge.with_label_values::<&str>(&[]).set(value))
+    };
+    if let Some(source) = report.source {
+        let lag_bytes = source.position.0.saturating_sub(stats.reached().0);
+        gauge("lag_bytes", "WAL of the source that the target has not reached.", lag_bytes as f64)?;
+        gauge("lag_seconds", "Age of the oldest change that the target lacks.", lag(source.time))?;
+        if let Some(bytes) = source.retained {
+            gauge("retained_wal_bytes", "WAL that the slot keeps on the source.", bytes as f64)?;
+        }
     }
-    for (name, help, count) in notes.counters().all() {
-        let counter = IntCounter::new(
-            format!("{}_total", if name == "bytes" { "received_bytes" } else { name }),
-            help,
-        )?;
+    gauge("writers", "Connections that apply changes.", report.writers as f64)?;
+    let help = "1 if the source names the subscription as a synchronous standby.";
+    gauge("synchronous", help, report.synchronous.into())?;
+    gauge("tables", "Tables in the subscription.", stats.condition.tables as f64)?;
+    let help = "Tables that are still to be copied or to catch up.";
+    gauge("unready_tables", help, stats.condition.unready_tables as f64)?;
+    let help = "Tables that wait as a whole for earlier batches.";
+    gauge("demoted_tables", help, report.demoted_tables.len() as f64)?;
+    gauge("held_bytes", "Memory that received changes hold.", report.held_bytes as f64)?;
+    gauge("spooled_bytes", "Size of the spool.", report.spooled_bytes as f64)?;
+    let help = "Streamed transactions that are running or wait for their turn.";
+    gauge("open_streams", help, report.open_streams as f64)?;
+    let help = "Transactions that are prepared on the target now.";
+    gauge("prepared_transactions", help, report.prepared_transactions as f64)?;
+    for (name, help, count) in stats.counters().all() {
+        let name = if name == "bytes" { "received_bytes" } else { name };
+        let counter = IntCounter::new(format!("{name}_total"), help)?;
         counter.inc_by(count);
         registry.register(Box::new(counter))?;
     }

@@ -1,4 +1,4 @@
-//! Starts a subscription from a slot that someone else made.
+//! Starts a subscription from an existing slot, such as that of a built-in subscription.
 
 use hashbrown::HashMap;
 use pgbraid_core::Lsn;
@@ -6,7 +6,6 @@ use pgbraid_core::tablesync::SyncState;
 
 use crate::catalog::publication;
 use crate::check::Adoption;
-
 use crate::pg::{Connections, Result};
 use crate::state::{self, Phase, SlotKind, rels};
 
@@ -15,7 +14,7 @@ pub fn adopt(
     both: &mut Connections<'_>,
     Adoption { start, builtin }: Adoption,
 ) -> Result<()> {
-    // A table that the built-in subscription never copied is left out here, and so joins with a copy.
+    // A table that the built-in subscription never copied is left out here, so that the tablesync copies it later.
     let synced: Option<HashMap<_, Option<Lsn>>> =
         builtin.map(|builtin| builtin.tables.into_iter().map(|table| (table.name, table.synced)).collect());
     let mut tables = publication::tables(both.source, &subscription.publications)?;

@@ -1,18 +1,16 @@
 //! Creates a subscription.
 //!
-//! Everything is checked before anything is changed. The state is written first, so whatever a
-//! killed daemon made on the source is found again, and is known to be its own: the publication by
-//! a token in its comment, and the slot by the position that was recorded just before it was made.
+//! Everything is checked before anything is changed. The state is written first, so that after a kill the next daemon
+//! can recognize what this one created on the source: the publication by a token in its comment, and the slot by the LSN
+//! that was recorded just before the slot was created.
 
 use pgbraid_core::Lsn;
 use pgbraid_core::restart::SourceIdentity;
 use pgbraid_core::tablesync::{Admission, Published};
 use pgbraid_core::text::Pattern;
-
 use pgbraid_pq::Interrupt;
 
-use super::adopt;
-
+use super::{adopt, teardown};
 use crate::catalog::publication;
 use crate::check::{self, CheckedPlan};
 use crate::options::Options;
@@ -24,7 +22,7 @@ use crate::source::snapshot::Snapshot;
 use crate::state::settings::Settings;
 use crate::state::{self, Phase, SlotKind, Subscription, ownership, rels};
 
-/// The subscription that these options ask for, before anything is made.
+/// The subscription that these options ask for, before anything is created.
 pub fn blank(options: &Options, source: SourceIdentity) -> Subscription {
     let texts = |patterns: &[Pattern]| patterns.iter().map(|pattern| pattern.as_str().to_owned()).collect();
     let own_publication = options.create.publications.is_empty();
@@ -75,7 +73,7 @@ pub fn create(
     }
     both.target.transaction(|db| state::insert(db, &subscription))?;
     match build(options, servers, &subscription, both, &additions, interrupt) {
-        Ok(snapshot) => Ok((subscription, Some(snapshot).filter(|_| !options.create.no_copy))),
+        Ok(snapshot) => Ok((subscription, (!options.create.no_copy).then_some(snapshot))),
         Err(error) => {
             // What cannot be undone now is undone at the next start, or by `pgbraid drop`.
             if let Ok(Some(half_made)) = state::load(both.target, &subscription.name)
@@ -88,7 +86,7 @@ pub fn create(
     }
 }
 
-/// The publication comes before the slot, since a slot cannot decode changes that are older than it.
+/// The publication is created before the slot, because pgoutput fails on changes that are older than the publication.
 fn build(
     options: &Options,
     servers: &Servers,
@@ -129,6 +127,6 @@ fn build(
 
 /// Removes a subscription whose creation did not finish.
 pub fn undo(subscription: &Subscription, both: &mut Connections<'_>, interrupt: &Interrupt) -> Result<()> {
-    super::teardown::clear_source(both.source, subscription, interrupt)?;
-    super::teardown::clear_target(both.target, &subscription.name)
+    teardown::clear_source(both.source, subscription, interrupt)?;
+    teardown::clear_target(both.target, &subscription.name)
 }

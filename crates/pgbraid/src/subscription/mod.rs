@@ -1,5 +1,22 @@
-//! TODO
+//! What the commands do to a subscription: create it, inspect it, send requests to its daemon, and drop it.
+//!
+//! The commands talk only to the two servers, never to the daemon, so they work from any machine.
 
 mod adopt;
 pub mod create;
+pub mod drop;
+pub mod requests;
+pub mod resync;
+pub mod schema_steps;
+pub mod status;
 pub mod teardown;
+pub mod wait;
+
+use crate::pg::{Db, Result};
+use crate::source::server;
+use crate::state::Subscription;
+
+/// Fails unless `source` is the database that the subscription was created for.
+pub fn require_source(source: &mut Db, subscription: &Subscription) -> Result<()> {
+    server::require_same(source, &subscription.source, &subscription.name)
+}

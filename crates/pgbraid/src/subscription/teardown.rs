@@ -6,11 +6,11 @@ use crate::pg::{Db, Result};
 use crate::source::{own_publication, slot};
 use crate::state::{self, Phase, SlotKind, Subscription, install, origin};
 
-/// Drops its slots and its own publication.
+/// Drops the subscription's slots, and its publication if pgbraid created that.
 pub fn clear_source(source: &mut Db, subscription: &Subscription, interrupt: &Interrupt) -> Result<()> {
     slot::remove(source, &subscription.slot_of(SlotKind::TableSync), interrupt)?;
     slot::remove(source, &subscription.spare_slot(), interrupt)?;
-    // Until creation has finished, a slot of that name is ours only at the position that we recorded.
+    // Until creation has finished, a slot of that name is ours only if it is at the LSN that we recorded.
     let is_ours = slot::find(source, &subscription.slot)?.is_some_and(|slot| {
         slot.fits
             && (subscription.phase != Phase::Creating
@@ -25,7 +25,7 @@ pub fn clear_source(source: &mut Db, subscription: &Subscription, interrupt: &In
     Ok(())
 }
 
-/// Drops its state, and the schema with the last subscription.
+/// Drops the subscription's origins and state, and the schema `pgbraid` if nothing else uses it.
 pub fn clear_target(target: &mut Db, name: &str) -> Result<()> {
     slot::retry_while_in_use(&Interrupt::default(), || origin::remove_all(target, name))?;
     target.transaction(|db| {

@@ -1,0 +1,90 @@
+//! `pause`, `resume`, `set` and `skip`. Each stores a request in the state, where the daemon finds it.
+
+use std::time::Duration;
+
+use pgbraid_core::{Lsn, Problem};
+use pgbraid_pq::Interrupt;
+
+use crate::pg::{Db, Kind, Result};
+use crate::state::settings::{Setting, Settings};
+use crate::state::{self, control, status};
+
+/// A daemon that is streaming acknowledges new settings sooner than this.
+const SET_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// What became of a request. In every case it stays stored.
+pub enum Reply {
+    Acknowledged,
+    NoDaemon,
+    TimedOut,
+}
+
+fn wait_for_reply(target: &mut Db, name: &str, request: i64, timeout: Option<Duration>) -> Result<Reply> {
+    match control::wait_for_ack(target, name, request, &Interrupt::default().with_timeout(timeout)) {
+        Ok(true) => Ok(Reply::Acknowledged),
+        Ok(false) => Ok(Reply::NoDaemon),
+        Err(error) if error.kind == Kind::Interrupted => Ok(Reply::TimedOut),
+        Err(error) => Err(error),
+    }
+}
+
+/// Returns the LSN at which the daemon has paused, or `None` if no daemon is running.
+pub fn pause(target: &mut Db, name: &str, timeout: Option<Duration>) -> Result<Option<Lsn>> {
+    state::require(target, name)?;
+    let request = control::set_paused(target, name, true)?;
+    match wait_for_reply(target, name, request, timeout)? {
+        Reply::Acknowledged => Ok(Some(state::require(target, name)?.progress.unwrap_or_default())),
+        Reply::NoDaemon => Ok(None),
+        Reply::TimedOut => Err(Kind::TimedOut.because(
+            Problem::new(format!("timed out waiting for subscription \"{name}\" to pause"))
+                .detail(
+                    "It first applies what it has received, and finishes a first copy. It will pause then.",
+                )
+                .hint("To cancel the request, run pgbraid resume."),
+        )),
+    }
+}
+
+/// Returns whether the subscription was paused.
+pub fn resume(target: &mut Db, name: &str) -> Result<bool> {
+    let was_paused = state::require(target, name)?.paused;
+    control::set_paused(target, name, false)?;
+    Ok(was_paused)
+}
+
+/// Fails if the settings ask for more writers than the daemon's `--max-writers`.
+pub fn check_settings(target: &mut Db, name: &str, settings: &Settings) -> Result<()> {
+    let max = control::max_writers(target, name)?;
+    match settings.get("writers").map(|value| Setting::parse("writers", value)) {
+        Some(Ok(Setting::Writers(count))) if count > max => Err(Kind::Usage.because(
+            Problem::new(format!("writers={count} is more than the subscription's --max-writers, {max}"))
+                .hint(format!("Start pgbraid run with --max-writers {count} first.")),
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// Stores the settings. It does not wait for a daemon that is copying or blocked, which could take long.
+pub fn set(target: &mut Db, name: &str, settings: &Settings) -> Result<Reply> {
+    let request = control::set(target, name, settings)?;
+    let condition = status::condition(target, name)?;
+    let timeout =
+        if condition.is_starting || condition.error.is_some() { Duration::ZERO } else { SET_TIMEOUT };
+    wait_for_reply(target, name, request, Some(timeout))
+}
+
+/// Asks the daemon to skip the transaction that committed at `lsn`, which must be one that blocks it.
+pub fn skip(target: &mut Db, name: &str, lsn: Lsn) -> Result<()> {
+    state::require(target, name)?;
+    let blocking: Vec<Lsn> = state::blocked(target, name)?.iter().filter_map(|it| it.commit_lsn).collect();
+    if blocking.contains(&lsn) {
+        return state::set_skip(target, name, lsn);
+    }
+    let problem = Problem::new(format!(
+        "cannot skip {lsn}: no transaction with that commit LSN blocks subscription \"{name}\""
+    ));
+    Err(Kind::Refused.because(match blocking.first() {
+        Some(commit) => problem.hint(format!("The one that blocks committed at {commit}.")),
+        None => problem.detail("No transaction blocks it."),
+    }))
+}

@@ -1,0 +1,177 @@
+//! `pgbraid status`: combines the state, the daemon's last report, and a sample of the source if it can be reached.
+
+use std::collections::BTreeMap;
+
+use pgbraid_core::Lsn;
+use pgbraid_core::cutover::Gate;
+use pgbraid_pq::Interrupt;
+use serde::Serialize;
+
+use super::require_source;
+use crate::catalog::fences;
+use crate::pg::{Db, Kind, READ_TIMEOUT, Result, Server};
+use crate::schema::steps::{self, LeftOut};
+use crate::source::server;
+use crate::state::settings::Settings;
+use crate::state::status::{self, SourceSample, Stored};
+use crate::state::{self, Phase, Subscription, ownership, rels};
+
+/// The fields are the keys of `status --json`.
+#[derive(Serialize)]
+pub struct Status {
+    pub name: String,
+    pub state: &'static str,
+    pub cutover: Option<CutoverStage>,
+    pub running: bool,
+    pub paused: bool,
+    pub synchronous: bool,
+    pub writers: usize,
+    pub applied_lsn: Option<Lsn>,
+    pub source_lsn: Option<Lsn>,
+    pub lag_bytes: Option<u64>,
+    pub lag_seconds: Option<f64>,
+    pub catch_up_seconds: Option<f64>,
+    pub retained_wal_bytes: Option<u64>,
+    pub error: Option<String>,
+    /// Why the source could not be read. Its figures then come from the daemon's last report.
+    pub source_error: Option<String>,
+    pub tables: Vec<TableStatus>,
+    pub demoted_tables: Vec<String>,
+    pub left_out: Vec<LeftOut>,
+    pub open_streams: usize,
+    pub spooled_bytes: u64,
+    pub prepared_transactions: usize,
+    pub settings: Settings,
+    pub counters: BTreeMap<String, u64>,
+}
+
+#[derive(Serialize)]
+pub struct TableStatus {
+    pub name: String,
+    pub state: &'static str,
+}
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum CutoverStage {
+    Preparing,
+    Fenced,
+    Switched,
+    Finished,
+}
+
+/// Reads a subscription's status. Between reads it keeps each connection that has not failed.
+pub struct StatusReader {
+    name: String,
+    /// An error here, such as a missing `--source`, counts as a source that cannot be reached.
+    source: Result<Server>,
+    target: Server,
+    source_db: Option<Db>,
+    target_db: Option<Db>,
+}
+
+impl StatusReader {
+    pub fn new(name: &str, source: Result<Server>, target: Server) -> Self {
+        Self { name: name.into(), source, target, source_db: None, target_db: None }
+    }
+
+    pub fn read(&mut self, stop: &Interrupt) -> Result<Status> {
+        let mut target = self.target_db.take().map_or_else(|| self.connect(&self.target, stop), Ok)?;
+        let status = self.read_from(&mut target, stop)?;
+        self.target_db = Some(target);
+        Ok(status)
+    }
+
+    fn connect(&self, server: &Server, stop: &Interrupt) -> Result<Db> {
+        let mut db = server.connect(&format!("status {}", self.name), stop)?;
+        db.connection.set_timeout(READ_TIMEOUT);
+        Ok(db)
+    }
+
+    fn read_source(
+        &mut self,
+        subscription: &Subscription,
+        stop: &Interrupt,
+    ) -> Result<(SourceSample, Option<Gate>)> {
+        let mut db = self.source_db.take().map_or_else(|| self.connect(&self.source.clone()?, stop), Ok)?;
+        require_source(&mut db, subscription)?;
+        let fence = fences::find(&mut db, &subscription.name, &subscription.token)?;
+        let sample = server::glance(&mut db, &subscription.slot)?.into();
+        self.source_db = Some(db);
+        Ok((sample, fence.map(|fence| fence.gate)))
+    }
+
+    fn read_from(&mut self, target: &mut Db, stop: &Interrupt) -> Result<Status> {
+        let subscription = state::require(target, &self.name)?;
+        let (name, is_cut_over) = (&subscription.name, subscription.phase.is_cut_over());
+        // The source is read before the target's LSN, so that what it commits in between does not count as lag.
+        let fresh = self.read_source(&subscription, stop);
+        let (running, condition) = (ownership::is_locked(target, name)?, status::condition(target, name)?);
+        let Stored { age, report } = status::load(target, name)?.unwrap_or_default();
+        let cutover = match (&subscription.phase, &fresh) {
+            (Phase::Switched, _) => Some(CutoverStage::Switched),
+            (Phase::Retired, _) => Some(CutoverStage::Finished),
+            (_, Ok((_, Some(Gate::Open)))) => Some(CutoverStage::Preparing),
+            (_, Ok((_, Some(_)))) => Some(CutoverStage::Fenced),
+            _ => None,
+        };
+        let (sample, source_error) = match fresh {
+            Ok((sample, _)) => (Some(sample), None),
+            Err(error) if matches!(error.kind, Kind::Interrupted | Kind::Refused) => return Err(error),
+            // After a cutover the source may be gone, which is not an error.
+            Err(_) if subscription.phase == Phase::Retired => (None, None),
+            Err(error) => {
+                let last = report.source.map(|last| SourceSample { time: last.time + age, ..last });
+                (last, Some(error.problem.message))
+            }
+        };
+        let (lag_bytes, lag_seconds) = match sample.zip(condition.applied) {
+            _ if is_cut_over => (Some(0), Some(0.0)),
+            None => (None, None),
+            Some((source, applied)) => {
+                let bytes = source.position.0.saturating_sub(applied.0);
+                // Without a daemon, the oldest missing change may be as old as the last report.
+                let since =
+                    report.behind_since.unwrap_or(if running { source.time } else { source.time - age });
+                let seconds =
+                    if bytes > 0 || condition.is_starting { (source.time - since).max(0.0) } else { 0.0 };
+                (Some(bytes), Some((seconds * 1000.0).round() / 1000.0))
+            }
+        };
+        let state = condition.state((running && !is_cut_over).then_some(&report));
+        let catch_up_seconds = match lag_bytes.zip(report.gain) {
+            _ if lag_seconds == Some(0.0) => Some(0.0),
+            Some((bytes, gain)) if state == "streaming" => Some((bytes as f64 / gain).ceil()),
+            _ => None,
+        };
+        let stored_writers = subscription.settings.get("writers").and_then(|count| count.parse().ok());
+        Ok(Status {
+            name: name.clone(),
+            state,
+            cutover,
+            running,
+            paused: condition.is_paused,
+            synchronous: report.synchronous,
+            writers: if running { report.writers } else { stored_writers.unwrap_or(report.writers) },
+            applied_lsn: condition.applied,
+            source_lsn: sample.map(|source| source.position),
+            lag_bytes,
+            lag_seconds,
+            catch_up_seconds,
+            retained_wal_bytes: sample.and_then(|source| source.retained),
+            error: condition.error.or(report.trouble.filter(|_| running)),
+            source_error,
+            tables: rels::load(target, name)?
+                .iter()
+                .map(|rel| TableStatus { name: rel.table.name.to_string(), state: rel.stage.word() })
+                .collect(),
+            demoted_tables: report.demoted_tables,
+            left_out: steps::left_out(target, name)?,
+            open_streams: report.open_streams,
+            spooled_bytes: report.spooled_bytes,
+            prepared_transactions: report.prepared_transactions,
+            settings: subscription.settings,
+            counters: report.counters,
+        })
+    }
+}

@@ -1,0 +1,142 @@
+//! `pgbraid wait`: waits until the target has everything that the source has committed so far.
+//!
+//! It reads only the two servers, so it also works across restarts of the daemon.
+
+use std::time::{Duration, Instant};
+
+use pgbraid_core::restart::Gap;
+use pgbraid_core::text::list;
+use pgbraid_core::{Lsn, Problem};
+use pgbraid_pq::Interrupt;
+
+use super::require_source;
+use crate::check::uncopied;
+use crate::pg::{Connections, Error, Kind, Result, Server, sqlstate, wait};
+use crate::schema::steps;
+use crate::source::{continuity, server};
+use crate::state::{self, Phase, Subscription, rels};
+
+const POLL: Duration = Duration::from_millis(20);
+const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
+/// After a timeout, finding out whether the subscription is blocked may take this much longer.
+const DIAGNOSIS_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Returns the subscription once it has caught up or is cut over. Times out when `deadline` is raised.
+pub fn until_caught_up(
+    name: &str,
+    source: &Server,
+    target: &Server,
+    deadline: &Interrupt,
+) -> Result<Subscription> {
+    let mut waiter = Waiter { name, deadline, pending: "No server has answered.".into() };
+    let outcome = wait::retry(deadline, std::iter::repeat(RECONNECT_PAUSE), may_pass, || {
+        waiter.connect_and_wait(source, target).inspect_err(|error| {
+            if may_pass(error) {
+                waiter.pending.clone_from(&error.problem.message);
+            }
+        })
+    });
+    outcome.map_err(|error| if error.kind == Kind::Interrupted { waiter.timed_out(target) } else { error })
+}
+
+/// Whether to keep waiting after an error. The state's tables are missing while an unfinished creation is undone.
+pub fn may_pass(error: &Error) -> bool {
+    (error.kind == Kind::Transient && !error.has_code(sqlstate::CONNECTION_REJECTED))
+        || error.has_code(sqlstate::UNDEFINED_TABLE)
+        || error.has_code(sqlstate::INVALID_SCHEMA_NAME)
+}
+
+struct Waiter<'a> {
+    name: &'a str,
+    deadline: &'a Interrupt,
+    /// What is being waited for, for the message after a timeout.
+    pending: String,
+}
+
+impl Waiter<'_> {
+    fn connect_and_wait(&mut self, source: &Server, target: &Server) -> Result<Subscription> {
+        let purpose = format!("wait {}", self.name);
+        let source = &mut source.connect(&purpose, self.deadline)?;
+        let target = &mut target.speaking_as(source).connect(&purpose, self.deadline)?;
+        let both = &mut Connections { source, target };
+        loop {
+            let subscription = self.wait_for_tables(both)?;
+            if subscription.phase.is_cut_over() {
+                return Ok(subscription);
+            }
+            let applied = state::progress(both.target, &subscription)?.unwrap_or_default();
+            let goal = server::mark(both.source)?;
+            // A source that is behind the target has lost WAL, unless it is a standby.
+            if goal < applied && both.source.connection.reported(c"in_hot_standby") != "on" {
+                return Err(continuity::gap(&subscription, &Gap::SourceBehind(goal)));
+            }
+            if self.wait_for_lsn(both, &subscription, goal)? {
+                if let Some(problem) = steps::reminder(both.target, self.name)? {
+                    tracing::warn!("{problem}");
+                }
+                return Ok(subscription);
+            }
+        }
+    }
+
+    fn wait_for_tables(&mut self, both: &mut Connections<'_>) -> Result<Subscription> {
+        let (name, mut is_source_checked) = (self.name, false);
+        loop {
+            let started = Instant::now();
+            let subscription = state::load(both.target, name)?;
+            if !is_source_checked && let Some(subscription) = &subscription {
+                require_source(both.source, subscription)?;
+                is_source_checked = true;
+            }
+            self.pending = match subscription {
+                None => format!("The target has no subscription \"{name}\"; pgbraid run creates it."),
+                Some(subscription) if subscription.phase.is_cut_over() => return Ok(subscription),
+                Some(Subscription { phase: Phase::Creating | Phase::Copying, .. }) => {
+                    "The initial copy has not finished.".into()
+                }
+                Some(Subscription { schema_pending: true, .. }) => {
+                    "The schema is still being created.".into()
+                }
+                Some(subscription) => match uncopied(both, &subscription)?[..] {
+                    [] => return Ok(subscription),
+                    ref tables => format!("These tables are not copied yet: {}.", list(tables)),
+                },
+            };
+            // The check is slow with thousands of tables, so the pause grows with it.
+            self.deadline.sleep(POLL.max(2 * started.elapsed()))?;
+        }
+    }
+
+    /// Returns whether all tables were still ready when the target reached `goal`.
+    fn wait_for_lsn(
+        &mut self,
+        both: &mut Connections<'_>,
+        subscription: &Subscription,
+        goal: Lsn,
+    ) -> Result<bool> {
+        let paused = if subscription.paused { " It is paused; pgbraid resume ends that." } else { "" };
+        for pause in wait::backoff(Duration::from_millis(1), POLL) {
+            let Some(applied) = state::progress(both.target, subscription)? else { break };
+            if applied >= goal {
+                return rels::are_all_ready(both.target, self.name);
+            }
+            self.pending = format!("The target is at {applied}, and has to reach {goal}.{paused}");
+            self.deadline.sleep(pause)?;
+        }
+        Ok(false)
+    }
+
+    fn timed_out(&self, target: &Server) -> Error {
+        let problem = Problem::new(format!("timed out waiting for subscription \"{}\"", self.name))
+            .detail(&self.pending);
+        let target = target.connect("wait", &Interrupt::default().with_timeout(DIAGNOSIS_TIMEOUT));
+        let blocked = target.and_then(|mut db| state::blocked(&mut db, self.name)).unwrap_or_default();
+        Kind::TimedOut.because(match blocked.first() {
+            Some(blocked) => blocked
+                .error
+                .lines()
+                .fold(problem.detail("It is blocked:"), |problem, line| problem.detail(format!("  {line}"))),
+            None => problem.hint("Check that pgbraid run is running, and read its log."),
+        })
+    }
+}
