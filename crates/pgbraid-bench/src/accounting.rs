@@ -1,4 +1,4 @@
-//! What `/proc` says of a process and of the machine.
+//! Reads the CPU time, memory and hardware figures from `/proc`.
 
 use pgbraid_sandbox::{Error, Result};
 use procfs::process::Process;
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 pub struct Usage {
     /// User and system time of all its threads, ended ones too, in steps of a clock tick.
     pub cpu_seconds: f64,
-    /// The most that was ever resident.
+    /// The peak resident set size.
     pub peak_megabytes: f64,
 }
 
@@ -36,14 +36,13 @@ pub fn machine_cpu_seconds() -> Result<f64> {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Machine {
     pub processor: String,
-    /// Those that this process may use.
+    /// The cores that this process may use.
     pub cores: usize,
     pub memory_bytes: u64,
     pub kernel: String,
 }
 
 impl Machine {
-    /// Its hardware, in a phrase.
     pub fn describe(&self) -> String {
         let gigabytes = self.memory_bytes as f64 / f64::from(1 << 30);
         format!("{} cores of {} with {gigabytes:.0} GB", self.cores, self.processor)

@@ -1,18 +1,18 @@
 //! Compares the published tables after a lap.
 //!
-//! The sandbox's comparison copes with unlike schemas and encodings, and would take longer than many
-//! laps. Here both sides have one schema, so a cheap hash of whole rows does, on both servers at once.
+//! The sandbox's comparison handles different schemas and encodings, and is slower than many laps. Here both sides have
+//! the same schema, so a cheap hash of whole rows is enough.
 
 use pgbraid_sandbox::{Database, Error, Result};
 
-use crate::servers::at_once;
+use crate::servers::in_parallel;
 
 const TABLES_PER_QUERY: usize = 100;
 
 /// Fails unless each table of the schema `public` has the same multiset of rows on both sides.
 pub fn require_equal(source: &Database, target: &Database) -> Result {
     let tables = source.rows("SELECT quote_ident(tablename) FROM pg_tables WHERE schemaname = 'public'")?;
-    let (ours, theirs) = at_once(|| digests(source, &tables), || digests(target, &tables))?;
+    let (ours, theirs) = in_parallel(|| digests(source, &tables), || digests(target, &tables))?;
     first_difference(&tables, &ours, &theirs).map_or(Ok(()), |difference| Err(Error(difference)))
 }
 

@@ -1,7 +1,6 @@
-//! A simulated distance: bytes arrive late, and as fast as they were sent.
+//! Simulates network latency without limiting the bandwidth.
 //!
-//! In each direction one thread reads without pause and another writes what has come due, so any
-//! number of bytes can be on their way at once.
+//! In each direction, one thread reads without pause and another writes the bytes whose delay has passed.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
@@ -9,7 +8,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::{Duration, Instant};
 
-/// More reads than fit into a delay. Only a receiver that has stopped reading holds the sender up.
+/// More reads than can happen during one delay, so the sender blocks only if the receiver stops reading.
 const READS_UNDER_WAY: usize = 4096;
 const CHUNK: usize = 64 << 10;
 
@@ -73,7 +72,7 @@ mod tests {
         client.write_all(b"?")?;
         backend.read_exact(&mut [0])?;
         let bytes = sent.clone();
-        thread::spawn(move || bytes.chunks(1000).try_for_each(|piece| backend.write_all(piece)));
+        thread::spawn(move || bytes.chunks(1000).try_for_each(|chunk| backend.write_all(chunk)));
         client.read_exact(&mut answer)?;
         assert!(started.elapsed() >= round_trip);
         client.read_to_end(&mut answer)?;

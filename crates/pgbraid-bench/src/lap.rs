@@ -13,22 +13,21 @@ pub enum Measure {
     TransactionsPerSecond,
     /// The initial copy of the data that the lap verified.
     CopySeconds,
-    /// Of pgbraid's process, or of the apply worker. The backends that pgbraid writes through are left out.
+    /// CPU time of pgbraid's process, or of the apply worker. The backends of pgbraid's writers are not included.
     CpuSeconds,
-    /// Of the whole machine: both servers, the subscriber, and whatever else runs there.
+    /// CPU time of the whole machine: both servers, the subscriber, and anything else.
     MachineCpuSeconds,
-    /// The most that pgbraid's process had resident, in units of 2^20 bytes.
+    /// The peak resident set size of pgbraid's process, in MiB.
     PeakMegabytes,
     /// `pgoutput` messages from the walsender, for each source transaction.
     MessagesPerTransaction,
-    /// Their size with framing.
+    /// The size of those messages, with framing.
     BytesPerTransaction,
     KeepalivesPerTransaction,
     /// Transaction ids that the target used up.
     TargetTransactions,
-    /// Reads that the simulated disk held up.
+    /// Reads that the simulated disk delayed.
     DelayedReads,
-    /// Flushes that it held up.
     DelayedFlushes,
     /// From the start of `pgbraid cutover` to its exit.
     CommandSeconds,
@@ -36,12 +35,12 @@ pub enum Measure {
     LongestWriteSeconds,
     /// The rate at which the load committed on the source.
     SourceTransactionsPerSecond,
-    /// Of a trivial query through the delaying proxy, as measured.
+    /// The measured time of a trivial query through the delaying proxy.
     RoundTripMilliseconds,
     /// From a commit's acknowledgement by the source to its being seen on the target.
     MedianLatencyMilliseconds,
     P99LatencyMilliseconds,
-    /// The mean time between two looks at the target.
+    /// The mean time between two polls of the target.
     ResolutionMilliseconds,
     /// pgbench's connections, where a family of workloads varies them.
     Clients,

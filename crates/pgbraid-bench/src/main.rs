@@ -1,9 +1,9 @@
 //! Races pgbraid against PostgreSQL's built-in subscriber.
 //!
-//! A *workload* is one kind of work, a *contender* is something that replicates it, and a *lap* is
-//! one contender doing that work once. All laps of a workload but a peer's run on the same two servers,
-//! in alternating order, and each ends with a comparison of the tables. Speed is reported and never
-//! asserted: only an error or a difference fails the run.
+//! A *workload* is one kind of work, a *contender* is something that replicates it, a *lap* is one contender doing that
+//! work once, and a *race* is all laps of a workload. The laps run on the same two servers (except pglogical's), in
+//! alternating order, and each ends with a comparison of the tables. Only an error or a difference fails the run, never
+//! the speed.
 
 mod accounting;
 mod charts;
@@ -57,7 +57,7 @@ fn main() -> ExitCode {
 }
 
 fn run(workloads: &[Workload], options: &Options) -> Result {
-    // A signal unwinds the run, so that the programs we started end with the servers.
+    // Catch signals, so that the run returns and drops the programs and servers that it started.
     let interrupted = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM, SIGHUP] {
         signal_hook::flag::register(signal, Arc::clone(&interrupted))?;
@@ -74,7 +74,7 @@ fn run(workloads: &[Workload], options: &Options) -> Result {
         if installations.iter().any(|installation| installation.version < workload.since) {
             outcome.notes.push(format!("skipped: needs PostgreSQL {} on both sides", workload.since));
         } else {
-            // Servers that saw a failure may hold its leftovers, so only the others are used again.
+            // After a failure the servers may hold leftover objects, so new ones are started.
             let pair = servers.take().map_or_else(|| Servers::start(&installations, &[]), Ok);
             let raced = pair.and_then(|mut pair| {
                 pair.use_disk(workload.disk)?;

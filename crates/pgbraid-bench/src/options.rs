@@ -65,7 +65,6 @@ impl Options {
         })
     }
 
-    /// The path of `pgbraid`.
     pub fn pgbraid(&self) -> Result<PathBuf> {
         Ok(match &self.pgbraid {
             Some(path) => std::path::absolute(path)?,

@@ -7,17 +7,15 @@ use pgbraid_sandbox::{Daemon, Database, Error, Result, run};
 use crate::options::Options;
 use crate::race::Race;
 
-/// The scale factor of its tables: two million accounts, in about 300 MB.
+/// pgbench's scale factor: two million accounts, in about 300 MB.
 pub const SCALE: u64 = 20;
 
-/// Creates its tables.
 pub fn tables(database: &Database, options: &Options) -> Result {
     let scale = options.scaled(SCALE).to_string();
     run(&mut database.client("pgbench", &["--initialize", "--init-steps=tgp", "--quiet", "--scale", &scale]))
         .map(drop)
 }
 
-/// What each transaction does.
 #[derive(Debug, Clone, Copy)]
 pub enum Script<'a> {
     /// One of pgbench's own, by name.
@@ -31,23 +29,26 @@ pub struct Load<'a> {
     pub clients: u64,
     /// Rounded up to a multiple of `clients`.
     pub transactions: u64,
-    /// For the script, which also gets `clients`.
+    /// Variables for the script, which also gets `clients`.
     pub variables: Vec<(&'a str, u64)>,
     /// Whether commits wait for the disk, and for a synchronous standby if there is one.
     pub is_durable: bool,
-    /// Transactions a second from all clients together, in place of as many as they can.
+    /// A limit on transactions per second, for all clients together.
     pub rate: Option<u64>,
 }
 
-impl Load<'_> {
-    /// How many transactions it really runs.
+impl<'a> Load<'a> {
+    /// Asynchronous commits at full speed.
+    pub fn new(script: Script<'a>, clients: u64, transactions: u64) -> Self {
+        Self { script, clients, transactions, variables: Vec::new(), is_durable: false, rate: None }
+    }
     pub fn total(&self) -> u64 {
         self.transactions.next_multiple_of(self.clients)
     }
 
-    /// Runs it, and returns the seconds it took without those for connecting.
+    /// Runs pgbench, and returns its time in seconds, without the time for connecting.
     ///
-    /// `check` is asked meanwhile, because a synchronous standby that has died would block it for good.
+    /// `check` is polled meanwhile, because a synchronous standby that has died would block pgbench for ever.
     pub fn run(&self, race: &Race<'_>, source: &Database, mut check: impl FnMut() -> Result) -> Result<f64> {
         let mut arguments = vec![
             "--no-vacuum".into(),
@@ -78,7 +79,7 @@ impl Load<'_> {
     }
 }
 
-/// Nothing unless every transaction succeeded: pgbench exits with 0 after a deadlock, for one.
+/// Returns `None` unless every transaction succeeded. pgbench's exit status is 0 even after a deadlock.
 fn seconds(output: &str, total: u64) -> Option<f64> {
     let after = |label| output.lines().find_map(|line| line.strip_prefix(label)?.split([' ', '/']).next());
     let processed: u64 = after("number of transactions actually processed: ")?.parse().ok()?;

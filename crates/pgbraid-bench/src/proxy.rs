@@ -16,14 +16,14 @@ use pgbraid_sandbox::Result;
 
 use crate::delay;
 
-/// A type byte, and a length that counts itself.
+/// A message's type byte and its length, which includes the length field.
 const HEADER: usize = 5;
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 pub struct Traffic {
     /// XLogData frames, which hold one `pgoutput` message each.
     pub messages: u64,
-    /// Their size on the wire, without that of TCP.
+    /// The size of those frames, without TCP headers.
     pub bytes: u64,
     pub keepalives: u64,
 }
@@ -31,9 +31,9 @@ pub struct Traffic {
 /// Follows one connection's messages, however its bytes are cut into reads.
 #[derive(Default)]
 struct Scanner {
-    /// What has come of the current message's header and first byte.
+    /// The bytes of the current message's header and first body byte that have arrived.
     start: Vec<u8>,
-    /// How much of the current message is still to pass once it is counted.
+    /// The bytes of the current message that remain to be skipped.
     rest: usize,
     is_replicating: bool,
 }
@@ -67,7 +67,7 @@ impl Scanner {
     }
 }
 
-/// It takes no more connections once this is dropped.
+/// Stops accepting connections when it is dropped.
 pub struct Proxy {
     port: u16,
     traffic: Arc<Mutex<Traffic>>,
@@ -104,7 +104,7 @@ impl Proxy {
         self.port
     }
 
-    /// What has passed since the last call. A frame is counted before the subscriber can see it.
+    /// The traffic since the last call. A frame is counted before the subscriber can see it.
     pub fn take(&self) -> Traffic {
         std::mem::take(&mut self.traffic.lock().unwrap_or_else(PoisonError::into_inner))
     }
@@ -184,7 +184,7 @@ mod tests {
         let bytes = conversation();
         for size in 1..=bytes.len() {
             let (mut scanner, mut traffic) = (Scanner::default(), Traffic::default());
-            bytes.chunks(size).for_each(|piece| scanner.scan(piece, &mut traffic));
+            bytes.chunks(size).for_each(|chunk| scanner.scan(chunk, &mut traffic));
             assert_eq!(traffic, COUNTED, "in pieces of {size}");
         }
     }

@@ -1,4 +1,4 @@
-//! One workload's laps: their order, and what they share.
+//! Orders and runs the laps of one workload.
 
 use std::cell::{Cell, RefCell};
 use std::sync::atomic::AtomicBool;
@@ -37,8 +37,8 @@ impl<'a> Race<'a> {
         Self { servers, options, watchdog, order, subscriptions: Cell::new(0), laps, notes }
     }
 
-    /// For setting up some of this race's laps on other servers. They are still recorded here.
-    pub fn part(&self, servers: &'a Servers, is_in: impl Fn(Contender) -> bool) -> Self {
+    /// A race with only some of the contenders, on `servers`. The caller records their laps in the original race.
+    pub fn subset(&self, servers: &'a Servers, is_in: impl Fn(Contender) -> bool) -> Self {
         let order = self.order.iter().copied().filter(|&contender| is_in(contender)).collect();
         Self::new(servers, self.options, self.watchdog, order)
     }
@@ -81,7 +81,7 @@ pub fn run(
     ended
 }
 
-/// Every other round runs backwards (ABBA), so that a steady drift favours nobody.
+/// Every other round runs backwards (ABBA), so that a steady drift in the machine's speed favours no contender.
 fn order(contenders: &[Contender], rounds: u32, single_builtin_lap: bool) -> Vec<Contender> {
     let round = |number: u32| {
         let mut round = contenders.to_vec();

@@ -10,14 +10,14 @@ use crate::workloads::Workload;
 
 const ABSENT: &str = "-";
 
-/// The answer to `--list`.
+/// The output of `--list`.
 pub fn catalog(workloads: &[Workload]) -> String {
     let width = workloads.iter().map(|workload| workload.name.len()).max().unwrap_or(0);
     let lines = workloads.iter().map(|workload| format!("{:width$}  {}", workload.name, workload.summary));
     lines.collect::<Vec<_>>().join("\n")
 }
 
-/// What is being run on what, and the head of the table.
+/// The versions, the hardware and the settings, and the head of the table.
 pub fn heading(results: &Results) -> String {
     let Results { source, target, machine, rounds, scale, rows, builtin_streaming, .. } = results;
     let pgbraid = results.pgbraid.as_deref().unwrap_or("No pgbraid");
@@ -33,7 +33,7 @@ pub fn heading(results: &Results) -> String {
     )
 }
 
-/// A workload's row. One that failed shows no figures, though some of its laps may have ended.
+/// A workload that failed shows no figures, even if some of its laps finished.
 pub fn row(outcome: &Outcome) -> String {
     if outcome.error.is_some() {
         return format!("| {} | {ABSENT} | {ABSENT} | {ABSENT} | {ABSENT} | **failed** |", outcome.name);
@@ -62,7 +62,7 @@ pub fn growth(large: &Outcome, earlier: &[Outcome]) -> Option<String> {
     Some(format!("{time:.2}x the time of {name}, and {memory:.2}x its peak memory"))
 }
 
-/// Those that have no column: pgbraid's variants, and peers.
+/// Describes the contenders that have no column: pgbraid's variants, and pglogical.
 fn further_contenders(outcome: &Outcome) -> impl Iterator<Item = String> {
     let contenders: BTreeSet<_> = outcome.laps.iter().map(|lap| lap.contender).collect();
     let further = contenders.into_iter().filter(|one| ![Pgbraid, Builtin, BuiltinUnstreamed].contains(one));
@@ -134,7 +134,7 @@ fn values(outcome: &Outcome, contender: Contender, measure: Measure) -> Vec<f64>
     laps.filter_map(|lap| lap.measures.get(&measure).copied()).collect()
 }
 
-/// A latency would round to nothing in two decimals.
+/// Short times get four decimals, because a latency would round to zero in two.
 fn time(seconds: &[f64]) -> String {
     median(seconds, if seconds.iter().all(|&seconds| seconds < 0.05) { 4 } else { 2 })
 }
@@ -194,8 +194,8 @@ mod tests {
             ..outcome([Lap::new(Pgbraid, seconds).with([(Measure::PeakMegabytes, peak)])])
         };
         let earlier = [sized("b-x1", 1.0, 1.0), sized("a-x1", 2.0, 40.0)];
-        let said = growth(&sized("a-x10", 19.0, 50.0), &earlier);
-        assert_eq!(said.as_deref(), Some("9.50x the time of a-x1, and 1.25x its peak memory"));
+        let output = growth(&sized("a-x10", 19.0, 50.0), &earlier);
+        assert_eq!(output.as_deref(), Some("9.50x the time of a-x1, and 1.25x its peak memory"));
         assert_eq!(growth(&sized("c-x10", 19.0, 50.0), &earlier), None);
     }
 

@@ -15,7 +15,6 @@ use crate::servers::Disk;
 use crate::slow_disk;
 use crate::workloads::Workload;
 
-/// Its name under `--out`.
 pub const FILE: &str = "results.json";
 
 #[derive(Debug, Serialize)]
@@ -23,7 +22,7 @@ pub struct Results {
     /// Seconds since 1970.
     pub started_at: u64,
     pub arguments: Vec<String>,
-    /// Its name and version, if it takes part.
+    /// The output of `pgbraid --version`, if pgbraid takes part.
     pub pgbraid: Option<String>,
     /// The servers' full versions.
     pub source: String,
@@ -32,12 +31,11 @@ pub struct Results {
     pub machine: Machine,
     pub rounds: u32,
     pub scale: f64,
-    /// In a large transaction, after scaling.
+    /// The rows in a large transaction, after scaling.
     pub rows: u64,
     pub workloads: Vec<Outcome>,
 }
 
-/// One workload's part.
 #[derive(Debug, Default, Serialize)]
 pub struct Outcome {
     pub name: String,
@@ -60,13 +58,13 @@ impl Outcome {
 impl Results {
     pub fn new(options: &Options, [source, target]: &[Installation; 2]) -> Result<Self> {
         let pgbraid = options.admits(Contender::Pgbraid).then(|| {
-            let said = run(Command::new(options.pgbraid()?).arg("--version"));
-            said.map_err(|error| Error(format!("{error}\nhint: Build it, or name it with --pgbraid.")))
+            let output = run(Command::new(options.pgbraid()?).arg("--version"));
+            output.map_err(|error| Error(format!("{error}\nhint: Build it, or name it with --pgbraid.")))
         });
         Ok(Self {
             started_at: SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs()),
             arguments: std::env::args().skip(1).collect(),
-            pgbraid: pgbraid.transpose()?.map(|said| said.trim().into()),
+            pgbraid: pgbraid.transpose()?.map(|output| output.trim().into()),
             source: full_version(source)?,
             target: full_version(target)?,
             builtin_streaming: builtin::best_streaming(source.version.min(target.version)),
@@ -92,7 +90,7 @@ impl Results {
 }
 
 pub fn full_version(installation: &Installation) -> Result<String> {
-    let said = run(installation.command("postgres").arg("--version"))?;
-    let number = said.split_whitespace().find(|word| word.starts_with(|c: char| c.is_ascii_digit()));
-    Ok(number.unwrap_or(said.trim()).into())
+    let output = run(installation.command("postgres").arg("--version"))?;
+    let number = output.split_whitespace().find(|word| word.starts_with(|c: char| c.is_ascii_digit()));
+    Ok(number.unwrap_or(output.trim()).into())
 }

@@ -19,7 +19,7 @@ const SMALL_BUFFERS: &str = "64MB";
 
 const SETTINGS: [(&str, &str); 9] = [
     ("shared_buffers", CACHED_BUFFERS),
-    // It would run during some laps and not others, and use transaction ids.
+    // Autovacuum would run during some laps and not others, and use transaction ids.
     ("autovacuum", "off"),
     // Later laps reuse WAL files, as a server that has been up for a while does.
     ("min_wal_size", "4GB"),
@@ -32,22 +32,21 @@ const SETTINGS: [(&str, &str); 9] = [
     ("wal_retrieve_retry_interval", "10ms"),
 ];
 
-/// `worker` is the default. It is pinned because `io_uring` would read past the simulated disk.
+/// `worker` is the default. It is pinned because `io_uring` would bypass the simulated disk.
 const SETTINGS_FROM_18: [(&str, &str); 2] =
     [("io_method", "worker"), ("max_active_replication_origins", "100")];
 
-/// Every database has one row that counts up, to mark places in the stream.
-const FURNITURE: &str = "
+/// Every database gets a counter. When an increment is visible on the target, the stream has got that far.
+const COMMON_OBJECTS: &str = "
     CREATE EXTENSION pg_prewarm;
     CREATE TABLE milestone (id int PRIMARY KEY, reached int NOT NULL);
     INSERT INTO milestone VALUES (1, 0)";
 
-/// What the target keeps its data on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Disk {
-    /// The machine's own, behind buffers that hold the tables.
+    /// The real disk, with shared buffers that hold the tables.
     Cached,
-    /// A simulated one, behind buffers that do not.
+    /// A simulated disk, with shared buffers that are too small for the tables.
     Slow,
 }
 
@@ -56,7 +55,7 @@ pub type Fill<'a> = &'a (dyn Fn(&Database) -> Result + Sync);
 
 pub struct Server {
     pub cluster: Cluster,
-    /// The database that each named template is.
+    /// The database's name for each template's name.
     templates: Mutex<HashMap<String, String>>,
 }
 
@@ -72,13 +71,13 @@ impl Server {
         let database = self.cluster.create_database("")?;
         database.run("SET synchronous_commit = off; SET maintenance_work_mem = '256MB'")?;
         fill(&database)?;
-        database.run(FURNITURE)?;
+        database.run(COMMON_OBJECTS)?;
         database.run("VACUUM (FREEZE, ANALYZE)")?;
         database.disconnect();
         Ok(database)
     }
 
-    /// The database that is the template of this name, which `fill` makes the first time.
+    /// Returns the name of the template's database, which `fill` builds on first use.
     pub fn template(&self, name: &str, fill: Fill<'_>) -> Result<String> {
         let mut templates = self.templates.lock().unwrap_or_else(PoisonError::into_inner);
         if !templates.contains_key(name) {
@@ -87,7 +86,6 @@ impl Server {
         Ok(templates[name].clone())
     }
 
-    /// A copy of that template.
     pub fn copy_of(&self, name: &str, fill: Fill<'_>) -> Result<Database> {
         let template = self.template(name, fill)?;
         let strategy = if self.cluster.installation.version >= 15 { "STRATEGY FILE_COPY" } else { "" };
@@ -110,7 +108,7 @@ impl Servers {
     /// `settings` are for both, beyond the usual ones.
     pub fn start([source, target]: &[Installation; 2], settings: &[(&str, &str)]) -> Result<Self> {
         let (source, target) =
-            at_once(|| Server::start(source, settings), || Server::start(target, settings))?;
+            in_parallel(|| Server::start(source, settings), || Server::start(target, settings))?;
         Ok(Self { source, target, slow_disk: None })
     }
 
@@ -131,22 +129,23 @@ impl Servers {
         self.target.cluster.start_with(&environment)
     }
 
-    /// Changes a setting of both that needs a restart.
+    /// Changes a setting on both servers, and restarts them.
     pub fn restart_with(&self, name: &str, value: &str) -> Result {
         let stop =
             |cluster: &Cluster| cluster.configure(name, value).and_then(|()| cluster.stop(Shutdown::Fast));
         let source = || stop(&self.source.cluster).and_then(|()| self.source.cluster.start());
-        at_once(source, || stop(&self.target.cluster).and_then(|()| self.start_target())).map(drop)
+        in_parallel(source, || stop(&self.target.cluster).and_then(|()| self.start_target())).map(drop)
     }
 
     /// Equal databases on the source and the target. The source's is published.
     pub fn pair(&self, template: &str, fill: Fill<'_>) -> Result<(Database, Database)> {
-        let pair = at_once(|| self.source.copy_of(template, fill), || self.target.copy_of(template, fill))?;
+        let pair =
+            in_parallel(|| self.source.copy_of(template, fill), || self.target.copy_of(template, fill))?;
         publish(&pair.0).map(|()| pair)
     }
 
     pub fn discard_pair(&self, source: &Database, target: &Database) -> Result {
-        at_once(|| self.source.discard(source), || self.target.discard(target)).map(drop)
+        in_parallel(|| self.source.discard(source), || self.target.discard(target)).map(drop)
     }
 
     /// Runs the timed part of a lap with the target either cached or slowed.
@@ -160,12 +159,12 @@ impl Servers {
         let Some(disk) = &self.slow_disk else {
             return warm(target).and_then(|()| Ok((timed()?, Vec::new())));
         };
-        let (value, delays) = disk.engaged(timed)?;
+        let (value, delays) = disk.with_delays(timed)?;
         let counts = [(Measure::DelayedReads, delays.reads), (Measure::DelayedFlushes, delays.flushes)];
         Ok((value, counts.map(|(measure, count)| (measure, count as f64)).into()))
     }
 
-    /// Stops both at once, which fails whatever waits on them.
+    /// Stops both servers immediately, so that anything that waits on them fails.
     pub fn halt(&self) {
         for server in [&self.source, &self.target] {
             server.cluster.stop(Shutdown::Immediate).ok();
@@ -179,6 +178,11 @@ pub fn publish(source: &Database) -> Result {
     source.run(&format!("CREATE PUBLICATION {PUBLICATION} FOR TABLE {}", tables.join(", ")))
 }
 
+/// Runs statements that each create a table. A new table holds several locks, so they are split over transactions.
+pub fn create_tables(database: &Database, statements: impl Iterator<Item = String>) -> Result {
+    statements.collect::<Vec<_>>().chunks(100).try_for_each(|chunk| database.run(&chunk.concat()))
+}
+
 /// Reads the tables and indexes into shared buffers.
 pub fn warm(database: &Database) -> Result {
     database.run(
@@ -187,8 +191,8 @@ pub fn warm(database: &Database) -> Result {
     )
 }
 
-/// Does two things side by side, as for the two servers.
-pub fn at_once<A: Send, B>(
+/// Runs two closures in parallel, usually one for each server.
+pub fn in_parallel<A: Send, B>(
     first: impl FnOnce() -> Result<A> + Send,
     second: impl FnOnce() -> Result<B>,
 ) -> Result<(A, B)> {

@@ -15,13 +15,12 @@ use pgbraid_sandbox::{Error, Result, run};
 const READ: Duration = Duration::from_micros(300);
 const FLUSH: Duration = Duration::from_millis(1);
 
-/// How reports describe it.
 pub fn label() -> String {
     let [read, flush] = [READ, FLUSH].map(|delay| delay.as_micros() as f64 / 1000.0);
     format!("simulated disk: {read} ms a read, {flush} ms a flush")
 }
 
-/// How many calls were held up.
+/// How many calls were delayed.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Delays {
     pub reads: u64,
@@ -30,36 +29,37 @@ pub struct Delays {
 
 pub struct SlowDisk {
     library: PathBuf,
-    panel_path: PathBuf,
-    /// Four native `u64`: the delay and the count of reads, then those of flushes.
-    panel: File,
+    control_path: PathBuf,
+    /// A file shared with the library. It has four native `u64`: the delay and the count of reads, then of flushes.
+    control: File,
 }
 
 impl SlowDisk {
     /// Compiles the library into a server's private folder.
     pub fn build(folder: &Path) -> Result<Self> {
-        let [source, library, panel_path] =
+        let [source, library, control_path] =
             ["slow_disk.c", "slow_disk.so", "slow_disk.panel"].map(|name| folder.join(name));
         fs::write(&source, include_str!("slow_disk.c"))?;
         run(Command::new("cc")
             .args(["-O2", "-shared", "-fPIC", "-o"])
             .args([&library, &source])
             .arg("-ldl"))?;
-        let panel = File::options().read(true).write(true).create(true).truncate(true).open(&panel_path)?;
+        let control =
+            File::options().read(true).write(true).create(true).truncate(true).open(&control_path)?;
         // The server may run as another user than we do.
         fs::set_permissions(&library, Permissions::from_mode(0o755))?;
-        panel.set_permissions(Permissions::from_mode(0o666))?;
-        let disk = Self { library, panel_path, panel };
+        control.set_permissions(Permissions::from_mode(0o666))?;
+        let disk = Self { library, control_path, control };
         disk.set(Duration::ZERO, Duration::ZERO).map(|()| disk)
     }
 
     /// What a server must be started with.
     pub fn environment(&self) -> [(&str, &Path); 2] {
-        [("LD_PRELOAD", &self.library), ("SLOW_DISK_PANEL", &self.panel_path)]
+        [("LD_PRELOAD", &self.library), ("SLOW_DISK_PANEL", &self.control_path)]
     }
 
     /// Runs `work` with the delays on.
-    pub fn engaged<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<(T, Delays)> {
+    pub fn with_delays<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<(T, Delays)> {
         self.set(READ, FLUSH)?;
         let value = work();
         let delays = Delays { reads: self.word(1)?, flushes: self.word(3)? };
@@ -75,12 +75,12 @@ impl SlowDisk {
     /// Also clears the counts.
     fn set(&self, read: Duration, flush: Duration) -> Result {
         let words = [read.subsec_nanos(), 0, flush.subsec_nanos(), 0];
-        Ok(self.panel.write_all_at(words.map(|word| u64::from(word).to_ne_bytes()).as_flattened(), 0)?)
+        Ok(self.control.write_all_at(words.map(|word| u64::from(word).to_ne_bytes()).as_flattened(), 0)?)
     }
 
     fn word(&self, index: u64) -> Result<u64> {
         let mut bytes = [0; 8];
-        self.panel.read_exact_at(&mut bytes, 8 * index)?;
+        self.control.read_exact_at(&mut bytes, 8 * index)?;
         Ok(u64::from_ne_bytes(bytes))
     }
 }
@@ -119,13 +119,13 @@ mod tests {
         };
 
         let started = Instant::now();
-        let (_, delays) = disk.engaged(|| read(&["data/base/1", "data/other"]))?;
+        let (_, delays) = disk.with_delays(|| read(&["data/base/1", "data/other"]))?;
         assert_eq!(delays, Delays { reads: 100, flushes: 20 });
         assert!(started.elapsed() >= 100 * READ + 20 * FLUSH);
 
         read(&["data/base/1"])?;
         assert_eq!([disk.word(1)?, disk.word(3)?], [0, 0], "it is off between laps");
-        assert!(disk.engaged(|| read(&["data/other"])).unwrap_err().0.contains("no effect"));
+        assert!(disk.with_delays(|| read(&["data/other"])).unwrap_err().0.contains("no effect"));
         Ok(())
     }
 }

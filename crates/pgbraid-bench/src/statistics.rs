@@ -1,6 +1,5 @@
 //! Medians, and ratios between contenders.
 
-/// The median of some values, and their range.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Spread {
     pub least: f64,
@@ -8,7 +7,6 @@ pub struct Spread {
     pub most: f64,
 }
 
-/// Nothing if there are no values.
 pub fn spread(values: &[f64]) -> Option<Spread> {
     let mut sorted = values.to_vec();
     sorted.sort_by(f64::total_cmp);
@@ -17,7 +15,7 @@ pub fn spread(values: &[f64]) -> Option<Spread> {
     Some(Spread { least, median, most })
 }
 
-/// The least value that this share of the values does not exceed. Nothing if there are none.
+/// The smallest value that `percent` of the values do not exceed.
 pub fn percentile(values: &[f64], percent: usize) -> Option<f64> {
     let mut sorted = values.to_vec();
     sorted.sort_by(f64::total_cmp);
@@ -26,8 +24,8 @@ pub fn percentile(values: &[f64], percent: usize) -> Option<f64> {
 
 /// Divides each round's value by the other contender's in the same round.
 ///
-/// Those two laps ran next to each other, so a machine whose speed drifts moves both. A contender
-/// with fewer laps has them used again. Rounds with nothing to divide by are left out.
+/// Those two laps ran one after the other, so a drift in the machine's speed affects both. If a contender has fewer
+/// laps, they are reused. Rounds with a divisor of zero are left out.
 pub fn ratios(above: &[f64], below: &[f64]) -> Option<Spread> {
     let pairs = above.iter().cycle().zip(below.iter().cycle()).take(above.len().max(below.len()));
     spread(&pairs.map(|(above, below)| above / below).filter(|ratio| ratio.is_finite()).collect::<Vec<_>>())

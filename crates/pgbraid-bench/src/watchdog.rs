@@ -1,7 +1,7 @@
 //! Puts a time limit on every wait.
 //!
-//! A statement or a client program that waits on a server cannot look at a clock. So when time is up
-//! or a signal arrives, a thread stops the servers, which fails those, and polling loops ask here.
+//! A statement or a client program that waits on a server has no time limit of its own. So when time is up or a signal
+//! arrives, a thread stops the servers, which makes them fail. Polling loops use [`Watchdog::until`].
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -25,7 +25,7 @@ impl<'a> Watchdog<'a> {
         Self { limit, since: Mutex::new(Instant::now()), interrupted }
     }
 
-    /// Grants the whole limit again.
+    /// Restarts the time limit.
     pub fn renew(&self) {
         *self.since.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now();
     }
@@ -60,10 +60,10 @@ impl<'a> Watchdog<'a> {
         })
     }
 
-    /// Asks `holds` until it says yes.
+    /// Polls `holds` until it returns true.
     ///
-    /// The pauses grow with the wait, to a 200th of it: a short lap is timed closely, and a long one
-    /// does not share its processors with the asking.
+    /// Each pause is a 200th of the wait so far: a short lap is timed precisely, and a long one loses little CPU to
+    /// polling.
     pub fn until(&self, what: &str, mut holds: impl FnMut() -> Result<bool>) -> Result {
         let started = Instant::now();
         let mut poll = || {

@@ -1,4 +1,4 @@
-//! One server and its folder.
+//! Creates, starts and stops one temporary server.
 
 use std::fs;
 use std::io::Write;
@@ -26,84 +26,67 @@ const SETTINGS: [(&str, &str); 9] = [
     ("checkpoint_timeout", "30min"),
 ];
 
-/// Waits for its input to close, which even a killed parent does, and then removes the server.
-const JANITOR: &str =
+/// A shell script that stops and removes the server when its input closes. That happens even if this process is killed.
+const CLEANUP_SCRIPT: &str =
     r#"trap '' INT TERM HUP; read -r _; "$1" -D "$2/data" -m immediate stop; cd /; rm -rf "$2""#;
 
-/// How to stop a server.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Shutdown {
-    /// With a checkpoint.
     Fast,
-    /// As if it crashed.
+    /// Like a crash.
     Immediate,
 }
 
 /// A server that is removed when this is dropped.
 #[derive(Debug)]
 pub struct Cluster {
-    /// Its programs.
     pub installation: Installation,
     folder: PathBuf,
     port: u16,
     password: String,
     databases: AtomicU32,
-    janitor: Child,
+    cleanup: Child,
 }
 
 impl Cluster {
     /// Creates a server with these settings, and starts it.
     pub fn new(installation: &Installation, settings: &[(&str, &str)]) -> Result<Self> {
-        let cluster = Self::vacant(installation, format!("{:032x}", fastrand::u128(..)))?;
+        let cluster = Self::without_data(installation, format!("{:032x}", fastrand::u128(..)))?;
         let password_file = cluster.folder.join("password");
         fs::write(&password_file, &cluster.password)?;
         let mut initdb = cluster.command("initdb");
-        initdb.args([
-            "--auth=scram-sha-256",
-            "--username=postgres",
-            "--no-sync",
-            "--encoding=UTF8",
-            "--locale=C",
-            "--pwfile",
-        ]);
-        run(initdb.arg(password_file))?;
+        initdb.args(["--auth=scram-sha-256", "--username=postgres", "--encoding=UTF8", "--locale=C"]);
+        run(initdb.args(["--no-sync", "--pwfile"]).arg(password_file))?;
         cluster.append_settings(&[&SETTINGS[..], settings].concat())?;
         cluster.start().map(|()| cluster)
     }
 
     /// Starts a streaming standby of this server.
     pub fn standby(&self) -> Result<Self> {
-        let standby = Self::vacant(&self.installation, self.password.clone())?;
+        let standby = Self::without_data(&self.installation, self.password.clone())?;
         let mut backup = standby.command("pg_basebackup");
-        run(backup.args([
-            "--write-recovery-conf",
-            "--checkpoint=fast",
-            "--no-sync",
-            "--dbname",
-            &self.admin().conninfo(),
-        ]))?;
+        backup.args(["--write-recovery-conf", "--checkpoint=fast", "--no-sync"]);
+        run(backup.args(["--dbname", &self.admin().conninfo()]))?;
         standby.append_settings(&[("hot_standby_feedback", "on")])?;
         standby.start().map(|()| standby)
     }
 
-    fn vacant(installation: &Installation, password: String) -> Result<Self> {
+    fn without_data(installation: &Installation, password: String) -> Result<Self> {
         let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
         let temporary = tempfile::Builder::new()
             .prefix("pgbraid-")
             .permissions(fs::Permissions::from_mode(0o700))
             .tempdir()?;
-        let mut janitor = Command::new("sh");
-        janitor
-            .args(["-c", JANITOR, "pgbraid-janitor"])
+        let mut cleanup = Command::new("sh");
+        cleanup
+            .args(["-c", CLEANUP_SCRIPT, "pgbraid-janitor"])
             .arg(installation.bin.join("pg_ctl"))
             .arg(temporary.path());
-        if rustix::process::geteuid().is_root() {
-            std::os::unix::fs::chown(temporary.path(), Some(NOBODY), Some(NOBODY))?;
-        }
-        as_server_user(&mut janitor, temporary.path()).process_group(0);
-        let janitor = janitor.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+        give_to_server_user(temporary.path())?;
+        as_server_user(&mut cleanup, temporary.path()).process_group(0);
+        let cleanup = cleanup.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
         let (installation, folder) = (installation.clone(), temporary.keep());
-        Ok(Self { installation, folder, port, password, databases: AtomicU32::new(0), janitor })
+        Ok(Self { installation, folder, port, password, databases: AtomicU32::new(0), cleanup })
     }
 
     fn command(&self, program: &str) -> Command {
@@ -118,55 +101,41 @@ impl Cluster {
         Ok(writeln!(file, "port = {}", self.port)?)
     }
 
-    /// Its folder, which the server can read.
     pub fn folder(&self) -> &Path {
         &self.folder
     }
 
-    /// Writes a file into its folder that only the server may read, and returns the path.
+    /// Writes a file that only the server may read into the server's folder, and returns the path.
     pub fn install(&self, name: &str, contents: &str) -> Result<PathBuf> {
         let path = self.folder.join(name);
         fs::write(&path, contents)?;
         fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
-        if rustix::process::geteuid().is_root() {
-            std::os::unix::fs::chown(&path, Some(NOBODY), Some(NOBODY))?;
-        }
-        Ok(path)
+        give_to_server_user(&path).map(|()| path)
     }
 
-    /// Its port on 127.0.0.1.
     pub fn port(&self) -> u16 {
         self.port
     }
 
-    /// Starts it.
     pub fn start(&self) -> Result {
         self.start_with(&[])
     }
 
-    /// Starts it with these environment variables.
     pub fn start_with(&self, environment: &[(&str, &Path)]) -> Result {
         let started =
             run(self.command("pg_ctl").args(["-l", "log", "start"]).envs(environment.iter().copied()));
         started.map(drop).map_err(|error| Error(format!("{error}\n{}", self.log())))
     }
 
-    /// Stops it.
     pub fn stop(&self, how: Shutdown) -> Result {
-        run(self.command("pg_ctl").args([
-            "-m",
-            if how == Shutdown::Fast { "fast" } else { "immediate" },
-            "stop",
-        ]))
-        .map(drop)
+        let mode = if how == Shutdown::Fast { "fast" } else { "immediate" };
+        run(self.command("pg_ctl").args(["-m", mode, "stop"])).map(drop)
     }
 
-    /// Stops it and starts it again.
     pub fn restart(&self, how: Shutdown) -> Result {
         self.stop(how).and_then(|()| self.start())
     }
 
-    /// Makes a standby a primary.
     pub fn promote(&self) -> Result {
         run(self.command("pg_ctl").arg("promote")).map(drop)
     }
@@ -176,19 +145,17 @@ impl Cluster {
         self.admin().script(&format!("ALTER SYSTEM SET {name} = '{value}'; SELECT pg_reload_conf();"))
     }
 
-    /// All that it has logged.
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(self.folder.join("log")).unwrap_or_default()).into_owned()
     }
 
-    /// The database `postgres`.
     pub fn admin(&self) -> Database {
         self.database("postgres")
     }
 
     /// An existing database, as the superuser.
     pub fn database(&self, name: &str) -> Database {
-        Database::new(self.installation.clone(), self.port, name, ("postgres", &self.password))
+        Database::new(&self.installation, &[self.port], name, "postgres", &self.password)
     }
 
     /// A new database. `options` follow its name in `CREATE DATABASE`.
@@ -201,11 +168,16 @@ impl Cluster {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        // Waiting closes the janitor's input first.
-        self.janitor.wait().ok();
-        // Where only root may write to the temporary folder, the janitor can empty ours but not remove it.
+        // `wait` first closes the script's input.
+        self.cleanup.wait().ok();
+        // If only root may write to the temporary directory, the script can empty our folder but not remove it.
         fs::remove_dir(&self.folder).ok();
     }
+}
+
+fn give_to_server_user(path: &Path) -> Result {
+    let owner = rustix::process::geteuid().is_root().then_some(NOBODY);
+    Ok(std::os::unix::fs::chown(path, owner, owner)?)
 }
 
 fn as_server_user<'a>(command: &'a mut Command, folder: &Path) -> &'a mut Command {

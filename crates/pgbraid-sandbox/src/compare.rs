@@ -2,10 +2,9 @@
 
 use crate::{Database, Error, Result};
 
-/// A table's contents on both sides.
 #[derive(Debug)]
 pub struct Digest {
-    /// Its name as SQL.
+    /// Quoted for SQL.
     pub table: String,
     /// The number of rows on the source and on the target.
     pub rows: [u64; 2],
@@ -24,10 +23,10 @@ const TABLES: &str = "
       AND nspname NOT IN ('pg_catalog', 'information_schema', 'pgbraid')
     ORDER BY 1";
 
-/// A table may be partitioned on one side only. Any other is read without the tables that inherit from it.
+/// A table may be partitioned on one side only. A table that is not partitioned is read with `ONLY`.
 const PARTITIONED: &str = "SELECT oid::regclass FROM pg_class WHERE relkind = 'p'";
 
-/// Compares every table of the source but those named.
+/// Compares every table of the source, except those in `but`.
 pub fn digests(source: &Database, target: &Database, but: &[&str]) -> Result<Vec<Digest>> {
     let tables = source.rows(TABLES)?;
     let queries =
@@ -51,7 +50,7 @@ pub fn digests(source: &Database, target: &Database, but: &[&str]) -> Result<Vec
     }
 }
 
-/// Fails unless every table of the source but those named is equal on the target.
+/// Fails unless every table of the source, except those in `but`, is equal on the target.
 pub fn require_equal(source: &Database, target: &Database, but: &[&str]) -> Result {
     match digests(source, target, but)?.into_iter().find(|digest| !digest.is_equal) {
         Some(Digest { table, rows: [ours, theirs], .. }) => {

@@ -17,46 +17,42 @@ const SESSION: &str = "-cDateStyle=ISO,MDY -cIntervalStyle=postgres -cextra_floa
 /// A clone is another session in the same database.
 #[derive(Debug)]
 pub struct Database {
-    /// Its server's programs.
     pub installation: Installation,
-    /// Its name.
     pub name: String,
     ports: Vec<u16>,
-    login: (String, String),
+    role: String,
+    password: String,
     session: Mutex<Option<Connection>>,
 }
 
 impl Clone for Database {
     fn clone(&self) -> Self {
-        self.login_as(&self.login.0, &self.login.1)
+        self.login_as(&self.role, &self.password)
     }
 }
 
 impl Database {
     pub(crate) fn new(
-        installation: Installation,
-        port: u16,
+        installation: &Installation,
+        ports: &[u16],
         name: &str,
-        (role, password): (&str, &str),
+        role: &str,
+        password: &str,
     ) -> Self {
+        let [name, role, password] = [name, role, password].map(String::from);
         Self {
-            installation,
-            name: name.into(),
-            ports: vec![port],
-            login: (role.into(), password.into()),
+            installation: installation.clone(),
+            name,
+            ports: ports.into(),
+            role,
+            password,
             session: Mutex::new(None),
         }
     }
 
     /// The same database as another role.
     pub fn login_as(&self, role: &str, password: &str) -> Self {
-        Self {
-            installation: self.installation.clone(),
-            name: self.name.clone(),
-            ports: self.ports.clone(),
-            login: (role.into(), password.into()),
-            session: Mutex::new(None),
-        }
+        Self::new(&self.installation, &self.ports, &self.name, role, password)
     }
 
     /// The same database through a proxy on this port.
@@ -69,22 +65,20 @@ impl Database {
         Self { ports: ports.into(), ..self.clone() }
     }
 
-    /// The password that it logs in with.
     pub fn password(&self) -> &str {
-        &self.login.1
+        &self.password
     }
 
-    /// Its connection string.
     pub fn conninfo(&self) -> String {
-        format!("{} password={}", self.public_conninfo(), self.login.1)
+        format!("{} password={}", self.public_conninfo(), self.password)
     }
 
-    /// The same without the password, for a command line.
+    /// The connection string without the password, for a command line.
     pub fn public_conninfo(&self) -> String {
         let hosts = vec!["127.0.0.1"; self.ports.len()].join(",");
         let ports = self.ports.iter().map(u16::to_string).collect::<Vec<_>>().join(",");
         let address = format!("host={hosts} hostaddr={hosts} sslmode=disable port={ports}");
-        format!("{address} dbname={} user={}", self.name, self.login.0)
+        format!("{address} dbname={} user={}", self.name, self.role)
     }
 
     /// Ends the session, and with it any open transaction.
@@ -98,7 +92,7 @@ impl Database {
     pub fn rows(&self, sql: &str) -> Result<Vec<String>> {
         let failed = |error| Error(format!("{error}\nin: {}", sql.chars().take(2000).collect::<String>()));
         let mut session = self.session.lock().unwrap_or_else(PoisonError::into_inner);
-        // The first read may find the server's farewell, and only the second the end.
+        // Read twice: the first read may get the server's last error message, and only the second the end of file.
         session.take_if(|connection| connection.receive().and_then(|()| connection.receive()).is_err());
         let connection = match &mut *session {
             Some(connection) => connection,
@@ -138,7 +132,7 @@ impl Database {
     /// A client program such as `pgbench`, with these arguments, connected to this database.
     pub fn client(&self, program: &str, arguments: &[&str]) -> Command {
         let mut command = self.installation.command(program);
-        command.args(arguments).arg(self.public_conninfo()).env("PGPASSWORD", &self.login.1);
+        command.args(arguments).arg(self.public_conninfo()).env("PGPASSWORD", &self.password);
         command
     }
 

@@ -7,20 +7,20 @@ use std::process::Command;
 
 use crate::{Error, Result, run};
 
-const SUPPORTED: RangeInclusive<u32> = 14..=18;
+pub const NEWEST_VERSION: u32 = 18;
+const SUPPORTED: RangeInclusive<u32> = 14..=NEWEST_VERSION;
 const PROGRAMS: [&str; 5] = ["postgres", "initdb", "pg_ctl", "psql", "pgbench"];
 
 /// One version's programs.
 #[derive(Debug, Clone)]
 pub struct Installation {
-    /// Their folder.
     pub bin: PathBuf,
     /// The major version.
     pub version: u32,
 }
 
 impl Installation {
-    /// That version, or the newest one that is supported.
+    /// Finds the wanted version, or else the newest one that is supported.
     ///
     /// It looks in `PG<version>_BIN`, where `scripts/setup` installs, where packages install, and on `PATH`.
     pub fn find(wanted: Option<u32>) -> Result<Self> {
@@ -31,7 +31,8 @@ impl Installation {
         let folders = named.chain(versions().flat_map(usual_folders)).chain(env::split_paths(&path));
         let mut found = folders.filter_map(Self::at);
         found.find(|found| versions().any(|version| version == found.version)).ok_or_else(|| {
-            let (which, number) = wanted.map_or(("14 to 18".into(), 18), |version| (version.to_string(), version));
+            let which = wanted.map_or(format!("{} to {NEWEST_VERSION}", SUPPORTED.start()), |it| it.to_string());
+            let number = wanted.unwrap_or(NEWEST_VERSION);
             Error(format!(
                 "cannot find the server programs of PostgreSQL {which}; install them, or set PG{number}_BIN to their folder"
             ))
@@ -40,13 +41,15 @@ impl Installation {
 
     /// The programs in this folder, if all are there.
     pub fn at(bin: PathBuf) -> Option<Self> {
-        PROGRAMS.iter().all(|program| bin.join(program).is_file()).then_some(())?;
-        let said = run(Command::new(bin.join("postgres")).arg("--version")).ok()?;
-        let version = said.split(|c: char| !c.is_ascii_digit()).find_map(|digits| digits.parse().ok())?;
+        if !PROGRAMS.iter().all(|program| bin.join(program).is_file()) {
+            return None;
+        }
+        let output = run(Command::new(bin.join("postgres")).arg("--version")).ok()?;
+        let version = output.split(|c: char| !c.is_ascii_digit()).find_map(|digits| digits.parse().ok())?;
         Some(Self { bin, version })
     }
 
-    /// A command for one of the programs, which no `PG` variable of the user's can redirect.
+    /// A command for one of the programs. The user's `PG*` variables are removed, so they cannot redirect it.
     pub fn command(&self, program: &str) -> Command {
         isolated(&self.bin.join(program))
     }

@@ -15,15 +15,14 @@ use std::time::{Duration, Instant};
 pub use cluster::{Cluster, Shutdown};
 pub use compare::{Digest, digests, require_equal};
 pub use database::Database;
-pub use installation::Installation;
+pub use installation::{Installation, NEWEST_VERSION};
 pub use subscriber::{Daemon, Outcome, Subscriber};
 
-/// What went wrong, for a person.
 #[derive(thiserror::Error)]
 #[error("{0}")]
 pub struct Error(pub String);
 
-/// A test that returns an error prints it this way, so it keeps its lines.
+/// A test that returns an error prints it with `Debug`, which would otherwise escape the line breaks.
 impl std::fmt::Debug for Error {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&self.0)
@@ -36,15 +35,14 @@ impl From<std::io::Error> for Error {
     }
 }
 
-/// The result of everything here.
 pub type Result<T = ()> = std::result::Result<T, Error>;
 
-/// Asks `holds` until it says yes, for at most `patience`.
-pub fn until(what: &str, patience: Duration, mut holds: impl FnMut() -> Result<bool>) -> Result {
+/// Polls `holds` until it returns true, for at most `timeout`.
+pub fn until(what: &str, timeout: Duration, mut holds: impl FnMut() -> Result<bool>) -> Result {
     let started = Instant::now();
     while !holds()? {
-        if started.elapsed() > patience {
-            return Err(Error(format!("waited {patience:?} for {what}")));
+        if started.elapsed() > timeout {
+            return Err(Error(format!("waited {timeout:?} for {what}")));
         }
         std::thread::sleep(Duration::from_millis(10));
     }

@@ -12,27 +12,22 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::installation::isolated;
 use crate::{Database, Error, Result, until};
 
-const EXIT_TIME: Duration = Duration::from_secs(60);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// One subscription's command line.
 #[derive(Debug, Clone)]
 pub struct Subscriber {
-    /// The path of `pgbraid`.
     pub program: PathBuf,
-    /// `--source`.
     pub source: Database,
-    /// `--target`.
     pub target: Database,
-    /// `--name`.
     pub name: String,
 }
 
-/// How a command ended.
 #[derive(Debug)]
 pub struct Outcome {
-    /// Its exit status, unless a signal ended it.
+    /// `None` if a signal ended the command.
     pub status: Option<i32>,
-    /// Its standard output and standard error.
+    /// Standard output and standard error together.
     pub text: String,
 }
 
@@ -47,11 +42,6 @@ impl Subscriber {
         command.args(arguments).args(["--name", &self.name]).envs(newer.map(|newer| ("PATH", &newer.bin)));
         command.env("PGBRAID_SOURCE", self.source.conninfo()).env("PGBRAID_TARGET", self.target.conninfo());
         command
-    }
-
-    /// Runs a command to its end.
-    pub fn call(&self, arguments: &[&str]) -> Result<Outcome> {
-        Daemon::spawn(self.command(arguments))?.finish()
     }
 
     /// Runs a command that must succeed.
@@ -94,35 +84,32 @@ impl Daemon {
         Ok(Self { child, output, reader: Some(reader) })
     }
 
-    /// Its process id.
     pub fn pid(&self) -> u32 {
         self.child.id()
     }
 
-    /// What it has printed so far.
+    /// What the command has printed so far.
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&self.output.lock().unwrap_or_else(PoisonError::into_inner)).into_owned()
     }
 
-    /// Whether it has ended.
     pub fn has_exited(&mut self) -> Result<bool> {
         Ok(self.child.try_wait()?.is_some())
     }
 
-    /// Sends it a signal.
     pub fn signal(&self, signal: Signal) -> Result {
         Ok(kill_process(Pid::from_child(&self.child), signal).map_err(std::io::Error::from)?)
     }
 
-    /// Waits for it to end by itself.
+    /// Waits for the command to exit by itself.
     pub fn finish(mut self) -> Result<Outcome> {
-        until("the program to exit", EXIT_TIME, || self.has_exited())
+        until("the program to exit", EXIT_TIMEOUT, || self.has_exited())
             .map_err(|error| Error(format!("{error}\n{}", self.log())))?;
         self.reader.take().map(JoinHandle::join);
         Ok(Outcome { status: self.child.wait()?.code(), text: self.log() })
     }
 
-    /// Ends it with SIGTERM, and returns its log if it exits with status 0.
+    /// Sends SIGTERM, and returns the log if the command exits with status 0.
     pub fn stop(self) -> Result<String> {
         self.signal(Signal::TERM)?;
         match self.finish()? {

@@ -22,7 +22,7 @@ const PALETTE: [RGBColor; 3] = [RGBColor(0, 114, 178), RGBColor(230, 159, 0), RG
 const INK: RGBColor = RGBColor(36, 41, 47);
 const FAINT_INK: RGBColor = RGBColor(101, 109, 118);
 const GRID: RGBColor = RGBColor(225, 228, 232);
-/// The room that [`canvas`] takes for its three lines.
+/// The height of the three heading lines of [`canvas`].
 const HEADING: u32 = 84;
 
 type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
@@ -64,7 +64,7 @@ impl Outcome {
     }
 }
 
-/// The answer to `--chart`.
+/// Carries out `--chart`.
 pub fn redraw(files: &[PathBuf], folder: &Path) -> Result {
     match draw(files, folder)? {
         0 => Err(Error(
@@ -74,7 +74,7 @@ pub fn redraw(files: &[PathBuf], folder: &Path) -> Result {
     }
 }
 
-/// Writes each chart that these results have figures for, and says how many those are.
+/// Writes each chart that these results have figures for, and returns how many it wrote.
 pub fn draw(files: &[PathBuf], folder: &Path) -> Result<usize> {
     let runs = files.iter().map(|file| read(file)).collect::<Result<Vec<_>>>()?;
     let (setting, outcomes) = (setting(&runs), combine(runs));
@@ -102,7 +102,7 @@ fn read(file: &Path) -> Result<Run> {
         .map_err(|error| Error(format!("{} is not a results.json that --out wrote: {error}", file.display())))
 }
 
-/// What the runs were made on. If they differ, each is named.
+/// Describes the versions and the hardware. If the runs differ in them, each is named.
 fn setting(runs: &[Run]) -> String {
     let describe = |run: &Run| {
         let scale = if run.scale == 1.0 { String::new() } else { format!(", at scale {}", run.scale) };

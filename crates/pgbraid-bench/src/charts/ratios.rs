@@ -7,7 +7,7 @@ use super::{Area, Drawn, FAINT_INK, INK, Outcome, PALETTE, WIDTH, canvas, text};
 use crate::contenders::Contender::{Builtin, Pgbraid};
 use crate::statistics::ratios;
 
-/// One or two of each kind of work, whoever wins it.
+/// One or two workloads of each kind, whether or not pgbraid wins them.
 const HEADLINE: [(&str, &str); 13] = [
     ("catch-up", "TPC-B backlog"),
     ("catch-up-slow-disk", "TPC-B backlog"),

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use pgbraid_sandbox::{Cluster, Database, Result};
 
-use super::{CHECK_EVERY, Driver, Terms, stopped};
+use super::{CHECK_EVERY, Driver, Setup, stopped};
 use crate::servers::PUBLICATION;
 
 /// The best value of `streaming` when the older of the two servers has this version.
@@ -16,7 +16,7 @@ pub(super) struct Builtin<'a> {
     cluster: &'a Cluster,
     name: String,
     target: Database,
-    /// The statement, until it has run.
+    /// `CREATE SUBSCRIPTION`, until it has run.
     create: Option<String>,
     checked: Instant,
 }
@@ -25,22 +25,23 @@ impl<'a> Builtin<'a> {
     pub fn new(
         cluster: &'a Cluster,
         name: &str,
-        (source, target): (Database, Database),
-        terms: Terms,
+        source: Database,
+        target: Database,
+        setup: Setup,
         streams: bool,
     ) -> Result<Self> {
         let oldest = source.installation.version.min(target.installation.version);
         let streaming = if streams { best_streaming(oldest) } else { "off" };
-        // With `off`, a synchronous source would wait for the target's WAL writer to come round.
-        let commit = if terms.synchronous { "local" } else { "off" };
+        // With `off`, a synchronous source would wait for the next cycle of the target's WAL writer.
+        let commit = if setup.synchronous { "local" } else { "off" };
         let mut options = format!(
             "binary = true, copy_data = {}, streaming = {streaming}, synchronous_commit = {commit}",
-            terms.copy
+            setup.copy
         );
-        if terms.two_phase {
+        if setup.two_phase {
             options += ", two_phase = true";
         }
-        if terms.group {
+        if setup.group {
             options += ", origin = none";
         }
         if target.installation.version >= 15 {
@@ -50,7 +51,7 @@ impl<'a> Builtin<'a> {
             "CREATE SUBSCRIPTION {name} CONNECTION '{} gssencmode=disable' PUBLICATION {PUBLICATION} WITH ({options})",
             source.conninfo()
         );
-        // Connecting is then no part of a lap.
+        // Connect now, so that the lap does not include it.
         target.run("SELECT")?;
         Ok(Self { cluster, name: name.into(), target, create: Some(create), checked: Instant::now() })
     }
@@ -85,7 +86,7 @@ impl Driver for Builtin<'_> {
     }
 
     fn pid(&self) -> Result<u32> {
-        // Of its workers, only the leader has a position in the stream and no table of its own.
+        // Only the leader apply worker has a `received_lsn` and no `relid`.
         self.target.value(&format!(
             "SELECT pid FROM pg_stat_subscription
              WHERE subname = '{}' AND relid IS NULL AND received_lsn IS NOT NULL",

@@ -31,23 +31,22 @@ pub enum Contender {
     Pgbraid,
     /// pgbraid with one more argument.
     Flag(&'static str),
-    /// pgbraid with this many writers, whatever the [`Terms`] say.
+    /// pgbraid with this many writers, whatever the [`Setup`] say.
     Writers(u32),
     /// `CREATE SUBSCRIPTION` at its fastest.
     Builtin,
-    /// The same with `streaming = off`.
+    /// `CREATE SUBSCRIPTION` with `streaming = off`.
     BuiltinUnstreamed,
     Pglogical,
 }
 
 impl Contender {
-    /// Whether it is pgbraid in any form.
     pub fn is_pgbraid(self) -> bool {
         matches!(self, Self::Pgbraid | Self::Flag(_) | Self::Writers(_))
     }
 }
 
-/// Its name in the raw results.
+/// The contender's name in the raw results.
 impl fmt::Display for Contender {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -69,7 +68,7 @@ impl Serialize for Contender {
 
 /// What a workload asks of a subscription.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Terms {
+pub struct Setup {
     /// Copy the tables first; otherwise both sides start equal.
     pub copy: bool,
     /// Be the source's synchronous standby.
@@ -79,13 +78,13 @@ pub struct Terms {
     pub writers: Option<u32>,
     /// Reach the source through this port.
     pub proxy: Option<u16>,
-    /// Reach the target through this one. Only pgbraid has such a link.
+    /// Reach the target through this port. Only pgbraid connects to the target.
     pub target_proxy: Option<u16>,
     /// Be a link of a two-node group, or for the built-in subscriber have `origin = none`.
     pub group: bool,
 }
 
-impl Terms {
+impl Setup {
     /// The `--writers` that this contender is given, if any.
     pub fn writers_of(self, contender: Contender) -> Option<u32> {
         match contender {
@@ -95,7 +94,7 @@ impl Terms {
     }
 }
 
-/// The failure of a subscriber that lives in this server, with the end of its log.
+/// The error for a subscriber that runs inside this server, with the end of the server's log.
 fn stopped(who: &str, cluster: &Cluster) -> Error {
     let log = cluster.log();
     let lines: Vec<_> = log.lines().collect();
@@ -108,9 +107,9 @@ trait Driver {
     /// Creates the subscription, or resumes it.
     fn start(&mut self) -> Result;
     fn pause(&mut self) -> Result;
-    /// Fails if it has given up. It is cheap enough to ask in a timed loop.
+    /// Fails if the subscriber has stopped on an error. This is cheap enough for a timed loop.
     fn check(&mut self) -> Result;
-    /// Whether the slot exists and every table is ready. It is asked until it says yes.
+    /// Whether the slot exists and every table is ready.
     fn is_ready(&mut self) -> Result<bool>;
     /// The process that receives the stream.
     fn pid(&self) -> Result<u32>;
@@ -118,15 +117,15 @@ trait Driver {
     fn remove(&mut self) -> Result;
 }
 
-/// One contender between two databases. After an error, only new servers are clean.
+/// One contender between two databases. After an error, the servers must not be used again.
 pub struct Subscription<'a> {
     pub contender: Contender,
     pub target: Database,
     source: Database,
     race: &'a Race<'a>,
-    /// Outside a group and but for pglogical, also its slot's name, and its `application_name` on the source.
+    /// Also the slot's name and the `application_name` on the source, except in a group and for pglogical.
     name: String,
-    terms: Terms,
+    setup: Setup,
     driver: Box<dyn Driver + 'a>,
 }
 
@@ -135,43 +134,41 @@ impl<'a> Subscription<'a> {
     pub fn new(
         race: &'a Race<'a>,
         contender: Contender,
-        (source, target): (&Database, &Database),
-        terms: Terms,
+        source: &Database,
+        target: &Database,
+        setup: Setup,
     ) -> Result<Self> {
         let name = race.subscription_name();
         let reach =
             |end: &Database, proxy: Option<u16>| proxy.map_or_else(|| end.clone(), |port| end.through(port));
-        let target_proxy = terms.target_proxy.filter(|_| contender.is_pgbraid());
-        let ends = (reach(source, terms.proxy), reach(target, target_proxy));
+        let target_proxy = setup.target_proxy.filter(|_| contender.is_pgbraid());
+        let cluster = &race.servers.target.cluster;
+        let (from, to) = (reach(source, setup.proxy), reach(target, target_proxy));
         let driver: Box<dyn Driver> = match contender {
             Contender::Pgbraid | Contender::Flag(_) | Contender::Writers(_) => {
-                Box::new(pgbraid::Pgbraid::new(race, contender, &name, ends, terms)?)
+                Box::new(pgbraid::Pgbraid::new(race, contender, &name, from, to, setup)?)
             }
-            Contender::Pglogical => {
-                Box::new(pglogical::Pglogical::new(&race.servers.target.cluster, &name, ends)?)
-            }
+            Contender::Pglogical => Box::new(pglogical::Pglogical::new(cluster, &name, from, to)?),
             Contender::Builtin | Contender::BuiltinUnstreamed => {
                 let streams = contender == Contender::Builtin;
-                Box::new(builtin::Builtin::new(&race.servers.target.cluster, &name, ends, terms, streams)?)
+                Box::new(builtin::Builtin::new(cluster, &name, from, to, setup, streams)?)
             }
         };
         let (source, target) = (source.clone(), target.clone());
-        // Connecting is then no part of a lap.
+        // Connect now, so that the lap does not include it.
         source.run("SELECT").and_then(|()| target.run("SELECT"))?;
-        Ok(Self { contender, target, source, race, name, terms, driver })
+        Ok(Self { contender, target, source, race, name, setup, driver })
     }
 
-    /// Those that it runs between.
     pub fn servers(&self) -> &'a Servers {
         self.race.servers
     }
 
-    /// Creates it or resumes it, and does not wait for it.
+    /// Creates or resumes the subscription, and does not wait for it.
     pub fn start(&mut self) -> Result {
         self.driver.start()
     }
 
-    /// Fails if it has given up.
     pub fn check(&mut self) -> Result {
         self.driver.check()
     }
@@ -183,17 +180,17 @@ impl<'a> Subscription<'a> {
             .until("the tables to be ready", || self.check().and_then(|()| self.driver.is_ready()))
     }
 
-    /// Starts it, and waits until it is idle, on all its terms, with a first transaction behind it.
-    pub fn establish(&mut self) -> Result {
+    /// Creates the subscription, and waits until `setup` is in effect and a first transaction has arrived.
+    pub fn establish(mut self) -> Result<Self> {
         self.start()?;
         self.await_ready()?;
         let name = self.name.clone();
-        if self.terms.two_phase {
+        if self.setup.two_phase {
             let query = format!("SELECT two_phase FROM pg_replication_slots WHERE slot_name = '{name}'");
             self.await_source("two-phase decoding", &query)?;
         }
         self.flush()?;
-        if self.terms.synchronous {
+        if self.setup.synchronous {
             self.race.servers.source.cluster.configure("synchronous_standby_names", &name)?;
             self.await_source(
                 "the subscriber to become synchronous",
@@ -204,10 +201,10 @@ impl<'a> Subscription<'a> {
             // Commits wait only once the checkpointer has read the setting, as it does before a checkpoint.
             self.source.run("CHECKPOINT")?;
         }
-        Ok(())
+        Ok(self)
     }
 
-    /// Stops it, so that a backlog can build up. Any other subscription to its source is paused already.
+    /// Stops the subscriber, so that a backlog can build up. All other subscriptions to the source must be paused.
     pub fn pause(&mut self) -> Result {
         self.driver.pause()?;
         let idle = "SELECT NOT bool_or(active) FROM pg_replication_slots WHERE database = current_database()";
@@ -226,7 +223,7 @@ impl<'a> Subscription<'a> {
         Ok(Instant::now())
     }
 
-    /// Waits until a query holds on the target, and says when the query that found so was sent.
+    /// Polls the target until `query` is true, and returns when that last query was sent.
     pub fn await_target(&mut self, what: &str, query: &str) -> Result<Instant> {
         let mut asked = Instant::now();
         self.race.watchdog.until(what, || {
@@ -243,25 +240,31 @@ impl<'a> Subscription<'a> {
         self.await_milestone()
     }
 
-    /// The CPU time of its process since it last started.
+    /// The CPU time of the subscriber's process since it last started.
     pub fn cpu(&self) -> Result<(Measure, f64)> {
         Ok((Measure::CpuSeconds, Usage::of(self.driver.pid()?)?.cpu_seconds))
     }
 
-    /// Only pgbraid has such a figure: what a backend has resident is mostly shared buffers.
+    /// Only for pgbraid, because a backend's resident memory is mostly shared buffers.
     pub fn peak_memory(&self) -> Result<Option<(Measure, f64)>> {
         let peak = || Ok((Measure::PeakMegabytes, Usage::of(self.driver.pid()?)?.peak_megabytes));
         self.contender.is_pgbraid().then(peak).transpose()
     }
 
     /// Compares the tables, and removes the subscription.
-    pub fn finish(mut self) -> Result {
-        if self.terms.synchronous {
+    pub fn finish(&mut self) -> Result {
+        if self.setup.synchronous {
             self.race.servers.source.cluster.configure("synchronous_standby_names", "")?;
         }
         require_equal(&self.source, &self.target)
             .map_err(|error| Error(format!("after a lap of {}: {error}", self.contender)))?;
         self.driver.remove()
+    }
+
+    /// Calls [`Self::finish`], and then drops both databases.
+    pub fn finish_and_discard(mut self) -> Result {
+        self.finish()?;
+        self.race.servers.discard_pair(&self.source, &self.target)
     }
 
     fn await_source(&mut self, what: &str, query: &str) -> Result {

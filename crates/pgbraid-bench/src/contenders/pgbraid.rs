@@ -5,13 +5,13 @@ use std::io::Write;
 use pgbraid_sandbox::{Daemon, Database, Error, Outcome, Result, Subscriber};
 use tempfile::NamedTempFile;
 
-use super::{Contender, Driver, Terms};
+use super::{Contender, Driver, Setup};
 use crate::race::Race;
 use crate::servers::PUBLICATION;
 
 pub(super) struct Pgbraid {
     subscriber: Subscriber,
-    /// Only a group has this file: its nodes are named on the command line, which anyone can read.
+    /// The password file of a group. Its nodes are given on the command line, which any user can read.
     group_passwords: Option<NamedTempFile>,
     flags: Vec<String>,
     daemon: Option<Daemon>,
@@ -24,17 +24,18 @@ impl Pgbraid {
         race: &Race<'_>,
         contender: Contender,
         name: &str,
-        (source, target): (Database, Database),
-        terms: Terms,
+        source: Database,
+        target: Database,
+        setup: Setup,
     ) -> Result<Self> {
         let mut flags = vec![format!("--publication={PUBLICATION}"), "--exit-on-error".into()];
-        flags.extend((!terms.copy && !terms.group).then(|| "--no-copy".into()));
-        flags.extend(terms.two_phase.then(|| "--two-phase".into()));
-        flags.extend(terms.writers_of(contender).map(|writers| format!("--writers={writers}")));
+        flags.extend((!setup.copy && !setup.group).then(|| "--no-copy".into()));
+        flags.extend(setup.two_phase.then(|| "--two-phase".into()));
+        flags.extend(setup.writers_of(contender).map(|writers| format!("--writers={writers}")));
         if let Contender::Flag(flag) = contender {
             flags.push(flag.into());
         }
-        let mut group_passwords = terms.group.then(NamedTempFile::new).transpose()?;
+        let mut group_passwords = setup.group.then(NamedTempFile::new).transpose()?;
         if let Some(file) = &mut group_passwords {
             for (server, database) in [(&race.servers.source, &source), (&race.servers.target, &target)] {
                 writeln!(file, "*:{}:*:*:{}", server.cluster.port(), database.password())?;

@@ -6,11 +6,10 @@ use pgbraid_sandbox::{Cluster, Database, Installation, Result};
 
 use super::{CHECK_EVERY, Driver, stopped};
 
-/// What its servers must be started with.
 pub const SETTINGS: [(&str, &str); 1] = [("shared_preload_libraries", "pglogical")];
 pub const HOW_TO_INSTALL: &str = "apt-get install postgresql-15 postgresql-15-pglogical";
 
-/// Its status is `down` until its worker has started, too.
+/// A subscription's status is also `down` until its worker has started, so it is not checked for this long.
 const START_TIME: Duration = Duration::from_secs(30);
 
 /// A table with no key can only be in the set that carries nothing but inserts.
@@ -30,13 +29,13 @@ pub(super) struct Pglogical<'a> {
     cluster: &'a Cluster,
     name: String,
     target: Database,
-    /// The statement, until it has run.
+    /// The call of `create_subscription`, until it has run.
     create: Option<String>,
     next_check: Instant,
 }
 
 impl<'a> Pglogical<'a> {
-    pub fn new(cluster: &'a Cluster, name: &str, (source, target): (Database, Database)) -> Result<Self> {
+    pub fn new(cluster: &'a Cluster, name: &str, source: Database, target: Database) -> Result<Self> {
         let dsn = |database: &Database| format!("{} gssencmode=disable", database.conninfo());
         let make_node = |database: &Database, node: &str| {
             database.run("CREATE EXTENSION pglogical")?;

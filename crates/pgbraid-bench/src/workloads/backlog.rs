@@ -9,7 +9,7 @@ use pgbraid_sandbox::{Database, Result};
 
 use super::Workload;
 use crate::accounting::machine_cpu_seconds;
-use crate::contenders::{Contender, MILESTONE, Subscription, Terms};
+use crate::contenders::{Contender, MILESTONE, Setup, Subscription};
 use crate::lap::{Lap, Measure};
 use crate::options::Options;
 use crate::pgbench::{self, Load, Script};
@@ -18,9 +18,8 @@ use crate::servers::Disk;
 
 const CLIENTS: u64 = 8;
 
-/// What writes the backlog.
 #[derive(Clone, Copy)]
-pub enum Author {
+pub enum Generator {
     /// Eight clients.
     Pgbench(Script<'static>),
     /// One session, which runs this PL/pgSQL block for each `n` and commits. It is several times as fast.
@@ -30,17 +29,17 @@ pub enum Author {
 #[derive(Clone, Copy)]
 pub struct Backlog {
     pub template: &'static str,
-    /// Its SQL, or nothing for pgbench's tables.
+    /// SQL that creates the tables, or `None` for pgbench's tables.
     pub schema: Option<&'static str>,
-    /// Run in each copy of the template.
-    pub amendment: Option<&'static str>,
-    /// Variables of the schema and the author, at scale 1.
+    /// SQL to run in each copy of the template.
+    pub extra_sql: Option<&'static str>,
+    /// Variables of the schema and the generator, at scale 1.
     pub sizes: &'static [(&'static str, u64)],
-    pub author: Author,
+    pub generator: Generator,
     pub transactions: u64,
-    /// A table that gains a row in each transaction. Where commits may overtake one another, the
-    /// milestone proves nothing, so a lap lasts until this table is complete too.
-    pub tally: Option<&'static str>,
+    /// A table that gains a row in each transaction. With relaxed commit order the milestone can arrive before earlier
+    /// transactions, so a lap lasts until this table is complete too.
+    pub counted_table: Option<&'static str>,
     pub writers: Option<u32>,
     pub disk: Disk,
 }
@@ -48,11 +47,11 @@ pub struct Backlog {
 pub const TPC_B: Backlog = Backlog {
     template: "pgbench",
     schema: None,
-    amendment: None,
+    extra_sql: None,
     sizes: &[],
-    author: Author::Pgbench(Script::Builtin("tpcb-like")),
+    generator: Generator::Pgbench(Script::Builtin("tpcb-like")),
     transactions: 200_000,
-    tally: None,
+    counted_table: None,
     writers: None,
     disk: Disk::Cached,
 };
@@ -60,12 +59,12 @@ pub const TPC_B: Backlog = Backlog {
 /// The same changes as pgbench's.
 pub const LOOPED_TPC_B: Backlog = Backlog {
     sizes: &[("branches", pgbench::SCALE)],
-    author: Author::Loop(include_str!("loops/tpc_b.sql")),
+    generator: Generator::Loop(include_str!("loops/tpc_b.sql")),
     ..TPC_B
 };
 
 impl Backlog {
-    /// A fifth of it, onto the simulated disk with 16 writers.
+    /// A fifth of the backlog, onto the simulated disk with 16 writers.
     pub const fn on_slow_disk(self) -> Self {
         Self { transactions: self.transactions / 5, writers: Some(16), disk: Disk::Slow, ..self }
     }
@@ -75,7 +74,7 @@ impl Backlog {
         self.workload_with(name, what, Self::run)
     }
 
-    /// A workload that has its own way with this backlog.
+    /// Like [`Self::workload`], with a custom `run`.
     pub fn workload_with(
         self,
         name: &str,
@@ -83,8 +82,9 @@ impl Backlog {
         run: impl Fn(&Self, &Race<'_>) -> Result + 'static,
     ) -> Workload {
         let disk = if self.disk == Disk::Slow { ", onto a simulated disk; 16 writers" } else { "" };
-        let author = if matches!(self.author, Author::Loop(_)) { "; written by one session" } else { "" };
-        let summary = format!("A backlog of {} {what}{disk}{author}", self.transactions);
+        let generator =
+            if matches!(self.generator, Generator::Loop(_)) { "; written by one session" } else { "" };
+        let summary = format!("A backlog of {} {what}{disk}{generator}", self.transactions);
         Workload { disk: self.disk, ..Workload::new(name, summary, move |race| run(&self, race)) }
     }
 
@@ -100,14 +100,14 @@ impl Backlog {
     }
 
     fn run(&self, race: &Race<'_>) -> Result {
-        self.run_with(race, |_, terms| terms, &[])
+        self.run_with(race, |_, setup| setup, &[])
     }
 
-    /// Runs every lap on the terms that `adjust` gives its contender, and adds `measures` to each.
+    /// Runs every lap with the setup that `adjust` gives its contender, and adds `measures` to each.
     pub fn run_with(
         &self,
         race: &Race<'_>,
-        adjust: impl Fn(Contender, Terms) -> Terms,
+        adjust: impl Fn(Contender, Setup) -> Setup,
         measures: &[(Measure, f64)],
     ) -> Result {
         let (source, subscriptions) = self.subscribe(race, adjust)?;
@@ -122,48 +122,47 @@ impl Backlog {
     pub fn pair(&self, race: &Race<'_>) -> Result<(Database, Database)> {
         let (source, target) =
             race.servers.pair(self.template, &|database| self.fill(database, race.options))?;
-        self.amend(&source).and_then(|()| self.amend(&target)).map(|()| (source, target))
+        self.run_extra_sql(&source).and_then(|()| self.run_extra_sql(&target)).map(|()| (source, target))
     }
 
-    fn amend(&self, database: &Database) -> Result {
-        self.amendment.map_or(Ok(()), |sql| database.run(sql))
+    fn run_extra_sql(&self, database: &Database) -> Result {
+        self.extra_sql.map_or(Ok(()), |sql| database.run(sql))
     }
 
     /// A new source, and a paused subscription to it for each lap.
     pub fn subscribe<'a>(
         &self,
         race: &'a Race<'a>,
-        adjust: impl Fn(Contender, Terms) -> Terms,
+        adjust: impl Fn(Contender, Setup) -> Setup,
     ) -> Result<(Database, Vec<Subscription<'a>>)> {
         let (source, first_target) = self.pair(race)?;
         let new_target = || {
             let target =
                 race.servers.target.copy_of(self.template, &|database| self.fill(database, race.options))?;
-            self.amend(&target).map(|()| target)
+            self.run_extra_sql(&target).map(|()| target)
         };
         let (mut spare, mut subscriptions) = (Some(first_target), Vec::new());
         for &contender in &race.order {
             let target = spare.take().map_or_else(new_target, Ok)?;
-            let terms = adjust(contender, Terms { writers: self.writers, ..Terms::default() });
-            let mut subscription = Subscription::new(race, contender, (&source, &target), terms)?;
-            subscription.establish()?;
+            let setup = adjust(contender, Setup { writers: self.writers, ..Setup::default() });
+            let mut subscription =
+                Subscription::new(race, contender, &source, &target, setup)?.establish()?;
             subscription.pause()?;
             subscriptions.push(subscription);
         }
         Ok((source, subscriptions))
     }
 
-    /// Writes it, with a milestone behind. Returns its transactions, and the seconds that they took.
+    /// Writes the backlog and then a milestone. Returns the number of transactions, and the seconds that they took.
     pub fn write(&self, race: &Race<'_>, source: &Database) -> Result<(u64, f64)> {
         let (transactions, variables) =
             (race.options.scaled(self.transactions), self.variables(race.options));
-        let written = match self.author {
-            Author::Pgbench(script) => {
-                let load =
-                    Load { script, clients: CLIENTS, transactions, variables, is_durable: false, rate: None };
+        let written = match self.generator {
+            Generator::Pgbench(script) => {
+                let load = Load { variables, ..Load::new(script, CLIENTS, transactions) };
                 (load.total(), load.run(race, source, || Ok(()))?)
             }
-            Author::Loop(block) => {
+            Generator::Loop(block) => {
                 let constants: String = variables
                     .iter()
                     .map(|(name, value)| format!("{name} CONSTANT int := {value}; "))
@@ -188,7 +187,7 @@ impl Backlog {
             let (cpu_before, started) = (machine_cpu_seconds()?, Instant::now());
             subscription.start()?;
             let mut ended = subscription.await_milestone()?;
-            if let Some(table) = self.tally {
+            if let Some(table) = self.counted_table {
                 let is_complete = format!("SELECT count(*) >= {transactions} FROM {table}");
                 ended = subscription.await_target("transactions that were overtaken", &is_complete)?;
             }
@@ -198,7 +197,7 @@ impl Backlog {
             Lap::new(subscription.contender, time.as_secs_f64()).with_throughput(transactions).with(delays);
         let lap = lap.with([subscription.cpu()?, (Measure::MachineCpuSeconds, machine_cpu)]);
         let lap = lap.with(subscription.peak_memory()?);
-        // DROP DATABASE can wait for ever beside pglogical's workers. Their servers go with the workload.
+        // DROP DATABASE can hang while pglogical's workers run. Its servers are removed after the workload anyway.
         let stays = subscription.contender == Contender::Pglogical;
         subscription.finish()?;
         if !stays {

@@ -1,7 +1,7 @@
-//! Backlogs that an application has written, and one at two sizes.
+//! Backlogs of application workloads, and one backlog at two sizes to show how costs grow.
 
 use super::Workload;
-use super::backlog::{Author, Backlog, LOOPED_TPC_B, TPC_B};
+use super::backlog::{Backlog, Generator, LOOPED_TPC_B, TPC_B};
 use crate::pgbench::Script;
 
 /// A type that is not built in takes pgbraid's whole stream out of binary mode.
@@ -13,7 +13,7 @@ const ORDER_ENTRY: Backlog = Backlog {
     template: "order entry",
     schema: Some(include_str!("order_entry/schema.sql")),
     sizes: &[("customers", 100_000), ("products", 10_000), ("orders", 100_000)],
-    author: Author::Pgbench(Script::Custom(include_str!("order_entry/transaction.sql"))),
+    generator: Generator::Pgbench(Script::Custom(include_str!("order_entry/transaction.sql"))),
     transactions: 60_000,
     ..TPC_B
 };
@@ -22,13 +22,13 @@ const UNIQUE_HANDOVER: Backlog = Backlog {
     template: "unique handover",
     schema: Some(include_str!("unique_handover/schema.sql")),
     sizes: &[("batons_each", 1_250)],
-    author: Author::Pgbench(Script::Custom(include_str!("unique_handover/transaction.sql"))),
+    generator: Generator::Pgbench(Script::Custom(include_str!("unique_handover/transaction.sql"))),
     transactions: 100_000,
     ..TPC_B
 };
 
 pub fn workloads() -> Vec<Workload> {
-    let text = Backlog { amendment: Some(ENUM_COLUMN), ..TPC_B };
+    let text = Backlog { extra_sql: Some(ENUM_COLUMN), ..TPC_B };
     let sized = |name, transactions| Workload {
         builtin_on_request: true,
         ..Backlog { transactions, ..LOOPED_TPC_B }.workload(name, "TPC-B transactions, for pgbraid alone")

@@ -7,15 +7,13 @@ use std::time::Instant;
 use pgbraid_sandbox::{Database, Result};
 
 use super::Workload;
-use crate::contenders::{Subscription, Terms};
+use crate::contenders::{Setup, Subscription};
 use crate::lap::Lap;
 use crate::race::Race;
-use crate::servers::{at_once, publish};
+use crate::servers::{create_tables, in_parallel, publish};
 
 /// A row takes 100 bytes of its page.
 const ROWS_PER_MEGABYTE: u64 = 10_000;
-/// Each table that a transaction creates holds several locks.
-const TABLES_PER_TRANSACTION: usize = 100;
 
 pub fn workloads() -> Vec<Workload> {
     let empty = [10, 100, 1_000, 10_000].map(|tables| Workload {
@@ -47,18 +45,22 @@ pub(super) fn create(database: &Database, tables: u64, rows: u64) -> Result {
              ALTER TABLE part{number} ADD PRIMARY KEY (id);"
         )
     };
-    let statements: Vec<_> = (0..tables).map(table).collect();
-    statements.chunks(TABLES_PER_TRANSACTION).try_for_each(|some| database.run(&some.concat()))
+    create_tables(database, (0..tables).map(table))
+}
+
+/// The milestone table would be one more table to copy, and the end of a copy is detected without it.
+pub(super) fn without_milestone(database: Database) -> Result<Database> {
+    database.run("DROP TABLE milestone").map(|()| database)
 }
 
 fn run(race: &Race<'_>, tables: u64, rows: u64) -> Result {
     let servers = race.servers;
-    // The milestone table would be one more to copy, and the copy has an end of its own.
-    let unmarked = |database: Database| database.run("DROP TABLE milestone").map(|()| database);
+
     let template = format!("{tables} empty tables");
-    let new_target = || unmarked(servers.target.copy_of(&template, &|database| create(database, tables, 0))?);
-    let new_source = || unmarked(servers.source.build(&|database| create(database, tables, rows))?);
-    let (source, first_target) = at_once(new_source, new_target)?;
+    let new_target =
+        || without_milestone(servers.target.copy_of(&template, &|database| create(database, tables, 0))?);
+    let new_source = || without_milestone(servers.source.build(&|database| create(database, tables, rows))?);
+    let (source, first_target) = in_parallel(new_source, new_target)?;
     publish(&source)?;
     source.run("ANALYZE pg_publication_rel")?;
     source.run("CHECKPOINT")?;
@@ -66,8 +68,8 @@ fn run(race: &Race<'_>, tables: u64, rows: u64) -> Result {
     let mut spare = Some(first_target);
     for &contender in &race.order {
         let target = spare.take().map_or_else(new_target, Ok)?;
-        let terms = Terms { copy: true, ..Terms::default() };
-        let mut subscription = Subscription::new(race, contender, (&source, &target), terms)?;
+        let setup = Setup { copy: true, ..Setup::default() };
+        let mut subscription = Subscription::new(race, contender, &source, &target, setup)?;
         let started = Instant::now();
         subscription.start()?;
         subscription.await_ready()?;

@@ -14,13 +14,11 @@ use crate::lap::{Lap, Measure};
 use crate::options::Options;
 use crate::pgbench;
 use crate::race::Race;
-use crate::servers::{PUBLICATION, at_once, warm};
+use crate::servers::{PUBLICATION, create_tables, in_parallel, warm};
 
 const CLIENTS: &str = "--client=8";
 /// The transactions that arrive before the cutover starts.
 const WARM_UP: u64 = 10_000;
-/// Each table that a transaction creates holds several locks.
-const TABLES_PER_TRANSACTION: usize = 100;
 const REFUSAL: &str = "pgbraid cutover has stopped writes";
 
 pub fn workloads() -> Vec<Workload> {
@@ -38,20 +36,16 @@ pub fn workloads() -> Vec<Workload> {
 fn fill(options: &Options, database: &Database, tables: u64) -> Result {
     pgbench::tables(database, options)?;
     database.run("ALTER TABLE pgbench_history REPLICA IDENTITY FULL")?;
-    let statements: Vec<_> =
-        (0..tables).map(|n| format!("CREATE TABLE part{n} (id serial PRIMARY KEY);")).collect();
-    statements.chunks(TABLES_PER_TRANSACTION).try_for_each(|some| database.run(&some.concat()))
+    create_tables(database, (0..tables).map(|n| format!("CREATE TABLE part{n} (id serial PRIMARY KEY);")))
 }
 
 fn lap(race: &Race<'_>, tables: u64) -> Result {
     let Race { servers, options, watchdog, .. } = *race;
     let tables = if tables == 0 { 0 } else { options.scaled(tables) };
-    let (source, target) = servers
-        .pair(&format!("cutover with {tables} tables"), &|database: &Database| {
-            fill(options, database, tables)
-        })?;
+    let template = format!("cutover with {tables} tables");
+    let (source, target) = servers.pair(&template, &|database| fill(options, database, tables))?;
     source.run("SELECT nextval(oid) FROM pg_class WHERE relkind = 'S'")?;
-    at_once(|| warm(&source), || warm(&target))?;
+    in_parallel(|| warm(&source), || warm(&target))?;
     let (program, name) = (options.pgbraid()?, race.subscription_name());
     let forward = Subscriber { program, source: source.clone(), target: target.clone(), name };
     let daemon = forward.start(&[&format!("--publication={PUBLICATION}"), "--no-copy", "--exit-on-error"])?;
@@ -69,7 +63,7 @@ fn lap(race: &Race<'_>, tables: u64) -> Result {
             let arrived: u64 = target.value("UPDATE milestone SET reached = reached RETURNING reached")?;
             Ok((ended, Instant::now(), arrived))
         });
-        // Nothing else would end the client.
+        // If the cutover failed, only stopping the servers ends the client.
         let switched = switched.inspect_err(|_| servers.halt());
         let writes = client.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         switched.and_then(|switched| Ok((writes?, switched)))

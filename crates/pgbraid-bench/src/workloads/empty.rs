@@ -8,7 +8,7 @@ use std::time::Instant;
 use pgbraid_sandbox::{Database, Error, Result};
 
 use super::Workload;
-use crate::contenders::{Subscription, Terms};
+use crate::contenders::{Setup, Subscription};
 use crate::lap::{Lap, Measure};
 use crate::pgbench::{Load, Script};
 use crate::proxy::Proxy;
@@ -40,8 +40,8 @@ pub fn workloads() -> Vec<Workload> {
                 let name = format!("empty-{percent}-{commit}-{mode}");
                 let summary =
                     format!("{TRANSACTIONS} {commit} {mode}hronous commits, {percent}% unpublished");
-                let terms = Terms { synchronous, two_phase, ..Terms::default() };
-                let workload = Workload::new(name, summary, move |race| run(race, percent, terms));
+                let setup = Setup { synchronous, two_phase, ..Setup::default() };
+                let workload = Workload::new(name, summary, move |race| run(race, percent, setup));
                 workloads.push(if two_phase { Workload { since: 15, ..workload } } else { workload });
             }
         }
@@ -49,24 +49,20 @@ pub fn workloads() -> Vec<Workload> {
     workloads
 }
 
-fn run(race: &Race<'_>, percent: u64, terms: Terms) -> Result {
+fn run(race: &Race<'_>, percent: u64, setup: Setup) -> Result {
     let end =
-        if terms.two_phase { "PREPARE TRANSACTION 'event';\nCOMMIT PREPARED 'event';" } else { "COMMIT;" };
+        if setup.two_phase { "PREPARE TRANSACTION 'event';\nCOMMIT PREPARED 'event';" } else { "COMMIT;" };
     let script = format!("{INSERT}{end}\n");
     let load = Load {
-        script: Script::Custom(&script),
-        clients: 1,
-        transactions: race.options.scaled(TRANSACTIONS),
         variables: vec![("n", 0), ("percent", percent)],
         is_durable: true,
-        rate: None,
+        ..Load::new(Script::Custom(&script), 1, race.options.scaled(TRANSACTIONS))
     };
     let proxy = Proxy::start(race.servers.source.cluster.port())?;
-    let terms = Terms { proxy: Some(proxy.port()), ..terms };
+    let setup = Setup { proxy: Some(proxy.port()), ..setup };
     for &contender in &race.order {
         let (source, target) = race.servers.pair("events", &|database: &Database| database.run(TABLES))?;
-        let mut subscription = Subscription::new(race, contender, (&source, &target), terms)?;
-        subscription.establish()?;
+        let mut subscription = Subscription::new(race, contender, &source, &target, setup)?.establish()?;
 
         let first_xid = take_xid(&target)?;
         proxy.take();
@@ -86,8 +82,7 @@ fn run(race: &Race<'_>, percent: u64, terms: Terms) -> Result {
             (Measure::KeepalivesPerTransaction, each(traffic.keepalives)),
             (Measure::TargetTransactions, target_transactions as f64),
         ]);
-        subscription.finish()?;
-        race.servers.discard_pair(&source, &target)?;
+        subscription.finish_and_discard()?;
         race.record(lap);
     }
     Ok(())

@@ -7,12 +7,12 @@ use pgbraid_sandbox::{Database, Result};
 
 use super::Workload;
 use super::backlog::{Backlog, TPC_B};
-use crate::contenders::{Subscription, Terms};
+use crate::contenders::{Setup, Subscription};
 use crate::lap::Measure;
 use crate::race::Race;
-use crate::servers::{at_once, publish, warm};
+use crate::servers::{in_parallel, publish, warm};
 
-/// What a group asks of its tables. The built-in subscriber gets the same.
+/// The keys and replica identities that a group requires. The built-in subscriber gets them too.
 const KEYS_AND_IDENTITIES: &str = "
     ALTER TABLE pgbench_history ADD COLUMN id bigserial PRIMARY KEY;
     DO $$ DECLARE name regclass; BEGIN
@@ -26,7 +26,7 @@ const UPPER_KEYS: &str =
     "ALTER SEQUENCE pgbench_history_id_seq MINVALUE 1000000000000 START 1000000000000 RESTART";
 
 pub fn workloads() -> Vec<Workload> {
-    let backlog = Backlog { amendment: Some(KEYS_AND_IDENTITIES), ..TPC_B };
+    let backlog = Backlog { extra_sql: Some(KEYS_AND_IDENTITIES), ..TPC_B };
     let workload = |name, backlog: Backlog| Workload {
         since: 16,
         ..backlog.workload_with(name, "TPC-B transactions, through a link of a two-node group", run)
@@ -37,9 +37,10 @@ pub fn workloads() -> Vec<Workload> {
 fn run(backlog: &Backlog, race: &Race<'_>) -> Result {
     let Race { servers, options, .. } = *race;
     race.note("the built-in subscriber has origin = none, and its source has no triggers");
-    // Rows that had a commit time would each make the built-in subscriber log a conflict.
+    // Build the templates before `track_commit_timestamp` is on. Otherwise the built-in subscriber logs a conflict for
+    // each row.
     let fill = |database: &Database| backlog.fill(database, options);
-    at_once(
+    in_parallel(
         || servers.source.template(backlog.template, &fill),
         || servers.target.template(backlog.template, &fill),
     )?;
@@ -49,11 +50,10 @@ fn run(backlog: &Backlog, race: &Race<'_>) -> Result {
         source.run(LOWER_KEYS)?;
         target.run(UPPER_KEYS)?;
         publish(&target)?;
-        let terms = Terms { group: true, writers: backlog.writers, ..Terms::default() };
-        let mut subscription = Subscription::new(race, contender, (&source, &target), terms)?;
-        subscription.establish()?;
+        let setup = Setup { group: true, writers: backlog.writers, ..Setup::default() };
+        let mut subscription = Subscription::new(race, contender, &source, &target, setup)?.establish()?;
         subscription.pause()?;
-        // Forming a group reads every row, which must not give its source a start on the other.
+        // Forming a group reads every row into the cache. Warm every source, so that pgbraid's has no advantage.
         warm(&source)?;
 
         let (transactions, seconds) = backlog.write(race, &source)?;

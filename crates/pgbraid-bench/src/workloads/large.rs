@@ -7,10 +7,10 @@ use std::time::Instant;
 use pgbraid_sandbox::{Database, Result};
 
 use super::Workload;
-use crate::contenders::{Contender, MILESTONE, Subscription, Terms};
+use crate::contenders::{Contender, MILESTONE, Setup, Subscription};
 use crate::lap::Lap;
 use crate::race::Race;
-use crate::servers::{at_once, warm};
+use crate::servers::{in_parallel, warm};
 
 /// Values of `logical_decoding_work_mem`, past which the source streams a transaction or spills it.
 const DECODING_MEMORY: [&str; 3] = ["64kB", "256kB", "64MB"];
@@ -20,7 +20,7 @@ enum Change {
     Insert,
     Update,
     Delete,
-    /// An insert whose last rows, this many in a hundred, are rolled back to a savepoint.
+    /// An insert of which the last rows, this percentage, are rolled back to a savepoint.
     Rollback(u64),
 }
 
@@ -91,16 +91,15 @@ fn run(race: &Race<'_>, change: Change, memory: &str) -> Result {
     for &contender in &race.order {
         let (source, target) = race.servers.pair(&format!("{before} readings"), &fill)?;
         source.run(&format!("ALTER DATABASE {} SET logical_decoding_work_mem = '{memory}'", source.name))?;
-        let mut subscription = Subscription::new(race, contender, (&source, &target), Terms::default())?;
-        subscription.establish()?;
-        at_once(|| warm(&source), || warm(&target))?;
+        let mut subscription =
+            Subscription::new(race, contender, &source, &target, Setup::default())?.establish()?;
+        in_parallel(|| warm(&source), || warm(&target))?;
 
         let started = Instant::now();
         source.run(&format!("BEGIN; {}; {MILESTONE}; COMMIT", change.sql(rows)))?;
         let lap = Lap::new(contender, (subscription.await_milestone()? - started).as_secs_f64());
         let lap = lap.with(subscription.peak_memory()?);
-        subscription.finish()?;
-        race.servers.discard_pair(&source, &target)?;
+        subscription.finish_and_discard()?;
         race.record(lap);
     }
     Ok(())

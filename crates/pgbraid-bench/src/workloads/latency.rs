@@ -1,9 +1,9 @@
 //! The time from a commit on the source until it is visible on the target, under TPC-B at a fixed rate.
 //!
-//! One session commits probes at random moments, without waiting for earlier ones to arrive, so a stall
-//! counts as often as it lasts. Another looks at the target at one pace from start to end. Both are
-//! ordinary clients that share a clock: no trigger or commit time makes a subscriber work differently,
-//! and the looking costs each the same. A probe is seen up to one look late. A lap's time is the median.
+//! One session commits probes at random moments, without waiting for earlier ones to arrive, so a longer stall affects
+//! more probes. Another session polls the target at a steady rate. Both are ordinary clients that share a clock: no
+//! trigger or commit timestamp changes how a subscriber works, and the polling costs each contender the same. A probe
+//! is seen up to one poll late. A lap's time is the median latency.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
@@ -13,62 +13,55 @@ use pgbraid_sandbox::{Database, Error, Result};
 
 use super::Workload;
 use super::backlog::TPC_B;
-use crate::contenders::{MILESTONE, Subscription, Terms};
+use crate::contenders::{MILESTONE, Setup, Subscription};
 use crate::lap::{Lap, Measure};
 use crate::pgbench::{Load, Script};
 use crate::race::Race;
-use crate::servers::{at_once, warm};
+use crate::servers::{in_parallel, warm};
 use crate::statistics::percentile;
 
 const SECONDS: u64 = 6;
 const PROBES_PER_SECOND: f64 = 200.0;
-const PAUSE_BETWEEN_LOOKS: Duration = Duration::from_micros(100);
+const POLL_PAUSE: Duration = Duration::from_micros(100);
 
 /// When the milestone had a value.
-type Sighting = (u32, Instant);
+type Observation = (u32, Instant);
 
 pub fn workloads() -> Vec<Workload> {
-    let workload = |(name, rate, clients)| {
+    let workload = |name: &str, rate, clients| {
         let summary = format!(
             "Commit-to-visible latency of {PROBES_PER_SECOND} probes a second, beside {rate} durable TPC-B transactions a second"
         );
         Workload::new(name, summary, move |race| run(race, rate, clients))
     };
-    [("latency-light", 100, 2), ("latency-heavy", 1_500, 16)].map(workload).into()
+    vec![workload("latency-light", 100, 2), workload("latency-heavy", 1_500, 16)]
 }
 
 fn run(race: &Race<'_>, rate: u64, clients: u64) -> Result {
     race.note(format!("the times are median latencies; the load aims at {rate} tx/s"));
-    let load = Load {
-        script: Script::Builtin("tpcb-like"),
-        clients,
-        transactions: race.options.scaled(rate * SECONDS),
-        variables: Vec::new(),
-        is_durable: true,
-        rate: Some(rate),
-    };
+    let load = Load::new(Script::Builtin("tpcb-like"), clients, race.options.scaled(rate * SECONDS));
+    let load = Load { is_durable: true, rate: Some(rate), ..load };
     for &contender in &race.order {
         let (source, target) = TPC_B.pair(race)?;
-        let mut subscription = Subscription::new(race, contender, (&source, &target), Terms::default())?;
-        subscription.establish()?;
-        at_once(|| warm(&source), || warm(&target))?;
+        let mut subscription =
+            Subscription::new(race, contender, &source, &target, Setup::default())?.establish()?;
+        in_parallel(|| warm(&source), || warm(&target))?;
 
         let (is_loaded, has_arrived) = (AtomicBool::new(false), AtomicBool::new(false));
-        let ((sightings, resolution), (commits, seconds)) = at_once(
+        let ((observations, resolution), (commits, seconds)) = in_parallel(
             || watch(&target, &has_arrived),
             || {
-                let loaded = at_once(
+                let loaded = in_parallel(
                     || probe(&source, &is_loaded),
                     || then_raise(load.run(race, &source, || subscription.check()), &is_loaded),
                 );
                 then_raise(loaded.and_then(|loaded| subscription.flush().map(|_| loaded)), &has_arrived)
             },
         )?;
-        let latencies = milliseconds(&commits, &sightings).unwrap_or_default();
+        let latencies = milliseconds(&commits, &observations).unwrap_or_default();
         let (median, tail) = (percentile(&latencies, 50).zip(percentile(&latencies, 99)))
             .ok_or_else(|| Error("a probe was never seen on the target".into()))?;
-        subscription.finish()?;
-        race.servers.discard_pair(&source, &target)?;
+        subscription.finish_and_discard()?;
         race.record(Lap::new(contender, median / 1000.0).with([
             (Measure::SourceTransactionsPerSecond, load.total() as f64 / seconds),
             (Measure::MedianLatencyMilliseconds, median),
@@ -79,14 +72,14 @@ fn run(race: &Race<'_>, rate: u64, clients: u64) -> Result {
     Ok(())
 }
 
-/// Lets another thread end, whether or not this one has failed.
+/// Sets `flag` so that another thread ends, even if `outcome` is an error.
 fn then_raise<T>(outcome: Result<T>, flag: &AtomicBool) -> Result<T> {
     flag.store(true, Ordering::SeqCst);
     outcome
 }
 
 /// Commits durably at the moments of a Poisson process. Returns when each commit was acknowledged.
-fn probe(source: &Database, stop: &AtomicBool) -> Result<Vec<Sighting>> {
+fn probe(source: &Database, stop: &AtomicBool) -> Result<Vec<Observation>> {
     let statement = format!("{MILESTONE} RETURNING reached");
     let (mut random, mut due, mut commits) = (fastrand::Rng::with_seed(1), Instant::now(), Vec::new());
     while commits.is_empty() || !stop.load(Ordering::SeqCst) {
@@ -97,28 +90,28 @@ fn probe(source: &Database, stop: &AtomicBool) -> Result<Vec<Sighting>> {
     Ok(commits)
 }
 
-/// Returns the first sighting of each value, and the mean time between two looks.
-fn watch(target: &Database, stop: &AtomicBool) -> Result<(Vec<Sighting>, Duration)> {
+/// Returns when each value was first seen, and the mean time between two polls.
+fn watch(target: &Database, stop: &AtomicBool) -> Result<(Vec<Observation>, Duration)> {
     target.run("DEALLOCATE ALL; PREPARE look AS SELECT reached FROM milestone")?;
-    let (started, mut looks, mut sightings) = (Instant::now(), 0, Vec::<Sighting>::new());
+    let (started, mut polls, mut observations) = (Instant::now(), 0, Vec::<Observation>::new());
     loop {
         let is_last = stop.load(Ordering::SeqCst);
         let reached = target.value("EXECUTE look")?;
-        if sightings.last().is_none_or(|&(last, _)| last < reached) {
-            sightings.push((reached, Instant::now()));
+        if observations.last().is_none_or(|&(last, _)| last < reached) {
+            observations.push((reached, Instant::now()));
         }
-        looks += 1;
+        polls += 1;
         if is_last {
-            return Ok((sightings, started.elapsed() / looks));
+            return Ok((observations, started.elapsed() / polls));
         }
-        thread::sleep(PAUSE_BETWEEN_LOOKS);
+        thread::sleep(POLL_PAUSE);
     }
 }
 
-/// Each commit's latency, or nothing if one was not seen. A value shows that all below it have arrived.
-fn milliseconds(commits: &[Sighting], sightings: &[Sighting]) -> Option<Vec<f64>> {
-    let latency = |&(value, committed): &Sighting| {
-        let (_, seen) = sightings.get(sightings.partition_point(|&(reached, _)| reached < value))?;
+/// Each commit's latency, or `None` if one was not seen. Seeing a value proves that all lower ones have arrived.
+fn milliseconds(commits: &[Observation], observations: &[Observation]) -> Option<Vec<f64>> {
+    let latency = |&(value, committed): &Observation| {
+        let (_, seen) = observations.get(observations.partition_point(|&(reached, _)| reached < value))?;
         Some(1000.0 * seen.saturating_duration_since(committed).as_secs_f64())
     };
     commits.iter().map(latency).collect()
@@ -132,8 +125,8 @@ mod tests {
     fn commits_that_arrive_together_each_count_their_own_wait() {
         let start = Instant::now();
         let at = |(value, seconds)| (value, start + Duration::from_secs(seconds));
-        let (commits, sightings) = ([(2, 1), (3, 2), (4, 9)].map(at), [(1, 0), (3, 5), (4, 8)].map(at));
-        assert_eq!(milliseconds(&commits, &sightings), Some(vec![4000.0, 3000.0, 0.0]));
-        assert_eq!(milliseconds(&commits, &sightings[..2]), None);
+        let (commits, observations) = ([(2, 1), (3, 2), (4, 9)].map(at), [(1, 0), (3, 5), (4, 8)].map(at));
+        assert_eq!(milliseconds(&commits, &observations), Some(vec![4000.0, 3000.0, 0.0]));
+        assert_eq!(milliseconds(&commits, &observations[..2]), None);
     }
 }

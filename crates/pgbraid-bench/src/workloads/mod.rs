@@ -32,7 +32,7 @@ pub struct Workload {
     pub name: String,
     /// One line, with the sizes at scale 1.
     pub summary: String,
-    /// In the order of the first round. pgbraid leads, so that cold servers count against it.
+    /// In the order of the first round. pgbraid goes first, so that cold servers count against it.
     pub contenders: &'static [Contender],
     /// For work that takes the built-in subscriber minutes.
     pub single_builtin_lap: bool,
@@ -82,7 +82,7 @@ pub fn all() -> Vec<Workload> {
     families.into_iter().flat_map(|family| family()).collect()
 }
 
-/// Those that match a pattern, each once and in the order of the patterns; all if there is none.
+/// The workloads that match a pattern, each once and in the order of the patterns. With no pattern, all of them.
 pub fn select(mut workloads: Vec<Workload>, patterns: &[String]) -> Result<Vec<Workload>> {
     let patterns: Vec<_> = patterns.iter().map(|pattern| WildMatch::new(pattern)).collect();
     let is_used = |pattern: &WildMatch| workloads.iter().any(|workload| pattern.matches(&workload.name));

@@ -24,7 +24,7 @@ pub fn workloads() -> Vec<Workload> {
 
 fn run(backlog: &Backlog, race: &Race<'_>) -> Result {
     if !race.order.contains(&Pglogical) {
-        return backlog.run_with(race, |_, terms| terms, &[]);
+        return backlog.run_with(race, |_, setup| setup, &[]);
     }
     let Some(installation) = pglogical::installation() else {
         race.note(format!("skipped: needs pglogical; on Debian 12, {}", pglogical::HOW_TO_INSTALL));
@@ -49,10 +49,10 @@ fn versions(usual: &Servers, own: &Servers) -> Result<String> {
 }
 
 fn laps(backlog: &Backlog, race: &Race<'_>, own: &Servers) -> Result {
-    let parts = [race.part(race.servers, |one| one != Pglogical), race.part(own, |one| one == Pglogical)];
+    let parts = [race.subset(race.servers, |one| one != Pglogical), race.subset(own, |one| one == Pglogical)];
     let mut prepared = Vec::new();
     for part in &parts {
-        let (source, subscriptions) = backlog.subscribe(part, |_, terms| terms)?;
+        let (source, subscriptions) = backlog.subscribe(part, |_, setup| setup)?;
         let (transactions, _) = backlog.write(part, &source)?;
         prepared.push((source, subscriptions, transactions));
     }

@@ -10,7 +10,7 @@ use pgbraid_sandbox::Result;
 use super::Workload;
 use super::backlog::TPC_B;
 use crate::contenders::Contender::{self, Builtin, Pgbraid, Writers};
-use crate::contenders::{Subscription, Terms};
+use crate::contenders::{Setup, Subscription};
 use crate::lap::{Lap, Measure};
 use crate::pgbench::{Load, Script};
 use crate::race::Race;
@@ -20,11 +20,11 @@ struct Family {
     suffix: &'static str,
     disk: Disk,
     transactions: u64,
-    /// Those of the contender that the ratio is for.
+    /// The writers of the contender that the ratio is reported for.
     writers: u32,
-    /// With 16 clients.
+    /// The contenders with 16 clients.
     every_count: &'static [Contender],
-    /// With fewer and with more.
+    /// The contenders with other numbers of clients.
     some_counts: &'static [Contender],
 }
 
@@ -68,19 +68,11 @@ pub fn workloads() -> Vec<Workload> {
 }
 
 fn run(race: &Race<'_>, family: &Family, clients: u64) -> Result {
-    let load = Load {
-        script: Script::Builtin("tpcb-like"),
-        clients,
-        transactions: race.options.scaled(family.transactions),
-        variables: Vec::new(),
-        is_durable: false,
-        rate: None,
-    };
-    let terms = Terms { writers: Some(family.writers), ..Terms::default() };
+    let load = Load::new(Script::Builtin("tpcb-like"), clients, race.options.scaled(family.transactions));
+    let setup = Setup { writers: Some(family.writers), ..Setup::default() };
     for &contender in &race.order {
         let (source, target) = TPC_B.pair(race)?;
-        let mut subscription = Subscription::new(race, contender, (&source, &target), terms)?;
-        subscription.establish()?;
+        let mut subscription = Subscription::new(race, contender, &source, &target, setup)?.establish()?;
         warm(&source)?;
 
         let ((loading, trailing), delays) = race.servers.on_disk(&target, || {
@@ -94,10 +86,9 @@ fn run(race: &Race<'_>, family: &Family, clients: u64) -> Result {
             (Measure::SourceTransactionsPerSecond, load.total() as f64 / loading),
             (Measure::Clients, clients as f64),
         ]);
-        let lap = lap.with(terms.writers_of(contender).map(|writers| (Measure::Writers, writers.into())));
+        let lap = lap.with(setup.writers_of(contender).map(|writers| (Measure::Writers, writers.into())));
         let lap = lap.with(subscription.peak_memory()?);
-        subscription.finish()?;
-        race.servers.discard_pair(&source, &target)?;
+        subscription.finish_and_discard()?;
         race.record(lap);
     }
     Ok(())

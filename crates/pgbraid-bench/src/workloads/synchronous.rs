@@ -5,7 +5,7 @@
 use pgbraid_sandbox::{Database, Result};
 
 use super::Workload;
-use crate::contenders::{Subscription, Terms};
+use crate::contenders::{Setup, Subscription};
 use crate::lap::Lap;
 use crate::pgbench::{self, Load, Script};
 use crate::race::Race;
@@ -28,27 +28,19 @@ pub fn workloads() -> Vec<Workload> {
 
 fn run(race: &Race<'_>, clients: u64, transactions: u64, writers: Option<u32>) -> Result {
     let Race { servers, options, .. } = *race;
-    let load = Load {
-        script: Script::Builtin("simple-update"),
-        clients,
-        transactions: options.scaled(transactions),
-        variables: Vec::new(),
-        is_durable: true,
-        rate: None,
-    };
+    let script = Script::Builtin("simple-update");
+    let load = Load { is_durable: true, ..Load::new(script, clients, options.scaled(transactions)) };
     for &contender in &race.order {
         let (source, target) =
             servers.pair("pgbench", &|database: &Database| pgbench::tables(database, options))?;
-        let terms = Terms { synchronous: true, writers, ..Terms::default() };
-        let mut subscription = Subscription::new(race, contender, (&source, &target), terms)?;
-        subscription.establish()?;
+        let setup = Setup { synchronous: true, writers, ..Setup::default() };
+        let mut subscription = Subscription::new(race, contender, &source, &target, setup)?.establish()?;
         warm(&source)?;
 
         let (seconds, delays) =
             servers.on_disk(&target, || load.run(race, &source, || subscription.check()))?;
         subscription.flush()?;
-        subscription.finish()?;
-        servers.discard_pair(&source, &target)?;
+        subscription.finish_and_discard()?;
         race.record(Lap::new(contender, seconds).with_throughput(load.total()).with(delays));
     }
     Ok(())

@@ -1,12 +1,12 @@
-//! Backlogs of unusual shapes or at a distance, for all of which the default options must be right.
+//! Backlogs of unusual shapes, and with network latency. The default options must suit all of them.
 
 use std::time::{Duration, Instant};
 
 use pgbraid_sandbox::{Database, Result};
 
 use super::Workload;
-use super::backlog::{Author, Backlog, LOOPED_TPC_B, TPC_B};
-use crate::contenders::{Contender, Terms};
+use super::backlog::{Backlog, Generator, LOOPED_TPC_B, TPC_B};
+use crate::contenders::{Contender, Setup};
 use crate::lap::Measure;
 use crate::proxy::Proxy;
 use crate::race::Race;
@@ -19,7 +19,7 @@ const FAR: Backlog = Backlog { transactions: 120_000, ..LOOPED_TPC_B };
 const HOT_ROWS: Backlog = Backlog {
     template: "hot rows",
     schema: Some(include_str!("hot_rows/schema.sql")),
-    author: Author::Loop(include_str!("hot_rows/transaction.sql")),
+    generator: Generator::Loop(include_str!("hot_rows/transaction.sql")),
     transactions: 250_000,
     ..TPC_B
 };
@@ -28,7 +28,7 @@ const WIDE_ROWS: Backlog = Backlog {
     template: "wide rows",
     schema: Some(include_str!("wide_rows/schema.sql")),
     sizes: &[("documents", 10_000)],
-    author: Author::Loop(include_str!("wide_rows/transaction.sql")),
+    generator: Generator::Loop(include_str!("wide_rows/transaction.sql")),
     transactions: 80_000,
     ..TPC_B
 };
@@ -37,7 +37,7 @@ const MANY_TABLES: Backlog = Backlog {
     template: "many tables",
     schema: Some(include_str!("many_tables/schema.sql")),
     sizes: &[("rows_each", 1_000)],
-    author: Author::Loop(include_str!("many_tables/transaction.sql")),
+    generator: Generator::Loop(include_str!("many_tables/transaction.sql")),
     transactions: 100_000,
     ..TPC_B
 };
@@ -69,9 +69,9 @@ fn run_far(backlog: &Backlog, race: &Race<'_>, is_target_far: bool) -> Result {
     };
     race.note(format!("simulated delay: {ROUND_TRIP:?} a round trip {whose}"));
     let measured = round_trip_milliseconds(&source.admin().through(to_source.port()))?;
-    let adjust = |contender: Contender, terms| match is_target_far && contender.is_pgbraid() {
-        true => Terms { target_proxy: Some(to_target.port()), ..terms },
-        false => Terms { proxy: Some(to_source.port()), ..terms },
+    let adjust = |contender: Contender, setup| match is_target_far && contender.is_pgbraid() {
+        true => Setup { target_proxy: Some(to_target.port()), ..setup },
+        false => Setup { proxy: Some(to_source.port()), ..setup },
     };
     backlog.run_with(race, adjust, measured.map(|time| (Measure::RoundTripMilliseconds, time)).as_slice())
 }

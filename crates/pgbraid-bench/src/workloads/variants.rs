@@ -1,14 +1,14 @@
 //! pgbraid's defaults against pgbraid with one flag changed, on the same backlog.
 
 use super::Workload;
-use super::backlog::{Author, Backlog, LOOPED_TPC_B};
+use super::backlog::{Backlog, Generator, LOOPED_TPC_B};
 use crate::contenders::Contender::{Builtin, Flag, Pgbraid};
 
-const TALLIED: Backlog = Backlog { tally: Some("pgbench_history"), ..LOOPED_TPC_B };
+const COUNTED: Backlog = Backlog { counted_table: Some("pgbench_history"), ..LOOPED_TPC_B };
 
-/// With no tellers and branches to share, batches hardly depend on one another.
+/// Without the shared tellers and branches, batches hardly depend on one another.
 const SIMPLE_UPDATE: Backlog =
-    Backlog { author: Author::Loop(include_str!("loops/simple_update.sql")), ..TALLIED };
+    Backlog { generator: Generator::Loop(include_str!("loops/simple_update.sql")), ..COUNTED };
 
 const APPLICATION_OWNS: &str = "
     DO $$ BEGIN CREATE ROLE app; EXCEPTION WHEN duplicate_object THEN END $$;
@@ -27,10 +27,10 @@ pub fn workloads() -> Vec<Workload> {
         },
         Workload {
             contenders: &[Pgbraid, Flag("--trust-table-owners")],
-            ..Backlog { amendment: Some(APPLICATION_OWNS), ..LOOPED_TPC_B }
+            ..Backlog { extra_sql: Some(APPLICATION_OWNS), ..LOOPED_TPC_B }
                 .workload("catch-up-owned", "TPC-B transactions, on tables of an application's role")
         },
-        order("order-cached", "TPC-B", TALLIED),
+        order("order-cached", "TPC-B", COUNTED),
         order("order-slow-disk", "simple-update", SIMPLE_UPDATE.on_slow_disk()),
         order("order-independent", "simple-update", Backlog { transactions: 250_000, ..SIMPLE_UPDATE }),
     ]

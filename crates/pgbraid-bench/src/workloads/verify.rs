@@ -4,10 +4,10 @@
 
 use std::time::Instant;
 
-use pgbraid_sandbox::{Daemon, Database, Error, Result, Subscriber};
+use pgbraid_sandbox::{Daemon, Error, Result, Subscriber};
 
 use super::Workload;
-use super::copy::create;
+use super::copy::{create, without_milestone};
 use crate::accounting::Usage;
 use crate::contenders::Contender;
 use crate::lap::{Lap, Measure};
@@ -15,13 +15,7 @@ use crate::race::Race;
 use crate::servers::{PUBLICATION, publish};
 
 pub fn workloads() -> Vec<Workload> {
-    let sizes = [
-        ("verify", 1_000_000, false),
-        ("verify-x10", 10_000_000, false),
-        ("verify-wrong", 200_000, true),
-        ("verify-wrong-x10", 2_000_000, true),
-    ];
-    let workload = |(name, rows, is_wrong): (&str, u64, bool)| {
+    let workload = |name: &str, rows: u64, is_wrong: bool| {
         let summary = format!(
             "pgbraid verify of {rows} rows that {}",
             if is_wrong { "all differ" } else { "are equal" }
@@ -31,22 +25,26 @@ pub fn workloads() -> Vec<Workload> {
             ..Workload::new(name, summary, move |race| run(race, race.options.scaled(rows), is_wrong))
         }
     };
-    sizes.map(workload).into()
+    vec![
+        workload("verify", 1_000_000, false),
+        workload("verify-x10", 10_000_000, false),
+        workload("verify-wrong", 200_000, true),
+        workload("verify-wrong-x10", 2_000_000, true),
+    ]
 }
 
 fn run(race: &Race<'_>, rows: u64, is_wrong: bool) -> Result {
     let servers = race.servers;
-    let unmarked = |database: Database| database.run("DROP TABLE milestone").map(|()| database);
-    let source = unmarked(servers.source.build(&|database| create(database, 1, rows))?)?;
+    let source = without_milestone(servers.source.build(&|database| create(database, 1, rows))?)?;
     publish(&source)?;
     source.run("CHECKPOINT")?;
     for &contender in &race.order {
-        let target = unmarked(servers.target.build(&|database| create(database, 1, 0))?)?;
+        let target = without_milestone(servers.target.build(&|database| create(database, 1, 0))?)?;
         let (program, name) = (race.options.pgbraid()?, race.subscription_name());
         let subscriber = Subscriber { program, source: source.clone(), target: target.clone(), name };
         let started = Instant::now();
         let mut daemon = subscriber.start(&[&format!("--publication={PUBLICATION}"), "--exit-on-error"])?;
-        attend(race, (&subscriber, &mut daemon), "wait", (0, ""))?;
+        run_and_measure(race, &subscriber, &mut daemon, "wait", 0, "")?;
         let copied = started.elapsed().as_secs_f64();
 
         let (status, phrase) = match is_wrong {
@@ -56,7 +54,7 @@ fn run(race: &Race<'_>, rows: u64, is_wrong: bool) -> Result {
             false => (0, format!("with {rows} row(s)")),
         };
         let started = Instant::now();
-        let peak = attend(race, (&subscriber, &mut daemon), "verify", (status, &phrase))?;
+        let peak = run_and_measure(race, &subscriber, &mut daemon, "verify", status, &phrase)?;
         let lap = Lap::new(contender, started.elapsed().as_secs_f64());
         daemon.stop()?;
         subscriber.succeed(&["drop", "--yes"])?;
@@ -67,11 +65,13 @@ fn run(race: &Race<'_>, rows: u64, is_wrong: bool) -> Result {
 }
 
 /// Runs a command that must end with this status and phrase. Returns its peak memory when it was last seen alive.
-fn attend(
+fn run_and_measure(
     race: &Race<'_>,
-    (subscriber, daemon): (&Subscriber, &mut Daemon),
+    subscriber: &Subscriber,
+    daemon: &mut Daemon,
     verb: &str,
-    (status, phrase): (i32, &str),
+    status: i32,
+    phrase: &str,
 ) -> Result<f64> {
     let (mut command, mut peak) = (Daemon::spawn(subscriber.command(&[verb]))?, 0.0);
     race.watchdog.until(&format!("pgbraid {verb} to end"), || {
