@@ -14,9 +14,9 @@ use rustix::process::{Signal, geteuid};
 
 const PORTS: [&str; 3] = ["5441", "5442", "9187"];
 const NOBODY: u32 = 65534;
-const PATIENCE: Duration = Duration::from_secs(240);
+const TIMEOUT: Duration = Duration::from_secs(240);
 
-/// Any failure ends the walk, and with it whatever the guide has started.
+/// Any failure ends the shell, and with it whatever the guide has started.
 const PRELUDE: &str = r#"
     clean_up() {
         set +ex
@@ -65,7 +65,7 @@ fn follow(commands: &str) -> String {
         bash.uid(NOBODY).gid(NOBODY);
     }
     let mut shell = Daemon::spawn(bash).unwrap();
-    if until("the guide's end", PATIENCE, || shell.has_exited()).is_err() {
+    if until("the guide's end", TIMEOUT, || shell.has_exited()).is_err() {
         shell.signal(Signal::TERM).unwrap();
     }
     let outcome = shell.finish().unwrap();

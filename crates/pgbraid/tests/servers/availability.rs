@@ -22,7 +22,7 @@ fn a_standby_takes_over_from_a_frozen_daemon_which_then_stands_by() {
 
     let old_walsender: i32 = f.source.value(WALSENDER);
     f.daemon().signal(Signal::STOP).unwrap();
-    // More than the socket holds, so that the walsender cannot even say that it is being ended.
+    // Send more than the socket holds, so that the walsender blocks even when it sends its last error.
     large.run("INSERT INTO item SELECT n, repeat('x', 20000) FROM generate_series(10001, 10600) n; COMMIT");
     f.target.until("SELECT count(*) = 9600 FROM item");
     assert!(second.log().contains("taking over"), "{}", second.log());
@@ -48,7 +48,7 @@ fn a_standby_takes_over_from_a_frozen_daemon_which_then_stands_by() {
 #[test]
 fn a_link_that_dies_without_a_reset_is_replaced() {
     let f = Fixture::new(ledger::SCHEMA);
-    // A connection that is being opened at the cut fails in other words than one that is in use.
+    // A connection that is being opened when the link is cut fails with another message than one that is in use.
     let cases = [
         ("to_source", "", " to the source: "),
         ("to_target", "", " to the target: "),
@@ -66,7 +66,7 @@ fn a_link_that_dies_without_a_reset_is_replaced() {
         (f, proxy, application, complaint)
     });
     f.source.until(
-        "SELECT count(*) = 3 FROM pg_stat_activity WHERE application_name LIKE 'pgbraid sentry%' AND query LIKE 'SHOW%'",
+        "SELECT count(*) = 3 FROM pg_stat_activity WHERE application_name LIKE 'pgbraid source monitor%' AND query LIKE 'SHOW%'",
     );
     let clerks = ledger::clerks(&f.source, 2);
     for (f, proxy, application, _) in &mut cases {
@@ -99,7 +99,7 @@ fn a_failover_of_the_source_loses_nothing_or_is_refused() {
     successor.run("SELECT pg_wal_replay_resume()");
     f.subscriber.source = f.source.among(&ports);
 
-    if f.source.version() < 17 {
+    if !f.source.supports("failover slots", 17) {
         f.follow(&[]);
         f.source_server().stop(Shutdown::Fast).unwrap();
         standby.promote().unwrap();
@@ -141,7 +141,7 @@ fn a_source_that_waits_for_its_standby_holds_the_stream_and_says_so_once() {
     f.catch_up(&[]);
     f.source.run("SELECT pg_create_physical_replication_slot('absent', true)");
     f.source.run(&rows(1, 1));
-    if f.source.version() < 17 {
+    if !f.source.supports("synchronized_standby_slots", 17) {
         f.follow(&[]);
         return f.assert_equal(&[]);
     }
@@ -160,12 +160,12 @@ fn a_source_that_waits_for_its_standby_holds_the_stream_and_says_so_once() {
 #[test]
 fn the_failover_flag_outlasts_a_replacement_of_the_slot() {
     let mut f = Fixture::new(ITEM);
-    let failover = if f.source.version() >= 17 { "true" } else { "" };
+    let failover = if f.source.supports("failover slots", 17) { "true" } else { "" };
     let await_flags = |f: &mut Fixture, two_phase: &str| {
         let flags = "SELECT two_phase, to_jsonb(s) ->> 'failover' FROM pg_replication_slots s";
         f.until("the slot's flags", |f| f.source.rows(flags) == [format!("{two_phase}|{failover}")]);
     };
-    if f.source.version() < 15 {
+    if !f.source.supports("two-phase decoding", 15) {
         f.expect(&["run", "--two-phase"], 1, &["--two-phase needs PostgreSQL 15"]);
     } else {
         f.follow(&["--two-phase"]);
@@ -187,7 +187,7 @@ fn a_standby_is_copied_and_decoded_and_followed_through_its_promotion() {
     let standby = f.source_server().standby().unwrap();
     let primary = std::mem::replace(&mut f.source, standby.database(&f.subscriber.source.name).into());
     f.subscriber.source = (*f.source).clone();
-    if f.source.version() < 16 {
+    if !f.source.supports("decoding on a standby", 16) {
         f.expect(&["run"], 1, &["decoding on a standby needs 16 or later"]);
         return assert!(f.target.holds("SELECT to_regnamespace('pgbraid') IS NULL"));
     }

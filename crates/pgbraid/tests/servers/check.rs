@@ -26,7 +26,7 @@ fn as_agent(mut f: Fixture) -> Fixture {
 
 /// Runs the SQL of each finding on the side that its hint names.
 #[track_caller]
-fn mend(f: &Fixture, report: &str) {
+fn run_suggested_sql(f: &Fixture, report: &str) {
     for finding in report.split("\n\n").filter(|finding| finding.lines().any(|line| line.ends_with(';'))) {
         let (_, hint) = finding.split_once("\nhint:").expect("SQL is part of a hint");
         let side = if hint.contains("this on the source") { &f.source } else { &f.target };
@@ -41,7 +41,7 @@ fn assert_found(report: &str, severity: &str, phrases: &[&str]) {
     assert_says(&findings.join("\n"), phrases);
 }
 
-/// It changes with every transaction that writes, and with every slot.
+/// A value that changes with every transaction that writes, and with every slot.
 fn footprint(f: &Fixture) -> (Vec<String>, [u64; 2]) {
     (f.slots(), [&f.source, &f.target].map(|db| db.value("SELECT pg_snapshot_xmax(pg_current_snapshot())")))
 }
@@ -54,14 +54,14 @@ fn a_warning_stops_neither_check_nor_run() {
     assert_eq!(footprint(&f), before);
     f.expect(&["run", "--until-caught-up"], 0, &[warning]);
     assert!(!f.expect(&["run", "--until-caught-up"], 0, &[]).contains(warning));
-    mend(&f, &report);
+    run_suggested_sql(&f, &report);
     f.source.until("SELECT current_setting('max_slot_wal_keep_size') <> '-1'");
     f.expect(&["check"], 0, &[CLEAN]);
     f.expect(&["--help"], 0, &["3 check or verify found"]);
 }
 
 #[test]
-fn every_missing_privilege_is_listed_at_once_and_its_sql_mends_it() {
+fn every_missing_privilege_is_listed_at_once_and_its_sql_fixes_it() {
     let f = as_agent(bounded(Fixture::unpublished(
         r#"CREATE SCHEMA "A;'b"; CREATE TABLE "A;'b"."t""; --" (id int PRIMARY KEY, v text);
            CREATE TABLE secured (id int PRIMARY KEY); ALTER TABLE secured ENABLE ROW LEVEL SECURITY"#,
@@ -84,7 +84,7 @@ fn every_missing_privilege_is_listed_at_once_and_its_sql_mends_it() {
     assert_found(&report, "error", &errors);
     f.expect(&["run"], 1, &errors);
     assert_eq!(footprint(&f), before);
-    mend(&f, &report);
+    run_suggested_sql(&f, &report);
     f.expect(&["check"], 0, &[CLEAN]);
     f.catch_up(&[]);
     f.assert_equal(&[]);
@@ -108,7 +108,7 @@ fn a_privilege_that_may_never_be_needed_is_only_a_warning() {
 }
 
 #[test]
-fn every_misfit_of_every_table_is_listed_at_once_and_its_sql_mends_it() {
+fn every_mismatch_of_every_table_is_listed_at_once_and_its_sql_fixes_it() {
     let mut f = bounded(Fixture::unpublished(
         "CREATE TABLE parted (id int PRIMARY KEY) PARTITION BY LIST (id); CREATE TABLE leaf PARTITION OF parted DEFAULT",
     ));
@@ -142,7 +142,7 @@ fn every_misfit_of_every_table_is_listed_at_once_and_its_sql_mends_it() {
     assert_found(&report, "warning", &warnings);
     assert!(!report.contains("filled") && !report.contains("counted"), "{report}");
     f.expect(&["run"], 1, &[&errors[..], &warnings[..]].concat());
-    mend(&f, &report);
+    run_suggested_sql(&f, &report);
     f.expect(&["check"], 0, &[CLEAN]);
     f.catch_up(&[]);
     f.assert_same("SELECT id, lost, token, long, big, small FROM t");
@@ -184,7 +184,7 @@ fn what_is_not_replicated_or_not_identified_is_named() {
     ];
     let report = f.expect(&["check", "--publication=inserts"], 0, &warnings);
     assert!(f.source.attempt("UPDATE bare SET id = 1").is_err());
-    mend(&f, &report);
+    run_suggested_sql(&f, &report);
     f.source.run("UPDATE bare SET id = 1");
 }
 
@@ -219,7 +219,7 @@ fn settings_that_need_a_restart_are_listed_together() {
     f.expect(&["run"], 1, &errors);
     let report = f.expect(&["check"], 3, &[]);
     assert_found(&report, "error", &errors);
-    mend(&f, &report);
+    run_suggested_sql(&f, &report);
     f.source_server().restart(Shutdown::Fast).unwrap();
     f.expect(&["check"], 0, &[CLEAN]);
     f.catch_up(&[]);
@@ -239,7 +239,7 @@ fn connection_limits_are_compared_with_the_options() {
     let report = f.expect(&["check"], 3, &[]);
     assert_found(&report, "error", &["limit of role \"agent\" leaves 5 connection(s) on the target"]);
     assert_found(&report, "warning", &["limit of database"]);
-    mend(&f, &report);
+    run_suggested_sql(&f, &report);
     f.expect(&["check"], 0, &[CLEAN]);
     assert!(!f.expect(&["run", "--until-caught-up"], 0, &[]).contains("trying again"));
     f.assert_equal(&[]);
@@ -328,12 +328,16 @@ fn standbys_are_checked_from_both_ends() {
     standby.configure("hot_standby_feedback", "off").unwrap();
     replica.until("SELECT NOT current_setting('hot_standby_feedback')::bool");
     f.source.until("SELECT count(*) > 0 FROM pg_stat_replication WHERE state = 'streaming'");
-    let unawaited = if f.source.version() >= 17 { "synchronized_standby_slots is empty" } else { CLEAN };
+    let unawaited = if f.source.supports("synchronized_standby_slots", 17) {
+        "synchronized_standby_slots is empty"
+    } else {
+        CLEAN
+    };
     f.expect(&["check"], 0, &[unawaited]);
     f.another("sub", &f.source, &replica).expect(&["check"], 3, &["error: the target is a standby"]);
 
     let mut from_standby = f.another("sub", &replica, &f.target);
-    if f.source.version() < 16 {
+    if !f.source.supports("decoding on a standby", 16) {
         from_standby.expect(&["check"], 3, &["decoding on a standby needs 16"]);
         return;
     }

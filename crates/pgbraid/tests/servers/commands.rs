@@ -255,7 +255,8 @@ fn wait_outlasts_the_removal_of_a_half_made_subscription() {
 fn exiting_while_a_connection_is_being_opened_does_not_crash() {
     let mut f = Fixture::new(SCHEMA);
     // Logging in takes longer than these timeouts, so each command exits in the middle of it.
-    let rounds = if f.target.version() >= 16 { "SET scram_iterations = 300000;" } else { "" };
+    let rounds =
+        if f.target.supports("scram_iterations", 16) { "SET scram_iterations = 300000;" } else { "" };
     f.target.run(&format!("{rounds} CREATE ROLE slow LOGIN PASSWORD 'slow-s3cret'"));
     f.subscriber.target = f.target.login_as("slow", "slow-s3cret");
     for milliseconds in 1..=10 {

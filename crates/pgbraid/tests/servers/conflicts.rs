@@ -1,4 +1,4 @@
-//! What cannot be applied blocks, says why, and goes on once it is mended.
+//! A change that cannot be applied blocks replication with its cause, until that is fixed.
 
 use crate::support::{Fixture, assert_says, suggested_sql};
 
@@ -150,7 +150,7 @@ fn a_clash_at_the_end_of_a_large_transaction_leaves_none_of_it() {
 }
 
 #[test]
-fn a_missing_column_or_table_prints_the_ddl_that_mends_it() {
+fn a_missing_column_or_table_prints_the_ddl_that_fixes_it() {
     let mut f = subscribed();
     f.start(&[]);
     f.source.run("ALTER TABLE t ADD \"Coupon\" varchar(8)[]; UPDATE t SET \"Coupon\" = '{a}'");
@@ -206,7 +206,7 @@ fn a_value_that_a_row_filter_left_out_is_never_stored_as_null() {
     let mut f = Fixture::unpublished(
         "CREATE TABLE t (id int PRIMARY KEY, big text); ALTER TABLE t ALTER big SET STORAGE EXTERNAL",
     );
-    let has_filters = f.source.version() >= 15;
+    let has_filters = f.source.supports("row filters", 15);
     f.publish(if has_filters { "FOR TABLE t WHERE (id > 0)" } else { "FOR TABLE t" });
     f.source.run("INSERT INTO t VALUES (-1, repeat('x', 9000))");
     f.catch_up(&[]);
@@ -306,4 +306,23 @@ fn a_function_that_needs_a_search_path_is_told_how_to_get_one() {
     f.await_blocked("SET search_path");
     f.target.run("ALTER FUNCTION is_valid SET search_path = public");
     f.settle();
+}
+
+#[test]
+fn altering_a_table_on_the_target_does_not_restart_the_stream() {
+    let mut f = subscribed();
+    f.follow(&[]);
+    f.source.run("INSERT INTO t VALUES (3, 'before')");
+    f.settle();
+    let walsender = "SELECT active_pid FROM pg_replication_slots WHERE slot_name = 'sub'";
+    let pid = f.source.rows(walsender);
+    let altered: String = f.target.value("ALTER TABLE t ADD own int DEFAULT 5; SELECT clock_timestamp()");
+    // The catalog watcher checks once a second, so by then it has made a whole check since the change.
+    f.target.until(&format!(
+        "SELECT query_start > timestamptz '{altered}' + '2.5 s' FROM pg_stat_activity
+         WHERE application_name = 'pgbraid catalog watcher sub'"
+    ));
+    f.source.run("INSERT INTO t VALUES (4, 'after')");
+    f.settle();
+    assert_eq!(f.source.rows(walsender), pid);
 }

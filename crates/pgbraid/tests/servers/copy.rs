@@ -179,7 +179,7 @@ fn slot_creation_names_the_transaction_that_it_waits_for() {
 }
 
 #[test]
-fn a_row_that_the_target_refuses_blocks_only_its_table_until_it_is_mended() {
+fn a_row_that_the_target_refuses_blocks_only_its_table_until_it_is_fixed() {
     let mut f = Fixture::new(TABLES);
     f.source.run("INSERT INTO large SELECT generate_series(1, 5000); INSERT INTO small VALUES (1)");
     f.target.run("ALTER TABLE large ADD CONSTRAINT picky CHECK (id <> 10)");
@@ -214,7 +214,10 @@ fn timeouts_of_either_database_do_not_end_a_slow_copy() {
     f.target.run("ALTER TABLE large ADD CHECK (CASE WHEN id = 1 THEN pg_sleep(0.5) IS NOT NULL END)");
     for db in [&f.source, &f.target] {
         let timeouts = ["statement", "idle_in_transaction_session", "idle_session", "transaction"];
-        for name in timeouts.into_iter().filter(|name| *name != "transaction" || db.version() >= 17) {
+        for name in timeouts
+            .into_iter()
+            .filter(|name| *name != "transaction" || db.supports("transaction_timeout", 17))
+        {
             db.run(&format!("ALTER DATABASE {} SET {name}_timeout = '300ms'", db.name));
         }
     }

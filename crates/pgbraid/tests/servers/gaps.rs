@@ -1,4 +1,4 @@
-//! The source never objects to a gap, so pgbraid must: with status 4, the cause and the way out.
+//! The source never reports a gap, so pgbraid must: with status 4, the cause and the fix.
 
 use pgbraid_sandbox::Shutdown;
 
@@ -84,7 +84,7 @@ fn another_cluster_or_database_is_refused() {
 }
 
 #[test]
-fn a_position_beyond_the_end_of_the_wal_is_refused() {
+fn an_lsn_beyond_the_end_of_the_wal_is_refused() {
     let f = subscribed();
     f.target.run("UPDATE pgbraid.progress SET lsn = lsn + 1000000000");
     assert_refused(&f, "WAL ends at");

@@ -1,4 +1,4 @@
-//! Indexes that the initial copy sets aside: all come back as they were, whatever happens.
+//! The indexes that the initial copy drops are all rebuilt as they were, whatever happens.
 
 use crate::support::{Db, Fixture};
 
@@ -18,7 +18,7 @@ fn definitions(db: &Db) -> Vec<String> {
     )
 }
 
-/// A subscription that was killed while its indexes were set aside, and what they were.
+/// Returns a subscription that was killed while its indexes were dropped, and their definitions.
 fn killed_in_the_copy() -> (Fixture, Vec<String>) {
     let mut f = Fixture::new(SCHEMA);
     f.source.run(ROWS);

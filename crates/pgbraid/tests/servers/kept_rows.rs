@@ -1,4 +1,4 @@
-//! It deletes only what it was told to, by the stream or by the user.
+//! pgbraid deletes only what it was told to, by the stream or by the user.
 
 use crate::support::{Fixture, suggested_sql};
 
@@ -37,7 +37,7 @@ fn every_edit_of_a_publication_keeps_the_targets_own_columns() {
     f.catch_up(&[]);
     f.target.run("UPDATE t SET own = 'note ' || id");
     let mut edits = vec![RETURN, "ALTER PUBLICATION other ADD TABLE t"];
-    if f.source.version() >= 15 {
+    if f.source.supports("row filters and column lists", 15) {
         edits.splice(
             1..1,
             ["ALTER PUBLICATION pub ADD TABLE t WHERE (id > 0)", "ALTER PUBLICATION pub ADD TABLE t (id, v)"],
@@ -139,7 +139,7 @@ fn rows_that_a_publication_begins_to_send_are_merged() {
 #[test]
 fn a_wider_filter_in_one_of_two_publications_is_merged() {
     let mut f = Fixture::unpublished(TABLE);
-    if f.source.version() < 15 {
+    if !f.source.supports("row filters", 15) {
         return;
     }
     f.publish("FOR TABLE t WHERE (id < 2)");

@@ -1,7 +1,8 @@
 //! pgbraid against real servers.
 //!
 //! `PGBRAID_TEST_VERSIONS=14:18` chooses the major versions of the source and the target. Without
-//! it, both are the newest that is installed. A test that finds no server fails.
+//! it, both are the newest that is installed. A test that finds no server fails. What a server is too old
+//! for is reported on a line that starts with `SKIPPED`; see `support/version.rs`.
 
 mod availability;
 mod bulk;

@@ -23,7 +23,7 @@ fn busy(f: &Fixture) -> Background {
 }
 
 #[track_caller]
-fn settle_without_helper(f: &mut Fixture) {
+fn settle_without_tablesync_slot(f: &mut Fixture) {
     f.settle();
     f.source.until("SELECT array_agg(slot_name) = '{sub}' FROM pg_replication_slots");
 }
@@ -40,7 +40,7 @@ fn a_late_table_is_copied_while_the_rest_flows() {
     f.wait();
     writers.await_more(30);
     drop(writers);
-    settle_without_helper(&mut f);
+    settle_without_tablesync_slot(&mut f);
 }
 
 #[test]
@@ -59,13 +59,13 @@ fn kills_while_a_table_joins_lose_nothing_and_leak_no_slot() {
     f.target.await_lock_wait("pgbraid copy");
     f.source.run("UPDATE late SET n = -1 WHERE id = 100");
     drop(copying);
-    f.target.await_lock_wait("pgbraid helper");
+    f.target.await_lock_wait("pgbraid tablesync writer");
     f.kill();
     f.target.run("SELECT pg_advisory_unlock(2)");
     f.start(&[]);
     f.wait();
     drop(writers);
-    settle_without_helper(&mut f);
+    settle_without_tablesync_slot(&mut f);
 }
 
 #[test]
@@ -88,7 +88,7 @@ fn a_transaction_that_straddles_the_addition_of_its_table_arrives_whole() {
     f.source.run("SELECT transfer(1)");
     f.target.until("SELECT count(*) = 1 FROM entry");
     open.run("INSERT INTO late VALUES (-2); COMMIT");
-    settle_without_helper(&mut f);
+    settle_without_tablesync_slot(&mut f);
 }
 
 #[test]
@@ -103,7 +103,7 @@ fn new_and_attached_partitions_are_noticed() {
     f.source.run("INSERT INTO t3 VALUES (3)");
     f.source.run("CREATE TABLE t2 PARTITION OF t FOR VALUES IN (2); INSERT INTO t VALUES (1), (2)");
     f.source.run("ALTER TABLE t ATTACH PARTITION t3 FOR VALUES IN (3)");
-    settle_without_helper(&mut f);
+    settle_without_tablesync_slot(&mut f);
 }
 
 #[test]
@@ -146,7 +146,7 @@ fn a_table_that_is_renamed_on_both_sides_goes_on() {
 }
 
 #[test]
-fn resync_mends_a_table_under_load() {
+fn resync_fixes_a_table_under_load() {
     let mut f = flowing();
     f.source.run("ALTER PUBLICATION pub ADD TABLE late");
     f.wait();
@@ -158,7 +158,7 @@ fn resync_mends_a_table_under_load() {
     f.wait();
     writers.await_more(30);
     drop(writers);
-    settle_without_helper(&mut f);
+    settle_without_tablesync_slot(&mut f);
 }
 
 #[test]
@@ -169,7 +169,7 @@ fn resync_gets_past_a_conflict_in_its_table() {
     f.source.run("INSERT INTO late VALUES (1, 1)");
     f.await_blocked("late_pkey");
     f.expect(&["resync", "late", "--yes"], 0, &[]);
-    settle_without_helper(&mut f);
+    settle_without_tablesync_slot(&mut f);
     f.target.until("SELECT count(*) = 0 FROM pgbraid.blocked");
 }
 
@@ -183,7 +183,7 @@ fn a_late_table_that_holds_rows_is_not_emptied_unasked() {
     f.target.until("SELECT count(*) = 1 FROM entry");
     assert_eq!(f.target.count("late"), 1);
     f.expect(&["resync", "late", "--yes"], 0, &[]);
-    settle_without_helper(&mut f);
+    settle_without_tablesync_slot(&mut f);
 }
 
 /// The source sends nothing for the rows that a partition brings with it.

@@ -1,7 +1,7 @@
 //! `/metrics`, `/healthz`, and the example rules and dashboard that rely on them.
 
 use std::collections::BTreeMap;
-use std::io::{Read, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::path::Path;
 
@@ -170,6 +170,13 @@ fn odd_requests_harm_neither_replication_nor_other_clients() {
     endpoint.await_health(200, "streaming");
     assert_eq!(endpoint.ask("HEAD", "/healthz?verbose"), (200, String::new()));
     assert_eq!(endpoint.ask("GET", "/").0, 404);
+    let status_line = |request: &str| BufReader::new(endpoint.send(request)).lines().next().unwrap().unwrap();
+    // HAProxy's health check sends no Host header.
+    assert_eq!(status_line("GET /healthz HTTP/1.0\r\n\r\n"), "HTTP/1.1 200 OK");
+    assert_eq!(status_line("GET healthz HTTP/1.1\r\nHost: localhost\r\n\r\n"), "HTTP/1.1 404 Not Found");
+    assert_eq!(status_line(&format!("{:a<16384}", "GET /")), "HTTP/1.1 400 Bad Request");
+    let mut slow = endpoint.send("GET /");
+    until("a client that never finishes its request to be dropped", || slow.write_all(b"a").is_err());
     f.source.run(&rows(1, 1));
     f.settle();
 }

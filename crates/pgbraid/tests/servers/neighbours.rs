@@ -1,4 +1,4 @@
-//! It does no harm to other subscriptions, or to the other users of a pooler.
+//! pgbraid does no harm to other subscriptions, or to the other users of a pooler.
 
 use crate::support::pooler::{Mode, Pooler};
 use crate::support::{Db, Fixture, suggested_sql};
@@ -42,12 +42,12 @@ fn two_way(f: &Fixture, origin: &str) {
 #[test]
 fn an_adopted_slot_keeps_its_origin_filter() {
     let mut f = Fixture::new("CREATE TABLE t (id int)");
-    if f.source.version().min(f.target.version()) < 16 {
+    if ![&f.source, &f.target].iter().all(|db| db.supports("origin = none", 16)) {
         return;
     }
     two_way(&f, ", origin = none");
     f.follow(&["--slot=old", "--no-copy"]);
-    // Whatever went round would have come back before the next insert has passed.
+    // A change that loops between the two would have come back before the next insert arrives.
     for id in 1..=3 {
         for (from, to, id) in [(&f.source, &f.target, id), (&f.target, &f.source, -id)] {
             from.run(&format!("INSERT INTO t VALUES ({id})"));

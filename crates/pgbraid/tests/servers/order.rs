@@ -1,4 +1,5 @@
-//! A prefix always, exactly once, and nothing confirmed before it is durable.
+//! The target always shows a prefix of the source's commits, each exactly once, and nothing is confirmed before it is
+//! durable.
 
 use pgbraid_sandbox::Shutdown;
 use rustix::process::Signal;

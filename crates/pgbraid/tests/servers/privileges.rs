@@ -20,7 +20,7 @@ fn allow_create(db: &Db) {
     db.run(&format!("GRANT CREATE ON DATABASE {} TO agent", db.name));
 }
 
-/// The least that follows an existing publication into tables of someone else's.
+/// The smallest grants for following an existing publication into another role's tables.
 fn with_least_grants(schema: &str) -> Fixture {
     let f = as_agent(Fixture::new(schema));
     f.source.run("GRANT SELECT ON ALL TABLES IN SCHEMA public TO agent");
@@ -142,7 +142,7 @@ fn an_origin_that_the_role_may_not_read_needs_start_lsn() {
     ));
     f.source.run("INSERT INTO t DEFAULT VALUES");
     f.expect(&["run", "--slot=old", "--no-copy"], 1, &["cannot tell how far", "--start-lsn"]);
-    let position: String = f.source.value("SELECT confirmed_flush_lsn FROM pg_replication_slots");
-    f.catch_up(&["--slot=old", "--no-copy", "--start-lsn", &position]);
+    let lsn: String = f.source.value("SELECT confirmed_flush_lsn FROM pg_replication_slots");
+    f.catch_up(&["--slot=old", "--no-copy", "--start-lsn", &lsn]);
     f.assert_equal(&[]);
 }

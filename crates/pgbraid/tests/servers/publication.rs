@@ -106,7 +106,7 @@ fn publications_of_one_table_must_send_the_same_columns() {
     f.source.run("INSERT INTO t VALUES (1, 2, 3); CREATE PUBLICATION second FOR TABLE t");
     f.publish("FOR TABLE t");
     f.flags.push("--publication=second".into());
-    if f.source.version() >= 15 {
+    if f.source.supports("column lists", 15) {
         f.source.run("ALTER PUBLICATION pub SET TABLE t (id, a)");
         f.expect(&["run"], 1, &["different columns"]);
         f.source.run("ALTER PUBLICATION pub SET TABLE t");
@@ -148,7 +148,7 @@ fn a_pattern_for_a_partitioned_table_covers_its_partitions() {
 fn keyless_full_never_breaks_updates_of_a_table_with_a_computed_column() {
     let f = Fixture::unpublished("");
     let table = |kind| format!("CREATE TABLE t (n int, twice int GENERATED ALWAYS AS (2 * n) {kind})");
-    let is_virtual = f.source.version() >= 18;
+    let is_virtual = f.source.supports("virtual generated columns", 18);
     f.source.run(&table(if is_virtual { "VIRTUAL" } else { "STORED" }));
     f.target.run(&table("STORED"));
     f.expect(&["run", "--until-caught-up", "--keyless=full"], is_virtual.into(), &[]);

@@ -10,8 +10,8 @@
 //!
 //! The subscription follows all of the source's publications, or one of all tables if it has none.
 //! Every table must end up equal, unless the source has views in the schema `compare`: then each
-//! must equal the target's view of that name. `\if :source15` tests the source's version, and
-//! `\if :copied` whether the changes reach this target through the copy.
+//! must equal the target's view of that name. `\if :copied` tests whether the changes reach this target through
+//! the copy. `\if :row_filters` and the other names in [`FEATURES`] test whether the source has that feature.
 
 use std::path::Path;
 
@@ -19,17 +19,33 @@ use crate::support::{Db, Fixture};
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/servers/scenarios");
 
+/// The `psql` variables for features that older sources lack, and the version that has each.
+const FEATURES: [(&str, u32); 2] = [("row_filters", 15), ("published_generated_columns", 18)];
+
 struct Scenario {
     text: String,
-    source_version: u32,
+    /// The commands that set the variables of [`FEATURES`] that the text uses.
+    variables: String,
 }
 
 impl Scenario {
-    fn run(&self, db: &Db, sections: &[&str], is_copied: bool) {
-        let mut script = format!("\\set copied {is_copied}\n");
-        for version in 15..=18 {
-            script += &format!("\\set source{version} {}\n", self.source_version >= version);
+    fn load(name: &str, source: &Db) -> Self {
+        let text = std::fs::read_to_string(Path::new(FOLDER).join(name).with_extension("sql")).unwrap();
+        let mut variables = String::new();
+        for variable in text.lines().filter_map(|line| line.strip_prefix("\\if :")) {
+            let is_supported = match FEATURES.iter().find(|(known, _)| *known == variable) {
+                Some((_, since)) => source.supports(&variable.replace('_', " "), *since),
+                // psql would take an unknown variable for false, and skip in silence.
+                None if variable == "copied" || text.contains(&format!("AS {variable}")) => continue,
+                None => panic!("{name} tests the unknown variable {variable}"),
+            };
+            variables += &format!("\\set {variable} {is_supported}\n");
         }
+        Self { text, variables }
+    }
+
+    fn run(&self, db: &Db, sections: &[&str], is_copied: bool) {
+        let mut script = format!("\\set copied {is_copied}\n{}", self.variables);
         for section in self.text.split("\n--- ").skip(1) {
             let (name, sql) = section.split_once('\n').expect("a section has lines");
             assert!(["both", "source", "target", "changes"].contains(&name), "unknown section {name}");
@@ -61,8 +77,7 @@ fn compare(f: &Fixture) {
 
 fn check(name: &str) {
     let mut base = Fixture::unpublished("CREATE SCHEMA compare");
-    let text = std::fs::read_to_string(Path::new(FOLDER).join(name).with_extension("sql")).unwrap();
-    let scenario = Scenario { text, source_version: base.source.version() };
+    let scenario = Scenario::load(name, &base.source);
     scenario.run(&base.source, &["both", "source"], false);
     match &base.source.rows("SELECT pubname FROM pg_publication")[..] {
         [] => base.publish("FOR ALL TABLES"),

@@ -164,7 +164,7 @@ fn committed_work_that_waits_for_a_stream_has_it_rolled_back() {
     let mut f = Fixture::new("CREATE TABLE item (id int, note text); ALTER TABLE item REPLICA IDENTITY FULL");
     f.source.run("INSERT INTO item VALUES (0, 'twin'), (0, 'twin')");
     f.follow(&[]);
-    // The source's transactions take one twin each, and the target's both pick the first.
+    // The source's transactions each take one of two equal rows, and the target's would both pick the first.
     let large = f.source.begin(&format!("DELETE FROM item WHERE ctid = '(0,1)'; {}", rows(1, 5000)));
     await_open_writers(&mut f, 1);
     f.source.run("DELETE FROM item WHERE ctid = '(0,2)'");

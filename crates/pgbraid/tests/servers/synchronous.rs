@@ -97,7 +97,7 @@ fn empty_transactions_of_every_kind_cost_the_target_no_transaction() {
     let mut f = fixture();
     let elsewhere = Db::from(f.source_server().create_database("").unwrap());
     elsewhere.run(ITEM);
-    f.follow(if f.source.version() >= 15 { &["--two-phase"] } else { &[] });
+    f.follow(if f.source.supports("two-phase decoding", 15) { &["--two-phase"] } else { &[] });
     make_synchronous(&mut f);
     let before = xids_used(&f.target);
     for _ in 0..150 {
@@ -238,7 +238,7 @@ fn a_table_that_joins_misses_nothing_that_was_confirmed_under_the_allowance() {
     let mut f = Fixture::new(&format!("{ITEM}; ALTER TABLE noise REPLICA IDENTITY FULL"));
     f.follow(&[]);
     make_synchronous(&mut f);
-    // From the helper's first stream on, the main lane's row cannot move.
+    // Once the tablesync has a progress row, the progress row of the apply slot cannot move.
     f.target.run(
         "CREATE FUNCTION stall() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
              IF NEW.lane = 'main' AND NEW.lsn <> OLD.lsn AND EXISTS (SELECT FROM pgbraid.progress WHERE lane = 'helper')
@@ -253,7 +253,8 @@ fn a_table_that_joins_misses_nothing_that_was_confirmed_under_the_allowance() {
     );
     f.expect(&["resync", "noise", "--yes"], 0, &[]);
     f.target.await_lock_wait("pgbraid writer");
-    f.target.until("SELECT count(*) = 0 FROM pg_stat_activity WHERE application_name LIKE 'pgbraid join%'");
+    f.target
+        .until("SELECT count(*) = 0 FROM pg_stat_activity WHERE application_name = 'pgbraid tablesync sub'");
     drop(load);
     f.target.run("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name LIKE 'pgbraid writer%'");
     f.await_log("joined the stream");
@@ -262,7 +263,7 @@ fn a_table_that_joins_misses_nothing_that_was_confirmed_under_the_allowance() {
 }
 
 #[test]
-fn the_helper_for_joining_tables_releases_no_commit() {
+fn the_tablesync_slot_releases_no_commit() {
     let mut f = Fixture::new(&format!("{ITEM}; ALTER TABLE noise REPLICA IDENTITY FULL"));
     f.source.run("INSERT INTO noise VALUES (1)");
     f.follow(&[]);
@@ -275,11 +276,12 @@ fn the_helper_for_joining_tables_releases_no_commit() {
     f.target.await_lock_wait("pgbraid copy");
     f.source.run("INSERT INTO noise VALUES (2)");
     drop(copying);
-    f.target.await_lock_wait("pgbraid helper");
-    f.source.until("SELECT reply_time IS NOT NULL FROM pg_stat_replication WHERE application_name LIKE 'pgbraid helper%'");
+    f.target.await_lock_wait("pgbraid tablesync writer");
+    f.source.until("SELECT reply_time IS NOT NULL FROM pg_stat_replication WHERE application_name LIKE 'pgbraid tablesync%'");
     assert_eq!(
-        f.source
-            .count("pg_stat_replication WHERE application_name LIKE 'pgbraid helper%' AND flush_lsn IS NULL"),
+        f.source.count(
+            "pg_stat_replication WHERE application_name LIKE 'pgbraid tablesync%' AND flush_lsn IS NULL"
+        ),
         1
     );
     drop(applying);
@@ -292,7 +294,7 @@ fn a_new_table_that_is_locked_by_a_waiting_commit_does_not_stop_the_stream() {
     f.follow(&[]);
     make_synchronous(&mut f);
     f.stop();
-    let filter = if f.source.version() >= 15 { "WHERE (n > 0)" } else { "" };
+    let filter = if f.source.supports("row filters", 15) { "WHERE (n > 0)" } else { "" };
     f.source.run(&format!(
         "SET LOCAL synchronous_commit = local; ALTER PUBLICATION pub ADD TABLE noise {filter}"
     ));

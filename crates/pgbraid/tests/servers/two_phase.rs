@@ -1,6 +1,6 @@
 //! Prepared transactions.
 //!
-//! A source of version 14 cannot send them early. There each test checks the refusal instead.
+//! A source of version 14 cannot send them early. There each test is reported as skipped, and checks only the refusal.
 
 use pgbraid_sandbox::Shutdown;
 
@@ -16,7 +16,7 @@ fn fixture(schema: &str, published: &str) -> Option<Fixture> {
     let mut f = Fixture::unpublished(schema);
     f.publish(published);
     f.flags.push("--two-phase".into());
-    if f.source.version() >= 15 {
+    if f.source.supports("two-phase decoding", 15) {
         return Some(f);
     }
     f.expect(&["run"], 1, &["--two-phase needs PostgreSQL 15"]);

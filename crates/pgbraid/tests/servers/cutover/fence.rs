@@ -55,7 +55,7 @@ fn every_way_to_change_a_published_row_is_stopped_and_nothing_else() {
         &(*f.source).script("COPY leaf FROM STDIN;\n2\n\\.\n").unwrap_err().0,
         &["has stopped writes"],
     );
-    if f.source.version() >= 15 {
+    if f.source.supports("MERGE", 15) {
         assert_fenced(
             &app,
             "MERGE INTO root USING (VALUES (2)) v(id) ON false WHEN NOT MATCHED THEN INSERT VALUES (v.id)",

@@ -70,7 +70,7 @@ fn cutover_behind_writer(f: &Fixture, sql: &str, flags: &[&str]) -> (Daemon, Db)
 
 /// Starts a cutover of [`shop`], and returns once it has drained and waits for the session, to set a sequence.
 fn cutover_held_before_its_commit(f: &Fixture, flags: &[&str]) -> (Daemon, Db) {
-    // Any earlier, the session would hold up the slot for the way back.
+    // If the session began any earlier, it would block the creation of the reverse subscription's slot.
     let (cutover, writer) = cutover_behind_writer(f, SELL, flags);
     let holder = f.target.begin("ALTER SEQUENCE sale_id_seq CACHE 1");
     writer.run("COMMIT");

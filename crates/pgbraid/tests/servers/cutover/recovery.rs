@@ -38,7 +38,7 @@ fn a_signal_under_the_fence_takes_everything_back() {
 }
 
 #[test]
-fn a_last_commit_that_cannot_be_applied_lifts_the_fence_and_removes_the_way_back() {
+fn a_last_commit_that_cannot_be_applied_lifts_the_fence_and_removes_the_reverse_subscription() {
     let mut f = shop();
     f.target.run("INSERT INTO sale VALUES (50)");
     let (cutover, writer) = cutover_behind_writer(&f, "INSERT INTO sale VALUES (50)", &["--reverse"]);
@@ -102,7 +102,7 @@ fn abort_needs_no_target_before_the_commit_point_and_drop_clears_what_is_left() 
 }
 
 #[test]
-fn after_a_kill_past_the_commit_point_another_run_finishes_and_no_write_misses_the_way_back() {
+fn after_a_kill_past_the_commit_point_another_run_finishes_and_no_write_misses_the_reverse_subscription() {
     let mut f = shop();
     let holder = f.source.begin("COMMENT ON PUBLICATION sub IS 'in use'");
     let cutover = begin_cutover(&f, &["--reverse"]);

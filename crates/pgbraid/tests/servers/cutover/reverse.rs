@@ -1,4 +1,4 @@
-//! The way back.
+//! The reverse subscription.
 
 use std::process::Command;
 
@@ -31,7 +31,7 @@ fn two_databases_of_one_cluster_take_turns_with_no_copy_and_no_loop() {
 }
 
 #[test]
-fn the_printed_command_runs_the_way_back_for_an_owner_who_is_no_superuser() {
+fn the_printed_command_runs_the_reverse_subscription_for_an_owner_who_is_no_superuser() {
     let mut f = Fixture::with_databases("", "");
     for db in [&f.source, &f.target] {
         db.run(&format!(
@@ -56,7 +56,7 @@ fn the_printed_command_runs_the_way_back_for_an_owner_who_is_no_superuser() {
     f.expect_of(Daemon::spawn(shell).unwrap(), 0, &[]);
     f.assert_equal(&[]);
 
-    // The fence is no trigger that would make every change a statement of its own.
+    // The fence must not count as a firing trigger, which would make every change a statement of its own.
     let mut back = way_back(&f);
     f.target.run("DO $$ BEGIN FOR i IN 1..20 LOOP UPDATE sale SET note = i; END LOOP; END $$");
     back.settle();
@@ -72,7 +72,7 @@ fn the_printed_command_runs_the_way_back_for_an_owner_who_is_no_superuser() {
 }
 
 #[test]
-fn the_way_back_follows_the_same_tables_whatever_their_partitions_and_takes_in_new_ones() {
+fn the_reverse_subscription_follows_the_same_tables_whatever_their_partitions_and_takes_in_new_ones() {
     let mut f = Fixture::with_databases("", "");
     let parted = |name: &str| {
         format!(
@@ -95,7 +95,7 @@ fn the_way_back_follows_the_same_tables_whatever_their_partitions_and_takes_in_n
 }
 
 #[test]
-fn a_way_back_that_could_not_be_exact_is_refused() {
+fn a_reverse_subscription_that_could_not_be_exact_is_refused() {
     let mut f = Fixture::unpublished(&format!("{SHOP}; CREATE TABLE log (line text)"));
     f.source.run("ALTER TABLE log REPLICA IDENTITY FULL");
     f.target.run("ALTER TABLE stock ADD extra int");
@@ -107,9 +107,9 @@ fn a_way_back_that_could_not_be_exact_is_refused() {
         if sql.contains("REPLICA IDENTITY") { &f.target } else { &f.source }.run(sql);
     }
 
-    let (what, mut faults) = match f.source.version() {
-        14 => ("sale", vec![]),
-        _ => ("sale (id) WHERE (id > 5)", vec!["a row filter", "a column list"]),
+    let (what, mut faults) = match f.source.supports("row filters and column lists", 15) {
+        false => ("sale", vec![]),
+        true => ("sale (id) WHERE (id > 5)", vec!["a row filter", "a column list"]),
     };
     faults.extend(["--append", "a partial publish list", "other subscriptions write to its tables: sub"]);
     let mut partial = f.another("partial", &f.source, &f.target);

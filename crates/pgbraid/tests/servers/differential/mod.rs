@@ -53,6 +53,7 @@ struct World {
     sessions: Vec<Session>,
     f: Fixture,
     is_running: bool,
+    has_two_phase: bool,
 }
 
 impl World {
@@ -71,12 +72,13 @@ impl World {
         f.publish(&format!("FOR ALL TABLES WITH (publish_via_partition_root = {via_root})"));
         f.flags.push("--exit-on-error".into());
         let sessions = (0..rng.usize(1..=4)).map(|_| Session::new(&f.source)).collect();
-        Self { rng, tables, sessions, f, is_running: false }
+        let has_two_phase = f.source.supports("two-phase decoding", 15);
+        Self { rng, tables, sessions, f, is_running: false, has_two_phase }
     }
 
     fn start(&mut self) {
         if !std::mem::replace(&mut self.is_running, true) {
-            let flags = random_flags(&mut self.rng, self.f.source.version() >= 15);
+            let flags = random_flags(&mut self.rng, self.has_two_phase);
             println!("starting with {flags:?}");
             self.f.start(&flags);
         }

@@ -9,7 +9,7 @@ use super::table::Table;
 use super::{once_in, pick};
 use crate::support::Db;
 
-/// What a random statement may rightly run into.
+/// The errors that are expected from a random statement.
 const EXPECTED: [&str; 3] = ["lock timeout", "duplicate key", "deadlock detected"];
 
 pub struct Session {
@@ -27,7 +27,7 @@ impl Session {
         session
     }
 
-    /// A crash takes the open transaction, and leaves the prepared one.
+    /// A crash ends the open transaction, but not the prepared one.
     pub fn reconnect(&mut self) {
         self.db = self.db.clone();
         self.control("SET lock_timeout = '2ms'; SET synchronous_commit = local", None);

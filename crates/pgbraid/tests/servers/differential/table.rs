@@ -46,7 +46,7 @@ const BINARY_VALUES: usize = 8;
 
 /// Two in three are stored out of line.
 const TOASTED: Kind = ("text", "repeat(md5(#::text), 70 * (# % 3))");
-/// Most statements meet in this many keys.
+/// Most statements use only this many keys, so that they touch the same rows.
 const HOT_KEYS: u32 = 40;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -240,7 +240,7 @@ impl Table {
                 "UPDATE {name} SET u = NULL FROM {numbers} WHERE u = {other}; {}",
                 update(&format!("u = {other}"), &own)
             ),
-            // Of equal rows, this takes only some.
+            // If several rows are equal, this changes only some of them.
             10 => format!(
                 "DELETE FROM {name} WHERE (tableoid, ctid) IN
                  (SELECT DISTINCT ON (g) t.tableoid, t.ctid FROM {name} t, {numbers} WHERE k = {own})"

@@ -102,7 +102,7 @@ fn a_backlog_full_of_conflicts_stays_set_based_and_parallel() {
     assert!(nodes[1].holds(&format!("SELECT {} = 0 AND {} > 0", counter("replays"), counter("overlapped"))));
 }
 
-/// Only a stamp that is written by hand can have the very time of another node's commit.
+/// To give a stamp exactly the time of another node's commit, the test has to write it itself.
 #[test]
 fn a_tie_goes_to_the_later_name() {
     let mut nodes = Nodes::new(2, ITEM);

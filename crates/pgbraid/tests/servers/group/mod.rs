@@ -43,7 +43,7 @@ fn server(settings: &[(&str, &str)]) -> Cluster {
 struct Nodes {
     daemons: Vec<Daemon>,
     all: Vec<Db>,
-    /// How many of them the commands name.
+    /// How many of the nodes the commands name.
     listed: usize,
     servers: Vec<Cluster>,
 }

@@ -61,7 +61,7 @@ fn the_remedy_for_a_table_with_a_generated_column_leaves_it_updatable() {
     nodes[0].run("INSERT INTO doc VALUES (1, 'a'); UPDATE doc SET body = 'abc'");
     nodes.settle();
     assert_eq!(nodes[1].rows("TABLE doc"), ["1|abc|3"]);
-    if nodes[0].version() >= 18 {
+    if nodes[0].supports("virtual generated columns", 18) {
         nodes.kill();
         nodes.on_all("ALTER TABLE doc ADD twice int GENERATED ALWAYS AS (2 * id) VIRTUAL");
         nodes.expect(&["check"], 3, &["has a virtual generated column"]);

@@ -1,4 +1,4 @@
-//! State that a released pgbraid has written opens whole.
+//! The state that a released pgbraid has written is migrated without loss.
 //!
 //! The folder `1` holds what format 1 stored, as `scripts/dump-state` dumped it. A file's name ends in the database
 //! that it came from: `a` is the source and `b` the target. Each test rebuilds the tables and slots around it.
@@ -32,7 +32,7 @@ pub struct Dump {
 }
 
 impl Dump {
-    /// Every position in the dumps becomes the end of `a`'s WAL.
+    /// Every LSN in the dumps is replaced by the end of `a`'s WAL.
     pub fn between(a: &Db, b: &Db) -> Self {
         let sides = [("a", a), ("b", b)];
         let sql = "SELECT relname, oid FROM pg_class WHERE relname IN ('item', 'tag')
@@ -161,7 +161,7 @@ fn steps_that_another_role_could_have_written_wait_for_confirmation() {
 #[test]
 fn a_prepared_transaction_is_committed() {
     let f = with_source(true);
-    if f.source.version() < 15 {
+    if !f.source.supports("two-phase decoding", 15) {
         return;
     }
     f.source.run("BEGIN; INSERT INTO item (note) VALUES ('three'); PREPARE TRANSACTION 'order'");

@@ -6,7 +6,7 @@ CREATE TABLE narrowed (id int PRIMARY KEY, shown text, secret text);
 CREATE TABLE whole.t (id int PRIMARY KEY);
 CREATE TABLE private (id int PRIMARY KEY);
 --- source
-\if :source15
+\if :row_filters
 CREATE PUBLICATION low FOR TABLE filtered WHERE (id < 20), narrowed (id, shown), whole.t WHERE (id = 1);
 CREATE PUBLICATION "High" FOR TABLE filtered WHERE (id > 80 AND id % 10 <> 5), TABLES IN SCHEMA whole;
 CREATE VIEW compare.filtered AS SELECT * FROM filtered WHERE id < 20 OR (id > 80 AND id % 10 <> 5);

@@ -6,7 +6,7 @@ ALTER TABLE by_identity ALTER big SET STORAGE EXTERNAL;
 CREATE TABLE beside_key (id int PRIMARY KEY, ticket int GENERATED ALWAYS AS IDENTITY, n int);
 CREATE TABLE only_identity (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY);
 --- source
-\if :source18
+\if :published_generated_columns
 CREATE PUBLICATION pub FOR ALL TABLES WITH (publish_generated_columns = stored);
 \endif
 INSERT INTO computed (id, n) SELECT n, n FROM generate_series(1, 30) n;

@@ -2,7 +2,7 @@
 --- both
 CREATE TABLE t (id int PRIMARY KEY, v int);
 --- source
-\if :source15
+\if :row_filters
 CREATE PUBLICATION inserts FOR TABLE t WHERE (id < 20) WITH (publish = 'insert');
 CREATE PUBLICATION changes FOR TABLE t WHERE (id > 10) WITH (publish = 'update, delete');
 \endif

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::{Db, until};
 
-/// Leaves the processors to what is being tested.
+/// A pause between steps, which leaves CPU time for what is being tested.
 const PACE: Duration = Duration::from_millis(2);
 
 /// Threads that repeat a step each. Dropping it ends them, and fails the test if a step panicked.

@@ -26,7 +26,7 @@ impl Deref for Db {
 }
 
 impl Db {
-    /// The server's major version.
+    /// The server's major version. To skip something on an old server, use [`Db::supports`].
     pub fn version(&self) -> u32 {
         self.0.installation.version
     }

@@ -12,7 +12,7 @@ use super::{Db, assert_says, until};
 /// The figures in a daemon's last line, by name.
 pub type Counters = HashMap<String, u64>;
 
-/// No output that passes through it may hold a password.
+/// Every output of pgbraid that the fixture reads is checked for passwords.
 pub struct Fixture {
     daemon: Option<Daemon>,
     /// The test's own sessions, as the superuser.
@@ -81,7 +81,7 @@ impl Fixture {
         self.target.run(sql);
     }
 
-    /// The test has it to itself, and must leave it running.
+    /// No other test uses this server. The test must leave it running.
     pub fn source_server(&self) -> &Cluster {
         &self.lease.servers()[0]
     }
@@ -115,7 +115,7 @@ impl Fixture {
         self.expect_of(Daemon::spawn(self.command(arguments)).unwrap(), status, phrases)
     }
 
-    /// The same for a command that is under way.
+    /// Like [`Self::expect`], for a command that is already running.
     #[track_caller]
     pub fn expect_of(&self, running: Daemon, status: i32, phrases: &[&str]) -> String {
         let Outcome { status: found, text } = running.finish().unwrap();

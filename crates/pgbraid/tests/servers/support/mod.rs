@@ -1,4 +1,4 @@
-//! What the tests are written in.
+//! Fixtures and assertions for the server tests.
 //!
 //! Everything here panics on failure, at the caller's line. A failing test prints its daemon's log.
 
@@ -10,6 +10,7 @@ mod listener;
 mod pool;
 pub mod pooler;
 mod proxy;
+mod version;
 
 use std::time::Duration;
 
@@ -19,12 +20,12 @@ pub use fixture::{Fixture, counters};
 pub use proxy::Proxy;
 
 /// How long a condition may take. Only a failing test waits this long.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Waits for a condition.
 #[track_caller]
 pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
-    pgbraid_sandbox::until(what, PATIENCE, || Ok(holds())).unwrap();
+    pgbraid_sandbox::until(what, TIMEOUT, || Ok(holds())).unwrap();
 }
 
 /// Fails unless the text contains each of the phrases.

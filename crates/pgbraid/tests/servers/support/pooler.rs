@@ -1,4 +1,4 @@
-//! As much of a connection pooler as its clients can notice.
+//! A minimal connection pooler, with the behaviour that clients can notice.
 //!
 //! Each client logs in to a backend of its own, and is told another process id than the backend's.
 
@@ -12,9 +12,9 @@ use super::listener::{Listener, dial};
 /// Which backend runs a client's next transaction.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
-    /// Its own.
+    /// The client's own backend.
     Session,
-    /// Its own, which stays open after the client has gone.
+    /// The client's own backend, which stays open after the client has gone.
     Keeping,
     /// The one that became free last.
     Newest,

@@ -15,7 +15,7 @@ const DROP: (usize, Duration) = (200, Duration::from_millis(10));
 pub struct Proxy {
     listener: Listener,
     links: Arc<Mutex<Vec<Weak<Link>>>>,
-    /// Their sockets stay open as long as they are here.
+    /// The connections that are cut. They are kept here so that their sockets stay open.
     dead: Vec<Arc<Link>>,
 }
 
@@ -58,7 +58,7 @@ impl Proxy {
     }
 
     /// Calls `meet` for each connection whose `application_name` starts like this, before it passes.
-    /// The answer is how many bytes come at full speed.
+    /// `meet` returns how many bytes pass at full speed.
     pub fn start(port: u16, application: &str, meet: impl Fn() -> usize + Send + Sync + 'static) -> Self {
         let watched = format!("application_name\0{application}");
         let links = Arc::<Mutex<Vec<Weak<Link>>>>::default();

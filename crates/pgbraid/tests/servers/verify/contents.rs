@@ -47,7 +47,7 @@ fn values_that_only_look_alike_differ() {
     for (at, (_, value, _)) in LOOKALIKES.iter().enumerate() {
         f.source.run(&format!("INSERT INTO t (id, c{at}) VALUES ({at}, {value})"));
     }
-    // Its sign does not survive the journey as text.
+    // The value's sign is lost when it is sent as text.
     f.source.run("INSERT INTO t (id, c7) VALUES (-1, 'Infinity'::float8 - 'Infinity'), (-2, -'NaN'::float8)");
     f.catch_up(&[]);
     f.expect(&["verify"], 0, &["2 equal"]);
@@ -184,7 +184,7 @@ fn layouts_may_differ_and_tables_need_no_key() {
 #[test]
 fn only_published_rows_and_columns_count() {
     let mut f = Fixture::unpublished("CREATE TABLE t (id int PRIMARY KEY, v int, secret text)");
-    if f.source.version() < 15 {
+    if !f.source.supports("row filters and column lists", 15) {
         return;
     }
     f.source.run("INSERT INTO t SELECT n, n, 'hidden' FROM generate_series(1, 10) n");

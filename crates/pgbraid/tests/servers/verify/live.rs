@@ -63,15 +63,15 @@ fn a_verify_that_is_killed_or_times_out_frees_the_daemon() {
 fn a_daemon_that_starts_during_a_hold_keeps_to_it() {
     let mut f = bank(&[]);
     f.stop();
-    let position: String = f.source.value("SELECT pg_current_wal_flush_lsn()");
+    let lsn: String = f.source.value("SELECT pg_current_wal_flush_lsn()");
     let holder = f.target.clone();
     holder.run(&format!(
         "SELECT pg_advisory_lock(hashtextextended('pgbraid hold sub', 0));
-         UPDATE pgbraid.subscription SET hold_lsn = '{position}', orders = orders + 1"
+         UPDATE pgbraid.subscription SET hold_lsn = '{lsn}', orders = orders + 1"
     ));
     f.source.run("DELETE FROM item");
     f.start(&[]);
-    f.target.until(&format!("SELECT lsn >= '{position}' FROM pgbraid.progress"));
+    f.target.until(&format!("SELECT lsn >= '{lsn}' FROM pgbraid.progress"));
     f.target.until("SELECT (report ->> 'obeyed')::int = orders FROM pgbraid.status, pgbraid.subscription");
     assert_eq!(f.target.count("item"), 100);
     drop(holder);
@@ -111,7 +111,7 @@ fn a_backlog_is_waited_for() {
 #[test]
 fn prepared_transactions_raise_no_alarm() {
     let mut f = Fixture::new(&format!("{ITEM}; {}", ledger::SCHEMA));
-    f.follow(if f.source.version() >= 15 { &["--two-phase"] } else { &[] });
+    f.follow(if f.source.supports("two-phase decoding", 15) { &["--two-phase"] } else { &[] });
     let clerk = f.source.clone();
     let clerk = crate::support::Background::repeat([move || {
         clerk.run("BEGIN; SELECT transfer(1); PREPARE TRANSACTION 'one'");
@@ -146,7 +146,7 @@ fn both_databases_may_be_in_one_cluster() {
 #[test]
 fn a_standby_may_be_the_source() {
     let mut f = Fixture::new(&format!("{ITEM}; {}", ledger::SCHEMA));
-    if f.source.version() < 16 {
+    if !f.source.supports("decoding on a standby", 16) {
         return;
     }
     f.source.run(&items(100));

@@ -1,4 +1,4 @@
-//! Mending rows.
+//! `verify --repair`.
 
 use super::{DRIFT, ITEM, items, report, start_until, verdicts};
 use crate::support::{Background, Fixture};
@@ -80,7 +80,7 @@ fn triggers_and_foreign_keys_behave_as_for_the_stream() {
 }
 
 #[test]
-fn a_row_that_the_target_refuses_is_reported_and_other_tables_are_mended() {
+fn a_row_that_the_target_refuses_is_reported_and_other_tables_are_fixed() {
     let f = Fixture::new(&format!("{ITEM}; CREATE TABLE later (id int PRIMARY KEY)"));
     f.source.run(&format!("{}; INSERT INTO later VALUES (1)", items(20)));
     f.catch_up(&[]);

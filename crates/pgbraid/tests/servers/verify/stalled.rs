@@ -49,7 +49,7 @@ fn a_pause_is_named_and_stays() {
 }
 
 #[test]
-fn the_advice_for_a_daemon_that_a_missing_row_blocks_mends_it() {
+fn the_advice_for_a_daemon_that_a_missing_row_blocks_fixes_it() {
     let mut f = fixture();
     f.follow(&[]);
     f.target.run("DELETE FROM item WHERE id = 13");
