@@ -58,7 +58,7 @@ fn accepted(messages: &[Vec<u8>]) -> usize {
         tables: [(1, TableFilter::Applied { start: Lsn(0), coverage: Coverage::Whole })]
             .into_iter()
             .collect(),
-        surveyed: Lsn(0),
+        refreshed_at: Lsn(0),
         skip: None,
     };
     let start = Start {

@@ -112,7 +112,8 @@ fn rehearse(guide: &str) -> String {
 
 #[test]
 fn upgrading_leads_to_the_new_server_and_back_under_load() {
-    let phrases = ["The target has taken over", "The way back is ready", "Equal: ", "The fence is lifted"];
+    let phrases =
+        ["The target has taken over", "The reverse subscription is ready", "Equal: ", "The fence is lifted"];
     assert_shows(&rehearse("upgrading.md"), &phrases);
 }
 

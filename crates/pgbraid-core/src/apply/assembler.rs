@@ -63,7 +63,7 @@ pub enum TableFilter {
     /// Skips the table's changes.
     Ignored,
     /// Ends the stream at the table's first change, because the target's table does not match.
-    Unfit,
+    Mismatched,
 }
 
 #[derive(Debug, Clone)]
@@ -76,7 +76,7 @@ pub struct DecodeOptions {
     /// The LSN at which `tables` was compared with the publications. A change to an unknown table ends the stream if it
     /// commits at or after this. An earlier change is skipped: its table has left the publications since, or has yet to
     /// be copied.
-    pub surveyed: Lsn,
+    pub refreshed_at: Lsn,
     /// The commit LSN of a transaction to record and not apply. Recording its keys needs text format.
     pub skip: Option<Lsn>,
 }
@@ -84,7 +84,7 @@ pub struct DecodeOptions {
 /// Why the current transaction cannot be assembled.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum DecodeStop {
-    /// The transaction changes a table that is not subscribed: a new one, or one that is [`TableFilter::Unfit`].
+    /// The transaction changes a table that is not subscribed: a new one, or one that is [`TableFilter::Mismatched`].
     NewTable(Arc<Relation>),
     NeedsText(TableName),
     SchemaMismatch(Arc<Relation>, SchemaMismatch),
@@ -213,7 +213,7 @@ impl Assembler {
     ///
     /// If a table has been bound again, these changes may use an older or newer binding than their neighbours in the
     /// backlog. They are then separated from those by barriers.
-    pub(crate) fn fence_layouts(&mut self, changes: Vec<Change>, mut each: impl FnMut(Change)) {
+    pub(crate) fn emit_from_spool(&mut self, changes: Vec<Change>, mut each: impl FnMut(Change)) {
         let is_current = |table: &Table| {
             let bound = self.bound_to.get(&table.oid).and_then(|oid| self.relations[oid].bound.as_ref());
             bound.is_some_and(|bound| bound.id == table.id)
@@ -251,9 +251,9 @@ impl Assembler {
                 Ok(scope.commit.is_none_or(|commit| commit >= start).then_some(known))
             }
             Some(TableFilter::Ignored) => Ok(None),
-            None if scope.commit.is_some_and(|commit| commit < self.options.surveyed) => Ok(None),
-            None | Some(TableFilter::Unfit) if self.skips(scope) => Ok(Some(known)),
-            None | Some(TableFilter::Unfit) => Err(DecodeStop::NewTable(Arc::clone(&known.relation))),
+            None if scope.commit.is_some_and(|commit| commit < self.options.refreshed_at) => Ok(None),
+            None | Some(TableFilter::Mismatched) if self.skips(scope) => Ok(Some(known)),
+            None | Some(TableFilter::Mismatched) => Err(DecodeStop::NewTable(Arc::clone(&known.relation))),
         }
     }
 

@@ -18,7 +18,7 @@ use crate::relation::Table;
 
 /// What the target holds under a write's key, once the key is locked: a later write, an earlier row, or neither.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Finding {
+pub enum KeyState {
     Later,
     Row,
     Nothing,
@@ -80,18 +80,18 @@ pub fn last_writes(
 
 /// Sorts the writes that win by the verb that they need, in the order in which to apply them.
 pub fn winners<'a>(
-    found: impl Iterator<Item = (&'a Write, Finding)>,
+    found: impl Iterator<Item = (&'a Write, KeyState)>,
     rewrite: bool,
 ) -> [(Verb, Vec<Row>); 4] {
     let replace = if rewrite { Verb::Rewrite } else { Verb::Update };
     let mut sets = [Verb::Absent, Verb::Delete, replace, Verb::Insert].map(|verb| (verb, Vec::new()));
-    for (Write { row, .. }, finding) in found {
-        match (finding, &row.new) {
-            (Finding::Later, _) => {}
-            (Finding::Nothing, None) => sets[0].1.push(row.clone()),
-            (Finding::Row, None) => sets[1].1.push(row.clone()),
-            (Finding::Row, Some(_)) => sets[2].1.push(row.clone()),
-            (Finding::Nothing, Some(_)) => sets[3].1.push(Row { old: None, new: row.new.clone() }),
+    for (Write { row, .. }, state) in found {
+        match (state, &row.new) {
+            (KeyState::Later, _) => {}
+            (KeyState::Nothing, None) => sets[0].1.push(row.clone()),
+            (KeyState::Row, None) => sets[1].1.push(row.clone()),
+            (KeyState::Row, Some(_)) => sets[2].1.push(row.clone()),
+            (KeyState::Nothing, Some(_)) => sets[3].1.push(Row { old: None, new: row.new.clone() }),
         }
     }
     sets

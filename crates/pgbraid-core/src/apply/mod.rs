@@ -73,7 +73,7 @@ pub use engine::{
     StopReason, Wait,
 };
 pub use lag::Lag;
-pub(crate) use merge::{Finding, winners, writes};
+pub(crate) use merge::{KeyState, winners, writes};
 pub use progress::{ALLOWANCE, Commit, DurableLsn, ProgressUpdate};
 pub use schedule::{BatchId, Scheduler, by_table};
 pub use streamed::{Spool, SpoolError};

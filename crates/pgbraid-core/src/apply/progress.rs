@@ -156,7 +156,7 @@ impl Progress {
     }
 
     /// Whether the row should be written now, because a confirmation waits for that or soon will.
-    pub(crate) fn runs_short(&self, received: Lsn) -> bool {
+    pub(crate) fn needs_write(&self, received: Lsn) -> bool {
         if self.flushed <= self.floor {
             return received > self.floor;
         }

@@ -10,7 +10,7 @@ pub enum Frame<'a> {
     /// `sent_at` is the source's clock, in microseconds since 2000.
     Data { sent_at: i64, message: &'a [u8] },
     /// The source has processed its WAL up to `lsn`, and has sent every transaction that commits before that.
-    Keepalive { position: Lsn, wants_reply: bool },
+    Keepalive { lsn: Lsn, wants_reply: bool },
 }
 
 impl<'a> Frame<'a> {
@@ -23,9 +23,9 @@ impl<'a> Frame<'a> {
                 Ok(Self::Data { sent_at: reader.i64("send time")?, message: reader.0 })
             }
             b'k' => {
-                let position = reader.lsn("LSN")?;
+                let lsn = reader.lsn("LSN")?;
                 reader.i64("send time")?;
-                Ok(Self::Keepalive { position, wants_reply: reader.u8("reply flag")? != 0 })
+                Ok(Self::Keepalive { lsn, wants_reply: reader.u8("reply flag")? != 0 })
             }
             other => Err(DecodeError::Unexpected("frame type", other)),
         }

@@ -23,7 +23,7 @@ impl Role {
     }
 
     /// The statement that fires the transaction's deferred triggers as this role.
-    pub fn settle(&self) -> String {
+    pub fn fire_deferred_triggers(&self) -> String {
         format!("SELECT pg_temp.pgbraid_settle_{}()", self.oid)
     }
 }

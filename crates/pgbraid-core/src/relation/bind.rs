@@ -185,7 +185,7 @@ fn value_checks(
     let checks = stored.filter_map(|(at, ours)| match conversion(&source.leaves(at), ours) {
         Conversion::Exact => None,
         Conversion::Checked(check) => Some(Ok((at, check))),
-        Conversion::Lossy => Some(Err(SchemaMismatch::Cuts(at))),
+        Conversion::Lossy => Some(Err(SchemaMismatch::LossyColumn(at))),
     });
     checks.collect()
 }

@@ -15,7 +15,7 @@ pub enum SchemaMismatch {
     /// The target lacks the columns at these positions.
     MissingColumns(Vec<usize>),
     /// The target's type for the column at this position would round or cut values, and no check can tell which.
-    Cuts(usize),
+    LossyColumn(usize),
     /// The source stores the column at this position, and the target generates it.
     TargetGenerates(usize),
     /// The target stores this column, and the source generates it and does not send it.
@@ -70,7 +70,7 @@ impl SchemaMismatch {
                     .hint("Run this on the target:")
                     .run(format!("ALTER TABLE {name} {additions};"))
             }
-            Self::Cuts(at) => problem(format!(
+            Self::LossyColumn(at) => problem(format!(
                 "the target's type for column {} would round values or cut them short",
                 column(*at)
             ))

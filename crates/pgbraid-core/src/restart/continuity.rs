@@ -102,7 +102,7 @@ pub enum Gap {
     #[error("its replication slot does not exist on the source")]
     SlotMissing,
     #[error("its replication slot is not a pgoutput slot of this database")]
-    SlotUnfit,
+    WrongSlotKind,
     #[error("the source has invalidated its replication slot")]
     SlotInvalidated,
     #[error("its replication slot is at {0}, past changes that the target does not have")]
@@ -122,7 +122,7 @@ impl Gap {
             Self::SlotMissing => {
                 "The slot was dropped, or did not survive a failover. A new one would skip changes."
             }
-            Self::SlotUnfit => "The slot was made for something else.",
+            Self::WrongSlotKind => "The slot was made for something else.",
             Self::SlotInvalidated => {
                 "The slot fell further behind than max_slot_wal_keep_size, or sat idle for too long."
             }
@@ -149,12 +149,12 @@ pub fn check_history(recorded: &SourceIdentity, newest: Lsn, now: &SourceNow) ->
 pub fn check_slot(slot: Option<&Slot>, progress: Lsn) -> Result<(), Gap> {
     match slot {
         None => Err(Gap::SlotMissing),
-        Some(slot) if !slot.fits => Err(Gap::SlotUnfit),
+        Some(slot) if !slot.fits => Err(Gap::WrongSlotKind),
         Some(slot) if slot.invalidated => Err(Gap::SlotInvalidated),
         Some(Slot { confirmed: Some(confirmed), .. }) if *confirmed > progress => {
             Err(Gap::SlotAhead(*confirmed))
         }
-        Some(Slot { confirmed: None, .. }) => Err(Gap::SlotUnfit),
+        Some(Slot { confirmed: None, .. }) => Err(Gap::WrongSlotKind),
         Some(_) => Ok(()),
     }
 }

@@ -30,7 +30,7 @@ pub struct PageRange {
 pub struct Load {
     /// An index into the tables given to [`split`].
     pub table: usize,
-    pub parts: Vec<PageRange>,
+    pub ranges: Vec<PageRange>,
     pub bytes: u64,
 }
 
@@ -44,16 +44,16 @@ pub fn split(tables: &[Vec<Extent>], workers: usize, is_whole: impl Fn(usize) ->
     let mut loads = Vec::new();
     for table in order {
         let limit = if workers == 1 || is_whole(table) { u64::MAX } else { share };
-        let mut load = Load { table, parts: Vec::new(), bytes: 0 };
+        let mut load = Load { table, ranges: Vec::new(), bytes: 0 };
         for (extent, &Extent { pages, bytes }) in tables[table].iter().enumerate() {
             let (pages, ranges) = (u64::from(pages), bytes.div_ceil(limit).min(pages.into()).max(1));
             let edge = |index: u64| if index == ranges { u32::MAX } else { (pages * index / ranges) as u32 };
             for index in 0..ranges {
-                if !load.parts.is_empty() && load.bytes + bytes / ranges > limit {
-                    loads.push(std::mem::replace(&mut load, Load { table, parts: Vec::new(), bytes: 0 }));
+                if !load.ranges.is_empty() && load.bytes + bytes / ranges > limit {
+                    loads.push(std::mem::replace(&mut load, Load { table, ranges: Vec::new(), bytes: 0 }));
                 }
                 let pages = (ranges > 1).then(|| edge(index)..edge(index + 1));
-                load.parts.push(PageRange { extent, pages });
+                load.ranges.push(PageRange { extent, pages });
                 load.bytes += bytes / ranges;
             }
         }
@@ -89,10 +89,10 @@ mod tests {
             for (table, extents) in tables.iter().enumerate() {
                 prop_assert!(loads.iter().any(|load| load.table == table));
                 for extent in 0..extents.len() {
-                    let parts = loads.iter().filter(|load| load.table == table).flat_map(|load| &load.parts);
+                    let ranges = loads.iter().filter(|load| load.table == table).flat_map(|load| &load.ranges);
                     let mut next = 0;
-                    for part in parts.filter(|part| part.extent == extent) {
-                        let pages = part.pages.clone().unwrap_or(0..u32::MAX);
+                    for range in ranges.filter(|range| range.extent == extent) {
+                        let pages = range.pages.clone().unwrap_or(0..u32::MAX);
                         prop_assert_eq!(pages.start, next);
                         next = pages.end;
                     }

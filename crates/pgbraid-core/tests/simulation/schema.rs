@@ -74,7 +74,7 @@ pub fn start(lsn: Lsn) -> Start {
         charset: Charset::named("UTF8"),
         policy: Default::default(),
         tables,
-        surveyed: Lsn(0),
+        refreshed_at: Lsn(0),
         skip: None,
     };
     Start { options, lsn, allowed: lsn, prepared: Vec::new(), out_of_order: Vec::new(), replay_through: None }

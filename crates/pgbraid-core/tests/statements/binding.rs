@@ -166,7 +166,10 @@ fn an_unusable_target_table_is_refused() {
 #[test]
 fn columns_that_would_lose_values_are_refused() {
     assert_eq!(mismatch(|it| it.target.columns.truncate(1)), SchemaMismatch::MissingColumns(vec![1, 2]));
-    assert_eq!(mismatch(|it| it.target.columns[1] = column("name", NAME, "name")), SchemaMismatch::Cuts(1));
+    assert_eq!(
+        mismatch(|it| it.target.columns[1] = column("name", NAME, "name")),
+        SchemaMismatch::LossyColumn(1)
+    );
     assert_eq!(mismatch(|it| it.target.columns[2].generated = true), SchemaMismatch::TargetGenerates(2));
 
     let mut example = Example::new().with(|it| it.details.generated = vec!["note".into()]);

@@ -234,11 +234,11 @@ pub fn sent(step: &Step, resolves: bool, answers: &[&[i32]]) -> Vec<Sent> {
             Statement::Copy { table, data, rows } => {
                 (format!("Copy {rows}"), statement::copy_in(table), vec![Some(data)])
             }
-            Statement::ConflictQuery { table, contest, values, answer } => {
+            Statement::ConflictQuery { table, query, values, answer } => {
                 if let Some(answer) = answer {
                     answer.extend_from_slice(answers.next().expect("the test gave too few answers"));
                 }
-                ("Stamps".into(), contest.sql(table), owned(values))
+                ("Stamps".into(), query.sql(table), owned(values))
             }
             Statement::Check { table, column, values } => {
                 let sql = statement::value_check(table, column, "unnest($1::text[])");

@@ -29,7 +29,7 @@ const COPY_HEADER_BYTES: usize = 19;
 const ROW_HEADER_BYTES: usize = 2;
 
 #[derive(Clone, Copy)]
-pub struct Request<'a> {
+pub struct BulkRequest<'a> {
     pub slot: &'a str,
     pub publications: &'a [String],
     pub format: Format,
@@ -40,11 +40,11 @@ pub struct Request<'a> {
     pub walsender: i32,
     pub folder: &'a Path,
     /// The limit on the bytes in files. A single message may exceed it.
-    pub room: u64,
+    pub disk_limit: u64,
 }
 
 /// A file of pgoutput messages, each preceded by its length.
-pub struct Segment {
+pub struct BulkSegment {
     /// `None` once every message has been read.
     file: Option<(BufReader<File>, DiskUse)>,
     left: u64,
@@ -65,7 +65,7 @@ impl Drop for DiskUse {
     }
 }
 
-impl Segment {
+impl BulkSegment {
     pub fn next(&mut self) -> io::Result<Option<BulkItem<'_>>> {
         self.file.take_if(|_| self.left == 0);
         let Some((file, _)) = &mut self.file else { return Ok(self.end.take().map(BulkItem::End)) };
@@ -79,14 +79,14 @@ impl Segment {
 }
 
 /// Sends segments to the leader, and keeps their total size under a limit.
-pub struct Outlet {
-    segments: Sender<Segment>,
+pub struct SegmentSender {
+    segments: Sender<BulkSegment>,
     held: Arc<AtomicU64>,
     interrupt: Interrupt,
 }
 
-impl Outlet {
-    pub fn new(segments: Sender<Segment>, interrupt: Interrupt) -> Self {
+impl SegmentSender {
+    pub fn new(segments: Sender<BulkSegment>, interrupt: Interrupt) -> Self {
         Self { segments, held: Arc::default(), interrupt }
     }
 
@@ -96,13 +96,15 @@ impl Outlet {
         self.held.fetch_add(left, Ordering::Relaxed);
         let disk_use = DiskUse { total: Arc::clone(&self.held), bytes: left };
         let file = Some((BufReader::with_capacity(BUFFER_BYTES, file), disk_use));
-        self.segments.send(Segment { file, left, end, message: Vec::new() }).map_err(|_| Error::interrupted())
+        self.segments
+            .send(BulkSegment { file, left, end, message: Vec::new() })
+            .map_err(|_| Error::interrupted())
     }
 
     /// Waits until another segment fits. `pauses` counts down the pauses that the chunk has left.
-    fn wait_for_space(&self, room: u64, pauses: &mut u32) -> Result<()> {
+    fn wait_for_space(&self, disk_limit: u64, pauses: &mut u32) -> Result<()> {
         wait::until(&self.interrupt, PAUSE, || {
-            if self.held.load(Ordering::Relaxed) + BULK_FILE_BYTES <= room {
+            if self.held.load(Ordering::Relaxed) + BULK_FILE_BYTES <= disk_limit {
                 return Ok(Some(()));
             }
             let slow = || Kind::Transient.because(Problem::new("the target takes longer than the source"));
@@ -113,7 +115,7 @@ impl Outlet {
 }
 
 /// Sends segments until the backlog is small. Sends none if the source is not suitable for bulk decoding.
-pub fn decode(db: &mut Db, request: &Request<'_>, outlet: &Outlet) -> Result<()> {
+pub fn decode(db: &mut Db, request: &BulkRequest<'_>, sender: &SegmentSender) -> Result<()> {
     // A copy of the slot would not wait for standbys, and a copy on a standby could cross onto a new timeline. Two
     // slots must stay free for tablesync. After a failover, this connection may be to another server than the stream's.
     let is_suitable = "SELECT NOT pg_is_in_recovery() AND coalesce(current_setting('synchronized_standby_slots', true), '') = ''
@@ -129,7 +131,7 @@ pub fn decode(db: &mut Db, request: &Request<'_>, outlet: &Outlet) -> Result<()>
     db.set(&[("client_connection_check_interval", "200ms")]).ok();
     db.query("SELECT pg_copy_logical_replication_slot($1, $2, true)", &[request.slot, &copy])?;
     loop {
-        let now = decode_chunk(db, request, &copy, next, outlet)?;
+        let now = decode_chunk(db, request, &copy, next, sender)?;
         let Some(later) = chunks.next(now) else { return Ok(()) };
         next = later;
     }
@@ -145,10 +147,10 @@ fn slot_lsns(db: &mut Db, slot: &str) -> Result<BulkSlot> {
 /// Returns the slot's LSNs after the chunk.
 fn decode_chunk(
     db: &mut Db,
-    request: &Request<'_>,
+    request: &BulkRequest<'_>,
     slot: &str,
     Chunk { upto, messages }: Chunk,
-    outlet: &Outlet,
+    sender: &SegmentSender,
 ) -> Result<BulkSlot> {
     let origin = if request.is_local_only && db.version() >= 160_000 { ", 'origin', 'none'" } else { "" };
     db.execute(&format!(
@@ -179,11 +181,11 @@ fn decode_chunk(
         }
         // PostgreSQL 18 only warns of a missing publication, and goes on without its changes.
         if let Some(warning) = db.connection.take_notices().first() {
-            return Err(db.refusal(warning));
+            return Err(db.server_error(warning));
         }
         let full = std::mem::replace(&mut file, create()?);
-        outlet.send(full, std::mem::take(&mut length), after.map(|slot| slot.confirmed))?;
-        outlet.wait_for_space(request.room, &mut pauses)?;
+        sender.send(full, std::mem::take(&mut length), after.map(|slot| slot.confirmed))?;
+        sender.wait_for_space(request.disk_limit, &mut pauses)?;
         if let Some(after) = after {
             return Ok(after);
         }

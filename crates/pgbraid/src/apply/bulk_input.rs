@@ -8,7 +8,7 @@ use pgbraid_core::text::printable;
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
-use super::bulk_decoding::{self, Outlet, Request, Segment};
+use super::bulk_decoding::{self, BulkRequest, BulkSegment, SegmentSender};
 use super::leader::MESSAGES_PER_READ;
 use crate::pg::{Kind, Result, Server};
 
@@ -16,16 +16,16 @@ pub struct BulkInput<'scope, 'env> {
     pub scope: &'scope Scope<'scope, 'env>,
     pub source: &'env Server,
     pub subscription: &'env str,
-    /// The request for any start, apart from its `received` and `room`.
-    pub request: Request<'env>,
+    /// The request for any start, apart from its `received` and `disk_limit`.
+    pub request: BulkRequest<'env>,
     pub stream_over: &'env Interrupt,
     pub decoding: Option<Decoding>,
 }
 
 /// Dropping it ends the thread.
 pub struct Decoding {
-    segments: Receiver<Segment>,
-    current: Option<Segment>,
+    segments: Receiver<BulkSegment>,
+    current: Option<BulkSegment>,
     abort: Interrupt,
 }
 
@@ -38,13 +38,14 @@ impl Drop for Decoding {
 impl BulkInput<'_, '_> {
     pub fn start(&mut self, received: Lsn, disk_bytes: u64) {
         let ((sender, segments), abort) = (unbounded(), self.stream_over.child());
-        let request = Request { received, room: disk_bytes, ..self.request };
+        let request = BulkRequest { received, disk_limit: disk_bytes, ..self.request };
         let (source, purpose, interrupt) =
             (self.source, format!("bulk {}", self.subscription), abort.clone());
         self.scope.spawn(move || {
             let db = source.connect(&purpose, &interrupt);
-            let outcome = db
-                .and_then(|mut db| bulk_decoding::decode(&mut db, &request, &Outlet::new(sender, interrupt)));
+            let outcome = db.and_then(|mut db| {
+                bulk_decoding::decode(&mut db, &request, &SegmentSender::new(sender, interrupt))
+            });
             if let Some(error) = outcome.err().filter(|error| error.kind != Kind::Interrupted) {
                 tracing::info!("going on without decoding in bulk: {}", printable(&error.problem.message))
             }
@@ -70,7 +71,7 @@ impl BulkInput<'_, '_> {
                 break;
             };
             if let Some(item) =
-                decoding.current.as_mut().map(Segment::next).transpose().map_err(lost)?.flatten()
+                decoding.current.as_mut().map(BulkSegment::next).transpose().map_err(lost)?.flatten()
             {
                 engine.receive_bulk(item);
                 continue;

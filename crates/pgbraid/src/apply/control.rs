@@ -43,7 +43,7 @@ impl<'a> StreamControl<'a> {
             shared.source().walsender = Some(walsender);
             shared.stats().start_stream(tuning.writers);
         }
-        let (version, needs_restart) = (subscription.orders, subscription.paused);
+        let (version, needs_restart) = (subscription.control_version, subscription.paused);
         Self {
             shared,
             options,
@@ -79,18 +79,18 @@ impl<'a> StreamControl<'a> {
         (stats.writers, stats.gauges, stats.stream_counters) =
             (self.tuning.writers, engine.gauges(now), engine.counters());
         drop(stats);
-        if !self.needs_restart && control.number >= self.version {
+        if !self.needs_restart && control.version >= self.version {
             self.shared.requests().acked_version = self.version;
         }
         Ok(())
     }
 
     fn follow(&mut self, control: &Control, engine: &mut Engine) {
-        if control.number > self.version {
+        if control.version > self.version {
             self.reload_settings(control, engine);
         }
         // The lease has yet to fetch the requests that this stream started with, and they may include a hold.
-        engine.hold_at(if control.number < self.version { Some(Lsn::default()) } else { control.hold });
+        engine.hold_at(if control.version < self.version { Some(Lsn::default()) } else { control.hold });
         if self.needs_restart {
             engine.stop_soon();
         }
@@ -100,7 +100,7 @@ impl<'a> StreamControl<'a> {
         let (old, new) = (self.tuning, self.options.tuning.with(&control.settings));
         let fixed_per_stream = |it: Tuning| (it.streaming, it.on_conflict, it.on_missing);
         self.needs_restart |= control.paused || fixed_per_stream(old) != fixed_per_stream(new);
-        (self.tuning, self.version) = (new, control.number);
+        (self.tuning, self.version) = (new, control.version);
 
         let limits = |tuning| self.options.limits(tuning, self.slot, self.may_decode_in_bulk);
         if limits(new) != limits(old) {

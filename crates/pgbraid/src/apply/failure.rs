@@ -16,7 +16,7 @@ pub const WIDEN_HINT: &str = "Give the column the source's type on the target. p
 
 /// `subject` is `None` for a statement that is about the whole transaction, such as COMMIT.
 pub fn explain(db: &Db, diagnostic: &Diagnostic, subject: Option<Subject<'_>>) -> Box<Failure> {
-    let error = db.refusal(diagnostic);
+    let error = db.server_error(diagnostic);
     let (table, error) = match subject {
         None => (None, error.context("cannot commit")),
         Some(Subject::Set(table)) => {

@@ -71,7 +71,7 @@ impl<'a> Lookups<'a> {
                     events.post_event(Event::RolledBack(server::rolled_back(self.both.source, &subxids)?))
                 }
                 Request::Pad(lsn) => server::pad(self.both.source, lsn)?,
-                Request::CloseSource => self.both.source.hang_up(),
+                Request::CloseSource => self.both.source.disconnect(),
             }
         }
         Ok(())
@@ -120,7 +120,7 @@ impl<'a> Lookups<'a> {
     }
 
     fn read_ahead(&mut self, commit: Lsn) -> Result<()> {
-        let source_lsn = server::position(self.both.source)?;
+        let source_lsn = server::current_lsn(self.both.source)?;
         if source_lsn.0 >= commit.0 + SHORTEST_BACKLOG_BYTES {
             let (oids, wanted): (Vec<u32>, Vec<_>) =
                 self.unasked.iter().map(|oid| (*oid, self.rels[oid])).unzip();

@@ -219,11 +219,11 @@ impl<'db, 'job> Pipeline<'db, 'job> {
                 self.cached(&StatementKey::Check(table.id, column), sql, vec![values], purpose)
             }
             Statement::Copy { table, data, rows } => self.copy(table, &data, rows, subject),
-            Statement::ConflictQuery { table, contest, values, answer } => {
+            Statement::ConflictQuery { table, query, values, answer } => {
                 self.enter(table, purpose)?;
                 let purpose = if answer.is_some() { Purpose::Ask(subject) } else { purpose };
-                let key = StatementKey::ConflictQuery(table.id, contest);
-                self.cached(&key, || contest.sql(table), values, purpose)?;
+                let key = StatementKey::ConflictQuery(table.id, query);
+                self.cached(&key, || query.sql(table), values, purpose)?;
                 if let Some(answer) = answer {
                     self.sync()?;
                     *answer = std::mem::take(&mut self.answer);
@@ -294,7 +294,7 @@ impl<'db, 'job> Pipeline<'db, 'job> {
     /// Fires the deferred triggers as the owner whose code may have queued them. Call it before COMMIT.
     pub fn fire_deferred_triggers(&mut self) -> Result<(), JobError> {
         let Some(owner) = &self.session.transaction.owner else { return Ok(()) };
-        self.plain(&owner.settle(), Purpose::Commit)
+        self.plain(&owner.fire_deferred_triggers(), Purpose::Commit)
     }
 
     /// A rollback to a savepoint gives up the locks that were taken after it.
@@ -342,7 +342,7 @@ impl<'db, 'job> Pipeline<'db, 'job> {
             (Purpose::Advance, statement::MISCOUNT) => JobError::Broken(ownership::superseded()),
             (Purpose::CheckOutcome, statement::MISCOUNT) => JobError::FinishedExternally,
             (Purpose::Prepare, code) if !sqlstate::is_transient(code) => {
-                let problem = *self.db.refusal(diagnostic).context("cannot prepare it").problem;
+                let problem = *self.db.server_error(diagnostic).context("cannot prepare it").problem;
                 JobError::Refused(Box::new(Failure { is_unpreparable: true, problem, ..Failure::default() }))
             }
             _ => self.broken(error),

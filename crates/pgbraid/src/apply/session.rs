@@ -115,7 +115,7 @@ impl<'a> ApplySession<'a> {
     /// Takes over a block that the state records for this slot, so that it is lifted when the stream has passed it.
     pub fn load_block(&mut self, target: &mut Db, name: &str) -> Result<()> {
         if let Some(blocked) =
-            state::blocked(target, name)?.into_iter().find(|blocked| blocked.lane == self.slot)
+            state::blocked(target, name)?.into_iter().find(|blocked| blocked.slot == self.slot)
         {
             self.restart.note_blocked(blocked.commit_lsn);
         }
@@ -206,7 +206,7 @@ impl<'a> ApplySession<'a> {
         let StreamPlan { pgoutput, skip, replay_through, stop_at } = self.restart.plan(&request);
         let prepared = match self.slot {
             SlotKind::Apply => {
-                two_phase::arrange(both, subscription, &request, pgoutput.two_phase, self.interrupt)?
+                two_phase::set_up(both, subscription, &request, pgoutput.two_phase, self.interrupt)?
             }
             SlotKind::TableSync => Vec::new(),
         };
@@ -221,7 +221,7 @@ impl<'a> ApplySession<'a> {
             charset: both.source.charset,
             policy: subscription.policy(tuning, self.options.trusts_owners),
             tables: self.table_filters(scope),
-            surveyed: scope.refreshed_at,
+            refreshed_at: scope.refreshed_at,
             skip,
         };
         // Bulk decoding reads a copy of the slot, which would not decode two-phase commits.
@@ -242,7 +242,9 @@ impl<'a> ApplySession<'a> {
             false => (rel.table.oid, TableFilter::Ignored),
         });
         let deferred = scope.deferred.iter().map(|&oid| (oid, TableFilter::Ignored));
-        rels.chain(deferred).chain(scope.mismatched.keys().map(|&oid| (oid, TableFilter::Unfit))).collect()
+        rels.chain(deferred)
+            .chain(scope.mismatched.keys().map(|&oid| (oid, TableFilter::Mismatched)))
+            .collect()
     }
 
     /// Starts the stream's threads, and runs the leader on this one.
@@ -261,7 +263,7 @@ impl<'a> ApplySession<'a> {
         let cache = &RelationCache::new(events);
         let both = Connections { source: both.source, target: both.target };
         let lookup_server = Lookups::new(both, cache, scope.rels, &subscription.publications);
-        let request = bulk_decoding::Request {
+        let request = bulk_decoding::BulkRequest {
             slot: &subscription.slot,
             publications: &subscription.publications,
             format: pgoutput.format,
@@ -269,7 +271,7 @@ impl<'a> ApplySession<'a> {
             received: epoch.lsn,
             walsender: stream.pid(),
             folder: &self.options.spool_dir,
-            room: 0,
+            disk_limit: 0,
         };
         std::thread::scope(|threads| {
             let ((lookups, lookup_requests), (deadlock_checks, check_requests)) = (unbounded(), unbounded());
@@ -331,7 +333,7 @@ impl<'a> ApplySession<'a> {
             }
             Next::Resend { commit, cause } => {
                 tracing::warn!("reading the transaction at {commit} again, whole: {}", printable(&cause));
-                self.restart.resend_until(server::position(both.source)?);
+                self.restart.resend_until(server::current_lsn(both.source)?);
             }
             Next::Retry(problem) => return Err(Kind::Transient.because(problem)),
             Next::Block { commit, cause } => {

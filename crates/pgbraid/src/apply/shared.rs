@@ -151,12 +151,12 @@ impl SharedState {
     }
 
     pub fn report(&self) -> Report {
-        let (obeyed, synchronous) = (self.requests().acked_version, self.source().is_synchronous);
+        let (acked_version, synchronous) = (self.requests().acked_version, self.source().is_synchronous);
         let stats = self.stats();
         let gauges = &stats.gauges;
         let first_waiting = gauges.first_waiting.map(|micros| micros as f64 / 1e6 + POSTGRES_EPOCH as f64);
         Report {
-            obeyed,
+            acked_version,
             writers: stats.writers,
             synchronous,
             trouble: stats.trouble.as_ref().filter(|it| it.is_reported()).map(|it| it.text.clone()),

@@ -34,7 +34,7 @@ pub fn require_support(both: &mut Connections<'_>) -> Result<()> {
 }
 
 /// Sets both servers up for the requested stream, and returns the transactions that stay prepared on the target.
-pub fn arrange(
+pub fn set_up(
     both: &mut Connections<'_>,
     subscription: &Subscription,
     request: &StreamRequest<'_>,
@@ -77,7 +77,7 @@ pub fn end(
     if !records.is_empty() {
         // If the slot is lost, the prepared transactions may be the only copy of their changes.
         continuity::require_usable(both.source, subscription)?;
-        prepared::abandon(both.target, subscription)?;
+        prepared::roll_back_all(both.target, subscription)?;
         let names = printable(&list(records.iter().map(|record| format!("'{}'", record.source_gid))));
         tracing::warn!("no longer prepared on the target, and applied if the source commits them: {names}");
     }

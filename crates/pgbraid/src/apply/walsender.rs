@@ -33,7 +33,7 @@ impl Opening<'_> {
     /// Ends the walsender of the last stream, which can hold the slot for a long time after a link has died.
     pub fn terminate_earlier(&self, source: &mut Db, epoch: &ProgressEpoch) -> Result<()> {
         let Some(pid) = epoch.walsender else { return Ok(()) };
-        slot::evict(
+        slot::terminate_reader(
             source,
             &self.subscription.slot_of(self.slot),
             pid,
@@ -70,7 +70,7 @@ impl Opening<'_> {
         epoch.note_walsender(both.target, name, self.slot, replication.pid)?;
         if self.slot == SlotKind::Apply {
             continuity::require_slot(both.source, subscription, &slot_name, epoch.allowed)?;
-            continuity::require_unrestored(both, &mut replication, subscription, rels, interrupt)?;
+            continuity::require_not_restored(both, &mut replication, subscription, rels, interrupt)?;
             slot::enable_failover(&mut replication, &slot_name, interrupt)?;
         }
         let stream = Stream::start(

@@ -62,7 +62,7 @@ impl<'a> Writer<'a> {
         db.set(&[&PLANNER_SETTINGS[..], &settings].concat())?;
         use_own_formats(&mut db, Span::Session)?;
         ownership::mark_writer_session(&mut db, name, context.slot)?;
-        origin::assume(&mut db, context.subscription)?;
+        origin::mark_session(&mut db, context.subscription)?;
         if context.subscription.peer.is_some() {
             db.execute(SHORT_LOCK_TIMEOUT)?;
         }

@@ -12,7 +12,7 @@ use pgbraid_pq::Interrupt;
 use super::events::EventQueue;
 use super::writer::{Writer, WriterContext};
 use crate::pg::Result;
-use crate::state::settings::MOST_CONNECTIONS;
+use crate::state::settings::MAX_CONNECTIONS;
 
 enum WriterCommand {
     Run(Job),
@@ -23,7 +23,7 @@ enum WriterCommand {
 pub struct PoolShared<'a> {
     pub context: WriterContext<'a>,
     /// The process id of each writer's backend, or 0.
-    pub pids: [AtomicI32; MOST_CONNECTIONS],
+    pub pids: [AtomicI32; MAX_CONNECTIONS],
     pub events: EventQueue,
     /// Raised when the stream is over.
     pub stream_over: Interrupt,

@@ -20,7 +20,7 @@ const TREE: &str = "
 
 /// A table or partition that holds rows, with its size.
 #[derive(Debug, Deserialize)]
-pub struct Leaf {
+pub struct LeafTable {
     /// The OID of the published table that the leaf belongs to.
     pub root: u32,
     pub oid: u32,
@@ -33,14 +33,14 @@ pub struct Leaf {
     pub exposure: Exposure,
 }
 
-impl Leaf {
+impl LeafTable {
     pub fn scanned(&self) -> Scanned<'_> {
         Scanned { oid: self.oid, name: &self.name, is_partitioned: false, exposure: &self.exposure }
     }
 }
 
 /// The leaves of these tables. Call it under the snapshot: `pg_class` then shows each leaf's file at that time.
-pub fn leaves(db: &mut Db, oids: &[u32]) -> Result<Vec<Leaf>> {
+pub fn leaves(db: &mut Db, oids: &[u32]) -> Result<Vec<LeafTable>> {
     let sql = format!(
         "WITH RECURSIVE {TREE}, sized AS MATERIALIZED (
              SELECT t.root, c.oid, n.nspname, c.relname, c.relfilenode, coalesce(pg_relation_size(c.oid), 0) AS heap,
@@ -53,7 +53,7 @@ pub fn leaves(db: &mut Db, oids: &[u32]) -> Result<Vec<Leaf>> {
                 relfilenode IS DISTINCT FROM pg_relation_filenode(oid) AS rewritten
          FROM sized"
     );
-    let mut leaves: Vec<Leaf> = db.rows(&sql, &[&array(oids)])?;
+    let mut leaves: Vec<LeafTable> = db.rows(&sql, &[&array(oids)])?;
     let with_pages: Vec<u32> =
         leaves.iter().filter(|leaf| leaf.extent.pages > 0).map(|leaf| leaf.oid).collect();
     if !with_pages.is_empty() {

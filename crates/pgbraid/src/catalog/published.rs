@@ -9,14 +9,13 @@ use pgbraid_core::relation::{
 use pgbraid_core::text::{array, list};
 use serde::Deserialize;
 
-pub use super::partitions::{Leaf, leaves};
 use super::publication::for_version;
 use super::target::leaves_sql;
 use crate::pg::{Db, Result};
 
 /// What the publications send of a table: the `Relation` message that pgoutput would send, and more.
 #[derive(Debug, Deserialize)]
-pub struct Layout {
+pub struct PublishedRelation {
     pub relation: Relation,
     /// Each column's type as SQL.
     pub types: Vec<String>,
@@ -40,7 +39,7 @@ pub struct Layout {
     odd_partitions: Vec<String>,
 }
 
-impl Layout {
+impl PublishedRelation {
     pub fn base_type(&self, oid: u32) -> u32 {
         self.bases.iter().find(|(domain, _)| *domain == oid).map_or(oid, |&(_, base)| base)
     }
@@ -79,15 +78,20 @@ impl Layout {
 /// Describes those of the tables that exist.
 ///
 /// With `generated`, a table that is not published yet is described with its stored generated columns.
-pub fn layouts(db: &mut Db, oids: &[u32], publications: &[String], generated: bool) -> Result<Vec<Layout>> {
+pub fn relations(
+    db: &mut Db,
+    oids: &[u32],
+    publications: &[String],
+    generated: bool,
+) -> Result<Vec<PublishedRelation>> {
     let sql = for_version(include_str!("published_relations.sql"), db);
-    let mut layouts: Vec<Layout> =
+    let mut relations: Vec<PublishedRelation> =
         db.rows(&sql, &[&array(oids), &array(publications), &generated.to_string()])?;
     let mut details = details(db, oids, publications)?;
-    for layout in &mut layouts {
-        layout.details = details.remove(&layout.relation.oid).unwrap_or_default();
+    for table in &mut relations {
+        table.details = details.remove(&table.relation.oid).unwrap_or_default();
     }
-    Ok(layouts)
+    Ok(relations)
 }
 
 /// What the stream does not say about those of the tables that exist, by OID.

@@ -10,7 +10,7 @@ use super::findings::{SHOWN, with_fix};
 use crate::pg::{Db, Result, Side};
 
 /// A connection, together with the role that it is checked for.
-pub struct Peer<'a> {
+pub struct CheckedDb<'a> {
     pub db: &'a mut Db,
     pub account: Account,
 }
@@ -27,7 +27,7 @@ pub struct Account {
     pub is_on_standby: bool,
 }
 
-impl<'a> Peer<'a> {
+impl<'a> CheckedDb<'a> {
     pub fn of(db: &'a mut Db) -> Result<Self> {
         let sql = "SELECT current_user AS role, session_user AS login, current_database() AS database,
                           has_database_privilege(current_database(), 'CREATE') AS may_create,

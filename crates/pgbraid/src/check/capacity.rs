@@ -7,7 +7,7 @@ use pgbraid_core::text::ident;
 use serde::Deserialize;
 
 use super::findings::with_fix;
-use super::{Case, Findings, Peer};
+use super::{Case, CheckedDb, Findings};
 use crate::pg::{Db, Result, Side};
 
 /// A copy makes a temporary slot, and then a lasting one from that.
@@ -49,7 +49,7 @@ fn connections(case: &Case<'_>, side: Side) -> (usize, usize) {
 pub fn check_connections(
     case: &Case<'_>,
     side: Side,
-    peer: &mut Peer<'_>,
+    peer: &mut CheckedDb<'_>,
     findings: &mut Findings,
 ) -> Result<()> {
     let (least, wanted) = connections(case, side);

@@ -6,8 +6,10 @@ use pgbraid_core::text::{TableName, ident, list};
 use pgbraid_pq::Interrupt;
 
 use super::findings::{with_fix, with_full_identity};
-use super::{Case, Chosen, Existing, Findings, Peer, Stored, capacity, columns, mismatches, servers, state};
-use crate::catalog::published::{self, Layout};
+use super::{
+    Case, CheckedDb, Chosen, Existing, Findings, Stored, capacity, columns, mismatches, servers, state,
+};
+use crate::catalog::published::{self, PublishedRelation};
 use crate::options::Options;
 use crate::pg::{Db, Result, Side, Target};
 use crate::source::own_publication::{self, Selection};
@@ -19,13 +21,14 @@ pub fn drift(
     options: &Options,
     subscription: &Subscription,
     tables: &[u32],
-    (source, target): (&mut Peer<'_>, &mut Peer<'_>),
+    source: &mut CheckedDb<'_>,
+    target: &mut CheckedDb<'_>,
     findings: &mut Findings,
-) -> Result<Vec<Layout>> {
+) -> Result<Vec<PublishedRelation>> {
     let existing = Existing::new(subscription.clone(), rels::load(target.db, &subscription.name)?);
     let stored = Stored::Exists(Box::new(existing));
     let case = Case { options, is_local_only: false, stored, is_replica: true };
-    let relations = published::layouts(source.db, tables, &subscription.publications, false)?;
+    let relations = published::relations(source.db, tables, &subscription.publications, false)?;
     mismatches::check_source_faults(&relations, findings);
     let mut matched = mismatches::check(&case, &relations, target, findings)?;
     matched.read_privileges(target.db)?;
@@ -34,10 +37,11 @@ pub fn drift(
 }
 
 /// Checks the reverse subscription, whose source is `new`. It is to publish `tables`, whose rows are in `leaves`.
-pub fn way_back(
+pub fn reverse_subscription(
     options: &Options,
     new: &mut Db,
-    (tables, leaves): (Vec<u32>, &HashSet<&TableName>),
+    tables: Vec<u32>,
+    leaves: &HashSet<&TableName>,
     has_slot: bool,
     interrupt: &Interrupt,
 ) -> Findings {
@@ -45,11 +49,11 @@ pub fn way_back(
     findings.attempt(|findings| {
         let purpose = format!("check {}", options.name);
         let (Target { is_replica, .. }, mut old) =
-            Target::open(&options.target.speaking_as(new), None, &purpose, interrupt)?;
+            Target::open(&options.target.with_encoding_of(new), None, &purpose, interrupt)?;
         let case = Case { options, is_local_only: false, stored: Stored::New, is_replica };
-        let (source, target) = (&mut Peer::of(new)?, &mut Peer::of(&mut old)?);
+        let (source, target) = (&mut CheckedDb::of(new)?, &mut CheckedDb::of(&mut old)?);
         if !options.trusts_owners {
-            findings.note(install::require_peer_owner(target.db));
+            findings.note(install::require_trusted_owner(target.db));
         }
         state::check_access(options, target, findings)?;
         if findings.note(server::require_logical(source.db)).is_some() {

@@ -7,9 +7,9 @@ use hashbrown::HashMap;
 use pgbraid_core::relation::{Policy, SchemaMismatch, Table, TargetColumn, TargetTable};
 
 use super::findings::{grouped, merged};
-use super::{Case, Findings, Peer};
+use super::{Case, CheckedDb, Findings};
 use crate::catalog::privileges::{self, TablePrivileges};
-use crate::catalog::published::Layout;
+use crate::catalog::published::PublishedRelation;
 use crate::catalog::target::{self, Wanted};
 use crate::pg::{Db, Result};
 
@@ -18,7 +18,7 @@ pub const REPORTED: u32 = 0;
 
 /// A source table, and its target table as that will be once the mismatches are fixed.
 pub struct Pair<'a> {
-    pub published: &'a Layout,
+    pub published: &'a PublishedRelation,
     pub table: Table,
 }
 
@@ -26,7 +26,7 @@ pub struct Pair<'a> {
 pub struct Matched<'a> {
     pub pairs: Vec<Pair<'a>>,
     /// The missing tables that `--copy-schema` will create.
-    pub to_create: Vec<&'a Layout>,
+    pub to_create: Vec<&'a PublishedRelation>,
     /// By the OID of the target table.
     pub privileges: HashMap<u32, TablePrivileges>,
 }
@@ -44,8 +44,8 @@ impl Matched<'_> {
 }
 
 /// Reports the faults of the source's tables that no target table could make up for.
-pub fn check_source_faults(relations: &[Layout], findings: &mut Findings) {
-    let faults = relations.iter().filter_map(Layout::fault);
+pub fn check_source_faults(relations: &[PublishedRelation], findings: &mut Findings) {
+    let faults = relations.iter().filter_map(PublishedRelation::fault);
     for (_, faults) in grouped(faults.map(|fault| (fault.hint.first().cloned(), fault))) {
         findings.refuse(merged(faults));
     }
@@ -53,14 +53,14 @@ pub fn check_source_faults(relations: &[Layout], findings: &mut Findings) {
 
 pub fn check<'a>(
     case: &Case<'_>,
-    relations: &'a [Layout],
-    target: &mut Peer<'_>,
+    relations: &'a [PublishedRelation],
+    target: &mut CheckedDb<'_>,
     findings: &mut Findings,
 ) -> Result<Matched<'a>> {
     let bound = |oid| case.existing().and_then(|existing| existing.targets.get(&oid).copied());
     let wanted = relations
         .iter()
-        .map(|Layout { relation, .. }| Wanted { oid: bound(relation.oid), name: &relation.name });
+        .map(|PublishedRelation { relation, .. }| Wanted { oid: bound(relation.oid), name: &relation.name });
     let described = target::describe(target.db, &wanted.collect::<Vec<_>>())?;
     let is_pending = case.existing().is_some_and(|existing| existing.subscription.schema_pending);
     let (mut matched, mut faults) = (Matched::default(), Vec::new());
@@ -86,7 +86,7 @@ pub fn check<'a>(
 
 /// Binding stops at the first mismatch. To find the next one, this fixes each in a copy of the table's description.
 fn find_all(
-    published: &Layout,
+    published: &PublishedRelation,
     target: Option<&TargetTable>,
     policy: Policy,
 ) -> (Vec<SchemaMismatch>, Option<Table>) {
@@ -114,7 +114,7 @@ fn find_all(
                 fixed.columns.extend(missing.into_iter().map(placeholder))
             }
             SchemaMismatch::SourceGenerates(name) => fixed.columns.retain(|column| column.name != name),
-            SchemaMismatch::Cuts(at) | SchemaMismatch::TargetGenerates(at) => {
+            SchemaMismatch::LossyColumn(at) | SchemaMismatch::TargetGenerates(at) => {
                 fixed.columns.retain(|column| column.name != relation.columns[at].name);
                 fixed.columns.push(placeholder(at));
             }

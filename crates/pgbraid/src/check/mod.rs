@@ -27,17 +27,16 @@ use pgbraid_core::restart::{ORIGIN_FILTER, SourceNow};
 use pgbraid_pq::Interrupt;
 
 use crate::catalog::published;
-pub use crate::catalog::unreplicated::find as omitted;
 use crate::options::Options;
 use crate::pg::{Connections, Db, Result, Side, Target};
 use crate::schema::dump;
 use crate::source::own_publication::{self, Candidate};
 use crate::source::{self, server};
-pub use account::{Account, Peer, ownership_statements};
+pub use account::{Account, CheckedDb, ownership_statements};
 use existing::Existing;
 pub use existing::{require_same_choices, uncopied};
 pub use findings::{Findings, merged, with_fix, with_statements};
-pub use for_cutover::{drift, way_back};
+pub use for_cutover::{drift, reverse_subscription};
 use publication::Chosen;
 pub use slot::Adoption;
 
@@ -110,7 +109,7 @@ pub fn before_creating(
 ) -> Result<CheckedPlan> {
     let is_local_only = loops::is_local_only(options, both.target)?;
     let case = Case { options, stored: Stored::New, is_replica: target.is_replica, is_local_only };
-    let (source, mut target) = (Peer::of(both.source)?, Peer::of(both.target)?);
+    let (source, mut target) = (CheckedDb::of(both.source)?, CheckedDb::of(both.target)?);
     let mut findings = Findings::default();
     findings.attempt(|findings| state::check_access(options, &mut target, findings));
     let plan = examine(&case, Some(source), Some(target), &mut findings, interrupt);
@@ -123,13 +122,14 @@ pub fn inspect(mut options: Options) -> Findings {
     let (mut findings, interrupt) = (Findings::default(), Interrupt::default());
     let purpose = format!("check {}", options.name);
     let mut source = findings.note(options.source.connect(&purpose, &interrupt).and_then(read_only));
-    let server = source.as_ref().map_or_else(|| options.target.clone(), |db| options.target.speaking_as(db));
+    let server =
+        source.as_ref().map_or_else(|| options.target.clone(), |db| options.target.with_encoding_of(db));
     let opened = Target::open(&server, None, &purpose, &interrupt)
         .and_then(|(target, db)| Ok((target.is_replica, read_only(db)?)));
     let (is_replica, mut target) = findings.note(opened).unzip();
 
-    let source = source.as_mut().and_then(|db| findings.note(Peer::of(db)));
-    let mut target = target.as_mut().and_then(|db| findings.note(Peer::of(db)));
+    let source = source.as_mut().and_then(|db| findings.note(CheckedDb::of(db)));
+    let mut target = target.as_mut().and_then(|db| findings.note(CheckedDb::of(db)));
     let stored = target
         .as_mut()
         .and_then(|target| findings.attempt(|findings| state::read(&options, target, findings)))
@@ -153,8 +153,8 @@ fn read_only(mut db: Db) -> Result<Db> {
 
 fn examine(
     case: &Case<'_>,
-    source: Option<Peer<'_>>,
-    mut target: Option<Peer<'_>>,
+    source: Option<CheckedDb<'_>>,
+    mut target: Option<CheckedDb<'_>>,
     findings: &mut Findings,
     interrupt: &Interrupt,
 ) -> Option<CheckedPlan> {
@@ -238,12 +238,12 @@ fn examine(
 fn examine_tables(
     case: &Case<'_>,
     chosen: &Chosen,
-    source: &mut Peer<'_>,
-    target: Option<&mut Peer<'_>>,
+    source: &mut CheckedDb<'_>,
+    target: Option<&mut CheckedDb<'_>>,
     findings: &mut Findings,
 ) -> Result<()> {
     let generated = case.has_own_publication() && own_publication::sends_generated(source.db);
-    let relations = published::layouts(source.db, &chosen.oids, &chosen.publications, generated)
+    let relations = published::relations(source.db, &chosen.oids, &chosen.publications, generated)
         .map_err(|error| error.context("cannot describe the source's tables"))?;
     mismatches::check_source_faults(&relations, findings);
     let leaves = findings.probe("the source's tables", |findings| {

@@ -4,7 +4,7 @@ use pgbraid_core::Problem;
 use pgbraid_core::text::ident;
 
 use super::findings::{with_fix, with_full_identity};
-use super::{Case, Findings, Peer};
+use super::{Case, CheckedDb, Findings};
 use crate::catalog::publication;
 use crate::pg::{Kind, Result, Side};
 use crate::source::continuity;
@@ -20,7 +20,7 @@ pub struct Chosen {
     pub oids: Vec<u32>,
 }
 
-pub fn choose(case: &Case<'_>, source: &mut Peer<'_>, findings: &mut Findings) -> Result<Chosen> {
+pub fn choose(case: &Case<'_>, source: &mut CheckedDb<'_>, findings: &mut Findings) -> Result<Chosen> {
     let (options, errors_before) = (case.options, findings.errors.len());
     let mut chosen = Chosen::default();
     if let Some(existing) = case.existing() {
@@ -54,7 +54,7 @@ pub fn choose(case: &Case<'_>, source: &mut Peer<'_>, findings: &mut Findings) -
 }
 
 /// Checks that the subscription's own publication can be created, and returns its tables.
-fn check_own(case: &Case<'_>, source: &mut Peer<'_>, findings: &mut Findings) -> Result<Vec<Candidate>> {
+fn check_own(case: &Case<'_>, source: &mut CheckedDb<'_>, findings: &mut Findings) -> Result<Vec<Candidate>> {
     let (options, account) = (case.options, &source.account);
     if case.is_new() && publication::exists(source.db, &options.name)? {
         findings.refuse(

@@ -7,7 +7,7 @@ use pgbraid_pq::Interrupt;
 use serde::Deserialize;
 
 use super::findings::with_fix;
-use super::{Case, Findings, Peer};
+use super::{Case, CheckedDb, Findings};
 use crate::apply::two_phase;
 use crate::options::Options;
 use crate::pg::{Connections, Kind, Result, Side, sqlstate};
@@ -26,7 +26,7 @@ fn reload(setting: &str, value: &str) -> [String; 2] {
     [format!("ALTER SYSTEM SET {setting} = {value};"), "SELECT pg_reload_conf();".into()]
 }
 
-pub fn check_source(case: &Case<'_>, source: &mut Peer<'_>, findings: &mut Findings) -> Result<()> {
+pub fn check_source(case: &Case<'_>, source: &mut CheckedDb<'_>, findings: &mut Findings) -> Result<()> {
     let sql = "SELECT current_setting('max_slot_wal_keep_size') = '-1' AS keeps_all_wal,
                       current_setting('hot_standby_feedback')::bool AS gives_feedback,
                       current_setting('synchronized_standby_slots', true) AS awaited_slots,
@@ -87,7 +87,7 @@ fn unawaited_standbys(slots: &[String]) -> Problem {
     with_fix(problem, Side::Source, reload("synchronized_standby_slots", &literal(&join(slots))))
 }
 
-pub fn check_target(target: &Peer<'_>, findings: &mut Findings) {
+pub fn check_target(target: &CheckedDb<'_>, findings: &mut Findings) {
     if target.account.is_on_standby {
         let problem = Problem::new("the target is a standby, which takes no writes");
         findings.refuse(problem.hint("Point --target at the primary, or promote the standby."));
@@ -121,7 +121,7 @@ pub fn require_two_databases(both: &mut Connections<'_>) -> Result<()> {
 }
 
 /// Tries a replication connection, since a managed service may allow one to a role without the REPLICATION attribute.
-pub fn identify(options: &Options, source: &Peer<'_>, interrupt: &Interrupt) -> Result<SourceNow> {
+pub fn identify(options: &Options, source: &CheckedDb<'_>, interrupt: &Interrupt) -> Result<SourceNow> {
     match options.source.connect_for_replication(&format!("pgbraid check {}", options.name), interrupt) {
         Ok(mut replication) => server::identify(&mut replication),
         // The same role has just connected normally, so the server refuses only replication.

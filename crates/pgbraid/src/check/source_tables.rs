@@ -9,10 +9,10 @@ use pgbraid_core::protocol::Identity;
 use pgbraid_core::text::{TableName, ident, list};
 
 use super::findings::{with_full_identity, with_statements};
-use super::{Account, Case, Chosen, Findings, Peer};
+use super::{Account, Case, CheckedDb, Chosen, Findings};
 use crate::catalog::partitions::{self, LeafDefinition};
 use crate::catalog::privileges::{self, TablePrivileges};
-use crate::catalog::published::Layout;
+use crate::catalog::published::PublishedRelation;
 use crate::pg::{Result, Side};
 
 fn names<'a>(leaves: &[&'a LeafDefinition]) -> Vec<&'a TableName> {
@@ -22,11 +22,11 @@ fn names<'a>(leaves: &[&'a LeafDefinition]) -> Vec<&'a TableName> {
 pub fn check(
     case: &Case<'_>,
     chosen: &Chosen,
-    relations: &[Layout],
-    source: &mut Peer<'_>,
+    relations: &[PublishedRelation],
+    source: &mut CheckedDb<'_>,
     findings: &mut Findings,
 ) -> Result<Vec<LeafDefinition>> {
-    let roots: HashMap<u32, &Layout> = relations.iter().map(|it| (it.relation.oid, it)).collect();
+    let roots: HashMap<u32, &PublishedRelation> = relations.iter().map(|it| (it.relation.oid, it)).collect();
     let leaves = partitions::leaf_definitions(source.db, roots.keys().copied())?;
     // A table that is dropped meanwhile has no entry, and counts as readable.
     let privileges = privileges::on_tables(source.db, leaves.iter().map(|leaf| leaf.oid))?;
@@ -106,8 +106,8 @@ fn published_without_identity(tables: &[&TableName]) -> Option<Problem> {
 }
 
 /// The source allows updates on a partition that has a replica identity, but sends them with the root's identity.
-fn roots_without_identity<'a>(roots: impl Iterator<Item = &'a Layout>) -> Option<Problem> {
-    let is_keyless = |published: &&Layout| {
+fn roots_without_identity<'a>(roots: impl Iterator<Item = &'a PublishedRelation>) -> Option<Problem> {
+    let is_keyless = |published: &&PublishedRelation| {
         let has_key = published.relation.columns.iter().any(|column| column.key);
         published.finds_rows && published.relation.identity == Identity::Key && !has_key
     };

@@ -5,7 +5,7 @@ use pgbraid_core::text::ident;
 use serde::Deserialize;
 
 use super::findings::with_fix;
-use super::{Existing, Findings, Peer, Stored};
+use super::{CheckedDb, Existing, Findings, Stored};
 use crate::options::Options;
 use crate::pg::{Result, Side};
 use crate::source::continuity;
@@ -20,7 +20,7 @@ struct Schema {
 }
 
 /// Returns whether the state can be read.
-pub fn check_access(options: &Options, target: &mut Peer<'_>, findings: &mut Findings) -> Result<bool> {
+pub fn check_access(options: &Options, target: &mut CheckedDb<'_>, findings: &mut Findings) -> Result<bool> {
     let sql = "SELECT has_schema_privilege(n.oid, 'USAGE') AS may_use, has_schema_privilege(n.oid, 'CREATE') AS may_create,
                       (SELECT bool_and(has_table_privilege(c.oid, privilege))
                        FROM pg_class c, unnest(ARRAY['SELECT', 'INSERT', 'UPDATE']) privilege
@@ -63,8 +63,9 @@ pub fn check_access(options: &Options, target: &mut Peer<'_>, findings: &mut Fin
     Ok(true)
 }
 
-pub fn read(options: &Options, target: &mut Peer<'_>, findings: &mut Findings) -> Result<Stored> {
-    let is_trusted = options.trusts_owners || findings.note(install::require_peer_owner(target.db)).is_some();
+pub fn read(options: &Options, target: &mut CheckedDb<'_>, findings: &mut Findings) -> Result<Stored> {
+    let is_trusted =
+        options.trusts_owners || findings.note(install::require_trusted_owner(target.db)).is_some();
     if !(check_access(options, target, findings)? && is_trusted) {
         return Ok(Stored::Unknown);
     }

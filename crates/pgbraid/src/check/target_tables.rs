@@ -7,10 +7,10 @@ use pgbraid_core::text::{TableName, ident, join, list};
 
 use super::findings::{grouped, with_fix};
 use super::mismatches::{Matched, Pair};
-use super::{Account, Case, Findings, Peer};
+use super::{Account, Case, CheckedDb, Findings};
 use crate::catalog::partitions::LeafDefinition;
 use crate::catalog::privileges::{self, ColumnPrivileges, TablePrivileges};
-use crate::catalog::published::Layout;
+use crate::catalog::published::PublishedRelation;
 use crate::catalog::roles::Copied;
 use crate::catalog::target;
 use crate::pg::{Connections, Db, Result, Side};
@@ -59,9 +59,9 @@ pub fn check_privileges(case: &Case<'_>, matched: &Matched<'_>, account: &Accoun
 /// Checks what `--copy-schema` needs to create these tables.
 pub fn check_creation(
     case: &Case<'_>,
-    tables: &[&Layout],
+    tables: &[&PublishedRelation],
     leaves: &[LeafDefinition],
-    target: &mut Peer<'_>,
+    target: &mut CheckedDb<'_>,
     findings: &mut Findings,
 ) -> Result<()> {
     if tables.is_empty() {
@@ -103,7 +103,7 @@ pub fn check_creation(
 pub fn check_roles(
     case: &Case<'_>,
     tables: &[u32],
-    to_create: &[&Layout],
+    to_create: &[&PublishedRelation],
     both: &mut Connections<'_>,
     findings: &mut Findings,
 ) {

@@ -7,7 +7,6 @@ use pgbraid_core::Problem;
 use pgbraid_pq::Interrupt;
 
 use crate::pg::{Db, Kind, Result, Server, Side, Target};
-pub use crate::subscription::require_source; // SHIM
 
 const LONGEST_NAME: usize = 63;
 

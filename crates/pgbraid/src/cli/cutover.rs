@@ -18,10 +18,10 @@ pub struct Args {
     /// Prepare a subscription in the other direction, so that a second cutover is the rollback
     #[arg(long)]
     reverse: bool,
-    /// As for run, on the way back
+    /// As for run, on the reverse subscription
     #[arg(long, requires = "reverse")]
     trust_table_owners: bool,
-    /// As for run, on the way back
+    /// As for run, on the reverse subscription
     #[arg(long, requires = "reverse")]
     publish_state: bool,
     /// Take the cutover back, with exit status 5, if the target has not taken over after this long

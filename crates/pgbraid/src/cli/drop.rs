@@ -6,7 +6,7 @@ use pgbraid_pq::Interrupt;
 
 use super::common::{Common, Consent, say};
 use crate::catalog::fences;
-use crate::cutover::{self, reverse};
+use crate::cutover::reverse;
 use crate::pg::{Connections, Db, Kind, Result, Side};
 use crate::source::slot;
 use crate::state::{self, Phase, Subscription};
@@ -29,8 +29,8 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let (name, interrupt) = (&args.common.name, &Interrupt::default());
     let target = &mut args.common.open_target("drop")?;
-    state::require(target, name)?.require_unlinked("drop")?;
-    lock(target, name)?;
+    state::require(target, name)?.require_not_group_link("drop")?;
+    drop::lock(target, name)?;
     let mut subscription = state::require(target, name)?;
     if subscription.phase == Phase::Retired {
         return drop_after_cutover(args, target, &subscription);
@@ -91,8 +91,4 @@ fn drop_after_cutover(args: &Args, target: &mut Db, subscription: &Subscription)
         say(format!("If the source is gone, drop slot \"{slot}\" and publication \"{name}\" on the target."));
     }
     Ok(())
-}
-
-pub(super) fn lock(target: &mut Db, name: &str) -> Result<()> {
-    drop::lock(target, name, cutover::try_turn)
 }

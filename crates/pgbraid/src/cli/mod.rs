@@ -139,18 +139,6 @@ fn dispatch(command: Command, matches: &ArgMatches) -> Result<()> {
     }
 }
 
-/// A flag that is raised after `time`.
-fn after(time: Option<std::time::Duration>) -> Interrupt {
-    let expired = Interrupt::default();
-    if let Some((time, expired)) = time.map(|time| (time, expired.clone())) {
-        std::thread::spawn(move || {
-            std::thread::sleep(time);
-            expired.raise();
-        });
-    }
-    expired
-}
-
 /// A flag that SIGINT and SIGTERM raise, in place of ending the process.
 fn on_signal() -> Result<Interrupt> {
     let stop = Interrupt::default();

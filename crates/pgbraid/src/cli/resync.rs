@@ -4,7 +4,6 @@ use pgbraid_core::text::Pattern;
 
 use super::common::{Common, Consent, say};
 use crate::pg::{Result, Side};
-pub(super) use crate::subscription::resync::matching; // SHIM
 use crate::subscription::resync::{self, ExistingRows};
 
 #[derive(clap::Args)]

@@ -4,7 +4,6 @@ use super::common::{Common, say};
 use crate::pg::{Db, Result, Side};
 use crate::state;
 use crate::state::settings::{Setting, Settings};
-pub(super) use crate::subscription::requests::check_settings as vet; // SHIM
 use crate::subscription::requests::{self, Reply};
 
 #[derive(clap::Args)]

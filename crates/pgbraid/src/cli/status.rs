@@ -9,8 +9,7 @@ use pgbraid_pq::Interrupt;
 
 use super::common::Common;
 use crate::pg::{Kind, Result, Side};
-pub(super) use crate::subscription::status::Status; // SHIM
-use crate::subscription::status::{CutoverStage, StatusReader};
+use crate::subscription::status::{CutoverStage, Status, StatusReader};
 
 const WATCH_EVERY: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
@@ -29,14 +28,6 @@ pub struct Args {
 
 pub(super) fn reader(common: &Common) -> Result<StatusReader> {
     Ok(StatusReader::new(&common.name, common.server(Side::Source), common.server(Side::Target)?))
-}
-
-pub(super) fn gather(
-    common: &Common,
-    _: (&mut Option<()>, &mut Option<()>),
-    stop: &Interrupt,
-) -> Result<Status> {
-    reader(common)?.read(stop)
 }
 
 pub fn run(args: &Args, stop: &Interrupt) -> Result<()> {

@@ -7,10 +7,10 @@ use pgbraid_core::text::{Pattern, parse_duration, printable_json};
 use pgbraid_pq::Interrupt;
 
 use super::common::{Common, say};
-use super::resync::matching;
 use crate::pg::{Kind, Result, Side};
 use crate::state::rels;
 use crate::state::settings::connections;
+use crate::subscription::resync::matching;
 use crate::verify::{self, Report, Session, Tables, VerifyOptions};
 
 #[derive(clap::Args)]

@@ -7,7 +7,6 @@ use pgbraid_pq::Interrupt;
 
 use super::common::{Common, say};
 use crate::pg::{Result, Side};
-pub(super) use crate::subscription::wait::may_pass; // SHIM
 use crate::subscription::wait::until_caught_up;
 
 #[derive(clap::Args)]

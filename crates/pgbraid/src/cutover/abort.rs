@@ -93,7 +93,7 @@ impl Abort<'_> {
     /// Reads the subscription once no commit point can be in progress. Unless it is cut over, this also removes the slot
     /// and the publication of the reverse subscription.
     fn ask_target(&self, source: &mut Db, sealed: Option<&Fence>) -> Result<Option<Subscription>> {
-        let server = self.target.clone()?.speaking_as(source);
+        let server = self.target.clone()?.with_encoding_of(source);
         let target = &mut server.connect(&format!("cutover {}", self.name), self.interrupt)?;
         let Some(subscription) = state::load(target, self.name)? else {
             return match sealed.and_then(|fence| fence.target.as_ref()) {

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
+use crate::pg::wait::until_promptly;
 use crate::pg::{Connections, Db, Error, Kind, Result};
 use crate::source::{server, slot};
 use crate::state::{self, Subscription, ownership, status};
-use crate::verify::waiting::until_promptly;
 
 /// Writes are stopped only once a commit has been applied within this time.
 const SMALL_LAG: Duration = Duration::from_secs(1);

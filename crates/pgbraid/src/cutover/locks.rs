@@ -10,8 +10,8 @@ use pgbraid_core::text::{TableName, list};
 use pgbraid_pq::Interrupt;
 use serde::Deserialize;
 
+use crate::pg::wait::WaitNotice;
 use crate::pg::{Db, Lock, Result, sqlstate, wait};
-use crate::verify::waiting::WaitNotice;
 
 const FIRST_LOCK_TIMEOUT: Duration = Duration::from_millis(100);
 const LONGEST_LOCK_TIMEOUT: Duration = Duration::from_secs(2);

@@ -43,10 +43,6 @@ const GRACE: Duration = Duration::from_secs(30);
 /// The time limit for dropping the triggers of an open fence, except under `--abort`.
 const DROP_TRIGGERS_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub fn try_turn(db: &mut Db, name: &str) -> Result<bool> {
-    crate::pg::Lock::Cutover(name).try_take(db)
-}
-
 pub struct Request {
     pub forward: Options,
     /// The options of the reverse subscription, under `--reverse`.
@@ -137,7 +133,7 @@ impl<'a> Cutover<'a> {
         locks::lock_cutover(&mut source, name, None, &deadline)?;
         locks::lock_cutover(&mut target, name, None, &deadline)?;
         let subscription = state::require(&mut target, name)?;
-        subscription.require_unlinked("cut over")?;
+        subscription.require_not_group_link("cut over")?;
         let fence = fences::find(&mut source, name, &subscription.token)?;
         if subscription.phase == Phase::Retired && fence.as_ref().is_none_or(|fence| fence.gate == Gate::Open)
         {
@@ -298,7 +294,7 @@ impl<'a> Cutover<'a> {
         let (name, start) = (&subscription.name, state::reverse_start(target, &subscription.name)?);
         if subscription.phase == Phase::Switched {
             if let Some(pid) = slot::find(source, &subscription.slot)?.and_then(|slot| slot.active_pid) {
-                slot::evict(source, &subscription.slot, pid, name, deadline)?;
+                slot::terminate_reader(source, &subscription.slot, pid, name, deadline)?;
             }
             teardown::clear_source(source, subscription, deadline)?;
             if let Some(start) = start {

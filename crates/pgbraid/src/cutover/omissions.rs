@@ -5,8 +5,7 @@ use pgbraid_core::tablesync::Published;
 use pgbraid_core::text::{TableName, array, list};
 
 use super::fence::FencedTable;
-use crate::catalog::published::Layout;
-use crate::check;
+use crate::catalog::published::PublishedRelation;
 use crate::pg::{Db, Result};
 
 /// The published tables of which the target gets only some rows, some columns, or some kinds of change.
@@ -17,9 +16,9 @@ pub struct Partial<'a> {
 }
 
 impl<'a> Partial<'a> {
-    pub fn find(tables: &'a [Published], relations: &'a [Layout], fenced: &[FencedTable]) -> Self {
+    pub fn find(tables: &'a [Published], relations: &'a [PublishedRelation], fenced: &[FencedTable]) -> Self {
         let columns_of: HashMap<u32, _> = fenced.iter().map(|table| (table.oid, &table.columns)).collect();
-        let lacks_columns = |sent: &&Layout| {
+        let lacks_columns = |sent: &&PublishedRelation| {
             let is_sent = |name: &String| sent.relation.columns.iter().any(|column| column.name == *name);
             columns_of.get(&sent.relation.oid).is_some_and(|columns| !columns.iter().all(is_sent))
         };
@@ -44,7 +43,8 @@ pub fn describe(
                  AND n.nspname NOT IN ('pgbraid', 'information_schema')
                ORDER BY c.oid";
     let published = array(fenced.iter().filter(|table| table.is_published).map(|table| table.oid));
-    let (unpublished, omitted) = (source.rows::<TableName>(sql, &[&published])?, check::omitted(source)?);
+    let (unpublished, omitted) =
+        (source.rows::<TableName>(sql, &[&published])?, crate::catalog::unreplicated::find(source)?);
     let kinds = [
         ("unpublished tables", list(&unpublished)),
         ("rows outside the row filter of", list(&partial.rows)),

@@ -12,7 +12,7 @@ use super::omissions::{self, Partial};
 use super::sequences::Sequences;
 use super::{Request, drain, reverse};
 use crate::catalog::publication;
-use crate::check::{self, Findings, Peer, with_fix, with_statements};
+use crate::check::{self, CheckedDb, Findings, with_fix, with_statements};
 use crate::pg::{Connections, Db, Result, Side, sqlstate};
 use crate::schema::steps;
 use crate::source::{continuity, server, slot};
@@ -58,10 +58,10 @@ pub fn examine(
     let tables = publication::tables(both.source, &subscription.publications)?;
     let oids: Vec<u32> = tables.iter().map(|table| table.oid).collect();
     let fenced = fence::tables(both.source, &oids)?;
-    let (source, target) = (&mut Peer::of(both.source)?, &mut Peer::of(both.target)?);
+    let (source, target) = (&mut CheckedDb::of(both.source)?, &mut CheckedDb::of(both.target)?);
     findings.attempt(|findings| check_fence(source, &fenced, findings));
     let relations = findings
-        .attempt(|findings| check::drift(&request.forward, subscription, &oids, (source, target), findings))
+        .attempt(|findings| check::drift(&request.forward, subscription, &oids, source, target, findings))
         .unwrap_or_default();
     let sequences = findings
         .attempt(|findings| Sequences::examine(source, target, &fenced, findings))
@@ -145,7 +145,7 @@ pub fn synchronous(source: &mut Db, name: &str) -> Result<Option<Problem>> {
     }))
 }
 
-fn check_fence(source: &mut Peer<'_>, fenced: &[FencedTable], findings: &mut Findings) -> Result<()> {
+fn check_fence(source: &mut CheckedDb<'_>, fenced: &[FencedTable], findings: &mut Findings) -> Result<()> {
     let (account, role) = (&source.account, ident(&source.account.role));
     if account.is_on_standby {
         let problem = Problem::new("the source is a standby, where writes cannot be stopped");

@@ -92,7 +92,7 @@ pub fn check_as_subscription(
     let has_slot = slot::find(target, &slot_name(forward))?.is_some();
     let options = &mut options.clone();
     options.create.known_slots = vec![forward.slot.clone()];
-    let back = check::way_back(options, target, (oids, &leaves), has_slot, interrupt);
+    let back = check::reverse_subscription(options, target, oids, &leaves, has_slot, interrupt);
     let explain = |problem: Problem| {
         Problem { message: format!("for the reverse subscription: {}", problem.message), ..problem }
             .detail("For that subscription, the source is the new database and the target is the old one.")
@@ -129,7 +129,7 @@ pub fn prepare(
         Kind::Interrupted => error.map(|problem| problem.detail(doing)),
         _ => error,
     })?;
-    slot::keep(target, &snapshot.slot, &slot)
+    slot::copy(target, &snapshot.slot, &slot)
 }
 
 /// Removes what [`prepare`] has made.

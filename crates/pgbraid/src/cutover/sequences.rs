@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use super::fence::FencedTable;
 use crate::catalog::target;
-use crate::check::{Account, Findings, Peer, merged, with_fix};
+use crate::check::{Account, CheckedDb, Findings, merged, with_fix};
 use crate::pg::{Connections, Db, Kind, Result, Side};
 
 /// The most sequences in one statement. Each takes an entry in the server's lock table.
@@ -39,8 +39,8 @@ pub struct Sequences {
 
 impl Sequences {
     pub fn examine(
-        source: &mut Peer<'_>,
-        target: &mut Peer<'_>,
+        source: &mut CheckedDb<'_>,
+        target: &mut CheckedDb<'_>,
         tables: &[FencedTable],
         findings: &mut Findings,
     ) -> Result<Self> {

@@ -50,12 +50,12 @@ impl CatalogWatcher<'_> {
             {
                 tracing::warn!("{problem}");
             }
-            let refresh = PublicationRefresh::survey(
+            let refresh = PublicationRefresh::compute(
                 &TableCopy::new(self.servers, &subscription, self.options),
                 &mut both,
             )?;
             if refresh.has_changes()
-                || (refresh.deferred.is_empty() && refresh.unfit_oids() != self.mismatched)
+                || (refresh.deferred.is_empty() && refresh.mismatched_oids() != self.mismatched)
             {
                 return Ok(());
             }

@@ -88,7 +88,7 @@ impl<'a> Lease<'a> {
             let latest = self.shared.requests().latest.clone();
             interrupt.sleep(match &self.stored {
                 _ if latest.hold.is_some() => HOLD_POLL,
-                Some((report, _)) if report.obeyed >= latest.number => POLL,
+                Some((report, _)) if report.acked_version >= latest.version => POLL,
                 _ => ACK_POLL,
             })?;
         }
@@ -110,7 +110,8 @@ impl<'a> Lease<'a> {
         let Some(latest) = control::read(&mut self.db, &owned)? else { return Ok(false) };
         self.shared.requests().latest = latest;
         let acked_version = self.shared.requests().acked_version;
-        let has_new_ack = self.stored.as_ref().is_none_or(|(report, _)| report.obeyed != acked_version);
+        let has_new_ack =
+            self.stored.as_ref().is_none_or(|(report, _)| report.acked_version != acked_version);
         if has_new_ack || self.reported_at.elapsed() >= REPORT_INTERVAL {
             self.report()?;
         }

@@ -144,7 +144,7 @@ fn gather(name: &str, shared: &SharedState) -> prometheus::Result<Vec<MetricFami
         gauges(name, help, &[]).map(|gauge| gauge.with_label_values::<&str>(&[]).set(value))
     };
     if let Some(source) = report.source {
-        let lag_bytes = source.position.0.saturating_sub(stats.reached().0);
+        let lag_bytes = source.lsn.0.saturating_sub(stats.reached().0);
         gauge("lag_bytes", "WAL of the source that the target has not reached.", lag_bytes as f64)?;
         gauge("lag_seconds", "Age of the oldest change that the target lacks.", lag(source.time))?;
         if let Some(bytes) = source.retained {

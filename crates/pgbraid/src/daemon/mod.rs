@@ -78,7 +78,7 @@ impl Daemon<'_> {
         let other = SourceConnection { server: &options.source, db: &mut source };
         let (target, mut control) = Target::open(&options.target, Some(other), &self.purpose(), interrupt)?;
         if !options.trusts_owners {
-            install::require_peer_owner(&mut control)?;
+            install::require_trusted_owner(&mut control)?;
         }
         // Reading the state migrates it, which must come before the lease. For a new subscription, the check of
         // two-phase support comes later, with all the other checks.
@@ -147,7 +147,7 @@ impl Daemon<'_> {
         // The command line replaces stored settings only once. What was set while a server was away must stay.
         let explicit = if self.is_established { &[][..] } else { &options.explicit };
         self.is_established = true;
-        control::take_command_line(control, &options.name, options.tuning.max_writers, explicit)?;
+        control::store_command_line(control, &options.name, options.tuning.max_writers, explicit)?;
         subscription.refresh(control)?;
         // A cutover may have come just before the takeover. A later one raises the epoch.
         continuity::require_live(&subscription)?;
@@ -172,7 +172,7 @@ impl Daemon<'_> {
             match outcome {
                 Ok(true) => return Ok(()),
                 Ok(false) if supervisor.is_blocked() => {}
-                Ok(false) => self.retry.forget(),
+                Ok(false) => self.retry.reset(),
                 Err(error) if ownership::assert_owner(control, &supervisor.subscription).is_err() => {
                     return Err(error);
                 }
@@ -182,7 +182,7 @@ impl Daemon<'_> {
                 }
             }
             if supervisor.wait_while_paused(control, || idle_source = None)? {
-                self.retry.forget();
+                self.retry.reset();
             }
         }
     }

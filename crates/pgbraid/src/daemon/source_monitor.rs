@@ -87,8 +87,8 @@ impl SourceMonitor<'_> {
         let (Some(subscription), walsender) = (self.shared.owned(), self.shared.source().walsender) else {
             return Ok(true);
         };
-        let status @ SourceStatus { time, position, reader, is_held_by_prepared, .. } =
-            server::glance(db, &subscription.slot)?;
+        let status @ SourceStatus { time, lsn, reader, is_held_by_prepared, .. } =
+            server::status(db, &subscription.slot)?;
         let problem =
             Problem::new("the source cannot decode: a prepared transaction has locked one of its catalogs")
                 .hint("Commit it or roll it back on the source; pg_prepared_xacts lists it.");
@@ -97,7 +97,7 @@ impl SourceMonitor<'_> {
         }
         let mut stats = self.shared.stats();
         let reached = stats.reached();
-        stats.lag.observe(time, position, reached);
+        stats.lag.observe(time, lsn, reached);
         stats.source = Some(status.into());
         drop(stats);
         // A stream that has started since the query has another walsender, which stays.

@@ -85,14 +85,14 @@ impl<'a> Supervisor<'a> {
         self.tablesync = None;
         on_pause();
         // The last stream may have been cut off with work under way, so its writers are fenced off first.
-        ownership::settle_copies(target, &self.subscription)?;
+        ownership::terminate_copy_workers(target, &self.subscription)?;
         tracing::info!("paused at {}", ownership::claim(target, &self.subscription, SlotKind::Apply)?.lsn);
         while is_paused(&self.subscription) {
-            let version = self.subscription.orders;
+            let version = self.subscription.control_version;
             self.shared.stats().writers = self.options.tuning.with(&self.subscription.settings).writers;
             self.shared.requests().acked_version = version;
             wait::until(self.interrupt, PAUSED_POLL, || {
-                Ok((self.shared.requests().latest.number > version).then_some(()))
+                Ok((self.shared.requests().latest.version > version).then_some(()))
             })?;
             self.subscription.refresh(target)?;
         }
@@ -118,7 +118,7 @@ impl<'a> Supervisor<'a> {
         if self.tablesync.is_none() {
             self.start_tablesync(both, &refresh)?;
         }
-        let (subscription, consistent_at) = (&self.subscription, consistent_at(&refresh.members));
+        let (subscription, consistent_at) = (&self.subscription, consistent_at(&refresh.rels));
         let stop_at = match &self.tablesync {
             Some(_) => None,
             None if !refresh.deferred.is_empty() => None,
@@ -130,13 +130,17 @@ impl<'a> Supervisor<'a> {
             servers: self.servers,
             subscription,
             options: self.options.copy(),
-            mismatched: refresh.unfit_oids(),
+            mismatched: refresh.mismatched_oids(),
         };
         let scope = StreamScope {
-            rels: &refresh.members,
-            mismatched: refresh.unfit.iter().map(|table| (table.source_oid, table.problem.clone())).collect(),
+            rels: &refresh.rels,
+            mismatched: refresh
+                .mismatched
+                .iter()
+                .map(|table| (table.source_oid, table.problem.clone()))
+                .collect(),
             deferred: &refresh.deferred,
-            refreshed_at: refresh.position,
+            refreshed_at: refresh.refreshed_at,
             stop_at,
             stop_before: None,
             stop_soon: self.tablesync.as_ref().map(|worker| worker.finished.clone()).unwrap_or_default(),
@@ -149,7 +153,7 @@ impl<'a> Supervisor<'a> {
         if subscription.schema_pending {
             return self.build_schema(both.target, Section::Analyze).map(|()| false);
         }
-        refresh.unfit.first().map_or(Ok(true), |table| Err(Kind::Blocked.because(table.problem.clone())))
+        refresh.mismatched.first().map_or(Ok(true), |table| Err(Kind::Blocked.because(table.problem.clone())))
     }
 
     fn build_schema(&self, target: &mut Db, last: Section) -> Result<()> {
@@ -177,11 +181,8 @@ impl<'a> Supervisor<'a> {
         self.build_schema(both.target, Section::Tables)?;
         rels::bind_by_name(both.target, name)?;
         // The first snapshot cannot be used for a table that a refresh adds, which may have been published later.
-        let rels = if first_snapshot.is_some() {
-            rels::load(both.target, name)?
-        } else {
-            self.refresh(both)?.members
-        };
+        let rels =
+            if first_snapshot.is_some() { rels::load(both.target, name)? } else { self.refresh(both)?.rels };
         if server::waits_for(both.source, name)? {
             let problem = Problem::new(
                 "the source names this subscription as a synchronous standby, which it cannot be yet",
@@ -192,10 +193,10 @@ impl<'a> Supervisor<'a> {
             .hint("Take it out of synchronous_standby_names until pgbraid wait returns.");
             tracing::warn!("{problem}");
         }
-        let mut waiting = rels::at_stage(&rels, SyncState::Waiting);
+        let mut waiting = rels::oids_in_state(&rels, SyncState::Waiting);
         if !waiting.is_empty() {
             if first_snapshot.is_none() {
-                waiting = tablesync::vet(&self.table_copy(), both, self.interrupt)?;
+                waiting = tablesync::prepare_copy(&self.table_copy(), both, self.interrupt)?;
             }
             let snapshot =
                 first_snapshot.map_or_else(|| Snapshot::take(&self.servers.source, self.interrupt), Ok)?;
@@ -224,7 +225,7 @@ impl<'a> Supervisor<'a> {
 
     fn start_tablesync(&mut self, both: &mut Connections<'_>, refresh: &PublicationRefresh) -> Result<()> {
         let subscription = &self.subscription;
-        if refresh.members.iter().all(|rel| rel.stage == SyncState::Ready)
+        if refresh.rels.iter().all(|rel| rel.stage == SyncState::Ready)
             && subscription.tablesync_progress.is_none()
         {
             // A daemon that was killed at the end of a tablesync may have left the slot.
@@ -258,20 +259,23 @@ impl<'a> Supervisor<'a> {
     fn refresh(&mut self, both: &mut Connections<'_>) -> Result<PublicationRefresh> {
         extend_publication(&self.subscription, both.source)?;
         rels::bind_by_name(both.target, &self.subscription.name)?;
-        let mut refresh = PublicationRefresh::survey(&self.table_copy(), both)?;
+        let mut refresh = PublicationRefresh::compute(&self.table_copy(), both)?;
         if self.create_missing_tables(both, &refresh)? {
-            refresh = PublicationRefresh::survey(&self.table_copy(), both)?;
+            refresh = PublicationRefresh::compute(&self.table_copy(), both)?;
         }
-        if refresh.disturbs_joining() {
+        if refresh.disturbs_tablesync() {
             self.tablesync = None;
-            ownership::settle_copies(both.target, &self.subscription)?;
+            ownership::terminate_copy_workers(both.target, &self.subscription)?;
             self.subscription.refresh(both.target)?;
-            refresh = PublicationRefresh::survey(&self.table_copy(), both)?;
+            refresh = PublicationRefresh::compute(&self.table_copy(), both)?;
         }
         refresh.record(&self.table_copy(), both, self.interrupt)?;
         self.subscription.refresh(both.target)?;
-        for table in
-            refresh.unfit.iter().filter(|table| !self.warned.contains(&table.source_oid)).take(MOST_WARNINGS)
+        for table in refresh
+            .mismatched
+            .iter()
+            .filter(|table| !self.warned.contains(&table.source_oid))
+            .take(MOST_WARNINGS)
         {
             tracing::warn!(
                 "{}",
@@ -281,7 +285,7 @@ impl<'a> Supervisor<'a> {
                     .detail("It is newly published. Its first change will block replication.")
             );
         }
-        self.warned = refresh.unfit_oids();
+        self.warned = refresh.mismatched_oids();
         Ok(refresh)
     }
 
@@ -291,7 +295,7 @@ impl<'a> Supervisor<'a> {
         both: &mut Connections<'_>,
         refresh: &PublicationRefresh,
     ) -> Result<bool> {
-        let missing = refresh.unfit.iter().filter(|table| table.is_missing);
+        let missing = refresh.mismatched.iter().filter(|table| table.is_missing);
         let (names, oids): (Vec<TableName>, Vec<u32>) =
             missing.map(|table| (table.name.clone(), table.source_oid)).unzip();
         if names.is_empty() || !self.options.copy_schema {

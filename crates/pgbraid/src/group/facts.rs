@@ -10,8 +10,9 @@ use pgbraid_core::tablesync::Published;
 use pgbraid_core::text::{TableName, array, ident, join};
 use serde::Deserialize;
 
+use crate::catalog::partitions::{self, LeafTable};
 use crate::catalog::publication;
-use crate::catalog::published::{self, Leaf};
+use crate::catalog::published;
 use crate::pg::{Db, Kind, Result};
 use crate::privilege;
 use crate::privilege::scan::Scanner;
@@ -91,7 +92,7 @@ impl NodeFacts {
         let published = publication::tables(db, publications)?;
         let oids: Vec<u32> = published.iter().map(|table| table.oid).collect();
         let published: HashMap<u32, Published> = oids.iter().copied().zip(published).collect();
-        let relations = published::layouts(db, &oids, publications, false)?;
+        let relations = published::relations(db, &oids, publications, false)?;
         let relations: HashMap<u32, _> = relations.into_iter().map(|it| (it.relation.oid, it)).collect();
         let (stamped, rekeyed, mut orphans) = match record {
             Some(_) => (stamped::all(db)?, stamped::rekeyed(db)?, followed(db)?),
@@ -132,10 +133,10 @@ impl NodeFacts {
     pub fn contents(&self, db: &mut Db, snapshot: &Snapshot, scanner: &Scanner) -> Result<Contents> {
         snapshot.import(db)?;
         let mut leaves =
-            published::leaves(db, &self.tables.values().map(|table| table.oid).collect::<Vec<_>>())?;
+            partitions::leaves(db, &self.tables.values().map(|table| table.oid).collect::<Vec<_>>())?;
         leaves.retain(|leaf| leaf.extent.pages > 0 || leaf.rewritten);
         db.commit()?;
-        scanner.prepare(db, leaves.iter().map(Leaf::scanned))?;
+        scanner.set_up(db, leaves.iter().map(LeafTable::scanned))?;
         snapshot.import(db)?;
         let mut sums: HashMap<u32, (&TableFacts, u64, i128)> =
             self.tables.values().map(|table| (table.oid, (table, 0, 0))).collect();

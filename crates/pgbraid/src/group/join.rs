@@ -76,7 +76,7 @@ fn copy_from(setup: &mut Setup<'_>, own: &NodeRecord, donor: &Node, donor_record
     let other = SourceConnection { server: &options.source, db: source };
     let (target, mut control) = Target::open(&options.target, Some(other), &purpose, interrupt)?;
     control.transaction(|db| {
-        links::insert(&options, donor, source, db, snapshot.source.identity.clone(), snapshot.position)?;
+        links::insert(&options, donor, source, db, snapshot.source.identity.clone(), snapshot.lsn)?;
         // The node refuses writes while it joins, so any rows are those of an earlier attempt.
         let replacement =
             |table: &Published| Admission { mode: CopyMode::Replace, ..Admission::fresh(table.clone()) };
@@ -103,13 +103,13 @@ fn copy_from(setup: &mut Setup<'_>, own: &NodeRecord, donor: &Node, donor_record
         stamps::copy(source, table.oid, &mut control, &facts.tables[&table.name])?;
     }
     let mut inherited = applied_lsns(source, donor_record)?;
-    inherited.insert(donor.name.clone(), snapshot.position);
+    inherited.insert(donor.name.clone(), snapshot.lsn);
     control.query("SELECT pgbraid.await_clock($1)", &[&source.value::<String>("SELECT now()", &[])?])?;
     source.commit()?;
     drop(snapshot);
 
     let peers: Vec<&Node> = config.group.peers(node).collect();
-    let born = slots::start(&config.group, node, own, &peers, &mut setup.db, interrupt)?.position;
+    let born = slots::start(&config.group, node, own, &peers, &mut setup.db, interrupt)?.lsn;
     control.transaction(|db| {
         facts.tables.values().try_for_each(|table| stamps::allow_writes(db, &node.name, table))?;
         record::set_start(db, born, None, &inherited)?;

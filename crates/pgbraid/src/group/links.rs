@@ -14,6 +14,7 @@ use crate::source::server;
 use crate::state::settings::{Setting, Settings};
 use crate::state::{self, Phase, SlotKind, Subscription, control};
 use crate::subscription::create::blank;
+use crate::subscription::requests;
 
 /// The applied LSN of each link into the node, by the name of the link's source.
 pub fn progress(db: &mut Db) -> Result<BTreeMap<String, Lsn>> {
@@ -65,13 +66,9 @@ pub(super) fn create(
 }
 
 /// Returns the node's links, or fails if one of them cannot take these settings.
-pub fn check_settings(
-    db: &mut Db,
-    settings: &Settings,
-    check_link: fn(&mut Db, &str, &Settings) -> Result<()>,
-) -> Result<Vec<Subscription>> {
+pub fn check_settings(db: &mut Db, settings: &Settings) -> Result<Vec<Subscription>> {
     let links = all(db)?;
-    links.iter().try_for_each(|link| check_link(db, &link.name, settings))?;
+    links.iter().try_for_each(|link| requests::check_settings(db, &link.name, settings))?;
     if let Some(Ok(Setting::Writers(count))) =
         settings.get("writers").map(|count| Setting::parse("writers", count))
         && let Some(problem) = origins::shortfalls(db, count * links.len())?.pop()

@@ -11,6 +11,7 @@ use super::{Group, Node, links, record, stamps};
 use crate::pg::{Db, Error, Kind, Result, sqlstate, wait};
 use crate::source::slot;
 use crate::state::{Subscription, ownership, stamped};
+use crate::subscription::drop::lock;
 use crate::subscription::teardown;
 use crate::tablesync::indexes;
 
@@ -27,12 +28,7 @@ pub struct Removal<'a> {
 }
 
 /// Connects to every node and locks it. With `force`, a node that leaves is skipped if it cannot be reached.
-pub fn prepare<'a>(
-    group: &'a Group,
-    only: Option<&'a str>,
-    force: bool,
-    lock: fn(&mut Db, &str) -> Result<()>,
-) -> Result<Vec<Removal<'a>>> {
+pub fn prepare<'a>(group: &'a Group, only: Option<&'a str>, force: bool) -> Result<Vec<Removal<'a>>> {
     let mut removals = Vec::new();
     for node in &group.nodes {
         let peer = only.filter(|only| *only != node.name);

@@ -13,11 +13,11 @@ use pgbraid_pq::Interrupt;
 
 use super::facts::NodeFacts;
 use super::{GroupOptions, Node, check, join, record, slots, stamps};
+use crate::pg::wait::WaitNotice;
 use crate::pg::{Db, Kind, Result, sqlstate};
 use crate::privilege::scan::Scanner;
 use crate::state::retry::Retry;
 use crate::state::{SlotKind, ownership};
-use crate::verify::waiting::WaitNotice;
 
 const POLL: Duration = Duration::from_millis(100);
 
@@ -165,7 +165,7 @@ impl Setup<'_> {
         let scanner =
             Scanner::new(&self.node.server(), format!("group {}", group.name), trusts_owners, self.interrupt);
         let contents = facts.contents(&mut self.db, &snapshot, &scanner)?;
-        record::set_start(&mut self.db, snapshot.position, Some(&contents), &BTreeMap::new())?;
+        record::set_start(&mut self.db, snapshot.lsn, Some(&contents), &BTreeMap::new())?;
         Ok(Step::Taken)
     }
 

@@ -30,7 +30,7 @@ pub fn start(
         slot::remove(db, &name, interrupt)?;
     }
     let snapshot = Snapshot::take(&node.server(), interrupt)?;
-    readers.iter().try_for_each(|reader| slot::keep(db, &snapshot.slot, &group.link(node, reader)))?;
+    readers.iter().try_for_each(|reader| slot::copy(db, &snapshot.slot, &group.link(node, reader)))?;
     Ok(snapshot)
 }
 

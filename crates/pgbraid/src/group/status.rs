@@ -10,8 +10,9 @@ use serde::Serialize;
 
 use super::{Group, Node, links};
 use crate::catalog::publication;
-use crate::pg::{Error, Kind, Result, wait};
+use crate::pg::{Kind, Result, wait};
 use crate::state::stamped;
+use crate::subscription::wait::may_pass;
 
 const POLL: Duration = Duration::from_millis(100);
 
@@ -38,7 +39,7 @@ pub fn read<'a>(group: &'a Group, node: &'a Node) -> Result<(NodeStatus<'a>, Vec
 }
 
 /// Waits until every node accepts writes to all its published tables. Times out when `deadline` is raised.
-pub fn wait_until_ready(group: &Group, deadline: &Interrupt, may_pass: fn(&Error) -> bool) -> Result<()> {
+pub fn wait_until_ready(group: &Group, deadline: &Interrupt) -> Result<()> {
     let mut pending = "No node has answered.".to_owned();
     let outcome = wait::until(deadline, POLL, || {
         pending = match unready(group, deadline) {

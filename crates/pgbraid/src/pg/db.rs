@@ -46,7 +46,7 @@ impl Db {
     }
 
     /// Ends the session. Every later statement fails.
-    pub fn hang_up(&mut self) {
+    pub fn disconnect(&mut self) {
         if let Ok(socket) = self.connection.socket() {
             rustix::net::shutdown(socket, rustix::net::Shutdown::Both).ok();
         }
@@ -141,11 +141,11 @@ impl Db {
             pgbraid_pq::Error::Unreplicated => {
                 Kind::Transient.because(Problem::new(format!("on the {}, {error}", self.side)))
             }
-            pgbraid_pq::Error::Server(diagnostic) => self.refusal(&diagnostic),
+            pgbraid_pq::Error::Server(diagnostic) => self.server_error(&diagnostic),
         }
     }
 
-    pub fn refusal(&self, diagnostic: &Diagnostic) -> Error {
+    pub fn server_error(&self, diagnostic: &Diagnostic) -> Error {
         // The server quotes row data in its messages, so they are cut short.
         let text = |bytes: &[u8]| excerpt(&self.charset.decode(bytes));
         let hint =

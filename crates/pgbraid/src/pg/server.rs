@@ -123,7 +123,7 @@ impl Server {
     }
 
     /// The same server, with the encoding of the `source` database as its client encoding.
-    pub fn speaking_as(&self, source: &Db) -> Self {
+    pub fn with_encoding_of(&self, source: &Db) -> Self {
         Self { encoding: Some(source.connection.reported(c"server_encoding")), ..self.clone() }
     }
 

@@ -57,7 +57,8 @@ impl Target {
         purpose: &str,
         interrupt: &Interrupt,
     ) -> Result<(Self, Db)> {
-        let server = source.as_ref().map_or_else(|| server.clone(), |source| server.speaking_as(source.db));
+        let server =
+            source.as_ref().map_or_else(|| server.clone(), |source| server.with_encoding_of(source.db));
         let mut db = server.connect(purpose, interrupt)?;
         let sql = "SELECT json_object_agg(name, reset_val) FROM pg_settings
                    WHERE name IN ('TimeZone', 'DateStyle', 'lc_monetary', 'synchronous_commit')";

@@ -56,14 +56,14 @@ pub fn exposures(db: &mut Db, oids: &[u32]) -> Result<HashMap<u32, Exposure>> {
 
 /// Whether and how the connected role can act as another role.
 #[derive(Deserialize)]
-pub struct Standing {
+pub struct RoleAccess {
     pub role: Role,
     /// Whether `role` has the connected role's privileges already.
     pub is_trusted: bool,
     pub obstacle: Option<Restriction>,
 }
 
-pub fn standing(db: &mut Db, role: &str) -> Result<Option<Standing>> {
+pub fn role_access(db: &mut Db, role: &str) -> Result<Option<RoleAccess>> {
     let sql = format!(
         "SELECT json_build_object('oid', it.oid::int8, 'name', rolname) AS role,
                 pg_has_role(it.oid, current_user, 'MEMBER') AS is_trusted, {} AS obstacle
@@ -98,8 +98,8 @@ pub fn execute(db: &mut Db, access: &Access, sql: &str) -> Result<()> {
 }
 
 /// Fires the deferred triggers that the owner's code has left. Call it last before COMMIT.
-pub fn settle(db: &mut Db, access: &Access) -> Result<()> {
-    access.role().map_or(Ok(()), |role| db.execute(&role.settle()).map(drop))
+pub fn fire_deferred_triggers(db: &mut Db, access: &Access) -> Result<()> {
+    access.role().map_or(Ok(()), |role| db.execute(&role.fire_deferred_triggers()).map(drop))
 }
 
 /// A query with the same rows as `sql`, which has columns of these types and no parameters.

@@ -61,7 +61,7 @@ impl Scanner {
     }
 
     /// Sets a connection up for reading these tables. Call it before the connection imports the snapshot.
-    pub fn prepare<'a>(&self, db: &mut Db, tables: impl Iterator<Item = Scanned<'a>>) -> Result<()> {
+    pub fn set_up<'a>(&self, db: &mut Db, tables: impl Iterator<Item = Scanned<'a>>) -> Result<()> {
         // With the default, `partition`, the planner would evaluate parts of check constraints.
         db.set(&[("constraint_exclusion", "off")])?;
         let accesses: Vec<Access> =

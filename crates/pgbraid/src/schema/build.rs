@@ -32,12 +32,12 @@ impl SchemaCopy<'_> {
 
 /// The roles and objects to create on the target.
 #[derive(Default)]
-pub struct Plan {
+pub struct SchemaPlan {
     roles: RolePlan,
     steps: Vec<SchemaStep>,
 }
 
-impl Plan {
+impl SchemaPlan {
     /// Plans the whole database, except for the tables that are not replicated.
     pub fn of_database(
         schema: &SchemaCopy<'_>,
@@ -65,7 +65,7 @@ pub fn build(schema: &SchemaCopy<'_>, target: &mut Db, last: Section, interrupt:
     if !schema.subscription.schema_pending {
         return Ok(());
     }
-    ownership::settle_copies(target, schema.subscription)?;
+    ownership::terminate_copy_workers(target, schema.subscription)?;
     let mut pending = steps::pending(target, schema.name())?;
     pending.retain(|step| step.section <= last);
 
@@ -98,7 +98,8 @@ pub fn add_tables(
         roles::require_owners(both, oids)?;
     }
     let entries = dump::schema(&schema.servers.source, both.source, &Scope::Only(tables), interrupt)?;
-    let plan = Plan { roles: roles::plan(both, oids, Copied::TablesOnly)?, steps: plan_steps(entries, []) };
+    let plan =
+        SchemaPlan { roles: roles::plan(both, oids, Copied::TablesOnly)?, steps: plan_steps(entries, []) };
     let builder = Builder { schema, has_warned_of_owner: AtomicBool::new(false) };
     both.target.transaction(|db| {
         for table in tables {

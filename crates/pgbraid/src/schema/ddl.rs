@@ -6,7 +6,7 @@ use pgbraid_core::schema::{SchemaStep, Section};
 use pgbraid_core::text::{ident, join};
 
 use crate::pg::{Db, Error, Kind, Lock, Result, sqlstate};
-use crate::privilege::{self, Standing};
+use crate::privilege::{self, RoleAccess};
 
 /// The object exists already: a relation, a schema, a function, anything else, a primary key, a partition.
 const EXISTS: [&str; 6] = [
@@ -72,7 +72,7 @@ fn attempt<T>(db: &mut Db, work: impl FnOnce(&mut Db) -> Result<T>) -> Result<Re
 
 fn create(db: &mut Db, step: &SchemaStep, trusts_owners: bool) -> Result<Outcome> {
     let runs_as_owner = step.runs_as_owner && !trusts_owners;
-    let owner = if runs_as_owner { privilege::standing(db, &step.owner)? } else { None };
+    let owner = if runs_as_owner { privilege::role_access(db, &step.owner)? } else { None };
     match owner.filter(|owner| !owner.is_trusted) {
         Some(owner) => create_as(db, step, owner)?,
         None => grant(db, &step.sql)?,
@@ -93,7 +93,7 @@ fn create(db: &mut Db, step: &SchemaStep, trusts_owners: bool) -> Result<Outcome
         Ok(_) => Ok(Outcome::Done),
         Err(error)
             if step.lends_privileges
-                && !privilege::standing(db, &step.owner)?.is_some_and(|it| it.is_trusted) =>
+                && !privilege::role_access(db, &step.owner)?.is_some_and(|it| it.is_trusted) =>
         {
             Err(error.context("it would act with pgbraid's privileges unless it has its owner"))
         }
@@ -102,7 +102,7 @@ fn create(db: &mut Db, step: &SchemaStep, trusts_owners: bool) -> Result<Outcome
 }
 
 /// Runs the step as its owner, who lacks pgbraid's privileges.
-fn create_as(db: &mut Db, step: &SchemaStep, Standing { role, obstacle, .. }: Standing) -> Result<()> {
+fn create_as(db: &mut Db, step: &SchemaStep, RoleAccess { role, obstacle, .. }: RoleAccess) -> Result<()> {
     match obstacle {
         // These tables still belong to pgbraid's role. They have no code, and no other role can add any.
         Some(Restriction::NotMember) if step.section == Section::ForeignKeys => return grant(db, &step.sql),
@@ -118,7 +118,8 @@ fn create_as(db: &mut Db, step: &SchemaStep, Standing { role, obstacle, .. }: St
     let access = Access::AsOwner(role);
     privilege::enable(db, [&access])?;
     let created = with_create_privilege(db, step, |db| {
-        privilege::execute(db, &access, &step.sql).and_then(|()| privilege::settle(db, &access))
+        privilege::execute(db, &access, &step.sql)
+            .and_then(|()| privilege::fire_deferred_triggers(db, &access))
     });
     created.map_err(|error| match error.has_code(sqlstate::INSUFFICIENT_PRIVILEGE) {
         true => error.map(|problem| {
@@ -160,7 +161,7 @@ fn grant(db: &mut Db, sql: &str) -> Result<()> {
     db.execute(sql)?;
     let warning =
         db.connection.take_notices().into_iter().find(|notice| NOT_GRANTED.contains(&notice.code.as_str()));
-    warning.map_or(Ok(()), |warning| Err(db.refusal(&warning)))
+    warning.map_or(Ok(()), |warning| Err(db.server_error(&warning)))
 }
 
 /// Revokes what the target's default privileges have granted on the new object. The dump has the source's grants.

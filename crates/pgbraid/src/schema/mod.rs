@@ -7,4 +7,4 @@ pub mod dump;
 pub mod roles;
 pub mod steps;
 
-pub use build::{Plan, SchemaCopy, add_tables, build};
+pub use build::{SchemaCopy, SchemaPlan, add_tables, build};

@@ -40,7 +40,7 @@ pub fn require_owners(both: &mut Connections<'_>, tables: &[u32]) -> Result<()> 
         exposures.values().filter(|it| !it.code.is_empty()).map(|it| &it.owner.name).collect();
     let mut foreign = Vec::new();
     for owner in owners {
-        let role = privilege::standing(both.target, owner)?;
+        let role = privilege::role_access(both.target, owner)?;
         if role.is_some_and(|role| !role.is_trusted && role.obstacle == Some(Restriction::NotMember)) {
             foreign.push(ident(owner));
         }

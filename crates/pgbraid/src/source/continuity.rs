@@ -74,8 +74,8 @@ pub fn require_same_history(
     rels: &[SubscriptionRel],
     now: &SourceNow,
 ) -> Result<()> {
-    let Subscription { progress, tablesync_progress, overtaken_to, .. } = *subscription;
-    let reached = [progress, tablesync_progress, overtaken_to].into_iter().flatten();
+    let Subscription { progress, tablesync_progress, out_of_order_end, .. } = *subscription;
+    let reached = [progress, tablesync_progress, out_of_order_end].into_iter().flatten();
     let latest = rels.iter().map(|rel| rel.start).chain(reached).max().unwrap_or_default();
     check_history(&subscription.source, latest, now).map_err(|cause| match cause {
         Gap::SourceBehind(end) if now.is_standby => Kind::Transient.because(Problem::new(format!(
@@ -103,7 +103,7 @@ pub fn require_history(
 /// Checks, once after each start of the source, that its WAL still holds what it sent. The slot must be free.
 ///
 /// `replication` is the connection that is about to stream, so the source cannot restart unnoticed after the check.
-pub fn require_unrestored(
+pub fn require_not_restored(
     both: &mut Connections<'_>,
     replication: &mut Db,
     subscription: &Subscription,

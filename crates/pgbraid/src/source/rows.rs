@@ -10,21 +10,21 @@ use pgbraid_core::protocol::Format;
 use pgbraid_core::text::literal;
 use pgbraid_pq::CopyRead;
 
-use crate::catalog::published::Leaf;
+use crate::catalog::partitions::LeafTable;
 use crate::pg::{Db, Result, sqlstate};
 
 /// Rows are passed on in chunks of about this size.
 const CHUNK_BYTES: usize = 64 * 1024;
 
 /// Which rows of a leaf to read.
-pub struct Selection<'a> {
-    pub leaf: &'a Leaf,
+pub struct LeafRows<'a> {
+    pub leaf: &'a LeafTable,
     pub pages: Option<Range<u32>>,
     /// The publication's row filter as SQL.
     pub filter: Option<&'a str>,
 }
 
-impl Selection<'_> {
+impl LeafRows<'_> {
     /// A query for these columns. It ends in a WHERE clause, so the caller can append `AND ...`.
     pub fn query(&self, columns: &str) -> String {
         let pages = match &self.pages {
@@ -37,7 +37,7 @@ impl Selection<'_> {
 }
 
 /// Locks the leaf, and returns whether the snapshot can still read it. If so, call [`release`] afterwards.
-pub fn lock(db: &mut Db, leaf: &Leaf) -> Result<bool> {
+pub fn lock(db: &mut Db, leaf: &LeafTable) -> Result<bool> {
     // PREPARE takes the lock with only a privilege on one column, and plans nothing, so no owner's code runs.
     let sql = format!(
         "SAVEPOINT reading; PREPARE locking AS SELECT FROM ONLY {}; DEALLOCATE locking;

@@ -52,7 +52,7 @@ impl TimelineGuard {
     /// Fails if an LSN that the standby has sent may be on another timeline.
     pub(super) fn check(&mut self, sent: Lsn) -> Result<()> {
         if sent > self.known {
-            let replayed = position(&mut self.replication)?;
+            let replayed = current_lsn(&mut self.replication)?;
             let system = self.replication.execute("IDENTIFY_SYSTEM")?;
             if self.replication.field::<u32>(&system, 1)? != self.timeline {
                 return Err(Kind::Transient.because(Problem::new("the source has started a new timeline")));
@@ -84,7 +84,7 @@ pub fn system_identifier(db: &mut Db) -> Result<String> {
 }
 
 /// The end of the WAL that the stream can have sent.
-pub fn position(db: &mut Db) -> Result<Lsn> {
+pub fn current_lsn(db: &mut Db) -> Result<Lsn> {
     db.value(CURRENT_LSN, &[])
 }
 
@@ -144,7 +144,7 @@ pub struct SourceStatus {
     /// In seconds since 1970.
     pub time: f64,
     #[serde(rename = "position")]
-    pub position: Lsn,
+    pub lsn: Lsn,
     /// The bytes of WAL that the slot keeps.
     pub retained: Option<u64>,
     /// The process that reads the slot.
@@ -154,12 +154,12 @@ pub struct SourceStatus {
 }
 
 impl From<SourceStatus> for SourceSample {
-    fn from(SourceStatus { time, position, retained, .. }: SourceStatus) -> Self {
-        Self { time, position, retained }
+    fn from(SourceStatus { time, lsn, retained, .. }: SourceStatus) -> Self {
+        Self { time, lsn, retained }
     }
 }
 
-pub fn glance(db: &mut Db, slot: &str) -> Result<SourceStatus> {
+pub fn status(db: &mut Db, slot: &str) -> Result<SourceStatus> {
     let sql = format!(
         "SELECT extract(epoch FROM clock_timestamp()) AS time, position, active_pid AS reader,
                 CASE WHEN restart_lsn IS NOT NULL THEN greatest(position - restart_lsn, 0)::int8 END AS retained,

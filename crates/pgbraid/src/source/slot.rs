@@ -24,7 +24,7 @@ pub fn find(db: &mut Db, name: &str) -> Result<Option<Slot>> {
 }
 
 /// Makes a permanent copy of a slot. The copy does not decode two-phase commits.
-pub fn keep(db: &mut Db, original: &str, name: &str) -> Result<()> {
+pub fn copy(db: &mut Db, original: &str, name: &str) -> Result<()> {
     let sql = "SELECT pg_copy_logical_replication_slot($1, $2, false)";
     db.query(sql, &[original, name]).map(drop).map_err(creation_failed)
 }
@@ -36,12 +36,12 @@ pub fn keep(db: &mut Db, original: &str, name: &str) -> Result<()> {
 pub fn end_two_phase(db: &mut Db, name: &str, spare: &str, interrupt: &Interrupt) -> Result<()> {
     if find(db, name)?.is_some_and(|slot| slot.fits && slot.two_phase && !slot.invalidated) {
         remove(db, spare, interrupt)?;
-        keep(db, name, spare)?;
+        copy(db, name, spare)?;
         remove(db, name, interrupt)?;
     }
     if find(db, spare)?.is_some() {
         if find(db, name)?.is_none() {
-            keep(db, spare, name)?;
+            copy(db, spare, name)?;
         }
         remove(db, spare, interrupt)?;
     }
@@ -51,7 +51,13 @@ pub fn end_two_phase(db: &mut Db, name: &str, spare: &str, interrupt: &Interrupt
 /// Terminates the walsender `pid` if it still reads the slot for `application_name`, and waits until the slot is free.
 ///
 /// The signal is repeated, because a walsender blocks while it sends the FATAL message to a client that does not read.
-pub fn evict(db: &mut Db, name: &str, pid: i32, application_name: &str, interrupt: &Interrupt) -> Result<()> {
+pub fn terminate_reader(
+    db: &mut Db,
+    name: &str,
+    pid: i32,
+    application_name: &str,
+    interrupt: &Interrupt,
+) -> Result<()> {
     let sql =
         "SELECT pg_terminate_backend(pid) FROM pg_replication_slots JOIN pg_stat_activity ON pid = active_pid
                WHERE slot_name = $1 AND pid = $2::int AND application_name = left($3, 63)";

@@ -20,7 +20,7 @@ const REPORT_EVERY: Duration = Duration::from_secs(30);
 /// An exported snapshot, which can be imported for as long as this value lives.
 pub struct Snapshot {
     /// Every transaction that commits before this is in the snapshot, and no other.
-    pub position: Lsn,
+    pub lsn: Lsn,
     /// The name of the temporary slot at that LSN.
     pub slot: String,
     pub source: SourceNow,
@@ -58,9 +58,9 @@ impl Exporter {
             created.raise();
             rows.map_err(slot::creation_failed)
         })?;
-        let position = db.field(&rows, 1)?;
-        now.wal_end = now.wal_end.max(position);
-        Ok(Snapshot { position, name: db.field(&rows, 2)?, slot, source: now, _exporter: Mutex::new(db) })
+        let lsn = db.field(&rows, 1)?;
+        now.wal_end = now.wal_end.max(lsn);
+        Ok(Snapshot { lsn, name: db.field(&rows, 2)?, slot, source: now, _exporter: Mutex::new(db) })
     }
 }
 

@@ -80,7 +80,7 @@ impl Stream {
     pub fn next(&mut self) -> Result<Option<CopyData>> {
         let read = self.db.connection.try_read_copy();
         for notice in self.db.connection.take_notices() {
-            let notice = self.db.refusal(&notice);
+            let notice = self.db.server_error(&notice);
             // PostgreSQL 18 only warns of a missing publication, and goes on without its changes.
             if notice.has_code(sqlstate::OBJECT_NOT_IN_PREREQUISITE_STATE) && !awaits_standby(&notice) {
                 return Err(publication::missing_in_stream(notice));

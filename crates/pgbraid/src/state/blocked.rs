@@ -9,7 +9,7 @@ use crate::pg::{Db, Error, Result};
 #[derive(Debug, Deserialize)]
 pub struct Blocked {
     #[serde(rename = "lane")]
-    pub lane: SlotKind,
+    pub slot: SlotKind,
     pub commit_lsn: Option<Lsn>,
     pub error: String,
 }

@@ -19,7 +19,7 @@ const ACK_POLL: Duration = Duration::from_millis(10);
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
 pub struct Control {
     #[serde(rename = "orders")]
-    pub number: i64,
+    pub version: i64,
     pub settings: Settings,
     pub paused: bool,
     pub hold: Option<Lsn>,
@@ -76,7 +76,7 @@ pub fn max_writers(db: &mut Db, name: &str) -> Result<usize> {
 }
 
 /// Stores a daemon's `--max-writers`, and deletes the stored settings that its command line gives explicitly.
-pub fn take_command_line(db: &mut Db, name: &str, max_writers: usize, explicit: &[&str]) -> Result<()> {
+pub fn store_command_line(db: &mut Db, name: &str, max_writers: usize, explicit: &[&str]) -> Result<()> {
     let sql =
         "UPDATE pgbraid.subscription SET max_writers = $2, settings = settings - $3::text[] WHERE name = $1";
     db.query(sql, &[name, &max_writers.to_string(), &array(explicit)]).map(drop)
@@ -88,6 +88,8 @@ pub fn wait_for_ack(db: &mut Db, name: &str, version: i64, interrupt: &Interrupt
         if !ownership::is_locked(db, name)? {
             return Ok(Some(false));
         }
-        Ok(status::load(db, name)?.is_some_and(|status| status.report.obeyed >= version).then_some(true))
+        Ok(status::load(db, name)?
+            .is_some_and(|status| status.report.acked_version >= version)
+            .then_some(true))
     })
 }

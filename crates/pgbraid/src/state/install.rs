@@ -66,7 +66,7 @@ pub fn exists(db: &mut Db) -> Result<bool> {
 }
 
 /// Refuses a schema whose owner would gain the connected role's privileges through its functions or its stored SQL.
-pub fn require_peer_owner(db: &mut Db) -> Result<()> {
+pub fn require_trusted_owner(db: &mut Db) -> Result<()> {
     let Some(OtherOwner { owner, .. }) = other_owners(db)?.into_iter().next() else { return Ok(()) };
     let hint = format!("Connect to the target as {owner}, or pass --trust-table-owners.");
     Err(Kind::Refused.because(would_gain(&owner).hint(hint)))

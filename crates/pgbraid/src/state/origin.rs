@@ -6,13 +6,13 @@
 use pgbraid_core::statement::PEER_SETTING;
 
 use super::Subscription;
-use super::settings::MOST_CONNECTIONS;
+use super::settings::MAX_CONNECTIONS;
 use crate::pg::{Db, Lock, Result, sqlstate};
 
-const MAX_ORIGINS: usize = 4 * MOST_CONNECTIONS;
+const MAX_ORIGINS: usize = 4 * MAX_CONNECTIONS;
 
 /// Marks this session's later writes with their node, in a group, and with an origin, under `--origin none`.
-pub fn assume(db: &mut Db, subscription: &Subscription) -> Result<()> {
+pub fn mark_session(db: &mut Db, subscription: &Subscription) -> Result<()> {
     if let Some(peer) = &subscription.peer {
         db.set(&[(PEER_SETTING, peer)])?;
     }

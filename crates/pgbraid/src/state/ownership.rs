@@ -76,7 +76,7 @@ pub fn assert_owner(db: &mut Db, Subscription { name, token, epoch, .. }: &Subsc
 }
 
 /// Terminates the copy workers of an earlier attempt, and waits for any commit that they have begun.
-pub fn settle_copies(db: &mut Db, subscription: &Subscription) -> Result<()> {
+pub fn terminate_copy_workers(db: &mut Db, subscription: &Subscription) -> Result<()> {
     assert_owner(db, subscription)?;
     terminate_writers(db, &subscription.name, SlotKind::TableSync)?;
     let sql = "SELECT FROM pgbraid.subscription WHERE name = $1 FOR NO KEY UPDATE";

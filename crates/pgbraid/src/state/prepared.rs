@@ -81,7 +81,7 @@ pub fn recover(db: &mut Db, subscription: &Subscription, epoch: &mut ProgressEpo
 }
 
 /// Rolls back all the subscription's prepared transactions, and deletes their records. The writers must be gone.
-pub fn abandon(db: &mut Db, subscription: &Subscription) -> Result<()> {
+pub fn roll_back_all(db: &mut Db, subscription: &Subscription) -> Result<()> {
     ownership::assert_owner(db, subscription)?;
     roll_back(db, subscription, false)?;
     db.query("DELETE FROM pgbraid.prepared WHERE subscription = $1", &[&subscription.name]).map(drop)

@@ -166,6 +166,6 @@ pub fn are_all_ready(db: &mut Db, subscription: &str) -> Result<bool> {
     db.value(sql, &[subscription])
 }
 
-pub fn at_stage(rels: &[SubscriptionRel], stage: SyncState) -> Vec<u32> {
+pub fn oids_in_state(rels: &[SubscriptionRel], stage: SyncState) -> Vec<u32> {
     rels.iter().filter(|rel| rel.stage == stage).map(|rel| rel.table.oid).collect()
 }

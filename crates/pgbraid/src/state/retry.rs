@@ -37,7 +37,7 @@ impl Retry {
     }
 
     /// Forgets the earlier errors, after an attempt has succeeded.
-    pub fn forget(&mut self) {
+    pub fn reset(&mut self) {
         (self.pauses, self.log) = (wait::backoff(FIRST_PAUSE, LONGEST_PAUSE), LogOnce::default());
     }
 
@@ -58,7 +58,7 @@ impl Retry {
         let pause = match error.kind {
             Kind::Transient => {
                 if took > HEALTHY_AFTER {
-                    self.forget();
+                    self.reset();
                 }
                 self.pauses.next().unwrap_or(LONGEST_PAUSE)
             }

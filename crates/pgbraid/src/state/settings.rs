@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use pgbraid_core::relation::{OnConflict, OnMissing, Policy};
 use pgbraid_core::text::parse_size;
 
-pub const MOST_CONNECTIONS: usize = 64;
+pub const MAX_CONNECTIONS: usize = 64;
 const MIN_MEMORY: u64 = 1 << 20;
 
 pub const KEYS: [&str; 7] =
@@ -35,8 +35,8 @@ pub enum Setting {
 }
 
 pub fn connections(text: &str) -> Result<usize, String> {
-    let count = text.trim().parse().ok().filter(|count| (1..=MOST_CONNECTIONS).contains(count));
-    count.ok_or_else(|| format!("give a number from 1 to {MOST_CONNECTIONS}"))
+    let count = text.trim().parse().ok().filter(|count| (1..=MAX_CONNECTIONS).contains(count));
+    count.ok_or_else(|| format!("give a number from 1 to {MAX_CONNECTIONS}"))
 }
 
 pub fn memory(text: &str) -> Result<usize, String> {

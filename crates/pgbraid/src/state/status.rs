@@ -13,7 +13,7 @@ use crate::pg::{Db, Result};
 pub struct Report {
     /// The version of the last request that the daemon has carried out.
     #[serde(rename = "obeyed")]
-    pub obeyed: i64,
+    pub acked_version: i64,
     pub writers: usize,
     pub synchronous: bool,
     /// A transient error that has lasted for a while.
@@ -36,7 +36,7 @@ pub struct Report {
 pub struct SourceSample {
     pub time: f64,
     #[serde(rename = "position")]
-    pub position: Lsn,
+    pub lsn: Lsn,
     /// The bytes of WAL that the subscription's slot keeps, if the slot exists.
     pub retained: Option<u64>,
 }

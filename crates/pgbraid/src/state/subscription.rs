@@ -55,12 +55,13 @@ pub struct Subscription {
     pub paused: bool,
     /// The version of the user's latest request: see [`super::control`].
     #[serde(rename = "orders")]
-    pub orders: i64,
+    pub control_version: i64,
     /// The applied LSN of the apply slot, once that slot exists.
     pub progress: Option<Lsn>,
     pub tablesync_progress: Option<Lsn>,
     /// The end of the last LSN range that was committed out of order.
-    pub overtaken_to: Option<Lsn>,
+    #[serde(rename = "overtaken_to")]
+    pub out_of_order_end: Option<Lsn>,
     /// Whether `pgbraid.schema_step` has objects left to create.
     pub schema_pending: bool,
 }
@@ -90,7 +91,7 @@ impl Subscription {
     }
 
     /// Refuses, for a link of a group, a command that would make the nodes differ.
-    pub fn require_unlinked(&self, verb: &str) -> Result<()> {
+    pub fn require_not_group_link(&self, verb: &str) -> Result<()> {
         if self.peer.is_none() {
             return Ok(());
         }

@@ -49,10 +49,10 @@ pub fn blank(options: &Options, source: SourceIdentity) -> Subscription {
         two_phase_at: None,
         settings: Settings::new(),
         paused: false,
-        orders: 0,
+        control_version: 0,
         progress: None,
         tablesync_progress: None,
-        overtaken_to: None,
+        out_of_order_end: None,
         schema_pending: false,
     }
 }
@@ -102,14 +102,17 @@ fn build(
     }
     let tables: Vec<Published> = publication::tables(both.source, &subscription.publications)?;
     let schema = match options.copy_schema {
-        true => {
-            schema::Plan::of_database(&options.schema_copy(servers, subscription), both, &tables, interrupt)?
-        }
-        false => schema::Plan::default(),
+        true => schema::SchemaPlan::of_database(
+            &options.schema_copy(servers, subscription),
+            both,
+            &tables,
+            interrupt,
+        )?,
+        false => schema::SchemaPlan::default(),
     };
     let snapshot = Snapshot::take(&options.source, interrupt)?;
-    state::insert_progress(both.target, name, SlotKind::Apply, snapshot.position)?;
-    slot::keep(both.source, &snapshot.slot, &subscription.slot)?;
+    state::insert_progress(both.target, name, SlotKind::Apply, snapshot.lsn)?;
+    slot::copy(both.source, &snapshot.slot, &subscription.slot)?;
     both.target.transaction(|db| {
         ownership::assert_owner(db, subscription)?;
         match options.create.no_copy {
@@ -121,7 +124,7 @@ fn build(
         schema.store(db, name)?;
         state::set_phase(db, name, Phase::Copying)
     })?;
-    tracing::info!("created subscription \"{name}\" with {} table(s) at {}", tables.len(), snapshot.position);
+    tracing::info!("created subscription \"{name}\" with {} table(s) at {}", tables.len(), snapshot.lsn);
     Ok(snapshot)
 }
 

@@ -9,7 +9,7 @@ use pgbraid_pq::Interrupt;
 
 use super::{require_source, teardown};
 use crate::apply::two_phase;
-use crate::pg::{Connections, Db, Error, Kind, Result, is_one_cluster, wait};
+use crate::pg::{Connections, Db, Error, Kind, Lock, Result, is_one_cluster, wait};
 use crate::source::slot;
 use crate::state::{Phase, SlotKind, Subscription, out_of_order, ownership, prepared, rels};
 use crate::tablesync::indexes;
@@ -19,13 +19,13 @@ const LOCK_PAUSE: Duration = Duration::from_millis(20);
 const LOCK_RETRIES: usize = 100;
 
 /// Keeps daemons and cutovers away from the subscription until this session ends. Fails if one is running.
-pub fn lock(target: &mut Db, name: &str, try_lock_cutover: fn(&mut Db, &str) -> Result<bool>) -> Result<()> {
+pub fn lock(target: &mut Db, name: &str) -> Result<()> {
     let pauses = std::iter::repeat_n(LOCK_PAUSE, LOCK_RETRIES);
     let is_in_use = |error: &Error| error.kind == Kind::Refused;
     wait::retry(&Interrupt::default(), pauses, is_in_use, || {
         let problem = if !ownership::try_lock(target, name)? {
             Problem::new(format!("subscription \"{name}\" is running")).hint("Stop its pgbraid run first.")
-        } else if !try_lock_cutover(target, name)? {
+        } else if !Lock::Cutover(name).try_take(target)? {
             Problem::new(format!("a cutover of subscription \"{name}\" is running")).hint("Let it end first.")
         } else {
             return Ok(());
@@ -107,7 +107,7 @@ pub fn keep_slot(both: &mut Connections<'_>, subscription: &Subscription, stop: 
 pub fn finish(target: &mut Db, subscription: &Subscription) -> Result<()> {
     if subscription.two_phase_at.is_some() {
         ownership::wait_for_writers_to_exit(target, &subscription.name)?;
-        prepared::abandon(target, subscription)?;
+        prepared::roll_back_all(target, subscription)?;
     }
     teardown::clear_target(target, &subscription.name)
 }

@@ -27,7 +27,7 @@ pub fn request(
     confirm: impl FnOnce(&str) -> Result<()>,
 ) -> Result<String> {
     let subscription = state::require(target, name)?;
-    subscription.require_unlinked("resync")?;
+    subscription.require_not_group_link("resync")?;
     let (all, mut chosen) = (rels::load(target, name)?, Vec::new());
     for pattern in patterns {
         chosen.extend(matching(&all, pattern)?);

@@ -63,7 +63,7 @@ pub fn confirm(db: &mut Db, name: &str, review: impl FnOnce(&[SchemaStep]) -> Re
 /// Runs the trusted steps that were left out. One that fails again is logged, and stays left out.
 pub fn retry(db: &mut Db, name: &str, trusts_owners: bool) -> Result<()> {
     if !trusts_owners {
-        install::require_peer_owner(db)?;
+        install::require_trusted_owner(db)?;
     }
     for step in steps::all(db, name)?.iter().filter(|step| step.left_out.is_some() && step.is_trusted) {
         match db.transaction(|db| steps::run(db, name, step, trusts_owners)) {

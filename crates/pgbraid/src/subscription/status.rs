@@ -96,7 +96,7 @@ impl StatusReader {
         let mut db = self.source_db.take().map_or_else(|| self.connect(&self.source.clone()?, stop), Ok)?;
         require_source(&mut db, subscription)?;
         let fence = fences::find(&mut db, &subscription.name, &subscription.token)?;
-        let sample = server::glance(&mut db, &subscription.slot)?.into();
+        let sample = server::status(&mut db, &subscription.slot)?.into();
         self.source_db = Some(db);
         Ok((sample, fence.map(|fence| fence.gate)))
     }
@@ -129,7 +129,7 @@ impl StatusReader {
             _ if is_cut_over => (Some(0), Some(0.0)),
             None => (None, None),
             Some((source, applied)) => {
-                let bytes = source.position.0.saturating_sub(applied.0);
+                let bytes = source.lsn.0.saturating_sub(applied.0);
                 // Without a daemon, the oldest missing change may be as old as the last report.
                 let since =
                     report.behind_since.unwrap_or(if running { source.time } else { source.time - age });
@@ -154,7 +154,7 @@ impl StatusReader {
             synchronous: report.synchronous,
             writers: if running { report.writers } else { stored_writers.unwrap_or(report.writers) },
             applied_lsn: condition.applied,
-            source_lsn: sample.map(|source| source.position),
+            source_lsn: sample.map(|source| source.lsn),
             lag_bytes,
             lag_seconds,
             catch_up_seconds,

@@ -57,7 +57,7 @@ impl Waiter<'_> {
     fn connect_and_wait(&mut self, source: &Server, target: &Server) -> Result<Subscription> {
         let purpose = format!("wait {}", self.name);
         let source = &mut source.connect(&purpose, self.deadline)?;
-        let target = &mut target.speaking_as(source).connect(&purpose, self.deadline)?;
+        let target = &mut target.with_encoding_of(source).connect(&purpose, self.deadline)?;
         let both = &mut Connections { source, target };
         loop {
             let subscription = self.wait_for_tables(both)?;

@@ -59,8 +59,12 @@ impl<'a> TableCopy<'a> {
 /// of these tables can be copied.
 ///
 /// Call it before taking the snapshot: a table that is subscribed later may not be published as of the snapshot.
-pub fn vet(copy: &TableCopy<'_>, both: &mut Connections<'_>, interrupt: &Interrupt) -> Result<Vec<u32>> {
-    ownership::settle_copies(both.target, copy.subscription)?;
+pub fn prepare_copy(
+    copy: &TableCopy<'_>,
+    both: &mut Connections<'_>,
+    interrupt: &Interrupt,
+) -> Result<Vec<u32>> {
+    ownership::terminate_copy_workers(both.target, copy.subscription)?;
     let rels = rels::load(both.target, copy.name())?;
     let unfinished = rels.iter().filter(|rel| rel.copy == Some(CopyMode::Fresh) && !rel.loads.is_empty());
     let unfinished: Vec<u32> = unfinished.map(|rel| rel.table.oid).collect();
@@ -102,7 +106,7 @@ pub fn copy(
         let (sources, targets): (Vec<u32>, Vec<u32>) =
             matched.map(|matched| (matched.source_oid(), matched.table.oid)).unzip();
         rels::bind(db, copy.name(), &sources, &targets)?;
-        rels::advance(db, copy.name(), &sources[plan.tables.len()..], stage, snapshot.position)
+        rels::advance(db, copy.name(), &sources[plan.tables.len()..], stage, snapshot.lsn)
     })?;
     meter.finish_tables(plan.empty.len());
     let purpose = format!("copy {}", copy.name());

@@ -15,12 +15,12 @@ use pgbraid_pq::Interrupt;
 use super::matching::{MatchedTable, resync_command};
 use super::plan::{CopyPlan, PlannedTable, extra_rows_problem};
 use super::{TableCopy, load};
-use crate::catalog::partitions::Leaf;
+use crate::catalog::partitions::LeafTable;
 use crate::pg::{Db, Error, Kind, Result, Span, pool, use_own_formats};
 use crate::privilege;
 use crate::privilege::scan::Scanner;
 use crate::report::meter::{Gauge, Meter};
-use crate::source::rows::{self, Selection};
+use crate::source::rows::{self, LeafRows};
 use crate::source::snapshot::Snapshot;
 use crate::state::{SlotKind, origin, ownership, rels};
 
@@ -87,7 +87,7 @@ impl CopyJob<'_> {
             !table.is_published_whole() || table.matched.table.stored().next().is_none()
         };
         let queried = self.plan.tables.iter().filter(needs_query);
-        self.scanner.prepare(&mut source, queried.flat_map(|table| &table.leaves).map(Leaf::scanned))?;
+        self.scanner.set_up(&mut source, queried.flat_map(|table| &table.leaves).map(LeafTable::scanned))?;
         self.snapshot.import(&mut source)?;
         Ok(CopyWorker { source, target: connect_to_target(self.copy, interrupt)? })
     }
@@ -110,8 +110,8 @@ impl CopyJob<'_> {
         } else if clears {
             load::clear(&mut worker.target, &matched.table)?;
         }
-        for range in &load.parts {
-            let selection = Selection {
+        for range in &load.ranges {
+            let selection = LeafRows {
                 leaf: &table.leaves[range.extent],
                 pages: range.pages.clone(),
                 filter: matched.published.filter.as_deref(),
@@ -131,7 +131,7 @@ impl CopyJob<'_> {
         }
         if matched.mode.merges() {
             self.merge(&mut worker.target, matched)?;
-        } else if is_staged(matched) && !load.parts.is_empty() {
+        } else if is_staged(matched) && !load.ranges.is_empty() {
             load::insert_staged(&mut worker.target, &matched.table)?;
         }
         if !is_whole {
@@ -144,7 +144,7 @@ impl CopyJob<'_> {
             worker.target.execute("BEGIN")?;
         }
         ownership::assert_owner(&mut worker.target, self.copy.subscription)?;
-        rels::advance(&mut worker.target, name, &[matched.source_oid()], self.stage, self.snapshot.position)?;
+        rels::advance(&mut worker.target, name, &[matched.source_oid()], self.stage, self.snapshot.lsn)?;
         worker.target.commit()?;
         self.meter.finish_tables(1);
         Ok(true)
@@ -155,7 +155,7 @@ impl CopyJob<'_> {
         &self,
         worker: &mut CopyWorker,
         planned: &PlannedTable,
-        selection: &Selection<'_>,
+        selection: &LeafRows<'_>,
         gauge: &mut Gauge<'_>,
     ) -> Result<bool> {
         let (CopyWorker { source, target }, table) = (worker, &*planned.matched.table);
@@ -225,5 +225,5 @@ pub fn connect_to_target(copy: &TableCopy<'_>, interrupt: &Interrupt) -> Result<
     target.set(&[("synchronous_commit", "off")])?;
     use_own_formats(&mut target, Span::Session)?;
     ownership::mark_writer_session(&mut target, copy.name(), SlotKind::TableSync)?;
-    origin::assume(&mut target, copy.subscription).map(|()| target)
+    origin::mark_session(&mut target, copy.subscription).map(|()| target)
 }

@@ -21,7 +21,7 @@ pub fn guarded<T>(db: &mut Db, table: &Table, work: impl FnOnce(&mut Db) -> Resu
     }
     privilege::enable(db, [&table.access])?;
     let value = work(db)?;
-    privilege::settle(db, &table.access)?;
+    privilege::fire_deferred_triggers(db, &table.access)?;
     db.execute(&statement::guard(table)).map(|_| value)
 }
 

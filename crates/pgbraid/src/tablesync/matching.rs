@@ -9,7 +9,7 @@ use pgbraid_core::tablesync::{CopyMode, SubscriptionRel};
 use pgbraid_core::text::{TableName, join, list, shell_word};
 
 use super::TableCopy;
-use crate::catalog::published::{self, Layout};
+use crate::catalog::published::{self, PublishedRelation};
 use crate::catalog::target::{self, Wanted};
 use crate::pg::{Connections, Db, Error, Kind, Result};
 use crate::source::own_publication;
@@ -19,7 +19,7 @@ use crate::state::rels;
 const NAMED: usize = 20;
 
 pub struct MatchedTable {
-    pub published: Layout,
+    pub published: PublishedRelation,
     pub table: Arc<Table>,
     /// `mode`, `loads` and `extra_rows` come from the table's [`SubscriptionRel`].
     pub mode: CopyMode,
@@ -64,7 +64,7 @@ impl Matches {
             return Ok(matches);
         }
         let generated = copy.subscription.own_publication && own_publication::sends_generated(both.source);
-        let layouts = published::layouts(both.source, oids, &copy.subscription.publications, generated)?;
+        let relations = published::relations(both.source, oids, &copy.subscription.publications, generated)?;
         let mut rels = rels::load(both.target, copy.name())?;
         rels.retain(|rel| !gone.contains(&rel.table.oid));
         let by_oid: HashMap<u32, &SubscriptionRel> = rels.iter().map(|rel| (rel.table.oid, rel)).collect();
@@ -72,12 +72,12 @@ impl Matches {
             rels.iter().filter_map(|rel| Some((rel.target?, rel))).collect();
         // Until a target table has rows from the source, the user may replace it with another of the same name.
         let is_bound = |rel: &&&SubscriptionRel| rel.copy != Some(CopyMode::Fresh) || !rel.loads.is_empty();
-        let wanted = layouts.iter().map(|Layout { relation, .. }| Wanted {
+        let wanted = relations.iter().map(|PublishedRelation { relation, .. }| Wanted {
             oid: by_oid.get(&relation.oid).filter(is_bound).and_then(|rel| rel.target),
             name: &relation.name,
         });
         let targets = target::describe(both.target, &wanted.collect::<Vec<_>>())?;
-        for (published, target) in layouts.into_iter().zip(targets) {
+        for (published, target) in relations.into_iter().zip(targets) {
             let (relation, rel) = (&published.relation, by_oid.get(&published.relation.oid));
             let filled_by = target.as_ref().and_then(|table| by_target.get(&table.oid));
             let other = filled_by.filter(|other| other.table.oid != relation.oid);

@@ -8,14 +8,14 @@ use pgbraid_core::text::{TableName, list};
 
 use super::TableCopy;
 use super::matching::{MatchedTable, Matches, resync_command};
-use crate::catalog::partitions::{self, Leaf};
+use crate::catalog::partitions::{self, LeafTable};
 use crate::pg::{Connections, Error, Result};
 use crate::state::Subscription;
 
 pub struct PlannedTable {
     pub matched: MatchedTable,
     /// The table's leaves that have pages.
-    pub leaves: Vec<Leaf>,
+    pub leaves: Vec<LeafTable>,
     pub load_count: usize,
 }
 
@@ -34,8 +34,9 @@ impl PlannedTable {
     fn extents(&self) -> Vec<Extent> {
         // Reading a range of pages needs a query, which could run the owner's code. To keep such a leaf from being
         // split, count it as one page.
-        let is_indivisible =
-            |leaf: &Leaf| self.is_published_whole() && leaf.exposure.code_for(Use::Scan).next().is_some();
+        let is_indivisible = |leaf: &LeafTable| {
+            self.is_published_whole() && leaf.exposure.code_for(Use::Scan).next().is_some()
+        };
         self.leaves
             .iter()
             .map(|leaf| if is_indivisible(leaf) { Extent { pages: 1, ..leaf.extent } } else { leaf.extent })
@@ -114,7 +115,7 @@ pub fn extra_rows_problem(subscription: &str, table: &TableName, count: u64) -> 
 impl CopyPlan {
     pub fn make(copy: &TableCopy<'_>, both: &mut Connections<'_>, waiting: &[u32]) -> Result<Self> {
         let matches = match_waiting(copy, both, waiting)?;
-        let mut leaves_of: HashMap<u32, Vec<Leaf>> = HashMap::new();
+        let mut leaves_of: HashMap<u32, Vec<LeafTable>> = HashMap::new();
         let oids: Vec<u32> = matches.matched.iter().map(MatchedTable::source_oid).collect();
         for leaf in partitions::leaves(both.source, &oids)? {
             leaves_of.entry(leaf.root).or_default().push(leaf);

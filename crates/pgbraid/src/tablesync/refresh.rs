@@ -16,32 +16,32 @@ use crate::source::{continuity, own_publication, server, slot};
 use crate::state::{self, Phase, SlotKind, Subscription, ownership, rels, stamped};
 
 pub struct PublicationRefresh {
-    pub members: Vec<SubscriptionRel>,
+    pub rels: Vec<SubscriptionRel>,
     /// Holds none of the mismatched tables.
     pub changes: RefreshPlan,
     /// Published tables that the target cannot take, and that are not subscribed for that reason.
-    pub unfit: Vec<MismatchedTable>,
+    pub mismatched: Vec<MismatchedTable>,
     /// Newly published tables that are left for a later refresh. Either they are locked, or they replace a dropped
     /// table whose last changes are still to be applied.
     pub deferred: Vec<u32>,
     /// The publications were read after the source had reached this LSN.
-    pub position: Lsn,
+    pub refreshed_at: Lsn,
     /// For a link of a group, the LSN at which each new table's changes start. Such a table needs no copy.
     starts: HashMap<u32, Lsn>,
 }
 
 impl PublicationRefresh {
-    pub fn survey(copy: &TableCopy<'_>, both: &mut Connections<'_>) -> Result<Self> {
+    pub fn compute(copy: &TableCopy<'_>, both: &mut Connections<'_>) -> Result<Self> {
         let subscription = copy.subscription;
-        let position = server::position(both.source)?;
+        let refreshed_at = server::current_lsn(both.source)?;
         let published = publication::tables(both.source, &subscription.publications)?;
         // Without its publication every table would seem to have left.
         continuity::require_publications(both.source, subscription)?;
-        let mut members = rels::load(both.target, copy.name())?;
+        let mut rels = rels::load(both.target, copy.name())?;
         // In a group, keep the table's state: it is the only record that the other node still has the rows which this
         // node has dropped.
-        members.iter_mut().for_each(|rel| rel.is_target_replaced &= subscription.peer.is_none());
-        let mut changes = compare(&members, &published, subscription.progress.unwrap_or_default());
+        rels.iter_mut().for_each(|rel| rel.is_target_replaced &= subscription.peer.is_none());
+        let mut changes = compare(&rels, &published, subscription.progress.unwrap_or_default());
         let stamped = subscription.peer.as_ref().map(|_| stamped::all(both.source)).transpose()?;
         // A link never copies. A table starts again, empty, when the source has taken it into the group again.
         if stamped.is_some() {
@@ -55,16 +55,16 @@ impl PublicationRefresh {
         }
         // An archive must move from the apply slot straight to a new tablesync slot, so it waits until a running
         // tablesync has ended.
-        let is_joining = subscription.tablesync_progress.is_some()
-            || members.iter().any(|rel| rel.stage != SyncState::Ready);
-        let waits = |again: &mut Admission| is_joining && keeps_following(subscription, &members, again);
+        let is_joining =
+            subscription.tablesync_progress.is_some() || rels.iter().any(|rel| rel.stage != SyncState::Ready);
+        let waits = |again: &mut Admission| is_joining && keeps_following(subscription, &rels, again);
         changes.postponed.extend(changes.again.extract_if(.., waits).map(|again| again.table));
         // Check only first copies. A table that was dropped and created again stays subscribed even if it mismatches,
         // because only its state records its target table.
         let gone: HashSet<u32> = changes.gone.iter().copied().collect();
         let new_tables: Vec<u32> =
             changes.new.iter().filter(|new| new.mode == CopyMode::Fresh).map(|new| new.table.oid).collect();
-        let (mut unfit, mut deferred) = match find_mismatched(copy, both, &new_tables, &gone) {
+        let (mut mismatched, mut deferred) = match find_mismatched(copy, both, &new_tables, &gone) {
             Err(error) if error.has_code(sqlstate::LOCK_NOT_AVAILABLE) => (Vec::new(), new_tables),
             outcome => (outcome?, Vec::new()),
         };
@@ -72,32 +72,32 @@ impl PublicationRefresh {
         for (table, stamped) in changes.new.iter().filter_map(|new| Some((&new.table, stamped.as_ref()?))) {
             match stamped.get(&table.oid).filter(|stamped| stamped.covers(table)) {
                 Some(stamped) => drop(starts.insert(table.oid, stamped.since)),
-                None if unfit.iter().any(|known| known.source_oid == table.oid) => {}
-                None => unfit.push(unstamped(table)),
+                None if mismatched.iter().any(|known| known.source_oid == table.oid) => {}
+                None => mismatched.push(unstamped(table)),
             }
         }
         let refused: HashSet<u32> =
-            unfit.iter().map(|table| table.source_oid).chain(deferred.iter().copied()).collect();
+            mismatched.iter().map(|table| table.source_oid).chain(deferred.iter().copied()).collect();
         changes.new.retain(|new| !refused.contains(&new.table.oid));
-        let is_subscribed = |table: &Published| members.iter().any(|rel| rel.table.oid == table.oid);
+        let is_subscribed = |table: &Published| rels.iter().any(|rel| rel.table.oid == table.oid);
         let postponed = std::mem::take(&mut changes.postponed);
         deferred.extend(postponed.iter().filter(|table| !is_subscribed(table)).map(|table| table.oid));
-        Ok(Self { members, changes, unfit, deferred, position, starts })
+        Ok(Self { rels, changes, mismatched, deferred, refreshed_at, starts })
     }
 
     pub fn has_changes(&self) -> bool {
         self.changes != RefreshPlan::default()
     }
 
-    pub fn unfit_oids(&self) -> Vec<u32> {
-        self.unfit.iter().map(|table| table.source_oid).collect()
+    pub fn mismatched_oids(&self) -> Vec<u32> {
+        self.mismatched.iter().map(|table| table.source_oid).collect()
     }
 
     /// Whether the changes remove or restart a table that a tablesync may be working on.
-    pub fn disturbs_joining(&self) -> bool {
+    pub fn disturbs_tablesync(&self) -> bool {
         let again = self.changes.again.iter().map(|again| again.table.oid);
         let gone: HashSet<u32> = again.chain(self.changes.gone.iter().copied()).collect();
-        self.members.iter().any(|rel| rel.stage != SyncState::Ready && gone.contains(&rel.table.oid))
+        self.rels.iter().any(|rel| rel.stage != SyncState::Ready && gone.contains(&rel.table.oid))
     }
 
     pub fn record(
@@ -110,13 +110,13 @@ impl PublicationRefresh {
             return Ok(());
         }
         let RefreshPlan { new, again, refreshed, leaving, gone, .. } = std::mem::take(&mut self.changes);
-        let following = again.iter().filter(|again| keeps_following(copy.subscription, &self.members, again));
+        let following = again.iter().filter(|again| keeps_following(copy.subscription, &self.rels, again));
         let following: Vec<u32> = following.map(|again| again.table.oid).collect();
         let tablesync_start =
             if following.is_empty() { None } else { Some(fork_tablesync_slot(copy, both, interrupt)?) };
         let (fresh, copied_again): (Vec<_>, Vec<_>) =
             new.into_iter().chain(again).partition(|it| it.mode == CopyMode::Fresh);
-        let (name, left_at) = (copy.name(), server::position(both.source)?);
+        let (name, left_at) = (copy.name(), server::current_lsn(both.source)?);
         both.target.transaction(|db| {
             ownership::assert_owner(db, copy.subscription)?;
             rels::remove(db, name, &gone)?;
@@ -130,12 +130,12 @@ impl PublicationRefresh {
             }
             rels::admit(db, name, &copied_again)?;
             let Some(start) = tablesync_start else { return Ok(()) };
-            for rel in self.members.iter().filter(|rel| following.contains(&rel.table.oid)) {
+            for rel in self.rels.iter().filter(|rel| following.contains(&rel.table.oid)) {
                 rels::follow_until_copied(db, name, &[rel.table.oid], start.max(rel.start))?;
             }
             state::insert_progress(db, name, SlotKind::TableSync, start)
         })?;
-        let left = self.members.iter().map(|rel| &rel.table).filter(|table| leaving.contains(&table.oid));
+        let left = self.rels.iter().map(|rel| &rel.table).filter(|table| leaving.contains(&table.oid));
         let news = [
             ("newly published", fresh.iter().map(|it| &it.table).collect()),
             ("to be copied again", copied_again.iter().map(|it| &it.table).collect()),
@@ -144,7 +144,7 @@ impl PublicationRefresh {
         for (what, tables) in news.into_iter().filter(|(_, tables)| !tables.is_empty()) {
             tracing::info!("{what}: {}", printable(&list(tables.iter().map(|table| &table.name))));
         }
-        self.members = rels::load(both.target, name)?;
+        self.rels = rels::load(both.target, name)?;
         Ok(())
     }
 }
@@ -152,13 +152,13 @@ impl PublicationRefresh {
 /// Whether a table that is copied again keeps getting its changes until its merge.
 ///
 /// That matters if deletes are not published: a row that the source inserts and deletes meanwhile is in no snapshot.
-fn keeps_following(subscription: &Subscription, members: &[SubscriptionRel], again: &Admission) -> bool {
+fn keeps_following(subscription: &Subscription, rels: &[SubscriptionRel], again: &Admission) -> bool {
     let was_partial = |rel: &SubscriptionRel| rel.table.oid == again.table.oid && rel.table.is_partial();
     // A prepared transaction would reach the table through both slots.
     let is_plain = subscription.phase == Phase::Following
         && subscription.two_phase_at.is_none()
-        && subscription.overtaken_to.is_none();
-    is_plain && again.mode == CopyMode::Merge && again.table.is_partial() && members.iter().any(was_partial)
+        && subscription.out_of_order_end.is_none();
+    is_plain && again.mode == CopyMode::Merge && again.table.is_partial() && rels.iter().any(was_partial)
 }
 
 /// Creates the tablesync slot as a copy of the apply slot, and returns the LSN from which to apply it.
@@ -170,7 +170,7 @@ fn fork_tablesync_slot(
     let (subscription, tablesync_slot) = (copy.subscription, copy.subscription.slot_of(SlotKind::TableSync));
     let epoch = ownership::claim(both.target, subscription, SlotKind::Apply)?;
     slot::remove(both.source, &tablesync_slot, interrupt)?;
-    slot::keep(both.source, &subscription.slot, &tablesync_slot)?;
+    slot::copy(both.source, &subscription.slot, &tablesync_slot)?;
     let confirmed = continuity::require_slot(both.source, subscription, &tablesync_slot, epoch.allowed)?;
     Ok(epoch.lsn.max(confirmed))
 }

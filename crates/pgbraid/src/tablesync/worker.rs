@@ -146,7 +146,7 @@ impl Attempt<'_> {
     }
 
     fn copy_and_catch_up(&mut self) -> Result<()> {
-        ownership::settle_copies(self.both.target, self.subscription)?;
+        ownership::terminate_copy_workers(self.both.target, self.subscription)?;
         self.discard_slot_with_gap()?;
         if self.rels()?.iter().any(|rel| rel.copy.is_some()) {
             let copied = self.copy_waiting();
@@ -184,7 +184,7 @@ impl Attempt<'_> {
         if let Err(gap) = check_slot(slot::find(self.both.source, &slot_name)?.as_ref(), progress) {
             tracing::warn!("the tablesync starts over: {gap}");
             let (joining, subscription) =
-                (rels::at_stage(&self.rels()?, SyncState::Joining), &*self.subscription);
+                (rels::oids_in_state(&self.rels()?, SyncState::Joining), &*self.subscription);
             self.both.target.transaction(|db| {
                 ownership::assert_owner(db, subscription)?;
                 rels::mark_outdated(db, &subscription.name, &joining)?;
@@ -197,23 +197,23 @@ impl Attempt<'_> {
     fn copy_waiting(&mut self) -> Result<()> {
         let (sync, subscription) = (self.sync, &self.subscription.clone());
         let (copy, name) = (TableCopy::new(&sync.servers, subscription, sync.copy), &subscription.name);
-        let waiting = super::vet(&copy, &mut self.both, self.interrupt)?;
+        let waiting = super::prepare_copy(&copy, &mut self.both, self.interrupt)?;
         let snapshot = Snapshot::take(&sync.servers.source, self.interrupt)?;
         let (rels, slot_name) = (self.rels()?, self.slot_name());
         continuity::require_history(self.both.target, subscription, &rels, &snapshot.source)?;
         if subscription.tablesync_progress.is_none() {
             slot::remove(self.both.source, &slot_name, self.interrupt)?;
-            slot::keep(self.both.source, &snapshot.slot, &slot_name)?;
+            slot::copy(self.both.source, &snapshot.slot, &slot_name)?;
             self.both.target.transaction(|db| {
                 ownership::assert_owner(db, subscription)?;
-                state::insert_progress(db, name, SlotKind::TableSync, snapshot.position)
+                state::insert_progress(db, name, SlotKind::TableSync, snapshot.lsn)
             })?;
         }
         // A table that gets its changes until it is merged must first have exactly those that the snapshot has.
         if rels.iter().any(|rel| rel.stage == SyncState::Joining && rel.copy.is_some()) {
             server::mark(self.both.source)?;
             self.session.load_block(self.both.target, name)?;
-            self.catch_up(Goal::Exactly(snapshot.position))?;
+            self.catch_up(Goal::Exactly(snapshot.lsn))?;
         }
         state::unblock(self.both.target, name, SlotKind::TableSync)?;
         super::copy(&copy, &mut self.both, &snapshot, &waiting, SyncState::Joining, self.interrupt)
@@ -254,10 +254,10 @@ impl Attempt<'_> {
             self.subscription.name.clone(),
             ownership::claim(self.both.target, self.subscription, SlotKind::Apply)?,
         );
-        let resumes_at = epoch.allowed.min(server::position(self.both.source)?).max(epoch.lsn);
+        let resumes_at = epoch.allowed.min(server::current_lsn(self.both.source)?).max(epoch.lsn);
         let goal = resumes_at.max(out_of_order::end(&out_of_order::load(self.both.target, &name)?));
 
-        let joined = rels::at_stage(&self.rels()?, SyncState::Joining);
+        let joined = rels::oids_in_state(&self.rels()?, SyncState::Joining);
         self.session.load_block(self.both.target, &name)?;
         let reached = self.catch_up(Goal::AtLeast(goal))?;
         self.finish(&joined, reached)?;

@@ -16,7 +16,7 @@ use serde::Deserialize;
 
 use super::backlog;
 use super::session::Session;
-use super::waiting::{WaitNotice, until_promptly};
+use crate::pg::wait::{WaitNotice, until_promptly};
 use crate::pg::{Db, Kind, Result, Side, sqlstate, wait};
 use crate::source::server;
 use crate::source::snapshot::{Exporter, Snapshot};
@@ -129,7 +129,7 @@ fn wait_for_lsn(session: &mut Session, goal: Lsn, shortest_pause: Duration) -> R
 fn wait_for_small_lag(session: &mut Session) -> Result<()> {
     let mut previous = Duration::MAX;
     loop {
-        let (started, lsn) = (Instant::now(), server::position(&mut session.source_db)?);
+        let (started, lsn) = (Instant::now(), server::current_lsn(&mut session.source_db)?);
         wait_for_lsn(session, Lsn(lsn.0.saturating_sub(NEAR_BYTES)), SLOW_POLL)?;
         let took = started.elapsed();
         if took < NEAR_TIME || took >= std::mem::replace(&mut previous, took) {
@@ -191,7 +191,7 @@ fn attempt(session: &mut Session, failures: u32) -> Result<Option<SyncPoint>> {
     let exporter = Exporter::connect(&connector.source, &creating)?;
     hold(session)?;
     let snapshot = create_snapshot(session, exporter, LsnHistory::new(failures), &creating)?;
-    let source_lsn = snapshot.position;
+    let source_lsn = snapshot.lsn;
     control::move_hold(&mut session.target_db, &session.subscription.name, source_lsn)?;
     // Exported again, the snapshot outlives its slot. The slot would keep WAL for as long as the scan takes.
     snapshot.import(&mut source)?;
@@ -230,13 +230,13 @@ fn hold(session: &mut Session) -> Result<()> {
     set_lease(&mut session.target_db, HOLD_LEASE)?;
     let request = wait::until(&stop, SLOW_POLL, || {
         notice.waiting_for("another command to let go of the daemon");
-        control::try_hold(&mut session.target_db, &name, server::position(&mut session.source_db)?)
+        control::try_hold(&mut session.target_db, &name, server::current_lsn(&mut session.source_db)?)
     })?;
     let mut notice = WaitNotice::start();
     while matches!(poll_apply(session)?, (status, None) if status.acked < request) {
         notice.waiting_for("the daemon to answer");
         stop.sleep(MOVE_HOLD_EVERY)?;
-        control::move_hold(&mut session.target_db, &name, server::position(&mut session.source_db)?)?;
+        control::move_hold(&mut session.target_db, &name, server::current_lsn(&mut session.source_db)?)?;
     }
     Ok(())
 }
@@ -256,7 +256,7 @@ fn create_snapshot(
             Err(RecvTimeoutError::Timeout) => {}
             snapshot => return snapshot.expect("a panic ends the process"),
         }
-        let lsn = server::position(source_db)?;
+        let lsn = server::current_lsn(source_db)?;
         match history.observe(started.elapsed(), lsn, source_db.value(sql, &[&pid])?) {
             Some(lsn) => control::move_hold(target_db, &subscription.name, lsn)?,
             // Renews the lease.

@@ -13,7 +13,7 @@ use super::tables::{TablePair, recodes};
 use super::worklist::{ChunkWriter, Worklist};
 use crate::pg::{Db, Result, Side, pool};
 use crate::privilege;
-use crate::source::rows::Selection;
+use crate::source::rows::LeafRows;
 
 const FETCH: &str = "FETCH 2000 FROM listing";
 /// The number of columns that come before an entry's values.
@@ -95,7 +95,7 @@ impl Listing<'_> {
         let columns = queries.entries(self.worklist.is_some(), |value| format.sql(value));
         let condition = queries.is_in(self.buckets);
         let select = |leaf| {
-            let selection = Selection { leaf, pages: None, filter: Some(queries.filter()) };
+            let selection = LeafRows { leaf, pages: None, filter: Some(queries.filter()) };
             let sql = format!("{} AND {condition}", selection.query(&columns));
             Ok(privilege::select(&self.scan.lock(db, side, leaf)?, &sql, &queries.entry_types()))
         };

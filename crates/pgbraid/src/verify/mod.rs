@@ -13,7 +13,6 @@ mod report;
 mod session;
 mod sums;
 mod tables;
-pub mod waiting;
 mod worklist;
 
 use std::collections::BTreeMap;

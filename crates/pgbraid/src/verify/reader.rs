@@ -8,8 +8,8 @@ use pgbraid_pq::{Interrupt, Rows};
 
 use super::session::Connector;
 use super::tables::TablePair;
-use super::waiting::WaitNotice;
-use crate::catalog::published::Leaf;
+use crate::catalog::partitions::LeafTable;
+use crate::pg::wait::WaitNotice;
 use crate::pg::{Db, Error, Kind, Result, Side, sqlstate, wait};
 use crate::privilege::scan::Scanner;
 use crate::report::meter::Meter;
@@ -43,12 +43,12 @@ impl Scan<'_> {
     pub fn connect(&self, side: Side, interrupt: &Interrupt) -> Result<Db> {
         let (mut db, at) = (self.connector.connect(side, interrupt)?, usize::from(side == Side::Target));
         let leaves = self.pairs.iter().flat_map(|pair| pair.on(side).1);
-        self.scanners[at].prepare(&mut db, leaves.map(Leaf::scanned))?;
+        self.scanners[at].set_up(&mut db, leaves.map(LeafTable::scanned))?;
         snapshot::import(&mut db, self.snapshots[at]).map(|()| db)
     }
 
     /// Locks a leaf table, and says how to query it. Fails if the snapshot is outdated. Call it within [`in_savepoint`].
-    pub fn lock(&self, db: &mut Db, side: Side, leaf: &Leaf) -> Result<Access> {
+    pub fn lock(&self, db: &mut Db, side: Side, leaf: &LeafTable) -> Result<Access> {
         let scanner = &self.scanners[usize::from(side == Side::Target)];
         let access = if rows::lock(db, leaf)? { scanner.access(db, leaf.scanned())? } else { None };
         access.ok_or_else(|| {

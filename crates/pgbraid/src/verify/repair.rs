@@ -24,9 +24,9 @@ use super::align::{self, SyncPoint};
 use super::reader::{in_savepoint, number};
 use super::session::Session;
 use super::tables::TablePair;
-use super::waiting::WaitNotice;
 use super::worklist::{Chunk, Worklist};
 use crate::catalog::target::{self, Wanted};
+use crate::pg::wait::WaitNotice;
 use crate::pg::{Db, Error, Kind, Result, Side, Span, sqlstate, use_own_formats, wait};
 use crate::privilege;
 use crate::privilege::scan::{Scanned, Scanner};
@@ -75,7 +75,7 @@ impl SourceRows {
         let mut db = connector.connect(Side::Source, &connector.stop)?;
         let scanner = connector.scanner(Side::Source).for_look_ups();
         let exposures = privilege::exposures(&mut db, &pairs.iter().map(|it| it.oid()).collect::<Vec<_>>())?;
-        scanner.prepare(&mut db, pairs.iter().filter_map(|it| scanned(it, &exposures)))?;
+        scanner.set_up(&mut db, pairs.iter().filter_map(|it| scanned(it, &exposures)))?;
         Ok(Self { db, scanner, exposures })
     }
 

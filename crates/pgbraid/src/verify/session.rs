@@ -6,7 +6,7 @@ use pgbraid_core::Problem;
 use pgbraid_pq::Interrupt;
 
 use super::VerifyOptions;
-use super::waiting::WaitNotice;
+use crate::pg::wait::WaitNotice;
 use crate::pg::{Db, Kind, Lock, Result, Server, Side, SourceConnection, Target, sqlstate, wait};
 use crate::privilege::scan::Scanner;
 use crate::source::server;
@@ -60,7 +60,7 @@ impl Session {
     /// Waits until no other repair runs. Two repairs would both insert a missing row that has no key.
     pub fn begin_repair(&mut self) -> Result<()> {
         let name = &self.subscription.name;
-        self.subscription.require_unlinked("repair")?;
+        self.subscription.require_not_group_link("repair")?;
         if self.subscription.is_local_only {
             let problem = Problem::new(format!(
                 "cannot repair subscription \"{name}\": it has --origin none"
@@ -70,7 +70,7 @@ impl Session {
             return Err(Kind::Refused.because(problem));
         }
         if !self.connector.options.trust_table_owners {
-            install::require_peer_owner(&mut self.target_db)?;
+            install::require_trusted_owner(&mut self.target_db)?;
         }
         let mut notice = WaitNotice::start();
         wait::until(&self.connector.stop, LOCK_POLL, || {

@@ -10,7 +10,7 @@ use super::reader::{self, Scan, in_savepoint, number, retry_while_locked};
 use super::tables::TablePair;
 use crate::pg::{Db, Kind, Result, Side, pool};
 use crate::privilege;
-use crate::source::rows::Selection;
+use crate::source::rows::LeafRows;
 
 /// Adds each table's rows on both sides to its entry in `totals`.
 pub fn take(scan: &Scan<'_>, pairs: &[&TablePair], totals: Vec<BucketSums>) -> Result<Vec<BucketSums>> {
@@ -42,7 +42,7 @@ fn on_side(
     let workers = scan.connector.options.workers;
     // Even a single worker reads in ranges, so that a TRUNCATE waits for only one range.
     let mut loads = split(&extents, workers.max(2), |_| false);
-    loads.retain(|load| !load.parts.is_empty());
+    loads.retain(|load| !load.ranges.is_empty());
     let work = |db: &mut Db, load: &Load| {
         let (pair, total) = (pairs[load.table], &totals[load.table]);
         let mut gauge = scan.meter.begin(pair.name(), load.bytes);
@@ -65,9 +65,9 @@ fn add_up(
     let total = || total.lock().unwrap_or_else(PoisonError::into_inner);
     let ((queries, leaves), buckets) = (pair.on(side), total().buckets());
     let (columns, group_by) = queries.sums(buckets);
-    for part in &load.parts {
+    for part in &load.ranges {
         let leaf = &leaves[part.extent];
-        let selection = Selection { leaf, pages: part.pages.clone(), filter: Some(queries.filter()) };
+        let selection = LeafRows { leaf, pages: part.pages.clone(), filter: Some(queries.filter()) };
         let sql = selection.query(&columns) + group_by;
         let query = |db: &mut Db| {
             let access = scan.lock(db, side, leaf)?;

@@ -14,8 +14,9 @@ use super::align::SyncPoint;
 use super::reader::{ReadError, in_savepoint, retry_while_locked};
 use super::report::TableResult;
 use super::session::Session;
+use crate::catalog::partitions::{self, LeafTable};
 use crate::catalog::publication;
-use crate::catalog::published::{self, Layout, Leaf};
+use crate::catalog::published::{self, PublishedRelation};
 use crate::catalog::target::{self, Wanted};
 use crate::pg::{Db, Result, Side};
 use crate::source::own_publication;
@@ -26,7 +27,7 @@ type Uncompared = Vec<(u32, TableResult)>;
 
 /// A table that both sides have.
 pub struct TablePair {
-    pub source: Layout,
+    pub source: PublishedRelation,
     pub target: Table,
     pub is_source_partitioned: bool,
     /// The LSN of the table's copy. It changes when the table is copied again.
@@ -34,7 +35,7 @@ pub struct TablePair {
     pub expectation: Expectation,
     pub comparison: Comparison,
     /// The leaf tables that have pages, on the source and on the target.
-    leaves: [Vec<Leaf>; 2],
+    leaves: [Vec<LeafTable>; 2],
     /// Once this is set, the table is not read any further.
     pub read_error: OnceLock<ReadError>,
 }
@@ -53,7 +54,7 @@ impl TablePair {
         self.leaves.iter().flatten().map(|leaf| leaf.extent.bytes).sum()
     }
 
-    pub fn on(&self, side: Side) -> (&TableQueries, &[Leaf]) {
+    pub fn on(&self, side: Side) -> (&TableQueries, &[LeafTable]) {
         match side {
             Side::Source => (&self.comparison.source, &self.leaves[0]),
             Side::Target => (&self.comparison.target, &self.leaves[1]),
@@ -73,8 +74,8 @@ pub fn find(
     let oids: Vec<u32> = ready.keys().copied().collect();
     let generated = subscription.own_publication && own_publication::sends_generated(source);
     let read_source = |db: &mut Db| {
-        let relations = published::layouts(db, &oids, &subscription.publications, generated)?;
-        Ok((relations, published::leaves(db, &oids)?))
+        let relations = published::relations(db, &oids, &subscription.publications, generated)?;
+        Ok((relations, partitions::leaves(db, &oids)?))
     };
     let (relations, source_leaves) =
         retry_while_locked(stop, "a table of the source", || in_savepoint(source, read_source))?;
@@ -84,7 +85,7 @@ pub fn find(
     };
     let (sources, targets) = (describe(source, &Some)?, describe(target, &|oid| ready[&oid].target)?);
     let oids: Vec<u32> = targets.iter().flatten().map(|table| table.oid).collect();
-    let read_target = |db: &mut Db| published::leaves(db, &oids);
+    let read_target = |db: &mut Db| partitions::leaves(db, &oids);
     let target_leaves =
         retry_while_locked(stop, "a table of the target", || in_savepoint(target, read_target))?;
     let mut leaves = [source_leaves, target_leaves].map(by_root);
@@ -167,8 +168,8 @@ fn ready_rels(
     Ok(ready)
 }
 
-fn by_root(leaves: Vec<Leaf>) -> HashMap<u32, Vec<Leaf>> {
-    let mut by_root: HashMap<u32, Vec<Leaf>> = HashMap::new();
+fn by_root(leaves: Vec<LeafTable>) -> HashMap<u32, Vec<LeafTable>> {
+    let mut by_root: HashMap<u32, Vec<LeafTable>> = HashMap::new();
     leaves.into_iter().for_each(|leaf| by_root.entry(leaf.root).or_default().push(leaf));
     by_root
 }

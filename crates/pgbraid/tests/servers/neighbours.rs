@@ -62,7 +62,11 @@ fn an_adopted_slot_keeps_its_origin_filter() {
 fn a_subscription_that_would_close_a_loop_is_refused() {
     let f = Fixture::new(TABLE);
     two_way(&f, "");
-    f.expect(&["run", "--slot=old", "--no-copy"], 1, &["\"back\"", "go round in a loop", "--origin none"]);
+    f.expect(
+        &["run", "--slot=old", "--no-copy"],
+        1,
+        &["\"back\"", "back and forth in a loop", "--origin none"],
+    );
     assert!(f.target.holds("SELECT to_regnamespace('pgbraid') IS NULL"));
 }
 

@@ -50,7 +50,7 @@ impl Engine {
             || flushed < applied.max(self.receiver.awaited);
         let is_urgent = is_awaited
             || self.out_of_order_ends.iter().any(|&end| end <= reachable)
-            || self.progress.runs_short(reachable);
+            || self.progress.needs_write(reachable);
         Some(if is_urgent { Duration::ZERO } else { self.progress.applied_at() + IDLE_WRITE_INTERVAL })
     }
 }

@@ -69,7 +69,7 @@ impl Engine {
 
     pub(super) fn has_room(&self) -> bool {
         let has_memory = self.receiver.backlog.bytes() < 2 * self.limits.batch_bytes;
-        self.receiver.end.is_none() && has_memory && !self.receiver.streams.is_backed_up()
+        self.receiver.end.is_none() && has_memory && !self.receiver.streams.is_congested()
     }
 
     /// Whether the next message should come from bulk decoding, if that has one.

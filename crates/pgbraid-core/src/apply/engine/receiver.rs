@@ -22,7 +22,7 @@ use crate::apply::batch::Backlog;
 use crate::apply::bulk::BulkItem;
 use crate::apply::change::{Change, Effect, PreparedOutcome, Skipped, XactEnd};
 use crate::apply::progress::Commit;
-use crate::apply::streamed::{Outcome, Spool, Streams};
+use crate::apply::streamed::{Spool, StreamOutcome, Streams};
 use crate::protocol::{CommitInfo, DecodeError, Frame, Message, Xid};
 use crate::text::TableName;
 
@@ -171,8 +171,8 @@ impl Receiver {
         self.count(frame);
         match Frame::decode(frame) {
             Ok(Frame::Data { sent_at, message }) => self.take(message, sent_at),
-            Ok(Frame::Keepalive { position, wants_reply }) => {
-                self.reach(position);
+            Ok(Frame::Keepalive { lsn, wants_reply }) => {
+                self.reach(lsn);
                 // A source that is shutting down asks until all that it has sent is confirmed.
                 if wants_reply {
                     (self.wants_reply, self.awaited) = (true, self.received);
@@ -461,15 +461,15 @@ impl Receiver {
         };
         self.counters.unsent_aborts += rolled_back.len() as u64;
         match self.streams.close(xid, commit, &rolled_back, self.last_change_end) {
-            (Outcome::NeedsResend(cause), _) => {
+            (StreamOutcome::NeedsResend(cause), _) => {
                 self.end =
                     Some(StopReason::NeedsResend { commit, cause, without_two_phase: is_early_prepare })
             }
-            (Outcome::Small(changes), is_marked) => {
-                self.assembler.fence_layouts(changes, |change| self.backlog.push(change));
+            (StreamOutcome::Small(changes), is_marked) => {
+                self.assembler.emit_from_spool(changes, |change| self.backlog.push(change));
                 self.queue(commit..end, xact_end, is_marked);
             }
-            (Outcome::Spooled, is_marked) => {
+            (StreamOutcome::Spooled, is_marked) => {
                 let may_be_empty = !rolled_back.is_empty() || self.streams.is_empty(xid);
                 self.backlog.push_spooled(info, xact_end.clone(), self.bytes_per_spooled, may_be_empty);
                 self.pass(end, Some(&xact_end), is_marked);

@@ -75,7 +75,7 @@ struct Gate {
 
 /// How a streamed transaction is applied, now that it has ended.
 #[derive(Debug)]
-pub(crate) enum Outcome {
+pub(crate) enum StreamOutcome {
     /// The transaction is small, and these are all its changes.
     Small(Vec<Change>),
     /// The transaction stays in the spool until [`Streams::remove`].
@@ -135,7 +135,7 @@ impl Streams {
     }
 
     /// Whether ended transactions fill much of the spool. It is then better to wait for them than to read on.
-    pub(crate) fn is_backed_up(&self) -> bool {
+    pub(crate) fn is_congested(&self) -> bool {
         self.ended_bytes > self.spool_limit / 2
     }
 
@@ -232,28 +232,28 @@ impl Streams {
         commit: Lsn,
         rolled_back: &[Xid],
         follows: Lsn,
-    ) -> (Outcome, bool) {
+    ) -> (StreamOutcome, bool) {
         if let Some(offset) = self.all.get_mut(&xid).and_then(|stream| stream.file.omit(rolled_back)) {
             self.rewind(xid, offset);
         }
         let Some(stream) = self.all.get_mut(&xid) else {
-            return (Outcome::NeedsResend("none of its chunks arrived".into()), false);
+            return (StreamOutcome::NeedsResend("none of its chunks arrived".into()), false);
         };
         let (length, is_marked) = (stream.file.length(), stream.scope.is_marked);
         stream.scope.commit = Some(commit);
         let outcome = match stream.needs_resend.take() {
-            Some(cause) => Outcome::NeedsResend(cause),
+            Some(cause) => StreamOutcome::NeedsResend(cause),
             None if commit < stream.scope.floor => {
-                Outcome::NeedsResend("part of it is in a table's copy".into())
+                StreamOutcome::NeedsResend("part of it is in a table's copy".into())
             }
-            None if stream.cursor.is_some() || length > self.segment_bytes as u64 => Outcome::Spooled,
+            None if stream.cursor.is_some() || length > self.segment_bytes as u64 => StreamOutcome::Spooled,
             None => match stream.file.read(xid, 0..length, self.segment_bytes, commit, &mut *self.spool) {
-                Ok((changes, end)) if end == length => Outcome::Small(changes),
-                Ok(_) => Outcome::Spooled,
-                Err(cause) => Outcome::NeedsResend(cause),
+                Ok((changes, end)) if end == length => StreamOutcome::Small(changes),
+                Ok(_) => StreamOutcome::Spooled,
+                Err(cause) => StreamOutcome::NeedsResend(cause),
             },
         };
-        if matches!(outcome, Outcome::Spooled) {
+        if matches!(outcome, StreamOutcome::Spooled) {
             stream.follows = Some(follows);
             self.ended_bytes += length;
         } else {

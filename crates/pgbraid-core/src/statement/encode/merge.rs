@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::array::Array;
 use super::{Emit, Statement, Value, arrays, distinct_rows, locality};
-use crate::apply::{Finding, Write, winners};
+use crate::apply::{KeyState, Write, winners};
 use crate::relation::{Table, types};
 use crate::statement::ConflictQuery;
 
@@ -19,9 +19,9 @@ pub(super) fn merge<E>(
 ) -> Result<(), E> {
     let mut writes: Vec<&Write> = writes.iter().collect();
     writes.sort_by_cached_key(|write| locality(table, write.row.keyed()));
-    let mut ask = |contest| {
-        let (mut answer, values) = (Vec::new(), values(table, contest, &writes));
-        emit(Statement::ConflictQuery { table, contest, values, answer: Some(&mut answer) })?;
+    let mut ask = |query| {
+        let (mut answer, values) = (Vec::new(), values(table, query, &writes));
+        emit(Statement::ConflictQuery { table, query, values, answer: Some(&mut answer) })?;
         Ok(answer)
     };
     let counts = match ask(ConflictQuery::Claim)?.is_empty() && !is_careful {
@@ -30,27 +30,26 @@ pub(super) fn merge<E>(
     };
     assert_eq!(counts.len(), writes.len(), "the target answers for each write");
     let found = writes.iter().copied().zip(counts.iter().map(|count| match count {
-        ..0 => Finding::Later,
-        0 => Finding::Nothing,
-        1.. => Finding::Row,
+        ..0 => KeyState::Later,
+        0 => KeyState::Nothing,
+        1.. => KeyState::Row,
     }));
     for has_rows in [false, true] {
-        let has_lost = |(write, finding): &(&Write, _)| {
-            *finding == Finding::Later && write.row.new.is_some() == has_rows
-        };
-        let (contest, lost) = (ConflictQuery::Record { has_rows }, found.clone().filter(has_lost));
+        let has_lost =
+            |(write, state): &(&Write, _)| *state == KeyState::Later && write.row.new.is_some() == has_rows;
+        let (query, lost) = (ConflictQuery::Record { has_rows }, found.clone().filter(has_lost));
         let lost: Vec<&Write> = lost.map(|(write, _)| write).collect();
         if !lost.is_empty() {
-            let values = values(table, contest, &lost);
-            emit(Statement::ConflictQuery { table, contest, values, answer: None })?;
+            let values = values(table, query, &lost);
+            emit(Statement::ConflictQuery { table, query, values, answer: None })?;
         }
     }
     winners(found, rewrite).into_iter().try_for_each(|(verb, rows)| distinct_rows(table, verb, &rows, emit))
 }
 
-fn values(table: &Table, contest: ConflictQuery, writes: &[&Write]) -> Vec<Value<'static>> {
-    let mut values = arrays(table, &contest.fields(table), writes.iter().map(|write| &write.row));
-    let is_record = matches!(contest, ConflictQuery::Record { .. });
+fn values(table: &Table, query: ConflictQuery, writes: &[&Write]) -> Vec<Value<'static>> {
+    let mut values = arrays(table, &query.fields(table), writes.iter().map(|write| &write.row));
+    let is_record = matches!(query, ConflictQuery::Record { .. });
     let mut times = Array::of(types::TIMESTAMPTZ, writes.len());
     let mut last = Array::of(if is_record { types::LSN } else { types::BOOL }, writes.len());
     for write in writes {

@@ -52,7 +52,7 @@ pub enum Statement<'a> {
     /// A query on a table's stamps. If there is an `answer`, run the query at once and put the numbers it returns there.
     ConflictQuery {
         table: &'a Arc<Table>,
-        contest: ConflictQuery,
+        query: ConflictQuery,
         values: Vec<Value<'a>>,
         answer: Option<&'a mut Vec<i32>>,
     },

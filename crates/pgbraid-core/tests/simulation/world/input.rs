@@ -73,7 +73,7 @@ impl World<'_> {
                 _ if !engine.wants_input() => break,
                 Some(bulk) => match bulk.pop_front().as_deref().map(|frame| Frame::decode(frame).unwrap()) {
                     Some(Frame::Data { message, .. }) => engine.receive_bulk(BulkItem::Message(message)),
-                    Some(Frame::Keepalive { position, .. }) => engine.receive_bulk(BulkItem::End(position)),
+                    Some(Frame::Keepalive { lsn, .. }) => engine.receive_bulk(BulkItem::End(lsn)),
                     None => {
                         input.bulk = None;
                         engine.end_bulk();

@@ -2,7 +2,6 @@
 
 use super::{Nodes, named};
 use crate::cli::common::{Consent, say};
-use crate::cli::drop::lock;
 use crate::group::remove::{self, Removal};
 use crate::pg::Result;
 
@@ -24,7 +23,7 @@ pub fn run(args: &Args) -> Result<()> {
     let group = args.nodes.group()?;
     let only =
         args.only.as_ref().map(|name| named(&group, "--only", name)).transpose()?.map(|node| &*node.name);
-    let mut removals = remove::prepare(&group, only, args.force, lock)?;
+    let mut removals = remove::prepare(&group, only, args.force)?;
     let what = match only {
         Some(name) => format!("node {name} from group \"{}\"", group.name),
         None => format!("group \"{}\"", group.name),

@@ -151,8 +151,7 @@ fn set_all(args: &SetArgs) -> Result<()> {
         let (mut db, record) = group.connect(node, &Default::default())?;
         let absent = Problem::new("it is not in the group").hint("pgbraid group run brings it in.");
         record.ok_or_else(|| node.context(Kind::Refused.because(absent)))?;
-        let links =
-            links::check_settings(&mut db, &settings, set::vet).map_err(|error| node.context(error))?;
+        let links = links::check_settings(&mut db, &settings).map_err(|error| node.context(error))?;
         targets.push((links, db));
     }
     for (links, db) in &mut targets {

@@ -32,7 +32,7 @@ pub struct Args {
     /// Create pgbraid's own tables although a FOR ALL TABLES publication sends them to a subscriber
     #[arg(long)]
     publish_state: bool,
-    /// Exit on an error that a person must mend, in place of waiting for that
+    /// Exit on an error that a person must fix, in place of waiting for that
     #[arg(long)]
     exit_on_error: bool,
     /// Serve /metrics and /healthz here; a bare port means loopback

@@ -6,9 +6,10 @@ use serde::Serialize;
 
 use super::{Nodes, as_subscription};
 use crate::cli::common::say;
-use crate::cli::status::{self, Status};
+use crate::cli::status;
 use crate::group::status::{NodeStatus, read};
 use crate::pg::Result;
+use crate::subscription::status::Status;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,7 +35,7 @@ pub fn run(args: &Args) -> Result<()> {
         nodes.push(node_status);
         for from in sources {
             let link = as_subscription(&group, from, node);
-            let status = status::gather(&link, (&mut None, &mut None), &Interrupt::default())?;
+            let status = status::reader(&link)?.read(&Interrupt::default())?;
             all.push(Link { from: &from.name, to: &node.name, status });
         }
     }

@@ -21,6 +21,6 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let (group, deadline) = (args.nodes.group()?, Interrupt::default().with_timeout(args.timeout));
-    wait_until_ready(&group, &deadline, wait::may_pass)?;
+    wait_until_ready(&group, &deadline)?;
     group.pairs().try_for_each(|(from, to)| wait::until(&as_subscription(&group, from, to), &deadline))
 }

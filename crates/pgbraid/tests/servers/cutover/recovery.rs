@@ -114,7 +114,7 @@ fn after_a_kill_past_the_commit_point_another_run_finishes_and_no_write_misses_t
     f.expect(&["cutover", "--abort", "--yes"], 1, &["too late to abort"]);
     f.expect(&["drop", "--yes"], 1, &["is not finished"]);
     assert_fenced(&f.source, SELL);
-    f.expect(&["cutover", "--yes"], 0, &["The way back is ready"]);
+    f.expect(&["cutover", "--yes"], 0, &["The reverse subscription is ready"]);
     assert_eq!(f.source.count("pg_replication_slots") + f.source.count("pg_publication"), 0);
     way_back(&f).settle();
 }
@@ -137,7 +137,7 @@ fn a_finished_cutover_ends_the_daemons_and_keeps_the_fence_until_it_is_asked_to_
     f.expect(&["run"], 4, &["is cut over"]);
     f.expect(&["check"], 3, &["is cut over"]);
     f.expect(&["cutover", "--yes"], 0, &["The target has taken over"]);
-    f.expect(&["cutover", "--yes", "--reverse"], 1, &["there is no way back"]);
+    f.expect(&["cutover", "--yes", "--reverse"], 1, &["there is no reverse subscription"]);
 
     let mut without_target = f.command(&["cutover", "--abort", "--yes"]);
     without_target.env_remove("PGBRAID_TARGET");

@@ -100,8 +100,11 @@ fn a_reverse_subscription_that_could_not_be_exact_is_refused() {
     f.source.run("ALTER TABLE log REPLICA IDENTITY FULL");
     f.target.run("ALTER TABLE stock ADD extra int");
     f.follow(&[]);
-    let faults =
-        ["on the way back", r#"no usable replica identity: "public"."log""#, r#""extra" is missing"#];
+    let faults = [
+        "for the reverse subscription",
+        r#"no usable replica identity: "public"."log""#,
+        r#""extra" is missing"#,
+    ];
     let text = f.expect(&["cutover", "--yes", "--reverse"], 1, &faults);
     for sql in suggested_sql(&text).lines() {
         if sql.contains("REPLICA IDENTITY") { &f.target } else { &f.source }.run(sql);

@@ -118,7 +118,7 @@ fn a_new_table_is_taken_in_unless_it_was_written_first() {
     nodes.follow();
     nodes[0].run("CREATE TABLE early (id int PRIMARY KEY); INSERT INTO early VALUES (1)");
     nodes[1].run("CREATE TABLE early (id int PRIMARY KEY)");
-    nodes.await_log("was written before the group had taken it in");
+    nodes.await_log("was written before it was added to the group");
     nodes.expect(&["wait", "--timeout=1"], 5, &[]);
     nodes[0].run("TRUNCATE early");
     nodes.wait();
