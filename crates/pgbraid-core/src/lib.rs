@@ -1,4 +1,4 @@
-//! Every decision that pgbraid makes, with no sockets, files, clocks, threads or unsafe code.
+//! The decisions of pgbraid, with no sockets, files, clocks, threads or unsafe code.
 //!
 //! Each folder imports only those above it in this list:
 //!

@@ -91,6 +91,8 @@ pub enum DecodeStop {
     /// The source left out something that the change cannot be applied without.
     Incomplete(Problem),
     Malformed(DecodeError),
+    /// See [`Event::QueryFailed`](super::Event::QueryFailed).
+    QueryFailed,
 }
 
 impl From<DecodeError> for DecodeStop {
@@ -164,11 +166,11 @@ impl Assembler {
         self.descriptions.clear();
     }
 
-    /// Drops a source table's binding, so that its next change binds it again. Returns the OID of its target table.
-    pub fn invalidate(&mut self, oid: u32) -> Option<u32> {
+    /// Drops a source table's binding, so that its next change binds it again. Returns the OIDs of the target tables that it has had.
+    pub fn invalidate(&mut self, oid: u32) -> Vec<u32> {
         self.descriptions.remove(&oid);
-        self.relations.get_mut(&oid)?.bound = None;
-        self.bound_to.iter().find(|(_, source)| **source == oid).map(|(target, _)| *target)
+        self.relations.entry(oid).and_modify(|known| known.bound = None);
+        self.bound_to.iter().filter(|(_, source)| **source == oid).map(|(target, _)| *target).collect()
     }
 
     /// Takes a message that is not the start or end of a transaction, and returns its change if it has one.
@@ -209,10 +211,10 @@ impl Assembler {
         }))
     }
 
-    /// Calls `each` with changes that were read from the spool, and that go into the backlog next.
+    /// Calls `each` with changes that were read from the spool, and that go into the received queue next.
     ///
     /// If a table has been bound again, these changes may use an older or newer binding than their neighbours in the
-    /// backlog. They are then separated from those by barriers.
+    /// received queue. They are then separated from those by barriers.
     pub(crate) fn emit_from_spool(&mut self, changes: Vec<Change>, mut each: impl FnMut(Change)) {
         let is_current = |table: &Table| {
             let bound = self.bound_to.get(&table.oid).and_then(|oid| self.relations[oid].bound.as_ref());

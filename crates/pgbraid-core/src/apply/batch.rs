@@ -14,7 +14,7 @@ use crate::protocol::{CommitInfo, Xid};
 /// The memory that a PREPARE, COMMIT PREPARED or ROLLBACK PREPARED holds, apart from any changes.
 const TWO_PHASE_BYTES: usize = 256;
 
-/// One source transaction in the backlog or in a batch. Its changes are kept in a shared list.
+/// One source transaction in the received queue or in a batch. Its changes are kept in a shared list.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Transaction {
     /// Where the commit record starts and ends.
@@ -60,14 +60,14 @@ pub struct Segment {
 
 /// Transactions that no writer has yet, and the start of the one being received.
 #[derive(Debug, Default)]
-pub struct Backlog {
+pub struct ReceivedQueue {
     changes: VecDeque<Change>,
     whole: VecDeque<Transaction>,
     open: Option<Transaction>,
     bytes: usize,
 }
 
-impl Backlog {
+impl ReceivedQueue {
     pub fn push(&mut self, change: Change) {
         let open = self.open.get_or_insert(Transaction { commit: change.commit, ..Transaction::default() });
         let size = change.size();
@@ -170,7 +170,7 @@ impl Backlog {
         Some(segment)
     }
 
-    /// Puts a batch that was rolled back at the front of the backlog again.
+    /// Puts a batch that was rolled back at the front of the received queue again.
     pub fn restore(&mut self, batch: Batch) {
         self.bytes += batch.bytes;
         batch.changes.into_iter().rev().for_each(|change| self.changes.push_front(change));

@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use crate::Lsn;
 
-/// Under load, one commit in this long waits for the disk.
+/// Under load, a commit waits for the disk once in this interval.
 const FLUSH_EVERY: Duration = Duration::from_millis(200);
 /// The interval that replaces `FLUSH_EVERY` while the source's clients wait for our confirmation.
 const AWAITED_FLUSH_EVERY: Duration = Duration::from_millis(2);

@@ -1,4 +1,4 @@
-//! From the reason why a stream stopped to the options of the next one.
+//! Chooses the next stream's options from the reason why the last one stopped.
 //!
 //! A failure is real only when a new stream meets it again in a replay, in text format and with new bindings. Any other
 //! failure may come from applying early, or from a table that was altered after it was bound.
@@ -65,10 +65,10 @@ pub struct StreamPlan {
 pub enum Next {
     /// Start the next stream at once.
     Restart,
-    /// The same. This table's types need text format.
+    /// Start it at once in text format, which this table's types need.
     RestartInText(TableName),
-    /// The same, after a call of [`RestartState::resend_until`].
-    Resend { commit: Lsn, cause: String },
+    /// Call [`RestartState::resend_until`], and then start it at once.
+    Resend { commit: Lsn, cause: String, without_two_phase: bool },
     /// Start the next stream after a pause.
     Retry(Problem),
     /// A person has to fix something. Without a commit LSN, the cause is not in one transaction.
@@ -90,8 +90,8 @@ pub struct RestartState {
     needs_text: bool,
     /// The commit LSN of a transaction that has failed, and is to be replayed.
     suspect: Option<Lsn>,
-    /// The subscription is recorded as blocked until it has passed the transaction with this commit LSN.
-    blocked_at: Option<Lsn>,
+    /// The subscription is recorded as blocked until it has passed this commit LSN, which is 0 if no transaction is the cause.
+    pub blocked_at: Option<Lsn>,
     /// The LSN of a prepared transaction that is skipped, because the source has rolled it back.
     aborted_prepare: Option<Lsn>,
     no_streaming_until: Lsn,
@@ -160,17 +160,14 @@ impl RestartState {
                 _ => Next::Restart,
             },
             StopReason::NeedsResend { commit, cause, without_two_phase } => {
-                self.no_streaming_until = commit.next();
-                if without_two_phase {
-                    self.no_two_phase_until = commit.next();
-                }
-                Next::Resend { commit, cause }
+                Next::Resend { commit, cause, without_two_phase }
             }
             StopReason::Undecodable { commit, cause } => match cause {
                 DecodeStop::NeedsText(table) => {
                     self.use_text();
                     Next::RestartInText(table)
                 }
+                DecodeStop::QueryFailed => Next::Restart,
                 DecodeStop::NewTable(relation) => block(commit, BlockCause::NewTable(relation)),
                 DecodeStop::SchemaMismatch(relation, mismatch) => {
                     block(commit, BlockCause::Mismatch(relation, mismatch))
@@ -181,14 +178,13 @@ impl RestartState {
         }
     }
 
-    /// Extends the fallbacks of a [`Next::Resend`] to the end of the source's WAL. Other transactions in the backlog may
-    /// need them too, and each new stream makes the source decode again.
-    pub fn resend_until(&mut self, source_lsn: Lsn) {
-        let until = self.no_streaming_until.max(source_lsn);
-        if self.no_two_phase_until == self.no_streaming_until {
-            self.no_two_phase_until = until;
+    /// Has transactions sent whole up to `lsn`. Pass the end of the source's WAL: other transactions in the backlog may
+    /// need that too, and each new stream makes the source decode again.
+    pub fn resend_until(&mut self, lsn: Lsn, without_two_phase: bool) {
+        self.no_streaming_until = lsn;
+        if without_two_phase {
+            self.no_two_phase_until = lsn;
         }
-        self.no_streaming_until = until;
     }
 
     pub fn use_text(&mut self) {
@@ -199,19 +195,5 @@ impl RestartState {
     /// decoded it, any of its changes may be missing, and the rest can then fail for no real reason.
     pub fn skip_aborted_prepare(&mut self, lsn: Lsn) {
         self.aborted_prepare = Some(lsn);
-    }
-
-    pub fn is_blocked(&self) -> bool {
-        self.blocked_at.is_some()
-    }
-
-    /// The subscription has been recorded as blocked, at this commit LSN if one transaction is the cause.
-    pub fn note_blocked(&mut self, commit: Option<Lsn>) {
-        self.blocked_at = Some(commit.unwrap_or_default());
-    }
-
-    /// Whether the block is over now that the target has reached `lsn`. It says so only once.
-    pub fn unblocks_at(&mut self, lsn: Lsn) -> bool {
-        self.blocked_at.take_if(|commit| *commit < lsn).is_some()
     }
 }

@@ -211,14 +211,23 @@ fn a_running_transaction_is_sent_again_if_one_of_its_tables_is_invalidated() {
     ] {
         script.message(&message.concat(), 0);
     }
+    script.engine.handle(Event::Invalidated(PLAIN as u32 + 1), script.now);
+    assert!(script.engine.wants_input());
     script.engine.handle(Event::Invalidated(PLAIN as u32), script.now);
-    script.message(
-        &[b"c", &xid[..], b"\0", &100u64.to_be_bytes(), &101u64.to_be_bytes(), &[0; 8]].concat(),
-        100,
-    );
+    script.jobs();
+    assert_eq!(script.count(|action| matches!(action, Action::Stop(StopReason::Reached))), 1);
+}
+
+#[test]
+fn what_came_before_a_failed_query_is_still_applied() {
+    let mut script = Script::usual();
+    script.delay = LATE;
+    assert!(script.send(100, 1).is_empty());
+    script.engine.handle(Event::QueryFailed, script.now);
+    let job = script.jobs().remove(0);
+    script.finish(&job);
     assert_eq!(
-        script
-            .count(|action| matches!(action, Action::Stop(StopReason::NeedsResend { commit: Lsn(100), .. }))),
-        1
+        (script.engine.flushed(), script.count(|action| matches!(action, Action::Stop(_)))),
+        (Lsn(101), 1)
     );
 }

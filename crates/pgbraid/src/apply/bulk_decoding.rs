@@ -13,6 +13,7 @@ use std::time::Duration;
 use crossbeam_channel::Sender;
 use pgbraid_core::apply::{BULK_FILE_BYTES, BulkItem, BulkSlot, Chunk, Chunks};
 use pgbraid_core::protocol::Format;
+use pgbraid_core::restart::PgoutputOptions;
 use pgbraid_core::text::{ident, join, literal};
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::{CopyRead, Interrupt};
@@ -32,15 +33,10 @@ const ROW_HEADER_BYTES: usize = 2;
 pub struct BulkRequest<'a> {
     pub slot: &'a str,
     pub publications: &'a [String],
-    pub format: Format,
-    pub is_local_only: bool,
-    /// The stream has every transaction that commits before this.
-    pub received: Lsn,
+    pub pgoutput: PgoutputOptions,
     /// The PID of the stream's walsender, which identifies the server that the stream comes from.
     pub walsender: i32,
     pub folder: &'a Path,
-    /// The limit on the bytes in files. A single message may exceed it.
-    pub disk_limit: u64,
 }
 
 /// A file of pgoutput messages, each preceded by its length.
@@ -82,12 +78,14 @@ impl BulkSegment {
 pub struct SegmentSender {
     segments: Sender<BulkSegment>,
     held: Arc<AtomicU64>,
+    /// The limit on the bytes in files. A single message may exceed it.
+    disk_limit: u64,
     interrupt: Interrupt,
 }
 
 impl SegmentSender {
-    pub fn new(segments: Sender<BulkSegment>, interrupt: Interrupt) -> Self {
-        Self { segments, held: Arc::default(), interrupt }
+    pub fn new(segments: Sender<BulkSegment>, disk_limit: u64, interrupt: Interrupt) -> Self {
+        Self { segments, disk_limit, held: Arc::default(), interrupt }
     }
 
     fn send(&self, file: BufWriter<File>, left: u64, end: Option<Lsn>) -> Result<()> {
@@ -102,9 +100,9 @@ impl SegmentSender {
     }
 
     /// Waits until another segment fits. `pauses` counts down the pauses that the chunk has left.
-    fn wait_for_space(&self, disk_limit: u64, pauses: &mut u32) -> Result<()> {
+    fn wait_for_space(&self, pauses: &mut u32) -> Result<()> {
         wait::until(&self.interrupt, PAUSE, || {
-            if self.held.load(Ordering::Relaxed) + BULK_FILE_BYTES <= disk_limit {
+            if self.held.load(Ordering::Relaxed) + BULK_FILE_BYTES <= self.disk_limit {
                 return Ok(Some(()));
             }
             let slow = || Kind::Transient.because(Problem::new("the target takes longer than the source"));
@@ -115,14 +113,14 @@ impl SegmentSender {
 }
 
 /// Sends segments until the backlog is small. Sends none if the source is not suitable for bulk decoding.
-pub fn decode(db: &mut Db, request: &BulkRequest<'_>, sender: &SegmentSender) -> Result<()> {
+pub fn decode(db: &mut Db, request: &BulkRequest<'_>, received: Lsn, sender: &SegmentSender) -> Result<()> {
     // A copy of the slot would not wait for standbys, and a copy on a standby could cross onto a new timeline. Two
     // slots must stay free for tablesync. After a failover, this connection may be to another server than the stream's.
     let is_suitable = "SELECT NOT pg_is_in_recovery() AND coalesce(current_setting('synchronized_standby_slots', true), '') = ''
                               AND current_setting('max_replication_slots')::int - count(*) > 2
                               AND count(*) FILTER (WHERE (slot_name, active_pid) = ($1, $2::int)) = 1
                        FROM pg_replication_slots";
-    let mut chunks = Chunks::after(request.received);
+    let mut chunks = Chunks::after(received);
     let is_suitable = db.value(is_suitable, &[request.slot, &request.walsender.to_string()])?;
     let first = if is_suitable { chunks.next(slot_lsns(db, request.slot)?) } else { None };
     let Some(mut next) = first else { return Ok(()) };
@@ -152,12 +150,12 @@ fn decode_chunk(
     Chunk { upto, messages }: Chunk,
     sender: &SegmentSender,
 ) -> Result<BulkSlot> {
-    let origin = if request.is_local_only && db.version() >= 160_000 { ", 'origin', 'none'" } else { "" };
+    let origin = if request.pgoutput.is_local_only { ", 'origin', 'none'" } else { "" };
     db.execute(&format!(
         "COPY (SELECT (pg_logical_slot_get_binary_changes('{slot}', '{upto}', {messages}, 'proto_version', '2',
                    'publication_names', {}, 'messages', 'true', 'binary', '{}'{origin})).data) TO STDOUT (FORMAT binary)",
         literal(&join(request.publications.iter().map(|name| ident(name)))),
-        request.format == Format::Binary,
+        request.pgoutput.format == Format::Binary,
     ))?;
     let create = || spool::create(request.folder).map(|file| BufWriter::with_capacity(BUFFER_BYTES, file));
     let (mut file, mut length, mut header) = (create()?, 0, COPY_HEADER_BYTES + ROW_HEADER_BYTES);
@@ -185,7 +183,7 @@ fn decode_chunk(
         }
         let full = std::mem::replace(&mut file, create()?);
         sender.send(full, std::mem::take(&mut length), after.map(|slot| slot.confirmed))?;
-        sender.wait_for_space(request.disk_limit, &mut pauses)?;
+        sender.wait_for_space(&mut pauses)?;
         if let Some(after) = after {
             return Ok(after);
         }

@@ -16,7 +16,6 @@ pub struct BulkInput<'scope, 'env> {
     pub scope: &'scope Scope<'scope, 'env>,
     pub source: &'env Server,
     pub subscription: &'env str,
-    /// The request for any start, apart from its `received` and `disk_limit`.
     pub request: BulkRequest<'env>,
     pub stream_over: &'env Interrupt,
     pub decoding: Option<Decoding>,
@@ -38,13 +37,18 @@ impl Drop for Decoding {
 impl BulkInput<'_, '_> {
     pub fn start(&mut self, received: Lsn, disk_bytes: u64) {
         let ((sender, segments), abort) = (unbounded(), self.stream_over.child());
-        let request = BulkRequest { received, disk_limit: disk_bytes, ..self.request };
+        let request = self.request;
         let (source, purpose, interrupt) =
             (self.source, format!("bulk {}", self.subscription), abort.clone());
         self.scope.spawn(move || {
             let db = source.connect(&purpose, &interrupt);
             let outcome = db.and_then(|mut db| {
-                bulk_decoding::decode(&mut db, &request, &SegmentSender::new(sender, interrupt))
+                bulk_decoding::decode(
+                    &mut db,
+                    &request,
+                    received,
+                    &SegmentSender::new(sender, disk_bytes, interrupt),
+                )
             });
             if let Some(error) = outcome.err().filter(|error| error.kind != Kind::Interrupted) {
                 tracing::info!("going on without decoding in bulk: {}", printable(&error.problem.message))

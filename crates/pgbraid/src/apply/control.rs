@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use pgbraid_core::apply::Engine;
+use pgbraid_core::restart::PgoutputOptions;
 use pgbraid_core::{Lsn, Problem};
 
 use super::ApplyOptions;
@@ -19,12 +20,12 @@ pub struct StreamControl<'a> {
     shared: &'a SharedState,
     options: &'a ApplyOptions,
     slot: SlotKind,
-    may_decode_in_bulk: bool,
+    pgoutput: PgoutputOptions,
     walsender: i32,
     tuning: Tuning,
     /// The version of the operator's requests that the stream follows.
     version: i64,
-    /// Those requests take effect only in the next stream.
+    /// Whether one of those requests, such as a pause, can take effect only in a new stream.
     needs_restart: bool,
     next_at: Duration,
 }
@@ -35,7 +36,7 @@ impl<'a> StreamControl<'a> {
         options: &'a ApplyOptions,
         subscription: &Subscription,
         slot: SlotKind,
-        may_decode_in_bulk: bool,
+        pgoutput: PgoutputOptions,
         walsender: i32,
     ) -> Self {
         let tuning = options.tuning.with(&subscription.settings);
@@ -48,7 +49,7 @@ impl<'a> StreamControl<'a> {
             shared,
             options,
             slot,
-            may_decode_in_bulk,
+            pgoutput,
             walsender,
             tuning,
             version,
@@ -102,7 +103,7 @@ impl<'a> StreamControl<'a> {
         self.needs_restart |= control.paused || fixed_per_stream(old) != fixed_per_stream(new);
         (self.tuning, self.version) = (new, control.version);
 
-        let limits = |tuning| self.options.limits(tuning, self.slot, self.may_decode_in_bulk);
+        let limits = |tuning| self.options.limits(tuning, self.slot, self.pgoutput);
         if limits(new) != limits(old) {
             engine.set_limits(limits(new));
         }

@@ -1,15 +1,15 @@
 //! Runs a stream's queries on the two control connections, so that the leader never waits for one.
 //!
 //! A query for one table takes as long as a query for dozens. So when a backlog keeps naming new tables, the others are
-//! described ahead. The target is altered before the source writes what needs the change, so such a description serves
-//! only the transactions that had committed when it was read.
+//! described ahead. Such a description is used only for transactions that had committed when it was read. Users add a
+//! column on the target before the source writes to it, so the description is new enough for those.
 
 use std::time::Duration;
 
 use crossbeam_channel::Receiver;
 use hashbrown::{HashMap, HashSet};
 use pgbraid_core::Lsn;
-use pgbraid_core::apply::{Description, Event, Lookup};
+use pgbraid_core::apply::{Event, Lookup};
 use pgbraid_core::protocol::Relation;
 use pgbraid_core::relation::{TargetTable, needs_details};
 use pgbraid_core::tablesync::SubscriptionRel;
@@ -23,7 +23,7 @@ use crate::source::server;
 
 /// This many more tables in one query cost about as much as another query.
 const TABLES_PER_QUERY: usize = 40;
-/// Reading ahead is considered after this many queries, plus as many as it would cost.
+/// Reading ahead waits until single lookups have cost as much as it would, and for at least this many of them.
 const FEWEST_QUERIES: usize = 4;
 /// In a shorter backlog than this, few of the other tables would come up.
 const SHORTEST_BACKLOG_BYTES: u64 = 256 << 10;
@@ -89,11 +89,7 @@ impl<'a> Lookups<'a> {
             ),
             _ => None,
         };
-        self.cache.answer(
-            oid,
-            Description { target, name: wanted.name.clone(), ..Description::default() },
-            details,
-        );
+        self.cache.answer(oid, wanted.name.clone(), target, details);
         Ok(())
     }
 
@@ -124,9 +120,9 @@ impl<'a> Lookups<'a> {
         if source_lsn.0 >= commit.0 + SHORTEST_BACKLOG_BYTES {
             let (oids, wanted): (Vec<u32>, Vec<_>) =
                 self.unasked.iter().map(|oid| (*oid, self.rels[oid])).unzip();
-            let tables = self.read(&wanted)?;
-            self.cache
-                .add_unasked(oids.into_iter().zip(tables).filter_map(|(oid, table)| Some((oid, table?))));
+            for (oid, table) in oids.into_iter().zip(self.read(&wanted)?) {
+                self.cache.set_unasked(oid, table);
+            }
             self.read_ahead_at = source_lsn;
         }
         Ok(())

@@ -18,8 +18,8 @@ mod relation_cache;
 mod session;
 mod shared;
 pub mod spool;
+mod start_stream;
 pub mod two_phase;
-mod walsender;
 mod writer;
 mod writer_pool;
 

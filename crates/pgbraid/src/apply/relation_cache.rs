@@ -8,7 +8,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use hashbrown::HashMap;
 use pgbraid_core::apply::{Description, Event};
 use pgbraid_core::relation::{SourceDetails, TargetTable};
-use pgbraid_core::text::printable;
+use pgbraid_core::text::{TableName, printable};
 
 use super::events::EventQueue;
 use crate::catalog::published;
@@ -38,16 +38,31 @@ impl<'a> RelationCache<'a> {
     }
 
     /// Gives the engine a description. That happens under the lock, so its invalidation cannot reach the engine first.
-    pub(super) fn answer(&self, oid: u32, mut description: Description, details: Option<SourceDetails>) {
+    pub(super) fn answer(
+        &self,
+        oid: u32,
+        name: TableName,
+        target: Option<TargetTable>,
+        details: Option<SourceDetails>,
+    ) {
         let mut entries = self.entries();
-        description.details = details.clone().unwrap_or_default();
-        entries.extend(description.target.clone().map(|target| (oid, Entry { target, details })));
-        self.events.post_event(Event::Described(oid, Box::new(description)));
+        // The watcher compares only the newest description, so a change that this lookup has found is reported here.
+        if entries.remove(&oid).is_some_and(|earlier| Some(&earlier.target) != target.as_ref()) {
+            self.events.post_event(Event::Invalidated(oid));
+        }
+        entries.extend(target.clone().map(|target| (oid, Entry { target, details: details.clone() })));
+        self.events.post_event(Event::Described(
+            oid,
+            Box::new(Description { target, details: details.unwrap_or_default(), name }),
+        ));
     }
 
-    /// Watches tables that were described before the engine asked for them.
-    pub(super) fn add_unasked(&self, tables: impl Iterator<Item = (u32, TargetTable)>) {
-        self.entries().extend(tables.map(|(oid, target)| (oid, Entry { target, details: None })));
+    /// Watches a table that was described before the engine asked for it. `None` means that the target has no such table.
+    pub(super) fn set_unasked(&self, oid: u32, target: Option<TargetTable>) {
+        match target {
+            Some(target) => self.entries().insert(oid, Entry { target, details: None }),
+            None => self.entries().remove(&oid),
+        };
     }
 
     pub(super) fn target(&self, oid: u32) -> Option<TargetTable> {

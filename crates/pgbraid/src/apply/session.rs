@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use crossbeam_channel::unbounded;
 use hashbrown::HashMap;
-use pgbraid_core::apply::{DecodeOptions, Engine, Limits, Start, StopReason, TableFilter};
+use pgbraid_core::apply::{DecodeOptions, Engine, Event, Limits, Start, StopReason, TableFilter};
 use pgbraid_core::protocol::Format;
 use pgbraid_core::restart::{BlockCause, Next, PgoutputOptions, RestartState, StreamPlan, StreamRequest};
 use pgbraid_core::tablesync::{SubscriptionRel, SyncState, consistent_at};
@@ -17,7 +17,7 @@ use super::control::StreamControl;
 use super::events::Message;
 use super::leader::Leader;
 use super::lookups::Lookups;
-use super::walsender::Opening;
+use super::start_stream::StreamStart;
 use super::writer::WriterContext;
 use super::writer_pool::{PoolShared, WriterPool};
 use super::{RelationCache, SharedState, bulk_decoding, deadlock_check, spool, two_phase};
@@ -41,20 +41,22 @@ pub struct ApplyOptions {
 }
 
 impl ApplyOptions {
-    pub(super) fn limits(&self, tuning: Tuning, slot: SlotKind, may_decode_in_bulk: bool) -> Limits {
+    pub(super) fn limits(&self, tuning: Tuning, slot: SlotKind, pgoutput: PgoutputOptions) -> Limits {
+        // Bulk decoding reads a copy of the slot, which would not decode two-phase commits.
+        let decodes_in_bulk = self.decodes_in_bulk && !pgoutput.two_phase;
         match slot {
             SlotKind::Apply => Limits {
                 spool_bytes: tuning.spool_limit,
                 speculates: tuning.streaming == Streaming::Parallel,
                 is_relaxed: self.is_relaxed,
-                ..Limits::for_apply(tuning.memory, tuning.writers, self.decodes_in_bulk && may_decode_in_bulk)
+                ..Limits::for_apply(tuning.memory, tuning.writers, decodes_in_bulk)
             },
             SlotKind::TableSync => Limits::for_tablesync(tuning.memory, tuning.writers),
         }
     }
 }
 
-/// Runs beside a stream until its interrupt is raised. When it returns, the stream ends at a transaction boundary.
+/// Runs beside a stream until its interrupt is raised. If the watcher returns earlier, the stream ends at a transaction boundary.
 pub type Watcher<'a> = &'a (dyn Fn(&RelationCache<'_>, &Interrupt) -> Result<()> + Sync);
 
 /// The tables that one stream applies, and where it ends.
@@ -112,25 +114,25 @@ impl<'a> ApplySession<'a> {
         }
     }
 
-    /// Takes over a block that the state records for this slot, so that it is lifted when the stream has passed it.
+    /// Loads this slot's error from `pgbraid.blocked`, so that it is cleared when the stream has passed it.
     pub fn load_block(&mut self, target: &mut Db, name: &str) -> Result<()> {
         if let Some(blocked) =
             state::blocked(target, name)?.into_iter().find(|blocked| blocked.slot == self.slot)
         {
-            self.restart.note_blocked(blocked.commit_lsn);
+            self.restart.blocked_at = Some(blocked.commit_lsn.unwrap_or_default());
         }
         Ok(())
     }
 
     pub fn is_blocked(&self) -> bool {
-        self.restart.is_blocked()
+        self.restart.blocked_at.is_some()
     }
 
     /// Takes note of an error that the caller is going to retry.
     pub fn note_error(&mut self, error: &Error) {
         match error.kind {
             Kind::Transient => self.has_logged_start = false,
-            Kind::Blocked => self.restart.note_blocked(error.commit),
+            Kind::Blocked => self.restart.blocked_at = Some(error.commit.unwrap_or_default()),
             _ => {}
         }
     }
@@ -178,7 +180,7 @@ impl<'a> ApplySession<'a> {
     ) -> Result<(Started, Engine)> {
         let (is_apply, tuning) =
             (self.slot == SlotKind::Apply, self.options.tuning.with(&subscription.settings));
-        let opening = Opening {
+        let stream_start = StreamStart {
             source: &self.servers.source,
             subscription,
             slot: self.slot,
@@ -187,7 +189,7 @@ impl<'a> ApplySession<'a> {
         };
         let mut epoch = ownership::claim(both.target, subscription, self.slot)?;
         self.lift_block(subscription, both.target, scope, epoch.lsn)?;
-        opening.terminate_earlier(both.source, &epoch)?;
+        stream_start.terminate_earlier(both.source, &epoch)?;
 
         let out_of_order =
             if is_apply { out_of_order::load(both.target, &subscription.name)? } else { Vec::new() };
@@ -210,7 +212,7 @@ impl<'a> ApplySession<'a> {
             }
             SlotKind::TableSync => Vec::new(),
         };
-        let stream = opening.open(both, &mut epoch, pgoutput)?;
+        let stream = stream_start.open(both, &mut epoch, pgoutput)?;
         if is_apply && !self.has_logged_start {
             tracing::info!("streaming from {} with {} writer(s)", epoch.lsn, tuning.writers);
             self.has_logged_start = true;
@@ -224,8 +226,7 @@ impl<'a> ApplySession<'a> {
             refreshed_at: scope.refreshed_at,
             skip,
         };
-        // Bulk decoding reads a copy of the slot, which would not decode two-phase commits.
-        let limits = self.options.limits(tuning, self.slot, !pgoutput.two_phase);
+        let limits = self.options.limits(tuning, self.slot, pgoutput);
         let start =
             Start { options, lsn: epoch.lsn, allowed: epoch.allowed, prepared, out_of_order, replay_through };
         let mut engine =
@@ -263,19 +264,22 @@ impl<'a> ApplySession<'a> {
         let cache = &RelationCache::new(events);
         let both = Connections { source: both.source, target: both.target };
         let lookup_server = Lookups::new(both, cache, scope.rels, &subscription.publications);
+        let control =
+            StreamControl::new(self.shared, &self.options, subscription, self.slot, pgoutput, stream.pid());
         let request = bulk_decoding::BulkRequest {
             slot: &subscription.slot,
             publications: &subscription.publications,
-            format: pgoutput.format,
-            is_local_only: pgoutput.is_local_only,
-            received: epoch.lsn,
+            pgoutput,
             walsender: stream.pid(),
             folder: &self.options.spool_dir,
-            disk_limit: 0,
         };
         std::thread::scope(|threads| {
             let ((lookups, lookup_requests), (deadlock_checks, check_requests)) = (unbounded(), unbounded());
-            events.spawn(threads, move || lookup_server.serve(lookup_requests, events));
+            let lookup_thread = threads.spawn(move || {
+                lookup_server
+                    .serve(lookup_requests, events)
+                    .inspect_err(|_| events.post_event(Event::QueryFailed))
+            });
             events.spawn(threads, move || deadlock_check::serve(pool, check_requests));
             if let Some(watch) = scope.watcher {
                 events.spawn(threads, move || match watch(cache, stop_watching) {
@@ -295,14 +299,7 @@ impl<'a> ApplySession<'a> {
                     decoding: None,
                 },
                 writers: WriterPool::start(threads, pool, limits.writers),
-                control: StreamControl::new(
-                    self.shared,
-                    &self.options,
-                    subscription,
-                    self.slot,
-                    !pgoutput.two_phase,
-                    stream.pid(),
-                ),
+                control,
                 stream,
                 lookups,
                 deadlock_checks,
@@ -315,6 +312,7 @@ impl<'a> ApplySession<'a> {
             stream_over.raise();
             self.shared.end_stream(self.slot, engine);
             outcome
+                .and_then(|reason| lookup_thread.join().expect("a panic ends the process").map(|()| reason))
         })
     }
 
@@ -331,9 +329,10 @@ impl<'a> ApplySession<'a> {
             Next::RestartInText(table) => {
                 tracing::info!("switching to text format for the types of {}", printable(&table.to_string()))
             }
-            Next::Resend { commit, cause } => {
+            Next::Resend { commit, cause, without_two_phase } => {
                 tracing::warn!("reading the transaction at {commit} again, whole: {}", printable(&cause));
-                self.restart.resend_until(server::current_lsn(both.source)?);
+                self.restart
+                    .resend_until(server::current_lsn(both.source)?.max(commit.next()), without_two_phase);
             }
             Next::Retry(problem) => return Err(Kind::Transient.because(problem)),
             Next::Block { commit, cause } => {
@@ -359,7 +358,7 @@ impl<'a> ApplySession<'a> {
         Ok(())
     }
 
-    /// Clears the recorded block once the target has reached `lsn`, if its cause lies before that.
+    /// Clears the recorded error once the target has reached `lsn`, if its cause lies before that.
     fn lift_block(
         &mut self,
         subscription: &Subscription,
@@ -369,11 +368,11 @@ impl<'a> ApplySession<'a> {
     ) -> Result<()> {
         // The cause may be a schema step, which is tried again only after the stream has ended.
         let is_schema_due = subscription.schema_pending && scope.stop_at.is_some_and(|stop| lsn >= stop);
-        if !is_schema_due
-            && self.restart.unblocks_at(lsn)
-            && state::unblock(target, &subscription.name, self.slot)?
-        {
-            tracing::info!("no longer blocked");
+        if !is_schema_due && self.restart.blocked_at.is_some_and(|commit| commit < lsn) {
+            if state::unblock(target, &subscription.name, self.slot)? {
+                tracing::info!("no longer blocked");
+            }
+            self.restart.blocked_at = None;
         }
         Ok(())
     }

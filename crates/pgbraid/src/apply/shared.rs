@@ -1,6 +1,6 @@
 //! What the threads of one daemon tell each other. Nothing that has to survive the daemon is kept here.
 //!
-//! Each part has its own lock. Only this file holds two at once, and takes `stats` last.
+//! Each part has its own lock. No thread holds two of them at once.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -40,7 +40,7 @@ pub enum Role {
     /// Another daemon runs it.
     Standby,
     /// This daemon runs it. The subscription is as it was at the takeover.
-    Primary(Arc<Subscription>),
+    Active(Arc<Subscription>),
 }
 
 /// The operator's requests. The lease fetches them, and the stream acknowledges them.
@@ -96,10 +96,11 @@ impl SharedState {
         match &role {
             Role::Starting => {}
             Role::Standby => {
+                *self.source() = SourceState::default();
                 let mut stats = self.stats();
                 *stats = Stats { ended_counters: stats.ended_counters, ..Stats::default() };
             }
-            Role::Primary(subscription) => {
+            Role::Active(subscription) => {
                 *self.requests() = Requests::default();
                 self.stats().gauges.reached = subscription.progress.unwrap_or_default();
             }
@@ -109,7 +110,7 @@ impl SharedState {
 
     /// The subscription, while this daemon runs it.
     pub fn owned(&self) -> Option<Arc<Subscription>> {
-        if let Role::Primary(subscription) = self.role() { Some(subscription) } else { None }
+        if let Role::Active(subscription) = self.role() { Some(subscription) } else { None }
     }
 
     pub fn requests(&self) -> MutexGuard<'_, Requests> {
@@ -151,7 +152,8 @@ impl SharedState {
     }
 
     pub fn report(&self) -> Report {
-        let (acked_version, synchronous) = (self.requests().acked_version, self.source().is_synchronous);
+        let acked_version = self.requests().acked_version;
+        let synchronous = self.source().is_synchronous;
         let stats = self.stats();
         let gauges = &stats.gauges;
         let first_waiting = gauges.first_waiting.map(|micros| micros as f64 / 1e6 + POSTGRES_EPOCH as f64);

@@ -15,7 +15,7 @@ use crate::pg::{Db, Kind, Lock, READ_TIMEOUT, Result, Target};
 use crate::state::status::{self, Report};
 use crate::state::{control, ownership};
 
-/// How long the daemon may be silent before a standby can take over.
+/// How long the daemon may be silent before a standby daemon can take over.
 const LEASE: &str = "5s";
 const POLL: Duration = Duration::from_millis(200);
 /// The poll while someone waits for a request to be acknowledged.
@@ -55,7 +55,7 @@ impl<'a> Lease<'a> {
         let mut db = connect(target, name, interrupt)?;
         let mut try_lock = || Ok(Lock::Owner(name).try_take(&mut db)?.then_some(()));
         // The lock of a daemon that was just killed goes within moments.
-        match wait::until(&interrupt.with_timeout(QUIET_WAIT), ACK_POLL / 2, &mut try_lock) {
+        match wait::until(&interrupt.with_timeout(QUIET_WAIT), ACK_POLL, &mut try_lock) {
             Err(error) if error.kind == Kind::Interrupted && !interrupt.is_raised() => {
                 tracing::info!("another pgbraid runs subscription \"{name}\"; waiting to take over");
                 shared.set_role(Role::Standby);

@@ -1,6 +1,6 @@
 //! `pgbraid run`: takes a subscription over, and keeps it going whatever fails.
 //!
-//! Several daemons may be started for one subscription. The one that holds the `lease` is the primary. It lets the
+//! Several daemons may be started for one subscription. The one that holds the `lease` is the active one. It lets the
 //! `supervisor` take one step after another, and each step reads the state afresh. So recovery from any failure is the
 //! same code as a normal start.
 
@@ -28,7 +28,7 @@ use crate::state::retry::Retry;
 use crate::state::{self, Phase, SlotKind, Subscription, control, install, ownership};
 use crate::subscription::create;
 
-/// What lasts from one time as the primary to the next.
+/// The state that is kept when the daemon loses its lock and takes it again.
 struct Daemon<'a> {
     options: &'a Options,
     shared: &'a SharedState,
@@ -85,7 +85,7 @@ impl Daemon<'_> {
         if state::load(&mut control, &options.name)?.is_some() && options.two_phase {
             two_phase::require_support(&mut Connections { source: &mut source, target: &mut control })?;
         }
-        // A standby keeps no connection to the source, which could hold up a shutdown there.
+        // A standby daemon keeps no connection to the source, which could hold up a shutdown there.
         let mut source = Some(source);
         let mut lease = Lease::acquire(&target, &options.name, shared, interrupt, || source = None)?;
         let was_standby = source.is_none();
@@ -102,7 +102,7 @@ impl Daemon<'_> {
             scope.spawn(|| {
                 end_on_failure(source_monitor::watch(&options.source, &options.name, shared, interrupt))
             });
-            let outcome = self.run_as_primary(&servers, source, &mut control, interrupt);
+            let outcome = self.run_while_active(&servers, source, &mut control, interrupt);
             interrupt.raise();
             outcome
         });
@@ -128,7 +128,7 @@ impl Daemon<'_> {
         state::load(control, &self.options.name).ok().flatten().is_some_and(|it| it.phase.is_cut_over())
     }
 
-    fn run_as_primary(
+    fn run_while_active(
         &mut self,
         servers: &Servers,
         source: Option<Db>,
@@ -152,7 +152,7 @@ impl Daemon<'_> {
         // A cutover may have come just before the takeover. A later one raises the epoch.
         continuity::require_live(&subscription)?;
         self.shared.stats().writers = options.tuning.with(&subscription.settings).writers;
-        self.shared.set_role(Role::Primary(Arc::new(subscription.clone())));
+        self.shared.set_role(Role::Active(Arc::new(subscription.clone())));
 
         let mut supervisor =
             Supervisor::new(subscription, options, servers, self.shared, control, interrupt)?;

@@ -92,7 +92,9 @@ impl SourceMonitor<'_> {
         let problem =
             Problem::new("the source cannot decode: a prepared transaction has locked one of its catalogs")
                 .hint("Commit it or roll it back on the source; pg_prepared_xacts lists it.");
-        if is_held_by_prepared && self.warnings.is_due(&problem) {
+        if !is_held_by_prepared {
+            self.warnings = LogOnce::default();
+        } else if self.warnings.is_due(&problem) {
             tracing::warn!("{problem}");
         }
         let mut stats = self.shared.stats();

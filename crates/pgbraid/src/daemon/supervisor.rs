@@ -1,4 +1,4 @@
-//! Takes a subscription one step further: the first copy, or a refresh of its tables followed by one stream.
+//! The daemon's repeated step: the first copy, or a refresh of its tables followed by one stream.
 
 use std::time::Duration;
 
@@ -84,7 +84,7 @@ impl<'a> Supervisor<'a> {
         }
         self.tablesync = None;
         on_pause();
-        // The last stream may have been cut off with work under way, so its writers are fenced off first.
+        // The last stream may have been cut off with work under way, so its writers are kept from committing first.
         ownership::terminate_copy_workers(target, &self.subscription)?;
         tracing::info!("paused at {}", ownership::claim(target, &self.subscription, SlotKind::Apply)?.lsn);
         while is_paused(&self.subscription) {

@@ -36,7 +36,7 @@ impl Engine {
                 (Job { steps: std::mem::take(&mut oldest.tail), ..Job::default() }, Some(last))
             }
             Contents::Large(_) if unanswered < SEGMENTS_PER_WRITER => {
-                let segment = self.receiver.backlog.segment(self.limits.batch_bytes / 2)?;
+                let segment = self.receiver.queue.segment(self.limits.batch_bytes / 2)?;
                 oldest.counts.changes += segment.changes.len() as u64;
                 (
                     Job { steps: self.segment_steps(segment.changes, mode, now), ..Job::default() },

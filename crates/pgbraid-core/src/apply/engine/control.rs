@@ -69,7 +69,7 @@ impl Engine {
 
     /// The next whole transaction to apply.
     pub(super) fn next_due(&self) -> Option<&Transaction> {
-        self.receiver.backlog.first().filter(|first| self.is_due(first.commit))
+        self.receiver.queue.first().filter(|first| self.is_due(first.commit))
     }
 
     /// How far the progress row can move once everything that is due has been applied.
@@ -100,7 +100,7 @@ impl Engine {
     pub fn held_bytes(&self) -> usize {
         let batches =
             self.xacts.iter().chain(&self.committing_out_of_order).filter_map(|xact| xact.contents.batch());
-        self.receiver.backlog.bytes() + batches.map(|batch| batch.bytes).sum::<usize>()
+        self.receiver.queue.bytes() + batches.map(|batch| batch.bytes).sum::<usize>()
     }
 
     pub fn gauges(&self, now: Duration) -> Gauges {

@@ -24,11 +24,12 @@ macro_rules! counters {
 }
 
 counters! {
+    // Each comment is also the metric's help text.
     /// Source transactions committed on the target.
     transactions,
-    /// Target transactions that held them.
+    /// Target transactions that held source transactions.
     batches,
-    /// Changes in those batches.
+    /// Changes in the batches that have committed.
     changes,
     /// Rows that collapsing saved the target from writing.
     collapsed,
@@ -40,7 +41,7 @@ counters! {
     overlapped,
 /// Batches that committed before an earlier one, under relaxed commit order.
     overtakes,
-    /// Source transactions applied in pieces.
+    /// Source transactions applied in segments.
     large,
     /// Batches applied row by row after a failure.
     replays,
@@ -54,7 +55,7 @@ counters! {
     streams,
     /// Times a streamed transaction was started on the target before its turn.
     speculations,
-    /// Times such a start was given up, and the transaction left to its turn.
+    /// Times a streamed transaction that was started early had to wait for its turn after all.
     failed_speculations,
     /// Savepoints set in streamed transactions.
     savepoints,
@@ -70,8 +71,8 @@ counters! {
     flushes,
     /// Messages from the source, keepalives included.
     messages,
-/// Their bytes.
+/// Bytes received from the source.
     bytes,
-    /// Those of the messages that were decoded in bulk.
+    /// Messages that were decoded in bulk.
     bulk_messages,
 }

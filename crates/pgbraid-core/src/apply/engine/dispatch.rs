@@ -83,7 +83,7 @@ impl Engine {
 
     /// The commit LSN of the next transaction to apply, if it is too large for a batch. It may still be arriving.
     pub(super) fn large_due(&self) -> Option<Lsn> {
-        self.receiver.backlog.oversized(self.limits.batch_bytes).filter(|&commit| self.is_due(commit))
+        self.receiver.queue.oversized(self.limits.batch_bytes).filter(|&commit| self.is_due(commit))
     }
 
     /// Whether all batches have ended. Locks that a rollback has yet to release could make a replay fail for no reason.
@@ -94,7 +94,7 @@ impl Engine {
 
     /// A batch is cut when it is full, or when the source has sent all it has. There is no timer.
     fn is_worth_a_batch(&self) -> bool {
-        let ((changes, bytes), goal) = (self.receiver.backlog.ready(), self.batch_goal());
+        let ((changes, bytes), goal) = (self.receiver.queue.ready(), self.batch_goal());
         let cannot_grow =
             self.next_due().is_some_and(|first| first.alone) || !self.has_room() || self.hold.is_some();
         let is_full =
@@ -115,7 +115,7 @@ impl Engine {
                 (writer, batch_id)
             }
         };
-        let (batch, was_speculative) = (self.receiver.backlog.cut(0, 0, |_| false), started.is_some());
+        let (batch, was_speculative) = (self.receiver.queue.cut(0, 0, |_| false), started.is_some());
         let xact = LocalXact::new(batch_id, writer, Contents::Spooled { batch, xid, was_speculative }, mode);
         let phase = if was_speculative { Phase::Open } else { Phase::NotBegun };
         Some(LocalXact { phase, lock_wait: Some(LockWait::restart(None, now)), ..xact })
@@ -125,7 +125,7 @@ impl Engine {
     fn open_batch(&mut self, writer: usize, now: Duration) -> (LocalXact, Vec<Step>) {
         let (batch_id, goal) = (self.next_batch_id(), self.batch_goal());
         // When the writers cannot keep up with small batches, larger ones give the shortest wait.
-        let share = (self.receiver.backlog.ready().0 / self.limits.writers)
+        let share = (self.receiver.queue.ready().0 / self.limits.writers)
             .min(self.sizer.full_batch(BatchGoal::Throughput));
         let batch = self.cut(self.sizer.full_batch(goal).max(share), |_| true);
         let is_lone = batch.transactions.len() == 1 && self.xacts.is_empty();
@@ -170,7 +170,7 @@ impl Engine {
     }
 
     fn open_replay(&mut self, writer: usize) -> LocalXact {
-        let (replay, first) = (self.replay, self.receiver.backlog.first().map(|first| first.commit));
+        let (replay, first) = (self.replay, self.receiver.queue.first().map(|first| first.commit));
         let batch = self
             .cut(self.sizer.full_batch(BatchGoal::Throughput), |next| replay.may_join(first, next.commit));
         self.counters.replays += 1;
@@ -183,7 +183,7 @@ impl Engine {
     fn cut(&mut self, max_changes: usize, joins: impl Fn(&Transaction) -> bool) -> Batch {
         let hold = self.hold.unwrap_or(Lsn(u64::MAX));
         self.receiver
-            .backlog
+            .queue
             .cut(max_changes, self.limits.batch_bytes, |next| next.commit < hold && joins(next))
     }
 }

@@ -68,7 +68,7 @@ impl Engine {
     }
 
     pub(super) fn has_room(&self) -> bool {
-        let has_memory = self.receiver.backlog.bytes() < 2 * self.limits.batch_bytes;
+        let has_memory = self.receiver.queue.bytes() < 2 * self.limits.batch_bytes;
         self.receiver.end.is_none() && has_memory && !self.receiver.streams.is_congested()
     }
 
@@ -131,7 +131,7 @@ impl Engine {
             (ReadEnd::SocketEmpty, 1..) if self.is_busy() => (SHORT_NAP, false),
             (ReadEnd::SocketEmpty, _) => (LONGEST_WAIT, true),
         };
-        // A hold keeps moving, and each delay in following it delays replication.
+        // `verify` moves its hold forward in small steps, and apply waits until the leader has seen each step.
         let longest = if self.hold.is_some() { longest.min(SHORT_NAP) } else { longest };
         Wait { timeout: longest.min(self.deadline().saturating_sub(now)), watches_socket }
     }
@@ -142,7 +142,7 @@ impl Engine {
         [idle_write, self.find_blockers_at()].into_iter().flatten().fold(self.confirm_at(), Duration::min)
     }
 
-    /// Whether a target transaction is open, or a chunk of a streamed transaction is arriving.
+    /// Whether a target transaction is open, or a block of a streamed transaction is arriving.
     pub fn is_busy(&self) -> bool {
         !self.xacts.is_empty() || self.receiver.is_in_chunk()
     }

@@ -17,7 +17,7 @@ use crate::{Lsn, Problem};
 const MAX_BATCH_BYTES: usize = 8 << 20;
 /// Each byte of a batch can also exist in a statement's parameters, and twice in libpq's buffer.
 const COPIES_OF_A_BATCH: usize = 4;
-/// The tablesync slot has few tables. It gets one part in this many of `--memory`, and at most this many writers.
+/// The tablesync slot has few tables. It gets `--memory` divided by this share, and few writers.
 const TABLESYNC_MEMORY_SHARE: usize = 4;
 const TABLESYNC_WRITERS: usize = 2;
 /// After this many late transactions in a row, the backlog may be long enough for bulk decoding.
@@ -55,7 +55,7 @@ impl Limits {
         Self { writers, batch_bytes, spool_bytes: 0, speculates: false, is_relaxed: false, bulk_after: None }
     }
 
-    /// How many batches are in memory at most: one for each writer, two in the backlog, and one for streamed
+    /// How many batches are in memory at most: one for each writer, two in the received queue, and one for streamed
     /// transactions. A large transaction has two segments out even with one writer.
     pub fn batches_held(writers: usize) -> usize {
         writers.max(2) + 3
@@ -100,7 +100,7 @@ pub enum JobStart {
     /// Continues the open transaction. If that has failed, the job fails too.
     #[default]
     Continue,
-    /// The same, after a rollback to the savepoint with this number.
+    /// Continues it after a rollback to the savepoint with this number.
     RollBackTo(usize),
 }
 
@@ -152,6 +152,8 @@ pub enum Event {
     Described(u32, Box<Description>),
     /// The answer to [`Lookup::RolledBack`]. It is `None` if the source no longer knows.
     RolledBack(Option<Vec<Xid>>),
+    /// The query for a lookup or for padding has failed. What has been received is still applied, and the stream ends.
+    QueryFailed,
     /// The description of the source table with this OID is out of date. Its next change looks it up again.
     Invalidated(u32),
 }

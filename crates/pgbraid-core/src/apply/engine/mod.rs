@@ -126,6 +126,7 @@ impl Engine {
             Event::Blockers { batch_id, blockers } => self.on_blockers(batch_id, &blockers, now),
             Event::Described(oid, description) => self.receiver.on_description(oid, *description),
             Event::RolledBack(subxids) => self.receiver.on_rolled_back(subxids),
+            Event::QueryFailed => self.receiver.on_query_failure(),
             Event::Invalidated(oid) => self.receiver.invalidate(oid),
         }
     }
@@ -230,7 +231,7 @@ impl Engine {
             (Some(oldest), StopReason::Undecodable { commit, .. }) => oldest.contents.is_large(*commit),
             (Some(_), _) => false,
             (None, _) => {
-                self.receiver.backlog.first().is_none()
+                self.receiver.queue.first().is_none()
                     && self.committing_out_of_order.is_empty()
                     && self.idle_write_at().is_none()
             }

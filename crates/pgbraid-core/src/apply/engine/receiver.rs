@@ -1,4 +1,4 @@
-//! Turns the stream's messages into a backlog of whole transactions, and into spooled ones that are still running.
+//! Turns the stream's messages into a received queue of whole transactions, and into spooled ones that are still running.
 //!
 //! Some messages need an answer from a server first: the first change of a table needs its description. Such a message
 //! is set aside, and taken again from its start when the answer has come.
@@ -18,11 +18,11 @@ use crate::Lsn;
 use crate::apply::assembler::{
     Assembler, DecodeStop, Description, Lookup, NotTaken, STATE_SCHEMA, XactScope,
 };
-use crate::apply::batch::Backlog;
+use crate::apply::batch::ReceivedQueue;
 use crate::apply::bulk::BulkItem;
 use crate::apply::change::{Change, Effect, PreparedOutcome, Skipped, XactEnd};
 use crate::apply::progress::Commit;
-use crate::apply::streamed::{Spool, StreamOutcome, Streams};
+use crate::apply::streamed::{Spool, StreamOutcome, StreamedXacts};
 use crate::protocol::{CommitInfo, DecodeError, Frame, Message, Xid};
 use crate::text::TableName;
 
@@ -30,7 +30,7 @@ use crate::text::TableName;
 const LATE_MICROSECONDS: i64 = 50_000;
 /// After this many streamed messages with no commit in between, many more are likely to follow.
 const LONG_STREAM_MESSAGES: usize = 2000;
-/// A spooled transaction counts as one part in this many of a batch, which limits how many wait in the backlog.
+/// A spooled transaction counts as `batch_bytes / SPOOLED_SHARE` bytes, which limits how many wait in the received queue.
 const SPOOLED_SHARE: usize = 8;
 
 /// What is being received.
@@ -41,7 +41,7 @@ enum Open {
     /// A chunk of a running transaction.
     Chunk(Xid),
     /// A transaction that was prepared before two-phase decoding was switched on.
-    EarlyPrepare(Xid),
+    PreparedBeforeTwoPhase(Xid),
 }
 
 /// A message that waits for the answer to a lookup.
@@ -55,9 +55,9 @@ struct Suspended {
 
 #[derive(Debug)]
 pub(super) struct Receiver {
-    pub(super) backlog: Backlog,
-    pub(super) streams: Streams,
-    /// Every transaction that commits before this is applied, is being applied, or is in the backlog.
+    pub(super) queue: ReceivedQueue,
+    pub(super) streams: StreamedXacts,
+    /// Every transaction that commits before this is applied, is being applied, or is in the received queue.
     pub(super) received: Lsn,
     /// The end of the last transaction that has anything for the target.
     pub(super) last_change_end: Lsn,
@@ -69,11 +69,11 @@ pub(super) struct Receiver {
     pub(super) wants_reply: bool,
     /// The source has sent all that it has for now.
     pub(super) is_drained: bool,
-    /// The source sends late transactions or a long stream, so nobody waits for the very next message.
+    /// The source sends late transactions or a long streamed one, so nobody waits for the very next message.
     pub(super) is_behind: bool,
     /// How many transactions in a row were late, with no streamed one open.
     pub(super) late_transactions: usize,
-    /// No more input is taken. The stream stops for this reason once the backlog is applied.
+    /// No more input is taken. The stream stops for this reason once the queue is applied.
     pub(super) end: Option<StopReason>,
     pub(super) counters: Counters,
     assembler: Assembler,
@@ -98,8 +98,8 @@ pub(super) struct Receiver {
 impl Receiver {
     pub(super) fn new(limits: Limits, start: Start, spool: Box<dyn Spool>) -> Self {
         Self {
-            backlog: Backlog::default(),
-            streams: Streams::new(spool, limits.spool_bytes, limits.batch_bytes / 2),
+            queue: ReceivedQueue::default(),
+            streams: StreamedXacts::new(spool, limits.spool_bytes, limits.batch_bytes / 2),
             received: start.lsn,
             last_change_end: start.lsn,
             last_marker: None,
@@ -148,7 +148,7 @@ impl Receiver {
 
     /// The commit time of the first transaction that no writer has yet.
     pub(super) fn first_commit_time(&self) -> Option<i64> {
-        self.backlog.first().map(|first| first.time).or(self.arriving().map(|commit| commit.time))
+        self.queue.first().map(|first| first.time).or(self.arriving().map(|commit| commit.time))
     }
 
     pub(super) fn is_in_chunk(&self) -> bool {
@@ -208,7 +208,7 @@ impl Receiver {
     }
 
     pub(super) fn take_lookup(&mut self) -> Option<Lookup> {
-        self.suspended.as_mut()?.unsent.take()
+        self.suspended.as_mut()?.unsent.take().filter(|_| self.end.is_none())
     }
 
     pub(super) fn on_description(&mut self, oid: u32, description: Description) {
@@ -222,8 +222,8 @@ impl Receiver {
     }
 
     fn resume(&mut self) {
-        let Suspended { message, sent_at, .. } =
-            self.suspended.take().expect("an answer came with no lookup");
+        // A failed query has ended the input if there is no such message.
+        let Some(Suspended { message, sent_at, .. }) = self.suspended.take() else { return };
         if self.end.is_none() {
             self.take(&message, sent_at);
         }
@@ -233,13 +233,20 @@ impl Receiver {
         }
     }
 
-    /// Changes that have committed keep their old binding. A running transaction commits after the table was altered,
-    /// so it must not: it is discarded, and sent again at its commit.
+    pub(super) fn on_query_failure(&mut self) {
+        self.suspended = None;
+        if self.end.is_none() {
+            self.fail(DecodeStop::QueryFailed);
+        }
+    }
+
+    /// Changes that have committed keep their old binding. A running transaction commits after the table was altered, so
+    /// it must not keep it. Only then does the stream end, and the source streams that transaction again.
     pub(super) fn invalidate(&mut self, source_oid: u32) {
-        let Some(target_oid) = self.assembler.invalidate(source_oid) else { return };
-        let arriving =
-            if let Some(Open::Chunk(xid) | Open::EarlyPrepare(xid)) = self.open { Some(xid) } else { None };
-        self.streams.discard_users_of(target_oid, arriving, "one of its tables was altered while it ran");
+        if self.assembler.invalidate(source_oid).into_iter().any(|target| self.streams.is_running_on(target))
+        {
+            self.stop_at(Lsn::default());
+        }
     }
 
     fn take(&mut self, message: &[u8], sent_at: i64) {
@@ -261,7 +268,7 @@ impl Receiver {
     }
 
     fn fail(&mut self, cause: DecodeStop) {
-        self.backlog.discard_open();
+        self.queue.discard_open();
         let commit = if let Some(Open::Whole(commit, _)) = self.open { commit } else { self.received };
         self.end = Some(StopReason::Undecodable { commit, cause });
     }
@@ -300,11 +307,11 @@ impl Receiver {
                 self.streamed_messages += 1;
                 *xid
             }
-            Some(Open::EarlyPrepare(xid)) => *xid,
+            Some(Open::PreparedBeforeTwoPhase(xid)) => *xid,
             open => {
                 let scope = if let Some(Open::Whole(_, scope)) = open { scope.as_mut() } else { None };
                 if let Some(change) = self.assembler.feed(message, scope)? {
-                    self.backlog.push(change);
+                    self.queue.push(change);
                 }
                 return Ok(());
             }
@@ -337,38 +344,38 @@ impl Receiver {
             }
             (Message::Begin { commit, committed_at }, None) => self.begin(commit, committed_at),
             (Message::Commit { end }, Some(Open::Whole(commit, scope))) => {
-                self.queue(commit..end, XactEnd::Commit, scope.is_some_and(|scope| scope.is_marked))
+                self.enqueue(commit..end, XactEnd::Commit, scope.is_some_and(|scope| scope.is_marked))
             }
 
             (Message::StreamStart { xid, is_first }, None) => {
-                self.open_stream(xid, is_first);
+                self.open_streamed(xid, is_first);
                 (self.open, self.commit_time) = (Some(Open::Chunk(xid)), 0);
             }
             (Message::StreamStop, Some(Open::Chunk(xid))) => self.streams.flush(xid),
             (Message::StreamAbort { xid, subxid }, None) if xid == subxid => self.streams.remove(xid),
             (Message::StreamAbort { xid, subxid }, None) => self.streams.abort_subxact(xid, subxid),
-            (Message::StreamCommit(info), None) => self.close_stream(info, XactEnd::Commit, false)?,
+            (Message::StreamCommit(info), None) => self.close_streamed(info, XactEnd::Commit, false)?,
 
             (Message::BeginPrepare(CommitInfo { xid, at, .. }), None) if at < self.received => {
-                self.open_stream(xid, true);
-                self.open = Some(Open::EarlyPrepare(xid));
+                self.open_streamed(xid, true);
+                self.open = Some(Open::PreparedBeforeTwoPhase(xid));
             }
             (Message::BeginPrepare(info), None) => {
                 self.pending_prepares.push_back((info.at, info.xid));
                 self.begin(info.at, info.time)
             }
-            (Message::Prepare { .. }, Some(Open::EarlyPrepare(xid))) => self.streams.flush(xid),
+            (Message::Prepare { .. }, Some(Open::PreparedBeforeTwoPhase(xid))) => self.streams.flush(xid),
             (Message::Prepare { info, gid }, Some(Open::Whole(..))) => {
-                self.queue(info.at..info.end, self.prepare_as(info.xid, gid), false)
+                self.enqueue(info.at..info.end, self.prepare_as(info.xid, gid), false)
             }
             (Message::Prepare { info, .. }, None) if info.at < self.received => {}
             (Message::Prepare { info, gid }, None) => {
-                self.close_stream(info, self.prepare_as(info.xid, gid), false)?
+                self.close_streamed(info, self.prepare_as(info.xid, gid), false)?
             }
             (Message::CommitPrepared(info), None)
                 if !self.prepared.contains(&info.xid) && self.streams.contains(info.xid) =>
             {
-                self.close_stream(info, XactEnd::Commit, true)?
+                self.close_streamed(info, XactEnd::Commit, true)?
             }
             (Message::CommitPrepared(info), None) => self.finish_prepared(info, PreparedOutcome::Commit),
             (Message::RollbackPrepared(info), None) => self.finish_prepared(info, PreparedOutcome::Rollback),
@@ -389,7 +396,7 @@ impl Receiver {
         commit < self.received || self.applied_out_of_order.iter().any(|range| range.contains(&commit))
     }
 
-    fn open_stream(&mut self, xid: Xid, is_first: bool) {
+    fn open_streamed(&mut self, xid: Xid, is_first: bool) {
         // The source may stream a transaction again after it has sent it as prepared.
         if !self.prepared.contains(&xid) {
             self.counters.streams += u64::from(is_first);
@@ -422,7 +429,7 @@ impl Receiver {
                 operation,
                 key: format!("(xid)=({xid})"),
             };
-            self.backlog.push(Change {
+            self.queue.push(Change {
                 commit: at,
                 time,
                 barrier: true,
@@ -430,14 +437,14 @@ impl Receiver {
             });
             outcome = PreparedOutcome::Skip;
         }
-        self.queue(at..end, XactEnd::Finish(xid, outcome), false);
+        self.enqueue(at..end, XactEnd::Finish(xid, outcome), false);
     }
 
-    fn close_stream(
+    fn close_streamed(
         &mut self,
         info: CommitInfo,
         xact_end: XactEnd,
-        is_early_prepare: bool,
+        is_before_two_phase: bool,
     ) -> Result<(), NotTaken> {
         let CommitInfo { xid, at: commit, end, time } = info;
         self.commit_time = time;
@@ -463,27 +470,27 @@ impl Receiver {
         match self.streams.close(xid, commit, &rolled_back, self.last_change_end) {
             (StreamOutcome::NeedsResend(cause), _) => {
                 self.end =
-                    Some(StopReason::NeedsResend { commit, cause, without_two_phase: is_early_prepare })
+                    Some(StopReason::NeedsResend { commit, cause, without_two_phase: is_before_two_phase })
             }
             (StreamOutcome::Small(changes), is_marked) => {
-                self.assembler.emit_from_spool(changes, |change| self.backlog.push(change));
-                self.queue(commit..end, xact_end, is_marked);
+                self.assembler.emit_from_spool(changes, |change| self.queue.push(change));
+                self.enqueue(commit..end, xact_end, is_marked);
             }
             (StreamOutcome::Spooled, is_marked) => {
                 let may_be_empty = !rolled_back.is_empty() || self.streams.is_empty(xid);
-                self.backlog.push_spooled(info, xact_end.clone(), self.bytes_per_spooled, may_be_empty);
+                self.queue.push_spooled(info, xact_end.clone(), self.bytes_per_spooled, may_be_empty);
                 self.pass(end, Some(&xact_end), is_marked);
             }
         }
         Ok(())
     }
 
-    /// Completes the transaction whose changes are in the backlog. `record` is where its commit record lies.
-    fn queue(&mut self, record: Range<Lsn>, xact_end: XactEnd, is_marked: bool) {
+    /// Completes the transaction whose changes are in the received queue. `record` is where its commit record lies.
+    fn enqueue(&mut self, record: Range<Lsn>, xact_end: XactEnd, is_marked: bool) {
         if is_marked && xact_end == XactEnd::Commit {
             self.last_marker = Some(Commit { lsn: record.start, time: self.commit_time });
         }
-        let has_work = self.backlog.close(record.clone(), self.commit_time, xact_end.clone());
+        let has_work = self.queue.close(record.clone(), self.commit_time, xact_end.clone());
         self.pass(record.end, has_work.then_some(&xact_end), is_marked);
     }
 

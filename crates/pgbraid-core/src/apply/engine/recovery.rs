@@ -15,7 +15,7 @@ use crate::apply::schedule::{BatchId, by_table};
 /// The blockers of the oldest batch are first looked for after this long, and then at doubling intervals.
 const FIRST_CHECK: Duration = Duration::from_millis(4);
 const LONGEST_CHECK_INTERVAL: Duration = Duration::from_millis(128);
-/// A lock that is about to be released has gone after this long.
+/// How long to wait for a lock that its holder may be about to release.
 const SHORT_WAIT: Duration = Duration::from_millis(200);
 /// After this long, all early work is rolled back, whoever holds the lock. The holder may be another subscription's
 /// writer, which in turn waits for one of ours in a way that no server can see.
@@ -72,7 +72,7 @@ impl LockWait {
 }
 
 impl Engine {
-    /// Rolls back the queued transactions from `at` on, and returns their source transactions to the backlog.
+    /// Rolls back the queued transactions from `at` on, and returns their source transactions to the received queue.
     fn roll_back_from(&mut self, at: usize) {
         for xact in self.xacts.split_off(at).into_iter().rev() {
             if xact.has_begun() {
@@ -82,7 +82,7 @@ impl Engine {
                 self.receiver.streams.release(xid);
             }
             if let Contents::Batch(batch) | Contents::Spooled { batch, .. } = xact.contents {
-                self.receiver.backlog.restore(batch);
+                self.receiver.queue.restore(batch);
             }
         }
     }

@@ -46,7 +46,7 @@ pub trait Spool: std::fmt::Debug {
 
 /// One running transaction, or one that has ended and waits for its turn.
 #[derive(Debug, Default)]
-struct Stream {
+struct StreamedXact {
     file: ChangesFile,
     scope: XactScope,
     /// Why the transaction was discarded, if it was.
@@ -78,7 +78,7 @@ struct Gate {
 pub(crate) enum StreamOutcome {
     /// The transaction is small, and these are all its changes.
     Small(Vec<Change>),
-    /// The transaction stays in the spool until [`Streams::remove`].
+    /// The transaction stays in the spool until [`StreamedXacts::remove`].
     Spooled,
     NeedsResend(String),
 }
@@ -93,8 +93,8 @@ pub(crate) struct Assignment {
 
 /// All the streamed transactions of one connection.
 #[derive(Debug)]
-pub(crate) struct Streams {
-    all: HashMap<Xid, Stream>,
+pub(crate) struct StreamedXacts {
+    all: HashMap<Xid, StreamedXact>,
     spool: Box<dyn Spool>,
     spool_limit: u64,
     /// The most memory for a segment, and also for the indexes of all spool files together.
@@ -107,7 +107,7 @@ pub(crate) struct Streams {
     ended_bytes: u64,
 }
 
-impl Streams {
+impl StreamedXacts {
     pub(crate) fn new(spool: Box<dyn Spool>, spool_limit: u64, segment_bytes: usize) -> Self {
         let (all, block, abandoned) = Default::default();
         Self { all, spool, spool_limit, segment_bytes, block, abandoned, ended_bytes: 0 }
@@ -144,7 +144,9 @@ impl Streams {
             self.remove(xid);
         }
         let needs_resend = || (!is_first).then(|| "its first chunk did not arrive".into());
-        self.all.entry(xid).or_insert_with(|| Stream { needs_resend: needs_resend(), ..Stream::default() });
+        self.all
+            .entry(xid)
+            .or_insert_with(|| StreamedXact { needs_resend: needs_resend(), ..StreamedXact::default() });
     }
 
     /// The scope for a transaction's changes, unless the transaction was discarded.
@@ -190,22 +192,17 @@ impl Streams {
         self.discard(xid, cause);
     }
 
-    /// Discards the running transactions that have changes for a target table. `arriving` is the one in the current chunk.
-    pub(crate) fn discard_users_of(&mut self, target_oid: u32, arriving: Option<Xid>, cause: &str) {
-        let users =
-            self.all.iter().filter(|(_, stream)| stream.follows.is_none() && stream.file.uses(target_oid));
-        for xid in users.map(|(&xid, _)| xid).collect::<Vec<_>>() {
-            if arriving == Some(xid) {
-                self.discard_chunk(xid, cause.into())
-            } else {
-                self.discard(xid, cause.into())
-            }
-        }
+    /// Whether a transaction that is still running has changes for the target table with this OID.
+    pub(crate) fn is_running_on(&self, target_oid: u32) -> bool {
+        self.all.values().any(|stream| stream.follows.is_none() && stream.file.uses(target_oid))
     }
 
     fn discard(&mut self, xid: Xid, cause: String) {
         self.remove(xid);
-        self.all.insert(xid, Stream { needs_resend: Some(cause), is_deferred: true, ..Stream::default() });
+        self.all.insert(
+            xid,
+            StreamedXact { needs_resend: Some(cause), is_deferred: true, ..StreamedXact::default() },
+        );
     }
 
     /// Undoes a subtransaction, and with it every change that followed its first change.

@@ -287,8 +287,11 @@ impl<'a> World<'a> {
         self.tally.count("source shutdown", matches!(reason, StopReason::SourceShutdown));
         match self.restart.after(reason) {
             Next::Restart | Next::Retry(_) => {}
-            Next::Resend { commit, cause } => {
-                self.restart.resend_until(Lsn(commit.0 + self.rng.u64(..200)).min(self.history.end));
+            Next::Resend { commit, cause, without_two_phase } => {
+                self.restart.resend_until(
+                    Lsn(commit.0 + self.rng.u64(1..200)).min(self.history.end),
+                    without_two_phase,
+                );
                 self.tally.count("resend", true);
                 self.tally.count("wait for a prepared transaction", cause.contains("prepared"));
             }
@@ -397,6 +400,7 @@ impl<'a> World<'a> {
                 .handle(Event::Blockers { batch_id, blockers: writers::blockers(&session.writers, writer) });
         }
         match session.lookups.pop_front() {
+            Some(_) if self.rng.u8(..100) == 0 => session.handle(Event::QueryFailed),
             Some(Lookup::Relation { relation, .. }) => {
                 session.handle(schema::describe(&relation, self.is_group))
             }

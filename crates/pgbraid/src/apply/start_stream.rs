@@ -13,7 +13,7 @@ use crate::source::{continuity, slot};
 use crate::state::ownership::ProgressEpoch;
 use crate::state::{SlotKind, Subscription};
 
-pub struct Opening<'a> {
+pub struct StreamStart<'a> {
     pub source: &'a Server,
     pub subscription: &'a Subscription,
     pub slot: SlotKind,
@@ -21,7 +21,7 @@ pub struct Opening<'a> {
     pub interrupt: &'a Interrupt,
 }
 
-impl Opening<'_> {
+impl StreamStart<'_> {
     /// Only the apply slot's stream has the subscription's name, which is what makes it a synchronous standby.
     fn application_name(&self) -> String {
         match self.slot {
