@@ -138,11 +138,8 @@ impl Exposure {
     }
 
     pub(crate) fn denial(&self, usage: Use<'_>, obstacle: Restriction) -> Denial {
-        Denial {
-            owner: self.owner.clone(),
-            code: self.code_for(usage).map(|code| code.what.clone()).collect(),
-            obstacle,
-        }
+        let code = self.code_for(usage).map(|code| code.what.clone()).collect();
+        Denial { owner: self.owner.clone(), code, obstacle }
     }
 }
 

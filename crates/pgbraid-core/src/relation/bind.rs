@@ -8,7 +8,7 @@ use super::catalog::{Coverage, Index, IndexKey, SourceDetails, TargetColumn, Tar
 use super::conversion::{Conversion, Leaf, ValueCheck, conversion};
 use super::mismatch::SchemaMismatch;
 use super::table::{Locator, OnConflict, OnMissing, Strategy, Table};
-use super::types::{self, FIRST_LOCAL_OID, SqlType};
+use super::types::{self, FIRST_LOCAL_OID};
 use crate::protocol::{Format, Identity, Relation, RelationColumn};
 use crate::text::TableName;
 
@@ -41,13 +41,20 @@ pub struct SourceTable<'a> {
 }
 
 impl SourceTable<'_> {
-    /// The simple types inside the type of the column at this position.
-    fn leaves(&self, at: usize) -> Vec<Leaf> {
-        let &RelationColumn { type_oid, typmod, .. } = &self.relation.columns[at];
-        match self.details.types.iter().find(|known| (known.oid, known.typmod) == (type_oid, typmod)) {
-            Some(known) => known.leaves.clone(),
-            None => vec![Leaf::built_in((self.base_type)(type_oid), typmod, "")],
+    /// The checks that these target columns need, each with its position.
+    fn value_checks(&self, columns: &[TargetColumn]) -> Result<Vec<(usize, ValueCheck)>, SchemaMismatch> {
+        let mut checks = Vec::new();
+        for (at, ours) in columns.iter().enumerate().filter(|(_, ours)| !ours.generated) {
+            let RelationColumn { type_oid, typmod, .. } = self.relation.columns[at];
+            let built_in = [Leaf::built_in((self.base_type)(type_oid), typmod, "")];
+            let known = self.details.types.iter().find(|it| (it.oid, it.typmod) == (type_oid, typmod));
+            match conversion(known.map_or(&built_in, |known| &known.leaves), ours) {
+                Conversion::Exact => {}
+                Conversion::Checked(check) => checks.push((at, check)),
+                Conversion::Lossy => return Err(SchemaMismatch::LossyColumn(at)),
+            }
         }
+        Ok(checks)
     }
 }
 
@@ -67,7 +74,8 @@ pub fn bind(
     policy: Policy,
 ) -> Result<Table, SchemaMismatch> {
     let relation = source.relation;
-    let target = usable(source, target)?;
+    let target = target.ok_or(SchemaMismatch::MissingTable)?;
+    require_usable(source, target)?;
     let found = |column: &RelationColumn| target.columns.iter().find(|ours| ours.name == column.name);
     let missing: Vec<usize> =
         (0..relation.columns.len()).filter(|&at| found(&relation.columns[at]).is_none()).collect();
@@ -77,7 +85,7 @@ pub fn bind(
     let columns: Vec<TargetColumn> = relation.columns.iter().filter_map(found).cloned().collect();
     let source_type = |at: usize| (source.base_type)(relation.columns[at].type_oid);
     require_same_generation(source, target, &columns)?;
-    let checks = value_checks(source, &columns)?;
+    let checks = source.value_checks(&columns)?;
     let (key, locator, key_index) = locate(relation, &columns, &target.indexes);
     let access = access(target, &columns, &key, policy)?;
     let is_binary_safe = |(at, ours): (usize, &TargetColumn)| {
@@ -86,9 +94,8 @@ pub fn bind(
     let binary =
         checks.is_empty() && access.role().is_none() && columns.iter().enumerate().all(is_binary_safe);
     let compares_as_bytes = |(&at, index_key): (&usize, &IndexKey)| {
-        let sent = SqlType { oid: source_type(at), typmod: relation.columns[at].typmod };
-        let stored = SqlType { oid: columns[at].base_oid, typmod: columns[at].typmod };
-        index_key.plain && (columns[at].is_enum || sent.compares_as_bytes_in(stored))
+        let (ours, typmod) = (&columns[at], relation.columns[at].typmod);
+        index_key.plain && (ours.is_enum || types::compares_as_bytes(source_type(at), typmod, ours))
     };
     let strategy = match &locator {
         _ if !target.triggers.is_empty() => Strategy::HasTriggers,
@@ -135,22 +142,19 @@ pub fn bind(
     })
 }
 
-fn usable<'a>(
-    source: &SourceTable<'_>,
-    target: Option<&'a TargetTable>,
-) -> Result<&'a TargetTable, SchemaMismatch> {
-    match target {
-        None => Err(SchemaMismatch::MissingTable),
-        Some(table) if ![&source.relation.name, source.name].contains(&&table.name) => {
-            Err(SchemaMismatch::Renamed(table.name.clone()))
+fn require_usable(source: &SourceTable<'_>, target: &TargetTable) -> Result<(), SchemaMismatch> {
+    let TargetTable { name, needs_replica_role, rules, .. } = target;
+    match target.kind.as_str() {
+        _ if name != source.name && *name != source.relation.name => {
+            Err(SchemaMismatch::Renamed(name.clone()))
         }
-        Some(table) if !matches!(table.kind.as_str(), "r" | "p") => Err(SchemaMismatch::NotATable),
-        Some(table) if table.unlogged => Err(SchemaMismatch::Unlogged),
-        Some(table) if !table.needs_replica_role.is_empty() => {
-            Err(SchemaMismatch::NeedsReplicaRole(table.needs_replica_role.clone()))
+        kind if kind != "r" && kind != "p" => Err(SchemaMismatch::NotATable),
+        _ if target.unlogged => Err(SchemaMismatch::Unlogged),
+        _ if !needs_replica_role.is_empty() => {
+            Err(SchemaMismatch::NeedsReplicaRole(needs_replica_role.clone()))
         }
-        Some(table) if !table.rules.is_empty() => Err(SchemaMismatch::Rules(table.rules.clone())),
-        Some(table) => Ok(table),
+        _ if !rules.is_empty() => Err(SchemaMismatch::Rules(rules.clone())),
+        _ => Ok(()),
     }
 }
 
@@ -171,23 +175,8 @@ fn require_same_generation(
             && generated.contains(&ours.name)
             && sent.iter().all(|it| it.name != ours.name)
     };
-    match target.columns.iter().find(is_unfilled) {
-        Some(ours) => Err(SchemaMismatch::SourceGenerates(ours.name.clone())),
-        None => Ok(()),
-    }
-}
-
-fn value_checks(
-    source: &SourceTable<'_>,
-    columns: &[TargetColumn],
-) -> Result<Vec<(usize, ValueCheck)>, SchemaMismatch> {
-    let stored = columns.iter().enumerate().filter(|(_, ours)| !ours.generated);
-    let checks = stored.filter_map(|(at, ours)| match conversion(&source.leaves(at), ours) {
-        Conversion::Exact => None,
-        Conversion::Checked(check) => Some(Ok((at, check))),
-        Conversion::Lossy => Some(Err(SchemaMismatch::LossyColumn(at))),
-    });
-    checks.collect()
+    let unfilled = target.columns.iter().find(is_unfilled);
+    unfilled.map_or(Ok(()), |ours| Err(SchemaMismatch::SourceGenerates(ours.name.clone())))
 }
 
 fn access(

@@ -8,38 +8,6 @@ use serde::Deserialize;
 use super::catalog::TargetColumn;
 use super::types::*;
 
-/// The digits after the second in a time with no precision.
-const MICROSECONDS: i32 = 6;
-/// The built-in arrays whose elements have rules here, each with its element.
-const ARRAYS: [(u32, u32); 26] = [
-    (1000, BOOL),
-    (2951, UUID),
-    (1002, CHAR),
-    (1003, NAME),
-    (1005, INT2),
-    (1007, INT4),
-    (1009, TEXT),
-    (1014, BPCHAR),
-    (1015, VARCHAR),
-    (1016, INT8),
-    (1021, FLOAT4),
-    (1022, FLOAT8),
-    (1028, OID),
-    (791, MONEY),
-    (1115, TIMESTAMP),
-    (1182, DATE),
-    (1183, TIME),
-    (1185, TIMESTAMPTZ),
-    (1187, INTERVAL),
-    (1231, NUMERIC),
-    (1270, TIMETZ),
-    (3909, TSRANGE),
-    (3911, TSTZRANGE),
-    (3913, DATERANGE),
-    (199, JSON),
-    (3807, JSONB),
-];
-
 /// A simple type inside a column's type: the type itself, an array's element, a composite's field or a range's subtype.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
 pub struct Leaf {
@@ -56,8 +24,8 @@ pub struct Leaf {
 impl Leaf {
     /// A built-in type, which needs no catalog. `name` is the whole type as SQL, if that is known.
     pub fn built_in(oid: u32, typmod: i32, name: &str) -> Self {
-        let (oid, name, containers) = match ARRAYS.iter().find(|(array, _)| *array == oid) {
-            Some(&(_, element)) => (element, name.trim_end_matches("[]"), "a"),
+        let (oid, name, containers) = match element_of(oid) {
+            Some(element) => (element, name.trim_end_matches("[]"), "a"),
             None => (oid, name, ""),
         };
         Self { oid, typmod, name: name.into(), is_enum: false, containers: containers.into() }
@@ -65,10 +33,6 @@ impl Leaf {
 
     fn is_string(&self) -> bool {
         matches!(self.oid, TEXT | VARCHAR | BPCHAR | NAME) || self.is_enum
-    }
-
-    fn precision(&self) -> i32 {
-        if self.typmod < 0 { MICROSECONDS } else { self.typmod }
     }
 }
 
@@ -128,7 +92,8 @@ fn of_leaf(source: &Leaf, target: &Leaf) -> Conversion {
     let as_number =
         |route: &str| check(format!("::numeric{array}"), format!("{stored}{route}::numeric{array}"));
     let is_integer = matches!(source.oid, INT2 | INT4 | INT8);
-    let keeps_precision = source.oid == target.oid && source.precision() <= target.precision();
+    let keeps_precision =
+        source.oid == target.oid && time_precision(source.typmod) <= time_precision(target.typmod);
     if target.oid >= FIRST_LOCAL_OID {
         let is_unbounded = target.typmod < 0
             && (source.is_string() || source.name.starts_with(&format!("{}(", target.name)));
@@ -162,19 +127,12 @@ fn of_leaf(source: &Leaf, target: &Leaf) -> Conversion {
         (_, INTERVAL) if target.typmod >= 0 => compared_as("interval"),
         (DATERANGE, TSRANGE | TSTZRANGE) | (TSRANGE, TSTZRANGE) => Conversion::Exact,
         // These types refuse a text that they cannot hold.
-        (
-            _,
-            INT2 | INT4 | INT8 | OID | BOOL | TEXT | BYTEA | UUID | JSON | JSONB | INTERVAL | MONEY | LSN,
-        ) => Conversion::Exact,
-        (_, VARCHAR | BPCHAR | BIT | VARBIT | INET | CIDR | MACADDR | MACADDR8 | XML) => Conversion::Exact,
+        (_, INT2 | INT4 | INT8 | OID | BOOL | INTERVAL | MONEY | LSN | UUID) => Conversion::Exact,
+        (_, TEXT | VARCHAR | BPCHAR | BYTEA | JSON | JSONB | XML) => Conversion::Exact,
+        (_, BIT | VARBIT | INET | CIDR | MACADDR | MACADDR8) => Conversion::Exact,
         // Any other type must give back the text that it has read.
         _ => check(String::new(), format!("{stored}::text")),
     }
-}
-
-/// The digits after the point in a `numeric` with this modifier.
-pub fn scale(typmod: i32) -> i32 {
-    (((typmod - 4) & 0x7ff) ^ 0x400) - 0x400
 }
 
 #[cfg(test)]

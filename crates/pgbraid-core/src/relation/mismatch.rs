@@ -96,13 +96,10 @@ impl SchemaMismatch {
                     .detail("pgbraid follows a table through a rename, and writes to no other table.")
                     .hint("To fill the target's table of the new name instead, run pgbraid resync for it.")
                     .hint("Otherwise give both the same name. To use the source's, run this on the target:");
-                let statements = [
-                    (*ours != moved)
-                        .then(|| format!("ALTER TABLE {ours} SET SCHEMA {};", ident(&name.schema))),
-                    (moved != *name)
-                        .then(|| format!("ALTER TABLE {moved} RENAME TO {};", ident(&name.table))),
-                ];
-                statements.into_iter().flatten().fold(problem, Problem::run)
+                let set_schema = format!("ALTER TABLE {ours} SET SCHEMA {};", ident(&name.schema));
+let rename = format!("ALTER TABLE {moved} RENAME TO {};", ident(&name.table));
+let problem = if *ours == moved { problem } else { problem.run(set_schema) };
+if moved == *name { problem } else { problem.run(rename) }
             }
             Self::Rules(rules) => rules.iter().fold(
                 problem(format!("rules would rewrite them: {}", list(rules.iter().map(|rule| ident(rule)))))

@@ -1,7 +1,11 @@
 //! What pgbraid knows about built-in types. Their OIDs are the same in every version.
 
+use Equality::{Exact, ExactWithTypmod, Loose};
+
+use super::catalog::TargetColumn;
+
 /// Whether equal values of a type always have equal bytes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Equality {
     Exact,
     /// Only if a length or scale pads every value in the same way.
@@ -9,121 +13,104 @@ enum Equality {
     Loose,
 }
 
-/// Types whose binary form means the same on every supported version, with no OIDs inside.
-///
-/// `interval` is absent because 17 gave its extreme values the meaning of infinity.
-const BINARY: [(u32, &str, Equality); 35] = [
-    (BOOL, "bool", Equality::Exact),
-    (BYTEA, "bytea", Equality::Exact),
-    (CHAR, "char", Equality::Exact),
-    (NAME, "name", Equality::Exact),
-    (INT8, "int8", Equality::Exact),
-    (INT2, "int2", Equality::Exact),
-    (INT4, "int4", Equality::Exact),
-    (TEXT, "text", Equality::Exact),
-    (OID, "oid", Equality::Exact),
-    (JSON, "json", Equality::Loose),
-    (600, "point", Equality::Loose),
-    (CIDR, "cidr", Equality::Exact),
-    (FLOAT4, "float4", Equality::Loose),
-    (FLOAT8, "float8", Equality::Loose),
-    (MACADDR8, "macaddr8", Equality::Exact),
-    (MONEY, "money", Equality::Exact),
-    (MACADDR, "macaddr", Equality::Exact),
-    (INET, "inet", Equality::Exact),
-    (BPCHAR, "bpchar", Equality::ExactWithTypmod),
-    (VARCHAR, "varchar", Equality::Exact),
-    (DATE, "date", Equality::Exact),
-    (TIME, "time", Equality::Exact),
-    (TIMESTAMP, "timestamp", Equality::Exact),
-    (TIMESTAMPTZ, "timestamptz", Equality::Exact),
-    (TIMETZ, "timetz", Equality::Exact),
-    (BIT, "bit", Equality::Exact),
-    (VARBIT, "varbit", Equality::Exact),
-    (NUMERIC, "numeric", Equality::ExactWithTypmod),
-    (UUID, "uuid", Equality::Exact),
-    (LSN, "pg_lsn", Equality::Exact),
-    (JSONB, "jsonb", Equality::Loose),
-    (3904, "int4range", Equality::Exact),
-    (TSTZRANGE, "tstzrange", Equality::Exact),
-    (DATERANGE, "daterange", Equality::Exact),
-    (3926, "int8range", Equality::Exact),
-];
+struct BuiltIn {
+    oid: u32,
+    name: &'static str,
+    /// The OID of the type's array, if the rules of conversion apply to its elements.
+    array: Option<u32>,
+    /// Set if the binary form means the same on every supported version, and has no OIDs inside.
+    binary: Option<Equality>,
+}
+
+/// Defines `BUILT_IN`, and a constant for each type's OID.
+macro_rules! built_in_types {
+    ($($constant:ident = $oid:expr, $name:expr, $array:expr, $binary:expr;)*) => {
+        $(pub const $constant: u32 = $oid;)*
+        const BUILT_IN: &[BuiltIn] = &[$(BuiltIn { oid: $oid, name: $name, array: $array, binary: $binary }),*];
+    };
+}
+
+built_in_types! {
+    BOOL = 16, "bool", Some(1000), Some(Exact);
+    BYTEA = 17, "bytea", None, Some(Exact);
+    CHAR = 18, "char", Some(1002), Some(Exact);
+    NAME = 19, "name", Some(1003), Some(Exact);
+    INT8 = 20, "int8", Some(1016), Some(Exact);
+    INT2 = 21, "int2", Some(1005), Some(Exact);
+    INT4 = 23, "int4", Some(1007), Some(Exact);
+    TEXT = 25, "text", Some(1009), Some(Exact);
+    OID = 26, "oid", Some(1028), Some(Exact);
+    JSON = 114, "json", Some(199), Some(Loose);
+    XML = 142, "xml", None, None;
+    POINT = 600, "point", None, Some(Loose);
+    CIDR = 650, "cidr", None, Some(Exact);
+    FLOAT4 = 700, "float4", Some(1021), Some(Loose);
+    FLOAT8 = 701, "float8", Some(1022), Some(Loose);
+    MACADDR8 = 774, "macaddr8", None, Some(Exact);
+    MONEY = 790, "money", Some(791), Some(Exact);
+    MACADDR = 829, "macaddr", None, Some(Exact);
+    INET = 869, "inet", None, Some(Exact);
+    BPCHAR = 1042, "bpchar", Some(1014), Some(ExactWithTypmod);
+    VARCHAR = 1043, "varchar", Some(1015), Some(Exact);
+    DATE = 1082, "date", Some(1182), Some(Exact);
+    TIME = 1083, "time", Some(1183), Some(Exact);
+    TIMESTAMP = 1114, "timestamp", Some(1115), Some(Exact);
+    TIMESTAMPTZ = 1184, "timestamptz", Some(1185), Some(Exact);
+    // PostgreSQL 17 gave its extreme values the meaning of infinity.
+    INTERVAL = 1186, "interval", Some(1187), None;
+    TIMETZ = 1266, "timetz", Some(1270), Some(Exact);
+    BIT = 1560, "bit", None, Some(Exact);
+    VARBIT = 1562, "varbit", None, Some(Exact);
+    NUMERIC = 1700, "numeric", Some(1231), Some(ExactWithTypmod);
+    UUID = 2950, "uuid", Some(2951), Some(Exact);
+    LSN = 3220, "pg_lsn", None, Some(Exact);
+    JSONB = 3802, "jsonb", Some(3807), Some(Loose);
+    INT4RANGE = 3904, "int4range", None, Some(Exact);
+    TSRANGE = 3908, "tsrange", Some(3909), None;
+    TSTZRANGE = 3910, "tstzrange", Some(3911), Some(Exact);
+    DATERANGE = 3912, "daterange", Some(3913), Some(Exact);
+    INT8RANGE = 3926, "int8range", None, Some(Exact);
+}
 
 const INTEGERS: [u32; 3] = [INT2, INT4, INT8];
 const STRINGS: [u32; 2] = [TEXT, VARCHAR];
-
-// The OIDs of the built-in types that have these names in SQL.
-pub const BOOL: u32 = 16;
-pub const BYTEA: u32 = 17;
-pub const CHAR: u32 = 18;
-pub const NAME: u32 = 19;
-pub const INT8: u32 = 20;
-pub const INT2: u32 = 21;
-pub const INT4: u32 = 23;
-pub const TEXT: u32 = 25;
-pub const OID: u32 = 26;
-pub const JSON: u32 = 114;
-pub const XML: u32 = 142;
-pub const CIDR: u32 = 650;
-pub const FLOAT4: u32 = 700;
-pub const FLOAT8: u32 = 701;
-pub const MACADDR8: u32 = 774;
-pub const MONEY: u32 = 790;
-pub const MACADDR: u32 = 829;
-pub const INET: u32 = 869;
-pub const BPCHAR: u32 = 1042;
-pub const VARCHAR: u32 = 1043;
-pub const DATE: u32 = 1082;
-pub const TIME: u32 = 1083;
-pub const TIMESTAMP: u32 = 1114;
-pub const TIMESTAMPTZ: u32 = 1184;
-pub const INTERVAL: u32 = 1186;
-pub const TIMETZ: u32 = 1266;
-pub const BIT: u32 = 1560;
-pub const VARBIT: u32 = 1562;
-pub const NUMERIC: u32 = 1700;
-pub const UUID: u32 = 2950;
-pub const LSN: u32 = 3220;
-pub const JSONB: u32 = 3802;
-pub const TSRANGE: u32 = 3908;
-pub const TSTZRANGE: u32 = 3910;
-pub const DATERANGE: u32 = 3912;
 
 /// Lower OIDs mean the same type on every server.
 pub const FIRST_LOCAL_OID: u32 = 10_000;
 
 /// Whether values of this type may be sent in binary between columns that both have it.
 pub(super) fn has_portable_binary(oid: u32) -> bool {
-    BINARY.iter().any(|&(known, ..)| known == oid)
+    BUILT_IN.iter().any(|it| it.oid == oid && it.binary.is_some())
 }
 
 /// The OID of a type that may be sent in binary, by its name in `pg_catalog`.
 pub(crate) fn binary_type_named(name: &[u8]) -> Option<u32> {
-    BINARY.iter().find(|(_, known, _)| known.as_bytes() == name).map(|&(oid, ..)| oid)
+    BUILT_IN.iter().find(|it| it.name.as_bytes() == name && it.binary.is_some()).map(|it| it.oid)
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct SqlType {
-    pub(super) oid: u32,
-    pub(super) typmod: i32,
+pub(super) fn element_of(array: u32) -> Option<u32> {
+    BUILT_IN.iter().find(|it| it.array == Some(array)).map(|it| it.oid)
 }
 
-impl SqlType {
-    /// Whether two values of this source type are equal in a column of the target type only if their bytes are equal.
-    pub(super) fn compares_as_bytes_in(self, target: Self) -> bool {
-        let is_string = STRINGS.contains(&self.oid);
-        if self.oid != target.oid {
-            let keeps_integers =
-                INTEGERS.contains(&target.oid) || (target.oid == NUMERIC && target.typmod == -1);
-            return (INTEGERS.contains(&self.oid) && keeps_integers)
-                || (is_string && STRINGS.contains(&target.oid));
-        }
-        // A smaller precision on the target rounds distinct values to one. A shorter length raises an error instead.
-        let same_precision = self.typmod == target.typmod || target.typmod == -1 || is_string;
-        let is_exact = |equality| {
-            equality == Equality::Exact || (equality == Equality::ExactWithTypmod && self.typmod != -1)
-        };
-        same_precision && BINARY.iter().any(|&(oid, _, equality)| oid == self.oid && is_exact(equality))
+/// The digits after the point in a `numeric` with this modifier.
+pub fn scale(typmod: i32) -> i32 {
+    (((typmod - 4) & 0x7ff) ^ 0x400) - 0x400
+}
+
+/// The digits after the second in a time or timestamp with this modifier.
+pub fn time_precision(typmod: i32) -> i32 {
+    if typmod < 0 { 6 } else { typmod }
+}
+
+/// Whether two values of this source type are equal in the target's column only if their bytes are equal.
+pub(super) fn compares_as_bytes(oid: u32, typmod: i32, target: &TargetColumn) -> bool {
+    let (stored, is_string) = (target.base_oid, STRINGS.contains(&oid));
+    if oid != stored {
+        let keeps_integers = INTEGERS.contains(&stored) || (stored == NUMERIC && target.typmod == -1);
+        return (INTEGERS.contains(&oid) && keeps_integers) || (is_string && STRINGS.contains(&stored));
     }
+    // A smaller precision on the target rounds distinct values to one. A shorter length raises an error instead.
+    let same_precision = typmod == target.typmod || target.typmod == -1 || is_string;
+    let equality = BUILT_IN.iter().find(|it| it.oid == oid).and_then(|it| it.binary);
+    same_precision && (equality == Some(Exact) || (equality == Some(ExactWithTypmod) && typmod != -1))
 }

@@ -39,9 +39,7 @@ struct Cursor<'a> {
 
 impl<'a> Cursor<'a> {
     fn take(&mut self, length: usize) -> Option<&'a [u8]> {
-        let (taken, rest) = self.rest.split_at_checked(length)?;
-        self.rest = rest;
-        Some(taken)
+        self.rest.split_off(..length)
     }
 
     /// A sign byte, then the magnitude with its low byte first.
@@ -84,33 +82,24 @@ fn contents(cursor: &mut Cursor<'_>, minor: u8, offset_size: usize, charset: Cha
     let text = |cursor: &mut Cursor<'_>| cursor.string().map(|bytes| charset.decode(bytes));
     let mut entries = Vec::new();
     for _ in 0..cursor.int()? {
-        let id = cursor.int()?.try_into().ok()?;
+        let mut entry = Entry { id: cursor.int()?.try_into().ok()?, ..Entry::default() };
         // Skip whether the entry has rows, its catalog and its OID.
         cursor.skip(1, 2)?;
-        let (name, kind, section) = (text(cursor)?, text(cursor)?, cursor.int()?);
-        let (create, drop) = (text(cursor)?, text(cursor)?);
-        let (_copy, schema, _tablespace, access_method) =
+        (entry.name, entry.kind) = (text(cursor)?, text(cursor)?);
+        entry.is_post_data = cursor.int()? == POST_DATA;
+        (entry.create, entry.drop) = (text(cursor)?, text(cursor)?);
+        // Skip the COPY statement and the tablespace.
+        (_, entry.schema, _, entry.access_method) =
             (text(cursor)?, text(cursor)?, text(cursor)?, text(cursor)?);
         // Skip the relkind.
         cursor.skip(usize::from(minor >= 16), 0)?;
-        let owner = text(cursor)?;
+        entry.owner = text(cursor)?;
         // Skip the WITH OIDS flag.
         cursor.skip(0, 1)?;
-        let dependencies = std::iter::from_fn(|| text(cursor)?.parse().ok()).collect();
+        entry.dependencies = std::iter::from_fn(|| text(cursor)?.parse().ok()).collect();
         // Skip the file offset of the entry's rows.
         cursor.take(1 + offset_size)?;
-        entries.push(Entry {
-            id,
-            dependencies,
-            schema,
-            kind,
-            name,
-            is_post_data: section == POST_DATA,
-            create,
-            drop,
-            access_method,
-            owner,
-        });
+        entries.push(entry);
     }
     Some(entries)
 }

@@ -58,15 +58,9 @@ pub struct RolePlan {
     /// Whether pgbraid's role may run `statements`.
     pub is_allowed: bool,
     /// Memberships in roles with powers on the target. They are granted only if the user confirms them.
-    withheld: Vec<WithheldGrant>,
+    withheld: Vec<SchemaStep>,
     /// The roles that have powers on the target which they lack on the source.
     stronger: BTreeSet<String>,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-struct WithheldGrant {
-    object: String,
-    sql: String,
 }
 
 impl RolePlan {
@@ -82,17 +76,8 @@ impl RolePlan {
                 (step.left_out, step.is_trusted) = (Some(cause), false);
             }
         }
-        for WithheldGrant { object, sql } in self.withheld.iter().cloned() {
-            steps.push(SchemaStep {
-                id: steps.len() as u32 + 1,
-                section: Section::Rest,
-                object,
-                sql,
-                optional: true,
-                left_out: Some("that role has privileges beyond the copied schema".into()),
-                is_trusted: false,
-                ..SchemaStep::default()
-            });
+        for step in &self.withheld {
+            steps.push(SchemaStep { id: steps.len() as u32 + 1, ..step.clone() });
         }
     }
 }
@@ -145,8 +130,15 @@ pub fn plan_roles(source: &BTreeMap<String, SourceRole>, target: &TargetRoles) -
             let sql = grant(group, member, options, target.has_options);
             match target.roles.get(group) {
                 Some(group_there) if group_there.has_our_privileges || !group_there.powers.is_empty() => {
-                    let object = format!("membership of {member} in {group}");
-                    plan.withheld.push(WithheldGrant { object, sql });
+                    plan.withheld.push(SchemaStep {
+                        section: Section::Rest,
+                        object: format!("membership of {member} in {group}"),
+                        sql,
+                        optional: true,
+                        left_out: Some("that role has privileges beyond the copied schema".into()),
+                        is_trusted: false,
+                        ..SchemaStep::default()
+                    });
                 }
                 group_there => {
                     plan.is_allowed &= group_there.is_none_or(|it| it.is_grantable);
@@ -205,8 +197,8 @@ mod tests {
     #[test]
     fn nobody_becomes_a_superuser_through_a_new_role() {
         let plan = plan(&[("clerk", "app"), ("app", "postgres")], &["app"], &["clerk", "postgres"]);
-        let (object, sql) = ("membership of app in postgres".into(), r#"GRANT "postgres" TO "app";"#.into());
-        assert_eq!(plan.withheld, [WithheldGrant { object, sql }]);
+        let withheld: Vec<_> = plan.withheld.iter().map(|step| (&*step.object, &*step.sql)).collect();
+        assert_eq!(withheld, [("membership of app in postgres", r#"GRANT "postgres" TO "app";"#)]);
         assert!(plan.statements.iter().all(|sql| !sql.contains("postgres")));
     }
 }

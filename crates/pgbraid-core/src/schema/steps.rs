@@ -106,16 +106,14 @@ pub fn plan_steps(mut entries: Vec<Entry>, tables: impl IntoIterator<Item = Stri
     entries.sort_by_key(rank);
 
     let places: HashMap<u32, usize> = entries.iter().enumerate().map(|(at, entry)| (entry.id, at)).collect();
-    let subjects = |entry: &Entry| -> Vec<usize> {
-        let dependencies = entry.dependencies.iter().filter_map(|id| places.get(id).copied());
-        dependencies.filter(|&at| is_about(entry, &entries[at])).collect()
-    };
+
     let mut steps: Vec<SchemaStep> =
         entries.iter().zip(1..).map(|(entry, id)| step(entry, id, &run_code)).collect();
     // `rank` has sorted the entries that restrict access to a table before those that grant access.
     let mut restrictions: HashMap<usize, Vec<u32>> = HashMap::new();
     for (at, entry) in entries.iter().enumerate() {
-        for subject in subjects(entry) {
+        let dependencies = entry.dependencies.iter().filter_map(|id| places.get(id).copied());
+        for subject in dependencies.filter(|&subject| is_about(entry, &entries[subject])) {
             let (id, subject_id) = (steps[at].id, steps[subject].id);
             match &*entry.kind {
                 _ if restricts(entry) => restrictions.entry(subject).or_default().push(id),
@@ -168,12 +166,9 @@ fn masked(sql: &str) -> String {
 
 fn restricts(entry: &Entry) -> bool {
     // CREATE POLICY name ON table AS RESTRICTIVE
-    entry.kind == "ROW SECURITY"
-        || (entry.kind == "POLICY"
-            && masked(&entry.create)
-                .split_whitespace()
-                .nth(6)
-                .is_some_and(|word| word.starts_with("RESTRICTIVE")))
+    let has_clause =
+        |sql: &str| sql.split_whitespace().nth(6).is_some_and(|it| it.starts_with("RESTRICTIVE"));
+    entry.kind == "ROW SECURITY" || (entry.kind == "POLICY" && has_clause(&masked(&entry.create)))
 }
 
 /// Whether the entry grants access to rows. Other grants are made early, since the owners' code may need them.
@@ -252,9 +247,8 @@ fn step(entry: &Entry, id: u32, run_code: &HashSet<u32>) -> SchemaStep {
             "FUNCTION" | "PROCEDURE" => entry.create.contains(" SECURITY DEFINER"),
             _ => matches!(kind, "VIEW" | "MATERIALIZED VIEW"),
         },
-        needs: Vec::new(),
-        left_out: None,
         is_trusted: true,
+        ..SchemaStep::default()
     }
 }
 

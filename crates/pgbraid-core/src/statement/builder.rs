@@ -1,6 +1,6 @@
 //! Writes the SQL that inserts, updates or deletes rows, and checks how many it found.
 
-use super::find::{any_key, finder, image_of, value};
+use super::find::{any_key, find_rows, image_of, value};
 use super::guard::guard_ctes;
 use super::{Field, Resolution, Shape};
 use crate::apply::Verb;
@@ -117,9 +117,7 @@ impl<'a> Builder<'a> {
             }
             self.define("c", format!("{insert} RETURNING 1"));
         } else {
-            let finder = finder(table, shape);
-            self.ctes.extend(finder.ctes);
-            self.condition = finder.condition;
+            self.condition = find_rows(table, shape, &mut self.ctes);
             let changed = match (shape.verb, shape.resolution) {
                 (Verb::Absent, _) | (Verb::Insert, Some(Resolution::TargetWins)) => self.select(""),
                 (Verb::Delete, _) => match any_key(table, shape) {

@@ -11,13 +11,6 @@ use crate::text::{ident, join};
 /// Starts a query that numbers the rows with equal images, so that a join on `image` and `twin` pairs them one to one.
 pub(super) const NUMBER_EQUAL_ROWS: &str = "SELECT *, row_number() OVER (PARTITION BY image) AS twin FROM";
 
-pub(super) struct Finder {
-    /// Common table expressions that follow `given`. The last one is `u`.
-    pub(super) ctes: Vec<String>,
-    /// Joins `t` with `u`.
-    pub(super) condition: String,
-}
-
 /// A column of `t` as its base type, since operators on enums do not accept their domains.
 pub(super) fn value(column: &TargetColumn) -> String {
     match column.type_oid == column.base_oid {
@@ -30,7 +23,7 @@ pub(super) fn value(column: &TargetColumn) -> String {
 ///
 /// With a plain `=` in a join, the planner may read a table that it thinks is empty through the
 /// whole index and loop over the changes for each row. `ANY` leaves it only the lookup.
-pub(super) fn equals(column: &TargetColumn, key: &IndexKey, other: &str, in_join: bool) -> String {
+fn equals(column: &TargetColumn, key: &IndexKey, other: &str, in_join: bool) -> String {
     let collate = collate(key);
     match in_join && column.scalar {
         true => format!("{} {} ANY (ARRAY[{other}]{collate})", value(column), key.operator),
@@ -53,18 +46,25 @@ pub(super) fn any_key(table: &Table, shape: &Shape) -> Option<String> {
     })
 }
 
-pub(super) fn finder(table: &Table, shape: &Shape) -> Finder {
+/// Appends the CTEs that follow `given` and end with `u`. Returns the condition that joins `t` with `u`.
+pub(super) fn find_rows(table: &Table, shape: &Shape, ctes: &mut Vec<String>) -> String {
     match &table.locator {
         Locator::Unique(index_keys) => {
-            let each = |(&at, key)| equals(&table.columns[at], key, &format!("u.o{at}"), shape.many);
-            Finder {
-                ctes: vec!["u AS NOT MATERIALIZED (SELECT * FROM given)".into()],
-                condition: table.key.iter().zip(index_keys).map(each).collect::<Vec<_>>().join(" AND "),
-            }
+            ctes.push("u AS NOT MATERIALIZED (SELECT * FROM given)".into());
+            same_key(table, index_keys, shape.many)
         }
-        Locator::FullRow { probe } => by_image(table, if shape.probes { probe } else { &[] }, shape.many),
+        Locator::FullRow { probe } => {
+            ctes.extend(by_image(table, if shape.probes { probe } else { &[] }, shape.many));
+            "u.wanted AND t.ctid = u.at AND t.tableoid = u.rel".into()
+        }
         Locator::Nothing => unreachable!("a table without a key gets only inserts"),
     }
+}
+
+/// The condition that `t` has the key of `u`, as its unique index compares keys.
+pub(super) fn same_key(table: &Table, index_keys: &[IndexKey], in_join: bool) -> String {
+    let each = |(&at, key)| equals(&table.columns[at], key, &format!("u.o{at}"), in_join);
+    table.key.iter().zip(index_keys).map(each).collect::<Vec<_>>().join(" AND ")
 }
 
 /// The image that these columns would have in the table, given each column's value as its base type.
@@ -83,7 +83,7 @@ fn image(values: impl Iterator<Item = String>) -> String {
 
 /// Finds rows by their *image*, which is their text. Every type has a text form, in which 1.0 differs from 1.00 and
 /// NULL equals NULL. Among equal rows, exactly as many are found as there are changes.
-fn by_image(table: &Table, probe: &[(usize, IndexKey)], many: bool) -> Finder {
+fn by_image(table: &Table, probe: &[(usize, IndexKey)], many: bool) -> Vec<String> {
     let stored = |at: usize| format!("g.o{at}::{}", table.columns[at].stored_type);
     let ours = stored_image(table, &table.key);
     let narrowed = |other: &dyn Fn(usize) -> String| -> String {
@@ -92,11 +92,11 @@ fn by_image(table: &Table, probe: &[(usize, IndexKey)], many: bool) -> Finder {
     };
     let rows =
         format!("SELECT t.tableoid AS rel, t.ctid AS at, {ours} AS image FROM {} AS t", table.own_rows());
-    let condition = "u.wanted AND t.ctid = u.at AND t.tableoid = u.rel".into();
     if !many {
         let first = format!("{rows} WHERE {ours} = g.image{} LIMIT 1", narrowed(&stored));
-        let u = format!("u AS MATERIALIZED (SELECT true AS wanted, * FROM given g, LATERAL ({first}) m)");
-        return Finder { ctes: vec![u], condition };
+        return vec![format!(
+            "u AS MATERIALIZED (SELECT true AS wanted, * FROM given g, LATERAL ({first}) m)"
+        )];
     }
     let candidates = match probe {
         [] => rows,
@@ -107,10 +107,9 @@ fn by_image(table: &Table, probe: &[(usize, IndexKey)], many: bool) -> Finder {
         ),
     };
     // IS TRUE keeps the subquery a hash lookup, and a FULL JOIN can only be hashed or merged.
-    let ctes = vec![
+    vec![
         format!("w AS ({NUMBER_EQUAL_ROWS} (SELECT true AS wanted, * FROM given) s)"),
         format!("m AS ({NUMBER_EQUAL_ROWS} ({candidates}) s WHERE (image IN (SELECT image FROM w)) IS TRUE)"),
         "u AS MATERIALIZED (SELECT * FROM w FULL JOIN m USING (image, twin))".into(),
-    ];
-    Finder { ctes, condition }
+    ]
 }

@@ -67,6 +67,7 @@ impl Shape {
         let (sets, keeps) = Default::default();
         Self { verb, many: false, sets, keeps, probes: false, resolution: None }
     }
+
     pub fn fields<'a>(&'a self, table: &'a Table) -> impl Iterator<Item = Field> + 'a {
         let finds = self.verb != Verb::Insert || self.resolution.is_some();
         (table.key.iter().filter(move |_| finds).map(|&at| Field::Old(at)))

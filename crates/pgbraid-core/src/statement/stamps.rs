@@ -8,7 +8,7 @@
 
 use super::Field;
 use super::builder::{key_prefix, parameter};
-use super::find::equals;
+use super::find::same_key;
 use super::guard::guard_ctes;
 use crate::relation::{Locator, Role, Table};
 use crate::text::{ident, join, literal};
@@ -55,9 +55,7 @@ impl ConflictQuery {
         let (times, last) = (format!("${}::timestamptz[]", fields.len() + 1), fields.len() + 2);
         let last_type = if matches!(self, Self::Record { .. }) { "pg_lsn" } else { "bool" };
         let (stamps, peer) = (stamp_table(table.oid), format!("(SELECT current_setting('{PEER_SETTING}'))"));
-        let each = table.key.iter().zip(index_keys);
-        let row = each.clone().map(|(&at, key)| equals(&table.columns[at], key, &format!("u.o{at}"), false));
-        let row = format!("FROM {} AS t WHERE {}", table.own_rows(), row.collect::<Vec<_>>().join(" AND "));
+        let row = format!("FROM {} AS t WHERE {}", table.own_rows(), same_key(table, index_keys, false));
         let version = |values: String| format!("left(ROW({values})::text, {VERSION_LENGTH})");
         // What the target has under the key: whether there is a row, how many, or the row's text.
         let held = match self {
@@ -86,7 +84,7 @@ impl ConflictQuery {
             join(arrays)
         );
         let guard: String = guard_ctes(table).into_iter().map(|cte| cte + ", ").collect();
-        let stamp = each.map(|(at, key)| {
+        let stamp = table.key.iter().zip(index_keys).map(|(at, key)| {
             let place = order.iter().position(|known| known == at).expect("both list the key's columns");
             format!("s.k{place} {} u.o{at}", key.operator)
         });

@@ -3,8 +3,6 @@
 //!
 //! SQL, JSON and shell words each get their own language's escapes, so they still mean the same when pasted.
 
-use std::fmt::Write;
-
 use super::charset::escaped_byte;
 
 /// Whether a terminal would act on the character, hide it, or reorder the text around it.
@@ -21,16 +19,10 @@ pub fn printable(text: &str) -> String {
 
 /// Like [`printable`], for JSON on one line. An unprintable character can occur there only inside a string.
 pub fn printable_json(json: &serde_json::Value) -> String {
-    let mut out = String::new();
-    for character in json.to_string().chars() {
-        match escaped_byte(character) {
-            Some(byte) => write!(out, "\\\\x{byte:02X}"),
-            None if is_unprintable(character) => write!(out, "\\u{:04x}", u32::from(character)),
-            None => write!(out, "{character}"),
-        }
-        .expect("a string takes any text");
-    }
-    out
+    // In JSON, the backslash of an undecodable byte's `\xNN` has to be doubled.
+    let with_backslash = |character| escaped_byte(character).map(|_| '\\').into_iter().chain([character]);
+    let text: String = json.to_string().chars().flat_map(with_backslash).collect();
+    escaped(&text, |character| format!("\\u{:04x}", u32::from(character)))
 }
 
 /// Like [`printable`], for SQL. A quoted name becomes `U&"…"` and a string `E'…'` where it needs an escape.

@@ -1,7 +1,7 @@
 -- Describes tables, each together with its partitions: the one with the OID in $3, or if that is 0, the one
 -- named by $1 (schemas) and $2 (names).
 -- It reads only catalogs and locks no table, so it never waits for DDL.
-SELECT wanted.place, json_build_object(
+SELECT json_build_array(wanted.place, json_build_object(
     'oid', c.oid::int8,
   'name', json_build_object('schema', n.nspname, 'table', c.relname),
     'kind', CASE WHEN family.has_foreign THEN 'f' ELSE c.relkind END,
@@ -66,7 +66,7 @@ SELECT wanted.place, json_build_object(
         SELECT DISTINCT g.tgconstrrelid::int8 FROM pg_trigger g JOIN pg_constraint k ON k.oid = g.tgconstraint
         WHERE g.tgrelid = ANY (family.oids) AND k.confrelid = g.tgrelid AND g.tgconstrrelid <> ALL (family.oids) ORDER BY 1),
     'exposure', {exposure_json}
-) AS description
+))
 FROM unnest($1::name[], $2::name[], $3::oid[]) WITH ORDINALITY wanted(schema, name, oid, place)
 JOIN pg_class c ON c.oid = coalesce(nullif(wanted.oid, 0), (
   SELECT named.oid FROM pg_class named JOIN pg_namespace n ON n.oid = relnamespace WHERE (nspname, relname) = (wanted.schema, wanted.name)))

@@ -1,5 +1,7 @@
 //! Reads what the connected role may do with tables and schemas, on either server. It locks no table.
 
+use std::fmt::Display;
+
 use hashbrown::HashMap;
 use pgbraid_core::text::array;
 use serde::Deserialize;
@@ -55,16 +57,9 @@ pub fn on_tables(db: &mut Db, oids: impl Iterator<Item = u32>) -> Result<HashMap
     Ok(tables.into_iter().map(|table| (table.oid, table)).collect())
 }
 
-#[derive(Deserialize)]
-pub struct SchemaPrivileges {
-    pub name: String,
-    /// Whether the role has both USAGE and CREATE.
-    pub is_open: bool,
-}
-
-/// The privileges on those of the schemas that exist.
-pub fn on_schemas(db: &mut Db, names: &[&String]) -> Result<Vec<SchemaPrivileges>> {
-    let sql = "SELECT nspname AS name, has_schema_privilege(oid, 'USAGE') AND has_schema_privilege(oid, 'CREATE') AS is_open
+/// For each of the schemas that exists, whether the role has both USAGE and CREATE on it.
+pub fn on_schemas(db: &mut Db, names: impl IntoIterator<Item: Display>) -> Result<HashMap<String, bool>> {
+    let sql = "SELECT json_build_array(nspname, has_schema_privilege(oid, 'USAGE') AND has_schema_privilege(oid, 'CREATE'))
                FROM pg_namespace WHERE nspname = ANY ($1::name[])";
-    db.rows(sql, &[&array(names)])
+    Ok(db.column(sql, &[&array(names)])?.into_iter().collect())
 }

@@ -96,15 +96,8 @@ pub fn relations(
 
 /// What the stream does not say about those of the tables that exist, by OID.
 pub fn details(db: &mut Db, oids: &[u32], publications: &[String]) -> Result<HashMap<u32, SourceDetails>> {
-    #[derive(Deserialize)]
-    struct Found {
-        oid: u32,
-        #[serde(flatten)]
-        details: SourceDetails,
-    }
     let sql = include_str!("details.sql").replace("{leaves}", &leaves_sql("a.atttypid", "a.atttypmod"));
-    let found: Vec<Found> = db.rows(&for_version(&sql, db), &[&array(oids), &array(publications)])?;
-    Ok(found.into_iter().map(|found| (found.oid, found.details)).collect())
+    Ok(db.column(&for_version(&sql, db), &[&array(oids), &array(publications)])?.into_iter().collect())
 }
 
 /// The types of a relation's columns as SQL, as far as they still exist.

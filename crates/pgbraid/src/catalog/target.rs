@@ -24,11 +24,6 @@ pub(super) fn leaves_sql(type_oid: &str, typmod: &str) -> String {
 
 /// Each table, if it exists, in the order asked.
 pub fn describe(db: &mut Db, wanted: &[Wanted<'_>]) -> Result<Vec<Option<TargetTable>>> {
-    #[derive(Deserialize)]
-    struct Found {
-        place: usize,
-        description: TargetTable,
-    }
     let mut tables = vec![None; wanted.len()];
     if !wanted.is_empty() {
         let sql = (include_str!("describe.sql").replace("{leaves}", &leaves_sql("base.oid", "base.typmod")))
@@ -39,8 +34,10 @@ pub fn describe(db: &mut Db, wanted: &[Wanted<'_>]) -> Result<Vec<Option<TargetT
             array(wanted.iter().map(|table| &table.name.table)),
             array(wanted.iter().map(|table| table.oid.unwrap_or_default())),
         ];
-        for found in db.rows::<Found>(&sql, &values.each_ref().map(String::as_str))? {
-            tables[found.place - 1] = Some(found.description);
+        for (place, table) in
+            db.column::<(usize, TargetTable)>(&sql, &values.each_ref().map(String::as_str))?
+        {
+            tables[place - 1] = Some(table);
         }
     }
     Ok(tables)

@@ -15,12 +15,23 @@ pub fn check(case: &Case<'_>, matched: &Matched<'_>, findings: &mut Findings) {
     for (mismatch, problems) in grouped(mismatches) {
         findings.add(mismatch == TypeMismatch::Unreadable, merged(problems));
     }
-    let unfilled = matched.with_privileges().flat_map(|(pair, access)| {
-        let gains_rows = pair.published.sends_inserts || case.copies(pair.published.relation.oid);
+    let mut unfilled = Vec::new();
+    for (Pair { published, table }, access) in matched.with_privileges() {
+        let gains_rows = published.sends_inserts || case.copies(published.relation.oid);
         // A trigger may fill the column.
-        let is_certain = gains_rows && pair.table.strategy != Strategy::HasTriggers;
-        unfilled(pair, access).into_iter().map(move |problem| (is_certain, problem))
-    });
+        let is_certain = gains_rows && table.strategy != Strategy::HasTriggers;
+        let is_required = |name: &&String| access.column(name).is_some_and(|column| column.is_required);
+        for column in table.own_columns.iter().filter(is_required) {
+            let (name, column) = (&table.name, ident(column));
+            let problem = Problem::new(format!(
+                "column {column} of {name} is NOT NULL on the target, and has no default"
+            ))
+            .detail("The source does not send it, so an insert would fail.")
+            .hint("Give it a default, or run this on the target:")
+            .run(format!("ALTER TABLE {name} ALTER COLUMN {column} DROP NOT NULL;"));
+            unfilled.push((is_certain, problem));
+        }
+    }
     for (is_certain, problems) in grouped(unfilled) {
         findings.add(is_certain, merged(problems));
     }
@@ -60,17 +71,4 @@ fn mismatches(pair: &Pair<'_>, access: &TablePrivileges) -> Vec<(TypeMismatch, P
         Some((mismatch, problem))
     });
     each.collect()
-}
-
-fn unfilled(Pair { table, .. }: &Pair<'_>, access: &TablePrivileges) -> Vec<Problem> {
-    let required =
-        table.own_columns.iter().filter(|name| access.column(name).is_some_and(|column| column.is_required));
-    let explain = |column: &String| {
-        let (name, column) = (&table.name, ident(column));
-        Problem::new(format!("column {column} of {name} is NOT NULL on the target, and has no default"))
-            .detail("The source does not send it, so an insert would fail.")
-            .hint("Give it a default, or run this on the target:")
-            .run(format!("ALTER TABLE {name} ALTER COLUMN {column} DROP NOT NULL;"))
-    };
-    required.map(explain).collect()
 }

@@ -3,7 +3,7 @@
 //! The subscription's daemon may be running. So the target's progress is read before the source's WAL end, and again
 //! after the slot. In any other order, the daemon's progress would look like a gap.
 
-use hashbrown::{HashMap, HashSet};
+use hashbrown::HashMap;
 use pgbraid_core::restart::{Slot, SourceNow, check_slot};
 use pgbraid_core::tablesync::{SubscriptionRel, SyncState, compare};
 use pgbraid_core::text::{Pattern, list};
@@ -20,25 +20,15 @@ use crate::state::{Subscription, rels};
 pub struct Existing {
     pub subscription: Subscription,
     rels: Vec<SubscriptionRel>,
-    /// The source OIDs of the tables that need no copy.
-    pub copied: HashSet<u32>,
-    /// The target OID of each table in `copied`, by its source OID.
-    pub targets: HashMap<u32, u32>,
+    /// The tables that need no copy: the target OID of each, by its source OID.
+    pub copied: HashMap<u32, Option<u32>>,
 }
 
 impl Existing {
     pub fn new(subscription: Subscription, rels: Vec<SubscriptionRel>) -> Self {
         let copied =
             rels.iter().filter(|rel| rel.copy.is_none() && rel.resync.is_none() && !rel.is_target_replaced);
-        let targets = copied.clone().filter_map(|rel| Some((rel.table.oid, rel.target?))).collect();
-        Self { copied: copied.map(|rel| rel.table.oid).collect(), targets, subscription, rels }
-    }
-
-    /// Applies the settings that `pgbraid set` has stored, as `run` would.
-    pub fn apply_settings(&self, options: &mut Options) {
-        let mut settings = self.subscription.settings.clone();
-        settings.retain(|key, _| !options.explicit.contains(&key.as_str()));
-        options.tuning = options.tuning.with(&settings);
+        Self { copied: copied.map(|rel| (rel.table.oid, rel.target)).collect(), subscription, rels }
     }
 
     /// Fails if the source is not the subscription's source, since further findings would then be meaningless.
@@ -106,10 +96,9 @@ pub fn require_same_choices(options: &Options, subscription: &Subscription) -> R
             values.dedup();
         }
         if !now.is_empty() && now != then {
-            let made = if then.is_empty() {
-                format!("without {option}")
-            } else {
-                format!("with {option} {}", list(then))
+            let made = match then[..] {
+                [] => format!("without {option}"),
+                _ => format!("with {option} {}", list(then)),
             };
             let name = &subscription.name;
             let problem =

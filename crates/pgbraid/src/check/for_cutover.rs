@@ -2,7 +2,7 @@
 
 use hashbrown::HashSet;
 use pgbraid_core::Problem;
-use pgbraid_core::text::{TableName, ident, list};
+use pgbraid_core::text::{TableName, ident};
 use pgbraid_pq::Interrupt;
 
 use super::findings::{with_fix, with_full_identity};
@@ -69,12 +69,9 @@ pub fn reverse_subscription(
         all.tables.retain(|table| leaves.contains(&table.name));
         all.keyless.retain(|name| leaves.contains(name));
         all.could_be_full.retain(|name| leaves.contains(name));
-        if !all.keyless.is_empty() {
-            let message = format!("these tables have no usable replica identity: {}", list(&all.keyless));
-            let problem = Problem::new(message).detail(
-                "Publishing them as they are would make the application's UPDATEs and DELETEs on them fail.",
-            )
-            .hint("Give each a primary key or, unless it has virtual columns, run this on the source:");
+        if let Some(problem) = all.keyless_problem() {
+            let problem = Problem { hint: Vec::new(), ..problem }
+                .hint("Give each a primary key or, unless it has virtual columns, run this on the source:");
             findings.refuse(with_full_identity(problem, &all.could_be_full));
         }
         let chosen = Chosen { publications: Vec::new(), additions: all.tables, oids: tables };

@@ -1,10 +1,10 @@
 //! Finds every mismatch between the published tables and the target's tables.
 
-use std::borrow::Cow;
 use std::mem::discriminant;
 
 use hashbrown::HashMap;
-use pgbraid_core::relation::{Policy, SchemaMismatch, Table, TargetColumn, TargetTable};
+use pgbraid_core::protocol::Relation;
+use pgbraid_core::relation::{SchemaMismatch, Table, TargetColumn, TargetTable};
 
 use super::findings::{grouped, merged};
 use super::{Case, CheckedDb, Findings};
@@ -57,24 +57,30 @@ pub fn check<'a>(
     target: &mut CheckedDb<'_>,
     findings: &mut Findings,
 ) -> Result<Matched<'a>> {
-    let bound = |oid| case.existing().and_then(|existing| existing.targets.get(&oid).copied());
+    let bound = |oid| *case.existing()?.copied.get(&oid)?;
     let wanted = relations
         .iter()
         .map(|PublishedRelation { relation, .. }| Wanted { oid: bound(relation.oid), name: &relation.name });
     let described = target::describe(target.db, &wanted.collect::<Vec<_>>())?;
     let is_pending = case.existing().is_some_and(|existing| existing.subscription.schema_pending);
     let (mut matched, mut faults) = (Matched::default(), Vec::new());
-    for (published, description) in relations.iter().zip(described) {
+    for (published, mut description) in relations.iter().zip(described) {
         if description.is_none() && (case.options.copy_schema || is_pending) {
             matched.to_create.push(published);
             continue;
         }
-        let (mismatches, table) = find_all(published, description.as_ref(), case.options.policy());
-        for mismatch in mismatches {
+        // Binding stops at the first mismatch. To find the next one, fix each in the table's description.
+        loop {
+            let mismatch = match published.bind(description.as_ref(), case.options.policy()) {
+                Ok(table) => break matched.pairs.push(Pair { published, table }),
+                Err(mismatch) => mismatch,
+            };
             let problem = mismatch.explain(&published.relation, &published.types, &target.account.role);
             faults.push((discriminant(&mismatch), problem));
+            if !description.as_mut().is_some_and(|it| assume_fixed(mismatch, &published.relation, it)) {
+                break;
+            }
         }
-        matched.pairs.extend(table.map(|table| Pair { published, table }));
     }
     for (kind, problems) in grouped(faults) {
         let is_missing = kind == discriminant(&SchemaMismatch::MissingTable);
@@ -84,43 +90,28 @@ pub fn check<'a>(
     Ok(matched)
 }
 
-/// Binding stops at the first mismatch. To find the next one, this fixes each in a copy of the table's description.
-fn find_all(
-    published: &PublishedRelation,
-    target: Option<&TargetTable>,
-    policy: Policy,
-) -> (Vec<SchemaMismatch>, Option<Table>) {
-    let relation = &published.relation;
-    let (mut mismatches, mut target) = (Vec::new(), target.map(Cow::Borrowed));
-    loop {
-        let mismatch = match published.bind(target.as_deref(), policy) {
-            Ok(table) => return (mismatches, Some(table)),
-            Err(mismatch) => mismatch,
-        };
-        mismatches.push(mismatch.clone());
-        let Some(fixed) = target.as_mut().map(Cow::to_mut) else { return (mismatches, None) };
-        let placeholder = |at: usize| TargetColumn {
-            name: relation.columns[at].name.clone(),
-            base_oid: REPORTED,
-            ..TargetColumn::default()
-        };
-        match mismatch {
-            SchemaMismatch::MissingTable
-            | SchemaMismatch::NotATable
-            | SchemaMismatch::Unstamped
-            | SchemaMismatch::Renamed(_) => return (mismatches, None),
-            SchemaMismatch::Unlogged => fixed.unlogged = false,
-            SchemaMismatch::MissingColumns(missing) => {
-                fixed.columns.extend(missing.into_iter().map(placeholder))
-            }
-            SchemaMismatch::SourceGenerates(name) => fixed.columns.retain(|column| column.name != name),
-            SchemaMismatch::LossyColumn(at) | SchemaMismatch::TargetGenerates(at) => {
-                fixed.columns.retain(|column| column.name != relation.columns[at].name);
-                fixed.columns.push(placeholder(at));
-            }
-            SchemaMismatch::Rules(_) => fixed.rules.clear(),
-            SchemaMismatch::NeedsReplicaRole(_) => fixed.needs_replica_role.clear(),
-            SchemaMismatch::ForeignCode(_) => fixed.exposure.is_trusted = true,
+/// Changes the target's description as if the mismatch were fixed. Returns false if it cannot be.
+fn assume_fixed(mismatch: SchemaMismatch, relation: &Relation, fixed: &mut TargetTable) -> bool {
+    let placeholder = |at: usize| TargetColumn {
+        name: relation.columns[at].name.clone(),
+        base_oid: REPORTED,
+        ..TargetColumn::default()
+    };
+    match mismatch {
+        SchemaMismatch::MissingTable
+        | SchemaMismatch::NotATable
+        | SchemaMismatch::Unstamped
+        | SchemaMismatch::Renamed(_) => return false,
+        SchemaMismatch::Unlogged => fixed.unlogged = false,
+        SchemaMismatch::MissingColumns(missing) => fixed.columns.extend(missing.into_iter().map(placeholder)),
+        SchemaMismatch::SourceGenerates(name) => fixed.columns.retain(|column| column.name != name),
+        SchemaMismatch::LossyColumn(at) | SchemaMismatch::TargetGenerates(at) => {
+            fixed.columns.retain(|column| column.name != relation.columns[at].name);
+            fixed.columns.push(placeholder(at));
         }
+        SchemaMismatch::Rules(_) => fixed.rules.clear(),
+        SchemaMismatch::NeedsReplicaRole(_) => fixed.needs_replica_role.clear(),
+        SchemaMismatch::ForeignCode(_) => fixed.exposure.is_trusted = true,
     }
+    true
 }

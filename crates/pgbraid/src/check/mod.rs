@@ -96,7 +96,7 @@ impl Case<'_> {
 
     /// Whether the table with this source OID is still to be copied.
     fn copies(&self, table: u32) -> bool {
-        self.existing().map_or(!self.options.create.no_copy, |existing| !existing.copied.contains(&table))
+        self.existing().map_or(!self.options.create.no_copy, |existing| !existing.copied.contains_key(&table))
     }
 }
 
@@ -135,7 +135,10 @@ pub fn inspect(mut options: Options) -> Findings {
         .and_then(|target| findings.attempt(|findings| state::read(&options, target, findings)))
         .unwrap_or(Stored::Unknown);
     if let Stored::Exists(existing) = &stored {
-        existing.apply_settings(&mut options);
+        // Apply the settings that `pgbraid set` has stored, as `run` would.
+        let mut settings = existing.subscription.settings.clone();
+        settings.retain(|key, _| !options.explicit.contains(&key.as_str()));
+        options.tuning = options.tuning.with(&settings);
     }
     let is_local_only = match (&mut target, &stored) {
         (Some(target), Stored::New) => findings.note(loops::is_local_only(&options, target.db)),
@@ -160,7 +163,10 @@ fn examine(
 ) -> Option<CheckedPlan> {
     let options = case.options;
     if let Some(target) = &mut target {
-        servers::check_target(target, findings);
+        if target.account.is_on_standby {
+            let problem = Problem::new("the target is a standby, which takes no writes");
+            findings.refuse(problem.hint("Point --target at the primary, or promote the standby."));
+        }
         if case.is_local_only {
             findings.note(origins::require_own_backends(&options.target, target.db, interrupt));
             let sessions = options.tuning.writers.max(case.copy_workers());
@@ -211,7 +217,8 @@ fn examine(
         if let Some(existing) = case.existing() {
             findings.attempt(|findings| existing.check(both, slot, now.as_ref(), findings))?;
         } else if case.is_new() {
-            adoption = slot::check(case, slot.as_ref(), now.as_ref(), both.target, findings);
+            let outcome = slot::check(case, slot.as_ref(), now.as_ref(), both.target, findings);
+            adoption = findings.note(outcome).flatten();
         }
     }
 

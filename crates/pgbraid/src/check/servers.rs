@@ -1,4 +1,4 @@
-//! Checks the settings of the two servers, and whether either is a standby.
+//! Checks the settings of the two servers, and that they are two databases.
 
 use pgbraid_core::Problem;
 use pgbraid_core::restart::SourceNow;
@@ -85,13 +85,6 @@ fn unawaited_standbys(slots: &[String]) -> Problem {
     let problem =
         problem.hint("Name the standbys that may be promoted. Replication waits while one is down.");
     with_fix(problem, Side::Source, reload("synchronized_standby_slots", &literal(&join(slots))))
-}
-
-pub fn check_target(target: &CheckedDb<'_>, findings: &mut Findings) {
-    if target.account.is_on_standby {
-        let problem = Problem::new("the target is a standby, which takes no writes");
-        findings.refuse(problem.hint("Point --target at the primary, or promote the standby."));
-    }
 }
 
 pub fn check_two_phase(both: &mut Connections<'_>, findings: &mut Findings) -> Result<()> {

@@ -20,39 +20,26 @@ pub(super) fn check(
     now: Option<&SourceNow>,
     target: &mut Db,
     findings: &mut Findings,
-) -> Option<Adoption> {
+) -> Result<Option<Adoption>> {
     let (options, name) = (case.options, case.slot());
     // A slot is adopted only if the user named it and asked for no copy.
-    match (slot, options.create.slot.is_some() && options.create.no_copy) {
-        (Some(slot), true) => {
-            return findings.attempt(|findings| check_adoption(case, slot, now, target, findings));
-        }
-        (Some(_), false) => findings.refuse(
+    if options.create.slot.is_none() || !options.create.no_copy {
+        findings.refuse(slot.map(|_| {
             Problem::new(format!(
                 "the source already has a replication slot \"{name}\", which this target knows nothing of"
             ))
             .detail("It may serve another subscriber, or this target may be restored from before the subscription was made.")
             .hint("Choose another --name, or drop the slot if nothing needs it.")
-            .hint(format!("To go on from where it is, pass --slot {name} --no-copy and its --publication.")),
-        ),
-        (None, true) => findings.refuse(
-            Problem::new(format!("the source has no replication slot \"{name}\" to adopt"))
-                .detail("A new slot would start now, and skip all earlier changes.")
-                .hint("Correct --slot. To start now with a new slot, leave --slot out: it takes the subscription's --name."),
-        ),
-        (None, false) => {}
+            .hint(format!("To go on from where it is, pass --slot {name} --no-copy and its --publication."))
+        }));
+        return Ok(None);
     }
-    None
-}
-
-fn check_adoption(
-    case: &Case<'_>,
-    slot: &Slot,
-    now: Option<&SourceNow>,
-    target: &mut Db,
-    findings: &mut Findings,
-) -> Result<Adoption> {
-    let (options, name) = (case.options, case.slot());
+    let Some(slot) = slot else {
+        let problem = Problem::new(format!("the source has no replication slot \"{name}\" to adopt"))
+            .detail("A new slot would start now, and skip all earlier changes.")
+            .hint("Correct --slot. To start now with a new slot, leave --slot out: it takes the subscription's --name.");
+        return Err(Kind::Refused.because(problem));
+    };
     let refusal = |cause: String| Problem::new(format!("cannot adopt slot \"{name}\": {cause}"));
     if options.create.publications.is_empty() {
         findings.refuse(
@@ -86,5 +73,5 @@ fn check_adoption(
         let problem = refusal(format!("{start} is past the end of the source's WAL, {}", now.wal_end));
         findings.refuse(problem.hint("Correct --start-lsn or --source."));
     }
-    Ok(Adoption { start, builtin })
+    Ok(Some(Adoption { start, builtin }))
 }

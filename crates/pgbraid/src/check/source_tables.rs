@@ -9,7 +9,7 @@ use pgbraid_core::protocol::Identity;
 use pgbraid_core::text::{TableName, ident, list};
 
 use super::findings::{with_full_identity, with_statements};
-use super::{Account, Case, CheckedDb, Chosen, Findings};
+use super::{Case, CheckedDb, Chosen, Findings};
 use crate::catalog::partitions::{self, LeafDefinition};
 use crate::catalog::privileges::{self, TablePrivileges};
 use crate::catalog::published::PublishedRelation;
@@ -52,8 +52,16 @@ pub fn check(
     let account = &source.account;
 
     let unowned = those(&|leaf| !leaf.is_owned && added.contains(&leaf.oid));
-    let statements = super::ownership_statements(source.db, &names(&unowned))?;
-    findings.add(fails_creation(&unowned), not_the_owner(account, &names(&unowned), statements));
+    if !unowned.is_empty() {
+        let (role, tables) = (ident(&account.role), names(&unowned));
+        let statements = super::ownership_statements(source.db, &tables)?;
+        let problem = Problem::new(format!(
+            "role {role} must own the tables that it publishes: {}",
+            list(tables)
+        ))
+        .hint("Have their owner make a publication and pass it as --publication. Or run this on the source:");
+        findings.add(fails_creation(&unowned), with_statements(problem, statements));
+    }
     let unreachable = with_privileges(|it| !it.may_reach);
     findings.add(
         fails_copy(&unreachable) || fails_creation(&unreachable),
@@ -74,35 +82,21 @@ pub fn check(
         findings.add(fails_copy(&unreadable), problem);
     }
 
-    let keyless =
-        those(&|leaf| !leaf.has_identity && roots[&leaf.root].finds_rows && !added.contains(&leaf.oid));
-    findings.warn(published_without_identity(&names(&keyless)));
+    let keyless = names(&those(&|leaf| {
+        !leaf.has_identity && roots[&leaf.root].finds_rows && !added.contains(&leaf.oid)
+    }));
+    // This is only a warning: the tables are published already, and inserts do replicate.
+    if !keyless.is_empty() {
+        let problem =
+            Problem::new(format!("these published tables have no replica identity: {}", list(&keyless)))
+                .detail("The source refuses the application's UPDATEs and DELETEs on them.")
+                .hint("Give each a primary key, publish only its inserts, or run this on the source:");
+        findings.warn(with_full_identity(problem, &keyless));
+    }
     let keyed_partitions = those(&|leaf| leaf.has_identity && leaf.root != leaf.oid);
     let parents: HashSet<u32> = keyed_partitions.iter().map(|leaf| leaf.root).collect();
     findings.warn(roots_without_identity(relations.iter().filter(|it| parents.contains(&it.relation.oid))));
     Ok(leaves)
-}
-
-fn not_the_owner(account: &Account, tables: &[&TableName], statements: Vec<String>) -> Option<Problem> {
-    let role = ident(&account.role);
-    (!tables.is_empty()).then(|| {
-        with_statements(
-            Problem::new(format!("role {role} must own the tables that it publishes: {}", list(tables)))
-                .hint("Have their owner make a publication and pass it as --publication. Or run this on the source:"),
-            statements,
-        )
-    })
-}
-
-/// This is only a warning: the tables are published already, and inserts do replicate.
-fn published_without_identity(tables: &[&TableName]) -> Option<Problem> {
-    (!tables.is_empty()).then(|| {
-        let problem =
-            Problem::new(format!("these published tables have no replica identity: {}", list(tables)))
-                .detail("The source refuses the application's UPDATEs and DELETEs on them.")
-                .hint("Give each a primary key, publish only its inserts, or run this on the source:");
-        with_full_identity(problem, tables)
-    })
 }
 
 /// The source allows updates on a partition that has a replica identity, but sends them with the root's identity.

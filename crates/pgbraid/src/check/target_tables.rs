@@ -69,7 +69,7 @@ pub fn check_creation(
     }
     let (account, names) = (&target.account, || tables.iter().map(|table| &table.relation.name));
     let wanted: HashSet<&String> = names().map(|name| &name.schema).collect();
-    let found = privileges::on_schemas(target.db, &Vec::from_iter(wanted.iter().copied()))?;
+    let found = privileges::on_schemas(target.db, &wanted)?;
     if found.len() < wanted.len() && !account.may_create {
         let problem = Problem::new(format!(
             "--copy-schema has schemas to create, and role {} lacks CREATE on the target's database",
@@ -77,9 +77,7 @@ pub fn check_creation(
         ));
         findings.refuse(with_fix(problem, Side::Target, [account.grant_create()]));
     }
-    let closed: HashSet<&String> =
-        found.iter().filter(|schema| !schema.is_open).map(|schema| &schema.name).collect();
-    let in_closed: Vec<&TableName> = names().filter(|name| closed.contains(&name.schema)).collect();
+    let in_closed: Vec<&TableName> = names().filter(|name| found.get(&name.schema) == Some(&false)).collect();
     let problem = account.lacks_on_schemas(Side::Target, "USAGE, CREATE", &in_closed);
     findings.refuse(problem.map(|problem| problem.detail("--copy-schema has tables to create there.")));
 

@@ -1,12 +1,6 @@
 //! Judges whether a target column can take the values of a different source type. Values travel as text.
 
-use pgbraid_core::relation::scale;
 use pgbraid_core::relation::types::*;
-
-const TIMESTAMPS: [u32; 2] = [TIMESTAMP, TIMESTAMPTZ];
-const TIMES: [u32; 2] = [TIME, TIMETZ];
-/// The fractional digits of a time type that has no declared precision.
-const MICROSECONDS: i32 = 6;
 
 #[derive(Debug, Clone, Copy)]
 pub struct ColumnType<'a> {
@@ -48,7 +42,7 @@ impl ColumnType<'_> {
             UUID => Family::Uuid,
             BYTEA => Family::Bytes,
             TEXT | BPCHAR | VARCHAR => Family::Text,
-            oid if oid == DATE || TIMESTAMPS.contains(&oid) => Family::DateTime,
+            DATE | TIMESTAMP | TIMESTAMPTZ => Family::DateTime,
             _ if self.name.ends_with("[]") => Family::Array,
             _ => Family::Other,
         }
@@ -90,26 +84,25 @@ fn digits(number: ColumnType<'_>) -> i32 {
         (FLOAT8, _) => 15,
         (INT8, _) => 19,
         (_, None | Some(-1)) => i32::MAX,
-        (_, Some(typmod)) => around_the_point(typmod).0,
+        (_, Some(typmod)) => whole_digits(typmod),
     }
 }
 
-/// The digits that a `numeric` with this modifier has before the point, and after it.
-fn around_the_point(typmod: i32) -> (i32, i32) {
-    (((typmod - 4) >> 16) - scale(typmod), scale(typmod))
+/// The digits that a `numeric` with this modifier has before the point.
+fn whole_digits(typmod: i32) -> i32 {
+    ((typmod - 4) >> 16) - scale(typmod)
 }
 
 /// Whether the target's length or precision is less.
 fn is_shorter(source: ColumnType<'_>, target: ColumnType<'_>) -> bool {
     let (Some(theirs), Some(ours @ 0..)) = (source.typmod, target.typmod) else { return false };
-    if TIMESTAMPS.contains(&target.oid) || TIMES.contains(&target.oid) {
-        return ours < if theirs < 0 { MICROSECONDS } else { theirs };
+    match target.oid {
+        TIMESTAMP | TIMESTAMPTZ | TIME | TIMETZ => ours < time_precision(theirs),
+        _ if theirs < 0 => true,
+        NUMERIC => whole_digits(ours) < whole_digits(theirs) || scale(ours) < scale(theirs),
+        TEXT | BPCHAR | VARCHAR | VARBIT => ours < theirs,
+        _ => false,
     }
-    if target.oid == NUMERIC && theirs >= 0 {
-        let (theirs, ours) = (around_the_point(theirs), around_the_point(ours));
-        return ours.0 < theirs.0 || ours.1 < theirs.1;
-    }
-    theirs < 0 || ((target.family() == Family::Text || target.oid == VARBIT) && ours < theirs)
 }
 
 #[cfg(test)]

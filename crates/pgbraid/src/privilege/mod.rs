@@ -40,18 +40,12 @@ fn obstacle_sql(role: &str) -> String {
 
 /// The exposure of each of these tables that exists, by its OID.
 pub fn exposures(db: &mut Db, oids: &[u32]) -> Result<HashMap<u32, Exposure>> {
-    #[derive(Deserialize)]
-    struct Found {
-        oid: u32,
-        exposure: Exposure,
-    }
     let sql = format!(
-        "SELECT c.oid::int8, {} AS exposure FROM pg_class c, LATERAL ({} OFFSET 0) exposure WHERE c.oid = ANY ($1::oid[])",
+        "SELECT json_build_array(c.oid::int8, {}) FROM pg_class c, LATERAL ({} OFFSET 0) exposure WHERE c.oid = ANY ($1::oid[])",
         exposure_json(),
         exposure_sql(true),
     );
-    let found: Vec<Found> = db.rows(&sql, &[&array(oids)])?;
-    Ok(found.into_iter().map(|found| (found.oid, found.exposure)).collect())
+    Ok(db.column(&sql, &[&array(oids)])?.into_iter().collect())
 }
 
 /// Whether and how the connected role can act as another role.

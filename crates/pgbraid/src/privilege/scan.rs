@@ -45,14 +45,8 @@ pub struct Scanner {
 
 impl Scanner {
     pub fn new(server: &Server, purpose: String, trusts_owners: bool, interrupt: &Interrupt) -> Self {
-        Self {
-            server: server.clone(),
-            purpose,
-            trusts_owners,
-            usage: Use::Scan,
-            interrupt: interrupt.clone(),
-            catalog: Mutex::default(),
-        }
+        let (server, interrupt) = (server.clone(), interrupt.clone());
+        Self { server, purpose, trusts_owners, usage: Use::Scan, interrupt, catalog: Mutex::default() }
     }
 
     /// A scanner for queries that find rows by key.

@@ -103,7 +103,7 @@ pub fn add_tables(
     let builder = Builder { schema, has_warned_of_owner: AtomicBool::new(false) };
     both.target.transaction(|db| {
         for table in tables {
-            if privileges::on_schemas(db, &[&table.schema])?.is_empty() {
+            if privileges::on_schemas(db, [&table.schema])?.is_empty() {
                 db.execute(&format!("CREATE SCHEMA {}", ident(&table.schema)))?;
             }
         }

@@ -110,8 +110,7 @@ fn create_as(db: &mut Db, step: &SchemaStep, RoleAccess { role, obstacle, .. }: 
             let denial =
                 Denial { owner: role, code: vec!["its expressions and their types".into()], obstacle };
             let problem = denial.explain("it may run code".into(), db.side(), &db.role()?);
-            let code = Some(sqlstate::INSUFFICIENT_PRIVILEGE.into());
-            return Err(Error { code, ..Kind::Blocked.because(problem) });
+            return Err(Kind::Blocked.because(problem).with_code(sqlstate::INSUFFICIENT_PRIVILEGE));
         }
         None => {}
     }
@@ -121,12 +120,8 @@ fn create_as(db: &mut Db, step: &SchemaStep, RoleAccess { role, obstacle, .. }: 
         privilege::execute(db, &access, &step.sql)
             .and_then(|()| privilege::fire_deferred_triggers(db, &access))
     });
-    created.map_err(|error| match error.has_code(sqlstate::INSUFFICIENT_PRIVILEGE) {
-        true => error.map(|problem| {
-            problem.hint(format!("It runs as {}, unless you pass --trust-table-owners.", ident(&step.owner)))
-        }),
-        false => error,
-    })
+    let hint = format!("It runs as {}, unless you pass --trust-table-owners.", ident(&step.owner));
+    created.map_err(|error| error.hint_for(sqlstate::INSUFFICIENT_PRIVILEGE, &hint))
 }
 
 /// Lets the step's owner create objects in its schema while `work` runs. No other session sees the grant.

@@ -81,10 +81,9 @@ pub fn run(db: &mut Db, subscription: &str, step: &SchemaStep, trusts_owners: bo
         return Err(Kind::Blocked.because(problem));
     }
     let sql = "SELECT object FROM pgbraid.schema_step WHERE subscription = $1 AND id = ANY ($2::int[])";
-    let lacking: Vec<String> = if step.needs.is_empty() {
-        Vec::new()
-    } else {
-        db.column(sql, &[subscription, &array(&step.needs)])?
+    let lacking: Vec<String> = match step.needs[..] {
+        [] => Vec::new(),
+        _ => db.column(sql, &[subscription, &array(&step.needs)])?,
     };
     let outcome = match lacking[..] {
         [] => ddl::run(db, step, trusts_owners).map_err(|error| explain(error, subscription, step))?,

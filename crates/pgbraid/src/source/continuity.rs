@@ -6,7 +6,7 @@ use pgbraid_core::tablesync::{SubscriptionRel, SyncState};
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
-use super::{history, server, slot};
+use super::{server, slot};
 use crate::catalog::publication;
 use crate::pg::{Connections, Db, Error, Kind, Result};
 use crate::state::{self, Subscription};
@@ -117,7 +117,7 @@ pub fn require_not_restored(
     let confirmed = slot.confirmed.unwrap_or_default();
     let commits = recent.start(confirmed)..state::progress(both.target, subscription)?.unwrap_or_default();
     if !commits.is_empty() {
-        let resent = history::resent(both.source, subscription, &slot, commits, interrupt)?;
+        let resent = slot::resent(both.source, subscription, &slot, commits, interrupt)?;
         let ready = rels.iter().filter(|rel| rel.stage == SyncState::Ready);
         let starts: HashMap<u32, Lsn> = ready.map(|rel| (rel.table.oid, rel.start)).collect();
         let is_for_target = |it: &Resent| {

@@ -1,7 +1,7 @@
 //! The work on the source: slots, snapshots, pgbraid's own publication, reading rows, and the replication stream.
 
 pub mod continuity;
-mod history;
+
 pub mod own_publication;
 pub mod rows;
 pub mod server;

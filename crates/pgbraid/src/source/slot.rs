@@ -1,13 +1,16 @@
-//! Finds, copies, advances and drops replication slots.
+//! Finds, copies, peeks at, advances and drops replication slots.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use pgbraid_core::restart::Slot;
-use pgbraid_core::text::{ident, literal};
+use pgbraid_core::restart::{Resent, Slot};
+use pgbraid_core::text::{ident, join, literal};
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
+use crate::catalog::publication;
 use crate::pg::{Db, Error, Kind, Result, sqlstate, wait};
+use crate::state::Subscription;
 
 /// How long a walsender gets to notice that its client has gone.
 const RELEASE_TIME: Duration = Duration::from_secs(5);
@@ -110,10 +113,32 @@ pub fn retry_while_in_use<T>(interrupt: &Interrupt, call: impl FnMut() -> Result
     let started = Instant::now();
     let is_retried =
         |error: &Error| error.has_code(sqlstate::OBJECT_IN_USE) && started.elapsed() < RELEASE_TIME;
-    wait::retry(
-        interrupt,
-        wait::backoff(Duration::from_millis(5), Duration::from_millis(500)),
-        is_retried,
-        call,
-    )
+    let pauses = wait::backoff(Duration::from_millis(5), Duration::from_millis(500));
+    wait::retry(interrupt, pauses, is_retried, call)
+}
+
+/// Reads these commits from the subscription's slot again, without advancing it.
+pub(super) fn resent(
+    db: &mut Db,
+    subscription: &Subscription,
+    slot: &Slot,
+    commits: Range<Lsn>,
+    interrupt: &Interrupt,
+) -> Result<Vec<Resent>> {
+    // A copy of a slot sends a prepared transaction like any other, at its commit.
+    let copy = slot.two_phase.then(|| format!("pgbraid_history_{:016x}", fastrand::u64(..)));
+    if let Some(copy) = &copy {
+        db.query("SELECT pg_copy_logical_replication_slot($1, $2, true)", &[&subscription.slot, copy])
+            .map_err(creation_failed)?;
+    }
+    let publications = join(subscription.publications.iter().map(|name| ident(name)));
+    let (from, to) = (commits.start.to_string(), commits.end.to_string());
+    let values = [copy.as_deref().unwrap_or(&subscription.slot), &publications, &from, &to];
+    match retry_while_in_use(interrupt, || db.rows(include_str!("history.sql"), &values)) {
+        Ok(resent) => copy.map_or(Ok(()), |copy| remove(db, &copy, interrupt)).map(|()| resent),
+        Err(error) if error.has_code(sqlstate::UNDEFINED_OBJECT) => {
+            Err(publication::missing_in_stream(error))
+        }
+        Err(error) => Err(error),
+    }
 }

@@ -10,7 +10,7 @@ use pgbraid_pq::Interrupt;
 
 use super::copy_worker::{self, CopyJob};
 use super::matching::Matches;
-use super::plan::{self, CopyPlan};
+use super::plan::{self, CopyPlan, PlannedTable};
 use super::{indexes, load};
 use crate::pg::{Connections, Db, Kind, Result, Servers};
 use crate::privilege::scan::Scanner;
@@ -68,7 +68,7 @@ pub fn prepare_copy(
     let rels = rels::load(both.target, copy.name())?;
     let unfinished = rels.iter().filter(|rel| rel.copy == Some(CopyMode::Fresh) && !rel.loads.is_empty());
     let unfinished: Vec<u32> = unfinished.map(|rel| rel.table.oid).collect();
-    for matched in Matches::of(copy, both, &unfinished)?.matched {
+    for matched in Matches::of(copy, both, &unfinished, &[])?.matched {
         let mut db = copy_worker::connect_to_target(copy, interrupt)?;
         db.transaction(|db| {
             load::undo(db, &matched.table, &matched.loads)?;
@@ -136,7 +136,8 @@ fn set_indexes_aside(copy: &TableCopy<'_>, target: &mut Db, plan: &CopyPlan) -> 
         return Ok(());
     }
     let mut count = 0;
-    let large = plan.tables.iter().filter(|table| table.bytes() >= MIN_BYTES_TO_SET_ASIDE);
+    let size = |table: &PlannedTable| table.leaves.iter().map(|leaf| leaf.extent.bytes).sum::<u64>();
+    let large = plan.tables.iter().filter(|table| size(table) >= MIN_BYTES_TO_SET_ASIDE);
     for table in large.filter(|table| !table.matched.mode.merges()) {
         count += target.transaction(|db| {
             db.execute("SET LOCAL synchronous_commit = off")?;

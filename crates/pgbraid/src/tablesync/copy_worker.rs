@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use pgbraid_core::protocol::Format;
 use pgbraid_core::relation::Table;
+use pgbraid_core::statement::staging;
 use pgbraid_core::tablesync::{CopyMode, Load, SyncState};
 use pgbraid_core::text::{TableName, ident, join, printable};
 use pgbraid_core::verify::output;
@@ -16,7 +17,7 @@ use super::matching::{MatchedTable, resync_command};
 use super::plan::{CopyPlan, PlannedTable, extra_rows_problem};
 use super::{TableCopy, load};
 use crate::catalog::partitions::LeafTable;
-use crate::pg::{Db, Error, Kind, Result, Span, pool, use_own_formats};
+use crate::pg::{Db, Kind, Result, Span, pool, use_own_formats};
 use crate::privilege;
 use crate::privilege::scan::Scanner;
 use crate::report::meter::{Gauge, Meter};
@@ -106,7 +107,7 @@ impl CopyJob<'_> {
         let (matched, name) = (&table.matched, self.copy.name());
         let clears = is_whole && matched.mode == CopyMode::Replace;
         if is_staged(matched) {
-            load::create_staging(&mut worker.target, &matched.table)?;
+            worker.target.execute(&staging::create_staging(&matched.table))?;
         } else if clears {
             load::clear(&mut worker.target, &matched.table)?;
         }
@@ -167,10 +168,12 @@ impl CopyJob<'_> {
             let Some(access) = self.scanner.access(source, selection.leaf.scanned())? else {
                 return Ok(false);
             };
+            // COPY has no syntax for rows of which the source sends no column.
             if names.is_empty() {
-                let count = source
+                let count: u64 = source
                     .value(&privilege::select(&access, &selection.query("count(*)"), &["int8"]), &[])?;
-                return load::add_blank_rows(target, table, count).map(|()| true);
+                let sql = format!("INSERT INTO {} SELECT FROM generate_series(1, {count})", table.name);
+                return load::execute(target, table, &sql).map(|()| true);
             }
             let mut columns = names;
             if access.role().is_some() {
@@ -207,16 +210,17 @@ impl CopyJob<'_> {
             tracing::warn!("overwriting {} with the source's rows of the same key", printable(&rows));
         }
         // Where updates are not published, the target is meant to keep each row as it was inserted.
-        load::merge_staged(db, table, published.sends_updates).map_err(|error: Error| {
-            let command = resync_command(name, "", std::slice::from_ref(&table.name));
-            error
-                .map(|problem| problem.hint(format!("To delete every row, and copy the source's: {command}")))
-        })
+        let command = resync_command(name, "", std::slice::from_ref(&table.name));
+        let hint = format!("To delete every row, and copy the source's: {command}");
+        let merged = load::execute(db, table, &staging::merge_staged(table, published.sends_updates));
+        merged.map_err(|error| error.map(|problem| problem.hint(hint)))
     }
 }
 
-fn is_staged(matched: &MatchedTable) -> bool {
-    (matched.mode.merges() || load::needs_staging(&matched.table)) && matched.table.stored().next().is_some()
+/// Whether COPY cannot write the table's rows by itself.
+fn is_staged(MatchedTable { table, mode, .. }: &MatchedTable) -> bool {
+    let needs_sql = mode.merges() || table.access.role().is_some() || !table.checks.is_empty();
+    needs_sql && table.stored().next().is_some()
 }
 
 /// A connection that writes rows for the copy.

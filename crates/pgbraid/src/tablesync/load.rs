@@ -8,6 +8,7 @@ use pgbraid_core::statement::{self, Command, staging};
 use pgbraid_core::tablesync::Differences;
 use pgbraid_core::text::{array, literal};
 
+use crate::apply::failure::WIDEN_HINT;
 use crate::pg::{Db, Result};
 use crate::privilege;
 
@@ -23,6 +24,11 @@ pub fn guarded<T>(db: &mut Db, table: &Table, work: impl FnOnce(&mut Db) -> Resu
     let value = work(db)?;
     privilege::fire_deferred_triggers(db, &table.access)?;
     db.execute(&statement::guard(table)).map(|_| value)
+}
+
+/// Runs a [`guarded`] statement as the role that the table requires.
+pub fn execute(db: &mut Db, table: &Table, sql: &str) -> Result<()> {
+    guarded(db, table, |db| privilege::execute(db, &table.access, sql))
 }
 
 /// Blocks all other writers of the table, and waits for prepared transactions that have written to it.
@@ -54,37 +60,23 @@ pub fn undo(db: &mut Db, table: &Arc<Table>, transactions: &[u32]) -> Result<()>
     })
 }
 
-/// Whether COPY cannot write the table's rows by itself.
-pub fn needs_staging(table: &Table) -> bool {
-    table.access.role().is_some() || !table.checks.is_empty()
-}
-
 pub fn copy(db: &mut Db, table: &Table, produce: Producer<'_>) -> Result<()> {
     guarded(db, table, |db| run_copy(db, &statement::copy_in(table), produce))
 }
 
-/// Creates the table that [`stage`] fills.
-pub fn create_staging(db: &mut Db, table: &Table) -> Result<()> {
-    db.execute(&staging::create_staging(table)).map(drop)
-}
-
-/// Stages rows in text format for [`insert_staged`] or [`merge_staged`]. Each chunk must hold whole rows.
+/// Fills the [`staging`] table with rows in text format. Each chunk must hold whole rows.
 pub fn stage(db: &mut Db, produce: Producer<'_>) -> Result<()> {
     run_copy(db, staging::COPY_STAGED, &mut |write| produce(&mut |rows| write(&staging::as_arrays(rows))))
 }
 
 fn check_staged(db: &mut Db, table: &Table) -> Result<()> {
-    db.execute(&staging::check_staged(table)).map(drop).map_err(|error| {
-        match error.has_code(statement::LOSSY_VALUE) {
-            true => error.map(|problem| problem.hint(crate::apply::failure::WIDEN_HINT)),
-            false => error,
-        }
-    })
+    let checked = db.execute(&staging::check_staged(table));
+    checked.map(drop).map_err(|error| error.hint_for(statement::LOSSY_VALUE, WIDEN_HINT))
 }
 
 pub fn insert_staged(db: &mut Db, table: &Table) -> Result<()> {
     check_staged(db, table)?;
-    guarded(db, table, |db| privilege::execute(db, &table.access, &staging::insert_staged(table)))
+    execute(db, table, &staging::insert_staged(table))
 }
 
 /// Compares the staged rows with the table's. Other writers are blocked from here until the transaction ends.
@@ -95,16 +87,6 @@ pub fn compare_staged(db: &mut Db, table: &Table) -> Result<Differences> {
     let counts = guarded(db, table, |db| db.execute(&sql))?;
     let count = |column| db.field(&counts, column);
     Ok(Differences { extra: count(0)?, missing: count(1)?, changed: count(2)? })
-}
-
-pub fn merge_staged(db: &mut Db, table: &Table, overwrites: bool) -> Result<()> {
-    guarded(db, table, |db| privilege::execute(db, &table.access, &staging::merge_staged(table, overwrites)))
-}
-
-/// Adds rows of which the source sends no column. COPY has no syntax for that.
-pub fn add_blank_rows(db: &mut Db, table: &Table, count: u64) -> Result<()> {
-    let sql = format!("INSERT INTO {} SELECT FROM generate_series(1, {count})", table.name);
-    guarded(db, table, |db| privilege::execute(db, &table.access, &sql))
 }
 
 fn run_copy(db: &mut Db, sql: &str, produce: Producer<'_>) -> Result<()> {

@@ -48,17 +48,8 @@ pub struct Matches {
 }
 
 impl Matches {
-    pub fn of(copy: &TableCopy<'_>, both: &mut Connections<'_>, oids: &[u32]) -> Result<Self> {
-        Self::ignoring(copy, both, oids, &HashSet::new())
-    }
-
-    /// Like [`Self::of`], as if the tables with the source OIDs in `gone` were no longer subscribed.
-    pub fn ignoring(
-        copy: &TableCopy<'_>,
-        both: &mut Connections<'_>,
-        oids: &[u32],
-        gone: &HashSet<u32>,
-    ) -> Result<Self> {
+    /// Matches the tables with these source OIDs, as if those in `gone` were no longer subscribed.
+    pub fn of(copy: &TableCopy<'_>, both: &mut Connections<'_>, oids: &[u32], gone: &[u32]) -> Result<Self> {
         let mut matches = Self::default();
         if oids.is_empty() {
             return Ok(matches);
@@ -66,6 +57,7 @@ impl Matches {
         let generated = copy.subscription.own_publication && own_publication::sends_generated(both.source);
         let relations = published::relations(both.source, oids, &copy.subscription.publications, generated)?;
         let mut rels = rels::load(both.target, copy.name())?;
+        let gone: HashSet<&u32> = gone.iter().collect();
         rels.retain(|rel| !gone.contains(&rel.table.oid));
         let by_oid: HashMap<u32, &SubscriptionRel> = rels.iter().map(|rel| (rel.table.oid, rel)).collect();
         let by_target: HashMap<u32, &SubscriptionRel> =
@@ -143,11 +135,9 @@ impl Matches {
         let first = &self.mismatched.first()?.problem;
         let others: Vec<&TableName> =
             self.mismatched.iter().filter(|other| other.problem != *first).map(|other| &other.name).collect();
-        let mut problem = first.clone();
-        if !others.is_empty() {
-            problem = problem.detail(format!("These tables have a problem too: {}.", list(others)));
-        }
-        Some(Kind::Blocked.because(problem))
+        let detail =
+            (!others.is_empty()).then(|| format!("These tables have a problem too: {}.", list(others)));
+        Some(Kind::Blocked.because(first.clone().detail(detail.unwrap_or_default())))
     }
 }
 

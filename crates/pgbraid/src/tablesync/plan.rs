@@ -20,10 +20,6 @@ pub struct PlannedTable {
 }
 
 impl PlannedTable {
-    pub fn bytes(&self) -> u64 {
-        self.leaves.iter().map(|leaf| leaf.extent.bytes).sum()
-    }
-
     /// Whether a plain `COPY table TO` gives what is published. That plans no query, and so runs no code.
     pub fn is_published_whole(&self) -> bool {
         let MatchedTable { published, table, .. } = &self.matched;
@@ -34,13 +30,11 @@ impl PlannedTable {
     fn extents(&self) -> Vec<Extent> {
         // Reading a range of pages needs a query, which could run the owner's code. To keep such a leaf from being
         // split, count it as one page.
-        let is_indivisible = |leaf: &LeafTable| {
-            self.is_published_whole() && leaf.exposure.code_for(Use::Scan).next().is_some()
+        let extent = |leaf: &LeafTable| match leaf.exposure.code_for(Use::Scan).next() {
+            Some(_) if self.is_published_whole() => Extent { pages: 1, ..leaf.extent },
+            _ => leaf.extent,
         };
-        self.leaves
-            .iter()
-            .map(|leaf| if is_indivisible(leaf) { Extent { pages: 1, ..leaf.extent } } else { leaf.extent })
-            .collect()
+        self.leaves.iter().map(extent).collect()
     }
 }
 
@@ -59,7 +53,7 @@ pub struct CopyPlan {
 /// Matches the waiting tables. A table whose copy needs a decision by the user counts as mismatched.
 pub fn match_waiting(copy: &TableCopy<'_>, both: &mut Connections<'_>, waiting: &[u32]) -> Result<Matches> {
     let Subscription { name, append, is_local_only, .. } = copy.subscription;
-    let mut matches = Matches::of(copy, both, waiting)?;
+    let mut matches = Matches::of(copy, both, waiting, &[])?;
     let replace = |tables: &[TableName]| resync_command(name, "", tables);
     let keep = |tables: &[TableName]| resync_command(name, "--keep", tables);
     let cannot_merge = |names: &[TableName], cause: &str| {

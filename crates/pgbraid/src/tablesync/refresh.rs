@@ -61,12 +61,20 @@ impl PublicationRefresh {
         changes.postponed.extend(changes.again.extract_if(.., waits).map(|again| again.table));
         // Check only first copies. A table that was dropped and created again stays subscribed even if it mismatches,
         // because only its state records its target table.
-        let gone: HashSet<u32> = changes.gone.iter().copied().collect();
+
         let new_tables: Vec<u32> =
             changes.new.iter().filter(|new| new.mode == CopyMode::Fresh).map(|new| new.table.oid).collect();
-        let (mut mismatched, mut deferred) = match find_mismatched(copy, both, &new_tables, &gone) {
+        let mut matches = Ok(Matches::default());
+        if !new_tables.is_empty() {
+            // Wait only briefly for locks: no stream runs meanwhile, and a lock's holder may be a synchronous commit
+            // that waits for one.
+            both.source.set(&[("lock_timeout", "500ms")])?;
+            matches = Matches::of(copy, both, &new_tables, &changes.gone);
+            both.source.set(&[("lock_timeout", "0")])?;
+        }
+        let (mut mismatched, mut deferred) = match matches {
             Err(error) if error.has_code(sqlstate::LOCK_NOT_AVAILABLE) => (Vec::new(), new_tables),
-            outcome => (outcome?, Vec::new()),
+            outcome => (outcome?.mismatched, Vec::new()),
         };
         let mut starts = HashMap::new();
         for (table, stamped) in changes.new.iter().filter_map(|new| Some((&new.table, stamped.as_ref()?))) {
@@ -180,23 +188,6 @@ fn unstamped(table: &Published) -> MismatchedTable {
         Problem::new(format!("{} has not been taken into the group on the node that writes it", table.name))
             .hint("That takes a few seconds. If it lasts, pgbraid group check says why.");
     MismatchedTable { source_oid: table.oid, name: table.name.clone(), is_missing: false, problem }
-}
-
-/// Waits only briefly for locks: no stream runs meanwhile, and a lock's holder may be a synchronous commit that waits
-/// for one.
-fn find_mismatched(
-    copy: &TableCopy<'_>,
-    both: &mut Connections<'_>,
-    new_tables: &[u32],
-    gone: &HashSet<u32>,
-) -> Result<Vec<MismatchedTable>> {
-    if new_tables.is_empty() {
-        return Ok(Vec::new());
-    }
-    both.source.set(&[("lock_timeout", "500ms")])?;
-    let matches = Matches::ignoring(copy, both, new_tables, gone);
-    both.source.set(&[("lock_timeout", "0")])?;
-    Ok(matches?.mismatched)
 }
 
 /// Adds new matching tables to the subscription's own publication. Returns the cause if some could not be added.

@@ -66,14 +66,6 @@ impl Drop for TableSyncWorker {
     }
 }
 
-/// Where a stream of the tablesync slot stops.
-#[derive(Clone, Copy)]
-enum Goal {
-    AtLeast(Lsn),
-    /// With no transaction that commits there or later.
-    Exactly(Lsn),
-}
-
 /// One attempt, with its connections.
 struct Attempt<'a> {
     sync: &'a TableSync,
@@ -119,13 +111,8 @@ impl TableSync {
         both: Connections<'a>,
         interrupt: &'a Interrupt,
     ) -> Attempt<'a> {
-        let session = ApplySession::new(
-            SlotKind::TableSync,
-            &self.servers,
-            self.apply.clone(),
-            &self.shared,
-            interrupt,
-        );
+        let Self { servers, apply, shared, .. } = self;
+        let session = ApplySession::new(SlotKind::TableSync, servers, apply.clone(), shared, interrupt);
         Attempt { sync: self, subscription, both, session, interrupt }
     }
 }
@@ -167,7 +154,7 @@ impl Attempt<'_> {
         let mut last_time = Duration::MAX;
         loop {
             let (started, goal) = (Instant::now(), server::mark(self.both.source)?);
-            let (reached, slot_name) = (self.catch_up(Goal::AtLeast(goal))?, self.slot_name());
+            let (reached, slot_name) = (self.catch_up(goal, None)?, self.slot_name());
             slot::advance(self.both.source, &slot_name, reached, self.interrupt)?;
             // If the rounds get no shorter, more of them would not bring the slot closer.
             let time = started.elapsed();
@@ -213,27 +200,27 @@ impl Attempt<'_> {
         if rels.iter().any(|rel| rel.stage == SyncState::Joining && rel.copy.is_some()) {
             server::mark(self.both.source)?;
             self.session.load_block(self.both.target, name)?;
-            self.catch_up(Goal::Exactly(snapshot.lsn))?;
+            self.catch_up(snapshot.lsn, Some(snapshot.lsn))?;
         }
         state::unblock(self.both.target, name, SlotKind::TableSync)?;
         super::copy(&copy, &mut self.both, &snapshot, &waiting, SyncState::Joining, self.interrupt)
     }
 
-    /// Applies the tablesync slot up to its goal, and returns the LSN where it has stopped.
-    fn catch_up(&mut self, goal: Goal) -> Result<Lsn> {
-        let (rels, Goal::AtLeast(lsn) | Goal::Exactly(lsn)) = (self.rels()?, goal);
-        let stop_before = matches!(goal, Goal::Exactly(_)).then_some(lsn);
+    /// Applies the tablesync slot at least up to `goal`, and returns the LSN where it has stopped. It applies no
+    /// transaction that commits at `stop_before` or later.
+    fn catch_up(&mut self, goal: Lsn, stop_before: Option<Lsn>) -> Result<Lsn> {
+        let rels = self.rels()?;
         let scope = StreamScope {
             rels: &rels,
             refreshed_at: Lsn(u64::MAX),
-            stop_at: Some(lsn),
+            stop_at: Some(goal),
             stop_before,
             ..StreamScope::default()
         };
         loop {
             self.subscription.refresh(self.both.target)?;
             match self.session.stream(self.subscription, &mut self.both, &scope) {
-                Ok(reached) if reached >= lsn => return Ok(reached),
+                Ok(reached) if reached >= goal => return Ok(reached),
                 Ok(_) => {}
                 // The next attempt finds a gap in the tablesync slot. The apply slot's stream finds any other gap.
                 Err(error) if error.kind == Kind::Fatal => {
@@ -250,16 +237,14 @@ impl Attempt<'_> {
         }
         // The apply slot resumes at its confirmed LSN, which an allowance may have taken past its progress row. It also
         // skips what it has committed out of order.
-        let (name, epoch) = (
-            self.subscription.name.clone(),
-            ownership::claim(self.both.target, self.subscription, SlotKind::Apply)?,
-        );
+        let name = self.subscription.name.clone();
+        let epoch = ownership::claim(self.both.target, self.subscription, SlotKind::Apply)?;
         let resumes_at = epoch.allowed.min(server::current_lsn(self.both.source)?).max(epoch.lsn);
         let goal = resumes_at.max(out_of_order::end(&out_of_order::load(self.both.target, &name)?));
 
         let joined = rels::oids_in_state(&self.rels()?, SyncState::Joining);
         self.session.load_block(self.both.target, &name)?;
-        let reached = self.catch_up(Goal::AtLeast(goal))?;
+        let reached = self.catch_up(goal, None)?;
         self.finish(&joined, reached)?;
         tracing::info!("{} table(s) joined the stream at {reached}", joined.len());
         Ok(())
