@@ -113,8 +113,8 @@ fn given(table: &Table) -> String {
     format!("given AS (SELECT {} FROM {arrays})", join(table.stored().zip(1..).map(column)))
 }
 
-/// The CTE `u`: a full join of the staged rows with the target's rows on the key. `rel` and `at` are the target row's table and
-/// ctid.
+/// The CTE `u`: a full join of the staged rows with the target's rows on the key. `rel` and `at` are the target row's
+/// table and ctid.
 fn paired(table: &Table) -> String {
     let key = table.merge_key();
     let (theirs, ours) = (image_of(table, &key, |at| format!("n{at}")), stored_image(table, &key));

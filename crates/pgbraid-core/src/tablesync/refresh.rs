@@ -7,7 +7,7 @@
 //! Such a copy is a merge. A row that the source has deleted meanwhile looks the same as a row that exists only on the
 //! target, so rows are deleted only if the user asks for that.
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use serde::Deserialize;
 
 use crate::Lsn;
@@ -174,13 +174,10 @@ pub fn consistent_at(rels: &[SubscriptionRel]) -> Lsn {
 /// Compares the state with the publications, given how far the stream has been applied.
 pub fn compare(rels: &[SubscriptionRel], published: &[Published], progress: Lsn) -> RefreshPlan {
     let by_oid: HashMap<u32, &Published> = published.iter().map(|table| (table.oid, table)).collect();
-    let mut unsubscribed: HashMap<u32, Admission> =
-        published.iter().map(|table| (table.oid, Admission::fresh(table.clone()))).collect();
-    for rel in rels {
-        unsubscribed.remove(&rel.table.oid);
-    }
-    let new_names: HashMap<&TableName, u32> =
-        unsubscribed.keys().map(|oid| (&by_oid[oid].name, *oid)).collect();
+    let subscribed: HashSet<u32> = rels.iter().map(|rel| rel.table.oid).collect();
+    let new = || published.iter().filter(|table| !subscribed.contains(&table.oid));
+    let new_names: HashMap<&TableName, u32> = new().map(|table| (&table.name, table.oid)).collect();
+    let mut unsubscribed: HashMap<_, _> = new().map(|it| (it.oid, Admission::fresh(it.clone()))).collect();
     let mut changes = RefreshPlan::default();
     for rel in rels {
         let oid = rel.table.oid;

@@ -34,14 +34,13 @@ pub fn find_missing(db: &mut Db, publications: &[String]) -> Result<Option<Probl
     let existing: Vec<String> = db.column("SELECT pubname FROM pg_publication ORDER BY 1", &[])?;
     let missing: Vec<String> =
         publications.iter().filter(|name| !existing.contains(name)).map(|name| ident(name)).collect();
-    Ok((!missing.is_empty()).then(|| {
-        Problem::new(format!("publication {} does not exist on the source", list(missing))).detail(
-            match existing[..] {
-                [] => "The source database has no publications.".into(),
-                _ => format!("The source database has: {}.", list(existing.iter().map(|name| ident(name)))),
-            },
-        )
-    }))
+    let detail = match existing[..] {
+        _ if missing.is_empty() => return Ok(None),
+        [] => "The source database has no publications.".into(),
+        _ => format!("The source database has: {}.", list(existing.iter().map(|name| ident(name)))),
+    };
+    let problem = Problem::new(format!("publication {} does not exist on the source", list(missing)));
+    Ok(Some(problem.detail(detail)))
 }
 
 /// Makes the error fatal. The source decodes each change with the catalog as it was at that change, so creating the

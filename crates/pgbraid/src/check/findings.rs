@@ -30,12 +30,10 @@ impl Findings {
     /// Records the error, if there is one. After a lost connection every check fails with the same error, which is
     /// recorded once.
     pub fn note<T>(&mut self, outcome: Result<T>) -> Option<T> {
-        match outcome {
-            Ok(value) => return Some(value),
-            Err(error) if self.errors.iter().any(|known| known.problem == error.problem) => {}
-            Err(error) => self.errors.push(error),
-        }
-        None
+        let is_known = |error: &Error| self.errors.iter().any(|known| known.problem == error.problem);
+        let new_error = outcome.as_ref().err().filter(|error| !is_known(error));
+        self.errors.extend(new_error.cloned());
+        outcome.ok()
     }
 
     /// Runs a check whose failure is an error.

@@ -24,12 +24,6 @@ pub struct SchemaCopy<'a> {
     pub trusts_owners: bool,
 }
 
-impl SchemaCopy<'_> {
-    fn name(&self) -> &str {
-        &self.subscription.name
-    }
-}
-
 /// The roles and objects to create on the target.
 #[derive(Default)]
 pub struct SchemaPlan {
@@ -66,7 +60,7 @@ pub fn build(schema: &SchemaCopy<'_>, target: &mut Db, last: Section, interrupt:
         return Ok(());
     }
     ownership::terminate_copy_workers(target, schema.subscription)?;
-    let mut pending = steps::pending(target, schema.name())?;
+    let mut pending = steps::pending(target, &schema.subscription.name)?;
     pending.retain(|step| step.section <= last);
 
     let builder = Builder { schema, has_warned_of_owner: AtomicBool::new(false) };
@@ -107,8 +101,8 @@ pub fn add_tables(
                 db.execute(&format!("CREATE SCHEMA {}", ident(&table.schema)))?;
             }
         }
-        let earlier = plan.store(db, schema.name())?;
-        let steps = steps::pending(db, schema.name())?;
+        let earlier = plan.store(db, &schema.subscription.name)?;
+        let steps = steps::pending(db, &schema.subscription.name)?;
         steps.iter().filter(|step| step.id > earlier).try_for_each(|step| builder.run(db, step))?;
         ownership::assert_owner(db, schema.subscription)
     })
@@ -133,10 +127,10 @@ struct Builder<'a> {
 
 impl Builder<'_> {
     fn connect(&self, interrupt: &Interrupt) -> Result<Db> {
-        let mut db =
-            self.schema.servers.target.connect(&format!("schema {}", self.schema.name()), interrupt)?;
+        let name = &self.schema.subscription.name;
+        let mut db = self.schema.servers.target.connect(&format!("schema {name}"), interrupt)?;
         db.set(&[("synchronous_commit", "off")])?;
-        ownership::mark_writer_session(&mut db, self.schema.name(), SlotKind::TableSync)?;
+        ownership::mark_writer_session(&mut db, name, SlotKind::TableSync)?;
         Ok(db)
     }
 
@@ -157,7 +151,7 @@ impl Builder<'_> {
             let problem = Problem { message: format!("{what}: {}", cause.message), ..cause };
             tracing::warn!("{}", problem.hint("pgbraid schema lists what was left out, and can try again."));
         };
-        match steps::run(db, self.schema.name(), step, self.schema.trusts_owners)? {
+        match steps::run(db, &self.schema.subscription.name, step, self.schema.trusts_owners)? {
             Outcome::LeftOut(cause) => warn(format!("left out {}", step.object), cause),
             Outcome::Unowned(cause) if !self.has_warned_of_owner.swap(true, Ordering::Relaxed) => warn(
                 format!("{}, and any object like it, belongs to {}", step.object, ident(&target.role)),

@@ -37,25 +37,22 @@ pub fn run(db: &mut Db, step: &SchemaStep, trusts_owners: bool) -> Result<Outcom
     let is_among = |error: &Error, codes: &[&str]| codes.iter().any(|code| error.has_code(code));
     // `pg_dump` has written its money constants under this locale.
     db.execute("SET LOCAL lc_monetary = 'C'; SET LOCAL check_function_bodies = off")?;
-    match attempt(db, |db| create(db, step, trusts_owners))? {
-        Ok(outcome) => Ok(outcome),
-        // The step is the only record of the user's index. An existing object with its name may be something else.
-        Err(error) if step.section == Section::SetAside => Err(error),
-        Err(error) if is_among(&error, &EXISTS) && !step.optional => Ok(Outcome::Done),
-        Err(error) if step.optional => {
-            attempt(db, |db| grant(db, &step.access_sql))?.ok();
-            Ok(Outcome::LeftOut(*error.problem))
-        }
-        // The missing object may be a table that is not replicated. But an index needs no other table, so there a
-        // missing object is a fault of the target.
-        Err(error) if step.section != Section::Indexes && is_among(&error, &LACKS) => {
-            Ok(Outcome::LeftOut(*error.problem))
-        }
-        Err(error) if step.lends_privileges && error.has_code(sqlstate::INSUFFICIENT_PRIVILEGE) => {
-            Ok(Outcome::LeftOut(*error.problem))
-        }
-        Err(error) => Err(error),
+    let error = match attempt(db, |db| create(db, step, trusts_owners))? {
+        // A set-aside step is the only record of the user's index. An object with its name may be something else.
+        Err(error) if step.section != Section::SetAside => error,
+        outcome => return outcome,
+    };
+    if step.optional {
+        attempt(db, |db| grant(db, &step.access_sql))?.ok();
+    } else if is_among(&error, &EXISTS) {
+        return Ok(Outcome::Done);
     }
+    // The missing object may be a table that is not replicated. But an index needs no other table, so there a missing
+    // object is a fault of the target.
+    let is_left_out = step.optional
+        || (step.section != Section::Indexes && is_among(&error, &LACKS))
+        || (step.lends_privileges && error.has_code(sqlstate::INSUFFICIENT_PRIVILEGE));
+    if is_left_out { Ok(Outcome::LeftOut(*error.problem)) } else { Err(error) }
 }
 
 /// Runs `work` in a savepoint. If the server refuses it, rolls back and returns the refusal as the inner error.
@@ -89,16 +86,11 @@ fn create(db: &mut Db, step: &SchemaStep, trusts_owners: bool) -> Result<Outcome
         }
         outcome => outcome,
     };
-    match given {
-        Ok(_) => Ok(Outcome::Done),
-        Err(error)
-            if step.lends_privileges
-                && !privilege::role_access(db, &step.owner)?.is_some_and(|it| it.is_trusted) =>
-        {
-            Err(error.context("it would act with pgbraid's privileges unless it has its owner"))
-        }
-        Err(error) => Ok(Outcome::Unowned(*error.problem)),
+    let Err(error) = given else { return Ok(Outcome::Done) };
+    if step.lends_privileges && !privilege::role_access(db, &step.owner)?.is_some_and(|it| it.is_trusted) {
+        return Err(error.context("it would act with pgbraid's privileges unless it has its owner"));
     }
+    Ok(Outcome::Unowned(*error.problem))
 }
 
 /// Runs the step as its owner, who lacks pgbraid's privileges.

@@ -89,7 +89,7 @@ pub struct Additions {
     /// The tables in `keyless` for which REPLICA IDENTITY FULL would work.
     pub could_be_full: Vec<TableName>,
     /// The patterns that match no table.
-    unmatched: Vec<String>,
+    pub unmatched: Vec<String>,
 }
 
 impl Additions {
@@ -99,13 +99,6 @@ impl Additions {
                 .detail("Publishing them as they are would make the application's UPDATEs and DELETEs on them fail.")
                 .hint("Give each a primary key, or pass --keyless full to identify rows by all their columns,")
                 .hint("or pass --keyless exclude to leave them out. FULL cannot serve a table with virtual columns.")
-        })
-    }
-
-    pub fn unmatched_problem(&self) -> Option<Problem> {
-        (!self.unmatched.is_empty()).then(|| {
-            Problem::new(format!("no table on the source matches --table {}", list(&self.unmatched)))
-                .hint("Write schema.table for a table outside the search path, and quote capital letters as in SQL.")
         })
     }
 }
@@ -142,10 +135,8 @@ pub fn additions(db: &mut Db, publication: &str, selection: &Selection) -> Resul
     let candidates: Vec<Candidate> = db.rows(sql, &[publication, &array(path)])?;
     let unmatched =
         selection.tables.iter().filter(|pattern| !candidates.iter().any(|table| table.matches(pattern)));
-    let mut additions = Additions {
-        unmatched: unmatched.map(|pattern| pattern.as_str().into()).collect(),
-        ..Additions::default()
-    };
+    let unmatched = unmatched.map(|pattern| pattern.as_str().into()).collect();
+    let mut additions = Additions { unmatched, ..Additions::default() };
     for table in candidates {
         let any = |patterns: &[Pattern]| patterns.iter().any(|pattern| table.matches(pattern));
         let is_selected =

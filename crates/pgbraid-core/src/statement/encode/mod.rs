@@ -170,12 +170,8 @@ fn shape_of(table: &Table, verb: Verb, row: &Row, resolution: Option<Resolution>
 }
 
 fn probes(table: &Table, row: &Row) -> bool {
-    match &table.locator {
-        Locator::FullRow { probe } => {
-            probe.iter().all(|(at, _)| row.keyed().cells().nth(*at) != Some(Cell::Null))
-        }
-        _ => false,
-    }
+    let Locator::FullRow { probe } = &table.locator else { return false };
+    probe.iter().all(|(at, _)| row.keyed().cells().nth(*at) != Some(Cell::Null))
 }
 
 /// Calls `each` with the index and value of every field, in order.
