@@ -81,14 +81,8 @@ impl Options {
 
     pub fn apply(&self) -> ApplyOptions {
         let Self { tuning, trusts_owners, two_phase, is_relaxed, decodes_in_bulk, .. } = *self;
-        ApplyOptions {
-            tuning,
-            trusts_owners,
-            spool_dir: self.spool_dir.clone(),
-            two_phase,
-            is_relaxed,
-            decodes_in_bulk,
-        }
+        let spool_dir = self.spool_dir.clone();
+        ApplyOptions { tuning, trusts_owners, spool_dir, two_phase, is_relaxed, decodes_in_bulk }
     }
 
     pub fn copy(&self) -> CopyOptions {

@@ -24,7 +24,8 @@ pub struct Comparison {
 pub struct TableQueries {
     /// The table as SQL, with `ONLY` unless it is partitioned.
     rows: String,
-    filter: String,
+    /// The publication's row filter, or `true`.
+    pub filter: String,
     /// Every column that is sent.
     columns: Vec<String>,
     key: Vec<String>,
@@ -113,11 +114,6 @@ impl TableQueries {
     /// The number of columns that [`Self::look_up`] returns.
     pub fn look_up_width(&self, whole: bool) -> usize {
         2 + if whole { self.columns.len() } else { 0 }
-    }
-
-    /// The publication's row filter, or `true`.
-    pub fn filter(&self) -> &str {
-        &self.filter
     }
 
     fn bucket(&self, buckets: usize) -> String {

@@ -63,7 +63,8 @@ impl Expectation {
 }
 
 /// The result for one table, from best to worst.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Verdict {
     Equal,
     /// The sides differ only as the [`Expectation`] allows.
@@ -75,19 +76,6 @@ pub enum Verdict {
     #[default]
     Unknown,
     Differs,
-}
-
-impl Verdict {
-    pub fn word(self) -> &'static str {
-        match self {
-            Self::Equal => "equal",
-            Self::Excused => "excused",
-            Self::Repaired => "repaired",
-            Self::Behind => "behind",
-            Self::Unknown => "unknown",
-            Self::Differs => "differs",
-        }
-    }
 }
 
 /// A number of rows for each kind of difference.

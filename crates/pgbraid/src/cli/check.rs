@@ -13,12 +13,12 @@ use crate::pg::{Kind, Result};
 
 #[derive(clap::Args)]
 #[group(skip)]
-pub struct Args {
+pub struct Args<Run: clap::Args = run::Args> {
     #[command(flatten)]
-    run: run::Args,
+    pub run: Run,
     /// Print one JSON object on one line
     #[arg(long)]
-    json: bool,
+    pub json: bool,
 }
 
 pub fn run(args: Args, matches: &ArgMatches) -> Result<()> {

@@ -14,20 +14,16 @@ const LONGEST_NAME: usize = 63;
 pub struct Common {
     /// The source database, as a libpq connection string or URI
     #[arg(long, env = "PGBRAID_SOURCE", hide_env_values = true, value_name = "CONNINFO")]
-    source: Option<String>,
+    pub source: Option<String>,
     /// The target database, as a libpq connection string or URI
     #[arg(long, env = "PGBRAID_TARGET", hide_env_values = true, value_name = "CONNINFO")]
-    target: Option<String>,
+    pub target: Option<String>,
     /// The subscription; also its slot's name and its application_name on the source
     #[arg(long, default_value = "pgbraid", value_parser = slot_name)]
     pub name: String,
 }
 
 impl Common {
-    pub fn between(source: &str, target: &str, name: String) -> Self {
-        Self { source: Some(source.into()), target: Some(target.into()), name }
-    }
-
     /// The connection string is checked here, because an error from clap would quote it with its password.
     pub fn server(&self, side: Side) -> Result<Server> {
         self.server_as(side, side)
@@ -72,14 +68,10 @@ pub fn slot_name(text: &str) -> Result<String, String> {
 pub struct Consent {
     /// Do not ask
     #[arg(long, short)]
-    yes: bool,
+    pub yes: bool,
 }
 
 impl Consent {
-    pub fn is_given(&self) -> bool {
-        self.yes
-    }
-
     /// `consequence` completes the sentence "This will".
     pub fn obtain(&self, consequence: &str) -> Result<()> {
         self.obtain_unless(consequence, &Interrupt::default())

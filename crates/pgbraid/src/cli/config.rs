@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use clap::builder::Resettable;
 use clap::error::ErrorKind;
-use clap::parser::ValueSource;
+use clap::parser::ValueSource::DefaultValue;
 use clap::{Arg, ArgAction, Command};
 use pgbraid_core::Problem;
 use toml::de::{DeTable, DeValue};
@@ -57,30 +57,22 @@ pub fn arguments(cli: &Command, mut arguments: Vec<OsString>) -> Result<Vec<OsSt
     for (key, value) in table.get_ref() {
         let (name, place) = (key.get_ref().replace('_', "-"), place(key.span().start));
         let Some(flag) = named(&own, &name).or(named(&all, &name)) else {
+            let likeness = |other: &str| strsim::jaro_winkler(other, &name);
             let names = all.iter().filter_map(|flag| flag.get_long());
-            let nearest = names
-                .max_by(|a, b| strsim::jaro_winkler(a, &name).total_cmp(&strsim::jaro_winkler(b, &name)));
+            let nearest = names.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default();
             let problem = Problem::new(format!("{place}: unknown key \"{}\"", key.get_ref()));
-            return Err(refuse(
-                problem.hint(format!("The nearest valid key is \"{}\".", nearest.unwrap_or_default())),
-            ));
-        };
-        let words = if seen.contains(&name) {
-            Err("it is given twice".into())
-        } else {
-            words(flag, &name, value.get_ref())
+            return Err(refuse(problem.hint(format!("The nearest valid key is \"{nearest}\"."))));
         };
         let bad_value = |cause| refuse(Problem::new(format!("{place}: bad value for \"{name}\": {cause}")));
-        let words = words.map_err(bad_value)?;
+        if seen.contains(&name) {
+            return Err(bad_value("it is given twice".into()));
+        }
+        let words = words(flag, &name, value.get_ref()).map_err(bad_value)?;
         let is_for_command = EVERYWHERE.contains(&&*name)
             || TAKE_RUN_OPTIONS.contains(&command.get_name())
             || named(&of_run, &name).is_none();
-        if is_for_command
-            && named(&own, &name).is_some()
-            && given
-                .value_source(flag.get_id().as_str())
-                .is_none_or(|source| source == ValueSource::DefaultValue)
-        {
+        let is_given = || given.value_source(flag.get_id().as_str()).is_some_and(|it| it != DefaultValue);
+        if is_for_command && named(&own, &name).is_some() && !is_given() {
             validate(flag, &words).map_err(bad_value)?;
             added.extend(words.into_iter().map(OsString::from));
         }
@@ -139,15 +131,14 @@ fn words(flag: &Arg, name: &str, value: &DeValue<'_>) -> Result<Vec<String>, Str
 /// Parses one flag by itself, so that the error can name the file's line.
 fn validate(flag: &Arg, words: &[String]) -> Result<(), String> {
     let alone = flag.clone().requires(Resettable::Reset).conflicts_with(Resettable::Reset).required(false);
-    Command::new("pgbraid").no_binary_name(true).arg(alone).try_get_matches_from(words).map(drop).map_err(
-        |error| {
-            let choices: Vec<String> =
-                flag.get_possible_values().iter().map(|choice| choice.get_name().into()).collect();
-            match std::error::Error::source(&error) {
-                Some(cause) => cause.to_string(),
-                None if choices.is_empty() => error.kind().to_string(),
-                None => format!("choose one of {}", choices.join(", ")),
-            }
-        },
-    )
+    let parsed = Command::new("pgbraid").no_binary_name(true).arg(alone).try_get_matches_from(words);
+    parsed.map(drop).map_err(|error| match (std::error::Error::source(&error), &choices(flag)[..]) {
+        (Some(cause), _) => cause.to_string(),
+        (None, []) => error.kind().to_string(),
+        (None, choices) => format!("choose one of {}", choices.join(", ")),
+    })
+}
+
+pub(super) fn choices(flag: &Arg) -> Vec<String> {
+    flag.get_possible_values().iter().map(|choice| choice.get_name().into()).collect()
 }

@@ -53,7 +53,7 @@ pub fn run(args: &Args, stop: &Interrupt) -> Result<()> {
         args.consent.obtain_unless(&what, stop)
     };
     let request = Request { forward, reverse, timeout: args.timeout };
-    let confirm = (!args.consent.is_given()).then_some(confirm);
+    let confirm = (!args.consent.yes).then_some(confirm);
     let has_reverse = cutover::run(&request, stop, confirm, say_taken_over)?;
     say(
         "The source refuses writes to those tables. The subscription's slot is dropped, and its daemon exits.",
@@ -107,7 +107,7 @@ fn abort(args: &Args, stop: &Interrupt) -> Result<()> {
     });
     let hint = "Some triggers are left, and let all writes through. Run it again later.";
     lifted.remove_triggers(interrupt).map_err(|error| error.map(|problem| problem.hint(hint)))?;
-    if lifted.has_triggers() {
+    if !lifted.fences.is_empty() {
         say("The fence's triggers are removed.");
     }
     Ok(())

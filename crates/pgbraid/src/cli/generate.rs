@@ -12,6 +12,7 @@ use clap::{Arg, ArgAction, Command, ValueHint};
 use clap_complete::Shell;
 use pgbraid_core::Problem;
 
+use super::config::choices;
 use crate::pg::{Kind, Result};
 
 #[derive(clap::Subcommand)]
@@ -126,12 +127,8 @@ fn row(option: &Arg) -> String {
         .or(literal.map(|value| format!("`{}`", value.display())))
         .or(option.get_env().map(|variable| format!("`${}`", variable.display())));
     let repeats = matches!(option.get_action(), ArgAction::Append).then_some(". May be repeated");
-    format!(
-        "| `{}` | {} | {meaning}{} |",
-        spelling(option),
-        default.unwrap_or_default(),
-        repeats.unwrap_or_default()
-    )
+    let (default, repeats) = (default.unwrap_or_default(), repeats.unwrap_or_default());
+    format!("| `{}` | {default} | {meaning}{repeats} |", spelling(option))
 }
 
 /// For example `-y, --yes` or `--writers N`. An option with fixed choices shows them instead of the value's name.
@@ -140,11 +137,9 @@ fn spelling(option: &Arg) -> String {
     let mut words: Vec<String> =
         flags.into_iter().chain(option.get_long().map(|name| format!("--{name}"))).collect();
     if option.get_action().takes_values() {
-        let choices: Vec<String> =
-            option.get_possible_values().iter().map(|choice| choice.get_name().into()).collect();
-        match choices.is_empty() {
-            true => words.extend(option.get_value_names().into_iter().flatten().map(ToString::to_string)),
-            false => words.push(choices.join("\\|")),
+        match &choices(option)[..] {
+            [] => words.extend(option.get_value_names().into_iter().flatten().map(ToString::to_string)),
+            choices => words.push(choices.join("\\|")),
         }
     }
     words.join(" ")

@@ -26,7 +26,7 @@ use pgbraid_pq::{Interrupt, SECRET_OPTIONS};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::pg::{Kind, Result};
-use crate::report::log::{self, LogFormat};
+use crate::report::log;
 
 /// Replicates one PostgreSQL database into another: in parallel, in commit order, exactly once.
 #[derive(Parser)]
@@ -71,7 +71,7 @@ enum Command {
     Drop(drop::Args),
     /// Keep several nodes that all take writes equal
     #[command(subcommand)]
-    Group(Box<group::Command>),
+    Group(group::Command),
     /// Replicate pgbench between two throwaway servers
     Demo(demo::Args),
     /// Write shell completions, man pages or the command reference
@@ -91,12 +91,11 @@ pub fn main() -> ExitCode {
         }
         Err(help) => help.exit(),
     };
-    let daemon_format = match &command {
-        Command::Run(args) => Some(args.log_format),
-        Command::Group(command) => command.log_format(),
+    log::start(match &command {
+        Command::Run(args) => Some(args.daemon.log_format),
+        Command::Group(group::Command::Run(args)) => Some(args.daemon.log_format),
         _ => None,
-    };
-    log::start(daemon_format.unwrap_or(LogFormat::Text), daemon_format.is_some());
+    });
     // A thread that panicked would leave the others waiting for it. All state is in the target, so exiting is safe.
     let report_panic = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -133,7 +132,7 @@ fn dispatch(command: Command, matches: &ArgMatches) -> Result<()> {
         Command::Verify(args) => verify::run(&args, &on_signal()?),
         Command::Cutover(args) => cutover::run(&args, &on_signal()?),
         Command::Drop(args) => drop::run(&args),
-        Command::Group(command) => command.run(matches),
+        Command::Group(command) => group::dispatch(command, matches),
         Command::Demo(args) => demo::run(&args, &on_signal()?),
         Command::Generate(what) => generate::run(&what, Cli::command()),
     }

@@ -1,4 +1,4 @@
-//! `pgbraid run`.
+//! `pgbraid run`, and the flags that it shares with `pgbraid group run`.
 
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
@@ -39,9 +39,6 @@ pub struct Args {
     /// What its own publication does with a table that has no replica identity [default: refuse]
     #[arg(long, help_heading = "Tables", conflicts_with = "publication")]
     keyless: Option<Keyless>,
-    /// Run the code on each table as pgbraid's role, and not as the table's owner
-    #[arg(long, help_heading = "Tables")]
-    trust_table_owners: bool,
 
     /// Skip the initial copy; ignored once the subscription exists
     #[arg(long, help_heading = "Start")]
@@ -61,28 +58,12 @@ pub struct Args {
     /// Leave the target's indexes in place during the initial copy, which is slower than building them after it
     #[arg(long, help_heading = "Start")]
     keep_indexes: bool,
-    /// Create pgbraid's own tables although a FOR ALL TABLES publication on the target sends them to a subscriber
-    #[arg(long, help_heading = "Start")]
-    publish_state: bool,
-    /// Connections that copy at once
-    #[arg(long, help_heading = "Start", value_name = "N", default_value_t = 4, value_parser = connections)]
-    copy_workers: usize,
 
-    /// Connections that apply at once, 1 to 64
-    #[arg(long, help_heading = "Apply", value_name = "N", default_value_t = 4, value_parser = connections)]
-    writers: usize,
-    /// The most writers that pgbraid set may ask for [default: 8, or --writers if that is more]
-    #[arg(long, help_heading = "Apply", value_name = "N", value_parser = connections)]
-    max_writers: Option<usize>,
-    /// The bound on memory for changes, whatever the backlog
-    #[arg(long, help_heading = "Apply", value_name = "SIZE", default_value = "256MB", value_parser = memory)]
-    memory: usize,
+    #[command(flatten)]
+    pub daemon: DaemonArgs,
     /// Commit in the source's order, or let independent batches commit as they finish
     #[arg(long, help_heading = "Apply", value_name = "ORDER", default_value = "strict", value_parser = ["strict", "relaxed"])]
     commit_order: String,
-    /// When far behind, decode the backlog through SQL on a temporary copy of the slot
-    #[arg(long, help_heading = "Apply", value_name = "MODE", default_value = "auto", value_parser = ["auto", "off"])]
-    bulk_decoding: String,
     /// Large transactions that still run on the source: apply them at once, only spool them, or do not ask for them
     #[arg(long, help_heading = "Apply", value_name = "MODE", default_value = "parallel", value_parser = one_of(STREAMING))]
     streaming: Streaming,
@@ -108,18 +89,43 @@ pub struct Args {
     /// Exit once all that was committed at the start has arrived
     #[arg(long)]
     until_caught_up: bool,
+}
+
+#[derive(clap::Args)]
+pub struct DaemonArgs {
+    /// Run the code on each table as pgbraid's role, and not as the table's owner
+    #[arg(long, help_heading = "Tables")]
+    trust_table_owners: bool,
+    /// Create pgbraid's own tables although a FOR ALL TABLES publication on the target sends them to a subscriber
+    #[arg(long, help_heading = "Start")]
+    publish_state: bool,
+    /// Connections that copy at once
+    #[arg(long, help_heading = "Start", value_name = "N", default_value_t = 4, value_parser = connections)]
+    copy_workers: usize,
+    /// Connections that apply at once, 1 to 64
+    #[arg(long, help_heading = "Apply", value_name = "N", default_value_t = 4, value_parser = connections)]
+    writers: usize,
+    /// The most writers that the set command may ask for [default: 8, or --writers if that is more]
+    #[arg(long, help_heading = "Apply", value_name = "N", value_parser = connections)]
+    max_writers: Option<usize>,
+    /// The bound on memory for changes, whatever the backlog
+    #[arg(long, help_heading = "Apply", value_name = "SIZE", default_value = "256MB", value_parser = memory)]
+    memory: usize,
+    /// When far behind, decode the backlog through SQL on a temporary copy of the slot
+    #[arg(long, help_heading = "Apply", value_name = "MODE", default_value = "auto", value_parser = ["auto", "off"])]
+    bulk_decoding: String,
     /// Exit on an error that a person must fix, instead of waiting for the fix
     #[arg(long)]
     exit_on_error: bool,
     /// Serve /metrics and /healthz here; a bare port means loopback
     #[arg(long, value_name = "ADDRESS", value_parser = address)]
-    metrics: Option<SocketAddr>,
+    pub metrics: Option<SocketAddr>,
     /// The form of log lines
     #[arg(long, value_name = "FORMAT", default_value = "text")]
     pub log_format: LogFormat,
 }
 
-pub(super) fn address(text: &str) -> Result<SocketAddr, String> {
+fn address(text: &str) -> Result<SocketAddr, String> {
     let named = || text.to_socket_addrs().ok()?.next();
     let address = text.parse().ok().map(|port| (Ipv4Addr::LOCALHOST, port).into()).or_else(named);
     address.ok_or_else(|| "give a port, or an address and a port such as 0.0.0.0:9187".into())
@@ -141,80 +147,69 @@ fn one_of<T: Copy + Send + Sync + 'static>(
 }
 
 /// The keys of `pgbraid set` that the command line gives.
-pub(super) fn explicit(matches: &ArgMatches) -> Vec<&'static str> {
+fn explicit(matches: &ArgMatches) -> Vec<&'static str> {
     let is_given = |id: &str| {
         matches.ids().any(|known| known == id) && matches.value_source(id) == Some(ValueSource::CommandLine)
     };
     settings::KEYS.into_iter().filter(|key| is_given(&key.replace('-', "_"))).collect()
 }
 
-/// Returns the values for `Tuning::writers` and `Tuning::max_writers`.
-pub(super) fn writer_counts(
-    writers: usize,
-    most: Option<usize>,
-    matches: &ArgMatches,
-) -> Result<(usize, usize)> {
-    let most = most.unwrap_or(writers.max(Tuning::default().max_writers));
-    if writers > most && explicit(matches).contains(&"writers") {
-        let problem = Problem::new(format!("--writers {writers} is more than --max-writers {most}"));
-        return Err(Kind::Usage.because(problem.hint("Raise --max-writers, or leave it out.")));
+impl DaemonArgs {
+    /// Sets the options that these flags stand for.
+    pub fn apply_to(&self, options: &mut Options, matches: &ArgMatches) -> Result<()> {
+        let Self { writers, memory, copy_workers, .. } = *self;
+        let max_writers = self.max_writers.unwrap_or(writers.max(Tuning::default().max_writers));
+        options.explicit = explicit(matches);
+        if writers > max_writers && options.explicit.contains(&"writers") {
+            let message = format!("--writers {writers} is more than --max-writers {max_writers}");
+            return Err(
+                Kind::Usage.because(Problem::new(message).hint("Raise --max-writers, or leave it out."))
+            );
+        }
+        let writers = writers.min(max_writers);
+        options.tuning = Tuning { writers, max_writers, memory, copy_workers, ..options.tuning };
+        options.create.publishes_state = self.publish_state;
+        options.trusts_owners = self.trust_table_owners;
+        options.exit_on_error = self.exit_on_error;
+        options.decodes_in_bulk = self.bulk_decoding == "auto";
+        Ok(())
     }
-    Ok((writers.min(most), most))
 }
 
 impl Args {
     pub fn options(self, matches: &ArgMatches) -> Result<Options> {
-        let (writers, max_writers) = writer_counts(self.writers, self.max_writers, matches)?;
         let is_relaxed = self.commit_order == "relaxed";
         if is_relaxed && self.two_phase {
             let problem = Problem::new("--commit-order relaxed does not go with --two-phase");
             return Err(Kind::Usage.because(problem.hint("Leave one of them out.")));
         }
-        Ok(Options {
-            source: self.common.server(Side::Source)?,
-            target: self.common.server(Side::Target)?,
-            name: self.common.name,
+        let Self { common, keyless, streaming, spool_limit, on_conflict, on_missing, .. } = self;
+        let mut options = Options {
             create: CreateOptions {
                 publications: self.publication,
-                selection: Selection {
-                    tables: self.table,
-                    excluded: self.exclude_table,
-                    keyless: self.keyless,
-                },
+                selection: Selection { tables: self.table, excluded: self.exclude_table, keyless },
                 slot: self.slot,
                 start_lsn: self.start_lsn,
                 no_copy: self.no_copy,
                 append: self.append,
                 is_local_only: self.origin.map(|origin| origin == "none"),
-                publishes_state: self.publish_state,
-                known_slots: Vec::new(),
+                ..CreateOptions::default()
             },
-            tuning: Tuning {
-                writers,
-                max_writers,
-                memory: self.memory,
-                streaming: self.streaming,
-                spool_limit: self.spool_limit,
-                on_conflict: self.on_conflict,
-                on_missing: self.on_missing,
-                copy_workers: self.copy_workers,
-            },
-            trusts_owners: self.trust_table_owners,
+            tuning: Tuning { streaming, spool_limit, on_conflict, on_missing, ..Tuning::default() },
             copy_schema: self.copy_schema,
             keep_indexes: self.keep_indexes,
             spool_dir: self.spool_dir.unwrap_or_else(spool::default_folder),
             two_phase: self.two_phase,
             is_relaxed,
-            decodes_in_bulk: self.bulk_decoding == "auto",
             until_caught_up: self.until_caught_up,
-            exit_on_error: self.exit_on_error,
-            explicit: explicit(matches),
-        })
+            ..Options::new(&common.name, common.server(Side::Source)?, common.server(Side::Target)?)
+        };
+        self.daemon.apply_to(&mut options, matches).map(|()| options)
     }
 }
 
 pub fn run(args: Args, matches: &ArgMatches, stop: &Interrupt) -> Result<()> {
-    let (address, shared) = (args.metrics, SharedState::default());
+    let (address, shared) = (args.daemon.metrics, SharedState::default());
     let options = args.options(matches)?;
     if let Some(address) = address {
         metrics::serve(address, vec![(options.name.clone(), shared.clone())])?;

@@ -25,7 +25,7 @@ pub fn run(args: &Args) -> Result<()> {
     let (name, settings) = (&args.common.name, Settings::from_iter(args.settings.iter().cloned()));
     let target = &mut args.common.connect(Side::Target, "set")?;
     state::require(target, name)?;
-    requests::check_settings(target, name, &settings)?;
+    requests::check_writers(target, name, &settings)?;
     say(give(target, name, &settings)?);
     Ok(())
 }

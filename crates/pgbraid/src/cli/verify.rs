@@ -63,10 +63,8 @@ fn compare(args: &Args, stop: Interrupt) -> Result<Report> {
     let (source, target) = (common.server(Side::Source)?, common.server(Side::Target)?);
     let options = VerifyOptions { repair, trust_table_owners, workers, show };
     let session = &mut Session::open(source, target, &common.name, options, stop)?;
-    let (rels, mut chosen) = (rels::load(&mut session.target_db, &common.name)?, Tables::new());
-    for pattern in &args.table {
-        chosen.extend(matching(&rels, pattern)?.iter().map(|it| (it.table.oid, it.table.name.clone())));
-    }
+    let rels = rels::load(&mut session.target_db, &common.name)?;
+    let chosen: Tables = matching(&rels, &args.table)?.iter().map(|it| (it.oid, it.name.clone())).collect();
     if repair {
         session.begin_repair()?;
     }

@@ -10,16 +10,16 @@ use crate::pg::{Result, Side};
 use crate::subscription::wait::until_caught_up;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct Args<Subject: clap::Args = Common> {
     #[command(flatten)]
-    common: Common,
+    pub subject: Subject,
     /// Give up after this long, with exit status 5 [default: never]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    timeout: Option<Duration>,
+    pub timeout: Option<Duration>,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    until(&args.common, &Interrupt::default().with_timeout(args.timeout))
+    until(&args.subject, &Interrupt::default().with_timeout(args.timeout))
 }
 
 pub(super) fn until(common: &Common, deadline: &Interrupt) -> Result<()> {

@@ -36,7 +36,7 @@ pub struct Pids {
 /// A source that accepts writes again. The triggers of its open fences are still there.
 pub struct Unfenced {
     source: Db,
-    fences: Vec<Fence>,
+    pub fences: Vec<Fence>,
     pub was_closed: bool,
 }
 
@@ -115,10 +115,6 @@ impl Abort<'_> {
 }
 
 impl Unfenced {
-    pub fn has_triggers(&self) -> bool {
-        !self.fences.is_empty()
-    }
-
     pub fn remove_triggers(&mut self, give_up: &Interrupt) -> Result<()> {
         self.fences.iter().try_for_each(|fence| fence.remove(&mut self.source, give_up))
     }

@@ -150,7 +150,7 @@ impl Fence {
     pub fn close(&mut self, db: &mut Db, interrupt: &Interrupt) -> Result<Option<Instant>> {
         if self.gate != Gate::Open {
             // The caller knows that the target has not taken over.
-            return self.shift(db, self.gate, Gate::Closed).map(|()| None);
+            return self.shift(db, Gate::Closed).map(|()| None);
         }
         let (lock, closing) = (Lock::Fence(&self.token), self.setting(Gate::Closed));
         let sql = format!("SELECT pg_advisory_xact_lock({}); {closing}", lock.key());
@@ -159,10 +159,10 @@ impl Fence {
         Ok(Some(since))
     }
 
-    /// Changes the gate, and fails if its value is not `from`.
-    pub fn shift(&mut self, db: &mut Db, from: Gate, to: Gate) -> Result<()> {
-        let sql =
-            format!("{} WHERE pg_sequence_last_value({}) = {}", self.setting(to), self.oid, from as i64);
+    /// Changes the gate, and fails if another session has changed it.
+    pub fn shift(&mut self, db: &mut Db, to: Gate) -> Result<()> {
+        let (oid, from) = (self.oid, self.gate as i64);
+        let sql = format!("{} WHERE pg_sequence_last_value({oid}) = {from}", self.setting(to));
         if db.execute(&sql)?.is_empty() {
             return Err(db.unexpected("the fence's gate was moved by someone else"));
         }
@@ -180,16 +180,10 @@ impl Fence {
     /// Removes an open fence. Dropping a trigger needs an exclusive lock on its table, so readers can delay this.
     pub fn remove(&self, db: &mut Db, give_up: &Interrupt) -> Result<()> {
         assert_eq!(self.gate, Gate::Open, "a fence is opened at once, and not table by table");
-        let sql = "SELECT c.oid::int8, n.nspname AS schema, c.relname AS table
+        let sql = "SELECT json_build_array(c.oid::int8, ARRAY[n.nspname, c.relname])
                    FROM pg_trigger JOIN pg_class c ON c.oid = tgrelid JOIN pg_namespace n ON n.oid = c.relnamespace
-                   WHERE tgname = $1 ORDER BY 1";
-        #[derive(Deserialize)]
-        struct Guarded {
-            oid: u32,
-            #[serde(flatten)]
-            name: TableName,
-        }
-        for Guarded { oid, name } in db.rows(sql, &[&self.trigger()])? {
+                   WHERE tgname = $1 ORDER BY c.oid";
+        for (oid, name) in db.column::<(u32, TableName)>(sql, &[&self.trigger()])? {
             let sql = format!("{NO_FLUSH}; DROP TRIGGER IF EXISTS {} ON {name}", ident(&self.trigger()));
             locks::execute(db, &sql, LockHolders::Users(oid, &name), give_up)?;
         }

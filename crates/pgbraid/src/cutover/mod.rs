@@ -230,7 +230,7 @@ impl<'a> Cutover<'a> {
             return Err(Error::interrupted());
         }
         self.set_deadline(Interrupt::default().with_timeout(GRACE));
-        fence.shift(&mut self.source, Gate::Closed, Gate::Sealed)?;
+        fence.shift(&mut self.source, Gate::Sealed)?;
         self.undo = Undo::Unknown;
         self.target.commit()?;
         self.subscription.phase = Phase::Switched;
@@ -298,11 +298,8 @@ impl<'a> Cutover<'a> {
             }
             teardown::clear_source(source, subscription, deadline)?;
             if let Some(start) = start {
-                let reverse = match self.reverse.take() {
-                    Some(reverse) => reverse,
-                    None => Reverse::describe(&mut Connections { source, target }, subscription)?,
-                };
-                reverse.store(source, subscription, start)?;
+                let describe = || Reverse::describe(&mut Connections { source, target }, subscription);
+                self.reverse.take().map_or_else(describe, Ok)?.store(source, subscription, start)?;
             }
             state::set_phase(target, name, Phase::Retired)?;
         }

@@ -13,7 +13,7 @@ use super::sequences::Sequences;
 use super::{Request, drain, reverse};
 use crate::catalog::publication;
 use crate::check::{self, CheckedDb, Findings, with_fix, with_statements};
-use crate::pg::{Connections, Db, Result, Side, sqlstate};
+use crate::pg::{Connections, Db, Kind, Result, Side, sqlstate};
 use crate::schema::steps;
 use crate::source::{continuity, server, slot};
 use crate::state::{Phase, Subscription};
@@ -48,8 +48,8 @@ pub fn examine(
     let (fingerprint, mut findings) = (fingerprint(both, subscription)?, Findings::default());
     let name = &subscription.name;
     findings.refuse(drain::obstacle(both.target, name)?);
-    findings.attempt(|findings| check_copies(both, subscription, findings));
-    findings.attempt(|findings| check_prepared(both.source, findings, interrupt));
+    findings.note(require_copied(both, subscription));
+    findings.note(require_no_prepared(both.source, interrupt));
     findings.attempt(|findings| check_slot(both.source, subscription, findings));
     findings.refuse(fence::other_on_target(both.target, subscription)?);
     findings.warn(synchronous(both.source, name)?);
@@ -79,11 +79,7 @@ pub fn examine(
     Ok(Plan { tables, fenced, sequences, omissions, fingerprint })
 }
 
-fn check_copies(
-    both: &mut Connections<'_>,
-    subscription: &Subscription,
-    findings: &mut Findings,
-) -> Result<()> {
+fn require_copied(both: &mut Connections<'_>, subscription: &Subscription) -> Result<()> {
     let problem = if subscription.phase != Phase::Following || subscription.schema_pending {
         Problem::new("the initial copy has not finished")
     } else {
@@ -92,12 +88,12 @@ fn check_copies(
             ref tables => Problem::new(format!("these tables are not copied yet: {}", list(tables))),
         }
     };
-    findings.refuse(problem.hint("Run pgbraid wait. If it does not return, pgbraid check says why."));
-    Ok(())
+    Err(Kind::Refused
+        .because(problem.hint("Run pgbraid wait. If it does not return, pgbraid check says why.")))
 }
 
 /// The fence would wait for a prepared transaction that has written, and its coordinator would not find it on the target.
-fn check_prepared(source: &mut Db, findings: &mut Findings, interrupt: &Interrupt) -> Result<()> {
+fn require_no_prepared(source: &mut Db, interrupt: &Interrupt) -> Result<()> {
     let sql = "SELECT quote_literal(gid) FROM pg_prepared_xacts WHERE database = current_database() ORDER BY prepared";
     let (mut names, started) = (source.column::<String>(sql, &[])?, Instant::now());
     while !names.is_empty() && started.elapsed() < PREPARED_TIME {
@@ -105,11 +101,9 @@ fn check_prepared(source: &mut Db, findings: &mut Findings, interrupt: &Interrup
         let now: Vec<String> = source.column(sql, &[])?;
         names.retain(|name| now.contains(name));
     }
-    findings.refuse((!names.is_empty()).then(|| {
-        Problem::new(format!("the source has prepared transactions: {}", list(&names)))
-            .hint("End each with COMMIT PREPARED or ROLLBACK PREPARED, as its coordinator decides.")
-    }));
-    Ok(())
+    let problem = Problem::new(format!("the source has prepared transactions: {}", list(&names)))
+        .hint("End each with COMMIT PREPARED or ROLLBACK PREPARED, as its coordinator decides.");
+    if names.is_empty() { Ok(()) } else { Err(Kind::Refused.because(problem)) }
 }
 
 fn check_slot(source: &mut Db, subscription: &Subscription, findings: &mut Findings) -> Result<()> {

@@ -193,7 +193,7 @@ impl Reverse {
         if let Some(mut fence) =
             fences::find(source, name, &forward.token)?.filter(|it| it.gate == Gate::Sealed)
         {
-            fence.shift(source, Gate::Sealed, Gate::Reversed)?;
+            fence.shift(source, Gate::Reversed)?;
         }
         source.transaction(|db| {
             match state::load(db, name)? {

@@ -4,15 +4,13 @@ use std::collections::BTreeMap;
 
 use pgbraid_core::Lsn;
 use pgbraid_core::restart::SourceIdentity;
-use pgbraid_pq::Interrupt;
 
 use super::Node;
 use crate::check::origins;
 use crate::options::Options;
 use crate::pg::{Db, Kind, Result};
-use crate::source::server;
-use crate::state::settings::{Setting, Settings};
-use crate::state::{self, Phase, SlotKind, Subscription, control};
+use crate::state::settings::Settings;
+use crate::state::{self, SlotKind, Subscription, control};
 use crate::subscription::create::blank;
 use crate::subscription::requests;
 
@@ -48,29 +46,13 @@ pub(super) fn insert(
     state::insert_progress(target, &link.name, SlotKind::Apply, start)
 }
 
-/// Stores a link that needs no copy. Its daemon adds the tables.
-pub(super) fn create(
-    options: &Options,
-    from: &Node,
-    source: &mut Db,
-    target: &mut Db,
-    start: Lsn,
-    interrupt: &Interrupt,
-) -> Result<()> {
-    let replication = &mut options.source.connect_for_replication("pgbraid group", interrupt)?;
-    let identity = server::identify(replication)?.identity;
-    target.transaction(|db| {
-        insert(options, from, source, db, identity, start)?;
-        state::set_phase(db, &options.name, Phase::Following)
-    })
-}
-
 /// Returns the node's links, or fails if one of them cannot take these settings.
 pub fn check_settings(db: &mut Db, settings: &Settings) -> Result<Vec<Subscription>> {
-    let links = all(db)?;
-    links.iter().try_for_each(|link| requests::check_settings(db, &link.name, settings))?;
-    if let Some(Ok(Setting::Writers(count))) =
-        settings.get("writers").map(|count| Setting::parse("writers", count))
+    let (links, mut writers) = (all(db)?, None);
+    for link in &links {
+        writers = requests::check_writers(db, &link.name, settings)?;
+    }
+    if let Some(count) = writers
         && let Some(problem) = origins::shortfalls(db, count * links.len())?.pop()
     {
         return Err(Kind::Refused.because(problem));

@@ -17,8 +17,8 @@ use crate::catalog::publication;
 use crate::check::Findings;
 use crate::daemon;
 use crate::pg::{Db, Kind, Result};
-use crate::source::slot;
-use crate::state::stamped;
+use crate::source::{server, slot};
+use crate::state::{self, Phase, stamped};
 
 /// The pause between two cycles while some link is still to be started.
 const STARTUP_PAUSE: Duration = Duration::from_millis(100);
@@ -142,7 +142,14 @@ impl<'a> Maintenance<'a> {
             Some(member @ NodeRecord { standing: NodeState::Member, .. }) => {
                 let start = own.start_for(&member).expect("a member has slots");
                 let source = &mut config.group.connect(peer, stop)?.0;
-                links::create(&config.link_options(peer, node), peer, source, db, start, stop)
+                let options = &config.link_options(peer, node);
+                let replication = &mut options.source.connect_for_replication("pgbraid group", stop)?;
+                let identity = server::identify(replication)?.identity;
+                // The link needs no copy. Its daemon adds the tables.
+                db.transaction(|db| {
+                    links::insert(options, peer, source, db, identity, start)?;
+                    state::set_phase(db, &options.name, Phase::Following)
+                })
             }
             Some(_)
                 if !own.readers.contains(&peer.name)
@@ -217,11 +224,7 @@ impl<'a> Maintenance<'a> {
                  LATERAL (SELECT id FROM pgbraid.conflict WHERE subscription = s.name ORDER BY id DESC OFFSET {MAX_RECORDED} LIMIT 1) old
              WHERE s.peer IS NOT NULL AND c.subscription = s.name AND c.id <= old.id"
         ))?;
-        let mut tables = Vec::new();
-        for oid in stamps::occupied(db)? {
-            tables.extend(stamps::has_any(db, oid)?.then_some(oid));
-        }
-        let progress = links::progress(db)?;
+        let (tables, progress) = (stamps::occupied(db)?, links::progress(db)?);
         if tables.is_empty() || !own.readers.iter().all(|reader| progress.contains_key(reader)) {
             return Ok(());
         }
@@ -233,12 +236,8 @@ impl<'a> Maintenance<'a> {
             let sample = self.ask(peer, sample)?;
             passed = passed.min(self.peer(peer).horizon.advance(sample, applied));
         }
-        match passed {
-            Some(time) if !progress.is_empty() => {
-                tables.iter().try_for_each(|&oid| stamps::prune(db, oid, time))
-            }
-            _ => Ok(()),
-        }
+        let Some(time) = passed.filter(|_| !progress.is_empty()) else { return Ok(()) };
+        tables.iter().try_for_each(|&oid| stamps::prune(db, oid, time))
     }
 
     fn watch_clock(&mut self, db: &mut Db, _: &NodeRecord) -> Result<()> {

@@ -16,7 +16,7 @@ mod stamps;
 pub mod status;
 mod table_checks;
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::OnceLock;
 
 use pgbraid_core::Problem;
 use pgbraid_core::group::{NodeRecord, link_name};
@@ -27,7 +27,6 @@ use crate::options::Options;
 use crate::pg::{Db, Error, Kind, READ_TIMEOUT, Result, Server, Side};
 
 /// It has no `Debug`, because the connection string may hold a password.
-#[derive(Clone)]
 pub struct Node {
     pub name: String,
     pub conninfo: String,
@@ -107,7 +106,7 @@ struct GroupRun<'a> {
     /// The name and the shared state of each link that this process runs.
     links: &'a [(String, SharedState)],
     stop: Interrupt,
-    failure: Mutex<Option<Error>>,
+    first_error: OnceLock<Error>,
 }
 
 impl GroupRun<'_> {
@@ -122,8 +121,7 @@ impl GroupRun<'_> {
             if let Err(error) = work()
                 && error.kind != Kind::Interrupted
             {
-                let mut failure = self.failure.lock().unwrap_or_else(PoisonError::into_inner);
-                failure.get_or_insert(error.context(label));
+                self.first_error.set(error.context(label)).ok();
                 self.stop.raise();
             }
         });
@@ -138,7 +136,7 @@ pub fn run(
     links: &[(String, SharedState)],
     stop: &Interrupt,
 ) -> Result<()> {
-    let run = &GroupRun { config, links, stop: stop.child(), failure: Mutex::default() };
+    let run = &GroupRun { config, links, stop: stop.child(), first_error: OnceLock::new() };
     std::thread::scope(|scope| {
         let started = local.iter().try_for_each(|&node| {
             run.spawn(scope, format!("node {}", node.name), move || {
@@ -148,5 +146,5 @@ pub fn run(
         });
         started.inspect_err(|_| run.stop.raise())
     })?;
-    run.failure.lock().unwrap_or_else(PoisonError::into_inner).take().map_or(Ok(()), Err)
+    run.first_error.get().cloned().map_or(Ok(()), Err)
 }

@@ -7,6 +7,7 @@ use pgbraid_core::group::{Contents, NodeRecord, NodeState};
 use pgbraid_core::text::array;
 use serde_json::json;
 
+use super::GroupOptions;
 use crate::pg::{Db, Result};
 use crate::state::install;
 
@@ -16,17 +17,11 @@ pub fn load(db: &mut Db) -> Result<Option<NodeRecord>> {
 }
 
 /// Call it in a transaction.
-pub fn create(
-    db: &mut Db,
-    group: &str,
-    name: &str,
-    standing: NodeState,
-    publications: &[String],
-) -> Result<()> {
+pub fn create(db: &mut Db, config: &GroupOptions, name: &str, standing: NodeState) -> Result<()> {
     install::ensure(db)?;
     db.execute(include_str!("record.sql"))?;
     install::complete(db)?;
-    let values = [group, name, standing.word(), &array(publications)];
+    let values = [&config.group.name, name, standing.word(), &array(&config.options.create.publications)];
     db.query("INSERT INTO pgbraid.node VALUES ($1, $2, $3, $4)", &values).map(drop)
 }
 

@@ -20,7 +20,7 @@ const LOCK_PAUSE: Duration = Duration::from_millis(500);
 
 /// What is to be removed from one node. The connection holds the locks that keep `group run` out.
 pub struct Removal<'a> {
-    node: &'a Node,
+    pub node: &'a Node,
     db: Db,
     record: NodeRecord,
     /// For a node that stays, the peer that leaves. `None` if this node leaves.
@@ -61,12 +61,6 @@ pub fn prepare<'a>(group: &'a Group, only: Option<&'a str>, force: bool) -> Resu
     Ok(removals)
 }
 
-impl Removal<'_> {
-    pub fn run(&mut self) -> Result<()> {
-        from_node(&mut self.db, &self.record, self.peer).map_err(|error| self.node.context(error))
-    }
-}
-
 /// Removes a link's state from its target.
 pub(super) fn link(db: &mut Db, link: &Subscription) -> Result<()> {
     ownership::take_over(db, &link.name)?;
@@ -74,7 +68,7 @@ pub(super) fn link(db: &mut Db, link: &Subscription) -> Result<()> {
     teardown::clear_target(db, &link.name)
 }
 
-fn from_node(db: &mut Db, own: &NodeRecord, peer: Option<&str>) -> Result<()> {
+pub fn from_node(Removal { db, record: own, peer, .. }: &mut Removal<'_>) -> Result<()> {
     db.connection.set_timeout(Duration::MAX);
     let is_meant = |name: &str| peer.is_none_or(|peer| peer == name);
     for each in links::all(db)?.iter().filter(|each| each.peer.as_deref().is_some_and(is_meant)) {

@@ -66,9 +66,10 @@ impl Setup<'_> {
                 Some(NodeRecord { standing: NodeState::Member, .. }) => return Ok(()),
                 _ if !has_lock => {
                     has_lock = ownership::try_lock(&mut self.db, ownership::NODE)?;
-                    match has_lock {
-                        true => Step::Taken,
-                        false => Step::Awaits("another pgbraid that is setting it up".into()),
+                    if has_lock {
+                        Step::Taken
+                    } else {
+                        Step::Awaits("another pgbraid that is setting it up".into())
                     }
                 }
                 None => self.enter()?,
@@ -129,9 +130,7 @@ impl Setup<'_> {
         }
         let own = summaries.remove(&node.name).expect("the node is one of the group's");
         let standing = initial_state(own, &summaries.into_values().collect::<Vec<_>>());
-        let publications = &config.options.create.publications;
-        self.db
-            .transaction(|db| record::create(db, &config.group.name, &node.name, standing, publications))?;
+        self.db.transaction(|db| record::create(db, config, &node.name, standing))?;
         tracing::info!("{} group \"{}\"", standing.word(), config.group.name);
         Ok(Step::Taken)
     }

@@ -4,7 +4,6 @@ use pgbraid_core::group::triggers::{self, Stamping};
 use pgbraid_core::statement::{STAMP_TIME, stamp_table};
 use pgbraid_core::tablesync::Published;
 use pgbraid_core::text::{TableName, array, join};
-use serde::Deserialize;
 
 use super::facts::TableFacts;
 use crate::pg::{Db, Result};
@@ -34,22 +33,16 @@ pub fn allow_writes(db: &mut Db, node: &str, table: &TableFacts) -> Result<()> {
 
 /// Adds the trigger that refuses TRUNCATE where it is missing, for one table or for all. Partitions do not inherit it.
 pub fn guard(db: &mut Db, only: Option<u32>) -> Result<()> {
-    #[derive(Deserialize)]
-    struct Unguarded {
-        relation: u32,
-        #[serde(flatten)]
-        name: TableName,
-    }
     let sql = "WITH RECURSIVE tree(relation, oid) AS (
                    SELECT relation, relation::oid FROM pgbraid.stamped WHERE $1::int8 IN (relation, 0)
                    UNION ALL
                    SELECT t.relation, c.oid FROM tree t JOIN pg_inherits i ON i.inhparent = t.oid
                    JOIN pg_class c ON c.oid = i.inhrelid AND c.relispartition)
-               SELECT relation, nspname AS schema, relname AS table
+               SELECT json_build_array(relation, ARRAY[nspname, relname])
                FROM tree JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = relnamespace
                WHERE NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgname = 'pgbraid_truncate')";
-    let unguarded: Vec<Unguarded> = db.rows(sql, &[&only.unwrap_or_default().to_string()])?;
-    unguarded.iter().try_for_each(|table| db.execute(&triggers::guard(table.relation, &table.name)).map(drop))
+    let unguarded: Vec<(u32, TableName)> = db.column(sql, &[&only.unwrap_or_default().to_string()])?;
+    unguarded.iter().try_for_each(|(root, table)| db.execute(&triggers::guard(*root, table)).map(drop))
 }
 
 /// Drops that trigger from partitions that have been detached.
@@ -75,14 +68,15 @@ pub fn stop(db: &mut Db, oid: u32) -> Result<()> {
         .map(drop)
 }
 
-/// The OIDs of the tables that may have stamps.
+/// The OIDs of the tables that have stamps.
 pub fn occupied(db: &mut Db) -> Result<Vec<u32>> {
     let sql = "SELECT relation FROM pgbraid.stamped WHERE pg_relation_size(to_regclass('pgbraid.stamp_' || relation)) > 0";
-    db.column(sql, &[])
-}
-
-pub fn has_any(db: &mut Db, oid: u32) -> Result<bool> {
-    db.value(&format!("SELECT EXISTS (SELECT FROM {})", stamp_table(oid)), &[])
+    let mut tables = Vec::new();
+    for oid in db.column(sql, &[])? {
+        let has_any: bool = db.value(&format!("SELECT EXISTS (SELECT FROM {})", stamp_table(oid)), &[])?;
+        tables.extend(has_any.then_some(oid));
+    }
+    Ok(tables)
 }
 
 /// Deletes the stamps that are older than `before`, in microseconds since 2000. Locked stamps are skipped.

@@ -13,19 +13,18 @@ use tracing_subscriber::registry::Registry;
 
 static BARS: OnceLock<MultiProgress> = OnceLock::new();
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, clap::ValueEnum)]
 pub enum LogFormat {
-    #[default]
     Text,
     Json,
 }
 
-/// With `timed`, each text line starts with the time, as suits a daemon.
-pub fn start(format: LogFormat, timed: bool) {
+/// Only a daemon has a `format`, and only its lines have the time.
+pub fn start(format: Option<LogFormat>) {
     let builder = tracing_subscriber::fmt().with_max_level(Level::INFO).with_writer(|| Stderr);
     match format {
-        LogFormat::Text => builder.event_format(Text { timed }).init(),
-        LogFormat::Json => {
+        None | Some(LogFormat::Text) => builder.event_format(Text { timed: format.is_some() }).init(),
+        Some(LogFormat::Json) => {
             BARS.get_or_init(|| MultiProgress::with_draw_target(ProgressDrawTarget::hidden()));
             builder.json().flatten_event(true).with_target(false).with_thread_names(true).init();
         }

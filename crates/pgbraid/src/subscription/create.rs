@@ -15,7 +15,7 @@ use crate::catalog::publication;
 use crate::check::{self, CheckedPlan};
 use crate::options::Options;
 use crate::pg::{Connections, Result, Servers};
-use crate::schema;
+use crate::schema::SchemaPlan;
 use crate::source::own_publication::{self, Candidate};
 use crate::source::slot;
 use crate::source::snapshot::Snapshot;
@@ -25,23 +25,20 @@ use crate::state::{self, Phase, SlotKind, Subscription, ownership, rels};
 /// The subscription that these options ask for, before anything is created.
 pub fn blank(options: &Options, source: SourceIdentity) -> Subscription {
     let texts = |patterns: &[Pattern]| patterns.iter().map(|pattern| pattern.as_str().to_owned()).collect();
-    let own_publication = options.create.publications.is_empty();
+    let Options { name, create, .. } = options;
+    let own_publication = create.publications.is_empty();
     Subscription {
-        name: options.name.clone(),
+        name: name.clone(),
         token: format!("{:016x}", fastrand::u64(..)),
         phase: Phase::Creating,
-        slot: options.create.slot.clone().unwrap_or_else(|| options.name.clone()),
-        publications: if own_publication {
-            vec![options.name.clone()]
-        } else {
-            options.create.publications.clone()
-        },
+        slot: create.slot.clone().unwrap_or_else(|| name.clone()),
+        publications: if own_publication { vec![name.clone()] } else { create.publications.clone() },
         own_publication,
-        tables: texts(&options.create.selection.tables),
-        excluded_tables: texts(&options.create.selection.excluded),
-        keyless: options.create.selection.keyless.map(|keyless| keyless.word().into()),
-        append: options.create.append,
-        is_local_only: options.create.is_local_only.unwrap_or_default(),
+        tables: texts(&create.selection.tables),
+        excluded_tables: texts(&create.selection.excluded),
+        keyless: create.selection.keyless.map(|keyless| keyless.word().into()),
+        append: create.append,
+        is_local_only: create.is_local_only.unwrap_or_default(),
         peer: None,
         source,
         epoch: 0,
@@ -65,9 +62,7 @@ pub fn create(
 ) -> Result<(Subscription, Option<Snapshot>)> {
     let CheckedPlan { now, additions, adoption, is_local_only } =
         check::before_creating(options, &servers.target, both, interrupt)?;
-    let mut subscription = blank(options, now.identity);
-    subscription.is_local_only = is_local_only;
-
+    let subscription = Subscription { is_local_only, ..blank(options, now.identity) };
     if let Some(adoption) = adoption {
         return adopt::adopt(&subscription, both, adoption).map(|()| (subscription, None));
     }
@@ -102,13 +97,10 @@ fn build(
     }
     let tables: Vec<Published> = publication::tables(both.source, &subscription.publications)?;
     let schema = match options.copy_schema {
-        true => schema::SchemaPlan::of_database(
-            &options.schema_copy(servers, subscription),
-            both,
-            &tables,
-            interrupt,
-        )?,
-        false => schema::SchemaPlan::default(),
+        true => {
+            SchemaPlan::of_database(&options.schema_copy(servers, subscription), both, &tables, interrupt)?
+        }
+        false => SchemaPlan::default(),
     };
     let snapshot = Snapshot::take(&options.source, interrupt)?;
     state::insert_progress(both.target, name, SlotKind::Apply, snapshot.lsn)?;

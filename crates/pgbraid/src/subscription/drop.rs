@@ -7,10 +7,10 @@ use pgbraid_core::tablesync::SyncState;
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
-use super::{require_source, teardown};
+use super::teardown;
 use crate::apply::two_phase;
 use crate::pg::{Connections, Db, Error, Kind, Lock, Result, is_one_cluster, wait};
-use crate::source::slot;
+use crate::source::{server, slot};
 use crate::state::{Phase, SlotKind, Subscription, out_of_order, ownership, prepared, rels};
 use crate::tablesync::indexes;
 
@@ -37,7 +37,7 @@ pub fn lock(target: &mut Db, name: &str) -> Result<()> {
 /// Checks an attempt to connect to the source. Returns `None` if it failed and `force` allows going on without it.
 pub fn check_source(attempt: Result<Db>, subscription: &Subscription, force: bool) -> Result<Option<Db>> {
     let Subscription { name, slot, .. } = subscription;
-    match attempt.and_then(|mut db| require_source(&mut db, subscription).map(|()| db)) {
+    match attempt.and_then(|mut db| server::require_same(&mut db, &subscription.source, name).map(|()| db)) {
         Ok(_) if subscription.phase == Phase::Switched => {
             let problem = Problem::new(format!("the cutover of subscription \"{name}\" is not finished"));
             Err(Kind::Refused.because(problem.hint("Run pgbraid cutover again first.")))

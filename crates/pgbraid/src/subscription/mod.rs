@@ -11,12 +11,3 @@ pub mod schema_steps;
 pub mod status;
 pub mod teardown;
 pub mod wait;
-
-use crate::pg::{Db, Result};
-use crate::source::server;
-use crate::state::Subscription;
-
-/// Fails unless `source` is the database that the subscription was created for.
-pub fn require_source(source: &mut Db, subscription: &Subscription) -> Result<()> {
-    server::require_same(source, &subscription.source, &subscription.name)
-}

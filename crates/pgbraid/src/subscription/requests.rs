@@ -6,7 +6,7 @@ use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
 use crate::pg::{Db, Kind, Result};
-use crate::state::settings::{Setting, Settings};
+use crate::state::settings::{Settings, connections};
 use crate::state::{self, control, status};
 
 /// A daemon that is streaming acknowledges new settings sooner than this.
@@ -52,15 +52,15 @@ pub fn resume(target: &mut Db, name: &str) -> Result<bool> {
     Ok(was_paused)
 }
 
-/// Fails if the settings ask for more writers than the daemon's `--max-writers`.
-pub fn check_settings(target: &mut Db, name: &str, settings: &Settings) -> Result<()> {
+/// Returns the number of writers that the settings ask for. Fails if it is more than the daemon's `--max-writers`.
+pub fn check_writers(target: &mut Db, name: &str, settings: &Settings) -> Result<Option<usize>> {
     let max = control::max_writers(target, name)?;
-    match settings.get("writers").map(|value| Setting::parse("writers", value)) {
-        Some(Ok(Setting::Writers(count))) if count > max => Err(Kind::Usage.because(
+    match settings.get("writers").and_then(|count| connections(count).ok()) {
+        Some(count) if count > max => Err(Kind::Usage.because(
             Problem::new(format!("writers={count} is more than the subscription's --max-writers, {max}"))
                 .hint(format!("Start pgbraid run with --max-writers {count} first.")),
         )),
-        _ => Ok(()),
+        count => Ok(count),
     }
 }
 

@@ -1,7 +1,7 @@
 //! `pgbraid resync`: chooses tables of the subscription, and asks the daemon to copy them again.
 
 use pgbraid_core::Problem;
-use pgbraid_core::tablesync::{CopyMode, SubscriptionRel};
+use pgbraid_core::tablesync::{CopyMode, Published, SubscriptionRel};
 use pgbraid_core::text::{Pattern, list};
 
 use crate::pg::{Db, Kind, Result};
@@ -28,10 +28,8 @@ pub fn request(
 ) -> Result<String> {
     let subscription = state::require(target, name)?;
     subscription.require_not_group_link("resync")?;
-    let (all, mut chosen) = (rels::load(target, name)?, Vec::new());
-    for pattern in patterns {
-        chosen.extend(matching(&all, pattern)?);
-    }
+    let all = rels::load(target, name)?;
+    let chosen = matching(&all, patterns)?;
     let tables = names(chosen.iter().copied());
     if existing == ExistingRows::Delete && subscription.append {
         return Err(Kind::Refused.because(
@@ -46,34 +44,34 @@ pub fn request(
         return Err(Kind::Refused.because(problem.hint("Leave --append out.")));
     }
     confirm(&tables)?;
-    let oids: Vec<u32> = chosen.iter().map(|rel| rel.table.oid).collect();
+    let oids: Vec<u32> = chosen.iter().map(|table| table.oid).collect();
     let mode = if existing == ExistingRows::Keep { CopyMode::Keep } else { CopyMode::Replace };
     rels::request_resync(target, name, &oids, mode)?;
     Ok(tables)
 }
 
-/// A pattern without a schema matches in `public`. If nothing matches there, it may match in one other schema.
-pub fn matching<'a>(rels: &'a [SubscriptionRel], pattern: &Pattern) -> Result<Vec<&'a SubscriptionRel>> {
-    let matches = |in_any_schema: bool| -> Vec<&SubscriptionRel> {
-        let is_match = |rel: &&SubscriptionRel| {
-            pattern.matches(&rel.table.name, in_any_schema || rel.table.name.schema == "public")
+/// Every pattern must match. One without a schema matches in `public`, or failing that, in one other schema.
+pub fn matching<'a>(rels: &'a [SubscriptionRel], patterns: &[Pattern]) -> Result<Vec<&'a Published>> {
+    let each = |pattern: &Pattern| {
+        let current = rels.iter().filter(|rel| rel.left.is_none()).map(|rel| &rel.table);
+        let in_public: Vec<_> =
+            current.clone().filter(|it| pattern.matches(&it.name, it.name.schema == "public")).collect();
+        let anywhere: Vec<_> = current.filter(|it| pattern.matches(&it.name, true)).collect();
+        let problem = match &anywhere[..] {
+            _ if !in_public.is_empty() => return Ok(in_public),
+            [first, rest @ ..] if rest.iter().all(|it| it.name.schema == first.name.schema) => {
+                return Ok(anywhere);
+            }
+            [] => Problem::new(format!("no table of the subscription matches {}", pattern.as_str()))
+                .detail(format!("Its tables are: {}.", names(rels.iter().map(|rel| &rel.table)))),
+            _ => Problem::new(format!("{} matches tables in several schemas", pattern.as_str()))
+                .hint(format!("Name the schema too: {}.", names(anywhere))),
         };
-        rels.iter().filter(|rel| rel.left.is_none()).filter(is_match).collect()
+        Err(Kind::Refused.because(problem))
     };
-    let (in_public, anywhere) = (matches(false), matches(true));
-    let problem = match &anywhere[..] {
-        _ if !in_public.is_empty() => return Ok(in_public),
-        [first, rest @ ..] if rest.iter().all(|other| other.table.name.schema == first.table.name.schema) => {
-            return Ok(anywhere);
-        }
-        [] => Problem::new(format!("no table of the subscription matches {}", pattern.as_str()))
-            .detail(format!("Its tables are: {}.", names(rels))),
-        _ => Problem::new(format!("{} matches tables in several schemas", pattern.as_str()))
-            .hint(format!("Name the schema too: {}.", names(anywhere))),
-    };
-    Err(Kind::Refused.because(problem))
+    Ok(patterns.iter().map(each).collect::<Result<Vec<_>>>()?.concat())
 }
 
-fn names<'a>(rels: impl IntoIterator<Item = &'a SubscriptionRel>) -> String {
-    list(rels.into_iter().map(|rel| &rel.table.name))
+fn names<'a>(tables: impl IntoIterator<Item = &'a Published>) -> String {
+    list(tables.into_iter().map(|table| &table.name))
 }

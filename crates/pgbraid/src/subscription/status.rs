@@ -7,7 +7,6 @@ use pgbraid_core::cutover::Gate;
 use pgbraid_pq::Interrupt;
 use serde::Serialize;
 
-use super::require_source;
 use crate::catalog::fences;
 use crate::pg::{Db, Kind, READ_TIMEOUT, Result, Server};
 use crate::schema::steps::{self, LeftOut};
@@ -94,7 +93,7 @@ impl StatusReader {
         stop: &Interrupt,
     ) -> Result<(SourceSample, Option<Gate>)> {
         let mut db = self.source_db.take().map_or_else(|| self.connect(&self.source.clone()?, stop), Ok)?;
-        require_source(&mut db, subscription)?;
+        server::require_same(&mut db, &subscription.source, &subscription.name)?;
         let fence = fences::find(&mut db, &subscription.name, &subscription.token)?;
         let sample = server::status(&mut db, &subscription.slot)?.into();
         self.source_db = Some(db);

@@ -9,7 +9,6 @@ use pgbraid_core::text::list;
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
-use super::require_source;
 use crate::check::uncopied;
 use crate::pg::{Connections, Error, Kind, Result, Server, sqlstate, wait};
 use crate::schema::steps;
@@ -85,7 +84,7 @@ impl Waiter<'_> {
             let started = Instant::now();
             let subscription = state::load(both.target, name)?;
             if !is_source_checked && let Some(subscription) = &subscription {
-                require_source(both.source, subscription)?;
+                server::require_same(both.source, &subscription.source, name)?;
                 is_source_checked = true;
             }
             self.pending = match subscription {

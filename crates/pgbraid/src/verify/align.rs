@@ -34,7 +34,6 @@ const HOLD_LEASE: &str = "15s";
 const RENEW_LEASE_EVERY: Duration = Duration::from_secs(1);
 
 /// Why apply makes no progress.
-#[derive(Debug, Clone)]
 pub enum Stall {
     Stopped,
     Paused,

@@ -86,6 +86,10 @@ impl Listing<'_> {
             writer.as_mut().map_or(Ok(()), |writer| writer.push(kind, entry))
         };
         merge(|| ours.next(), || theirs.next(), note)?;
+        // Shorter values come first, which puts numbers in order.
+        listed.shown.sort_by_cached_key(|(kind, values)| {
+            (*kind, values.iter().flatten().map(|value| (value.len(), value.clone())).collect::<Vec<_>>())
+        });
         writer.map_or(Ok(()), ChunkWriter::finish).map(|()| listed)
     }
 
@@ -95,7 +99,7 @@ impl Listing<'_> {
         let columns = queries.entries(self.worklist.is_some(), |value| format.sql(value));
         let condition = queries.is_in(self.buckets);
         let select = |leaf| {
-            let selection = LeafRows { leaf, pages: None, filter: Some(queries.filter()) };
+            let selection = LeafRows { leaf, pages: None, filter: Some(&queries.filter) };
             let sql = format!("{} AND {condition}", selection.query(&columns));
             Ok(privilege::select(&self.scan.lock(db, side, leaf)?, &sql, &queries.entry_types()))
         };

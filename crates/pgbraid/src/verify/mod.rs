@@ -19,7 +19,7 @@ use std::collections::BTreeMap;
 
 use pgbraid_core::Problem;
 use pgbraid_core::text::TableName;
-use pgbraid_core::verify::{BucketSums, Counts, Expectation, Verdict};
+use pgbraid_core::verify::{BucketSums, Expectation, Verdict};
 
 use crate::pg::{Result, Side};
 use crate::report::meter::{Meter, Work};
@@ -56,7 +56,6 @@ struct TableHistory {
     result: TableResult,
     outdated_reads: u32,
     repairs: u32,
-    repaired: Counts,
     /// Why the table cannot be repaired.
     obstacle: Option<Problem>,
 }
@@ -66,9 +65,9 @@ impl TableHistory {
         if self.repairs > 0 && result.verdict <= Verdict::Excused {
             (self.result.verdict, self.result.problem) = (Verdict::Repaired, None);
         } else {
-            self.result = TableResult { problem: result.problem.or(self.obstacle.clone()), ..result };
+            let problem = result.problem.or(self.obstacle.clone());
+            self.result = TableResult { problem, repaired: self.result.repaired, ..result };
         }
-        self.result.repaired = self.repaired;
     }
 }
 
@@ -105,7 +104,7 @@ pub fn run(session: &mut Session, mut chosen: Option<Tables>) -> Result<Report> 
             for (pair, outcome) in wrong.iter().zip(repair::tables(session, &wrong, &worklist)?) {
                 let known = histories.entry(pair.oid()).or_default();
                 (known.repairs, known.obstacle) = (known.repairs + 1, outcome.obstacle);
-                known.repaired += outcome.repaired;
+                known.result.repaired += outcome.repaired;
                 again.insert(pair.oid(), pair.name().clone());
             }
         }
@@ -128,9 +127,8 @@ fn compare(
 ) -> Result<Vec<TableResult>> {
     let meter = Meter::start(Work::Comparison, pairs.iter().map(TablePair::bytes).sum(), pairs.len());
     let snapshots = [&*point.source.snapshot, &*point.target.snapshot];
-    let connector = &session.connector;
-    let scanners = [Side::Source, Side::Target].map(|side| connector.scanner(side));
-    let scan = Scan { connector, snapshots, scanners, pairs, meter: &meter };
+    let scanners = [Side::Source, Side::Target].map(|side| session.connector.scanner(side));
+    let scan = Scan { connector: &session.connector, snapshots, scanners, pairs, meter: &meter };
     let all: Vec<&TablePair> = pairs.iter().collect();
     let sums = sums::take(&scan, &all, vec![BucketSums::default(); all.len()])?;
     let mut results: Vec<TableResult> = (pairs.iter().zip(&sums))
@@ -163,15 +161,12 @@ fn compare(
     }
     meter.finish();
 
+    let outdated = Problem::new("it was truncated, rewritten or altered each time before it could be read")
+        .hint("Verify it again when that has stopped.");
     let conclude = |(pair, result): (&TablePair, TableResult)| match pair.read_error.get() {
         None => result,
         Some(ReadError::Failed(problem)) => TableResult::unknown(pair.name(), problem.clone()),
-        Some(ReadError::Outdated) => {
-            let problem =
-                Problem::new("it was truncated, rewritten or altered each time before it could be read")
-                    .hint("Verify it again when that has stopped.");
-            TableResult::unknown(pair.name(), problem)
-        }
+        Some(ReadError::Outdated) => TableResult::unknown(pair.name(), outdated.clone()),
     };
     Ok(pairs.iter().zip(results).map(conclude).collect())
 }

@@ -21,7 +21,6 @@ const GONE: [&str; 3] =
     [sqlstate::UNDEFINED_TABLE, sqlstate::UNDEFINED_COLUMN, sqlstate::INVALID_SCHEMA_NAME];
 
 /// Why a table cannot be read.
-#[derive(Debug)]
 pub enum ReadError {
     /// The table was truncated, rewritten or altered after the snapshot.
     Outdated,
@@ -53,7 +52,7 @@ impl Scan<'_> {
         let access = if rows::lock(db, leaf)? { scanner.access(db, leaf.scanned())? } else { None };
         access.ok_or_else(|| {
             let problem = Problem::new(format!("{} was rewritten or altered", leaf.name));
-            Error { code: Some(sqlstate::UNDEFINED_TABLE.into()), ..Kind::Blocked.because(problem) }
+            Kind::Blocked.because(problem).with_code(sqlstate::UNDEFINED_TABLE)
         })
     }
 }

@@ -195,7 +195,10 @@ fn attempt(
     let rows = match is_extra {
         true => Vec::new(),
         false if comparison.key.is_empty() && !table.full && !table.key.is_empty() => {
-            return Err(ambiguous_key());
+            let cause =
+                "the target may have several rows with one key, so a changed row looks like a missing one";
+            let hint = "Give it a unique index on the source's key, or repair the rows by hand.";
+            return Err(Kind::Blocked.because(Problem::new(cause).hint(hint)));
         }
         false => align::keeping_hold(session, || source.read(pair, entries))?,
     };
@@ -236,14 +239,6 @@ fn attempt(
         })
     })?;
     Ok(repaired)
-}
-
-fn ambiguous_key() -> Error {
-    let problem = Problem::new(
-        "the target may have several rows with one key, so a changed row looks like a missing one",
-    )
-    .hint("Give it a unique index on the source's key, or repair the rows by hand.");
-    Kind::Blocked.because(problem)
 }
 
 /// Describes the target's table again. Fails if the table has changed, or if apply would refuse to write to it.

@@ -1,9 +1,11 @@
 //! The result of `verify`: as text, as JSON, and as an exit status.
 
+use std::collections::BTreeMap;
+
 use pgbraid_core::text::{TableName, excerpt, join, list};
 use pgbraid_core::verify::{Counts, Difference, Expectation, Verdict};
 use pgbraid_core::{Lsn, Problem};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::align::Stall;
 use crate::pg::{Kind, Result};
@@ -39,15 +41,6 @@ impl TableResult {
         self.expectation.filter(|_| is_needed).and_then(Expectation::excuse)
     }
 
-    /// The rows to show, sorted by kind and then with shorter values first, which puts numbers in order.
-    fn in_order(&self) -> Vec<&(Difference, Vec<Option<String>>)> {
-        let mut shown: Vec<_> = self.shown.iter().collect();
-        shown.sort_by_cached_key(|(kind, values)| {
-            (*kind, values.iter().flatten().map(|value| (value.len(), value.clone())).collect::<Vec<_>>())
-        });
-        shown
-    }
-
     fn lines(&self) -> Vec<String> {
         let verdict = match self.verdict {
             Verdict::Equal => return Vec::new(),
@@ -59,14 +52,11 @@ impl TableResult {
         };
         let rows = self
             .rows
-            .map(|[source, target]| format!("{source} row(s) on the source, {target} on the target"));
-        let facts: Vec<String> =
-            rows.into_iter().chain([self.counts.to_string()]).filter(|it| !it.is_empty()).collect();
-        let mut lines = vec![match facts[..] {
-            [] => format!("{} {verdict}", self.name),
-            _ => format!("{} {verdict}: {}", self.name, facts.join("; ")),
-        }];
-        for (kind, values) in self.in_order() {
+            .map(|[source, target]| format!(": {source} row(s) on the source, {target} on the target"));
+        let counts =
+            if self.counts == Counts::default() { String::new() } else { format!("; {}", self.counts) };
+        let mut lines = vec![format!("{} {verdict}{}{counts}", self.name, rows.unwrap_or_default())];
+        for (kind, values) in &self.shown {
             let values = join(values.iter().map(|value| value.as_deref().map_or("null".into(), excerpt)));
             let row = if self.key.is_empty() { values } else { format!("({})=({values})", join(&self.key)) };
             lines.push(format!("  {:7} {row}", kind.word()));
@@ -84,28 +74,23 @@ impl TableResult {
     }
 
     fn json(&self) -> Value {
-        let counts = |counts: Counts| -> Map<String, Value> {
-            Difference::ALL.into_iter().map(|kind| (kind.word().into(), counts[kind].into())).collect()
-        };
+        let counts = |counts: Counts| BTreeMap::from(Difference::ALL.map(|kind| (kind.word(), counts[kind])));
         let row = |(kind, values): &(Difference, Vec<Option<String>>)| {
-            let mut values = values.iter().map(|value| json!(value));
+            let key: BTreeMap<_, _> = self.key.iter().zip(values).collect();
             match self.key[..] {
-                [] => json!({ "difference": kind.word(), "row": values.next() }),
-                _ => {
-                    let key: Map<String, Value> = self.key.iter().cloned().zip(values).collect();
-                    json!({ "difference": kind.word(), "key": key })
-                }
+                [] => json!({ "difference": kind.word(), "row": values.first() }),
+                _ => json!({ "difference": kind.word(), "key": key }),
             }
         };
         json!({
             "schema": self.name.schema,
             "table": self.name.table,
-            "verdict": self.verdict.word(),
+            "verdict": self.verdict,
             "source_rows": self.rows.map(|rows| rows[0]),
             "target_rows": self.rows.map(|rows| rows[1]),
             "differences": counts(self.counts),
             "repaired": counts(self.repaired),
-            "rows": self.in_order().into_iter().map(row).collect::<Vec<_>>(),
+            "rows": self.shown.iter().map(row).collect::<Vec<_>>(),
             "note": self.problem.as_ref().map(ToString::to_string).or(self.excuse().map(Into::into)),
         })
     }
@@ -155,7 +140,7 @@ impl Report {
     pub fn json(&self) -> Value {
         json!({
             "name": self.name,
-            "verdict": self.verdict().word(),
+            "verdict": self.verdict(),
             "source_lsn": self.source_lsn,
             "target_lsn": self.target_lsn,
             "tables": self.results.iter().map(TableResult::json).collect::<Vec<_>>(),

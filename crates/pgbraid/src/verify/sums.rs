@@ -43,44 +43,31 @@ fn on_side(
     // Even a single worker reads in ranges, so that a TRUNCATE waits for only one range.
     let mut loads = split(&extents, workers.max(2), |_| false);
     loads.retain(|load| !load.ranges.is_empty());
-    let work = |db: &mut Db, load: &Load| {
-        let (pair, total) = (pairs[load.table], &totals[load.table]);
-        let mut gauge = scan.meter.begin(pair.name(), load.bytes);
-        reader::try_read(pair, || add_up(scan, db, side, pair, load, total, interrupt))?;
-        gauge.add(load.bytes);
+    let add_up = |db: &mut Db, load: &Load| {
+        let total = || totals[load.table].lock().unwrap_or_else(PoisonError::into_inner);
+        let (queries, leaves) = pairs[load.table].on(side);
+        let (columns, group_by) = queries.sums(total().buckets());
+        for part in &load.ranges {
+            let leaf = &leaves[part.extent];
+            let selection = LeafRows { leaf, pages: part.pages.clone(), filter: Some(&queries.filter) };
+            let sql = selection.query(&columns) + group_by;
+            let query = |db: &mut Db| {
+                let access = scan.lock(db, side, leaf)?;
+                db.execute(&privilege::select(&access, &sql, &["int4", "int8", "numeric"]))
+            };
+            let what = format!("{} on the {side}", leaf.name);
+            let sums = retry_while_locked(interrupt, &what, || in_savepoint(db, query))?;
+            let mut total = total();
+            for row in 0..sums.len() {
+                let (bucket, rows) = (number(db, &sums, row, 0)?, number(db, &sums, row, 1)?);
+                total.add(side == Side::Source, bucket, rows, number(db, &sums, row, 2)?);
+            }
+        }
         Ok(())
     };
+    let work = |db: &mut Db, load: &Load| {
+        let mut gauge = scan.meter.begin(pairs[load.table].name(), load.bytes);
+        reader::try_read(pairs[load.table], || add_up(db, load)).map(|()| gauge.add(load.bytes))
+    };
     pool::run(&loads, workers, interrupt, |abort| scan.connect(side, abort), work)
-}
-
-fn add_up(
-    scan: &Scan<'_>,
-    db: &mut Db,
-    side: Side,
-    pair: &TablePair,
-    load: &Load,
-    total: &Mutex<BucketSums>,
-    interrupt: &Interrupt,
-) -> Result<()> {
-    let total = || total.lock().unwrap_or_else(PoisonError::into_inner);
-    let ((queries, leaves), buckets) = (pair.on(side), total().buckets());
-    let (columns, group_by) = queries.sums(buckets);
-    for part in &load.ranges {
-        let leaf = &leaves[part.extent];
-        let selection = LeafRows { leaf, pages: part.pages.clone(), filter: Some(queries.filter()) };
-        let sql = selection.query(&columns) + group_by;
-        let query = |db: &mut Db| {
-            let access = scan.lock(db, side, leaf)?;
-            db.execute(&privilege::select(&access, &sql, &["int4", "int8", "numeric"]))
-        };
-        let sums = retry_while_locked(interrupt, &format!("{} on the {side}", leaf.name), || {
-            in_savepoint(db, query)
-        })?;
-        let mut total = total();
-        for row in 0..sums.len() {
-            let (bucket, rows) = (number(db, &sums, row, 0)?, number(db, &sums, row, 1)?);
-            total.add(side == Side::Source, bucket, rows, number(db, &sums, row, 2)?);
-        }
-    }
-    Ok(())
 }

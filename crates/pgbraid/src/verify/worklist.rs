@@ -91,14 +91,8 @@ impl ChunkWriter<'_> {
             let mut chunks = self.worklist.chunks.lock().unwrap_or_else(PoisonError::into_inner);
             let offset = chunks.last().map_or(0, |last| last.offset + last.length as u64);
             self.worklist.file.write_all_at(&text, offset).map_err(failed)?;
-            chunks.push(Chunk {
-                table: self.table,
-                kind,
-                rows: entries.len(),
-                bytes,
-                offset,
-                length: text.len(),
-            });
+            let (rows, length) = (entries.len(), text.len());
+            chunks.push(Chunk { table: self.table, kind, rows, bytes, offset, length });
         }
         Ok(())
     }

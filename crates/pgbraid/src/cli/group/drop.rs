@@ -2,7 +2,7 @@
 
 use super::{Nodes, named};
 use crate::cli::common::{Consent, say};
-use crate::group::remove::{self, Removal};
+use crate::group::remove;
 use crate::pg::Result;
 
 #[derive(clap::Args)]
@@ -29,7 +29,7 @@ pub fn run(args: &Args) -> Result<()> {
         None => format!("group \"{}\"", group.name),
     };
     args.consent.obtain(&format!("remove {what}, and lose any of its writes that are still on their way"))?;
-    removals.iter_mut().try_for_each(Removal::run)?;
+    removals.iter_mut().try_for_each(|it| remove::from_node(it).map_err(|error| it.node.context(error)))?;
     say(format!("Removed {what}. The rows are as they were."));
     Ok(())
 }

@@ -3,20 +3,19 @@
 mod drop;
 mod run;
 mod status;
-mod wait;
 
 use std::collections::BTreeSet;
 
 use clap::ArgMatches;
 use pgbraid_core::Problem;
 use pgbraid_core::group::LONGEST_NAME;
+use pgbraid_pq::Interrupt;
 
 use super::common::{Common, say, slot_name};
-use super::{on_signal, set};
-
+use super::{check, on_signal, set, wait};
+use crate::group::status::wait_until_ready;
 use crate::group::{Group, Node, links};
 use crate::pg::{Kind, Result};
-use crate::report::log::LogFormat;
 use crate::state::settings::Settings;
 
 /// Each node adds a link to every other node, and each link needs about a dozen connections.
@@ -26,11 +25,11 @@ const KEYS: [&str; 2] = ["writers", "memory"];
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Bring the nodes into the group if they are new, and carry each one's writes to the others
-    Run(run::Args),
+    Run(Box<run::Args>),
     /// List all that stands in the way of the group, and change nothing
-    Check(run::CheckArgs),
+    Check(Box<check::Args<run::Args>>),
     /// Wait until all that any node has committed has reached every other
-    Wait(wait::Args),
+    Wait(wait::Args<Nodes>),
     /// Show each node and each link
     Status(status::Args),
     /// Change options of every link
@@ -85,17 +84,15 @@ impl Nodes {
         let mut nodes = Vec::new();
         for (text, number) in self.node.iter().zip(1..) {
             let (name, conninfo) = text.split_once('=').unwrap_or_default();
-            match short_name(name) {
-                Err(cause) => {
-                    return refuse(format!("--node number {number} does not start with a name: {cause}"));
-                }
-                Ok(_) if !pgbraid_pq::check_conninfo(conninfo) || !conninfo.contains(['=', ':']) => {
-                    return refuse(format!(
-                        "--node number {number} has no valid connection string after its name"
-                    ));
-                }
-                Ok(name) => nodes.push(Node { name, conninfo: conninfo.into() }),
+            if let Err(cause) = short_name(name) {
+                return refuse(format!("--node number {number} does not start with a name: {cause}"));
             }
+            if !pgbraid_pq::check_conninfo(conninfo) || !conninfo.contains(['=', ':']) {
+                return refuse(format!(
+                    "--node number {number} has no valid connection string after its name"
+                ));
+            }
+            nodes.push(Node { name: name.into(), conninfo: conninfo.into() });
         }
         nodes.sort_by(|left, right| left.name.cmp(&right.name));
         if let Some(pair) = nodes.windows(2).find(|pair| pair[0].name == pair[1].name) {
@@ -121,26 +118,29 @@ fn named<'a>(group: &'a Group, option: &str, name: &str) -> Result<&'a Node> {
 
 /// The arguments that would name this link in a command for a single subscription.
 fn as_subscription(group: &Group, from: &Node, to: &Node) -> Common {
-    Common::between(&from.conninfo, &to.conninfo, group.link(from, to))
+    Common {
+        source: Some(from.conninfo.clone()),
+        target: Some(to.conninfo.clone()),
+        name: group.link(from, to),
+    }
 }
 
-impl Command {
-    /// `None` unless the command is a daemon.
-    pub fn log_format(&self) -> Option<LogFormat> {
-        if let Self::Run(args) = self { Some(args.log_format) } else { None }
+pub fn dispatch(command: Command, matches: &ArgMatches) -> Result<()> {
+    let matches = matches.subcommand().map_or(matches, |(_, matches)| matches);
+    match command {
+        Command::Run(args) => run::run(&args, matches, &on_signal()?),
+        Command::Check(args) => run::check(&args, matches),
+        Command::Wait(args) => wait_for_all(&args),
+        Command::Status(args) => status::run(&args),
+        Command::Set(args) => set_all(&args),
+        Command::Drop(args) => drop::run(&args),
     }
+}
 
-    pub fn run(self, matches: &ArgMatches) -> Result<()> {
-        let matches = matches.subcommand().map_or(matches, |(_, matches)| matches);
-        match self {
-            Self::Run(args) => run::run(&args, matches, &on_signal()?),
-            Self::Check(args) => run::check(&args, matches),
-            Self::Wait(args) => wait::run(&args),
-            Self::Status(args) => status::run(&args),
-            Self::Set(args) => set_all(&args),
-            Self::Drop(args) => drop::run(&args),
-        }
-    }
+fn wait_for_all(args: &wait::Args<Nodes>) -> Result<()> {
+    let (group, deadline) = (args.subject.group()?, Interrupt::default().with_timeout(args.timeout));
+    wait_until_ready(&group, &deadline)?;
+    group.pairs().try_for_each(|(from, to)| wait::until(&as_subscription(&group, from, to), &deadline))
 }
 
 /// Every link is checked before any is changed.
