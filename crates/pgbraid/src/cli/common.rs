@@ -8,7 +8,7 @@ use pgbraid_pq::Interrupt;
 
 use crate::pg::{Db, Kind, Result, Server, Side, Target};
 
-const LONGEST_NAME: usize = 63;
+pub const LONGEST_SLOT_NAME: usize = 63;
 
 #[derive(clap::Args)]
 pub struct Common {
@@ -19,7 +19,7 @@ pub struct Common {
     #[arg(long, env = "PGBRAID_TARGET", hide_env_values = true, value_name = "CONNINFO")]
     pub target: Option<String>,
     /// The subscription; also its slot's name and its application_name on the source
-    #[arg(long, default_value = "pgbraid", value_parser = slot_name)]
+    #[arg(long, default_value = "pgbraid", value_parser = slot_name::<LONGEST_SLOT_NAME>)]
     pub name: String,
 }
 
@@ -55,12 +55,12 @@ impl Common {
     }
 }
 
-/// Accepts what PostgreSQL accepts as the name of a slot.
-pub fn slot_name(text: &str) -> Result<String, String> {
+/// Accepts what PostgreSQL accepts as the name of a slot, up to `LONGEST` bytes.
+pub fn slot_name<const LONGEST: usize>(text: &str) -> Result<String, String> {
     let is_allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'_';
-    match (1..=LONGEST_NAME).contains(&text.len()) && text.bytes().all(is_allowed) {
+    match (1..=LONGEST).contains(&text.len()) && text.bytes().all(is_allowed) {
         true => Ok(text.into()),
-        false => Err(format!("use 1 to {LONGEST_NAME} lower-case letters, digits and underscores")),
+        false => Err(format!("use 1 to {LONGEST} lower-case letters, digits and underscores")),
     }
 }
 

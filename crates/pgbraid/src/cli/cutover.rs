@@ -87,7 +87,7 @@ fn say_taken_over(plan: Option<&Plan>, stopped: Option<Instant>) {
     };
     say(format!("The target has taken over: send the application there. {pause}"));
     if let Some(plan) = plan {
-        let (tables, sequences) = (plan.tables.len(), plan.sequences.count());
+        let (tables, sequences) = (plan.tables.len(), plan.sequences.target.len());
         say(format!("It has every commit to {tables} table(s), and {sequences} sequence(s)."));
         plan.omissions.iter().for_each(|line| say(format!("Not replicated: {line}")));
     }

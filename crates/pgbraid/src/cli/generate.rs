@@ -133,9 +133,8 @@ fn row(option: &Arg) -> String {
 
 /// For example `-y, --yes` or `--writers N`. An option with fixed choices shows them instead of the value's name.
 fn spelling(option: &Arg) -> String {
-    let flags = option.get_short().map(|letter| format!("-{letter},"));
-    let mut words: Vec<String> =
-        flags.into_iter().chain(option.get_long().map(|name| format!("--{name}"))).collect();
+    let mut words = Vec::from_iter(option.get_short().map(|letter| format!("-{letter},")));
+    words.extend(option.get_long().map(|name| format!("--{name}")));
     if option.get_action().takes_values() {
         match &choices(option)[..] {
             [] => words.extend(option.get_value_names().into_iter().flatten().map(ToString::to_string)),

@@ -11,7 +11,7 @@ use pgbraid_core::text::{Pattern, parse_size};
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
-use super::common::{Common, slot_name};
+use super::common::{Common, LONGEST_SLOT_NAME, slot_name};
 use crate::apply::{SharedState, spool};
 use crate::daemon::{self, metrics};
 use crate::options::{CreateOptions, Options};
@@ -44,7 +44,7 @@ pub struct Args {
     #[arg(long, help_heading = "Start")]
     no_copy: bool,
     /// The slot's name; with --no-copy, an existing slot to adopt [default: --name]
-    #[arg(long, help_heading = "Start", value_name = "NAME", value_parser = slot_name)]
+    #[arg(long, help_heading = "Start", value_name = "NAME", value_parser = slot_name::<LONGEST_SLOT_NAME>)]
     slot: Option<String>,
     /// Where an adopted slot starts
     #[arg(long, help_heading = "Start", value_name = "LSN", requires = "slot", requires = "no_copy")]

@@ -122,12 +122,9 @@ impl Unfenced {
 
 /// Opens the chosen fences, and returns whether any of them was closed.
 fn open(source: &mut Db, fences: &mut [Fence], is_meant: impl Fn(&Fence) -> bool) -> Result<bool> {
-    let mut was_closed = false;
-    for fence in fences.iter_mut().filter(|fence| fence.gate != Gate::Open && is_meant(fence)) {
-        fence.open(source)?;
-        was_closed = true;
-    }
-    Ok(was_closed)
+    let mut closed = Vec::from_iter(fences.iter_mut().filter(|it| it.gate != Gate::Open && is_meant(it)));
+    closed.iter_mut().try_for_each(|fence| fence.open(source))?;
+    Ok(!closed.is_empty())
 }
 
 fn undecided(error: Error, fence: &Fence) -> Error {

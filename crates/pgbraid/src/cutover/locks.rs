@@ -58,17 +58,16 @@ pub fn execute(db: &mut Db, sql: &str, blockers: LockHolders<'_>, give_up: &Inte
     let mut waiting_for = String::new();
     for timeout in wait::backoff(FIRST_LOCK_TIMEOUT, LONGEST_LOCK_TIMEOUT) {
         let started = Instant::now();
-        let waited = match db.execute(&format!("SET LOCAL lock_timeout = {}; {sql}", timeout.as_millis())) {
+        match db.execute(&format!("SET LOCAL lock_timeout = {}; {sql}", timeout.as_millis())) {
             Ok(_) => return Ok(started),
+            // The statements that have queued behind the request get as much time to finish.
             Err(error) if error.has_code(sqlstate::LOCK_NOT_AVAILABLE) => {
                 wait_for_end(db, blockers, &mut waiting_for, give_up)
+                    .and_then(|()| Ok(give_up.sleep(timeout)?))
             }
             Err(error) => Err(error),
-        };
-        // The statements that have queued behind the request get as much time to finish.
-        waited
-            .and_then(|()| Ok(give_up.sleep(timeout)?))
-            .map_err(|error| error.map(|problem| problem.detail(&waiting_for)))?;
+        }
+        .map_err(|error| error.map(|problem| problem.detail(&waiting_for)))?;
     }
     unreachable!("the backoff has no end")
 }

@@ -29,7 +29,7 @@ struct SequenceRow {
 #[derive(Default)]
 pub struct Sequences {
     source: Vec<Sequence>,
-    target: Vec<Sequence>,
+    pub target: Vec<Sequence>,
     /// Indexes into `source` and `target`.
     pairs: Vec<(usize, usize)>,
     /// The sequences that the target lacks and does not need: they fill no column, or only columns of partitioned tables
@@ -47,7 +47,8 @@ impl Sequences {
         let sql = include_str!("sequences.sql");
         let (ours, theirs): (Vec<SequenceRow>, Vec<SequenceRow>) =
             (source.db.rows(sql, &[])?, target.db.rows(sql, &[])?);
-        let matches = counterparts(&definitions(&ours), &definitions(&theirs));
+        let [from, to] = [&ours, &theirs].map(|rows| Vec::from_iter(rows.iter().map(|row| &row.sequence)));
+        let matches = counterparts(&from, &to);
         // Only the sequences that have a counterpart are kept, so the indexes change.
         let kept = Vec::from_iter(BTreeSet::from_iter(matches.concat()));
         let (mut matched, mut unmatched, mut pairs) = (Vec::new(), Vec::new(), Vec::new());
@@ -81,11 +82,6 @@ impl Sequences {
         Ok(sequences)
     }
 
-    /// The number of the target's sequences.
-    pub fn count(&self) -> usize {
-        self.target.len()
-    }
-
     /// The target's sequences that have to be set, with their new values.
     fn moves(&self, both: &mut Connections<'_>) -> Result<Vec<(&TableName, SequenceState)>> {
         let (ours, before) = (states(both.source, &self.source)?, states(both.target, &self.target)?);
@@ -113,10 +109,6 @@ impl Sequences {
         }
         Ok(())
     }
-}
-
-fn definitions(all: &[SequenceRow]) -> Vec<&Sequence> {
-    all.iter().map(|found| &found.sequence).collect()
 }
 
 /// Reads the sequences themselves, because `pg_sequences` shows no value for one that was restarted and not called since.

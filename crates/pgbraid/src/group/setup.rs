@@ -73,12 +73,13 @@ impl Setup<'_> {
                     }
                 }
                 None => self.enter()?,
+                // A node that joins becomes a member in the transaction that stores `born`.
+                Some(own) if own.born.is_some() => self.compare(&own)?,
                 Some(own) => {
                     self.stamp_tables(&own)?;
-                    match (own.standing, own.born) {
-                        (NodeState::Joining, _) => join::step(&mut self, &own)?,
-                        (_, None) => self.start_slots(&own)?,
-                        (_, Some(_)) => self.compare(&own)?,
+                    match own.standing {
+                        NodeState::Joining => join::step(&mut self, &own)?,
+                        _ => self.start_slots(&own)?,
                     }
                 }
             };
@@ -136,9 +137,6 @@ impl Setup<'_> {
     }
 
     fn stamp_tables(&mut self, own: &NodeRecord) -> Result<()> {
-        if own.born.is_some() {
-            return Ok(());
-        }
         let is_open = own.standing == NodeState::Founding;
         for table in self.facts(own)?.tables.values().filter(|table| !table.is_stamped) {
             let stamped = self.db.transaction(|db| {

@@ -7,13 +7,10 @@ use pgbraid_core::tablesync::SyncState;
 use crate::catalog::publication;
 use crate::check::Adoption;
 use crate::pg::{Connections, Result};
-use crate::state::{self, Phase, SlotKind, rels};
+use crate::state::{self, Phase, SlotKind, Subscription, rels};
 
-pub fn adopt(
-    subscription: &state::Subscription,
-    both: &mut Connections<'_>,
-    Adoption { start, builtin }: Adoption,
-) -> Result<()> {
+pub fn adopt(subscription: &Subscription, both: &mut Connections<'_>, adoption: Adoption) -> Result<()> {
+    let Adoption { start, builtin } = adoption;
     // A table that the built-in subscription never copied is left out here, so that the tablesync copies it later.
     let synced: Option<HashMap<_, Option<Lsn>>> =
         builtin.map(|builtin| builtin.tables.into_iter().map(|table| (table.name, table.synced)).collect());
@@ -25,8 +22,8 @@ pub fn adopt(
         state::insert_progress(db, name, SlotKind::Apply, start)?;
         rels::admit_copied(db, name, &tables, Lsn::default())?;
         for table in &tables {
-            if let Some(copied) =
-                synced.as_ref().and_then(|synced| synced[&table.name]).filter(|&copied| copied > start)
+            if let Some(copied) = synced.as_ref().and_then(|synced| synced[&table.name])
+                && copied > start
             {
                 rels::advance(db, name, &[table.oid], SyncState::Ready, copied)?;
             }

@@ -62,11 +62,12 @@ impl Session {
         let name = &self.subscription.name;
         self.subscription.require_not_group_link("repair")?;
         if self.subscription.is_local_only {
-            let problem = Problem::new(format!(
-                "cannot repair subscription \"{name}\": it has --origin none"
-            ))
-            .detail("The target may rightly have writes that the source lacks, and lack some that it has.")
-            .hint("Stop the writes to both, run verify without --repair, and fix the rows by hand.");
+            let message = format!("cannot repair subscription \"{name}\": it has --origin none");
+            let problem = Problem::new(message)
+                .detail(
+                    "The target may rightly have writes that the source lacks, and lack some that it has.",
+                )
+                .hint("Stop the writes to both, run verify without --repair, and fix the rows by hand.");
             return Err(Kind::Refused.because(problem));
         }
         if !self.connector.options.trust_table_owners {

@@ -44,7 +44,7 @@ pub struct Nodes {
     #[arg(long, required = true, value_name = "NAME=CONNINFO")]
     node: Vec<String>,
     /// The group; its links are subscriptions named GROUP_FROM_to_TO
-    #[arg(long, default_value = "pgbraid", value_parser = short_name)]
+    #[arg(long, default_value = "pgbraid", value_parser = slot_name::<LONGEST_NAME>)]
     name: String,
 }
 
@@ -55,11 +55,6 @@ pub struct SetArgs {
     /// Keys: writers, memory
     #[arg(required = true, value_name = "KEY=VALUE", value_parser = assignment)]
     settings: Vec<(String, String)>,
-}
-
-fn short_name(text: &str) -> Result<String, String> {
-    let name = slot_name(text).ok().filter(|name| name.len() <= LONGEST_NAME);
-    name.ok_or_else(|| format!("use 1 to {LONGEST_NAME} lower-case letters, digits and underscores"))
 }
 
 fn assignment(text: &str) -> Result<(String, String), String> {
@@ -84,7 +79,7 @@ impl Nodes {
         let mut nodes = Vec::new();
         for (text, number) in self.node.iter().zip(1..) {
             let (name, conninfo) = text.split_once('=').unwrap_or_default();
-            if let Err(cause) = short_name(name) {
+            if let Err(cause) = slot_name::<LONGEST_NAME>(name) {
                 return refuse(format!("--node number {number} does not start with a name: {cause}"));
             }
             if !pgbraid_pq::check_conninfo(conninfo) || !conninfo.contains(['=', ':']) {

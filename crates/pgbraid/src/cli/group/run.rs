@@ -14,6 +14,7 @@ use crate::options::Options;
 use crate::pg::Result;
 use crate::state::settings::Streaming;
 
+// The shared flags that `run` lists under three headings are listed under one here.
 #[derive(clap::Args)]
 #[command(mut_args = |flag| if flag.get_help_heading().is_some() { flag.help_heading("Each link") } else { flag })]
 pub struct Args {
