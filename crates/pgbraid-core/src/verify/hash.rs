@@ -26,7 +26,6 @@ pub struct HashMode {
 }
 
 /// The SQL for one column's hash on each side.
-#[derive(Debug, Clone)]
 pub(super) struct Term {
     pub(super) source: String,
     pub(super) target: String,

@@ -13,7 +13,6 @@ use crate::Lsn;
 const FIRST_DELAY: Duration = Duration::from_millis(250);
 
 /// The source's LSNs since the snapshot was requested.
-#[derive(Debug)]
 pub struct LsnHistory {
     delay: Duration,
     seen: VecDeque<(Duration, Lsn)>,

@@ -11,7 +11,6 @@ use crate::text::{array, ident, join};
 const LABEL_CHARS: usize = 200;
 
 /// How a table is compared.
-#[derive(Debug)]
 pub struct Comparison {
     /// The names of the columns by which rows are paired. If there are none, equal rows are counted.
     pub key: Vec<String>,
@@ -20,7 +19,6 @@ pub struct Comparison {
 }
 
 /// One side of a [`Comparison`].
-#[derive(Debug)]
 pub struct TableQueries {
     /// The table as SQL, with `ONLY` unless it is partitioned.
     rows: String,

@@ -9,7 +9,6 @@ use crate::statement::{Field, Shape, statement, value_check};
 use crate::text::join;
 
 /// A statement, and its parameters as text.
-#[derive(Debug)]
 pub struct Query {
     pub sql: String,
     pub values: Vec<String>,
