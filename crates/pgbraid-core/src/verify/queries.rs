@@ -11,7 +11,6 @@ use crate::text::{array, ident, join};
 const LABEL_CHARS: usize = 200;
 
 /// How a table is compared.
-#[derive(Debug)]
 pub struct Comparison {
     /// The names of the columns by which rows are paired. If there are none, equal rows are counted.
     pub key: Vec<String>,
@@ -20,11 +19,11 @@ pub struct Comparison {
 }
 
 /// One side of a [`Comparison`].
-#[derive(Debug)]
 pub struct TableQueries {
     /// The table as SQL, with `ONLY` unless it is partitioned.
     rows: String,
-    filter: String,
+    /// The publication's row filter, or `true`.
+    pub filter: String,
     /// Every column that is sent.
     columns: Vec<String>,
     key: Vec<String>,
@@ -113,11 +112,6 @@ impl TableQueries {
     /// The number of columns that [`Self::look_up`] returns.
     pub fn look_up_width(&self, whole: bool) -> usize {
         2 + if whole { self.columns.len() } else { 0 }
-    }
-
-    /// The publication's row filter, or `true`.
-    pub fn filter(&self) -> &str {
-        &self.filter
     }
 
     fn bucket(&self, buckets: usize) -> String {

@@ -8,26 +8,22 @@ use pgbraid_pq::Interrupt;
 
 use crate::pg::{Db, Kind, Result, Server, Side, Target};
 
-const LONGEST_NAME: usize = 63;
+pub const LONGEST_SLOT_NAME: usize = 63;
 
 #[derive(clap::Args)]
 pub struct Common {
     /// The source database, as a libpq connection string or URI
     #[arg(long, env = "PGBRAID_SOURCE", hide_env_values = true, value_name = "CONNINFO")]
-    source: Option<String>,
+    pub source: Option<String>,
     /// The target database, as a libpq connection string or URI
     #[arg(long, env = "PGBRAID_TARGET", hide_env_values = true, value_name = "CONNINFO")]
-    target: Option<String>,
+    pub target: Option<String>,
     /// The subscription; also its slot's name and its application_name on the source
-    #[arg(long, default_value = "pgbraid", value_parser = slot_name)]
+    #[arg(long, default_value = "pgbraid", value_parser = slot_name::<LONGEST_SLOT_NAME>)]
     pub name: String,
 }
 
 impl Common {
-    pub fn between(source: &str, target: &str, name: String) -> Self {
-        Self { source: Some(source.into()), target: Some(target.into()), name }
-    }
-
     /// The connection string is checked here, because an error from clap would quote it with its password.
     pub fn server(&self, side: Side) -> Result<Server> {
         self.server_as(side, side)
@@ -59,12 +55,12 @@ impl Common {
     }
 }
 
-/// Accepts what PostgreSQL accepts as the name of a slot.
-pub fn slot_name(text: &str) -> Result<String, String> {
+/// Accepts what PostgreSQL accepts as the name of a slot, up to `LONGEST` bytes.
+pub fn slot_name<const LONGEST: usize>(text: &str) -> Result<String, String> {
     let is_allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'_';
-    match (1..=LONGEST_NAME).contains(&text.len()) && text.bytes().all(is_allowed) {
+    match (1..=LONGEST).contains(&text.len()) && text.bytes().all(is_allowed) {
         true => Ok(text.into()),
-        false => Err(format!("use 1 to {LONGEST_NAME} lower-case letters, digits and underscores")),
+        false => Err(format!("use 1 to {LONGEST} lower-case letters, digits and underscores")),
     }
 }
 
@@ -72,14 +68,10 @@ pub fn slot_name(text: &str) -> Result<String, String> {
 pub struct Consent {
     /// Do not ask
     #[arg(long, short)]
-    yes: bool,
+    pub yes: bool,
 }
 
 impl Consent {
-    pub fn is_given(&self) -> bool {
-        self.yes
-    }
-
     /// `consequence` completes the sentence "This will".
     pub fn obtain(&self, consequence: &str) -> Result<()> {
         self.obtain_unless(consequence, &Interrupt::default())

@@ -53,7 +53,7 @@ pub fn run(args: &Args, stop: &Interrupt) -> Result<()> {
         args.consent.obtain_unless(&what, stop)
     };
     let request = Request { forward, reverse, timeout: args.timeout };
-    let confirm = (!args.consent.is_given()).then_some(confirm);
+    let confirm = (!args.consent.yes).then_some(confirm);
     let has_reverse = cutover::run(&request, stop, confirm, say_taken_over)?;
     say(
         "The source refuses writes to those tables. The subscription's slot is dropped, and its daemon exits.",
@@ -87,7 +87,7 @@ fn say_taken_over(plan: Option<&Plan>, stopped: Option<Instant>) {
     };
     say(format!("The target has taken over: send the application there. {pause}"));
     if let Some(plan) = plan {
-        let (tables, sequences) = (plan.tables.len(), plan.sequences.count());
+        let (tables, sequences) = (plan.tables.len(), plan.sequences.target.len());
         say(format!("It has every commit to {tables} table(s), and {sequences} sequence(s)."));
         plan.omissions.iter().for_each(|line| say(format!("Not replicated: {line}")));
     }
@@ -107,7 +107,7 @@ fn abort(args: &Args, stop: &Interrupt) -> Result<()> {
     });
     let hint = "Some triggers are left, and let all writes through. Run it again later.";
     lifted.remove_triggers(interrupt).map_err(|error| error.map(|problem| problem.hint(hint)))?;
-    if lifted.has_triggers() {
+    if !lifted.fences.is_empty() {
         say("The fence's triggers are removed.");
     }
     Ok(())

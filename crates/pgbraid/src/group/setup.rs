@@ -66,18 +66,20 @@ impl Setup<'_> {
                 Some(NodeRecord { standing: NodeState::Member, .. }) => return Ok(()),
                 _ if !has_lock => {
                     has_lock = ownership::try_lock(&mut self.db, ownership::NODE)?;
-                    match has_lock {
-                        true => Step::Taken,
-                        false => Step::Awaits("another pgbraid that is setting it up".into()),
+                    if has_lock {
+                        Step::Taken
+                    } else {
+                        Step::Awaits("another pgbraid that is setting it up".into())
                     }
                 }
                 None => self.enter()?,
+                // A node that joins becomes a member in the transaction that stores `born`.
+                Some(own) if own.born.is_some() => self.compare(&own)?,
                 Some(own) => {
                     self.stamp_tables(&own)?;
-                    match (own.standing, own.born) {
-                        (NodeState::Joining, _) => join::step(&mut self, &own)?,
-                        (_, None) => self.start_slots(&own)?,
-                        (_, Some(_)) => self.compare(&own)?,
+                    match own.standing {
+                        NodeState::Joining => join::step(&mut self, &own)?,
+                        _ => self.start_slots(&own)?,
                     }
                 }
             };
@@ -129,17 +131,12 @@ impl Setup<'_> {
         }
         let own = summaries.remove(&node.name).expect("the node is one of the group's");
         let standing = initial_state(own, &summaries.into_values().collect::<Vec<_>>());
-        let publications = &config.options.create.publications;
-        self.db
-            .transaction(|db| record::create(db, &config.group.name, &node.name, standing, publications))?;
+        self.db.transaction(|db| record::create(db, config, &node.name, standing))?;
         tracing::info!("{} group \"{}\"", standing.word(), config.group.name);
         Ok(Step::Taken)
     }
 
     fn stamp_tables(&mut self, own: &NodeRecord) -> Result<()> {
-        if own.born.is_some() {
-            return Ok(());
-        }
         let is_open = own.standing == NodeState::Founding;
         for table in self.facts(own)?.tables.values().filter(|table| !table.is_stamped) {
             let stamped = self.db.transaction(|db| {
