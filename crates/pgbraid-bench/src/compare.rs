@@ -5,15 +5,17 @@
 
 use pgbraid_sandbox::{Database, Error, Result};
 
-use crate::servers::in_parallel;
+use crate::servers::{in_parallel, public_tables};
 
 const TABLES_PER_QUERY: usize = 100;
 
 /// Fails unless each table of the schema `public` has the same multiset of rows on both sides.
 pub fn require_equal(source: &Database, target: &Database) -> Result {
-    let tables = source.rows("SELECT quote_ident(tablename) FROM pg_tables WHERE schemaname = 'public'")?;
+    let tables = public_tables(source)?;
     let (ours, theirs) = in_parallel(|| digests(source, &tables), || digests(target, &tables))?;
-    first_difference(&tables, &ours, &theirs).map_or(Ok(()), |difference| Err(Error(difference)))
+    let Some(index) = (0..tables.len()).find(|&index| ours[index] != theirs[index]) else { return Ok(()) };
+    let (table, ours, theirs) = (&tables[index], &ours[index], &theirs[index]);
+    Err(Error(format!("table {table} differs: {ours} on the source, {theirs} on the target")))
 }
 
 fn digests(database: &Database, tables: &[String]) -> Result<Vec<String>> {
@@ -29,13 +31,6 @@ fn digests(database: &Database, tables: &[String]) -> Result<Vec<String>> {
         digests.extend(database.rows(&format!("SELECT unnest(ARRAY[{}])", list.join(", ")))?);
     }
     Ok(digests)
-}
-
-fn first_difference(tables: &[String], source: &[String], target: &[String]) -> Option<String> {
-    assert!(source.len() == tables.len() && target.len() == tables.len(), "each table has a digest");
-    let (table, (source, target)) =
-        tables.iter().zip(source.iter().zip(target)).find(|(_, (a, b))| a != b)?;
-    Some(format!("table {table} differs: {source} on the source, {target} on the target"))
 }
 
 #[cfg(test)]

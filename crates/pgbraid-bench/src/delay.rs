@@ -63,8 +63,8 @@ mod tests {
     fn every_byte_arrives_in_order_and_none_early() -> Result {
         let round_trip = Duration::from_millis(40);
         let server = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-        let proxy = Proxy::delaying(server.local_addr()?.port(), round_trip)?;
-        let mut client = TcpStream::connect((Ipv4Addr::LOCALHOST, proxy.port()))?;
+        let proxy = Proxy::start(server.local_addr()?.port(), Some(round_trip))?;
+        let mut client = TcpStream::connect((Ipv4Addr::LOCALHOST, proxy.port))?;
         let (mut backend, mut answer) = (server.accept()?.0, vec![0]);
         let sent: Vec<u8> = (0..100_000_u32).flat_map(u32::to_be_bytes).collect();
 

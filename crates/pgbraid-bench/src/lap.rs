@@ -48,9 +48,10 @@ pub enum Measure {
     Writers,
 }
 
-#[derive(Debug, Clone, Serialize)]
-pub struct Lap {
-    pub contender: Contender,
+/// In a lap that is read back from a file, the contender is only a name.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Lap<C = Contender> {
+    pub contender: C,
     pub seconds: f64,
     pub measures: BTreeMap<Measure, f64>,
 }

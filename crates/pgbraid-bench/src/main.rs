@@ -104,6 +104,5 @@ fn run(workloads: &[Workload], options: &Options) -> Result {
 }
 
 fn say(text: &str) -> Result {
-    let mut output = std::io::stdout();
-    Ok(writeln!(output, "{text}").and_then(|()| output.flush())?)
+    Ok(writeln!(std::io::stdout(), "{text}")?)
 }

@@ -2,8 +2,6 @@
 
 use std::path::PathBuf;
 
-use pgbraid_sandbox::Result;
-
 use crate::contenders::Contender;
 
 /// Races pgbraid against PostgreSQL's built-in subscriber, and prints a Markdown table
@@ -65,33 +63,29 @@ impl Options {
         })
     }
 
-    pub fn pgbraid(&self) -> Result<PathBuf> {
-        Ok(match &self.pgbraid {
-            Some(path) => std::path::absolute(path)?,
-            None => std::env::current_exe()?.with_file_name("pgbraid"),
-        })
+    pub fn pgbraid(&self) -> std::io::Result<PathBuf> {
+        match &self.pgbraid {
+            Some(path) => std::path::absolute(path),
+            None => Ok(std::env::current_exe()?.with_file_name("pgbraid")),
+        }
     }
 }
 
-fn parse_scale(text: &str) -> Result<f64> {
+fn parse_scale(text: &str) -> Result<f64, &'static str> {
     let scale = text.parse().ok().filter(|scale: &f64| scale.is_finite() && *scale > 0.0);
-    expected(scale, "a number above zero")
+    scale.ok_or("expected a number above zero")
 }
 
-fn parse_count(text: &str) -> Result<u64> {
+fn parse_count(text: &str) -> Result<u64, &'static str> {
     let suffixed = |suffix, unit| text.strip_suffix(suffix).map(|digits| (digits, unit));
     let (digits, unit) = suffixed('M', 1_000_000).or(suffixed('k', 1_000)).unwrap_or((text, 1));
     let count = digits.parse::<u64>().ok().and_then(|count| count.checked_mul(unit));
-    expected(count.filter(|&count| count > 0), "a count such as 250000, 250k or 5M")
+    count.filter(|&count| count > 0).ok_or("expected a count such as 250000, 250k or 5M")
 }
 
-fn parse_versions(text: &str) -> Result<[u32; 2]> {
+fn parse_versions(text: &str) -> Result<[u32; 2], &'static str> {
     let pair = text.split_once(':').and_then(|(a, b)| Some([a.parse().ok()?, b.parse().ok()?]));
-    expected(pair, "two major versions such as 14:18")
-}
-
-fn expected<T>(value: Option<T>, what: &str) -> Result<T> {
-    value.ok_or_else(|| pgbraid_sandbox::Error(format!("expected {what}")))
+    pair.ok_or("expected two major versions such as 14:18")
 }
 
 #[cfg(test)]

@@ -42,6 +42,7 @@ impl<'a> Load<'a> {
     pub fn new(script: Script<'a>, clients: u64, transactions: u64) -> Self {
         Self { script, clients, transactions, variables: Vec::new(), is_durable: false, rate: None }
     }
+
     pub fn total(&self) -> u64 {
         self.transactions.next_multiple_of(self.clients)
     }

@@ -5,7 +5,7 @@
 //!
 //! A proxy can also be made to [delay](crate::delay) in place of counting.
 
-use std::io::{self, Read, Write};
+use std::io::{Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -69,23 +69,14 @@ impl Scanner {
 
 /// Stops accepting connections when it is dropped.
 pub struct Proxy {
-    port: u16,
+    pub port: u16,
     traffic: Arc<Mutex<Traffic>>,
     is_closed: Arc<AtomicBool>,
 }
 
 impl Proxy {
-    /// Relays to this port on loopback.
-    pub fn start(server: u16) -> Result<Self> {
-        Self::listen(server, None)
-    }
-
-    /// Adds this much to each round trip, and counts nothing.
-    pub fn delaying(server: u16, round_trip: Duration) -> Result<Self> {
-        Self::listen(server, Some(round_trip / 2))
-    }
-
-    fn listen(server: u16, each_way: Option<Duration>) -> Result<Self> {
+    /// Relays to this port on loopback. With a `round_trip`, it adds that much to each one and counts nothing.
+    pub fn start(server: u16, round_trip: Option<Duration>) -> Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         let port = listener.local_addr()?.port();
         let proxy = Self { port, traffic: Arc::default(), is_closed: Arc::default() };
@@ -94,14 +85,10 @@ impl Proxy {
             for client in listener.incoming().take_while(|_| !is_closed.load(Ordering::SeqCst)).flatten() {
                 let traffic = Arc::clone(&traffic);
                 // The client sees a failure as a closed connection, and reports that.
-                thread::spawn(move || relay(&client, server, &traffic, each_way));
+                thread::spawn(move || relay(&client, server, &traffic, round_trip));
             }
         });
         Ok(proxy)
-    }
-
-    pub fn port(&self) -> u16 {
-        self.port
     }
 
     /// The traffic since the last call. A frame is counted before the subscriber can see it.
@@ -118,16 +105,11 @@ impl Drop for Proxy {
     }
 }
 
-fn relay(
-    client: &TcpStream,
-    port: u16,
-    traffic: &Mutex<Traffic>,
-    each_way: Option<Duration>,
-) -> io::Result<()> {
+fn relay(client: &TcpStream, port: u16, traffic: &Mutex<Traffic>, delay: Option<Duration>) -> Result {
     let server = &TcpStream::connect((Ipv4Addr::LOCALHOST, port))?;
     client.set_nodelay(true).and_then(|()| server.set_nodelay(true))?;
-    if let Some(each_way) = each_way {
-        delay::relay(client, server, each_way);
+    if let Some(round_trip) = delay {
+        delay::relay(client, server, round_trip / 2);
         return Ok(());
     }
     let mut scanner = Scanner::default();
@@ -192,8 +174,8 @@ mod tests {
     #[test]
     fn bytes_pass_both_ways_unchanged() -> Result {
         let server = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-        let proxy = Proxy::start(server.local_addr()?.port())?;
-        let mut client = TcpStream::connect((Ipv4Addr::LOCALHOST, proxy.port()))?;
+        let proxy = Proxy::start(server.local_addr()?.port(), None)?;
+        let mut client = TcpStream::connect((Ipv4Addr::LOCALHOST, proxy.port))?;
         client.write_all(b"hello")?;
         let (mut backend, mut greeting, mut answer) = (server.accept()?.0, [0; 5], Vec::new());
         backend.read_exact(&mut greeting)?;

@@ -4,9 +4,9 @@ use std::cell::{Cell, RefCell};
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use pgbraid_sandbox::Result;
+use pgbraid_sandbox::{Database, Result, Subscriber};
 
-use crate::contenders::Contender;
+use crate::contenders::{Contender, Setup, Subscription};
 use crate::lap::Lap;
 use crate::options::Options;
 use crate::results::Outcome;
@@ -27,20 +27,11 @@ pub struct Race<'a> {
 }
 
 impl<'a> Race<'a> {
-    fn new(
-        servers: &'a Servers,
-        options: &'a Options,
-        watchdog: &'a Watchdog<'a>,
-        order: Vec<Contender>,
-    ) -> Self {
-        let (laps, notes) = Default::default();
-        Self { servers, options, watchdog, order, subscriptions: Cell::new(0), laps, notes }
-    }
-
     /// A race with only some of the contenders, on `servers`. The caller records their laps in the original race.
     pub fn subset(&self, servers: &'a Servers, is_in: impl Fn(Contender) -> bool) -> Self {
         let order = self.order.iter().copied().filter(|&contender| is_in(contender)).collect();
-        Self::new(servers, self.options, self.watchdog, order)
+        let (subscriptions, laps, notes) = Default::default();
+        Self { servers, order, subscriptions, laps, notes, ..*self }
     }
 
     /// Adds something that a reader must know to judge the figures.
@@ -54,9 +45,29 @@ impl<'a> Race<'a> {
         self.watchdog.renew();
     }
 
-    /// A name that no other subscription of this race has.
-    pub fn subscription_name(&self) -> String {
-        format!("lap{}", self.subscriptions.replace(self.subscriptions.get() + 1))
+    /// pgbraid's command line, with a name that no other subscription of this race has.
+    pub fn subscriber(&self, source: Database, target: Database) -> Result<Subscriber> {
+        let name = format!("lap{}", self.subscriptions.replace(self.subscriptions.get() + 1));
+        Ok(Subscriber { program: self.options.pgbraid()?, source, target, name })
+    }
+
+    /// Runs every lap on a new source and target from `pair`, with a subscription that is already running.
+    pub fn live_laps(
+        &self,
+        setup: Setup,
+        pair: impl Fn() -> Result<(Database, Database)>,
+        measure: impl Fn(&mut Subscription<'_>, &Database, &Database) -> Result<Lap>,
+    ) -> Result {
+        for &contender in &self.order {
+            let (source, target) = pair()?;
+            let mut subscription =
+                Subscription::new(self, contender, &source, &target, setup)?.establish()?;
+            let lap = measure(&mut subscription, &source, &target)?;
+            subscription.finish()?;
+            self.servers.discard_pair(&source, &target)?;
+            self.record(lap);
+        }
+        Ok(())
     }
 }
 
@@ -74,7 +85,8 @@ pub fn run(
     if workload.builtin_on_request && options.only.is_none() {
         order.retain(|contender| contender.is_pgbraid());
     }
-    let race = Race::new(servers, options, watchdog, order);
+    let (subscriptions, laps, notes) = Default::default();
+    let race = Race { servers, options, watchdog, order, subscriptions, laps, notes };
     let ended = watchdog.guard(|| servers.halt(), || (workload.run)(&race));
     outcome.laps.extend(race.laps.take());
     outcome.notes.extend(race.notes.take());

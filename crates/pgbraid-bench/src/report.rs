@@ -38,7 +38,7 @@ pub fn row(outcome: &Outcome) -> String {
     if outcome.error.is_some() {
         return format!("| {} | {ABSENT} | {ABSENT} | {ABSENT} | {ABSENT} | **failed** |", outcome.name);
     }
-    let (ours, theirs) = (seconds(outcome, Pgbraid), seconds(outcome, Builtin));
+    let (ours, theirs) = (outcome.seconds(Pgbraid), outcome.seconds(Builtin));
     let (ratio, range) = ratios(&theirs, &ours).map_or((ABSENT.into(), ABSENT.into()), |ratio| {
         (format!("{:.2}x", ratio.median), format!("{:.2}-{:.2}", ratio.least, ratio.most))
     });
@@ -56,8 +56,8 @@ pub fn row(outcome: &Outcome) -> String {
 pub fn growth(large: &Outcome, earlier: &[Outcome]) -> Option<String> {
     let name = format!("{}-x1", large.name.strip_suffix("-x10")?);
     let small = earlier.iter().find(|outcome| outcome.name == name && outcome.error.is_none())?;
-    let time = ratios(&seconds(large, Pgbraid), &seconds(small, Pgbraid))?.median;
-    let peaks = |outcome| values(outcome, Pgbraid, Measure::PeakMegabytes);
+    let time = ratios(&large.seconds(Pgbraid), &small.seconds(Pgbraid))?.median;
+    let peaks = |outcome: &Outcome| outcome.values(Pgbraid, Measure::PeakMegabytes);
     let memory = ratios(&peaks(large), &peaks(small))?.median;
     Some(format!("{time:.2}x the time of {name}, and {memory:.2}x its peak memory"))
 }
@@ -67,7 +67,7 @@ fn further_contenders(outcome: &Outcome) -> impl Iterator<Item = String> {
     let contenders: BTreeSet<_> = outcome.laps.iter().map(|lap| lap.contender).collect();
     let further = contenders.into_iter().filter(|one| ![Pgbraid, Builtin, BuiltinUnstreamed].contains(one));
     further.map(|contender| {
-        let (ours, theirs) = (seconds(outcome, Pgbraid), seconds(outcome, contender));
+        let (ours, theirs) = (outcome.seconds(Pgbraid), outcome.seconds(contender));
         let verdict = match contender {
             Contender::Flag(_) => ratios(&ours, &theirs)
                 .map(|ratio| format!(", so the default costs {:+.1}%", 100.0 * (ratio.median - 1.0))),
@@ -76,29 +76,29 @@ fn further_contenders(outcome: &Outcome) -> impl Iterator<Item = String> {
             }
             _ => None,
         };
-        let rate = median(&values(outcome, contender, Measure::TransactionsPerSecond), 0);
+        let rate = median(&outcome.values(contender, Measure::TransactionsPerSecond), 0);
         format!("{contender} {} s ({rate} tx/s){}", time(&theirs), verdict.unwrap_or_default())
     })
 }
 
 fn against_unstreamed(outcome: &Outcome) -> Option<String> {
-    let unstreamed = seconds(outcome, BuiltinUnstreamed);
+    let unstreamed = outcome.seconds(BuiltinUnstreamed);
     let time = spread(&unstreamed)?.median;
     let [ours, theirs] = [Pgbraid, Builtin].map(|contender| {
-        let share = ratios(&seconds(outcome, contender), &unstreamed);
+        let share = ratios(&outcome.seconds(contender), &unstreamed);
         share.map_or(ABSENT.into(), |share| format!("{:.0}%", 100.0 * (1.0 - share.median)))
     });
     Some(format!("built-in with streaming = off {time:.2} s; time saved against that {ours} / {theirs}"))
 }
 
 fn describe(outcome: &Outcome, measure: Measure) -> String {
-    let [ours, theirs] = [Pgbraid, Builtin].map(|contender| values(outcome, contender, measure));
+    let [ours, theirs] = [Pgbraid, Builtin].map(|contender| outcome.values(contender, measure));
     let pair =
         |label, decimals| format!("{label} {} / {}", median(&ours, decimals), median(&theirs, decimals));
     match measure {
         Measure::TransactionsPerSecond => pair("tx/s", 0),
         Measure::CopySeconds => {
-            let share = ratios(&seconds(outcome, Pgbraid), &ours).map(|share| 100.0 * share.median);
+            let share = ratios(&outcome.seconds(Pgbraid), &ours).map(|share| 100.0 * share.median);
             format!("{}% of its initial copy's {} s", median(share.as_slice(), 0), median(&ours, 2))
         }
         Measure::CpuSeconds => {
@@ -123,15 +123,6 @@ fn describe(outcome: &Outcome, measure: Measure) -> String {
         Measure::CommandSeconds => format!("the command took {} s", median(&ours, 2)),
         Measure::LongestWriteSeconds => format!("longest accepted write {} s", median(&ours, 2)),
     }
-}
-
-fn seconds(outcome: &Outcome, contender: Contender) -> Vec<f64> {
-    outcome.laps.iter().filter(|lap| lap.contender == contender).map(|lap| lap.seconds).collect()
-}
-
-fn values(outcome: &Outcome, contender: Contender, measure: Measure) -> Vec<f64> {
-    let laps = outcome.laps.iter().filter(|lap| lap.contender == contender);
-    laps.filter_map(|lap| lap.measures.get(&measure).copied()).collect()
 }
 
 /// Short times get four decimals, because a latency would round to zero in two.

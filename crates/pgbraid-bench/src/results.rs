@@ -5,11 +5,11 @@ use std::process::Command;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use pgbraid_sandbox::{Error, Installation, Result, run};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::accounting::Machine;
-use crate::contenders::{Contender, builtin};
-use crate::lap::Lap;
+use crate::contenders::{Contender, best_streaming};
+use crate::lap::{Lap, Measure};
 use crate::options::Options;
 use crate::servers::Disk;
 use crate::slow_disk;
@@ -36,13 +36,14 @@ pub struct Results {
     pub workloads: Vec<Outcome>,
 }
 
-#[derive(Debug, Default, Serialize)]
-pub struct Outcome {
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Outcome<C = Contender> {
     pub name: String,
+    #[serde(default)]
     pub summary: String,
     /// What a reader must know to judge the figures.
     pub notes: Vec<String>,
-    pub laps: Vec<Lap>,
+    pub laps: Vec<Lap<C>>,
     pub error: Option<String>,
 }
 
@@ -52,6 +53,20 @@ impl Outcome {
         let single = workload.single_builtin_lap.then(|| "one built-in lap, whatever --rounds says".into());
         let notes = disk.into_iter().chain(single).collect();
         Self { name: workload.name.clone(), summary: workload.summary.clone(), notes, ..Self::default() }
+    }
+}
+
+impl<C: ToString> Outcome<C> {
+    fn laps_of(&self, contender: Contender) -> impl Iterator<Item = &Lap<C>> {
+        self.laps.iter().filter(move |lap| lap.contender.to_string() == contender.to_string())
+    }
+
+    pub fn seconds(&self, contender: Contender) -> Vec<f64> {
+        self.laps_of(contender).map(|lap| lap.seconds).collect()
+    }
+
+    pub fn values(&self, contender: Contender, measure: Measure) -> Vec<f64> {
+        self.laps_of(contender).filter_map(|lap| lap.measures.get(&measure).copied()).collect()
     }
 }
 
@@ -65,9 +80,9 @@ impl Results {
             started_at: SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs()),
             arguments: std::env::args().skip(1).collect(),
             pgbraid: pgbraid.transpose()?.map(|output| output.trim().into()),
-            source: full_version(source)?,
-            target: full_version(target)?,
-            builtin_streaming: builtin::best_streaming(source.version.min(target.version)),
+            source: source.full_version.clone(),
+            target: target.full_version.clone(),
+            builtin_streaming: best_streaming(source.version.min(target.version)),
             machine: Machine::this()?,
             rounds: options.rounds,
             scale: options.scale,
@@ -87,10 +102,4 @@ impl Results {
         };
         write().map_err(|error| Error(format!("cannot write {}: {error}", file.display())))
     }
-}
-
-pub fn full_version(installation: &Installation) -> Result<String> {
-    let output = run(installation.command("postgres").arg("--version"))?;
-    let number = output.split_whitespace().find(|word| word.starts_with(|c: char| c.is_ascii_digit()));
-    Ok(number.unwrap_or(output.trim()).into())
 }

@@ -8,8 +8,7 @@ use std::sync::{Mutex, PoisonError};
 
 use pgbraid_sandbox::{Cluster, Database, Installation, Result, Shutdown};
 
-use crate::lap::Measure;
-use crate::slow_disk::SlowDisk;
+use crate::slow_disk::{Delays, SlowDisk};
 
 /// The publication in every source database. It holds the tables of the schema `public`.
 pub const PUBLICATION: &str = "bench";
@@ -151,17 +150,11 @@ impl Servers {
     /// Runs the timed part of a lap with the target either cached or slowed.
     ///
     /// It also returns what the simulated disk counted.
-    pub fn on_disk<T>(
-        &self,
-        target: &Database,
-        timed: impl FnOnce() -> Result<T>,
-    ) -> Result<(T, Vec<(Measure, f64)>)> {
+    pub fn on_disk<T>(&self, target: &Database, timed: impl FnOnce() -> Result<T>) -> Result<(T, Delays)> {
         let Some(disk) = &self.slow_disk else {
             return warm(target).and_then(|()| Ok((timed()?, Vec::new())));
         };
-        let (value, delays) = disk.with_delays(timed)?;
-        let counts = [(Measure::DelayedReads, delays.reads), (Measure::DelayedFlushes, delays.flushes)];
-        Ok((value, counts.map(|(measure, count)| (measure, count as f64)).into()))
+        disk.with_delays(timed)
     }
 
     /// Stops both servers immediately, so that anything that waits on them fails.
@@ -172,10 +165,13 @@ impl Servers {
     }
 }
 
+pub fn public_tables(database: &Database) -> Result<Vec<String>> {
+    database.rows("SELECT quote_ident(tablename) FROM pg_tables WHERE schemaname = 'public'")
+}
+
 /// Creates [`PUBLICATION`]. It lists its tables, so that other schemas stay out of it.
 pub fn publish(source: &Database) -> Result {
-    let tables = source.rows("SELECT quote_ident(tablename) FROM pg_tables WHERE schemaname = 'public'")?;
-    source.run(&format!("CREATE PUBLICATION {PUBLICATION} FOR TABLE {}", tables.join(", ")))
+    source.run(&format!("CREATE PUBLICATION {PUBLICATION} FOR TABLE {}", public_tables(source)?.join(", ")))
 }
 
 /// Runs statements that each create a table. A new table holds several locks, so they are split over transactions.

@@ -12,6 +12,8 @@ use std::time::Duration;
 
 use pgbraid_sandbox::{Error, Result, run};
 
+use crate::lap::Measure::{self, DelayedFlushes, DelayedReads};
+
 const READ: Duration = Duration::from_micros(300);
 const FLUSH: Duration = Duration::from_millis(1);
 
@@ -21,11 +23,7 @@ pub fn label() -> String {
 }
 
 /// How many calls were delayed.
-#[derive(Debug, PartialEq, Eq)]
-pub struct Delays {
-    pub reads: u64,
-    pub flushes: u64,
-}
+pub type Delays = Vec<(Measure, f64)>;
 
 pub struct SlowDisk {
     library: PathBuf,
@@ -38,12 +36,10 @@ impl SlowDisk {
     /// Compiles the library into a server's private folder.
     pub fn build(folder: &Path) -> Result<Self> {
         let [source, library, control_path] =
-            ["slow_disk.c", "slow_disk.so", "slow_disk.panel"].map(|name| folder.join(name));
+            ["slow_disk.c", "slow_disk.so", "slow_disk.control"].map(|name| folder.join(name));
         fs::write(&source, include_str!("slow_disk.c"))?;
-        run(Command::new("cc")
-            .args(["-O2", "-shared", "-fPIC", "-o"])
-            .args([&library, &source])
-            .arg("-ldl"))?;
+        let flags = ["-O2", "-shared", "-fPIC", "-o"];
+        run(Command::new("cc").args(flags).args([&library, &source]).arg("-ldl"))?;
         let control =
             File::options().read(true).write(true).create(true).truncate(true).open(&control_path)?;
         // The server may run as another user than we do.
@@ -55,21 +51,21 @@ impl SlowDisk {
 
     /// What a server must be started with.
     pub fn environment(&self) -> [(&str, &Path); 2] {
-        [("LD_PRELOAD", &self.library), ("SLOW_DISK_PANEL", &self.control_path)]
+        [("LD_PRELOAD", &self.library), ("SLOW_DISK_CONTROL", &self.control_path)]
     }
 
     /// Runs `work` with the delays on.
     pub fn with_delays<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<(T, Delays)> {
         self.set(READ, FLUSH)?;
         let value = work();
-        let delays = Delays { reads: self.word(1)?, flushes: self.word(3)? };
+        let (reads, flushes) = (self.word(1)?, self.word(3)?);
         self.set(Duration::ZERO, Duration::ZERO)?;
         let value = value?;
         // A short lap of asynchronous commits may end before any flush, but each starts with cold buffers.
-        if delays.reads == 0 {
+        if reads == 0 {
             return Err(Error("the simulated disk had no effect: none of the server's reads met it".into()));
         }
-        Ok((value, delays))
+        Ok((value, vec![(DelayedReads, reads as f64), (DelayedFlushes, flushes as f64)]))
     }
 
     /// Also clears the counts.
@@ -120,7 +116,7 @@ mod tests {
 
         let started = Instant::now();
         let (_, delays) = disk.with_delays(|| read(&["data/base/1", "data/other"]))?;
-        assert_eq!(delays, Delays { reads: 100, flushes: 20 });
+        assert_eq!(delays, [(DelayedReads, 100.0), (DelayedFlushes, 20.0)]);
         assert!(started.elapsed() >= 100 * READ + 20 * FLUSH);
 
         read(&["data/base/1"])?;

@@ -155,7 +155,7 @@ impl Cluster {
 
     /// An existing database, as the superuser.
     pub fn database(&self, name: &str) -> Database {
-        Database::new(&self.installation, &[self.port], name, "postgres", &self.password)
+        Database::new(&self.installation, &[self.port], name, &self.password)
     }
 
     /// A new database. `options` follow its name in `CREATE DATABASE`.

@@ -29,6 +29,9 @@ const PARTITIONED: &str = "SELECT oid::regclass FROM pg_class WHERE relkind = 'p
 /// Compares every table of the source, except those in `but`.
 pub fn digests(source: &Database, target: &Database, but: &[&str]) -> Result<Vec<Digest>> {
     let tables = source.rows(TABLES)?;
+    if tables.is_empty() {
+        return Err(Error("the source has no tables to compare".into()));
+    }
     let queries =
         tables.iter().filter_map(|row| row.split_once('\x01')).filter(|(table, _)| !but.contains(table));
     let partitioned = [source.rows(PARTITIONED)?, target.rows(PARTITIONED)?];
@@ -38,16 +41,10 @@ pub fn digests(source: &Database, target: &Database, but: &[&str]) -> Result<Vec
             format!("{query}{only}{table}")
         };
         let sides: [String; 2] = [source.value(&on(0))?, target.value(&on(1))?];
-        let rows = sides
-            .each_ref()
-            .map(|side| side.split(' ').next().and_then(|count| count.parse().ok()).unwrap_or(0));
-        Ok(Digest { table: table.into(), rows, is_equal: sides[0] == sides[1] })
+        let count = |side: &String| side.split(' ').next().and_then(|count| count.parse().ok()).unwrap_or(0);
+        Ok(Digest { table: table.into(), rows: sides.each_ref().map(count), is_equal: sides[0] == sides[1] })
     };
-    if tables.is_empty() {
-        Err(Error("the source has no tables to compare".into()))
-    } else {
-        queries.map(digest).collect()
-    }
+    queries.map(digest).collect()
 }
 
 /// Fails unless every table of the source, except those in `but`, is equal on the target.

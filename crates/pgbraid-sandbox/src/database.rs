@@ -27,32 +27,24 @@ pub struct Database {
 
 impl Clone for Database {
     fn clone(&self) -> Self {
-        self.login_as(&self.role, &self.password)
+        Self {
+            role: self.role.clone(),
+            ..Self::new(&self.installation, &self.ports, &self.name, &self.password)
+        }
     }
 }
 
 impl Database {
-    pub(crate) fn new(
-        installation: &Installation,
-        ports: &[u16],
-        name: &str,
-        role: &str,
-        password: &str,
-    ) -> Self {
-        let [name, role, password] = [name, role, password].map(String::from);
-        Self {
-            installation: installation.clone(),
-            name,
-            ports: ports.into(),
-            role,
-            password,
-            session: Mutex::new(None),
-        }
+    /// The database, as the superuser.
+    pub(crate) fn new(installation: &Installation, ports: &[u16], name: &str, password: &str) -> Self {
+        let [name, role, password] = [name, "postgres", password].map(String::from);
+        let (installation, ports) = (installation.clone(), ports.into());
+        Self { installation, name, ports, role, password, session: Mutex::new(None) }
     }
 
     /// The same database as another role.
     pub fn login_as(&self, role: &str, password: &str) -> Self {
-        Self::new(&self.installation, &self.ports, &self.name, role, password)
+        Self { role: role.into(), password: password.into(), ..self.clone() }
     }
 
     /// The same database through a proxy on this port.
@@ -98,10 +90,8 @@ impl Database {
             Some(connection) => connection,
             none => {
                 let overrides = [("options", SESSION), ("client_encoding", "UTF8")];
-                none.insert(
-                    Connection::open(&self.conninfo(), &[], &overrides, &Interrupt::default())
-                        .map_err(failed)?,
-                )
+                let opened = Connection::open(&self.conninfo(), &[], &overrides, &Interrupt::default());
+                none.insert(opened.map_err(failed)?)
             }
         };
         let rows = connection.execute(sql).map_err(failed)?;
@@ -146,10 +136,9 @@ impl Database {
             scope.spawn(move || input.write_all(text.as_bytes()));
             child.wait_with_output()
         })?;
-        if output.status.success() {
-            Ok(())
-        } else {
-            Err(Error(String::from_utf8_lossy(&output.stderr).into_owned()))
+        match output.status.success() {
+            true => Ok(()),
+            false => Err(Error(String::from_utf8_lossy(&output.stderr).into_owned())),
         }
     }
 }

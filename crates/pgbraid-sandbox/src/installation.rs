@@ -17,6 +17,8 @@ pub struct Installation {
     pub bin: PathBuf,
     /// The major version.
     pub version: u32,
+    /// Such as `18.6`.
+    pub full_version: String,
 }
 
 impl Installation {
@@ -45,8 +47,9 @@ impl Installation {
             return None;
         }
         let output = run(Command::new(bin.join("postgres")).arg("--version")).ok()?;
-        let version = output.split(|c: char| !c.is_ascii_digit()).find_map(|digits| digits.parse().ok())?;
-        Some(Self { bin, version })
+        let full = output.split_whitespace().find(|word| word.starts_with(|c: char| c.is_ascii_digit()))?;
+        let version = full.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()?;
+        Some(Self { bin, version, full_version: full.into() })
     }
 
     /// A command for one of the programs. The user's `PG*` variables are removed, so they cannot redirect it.

@@ -1,5 +1,6 @@
 //! The `pgbraid` program, run as a user would run it.
 
+use std::cmp::max_by_key;
 use std::io::Read;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
@@ -34,12 +35,9 @@ pub struct Outcome {
 impl Subscriber {
     /// A command with the subscription's options. `arguments` start with the verb.
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let newer = [&self.source, &self.target]
-            .map(|side| &side.installation)
-            .into_iter()
-            .max_by_key(|side| side.version);
+        let newer = max_by_key(&self.source.installation, &self.target.installation, |side| side.version);
         let mut command = isolated(&self.program);
-        command.args(arguments).args(["--name", &self.name]).envs(newer.map(|newer| ("PATH", &newer.bin)));
+        command.args(arguments).args(["--name", &self.name]).env("PATH", &newer.bin);
         command.env("PGBRAID_SOURCE", self.source.conninfo()).env("PGBRAID_TARGET", self.target.conninfo());
         command
     }

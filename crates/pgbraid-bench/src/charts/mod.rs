@@ -3,7 +3,7 @@
 mod ratios;
 mod sustained;
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -13,8 +13,6 @@ use plotters::prelude::*;
 use serde::Deserialize;
 
 use crate::accounting::Machine;
-use crate::contenders::Contender;
-use crate::lap::Measure;
 
 const WIDTH: u32 = 880;
 /// Colours that the colour-blind can tell apart.
@@ -25,6 +23,7 @@ const GRID: RGBColor = RGBColor(225, 228, 232);
 /// The height of the three heading lines of [`canvas`].
 const HEADING: u32 = 84;
 
+type Outcome = crate::results::Outcome<String>;
 type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 type Drawn<T = ()> = std::result::Result<T, DrawingAreaErrorKind<std::io::Error>>;
 
@@ -38,26 +37,7 @@ struct Run {
     workloads: Vec<Outcome>,
 }
 
-#[derive(Deserialize)]
-struct Outcome {
-    name: String,
-    notes: Vec<String>,
-    laps: Vec<Lap>,
-    error: Option<String>,
-}
-
-#[derive(Deserialize)]
-struct Lap {
-    contender: String,
-    seconds: f64,
-    measures: BTreeMap<Measure, f64>,
-}
-
 impl Outcome {
-    fn laps_of(&self, contender: Contender) -> impl Iterator<Item = &Lap> {
-        self.laps.iter().filter(move |lap| lap.contender == contender.to_string())
-    }
-
     /// What was simulated, in the words of its note, such as `simulated disk`.
     fn simulation(&self) -> Option<&str> {
         self.notes.iter().find(|note| note.starts_with("simulated "))?.split(':').next()
@@ -66,12 +46,8 @@ impl Outcome {
 
 /// Carries out `--chart`.
 pub fn redraw(files: &[PathBuf], folder: &Path) -> Result {
-    match draw(files, folder)? {
-        0 => Err(Error(
-            "nothing to draw: no workload has laps of both pgbraid and the built-in subscriber".into(),
-        )),
-        _ => Ok(()),
-    }
+    let problem = "nothing to draw: no workload has laps of both pgbraid and the built-in subscriber";
+    if draw(files, folder)? == 0 { Err(Error(problem.into())) } else { Ok(()) }
 }
 
 /// Writes each chart that these results have figures for, and returns how many it wrote.
@@ -108,10 +84,7 @@ fn setting(runs: &[Run]) -> String {
         let scale = if run.scale == 1.0 { String::new() } else { format!(", at scale {}", run.scale) };
         format!("PostgreSQL {} to {}, all on {}{scale}", run.source, run.target, run.machine.describe())
     };
-    let mut settings: Vec<_> = runs.iter().map(describe).collect();
-    settings.sort();
-    settings.dedup();
-    settings.join("; ")
+    Vec::from_iter(runs.iter().map(describe).collect::<BTreeSet<_>>()).join("; ")
 }
 
 /// The last outcome of each workload that ran to its end.

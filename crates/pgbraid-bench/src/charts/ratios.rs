@@ -37,11 +37,9 @@ struct Bar {
 
 impl Bar {
     fn new(outcome: &Outcome, label: &str) -> Option<Self> {
-        let [theirs, ours] =
-            [Builtin, Pgbraid].map(|one| outcome.laps_of(one).map(|lap| lap.seconds).collect::<Vec<_>>());
         let simulation = outcome.simulation().map(|what| what.replace("disk", "slow disk"));
         Some(Self {
-            ratio: ratios(&theirs, &ours)?.median,
+            ratio: ratios(&outcome.seconds(Builtin), &outcome.seconds(Pgbraid))?.median,
             is_simulated: simulation.is_some(),
             label: simulation.map_or(label.into(), |what| format!("{label} ({what})")),
         })
@@ -50,17 +48,14 @@ impl Bar {
 
 pub fn headline(outcomes: &[Outcome], setting: &str) -> Drawn<Option<String>> {
     let bar = |&(name, label)| Bar::new(outcomes.iter().find(|outcome| outcome.name == name)?, label);
-    chart(&HEADLINE.iter().filter_map(bar).collect::<Vec<_>>(), setting)
+    chart(HEADLINE.iter().filter_map(bar).collect(), setting)
 }
 
 pub fn all(outcomes: &[Outcome], setting: &str) -> Drawn<Option<String>> {
-    chart(
-        &outcomes.iter().filter_map(|outcome| Bar::new(outcome, &outcome.name)).collect::<Vec<_>>(),
-        setting,
-    )
+    chart(outcomes.iter().filter_map(|outcome| Bar::new(outcome, &outcome.name)).collect(), setting)
 }
 
-fn chart(bars: &[Bar], setting: &str) -> Drawn<Option<String>> {
+fn chart(bars: Vec<Bar>, setting: &str) -> Drawn<Option<String>> {
     if bars.is_empty() {
         return Ok(None);
     }
@@ -69,7 +64,7 @@ fn chart(bars: &[Bar], setting: &str) -> Drawn<Option<String>> {
         "Bars that pass the line are faster. Orange bars are on a simulated disk or network.",
         setting,
     ];
-    canvas((bars.len() as u32 + 1) * ROW as u32 + 12, heading, |area| plot(area, bars))
+    canvas((bars.len() as u32 + 1) * ROW as u32 + 12, heading, |area| plot(area, &bars))
 }
 
 fn plot(area: &Area<'_>, bars: &[Bar]) -> Drawn {

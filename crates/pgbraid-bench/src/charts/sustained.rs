@@ -4,40 +4,36 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use plotters::prelude::*;
 
-use super::{Area, Drawn, GRID, INK, Lap, Outcome, PALETTE, canvas, text};
+use super::{Area, Drawn, GRID, INK, Outcome, PALETTE, canvas, text};
 use crate::contenders::Contender::Builtin;
-use crate::lap::Measure;
+use crate::lap::Measure::{Clients, TransactionsPerSecond, Writers};
 use crate::statistics::spread;
 
 /// Medians in transactions a second.
 struct Series {
     clients: u32,
-    by_writers: Vec<(u32, f64)>,
+    by_writers: BTreeMap<u32, f64>,
     builtin: Option<f64>,
 }
 
 impl Series {
     fn new(outcome: &Outcome) -> Option<Self> {
-        let rate = |lap: &Lap| lap.measures.get(&Measure::TransactionsPerSecond).copied();
         let median = |rates: &[f64]| spread(rates).map(|spread| spread.median);
         let mut rates = BTreeMap::<u32, Vec<f64>>::new();
         for lap in &outcome.laps {
-            if let Some(&writers) = lap.measures.get(&Measure::Writers) {
-                rates.entry(writers as u32).or_default().extend(rate(lap));
+            if let Some(&writers) = lap.measures.get(&Writers) {
+                rates.entry(writers as u32).or_default().extend(lap.measures.get(&TransactionsPerSecond));
             }
         }
         Some(Self {
-            clients: *outcome.laps.first()?.measures.get(&Measure::Clients)? as u32,
-            by_writers: rates
-                .iter()
-                .filter_map(|(&writers, rates)| Some((writers, median(rates)?)))
-                .collect(),
-            builtin: median(&outcome.laps_of(Builtin).filter_map(rate).collect::<Vec<_>>()),
+            clients: *outcome.laps.first()?.measures.get(&Clients)? as u32,
+            by_writers: rates.iter().filter_map(|(&count, rates)| Some((count, median(rates)?))).collect(),
+            builtin: median(&outcome.values(Builtin, TransactionsPerSecond)),
         })
     }
 
     fn rates(&self) -> impl Iterator<Item = f64> {
-        self.by_writers.iter().map(|&(_, rate)| rate).chain(self.builtin)
+        self.by_writers.values().copied().chain(self.builtin)
     }
 }
 
@@ -54,12 +50,8 @@ pub fn chart(outcomes: &[Outcome], setting: &str) -> Drawn<Option<String>> {
     }
     let all = || panels.iter().flat_map(|(_, series)| series);
     let top = 1.1 * all().flat_map(Series::rates).fold(1.0, f64::max);
-    let colours = all()
-        .map(|series| series.clients)
-        .collect::<BTreeSet<_>>()
-        .into_iter()
-        .zip(PALETTE.into_iter().cycle());
-    let colours: BTreeMap<_, _> = colours.collect();
+    let clients: BTreeSet<_> = all().map(|series| series.clients).collect();
+    let colours: BTreeMap<_, _> = clients.into_iter().zip(PALETTE.into_iter().cycle()).collect();
     let heading = [
         "Sustained TPC-B throughput, by writers and clients",
         "Transactions over the time until the target has caught up. Solid: pgbraid. Dashed: the built-in subscriber.",
@@ -71,17 +63,15 @@ pub fn chart(outcomes: &[Outcome], setting: &str) -> Drawn<Option<String>> {
             legend.draw(&Rectangle::new([(x, 5), (x + 20, 13)], colour.filled()))?;
             legend.draw_text(&format!("{clients} clients"), &text(13, &INK), (x + 26, 4))?;
         }
-        let areas = rest.split_evenly((1, panels.len()));
-        areas
-            .iter()
-            .zip(&panels)
-            .try_for_each(|(area, (title, series))| plot(area, title, series, top, &colours))
+        for (area, (title, series)) in rest.split_evenly((1, panels.len())).iter().zip(&panels) {
+            plot(area, title, series, top, &colours)?;
+        }
+        Ok(())
     })
 }
 
 fn plot(area: &Area<'_>, title: &str, all: &[Series], top: f64, colours: &BTreeMap<u32, RGBColor>) -> Drawn {
-    let counts: BTreeSet<_> =
-        all.iter().flat_map(|series| &series.by_writers).map(|&(writers, _)| writers).collect();
+    let counts: BTreeSet<_> = all.iter().flat_map(|series| series.by_writers.keys()).copied().collect();
     let end = counts.last().unwrap_or(&1) + 1;
     let mut chart = ChartBuilder::on(area)
         .caption(title, text(15, &INK))
@@ -97,15 +87,11 @@ fn plot(area: &Area<'_>, title: &str, all: &[Series], top: f64, colours: &BTreeM
         .bold_line_style(GRID)
         .draw()?;
     for series in all {
-        let (colour, points) = (colours[&series.clients], series.by_writers.iter().copied());
+        let (colour, points) = (colours[&series.clients], series.by_writers.clone());
         chart.draw_series(LineSeries::new(points, colour.filled().stroke_width(2)).point_size(4))?;
         if let Some(rate) = series.builtin {
-            chart.draw_series(DashedLineSeries::new(
-                [(0, rate), (end, rate)],
-                6,
-                5,
-                colour.stroke_width(2),
-            ))?;
+            let level = [(0, rate), (end, rate)];
+            chart.draw_series(DashedLineSeries::new(level, 6, 5, colour.stroke_width(2)))?;
         }
     }
     Ok(())

@@ -3,35 +3,32 @@
 //! Whatever can be seen from outside, such as a transaction's arrival, is observed here in the same
 //! way for all. A [`Driver`] adds only what differs.
 
-pub mod builtin;
+mod in_target;
 mod pgbraid;
-pub mod pglogical;
 
 use std::fmt;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use pgbraid_sandbox::{Cluster, Database, Error, Result};
+use pgbraid_sandbox::{Database, Error, Result, Subscriber};
 use serde::{Serialize, Serializer};
 
+pub use self::in_target::best_streaming;
+use self::in_target::{InTarget, builtin, pglogical};
 use crate::accounting::Usage;
 use crate::compare::require_equal;
 use crate::lap::Measure;
 use crate::race::Race;
-use crate::servers::Servers;
 
 /// Marks a place in the stream, for [`Subscription::await_milestone`].
 pub const MILESTONE: &str = "UPDATE milestone SET reached = reached + 1";
 
-/// How often a subscriber inside the target is asked whether it still runs.
-const CHECK_EVERY: Duration = Duration::from_secs(1);
-const LOG_LINES: usize = 15;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Contender {
+    #[default]
     Pgbraid,
     /// pgbraid with one more argument.
     Flag(&'static str),
-    /// pgbraid with this many writers, whatever the [`Setup`] say.
+    /// pgbraid with this many writers, whatever the [`Setup`] says.
     Writers(u32),
     /// `CREATE SUBSCRIPTION` at its fastest.
     Builtin,
@@ -94,14 +91,6 @@ impl Setup {
     }
 }
 
-/// The error for a subscriber that runs inside this server, with the end of the server's log.
-fn stopped(who: &str, cluster: &Cluster) -> Error {
-    let log = cluster.log();
-    let lines: Vec<_> = log.lines().collect();
-    let tail = lines[lines.len().saturating_sub(LOG_LINES)..].join("\n");
-    Error(format!("{who} stopped on an error:\n{tail}"))
-}
-
 /// How one kind of subscriber is run.
 trait Driver {
     /// Creates the subscription, or resumes it.
@@ -122,9 +111,9 @@ pub struct Subscription<'a> {
     pub contender: Contender,
     pub target: Database,
     source: Database,
-    race: &'a Race<'a>,
-    /// Also the slot's name and the `application_name` on the source, except in a group and for pglogical.
-    name: String,
+    pub race: &'a Race<'a>,
+    /// Its name is also the slot's and the `application_name` on the source, except in a group and for pglogical.
+    pub subscriber: Subscriber,
     setup: Setup,
     driver: Box<dyn Driver + 'a>,
 }
@@ -138,30 +127,20 @@ impl<'a> Subscription<'a> {
         target: &Database,
         setup: Setup,
     ) -> Result<Self> {
-        let name = race.subscription_name();
         let reach =
             |end: &Database, proxy: Option<u16>| proxy.map_or_else(|| end.clone(), |port| end.through(port));
-        let target_proxy = setup.target_proxy.filter(|_| contender.is_pgbraid());
-        let cluster = &race.servers.target.cluster;
-        let (from, to) = (reach(source, setup.proxy), reach(target, target_proxy));
+        let subscriber = race.subscriber(reach(source, setup.proxy), reach(target, setup.target_proxy))?;
+        let in_target = |sql| InTarget::new(&race.servers.target.cluster, sql, target.clone()).map(Box::new);
         let driver: Box<dyn Driver> = match contender {
-            Contender::Pgbraid | Contender::Flag(_) | Contender::Writers(_) => {
-                Box::new(pgbraid::Pgbraid::new(race, contender, &name, from, to, setup)?)
-            }
-            Contender::Pglogical => Box::new(pglogical::Pglogical::new(cluster, &name, from, to)?),
-            Contender::Builtin | Contender::BuiltinUnstreamed => {
-                let streams = contender == Contender::Builtin;
-                Box::new(builtin::Builtin::new(cluster, &name, from, to, setup, streams)?)
-            }
+            Contender::Builtin => in_target(builtin(&subscriber, setup, true))?,
+            Contender::BuiltinUnstreamed => in_target(builtin(&subscriber, setup, false))?,
+            Contender::Pglogical => in_target(pglogical(&subscriber)?)?,
+            _ => Box::new(pgbraid::Pgbraid::new(race, contender, subscriber.clone(), setup)?),
         };
         let (source, target) = (source.clone(), target.clone());
         // Connect now, so that the lap does not include it.
         source.run("SELECT").and_then(|()| target.run("SELECT"))?;
-        Ok(Self { contender, target, source, race, name, setup, driver })
-    }
-
-    pub fn servers(&self) -> &'a Servers {
-        self.race.servers
+        Ok(Self { contender, target, source, race, subscriber, setup, driver })
     }
 
     /// Creates or resumes the subscription, and does not wait for it.
@@ -175,29 +154,25 @@ impl<'a> Subscription<'a> {
 
     /// Waits until every table is copied and followed.
     pub fn await_ready(&mut self) -> Result {
-        self.race
-            .watchdog
-            .until("the tables to be ready", || self.check().and_then(|()| self.driver.is_ready()))
+        self.until("the tables to be ready", |this| this.driver.is_ready())
     }
 
     /// Creates the subscription, and waits until `setup` is in effect and a first transaction has arrived.
     pub fn establish(mut self) -> Result<Self> {
         self.start()?;
         self.await_ready()?;
-        let name = self.name.clone();
+        let name = self.subscriber.name.clone();
         if self.setup.two_phase {
             let query = format!("SELECT two_phase FROM pg_replication_slots WHERE slot_name = '{name}'");
-            self.await_source("two-phase decoding", &query)?;
+            self.until("two-phase decoding", |this| this.source.holds(&query))?;
         }
         self.flush()?;
         if self.setup.synchronous {
             self.race.servers.source.cluster.configure("synchronous_standby_names", &name)?;
-            self.await_source(
-                "the subscriber to become synchronous",
-                &format!(
-                    "SELECT sync_state = 'sync' FROM pg_stat_replication WHERE application_name = '{name}'"
-                ),
-            )?;
+            let query = format!(
+                "SELECT sync_state = 'sync' FROM pg_stat_replication WHERE application_name = '{name}'"
+            );
+            self.until("the subscriber to become synchronous", |this| this.source.holds(&query))?;
             // Commits wait only once the checkpointer has read the setting, as it does before a checkpoint.
             self.source.run("CHECKPOINT")?;
         }
@@ -217,21 +192,8 @@ impl<'a> Subscription<'a> {
     pub fn await_milestone(&mut self) -> Result<Instant> {
         let reached: u32 = self.source.value("SELECT reached FROM milestone")?;
         let query = format!("SELECT reached >= {reached} FROM milestone");
-        self.race
-            .watchdog
-            .until("the last transaction", || self.check().and_then(|()| self.target.holds(&query)))?;
+        self.until("the last transaction", |this| this.target.holds(&query))?;
         Ok(Instant::now())
-    }
-
-    /// Polls the target until `query` is true, and returns when that last query was sent.
-    pub fn await_target(&mut self, what: &str, query: &str) -> Result<Instant> {
-        let mut asked = Instant::now();
-        self.race.watchdog.until(what, || {
-            self.check()?;
-            asked = Instant::now();
-            self.target.holds(query)
-        })?;
-        Ok(asked)
     }
 
     /// Commits a milestone, and waits for it.
@@ -258,16 +220,15 @@ impl<'a> Subscription<'a> {
         }
         require_equal(&self.source, &self.target)
             .map_err(|error| Error(format!("after a lap of {}: {error}", self.contender)))?;
+        self.remove()
+    }
+
+    pub fn remove(&mut self) -> Result {
         self.driver.remove()
     }
 
-    /// Calls [`Self::finish`], and then drops both databases.
-    pub fn finish_and_discard(mut self) -> Result {
-        self.finish()?;
-        self.race.servers.discard_pair(&self.source, &self.target)
-    }
-
-    fn await_source(&mut self, what: &str, query: &str) -> Result {
-        self.race.watchdog.until(what, || self.check().and_then(|()| self.source.holds(query)))
+    /// Polls `holds` until it returns true, and fails if the subscriber stops meanwhile.
+    pub fn until(&mut self, what: &str, mut holds: impl FnMut(&mut Self) -> Result<bool>) -> Result {
+        self.race.watchdog.until(what, || self.check().and_then(|()| holds(self)))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use pgbraid_sandbox::{Daemon, Database, Error, Outcome, Result, Subscriber};
+use pgbraid_sandbox::{Daemon, Error, Outcome, Result, Subscriber};
 use tempfile::NamedTempFile;
 
 use super::{Contender, Driver, Setup};
@@ -20,14 +20,7 @@ pub(super) struct Pgbraid {
 }
 
 impl Pgbraid {
-    pub fn new(
-        race: &Race<'_>,
-        contender: Contender,
-        name: &str,
-        source: Database,
-        target: Database,
-        setup: Setup,
-    ) -> Result<Self> {
+    pub fn new(race: &Race<'_>, contender: Contender, subscriber: Subscriber, setup: Setup) -> Result<Self> {
         let mut flags = vec![format!("--publication={PUBLICATION}"), "--exit-on-error".into()];
         flags.extend((!setup.copy && !setup.group).then(|| "--no-copy".into()));
         flags.extend(setup.two_phase.then(|| "--two-phase".into()));
@@ -37,11 +30,11 @@ impl Pgbraid {
         }
         let mut group_passwords = setup.group.then(NamedTempFile::new).transpose()?;
         if let Some(file) = &mut group_passwords {
-            for (server, database) in [(&race.servers.source, &source), (&race.servers.target, &target)] {
+            let Subscriber { source, target, .. } = &subscriber;
+            for (server, database) in [(&race.servers.source, source), (&race.servers.target, target)] {
                 writeln!(file, "*:{}:*:*:{}", server.cluster.port(), database.password())?;
             }
         }
-        let subscriber = Subscriber { program: race.options.pgbraid()?, source, target, name: name.into() };
         Ok(Self { subscriber, group_passwords, flags, daemon: None, waiter: None })
     }
 

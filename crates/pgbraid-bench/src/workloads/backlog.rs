@@ -71,7 +71,7 @@ impl Backlog {
 
     /// The workload that gives each contender this backlog.
     pub fn workload(self, name: &str, what: &str) -> Workload {
-        self.workload_with(name, what, Self::run)
+        self.workload_with(name, what, |backlog, race| backlog.run(race, |_, setup| setup, None))
     }
 
     /// Like [`Self::workload`], with a custom `run`.
@@ -85,7 +85,7 @@ impl Backlog {
         let generator =
             if matches!(self.generator, Generator::Loop(_)) { "; written by one session" } else { "" };
         let summary = format!("A backlog of {} {what}{disk}{generator}", self.transactions);
-        Workload { disk: self.disk, ..Workload::new(name, summary, move |race| run(&self, race)) }
+        Workload { disk: self.disk, ..Workload::new(name, &summary, move |race| run(&self, race)) }
     }
 
     fn variables(&self, options: &Options) -> Vec<(&'static str, u64)> {
@@ -99,21 +99,17 @@ impl Backlog {
         database.script(&(definitions + schema))
     }
 
-    fn run(&self, race: &Race<'_>) -> Result {
-        self.run_with(race, |_, setup| setup, &[])
-    }
-
-    /// Runs every lap with the setup that `adjust` gives its contender, and adds `measures` to each.
-    pub fn run_with(
+    /// Runs every lap with the setup that `adjust` gives its contender, and adds `measure` to each.
+    pub fn run(
         &self,
         race: &Race<'_>,
         adjust: impl Fn(Contender, Setup) -> Setup,
-        measures: &[(Measure, f64)],
+        measure: Option<(Measure, f64)>,
     ) -> Result {
         let (source, subscriptions) = self.subscribe(race, adjust)?;
         let (transactions, _) = self.write(race, &source)?;
         for subscription in subscriptions {
-            race.record(self.drain(subscription, transactions)?.with(measures.iter().copied()));
+            race.record(self.drain(subscription, transactions)?.with(measure));
         }
         race.servers.source.discard(&source)
     }
@@ -182,14 +178,18 @@ impl Backlog {
 
     /// Times one lap, compares the tables, and removes the subscription with its target.
     pub fn drain(&self, mut subscription: Subscription<'_>, transactions: u64) -> Result<Lap> {
-        let (servers, target) = (subscription.servers(), subscription.target.clone());
+        let (servers, target) = (subscription.race.servers, subscription.target.clone());
         let ((time, machine_cpu), delays) = servers.on_disk(&target, || {
             let (cpu_before, started) = (machine_cpu_seconds()?, Instant::now());
             subscription.start()?;
             let mut ended = subscription.await_milestone()?;
             if let Some(table) = self.counted_table {
                 let is_complete = format!("SELECT count(*) >= {transactions} FROM {table}");
-                ended = subscription.await_target("transactions that were overtaken", &is_complete)?;
+                subscription.until("transactions that were overtaken", |subscription| {
+                    // The count takes a while, so the lap ends when the last query is sent.
+                    ended = Instant::now();
+                    subscription.target.holds(&is_complete)
+                })?;
             }
             Ok((ended - started, machine_cpu_seconds()? - cpu_before))
         })?;
@@ -197,10 +197,9 @@ impl Backlog {
             Lap::new(subscription.contender, time.as_secs_f64()).with_throughput(transactions).with(delays);
         let lap = lap.with([subscription.cpu()?, (Measure::MachineCpuSeconds, machine_cpu)]);
         let lap = lap.with(subscription.peak_memory()?);
-        // DROP DATABASE can hang while pglogical's workers run. Its servers are removed after the workload anyway.
-        let stays = subscription.contender == Contender::Pglogical;
         subscription.finish()?;
-        if !stays {
+        // DROP DATABASE can hang while pglogical's workers run. Its servers are removed after the workload anyway.
+        if subscription.contender != Contender::Pglogical {
             servers.target.discard(&target)?;
         }
         Ok(lap)

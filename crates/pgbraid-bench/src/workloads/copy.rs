@@ -16,24 +16,21 @@ use crate::servers::{create_tables, in_parallel, publish};
 const ROWS_PER_MEGABYTE: u64 = 10_000;
 
 pub fn workloads() -> Vec<Workload> {
-    let empty = [10, 100, 1_000, 10_000].map(|tables| Workload {
-        single_builtin_lap: tables >= 10_000,
-        ..Workload::new(
-            format!("copy-empty-{tables}"),
-            format!("The copy of {tables} empty tables"),
-            move |race| run(race, race.options.scaled(tables), 0),
-        )
+    let empty = [10, 100, 1_000, 10_000].map(|tables| {
+        let (name, summary) = (format!("copy-empty-{tables}"), format!("The copy of {tables} empty tables"));
+        let workload = Workload::new(&name, &summary, move |race| run(race, race.options.scaled(tables), 0));
+        Workload { single_builtin_lap: tables >= 10_000, ..workload }
     });
     let filled = [(10, 10), (100, 10), (10, 100)].map(|(tables, megabytes)| {
         let summary = format!("The copy of {tables} tables of {megabytes} MB");
-        Workload::new(format!("copy-{tables}x{megabytes}mb"), summary, move |race| {
+        Workload::new(&format!("copy-{tables}x{megabytes}mb"), &summary, move |race| {
             run(race, tables, race.options.scaled(megabytes * ROWS_PER_MEGABYTE))
         })
     });
     empty.into_iter().chain(filled).collect()
 }
 
-pub(super) fn create(database: &Database, tables: u64, rows: u64) -> Result {
+fn create(database: &Database, tables: u64, rows: u64) -> Result {
     let table = |number| {
         let rows = match number {
             0 => format!("SELECT n, md5(n::text) || md5((-n)::text) FROM generate_series(1, {rows}) n"),
@@ -49,13 +46,25 @@ pub(super) fn create(database: &Database, tables: u64, rows: u64) -> Result {
 }
 
 /// The milestone table would be one more table to copy, and the end of a copy is detected without it.
-pub(super) fn without_milestone(database: Database) -> Result<Database> {
+fn without_milestone(database: Database) -> Result<Database> {
     database.run("DROP TABLE milestone").map(|()| database)
 }
 
 fn run(race: &Race<'_>, tables: u64, rows: u64) -> Result {
-    let servers = race.servers;
+    laps(race, tables, rows, |subscription, seconds| {
+        let lap = Lap::new(subscription.contender, seconds).with(subscription.peak_memory()?);
+        subscription.finish().map(|()| lap)
+    })
+}
 
+/// Copies the tables once for each lap. `finish` is given the copy's time in seconds, and removes the subscription.
+pub fn laps(
+    race: &Race<'_>,
+    tables: u64,
+    rows: u64,
+    finish: impl Fn(&mut Subscription<'_>, f64) -> Result<Lap>,
+) -> Result {
+    let servers = race.servers;
     let template = format!("{tables} empty tables");
     let new_target =
         || without_milestone(servers.target.copy_of(&template, &|database| create(database, tables, 0))?);
@@ -73,8 +82,7 @@ fn run(race: &Race<'_>, tables: u64, rows: u64) -> Result {
         let started = Instant::now();
         subscription.start()?;
         subscription.await_ready()?;
-        let lap = Lap::new(contender, started.elapsed().as_secs_f64()).with(subscription.peak_memory()?);
-        subscription.finish()?;
+        let lap = finish(&mut subscription, started.elapsed().as_secs_f64())?;
         servers.target.discard(&target)?;
         race.record(lap);
     }

@@ -22,13 +22,10 @@ const WARM_UP: u64 = 10_000;
 const REFUSAL: &str = "pgbraid cutover has stopped writes";
 
 pub fn workloads() -> Vec<Workload> {
-    let workload = |name: &str, more: &str, tables| Workload {
-        contenders: &[Contender::Pgbraid],
-        ..Workload::new(
-            name,
-            format!("The pause in writes of a cutover under TPC-B from 8 clients{more}"),
-            move |race| race.order.iter().try_for_each(|_| lap(race, tables)),
-        )
+    let workload = |name, more: &str, tables| {
+        let summary = format!("The pause in writes of a cutover under TPC-B from 8 clients{more}");
+        let run = move |race: &Race<'_>| race.order.iter().try_for_each(|_| lap(race, tables));
+        Workload { contenders: &[Contender::Pgbraid], ..Workload::new(name, &summary, run) }
     };
     vec![workload("cutover", "", 0), workload("cutover-1000", ", with 1000 more tables and sequences", 1000)]
 }
@@ -46,8 +43,7 @@ fn lap(race: &Race<'_>, tables: u64) -> Result {
     let (source, target) = servers.pair(&template, &|database| fill(options, database, tables))?;
     source.run("SELECT nextval(oid) FROM pg_class WHERE relkind = 'S'")?;
     in_parallel(|| warm(&source), || warm(&target))?;
-    let (program, name) = (options.pgbraid()?, race.subscription_name());
-    let forward = Subscriber { program, source: source.clone(), target: target.clone(), name };
+    let forward = race.subscriber(source.clone(), target.clone())?;
     let daemon = forward.start(&[&format!("--publication={PUBLICATION}"), "--no-copy", "--exit-on-error"])?;
     forward.succeed(&["wait", "--timeout=1min"])?;
     let arguments = ["--no-vacuum", "--protocol=prepared", "--jobs=2", CLIENTS, "--time=3600"];
@@ -56,18 +52,15 @@ fn lap(race: &Race<'_>, tables: u64) -> Result {
     watchdog.until("the load", || target.holds(&is_warm))?;
 
     let started = Instant::now();
-    let (writes, (ended, resumed, arrived)) = std::thread::scope(|scope| {
-        let client = scope.spawn(|| write_until_refused(&source));
-        let switched = forward.succeed(&["cutover", "--reverse", "--yes"]).and_then(|_| {
-            let ended = Instant::now();
-            let arrived: u64 = target.value("UPDATE milestone SET reached = reached RETURNING reached")?;
-            Ok((ended, Instant::now(), arrived))
-        });
-        // If the cutover failed, only stopping the servers ends the client.
-        let switched = switched.inspect_err(|_| servers.halt());
-        let writes = client.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        switched.and_then(|switched| Ok((writes?, switched)))
-    })?;
+    let switch = || {
+        forward.succeed(&["cutover", "--reverse", "--yes"])?;
+        let ended = Instant::now();
+        let arrived: u64 = target.value("UPDATE milestone SET reached = reached RETURNING reached")?;
+        Ok((ended, Instant::now(), arrived))
+    };
+    // If the cutover fails, only stopping the servers ends the client.
+    let ((ended, resumed, arrived), writes) =
+        in_parallel(|| switch().inspect_err(|_| servers.halt()), || write_until_refused(&source))?;
     if arrived != writes.count {
         return Err(Error(format!("the source acknowledged {} writes, and {arrived} arrived", writes.count)));
     }

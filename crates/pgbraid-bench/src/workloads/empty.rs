@@ -8,7 +8,7 @@ use std::time::Instant;
 use pgbraid_sandbox::{Database, Error, Result};
 
 use super::Workload;
-use crate::contenders::{Setup, Subscription};
+use crate::contenders::Setup;
 use crate::lap::{Lap, Measure};
 use crate::pgbench::{Load, Script};
 use crate::proxy::Proxy;
@@ -41,7 +41,7 @@ pub fn workloads() -> Vec<Workload> {
                 let summary =
                     format!("{TRANSACTIONS} {commit} {mode}hronous commits, {percent}% unpublished");
                 let setup = Setup { synchronous, two_phase, ..Setup::default() };
-                let workload = Workload::new(name, summary, move |race| run(race, percent, setup));
+                let workload = Workload::new(&name, &summary, move |race| run(race, percent, setup));
                 workloads.push(if two_phase { Workload { since: 15, ..workload } } else { workload });
             }
         }
@@ -58,34 +58,29 @@ fn run(race: &Race<'_>, percent: u64, setup: Setup) -> Result {
         is_durable: true,
         ..Load::new(Script::Custom(&script), 1, race.options.scaled(TRANSACTIONS))
     };
-    let proxy = Proxy::start(race.servers.source.cluster.port())?;
-    let setup = Setup { proxy: Some(proxy.port()), ..setup };
-    for &contender in &race.order {
-        let (source, target) = race.servers.pair("events", &|database: &Database| database.run(TABLES))?;
-        let mut subscription = Subscription::new(race, contender, &source, &target, setup)?.establish()?;
-
-        let first_xid = take_xid(&target)?;
+    let proxy = Proxy::start(race.servers.source.cluster.port(), None)?;
+    let setup = Setup { proxy: Some(proxy.port), ..setup };
+    let pair = || race.servers.pair("events", &|database| database.run(TABLES));
+    race.live_laps(setup, pair, |subscription, source, target| {
+        let first_xid = take_xid(target)?;
         proxy.take();
         let started = Instant::now();
-        load.run(race, &source, || subscription.check())?;
+        load.run(race, source, || subscription.check())?;
         let time = subscription.flush()? - started;
         let traffic = proxy.take();
-        let target_transactions = take_xid(&target)? - first_xid - 1;
+        let target_transactions = take_xid(target)? - first_xid - 1;
         if traffic.messages == 0 {
             return Err(Error("the milestone arrived, yet the proxy saw no message in the stream".into()));
         }
 
         let each = |count: u64| count as f64 / load.total() as f64;
-        let lap = Lap::new(contender, time.as_secs_f64()).with_throughput(load.total()).with([
+        Ok(Lap::new(subscription.contender, time.as_secs_f64()).with_throughput(load.total()).with([
             (Measure::MessagesPerTransaction, each(traffic.messages)),
             (Measure::BytesPerTransaction, each(traffic.bytes)),
             (Measure::KeepalivesPerTransaction, each(traffic.keepalives)),
             (Measure::TargetTransactions, target_transactions as f64),
-        ]);
-        subscription.finish_and_discard()?;
-        race.record(lap);
-    }
-    Ok(())
+        ]))
+    })
 }
 
 /// Uses up one transaction id, and returns it.

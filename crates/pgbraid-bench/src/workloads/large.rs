@@ -7,7 +7,7 @@ use std::time::Instant;
 use pgbraid_sandbox::{Database, Result};
 
 use super::Workload;
-use crate::contenders::{Contender, MILESTONE, Setup, Subscription};
+use crate::contenders::{Contender, MILESTONE, Setup};
 use crate::lap::Lap;
 use crate::race::Race;
 use crate::servers::{in_parallel, warm};
@@ -25,26 +25,6 @@ enum Change {
 }
 
 impl Change {
-    fn name(self) -> String {
-        match self {
-            Self::Insert => "insert".into(),
-            Self::Update => "update".into(),
-            Self::Delete => "delete".into(),
-            Self::Rollback(percent) => format!("rollback{percent}"),
-        }
-    }
-
-    fn summary(self) -> String {
-        match self {
-            Self::Rollback(percent) => format!("One insert of --rows rows, {percent}% rolled back"),
-            _ => format!("One {} of --rows rows", self.name()),
-        }
-    }
-
-    fn rows_before(self, rows: u64) -> u64 {
-        if matches!(self, Self::Update | Self::Delete) { rows } else { 0 }
-    }
-
     fn sql(self, rows: u64) -> String {
         match self {
             Self::Insert => insert(0, rows),
@@ -66,43 +46,48 @@ fn insert(after: u64, last: u64) -> String {
 }
 
 pub fn workloads() -> Vec<Workload> {
-    let changes = [Change::Insert, Change::Update, Change::Delete];
     let workload = |change: Change, memory: &'static str| {
-        let name = format!("large-{}-{}", change.name(), memory.to_lowercase());
-        let summary = format!("{}; logical_decoding_work_mem = {memory}", change.summary());
+        let verb = format!("{change:?}").to_lowercase();
+        let (name, what) = match change {
+            Change::Rollback(percent) => {
+                (format!("rollback{percent}"), format!("insert of --rows rows, {percent}% rolled back"))
+            }
+            _ => (verb.clone(), format!("{verb} of --rows rows")),
+        };
+        let name = format!("large-{name}-{}", memory.to_lowercase());
+        let summary = format!("One {what}; logical_decoding_work_mem = {memory}");
         Workload {
             contenders: &[Contender::Pgbraid, Contender::Builtin, Contender::BuiltinUnstreamed],
-            ..Workload::new(name, summary, move |race| run(race, change, memory))
+            ..Workload::new(&name, &summary, move |race| run(race, change, memory))
         }
     };
-    let changes = changes.into_iter().chain([5, 10, 20, 50].map(Change::Rollback));
+    let rollbacks = [5, 10, 20, 50].map(Change::Rollback);
+    let changes = [Change::Insert, Change::Update, Change::Delete].into_iter().chain(rollbacks);
     changes.flat_map(|change| DECODING_MEMORY.map(|memory| workload(change, memory))).collect()
 }
 
 fn run(race: &Race<'_>, change: Change, memory: &str) -> Result {
     let rows = race.options.scaled(race.options.rows);
-    let before = change.rows_before(rows);
+    let before = if matches!(change, Change::Update | Change::Delete) { rows } else { 0 };
     let fill = |database: &Database| {
         database
             .run("CREATE TABLE reading (id int NOT NULL, sensor text, taken_at timestamptz, level bigint)")?;
         database.run(&insert(0, before))?;
         database.run("ALTER TABLE reading ADD PRIMARY KEY (id)")
     };
-    for &contender in &race.order {
+    let pair = || {
         let (source, target) = race.servers.pair(&format!("{before} readings"), &fill)?;
         source.run(&format!("ALTER DATABASE {} SET logical_decoding_work_mem = '{memory}'", source.name))?;
-        let mut subscription =
-            Subscription::new(race, contender, &source, &target, Setup::default())?.establish()?;
-        in_parallel(|| warm(&source), || warm(&target))?;
+        Ok((source, target))
+    };
+    race.live_laps(Setup::default(), pair, |subscription, source, target| {
+        in_parallel(|| warm(source), || warm(target))?;
 
         let started = Instant::now();
         source.run(&format!("BEGIN; {}; {MILESTONE}; COMMIT", change.sql(rows)))?;
-        let lap = Lap::new(contender, (subscription.await_milestone()? - started).as_secs_f64());
-        let lap = lap.with(subscription.peak_memory()?);
-        subscription.finish_and_discard()?;
-        race.record(lap);
-    }
-    Ok(())
+        let time = subscription.await_milestone()? - started;
+        Ok(Lap::new(subscription.contender, time.as_secs_f64()).with(subscription.peak_memory()?))
+    })
 }
 
 #[cfg(test)]

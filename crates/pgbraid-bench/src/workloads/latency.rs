@@ -13,7 +13,7 @@ use pgbraid_sandbox::{Database, Error, Result};
 
 use super::Workload;
 use super::backlog::TPC_B;
-use crate::contenders::{MILESTONE, Setup, Subscription};
+use crate::contenders::{MILESTONE, Setup};
 use crate::lap::{Lap, Measure};
 use crate::pgbench::{Load, Script};
 use crate::race::Race;
@@ -32,7 +32,7 @@ pub fn workloads() -> Vec<Workload> {
         let summary = format!(
             "Commit-to-visible latency of {PROBES_PER_SECOND} probes a second, beside {rate} durable TPC-B transactions a second"
         );
-        Workload::new(name, summary, move |race| run(race, rate, clients))
+        Workload::new(name, &summary, move |race| run(race, rate, clients))
     };
     vec![workload("latency-light", 100, 2), workload("latency-heavy", 1_500, 16)]
 }
@@ -41,35 +41,28 @@ fn run(race: &Race<'_>, rate: u64, clients: u64) -> Result {
     race.note(format!("the times are median latencies; the load aims at {rate} tx/s"));
     let load = Load::new(Script::Builtin("tpcb-like"), clients, race.options.scaled(rate * SECONDS));
     let load = Load { is_durable: true, rate: Some(rate), ..load };
-    for &contender in &race.order {
-        let (source, target) = TPC_B.pair(race)?;
-        let mut subscription =
-            Subscription::new(race, contender, &source, &target, Setup::default())?.establish()?;
-        in_parallel(|| warm(&source), || warm(&target))?;
+    let pair = || TPC_B.pair(race);
+    race.live_laps(Setup::default(), pair, |subscription, source, target| {
+        in_parallel(|| warm(source), || warm(target))?;
 
         let (is_loaded, has_arrived) = (AtomicBool::new(false), AtomicBool::new(false));
-        let ((observations, resolution), (commits, seconds)) = in_parallel(
-            || watch(&target, &has_arrived),
-            || {
-                let loaded = in_parallel(
-                    || probe(&source, &is_loaded),
-                    || then_raise(load.run(race, &source, || subscription.check()), &is_loaded),
-                );
-                then_raise(loaded.and_then(|loaded| subscription.flush().map(|_| loaded)), &has_arrived)
-            },
-        )?;
+        let run_load = || {
+            let pgbench = || then_raise(load.run(race, source, || subscription.check()), &is_loaded);
+            let loaded = in_parallel(|| probe(source, &is_loaded), pgbench);
+            then_raise(loaded.and_then(|loaded| subscription.flush().map(|_| loaded)), &has_arrived)
+        };
+        let ((observations, resolution), (commits, seconds)) =
+            in_parallel(|| watch(target, &has_arrived), run_load)?;
         let latencies = milliseconds(&commits, &observations).unwrap_or_default();
         let (median, tail) = (percentile(&latencies, 50).zip(percentile(&latencies, 99)))
             .ok_or_else(|| Error("a probe was never seen on the target".into()))?;
-        subscription.finish_and_discard()?;
-        race.record(Lap::new(contender, median / 1000.0).with([
+        Ok(Lap::new(subscription.contender, median / 1000.0).with([
             (Measure::SourceTransactionsPerSecond, load.total() as f64 / seconds),
             (Measure::MedianLatencyMilliseconds, median),
             (Measure::P99LatencyMilliseconds, tail),
             (Measure::ResolutionMilliseconds, 1000.0 * resolution.as_secs_f64()),
-        ]));
-    }
-    Ok(())
+        ]))
+    })
 }
 
 /// Sets `flag` so that another thread ends, even if `outcome` is an error.

@@ -45,11 +45,7 @@ pub struct Workload {
 }
 
 impl Workload {
-    fn new(
-        name: impl Into<String>,
-        summary: impl Into<String>,
-        run: impl Fn(&Race<'_>) -> Result + 'static,
-    ) -> Self {
+    fn new(name: &str, summary: &str, run: impl Fn(&Race<'_>) -> Result + 'static) -> Self {
         Self {
             name: name.into(),
             summary: summary.into(),

@@ -3,14 +3,12 @@
 //! Debian 12 packages it for PostgreSQL 15, so it has two servers of its own, with a backlog that is
 //! written in the same way. `--versions 15:15` puts the others on that version as well.
 
-use pgbraid_sandbox::Result;
+use pgbraid_sandbox::{Installation, Result};
 
 use super::Workload;
 use super::backlog::{Backlog, LOOPED_TPC_B};
 use crate::contenders::Contender::{Builtin, Pgbraid, Pglogical};
-use crate::contenders::pglogical;
 use crate::race::Race;
-use crate::results::full_version;
 use crate::servers::Servers;
 
 pub fn workloads() -> Vec<Workload> {
@@ -24,28 +22,28 @@ pub fn workloads() -> Vec<Workload> {
 
 fn run(backlog: &Backlog, race: &Race<'_>) -> Result {
     if !race.order.contains(&Pglogical) {
-        return backlog.run_with(race, |_, setup| setup, &[]);
+        return backlog.run(race, |_, setup| setup, None);
     }
-    let Some(installation) = pglogical::installation() else {
-        race.note(format!("skipped: needs pglogical; on Debian 12, {}", pglogical::HOW_TO_INSTALL));
+    let has_pglogical = |found: &Installation| found.bin.with_file_name("lib").join("pglogical.so").is_file();
+    let Some(installation) = Installation::at("/usr/lib/postgresql/15/bin".into()).filter(has_pglogical)
+    else {
+        race.note(
+            "skipped: needs pglogical; on Debian 12, apt-get install postgresql-15 postgresql-15-pglogical",
+        );
         return Ok(());
     };
-    let mut own = Servers::start(&[installation.clone(), installation], &pglogical::SETTINGS)?;
+    let settings = [("shared_preload_libraries", "pglogical")];
+    let mut own = Servers::start(&[installation.clone(), installation], &settings)?;
     own.use_disk(backlog.disk)?;
-    race.note(versions(race.servers, &own)?);
-    race.watchdog.guard(|| own.halt(), || laps(backlog, race, &own))
-}
-
-fn versions(usual: &Servers, own: &Servers) -> Result<String> {
-    let [source, target, peer] =
-        [&usual.source, &usual.target, &own.source].map(|server| full_version(&server.cluster.installation));
+    let [source, target, peer] = [&race.servers.source, &race.servers.target, &own.source]
+        .map(|server| &server.cluster.installation.full_version);
     let query = "SELECT default_version FROM pg_available_extensions WHERE name = 'pglogical'";
     let extension: String = own.source.cluster.admin().value(query)?;
-    let (source, target, peer) = (source?, target?, peer?);
-    Ok(format!(
+    race.note(format!(
         "pgbraid and the built-in subscriber on PostgreSQL {source} to {target}, \
          pglogical {extension} on {peer} to {peer}"
-    ))
+    ));
+    race.watchdog.guard(|| own.halt(), || laps(backlog, race, &own))
 }
 
 fn laps(backlog: &Backlog, race: &Race<'_>, own: &Servers) -> Result {

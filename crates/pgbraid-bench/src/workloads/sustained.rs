@@ -10,14 +10,13 @@ use pgbraid_sandbox::Result;
 use super::Workload;
 use super::backlog::TPC_B;
 use crate::contenders::Contender::{self, Builtin, Pgbraid, Writers};
-use crate::contenders::{Setup, Subscription};
+use crate::contenders::Setup;
 use crate::lap::{Lap, Measure};
 use crate::pgbench::{Load, Script};
 use crate::race::Race;
 use crate::servers::{Disk, warm};
 
 struct Family {
-    suffix: &'static str,
     disk: Disk,
     transactions: u64,
     /// The writers of the contender that the ratio is reported for.
@@ -29,7 +28,6 @@ struct Family {
 }
 
 const CACHED: Family = Family {
-    suffix: "",
     disk: Disk::Cached,
     transactions: 24_000,
     writers: 4,
@@ -38,7 +36,6 @@ const CACHED: Family = Family {
 };
 
 const SLOW: Family = Family {
-    suffix: "-slow-disk",
     disk: Disk::Slow,
     transactions: 16_000,
     writers: 16,
@@ -48,48 +45,43 @@ const SLOW: Family = Family {
 
 pub fn workloads() -> Vec<Workload> {
     let workload = |family: &'static Family, clients: u64| {
-        let disk = if family.disk == Disk::Slow { ", onto a simulated disk" } else { "" };
+        let Family { disk, transactions, .. } = *family;
+        let (suffix, onto) =
+            if disk == Disk::Slow { ("-slow-disk", ", onto a simulated disk") } else { ("", "") };
+        let name = format!("sustained-{clients}{suffix}");
         let summary = format!(
-            "{} TPC-B transactions from {clients} clients, until they have arrived{disk}",
-            family.transactions
+            "{transactions} TPC-B transactions from {clients} clients, until they have arrived{onto}"
         );
+        let contenders = if clients == 16 { family.every_count } else { family.some_counts };
         Workload {
-            contenders: if clients == 16 { family.every_count } else { family.some_counts },
-            disk: family.disk,
-            ..Workload::new(format!("sustained-{clients}{}", family.suffix), summary, move |race| {
-                run(race, family, clients)
-            })
+            contenders,
+            disk,
+            ..Workload::new(&name, &summary, move |race| run(race, family, clients))
         }
     };
-    [&CACHED, &SLOW]
-        .into_iter()
-        .flat_map(|family| [4, 16, 64].map(|clients| workload(family, clients)))
-        .collect()
+    let each_load = |family| [4, 16, 64].map(|clients| workload(family, clients));
+    [&CACHED, &SLOW].into_iter().flat_map(each_load).collect()
 }
 
 fn run(race: &Race<'_>, family: &Family, clients: u64) -> Result {
     let load = Load::new(Script::Builtin("tpcb-like"), clients, race.options.scaled(family.transactions));
     let setup = Setup { writers: Some(family.writers), ..Setup::default() };
-    for &contender in &race.order {
-        let (source, target) = TPC_B.pair(race)?;
-        let mut subscription = Subscription::new(race, contender, &source, &target, setup)?.establish()?;
-        warm(&source)?;
-
-        let ((loading, trailing), delays) = race.servers.on_disk(&target, || {
+    let pair = || TPC_B.pair(race);
+    race.live_laps(setup, pair, |subscription, source, target| {
+        warm(source)?;
+        let ((loading, trailing), delays) = race.servers.on_disk(target, || {
             // pgbench's own time leaves out its connecting, which grows with the clients.
-            let loading = load.run(race, &source, || subscription.check())?;
+            let loading = load.run(race, source, || subscription.check())?;
             let loaded = Instant::now();
             // A commit that waits for the disk releases the WAL before it to the walsender at once.
             Ok((loading, (subscription.flush()? - loaded).as_secs_f64()))
         })?;
+        let contender = subscription.contender;
         let lap = Lap::new(contender, loading + trailing).with_throughput(load.total()).with(delays).with([
             (Measure::SourceTransactionsPerSecond, load.total() as f64 / loading),
             (Measure::Clients, clients as f64),
         ]);
         let lap = lap.with(setup.writers_of(contender).map(|writers| (Measure::Writers, writers.into())));
-        let lap = lap.with(subscription.peak_memory()?);
-        subscription.finish_and_discard()?;
-        race.record(lap);
-    }
-    Ok(())
+        Ok(lap.with(subscription.peak_memory()?))
+    })
 }

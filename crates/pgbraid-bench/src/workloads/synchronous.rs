@@ -2,19 +2,20 @@
 //!
 //! The time is pgbench's own: here the subscriber sets the pace of the source.
 
-use pgbraid_sandbox::{Database, Result};
+use pgbraid_sandbox::Result;
 
 use super::Workload;
-use crate::contenders::{Setup, Subscription};
+use super::backlog::TPC_B;
+use crate::contenders::Setup;
 use crate::lap::Lap;
-use crate::pgbench::{self, Load, Script};
+use crate::pgbench::{Load, Script};
 use crate::race::Race;
 use crate::servers::{Disk, warm};
 
 pub fn workloads() -> Vec<Workload> {
     let workload = |name: &str, who: &str, clients, transactions, writers| {
         let summary = format!("{transactions} synchronous simple-update transactions from {who}");
-        Workload::new(name, summary, move |race| run(race, clients, transactions, writers))
+        Workload::new(name, &summary, move |race| run(race, clients, transactions, writers))
     };
     vec![
         workload("sync", "40 clients", 40, 20_000, None),
@@ -27,21 +28,15 @@ pub fn workloads() -> Vec<Workload> {
 }
 
 fn run(race: &Race<'_>, clients: u64, transactions: u64, writers: Option<u32>) -> Result {
-    let Race { servers, options, .. } = *race;
     let script = Script::Builtin("simple-update");
-    let load = Load { is_durable: true, ..Load::new(script, clients, options.scaled(transactions)) };
-    for &contender in &race.order {
-        let (source, target) =
-            servers.pair("pgbench", &|database: &Database| pgbench::tables(database, options))?;
-        let setup = Setup { synchronous: true, writers, ..Setup::default() };
-        let mut subscription = Subscription::new(race, contender, &source, &target, setup)?.establish()?;
-        warm(&source)?;
-
+    let load = Load { is_durable: true, ..Load::new(script, clients, race.options.scaled(transactions)) };
+    let setup = Setup { synchronous: true, writers, ..Setup::default() };
+    let pair = || TPC_B.pair(race);
+    race.live_laps(setup, pair, |subscription, source, target| {
+        warm(source)?;
         let (seconds, delays) =
-            servers.on_disk(&target, || load.run(race, &source, || subscription.check()))?;
+            race.servers.on_disk(target, || load.run(race, source, || subscription.check()))?;
         subscription.flush()?;
-        subscription.finish_and_discard()?;
-        race.record(Lap::new(contender, seconds).with_throughput(load.total()).with(delays));
-    }
-    Ok(())
+        Ok(Lap::new(subscription.contender, seconds).with_throughput(load.total()).with(delays))
+    })
 }

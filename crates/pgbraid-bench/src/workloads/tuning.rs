@@ -60,20 +60,20 @@ pub fn workloads() -> Vec<Workload> {
 
 /// The built-in subscriber lives in the target, so its only link is the one to the source.
 fn run_far(backlog: &Backlog, race: &Race<'_>, is_target_far: bool) -> Result {
-    let (source, target) = (&race.servers.source.cluster, &race.servers.target.cluster);
-    let (to_source, to_target) =
-        (Proxy::delaying(source.port(), ROUND_TRIP)?, Proxy::delaying(target.port(), ROUND_TRIP)?);
+    let source = &race.servers.source.cluster;
+    let to_source = Proxy::start(source.port(), Some(ROUND_TRIP))?;
+    let to_target = Proxy::start(race.servers.target.cluster.port(), Some(ROUND_TRIP))?;
     let whose = match is_target_far {
         true => "from pgbraid to the target, and from the built-in subscriber to the source",
         false => "to the source",
     };
     race.note(format!("simulated delay: {ROUND_TRIP:?} a round trip {whose}"));
-    let measured = round_trip_milliseconds(&source.admin().through(to_source.port()))?;
+    let measured = round_trip_milliseconds(&source.admin().through(to_source.port))?;
     let adjust = |contender: Contender, setup| match is_target_far && contender.is_pgbraid() {
-        true => Setup { target_proxy: Some(to_target.port()), ..setup },
-        false => Setup { proxy: Some(to_source.port()), ..setup },
+        true => Setup { target_proxy: Some(to_target.port), ..setup },
+        false => Setup { proxy: Some(to_source.port), ..setup },
     };
-    backlog.run_with(race, adjust, measured.map(|time| (Measure::RoundTripMilliseconds, time)).as_slice())
+    backlog.run(race, adjust, measured.map(|time| (Measure::RoundTripMilliseconds, time)))
 }
 
 fn round_trip_milliseconds(database: &Database) -> Result<Option<f64>> {
