@@ -5,8 +5,8 @@ use std::ptr::{self, NonNull};
 
 use pq_sys::{ConnStatusType, PGconn};
 
-use crate::Error;
 use crate::rows::{c_bytes, c_text, one_line};
+use crate::{Connection, Error};
 
 /// Where distributions put the server's socket. The bundled libpq looks only in `/tmp`.
 const PACKAGED_SOCKET_FOLDER: &str = "/var/run/postgresql";
@@ -44,12 +44,15 @@ impl Handle {
         let found = options.into_iter().flatten().find(|(key, _)| key == keyword);
         found.map(|(_, value)| value).unwrap_or_default()
     }
+}
 
-    pub(crate) fn hosts_from_here(&self) -> Vec<(&'static str, String)> {
+impl Connection {
+    /// The options that list several servers, rotated so that the connected server is first. Empty with one server.
+    pub fn hosts_from_here(&self) -> Vec<(&'static str, String)> {
+        let raw = self.handle.raw();
         // SAFETY: the connection is live, and the values are copied at once.
         let here = unsafe {
-            [pq_sys::PQhost(self.raw()), pq_sys::PQhostaddr(self.raw()), pq_sys::PQport(self.raw())]
-                .map(|text| c_text(text))
+            [pq_sys::PQhost(raw), pq_sys::PQhostaddr(raw), pq_sys::PQport(raw)].map(|text| c_text(text))
         };
         let texts = HOST_LISTS.map(|keyword| self.option(keyword));
         let lists = texts.each_ref().map(|text| text.split(',').collect::<Vec<_>>());
@@ -63,11 +66,6 @@ impl Handle {
         several
             .map(|(keyword, list)| (keyword, [&list[index..], &list[..index]].concat().join(",")))
             .collect()
-    }
-
-    /// Whether neither the string, the environment nor a service file gave a host.
-    fn lacks_host(&self) -> bool {
-        self.option("host").is_empty() && self.option("hostaddr").is_empty()
     }
 }
 
@@ -131,7 +129,8 @@ pub(crate) fn connect(
     if first.is_open() {
         return Ok(first);
     }
-    if !first.lacks_host() {
+    // The packaged folder is tried only if neither the string, the environment nor a service file gave a host.
+    if !first.option("host").is_empty() || !first.option("hostaddr").is_empty() {
         return Err(first.error());
     }
     options.push(("host".into(), PACKAGED_SOCKET_FOLDER.into()));
@@ -146,8 +145,8 @@ pub(crate) fn connect(
 }
 
 fn attempt(options: &[(String, String)]) -> Result<Handle, Error> {
-    let keys = options.iter().map(|(key, _)| c_string(key.as_str())).collect::<Result<Vec<_>, _>>()?;
-    let values = options.iter().map(|(_, value)| c_string(value.as_str())).collect::<Result<Vec<_>, _>>()?;
+    let pair = |(key, value): &(String, String)| Ok((c_string(key.as_str())?, c_string(value.as_str())?));
+    let (keys, values): (Vec<_>, Vec<_>) = options.iter().map(pair).collect::<Result<_, Error>>()?;
     let array = |texts: &[CString]| -> Vec<*const c_char> {
         texts.iter().map(|text| text.as_ptr()).chain([ptr::null()]).collect()
     };

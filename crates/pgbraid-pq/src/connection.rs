@@ -87,11 +87,6 @@ impl Connection {
         self.handle.option(keyword)
     }
 
-    /// The options that list several servers, rotated so that the connected server is first. Empty with one server.
-    pub fn hosts_from_here(&self) -> Vec<(&'static str, String)> {
-        self.handle.hosts_from_here()
-    }
-
     /// The server's version, such as 180006.
     pub fn server_version(&self) -> u32 {
         // SAFETY: the connection is live.

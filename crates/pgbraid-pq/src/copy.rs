@@ -68,16 +68,12 @@ impl Connection {
 
     /// Sends data for `COPY FROM STDIN`, waiting while the server is behind.
     pub fn write_copy(&mut self, data: &[u8]) -> Result<(), Error> {
-        data.chunks(CHUNK).try_for_each(|chunk| {
-            self.queue_copy(chunk)?;
-            self.flush()
-        })
+        data.chunks(CHUNK).try_for_each(|chunk| self.queue_copy(chunk).and_then(|()| self.flush()))
     }
 
     pub fn end_copy(&mut self) -> Result<Rows, Error> {
         // SAFETY: the connection is live.
-        let sent = self.sent(unsafe { pq_sys::PQputCopyEnd(self.handle.raw(), ptr::null()) });
-        match sent {
+        match self.sent(unsafe { pq_sys::PQputCopyEnd(self.handle.raw(), ptr::null()) }) {
             Ok(()) => self.last_result(),
             Err(error) => Err(self.last_result().err().unwrap_or(error)),
         }

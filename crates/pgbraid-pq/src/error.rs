@@ -38,12 +38,3 @@ pub enum Error {
     #[error("interrupted")]
     Interrupted,
 }
-
-impl Error {
-    pub fn code(&self) -> Option<&str> {
-        match self {
-            Self::Server(diagnostic) => Some(&diagnostic.code),
-            _ => None,
-        }
-    }
-}

@@ -12,15 +12,6 @@ use super::{Error, Kind, Result, sqlstate};
 const SEARCH_PATH_HINT: &str = "As under a built-in subscription, functions run without your search_path. \
     If one names that object without its schema, give it a path with ALTER FUNCTION … SET search_path.";
 
-/// Whether a function has failed to find a table, a function or a type.
-fn needs_search_path(diagnostic: &Diagnostic) -> bool {
-    diagnostic.is_inside_function
-        && matches!(
-            diagnostic.code.as_str(),
-            sqlstate::UNDEFINED_TABLE | sqlstate::UNDEFINED_FUNCTION | sqlstate::UNDEFINED_OBJECT
-        )
-}
-
 /// A connection that converts between Rust strings and the client encoding.
 #[derive(Debug)]
 pub struct Db {
@@ -76,10 +67,8 @@ impl Db {
 
     /// The rows of a query, each read into a struct by column name.
     pub fn rows<T: DeserializeOwned>(&mut self, sql: &str, values: &[&str]) -> Result<Vec<T>> {
-        self.query_json(
-            &format!("WITH answer AS ({sql}\n) SELECT pg_catalog.to_json(answer) FROM answer"),
-            values,
-        )
+        let sql = format!("WITH answer AS ({sql}\n) SELECT pg_catalog.to_json(answer) FROM answer");
+        self.query_json(&sql, values)
     }
 
     pub fn row<T: DeserializeOwned>(&mut self, sql: &str, values: &[&str]) -> Result<Option<T>> {
@@ -112,13 +101,8 @@ impl Db {
     /// Runs `work` in a transaction, which is rolled back if it fails.
     pub fn transaction<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         self.execute("BEGIN")?;
-        match work(self) {
-            Ok(value) => self.commit().map(|()| value),
-            Err(error) => {
-                self.execute("ROLLBACK").ok();
-                Err(error)
-            }
-        }
+        let value = work(self).inspect_err(|_| drop(self.execute("ROLLBACK")))?;
+        self.commit().map(|()| value)
     }
 
     /// Checks the command tag, because COMMIT of a failed transaction succeeds with the tag ROLLBACK.
@@ -148,8 +132,10 @@ impl Db {
     pub fn server_error(&self, diagnostic: &Diagnostic) -> Error {
         // The server quotes row data in its messages, so they are cut short.
         let text = |bytes: &[u8]| excerpt(&self.charset.decode(bytes));
-        let hint =
-            if needs_search_path(diagnostic) { SEARCH_PATH_HINT.into() } else { text(&diagnostic.hint) };
+        let undefined = [sqlstate::UNDEFINED_TABLE, sqlstate::UNDEFINED_FUNCTION, sqlstate::UNDEFINED_OBJECT];
+        let needs_search_path =
+            diagnostic.is_inside_function && undefined.contains(&diagnostic.code.as_str());
+        let hint = if needs_search_path { SEARCH_PATH_HINT.into() } else { text(&diagnostic.hint) };
         let problem = Problem::new(format!("the {} says: {}", self.side, text(&diagnostic.message)))
             .detail(text(&diagnostic.detail))
             .hint(hint);

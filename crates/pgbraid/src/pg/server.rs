@@ -84,9 +84,9 @@ impl fmt::Display for Side {
 }
 
 /// Connection options or settings, as names and values.
-type Options = Vec<(&'static str, String)>;
+pub(super) type Options = Vec<(&'static str, String)>;
 
-fn borrowed<'a>(options: &'a [(&'static str, String)]) -> Vec<(&'a str, &'a str)> {
+pub(super) fn borrowed<'a>(options: &'a [(&'static str, String)]) -> Vec<(&'a str, &'a str)> {
     options.iter().map(|(keyword, value)| (*keyword, value.as_str())).collect()
 }
 

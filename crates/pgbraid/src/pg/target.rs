@@ -7,6 +7,7 @@
 use pgbraid_pq::Interrupt;
 use serde::Deserialize;
 
+use super::server::{Options, borrowed};
 use super::{Db, Kind, Result, Server, sqlstate};
 
 /// Identifies a running server. The start time tells it from a server that was restored from its backup.
@@ -130,11 +131,7 @@ pub fn use_own_formats(db: &mut Db, span: Span) -> Result<()> {
 
 /// Sets the target's time zone, date order and currency format on both connections, and returns these settings. The
 /// fallback is UTC if the source does not know the zone, and C if it prints the currency differently.
-fn agree_on_formats(
-    source: &mut Db,
-    target: &mut Db,
-    defaults: &Defaults,
-) -> Result<Vec<(&'static str, String)>> {
+fn agree_on_formats(source: &mut Db, target: &mut Db, defaults: &Defaults) -> Result<Options> {
     let order = defaults.date_style.rsplit(", ").next().unwrap_or_default();
     let mut formats = vec![("DateStyle", format!("ISO, {order}"))];
     for (name, wanted, neutral) in
@@ -149,8 +146,7 @@ fn agree_on_formats(
             || sample(source)?.zip(sample(target)?).is_some_and(|(ours, theirs)| ours == theirs);
         formats.push((name, if is_shared { wanted.clone() } else { neutral.into() }));
     }
-    let settings: Vec<(&str, &str)> = formats.iter().map(|(name, value)| (*name, value.as_str())).collect();
-    source.set(&settings)?;
-    target.set(&settings)?;
+    source.set(&borrowed(&formats))?;
+    target.set(&borrowed(&formats))?;
     Ok(formats)
 }

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use super::{Subscription, unblock};
 use crate::pg::{Db, Result};
 
-/// Which of a subscription's two slots is meant. In the state, this is the column `slot`.
+/// Which of a subscription's two slots is meant. In the state, this is the column `lane`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 pub enum SlotKind {
     /// The subscription's own slot.
