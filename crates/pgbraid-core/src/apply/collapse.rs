@@ -17,7 +17,7 @@ use std::sync::Arc;
 use hashbrown::HashTable;
 
 use super::change::{Change, Effect, Row, Step, Verb, Work};
-use super::merge::last_writes;
+use super::last_write::last_writes;
 use crate::protocol::{Cell, Tuple};
 use crate::relation::{Locator, Strategy, Table};
 

@@ -58,7 +58,7 @@ mod change;
 mod collapse;
 mod engine;
 mod lag;
-mod merge;
+mod last_write;
 mod progress;
 mod schedule;
 mod streamed;
@@ -73,7 +73,7 @@ pub use engine::{
     StopReason, Wait,
 };
 pub use lag::Lag;
-pub(crate) use merge::{KeyState, winners, writes};
+pub(crate) use last_write::{KeyState, winners, writes};
 pub use progress::{ALLOWANCE, Commit, DurableLsn, ProgressUpdate};
 pub use schedule::{BatchId, Scheduler, by_table};
 pub use streamed::{Spool, SpoolError};

@@ -1,4 +1,4 @@
-//! The decisions of an active-active group. How writes are compared is in [`crate::apply::merge`].
+//! The decisions of an active-active group. How writes are compared is in `apply/last_write.rs`.
 
 mod admission;
 mod horizon;

@@ -1,4 +1,4 @@
-//! Keeps the hold on apply behind the LSN of a snapshot that the source is still creating.
+//! While the source creates a snapshot, chooses how far apply may advance without passing that snapshot.
 //!
 //! Creating the snapshot waits for the source's open transactions. A hold that did not move meanwhile would stop
 //! replication. If pgbraid is a synchronous standby, it would also stop the commits that the snapshot waits for. But a

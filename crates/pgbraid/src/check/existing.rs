@@ -42,7 +42,7 @@ impl Existing {
         let subscription = &self.subscription;
         continuity::require_source(both.source, subscription)?;
         if let Some(now) = now {
-            findings.note(continuity::require_same_history(subscription, &self.rels, now));
+            findings.record_error(continuity::require_same_history(subscription, &self.rels, now));
         }
         // While the slot is being replaced, it exists under the spare name and then under its own again.
         let slot = match slot {
@@ -53,7 +53,9 @@ impl Existing {
         let sql =
             "SELECT greatest(lsn, allowed) FROM pgbraid.progress WHERE subscription = $1 AND lane = 'main'";
         let allowed: Lsn = both.target.value(sql, &[&subscription.name])?;
-        findings.note(check_slot(slot.as_ref(), allowed).map_err(|gap| continuity::gap(subscription, &gap)));
+        findings.record_error(
+            check_slot(slot.as_ref(), allowed).map_err(|gap| continuity::gap(subscription, &gap)),
+        );
         Ok(())
     }
 }

@@ -29,7 +29,7 @@ impl Findings {
 
     /// Records the error, if there is one. After a lost connection every check fails with the same error, which is
     /// recorded once.
-    pub fn note<T>(&mut self, outcome: Result<T>) -> Option<T> {
+    pub fn record_error<T>(&mut self, outcome: Result<T>) -> Option<T> {
         let is_known = |error: &Error| self.errors.iter().any(|known| known.problem == error.problem);
         let new_error = outcome.as_ref().err().filter(|error| !is_known(error));
         self.errors.extend(new_error.cloned());
@@ -37,19 +37,19 @@ impl Findings {
     }
 
     /// Runs a check whose failure is an error.
-    pub fn attempt<T>(&mut self, check: impl FnOnce(&mut Self) -> Result<T>) -> Option<T> {
+    pub fn require<T>(&mut self, check: impl FnOnce(&mut Self) -> Result<T>) -> Option<T> {
         let outcome = check(self);
-        self.note(outcome)
+        self.record_error(outcome)
     }
 
     /// Runs a check that replication can do without. If the server refuses its query, that is only a warning.
-    pub fn probe<T>(&mut self, what: &str, check: impl FnOnce(&mut Self) -> Result<T>) -> Option<T> {
+    pub fn check_or_warn<T>(&mut self, what: &str, check: impl FnOnce(&mut Self) -> Result<T>) -> Option<T> {
         match check(self) {
             Err(error) if error.kind == Kind::Blocked => {
                 self.warn(*error.context(format!("cannot check {what}")).problem);
                 None
             }
-            outcome => self.note(outcome),
+            outcome => self.record_error(outcome),
         }
     }
 

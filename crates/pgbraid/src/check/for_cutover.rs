@@ -46,18 +46,18 @@ pub fn reverse_subscription(
     interrupt: &Interrupt,
 ) -> Findings {
     let mut findings = Findings::default();
-    findings.attempt(|findings| {
+    findings.require(|findings| {
         let purpose = format!("check {}", options.name);
         let (Target { is_replica, .. }, mut old) =
             Target::open(&options.target.with_encoding_of(new), None, &purpose, interrupt)?;
         let case = Case { options, is_local_only: false, stored: Stored::New, is_replica };
         let (source, target) = (&mut CheckedDb::of(new)?, &mut CheckedDb::of(&mut old)?);
         if !options.trusts_owners {
-            findings.note(install::require_trusted_owner(target.db));
+            findings.record_error(install::require_trusted_owner(target.db));
         }
         state::check_access(options, target, findings)?;
-        if findings.note(server::require_logical(source.db)).is_some() {
-            findings.note(servers::identify(options, source, interrupt));
+        if findings.record_error(server::require_logical(source.db)).is_some() {
+            findings.record_error(servers::identify(options, source, interrupt));
         }
         capacity::check_replication(&case, has_slot, source.db, findings)?;
         if !source.account.may_create {

@@ -4,7 +4,6 @@
 //! the user, so only what would certainly fail or do harm is an error. What depends on the data or on other clients is
 //! a warning. A failed check skips only the checks that depend on it.
 
-mod account;
 mod capacity;
 mod columns;
 mod existing;
@@ -14,6 +13,7 @@ mod loops;
 mod mismatches;
 pub mod origins;
 mod publication;
+mod role;
 mod servers;
 mod slot;
 mod source_tables;
@@ -32,12 +32,12 @@ use crate::pg::{Connections, Db, Result, Side, Target};
 use crate::schema::dump;
 use crate::source::own_publication::{self, Candidate};
 use crate::source::{self, server};
-pub use account::{Account, CheckedDb, ownership_statements};
 use existing::Existing;
 pub use existing::{require_same_choices, uncopied};
 pub use findings::{Findings, merged, with_fix, with_statements};
 pub use for_cutover::{drift, reverse_subscription};
 use publication::Chosen;
+pub use role::{Account, CheckedDb, ownership_statements};
 pub use slot::Adoption;
 
 /// What the checks have found out that is needed to create the subscription.
@@ -111,7 +111,7 @@ pub fn before_creating(
     let case = Case { options, stored: Stored::New, is_replica: target.is_replica, is_local_only };
     let (source, mut target) = (CheckedDb::of(both.source)?, CheckedDb::of(both.target)?);
     let mut findings = Findings::default();
-    findings.attempt(|findings| state::check_access(options, &mut target, findings));
+    findings.require(|findings| state::check_access(options, &mut target, findings));
     let plan = examine(&case, Some(source), Some(target), &mut findings, interrupt);
     findings.enforce()?;
     Ok(plan.expect("only an error cuts the checks short"))
@@ -121,18 +121,18 @@ pub fn before_creating(
 pub fn inspect(mut options: Options) -> Findings {
     let (mut findings, interrupt) = (Findings::default(), Interrupt::default());
     let purpose = format!("check {}", options.name);
-    let mut source = findings.note(options.source.connect(&purpose, &interrupt).and_then(read_only));
+    let mut source = findings.record_error(options.source.connect(&purpose, &interrupt).and_then(read_only));
     let server =
         source.as_ref().map_or_else(|| options.target.clone(), |db| options.target.with_encoding_of(db));
     let opened = Target::open(&server, None, &purpose, &interrupt)
         .and_then(|(target, db)| Ok((target.is_replica, read_only(db)?)));
-    let (is_replica, mut target) = findings.note(opened).unzip();
+    let (is_replica, mut target) = findings.record_error(opened).unzip();
 
-    let source = source.as_mut().and_then(|db| findings.note(CheckedDb::of(db)));
-    let mut target = target.as_mut().and_then(|db| findings.note(CheckedDb::of(db)));
+    let source = source.as_mut().and_then(|db| findings.record_error(CheckedDb::of(db)));
+    let mut target = target.as_mut().and_then(|db| findings.record_error(CheckedDb::of(db)));
     let stored = target
         .as_mut()
-        .and_then(|target| findings.attempt(|findings| state::read(&options, target, findings)))
+        .and_then(|target| findings.require(|findings| state::read(&options, target, findings)))
         .unwrap_or(Stored::Unknown);
     if let Stored::Exists(existing) = &stored {
         // Apply the settings that `pgbraid set` has stored, as `run` would.
@@ -141,7 +141,7 @@ pub fn inspect(mut options: Options) -> Findings {
         options.tuning = options.tuning.with(&settings);
     }
     let is_local_only = match (&mut target, &stored) {
-        (Some(target), Stored::New) => findings.note(loops::is_local_only(&options, target.db)),
+        (Some(target), Stored::New) => findings.record_error(loops::is_local_only(&options, target.db)),
         _ => options.create.is_local_only,
     };
     let is_local_only = is_local_only.unwrap_or(false);
@@ -168,13 +168,13 @@ fn examine(
             findings.refuse(problem.hint("Point --target at the primary, or promote the standby."));
         }
         if case.is_local_only {
-            findings.note(origins::require_own_backends(&options.target, target.db, interrupt));
+            findings.record_error(origins::require_own_backends(&options.target, target.db, interrupt));
             let sessions = options.tuning.writers.max(case.copy_workers());
             let shortfalls =
-                findings.probe("the target's origins", |_| origins::shortfalls(target.db, sessions));
+                findings.check_or_warn("the target's origins", |_| origins::shortfalls(target.db, sessions));
             shortfalls.into_iter().flatten().for_each(|problem| findings.refuse(problem));
         }
-        findings.probe("the target's connections", |findings| {
+        findings.check_or_warn("the target's connections", |findings| {
             capacity::check_connections(case, Side::Target, target, findings)
         });
     }
@@ -182,43 +182,44 @@ fn examine(
     if let Some(other) = &mut target {
         let both = &mut Connections { source: source.db, target: other.db };
         if options.two_phase {
-            findings.attempt(|findings| servers::check_two_phase(both, findings));
+            findings.require(|findings| servers::check_two_phase(both, findings));
         }
         // In one database, following the advice to empty the target's tables would empty the source's.
-        if findings.note(servers::require_two_databases(both)).is_none() {
+        if findings.record_error(servers::require_two_databases(both)).is_none() {
             target = None;
         }
     }
 
-    findings.note(server::require_logical(source.db));
+    findings.record_error(server::require_logical(source.db));
     if options.two_phase && case.is_local_only && source.db.version() < ORIGIN_FILTER {
         let problem =
             Problem::new("--origin none and --two-phase together need a source of PostgreSQL 16 or later");
         findings.refuse(problem.hint("Leave one of them out."));
     }
     if case.is_new() {
-        findings.probe("the source's fences", |it| loops::check_unfenced(&options.name, source.db, it));
+        findings
+            .check_or_warn("the source's fences", |it| loops::check_unfenced(&options.name, source.db, it));
     }
     if matches!(case.stored, Stored::Outdated) {
         return None;
     }
-    findings.probe("the source's settings", |findings| servers::check_source(case, source, findings));
-    findings.probe("the source's connections", |findings| {
+    findings.check_or_warn("the source's settings", |findings| servers::check_source(case, source, findings));
+    findings.check_or_warn("the source's connections", |findings| {
         capacity::check_connections(case, Side::Source, source, findings)
     });
-    let slot = findings.note(source::slot::find(source.db, case.slot()))?;
-    findings.probe("the source's slots", |findings| {
+    let slot = findings.record_error(source::slot::find(source.db, case.slot()))?;
+    findings.check_or_warn("the source's slots", |findings| {
         capacity::check_replication(case, slot.is_some(), source.db, findings)
     });
-    let now = findings.note(servers::identify(options, source, interrupt));
+    let now = findings.record_error(servers::identify(options, source, interrupt));
     let mut adoption = None;
     if let Some(target) = &mut target {
         let both = &mut Connections { source: source.db, target: target.db };
         if let Some(existing) = case.existing() {
-            findings.attempt(|findings| existing.check(both, slot, now.as_ref(), findings))?;
+            findings.require(|findings| existing.check(both, slot, now.as_ref(), findings))?;
         } else if case.is_new() {
             let outcome = slot::check(case, slot.as_ref(), now.as_ref(), both.target, findings);
-            adoption = findings.note(outcome).flatten();
+            adoption = findings.record_error(outcome).flatten();
         }
     }
 
@@ -226,18 +227,18 @@ fn examine(
         match dump::require_program(source.db) {
             // An existing subscription needs `pg_dump` only for tables that are published later.
             Err(error) if case.existing().is_some() => findings.warn(*error.problem),
-            outcome => drop(findings.note(outcome)),
+            outcome => drop(findings.record_error(outcome)),
         }
     }
-    findings.probe("what is not replicated", |findings| unreplicated::check(source.db, findings));
-    let chosen = findings.attempt(|findings| publication::choose(case, source, findings))?;
+    findings.check_or_warn("what is not replicated", |findings| unreplicated::check(source.db, findings));
+    let chosen = findings.require(|findings| publication::choose(case, source, findings))?;
     if !chosen.oids.is_empty() {
-        findings.attempt(|findings| examine_tables(case, &chosen, source, target.as_mut(), findings));
+        findings.require(|findings| examine_tables(case, &chosen, source, target.as_mut(), findings));
     }
     let may_loop = case.is_new() && !case.is_local_only && options.create.is_local_only.is_none();
     if may_loop && let Some(target) = target {
         let both = &mut Connections { source: source.db, target: target.db };
-        findings.probe("for a loop", |findings| loops::check(both, &chosen.oids, findings));
+        findings.check_or_warn("for a loop", |findings| loops::check(both, &chosen.oids, findings));
     }
     Some(CheckedPlan { now: now?, additions: chosen.additions, adoption, is_local_only: case.is_local_only })
 }
@@ -253,13 +254,13 @@ fn examine_tables(
     let relations = published::relations(source.db, &chosen.oids, &chosen.publications, generated)
         .map_err(|error| error.context("cannot describe the source's tables"))?;
     mismatches::check_source_faults(&relations, findings);
-    let leaves = findings.probe("the source's tables", |findings| {
+    let leaves = findings.check_or_warn("the source's tables", |findings| {
         source_tables::check(case, chosen, &relations, source, findings)
     });
     let Some(target) = target else { return Ok(()) };
 
     let mut matched = mismatches::check(case, &relations, target, findings)?;
-    findings.probe("what --copy-schema needs", |findings| {
+    findings.check_or_warn("what --copy-schema needs", |findings| {
         target_tables::check_creation(case, &matched.to_create, &leaves.unwrap_or_default(), target, findings)
     });
     if case.options.copy_schema && case.is_new() {
@@ -267,7 +268,7 @@ fn examine_tables(
         target_tables::check_roles(case, &chosen.oids, &matched.to_create, both, findings);
     }
     // If the privileges cannot be read, the checks below skip what depends on them.
-    findings.probe("the target's tables", |_| matched.read_privileges(target.db));
+    findings.check_or_warn("the target's tables", |_| matched.read_privileges(target.db));
     target_tables::check_privileges(case, &matched, &target.account, findings);
     columns::check(case, &matched, findings);
     if case.is_new() && !case.options.create.no_copy && !case.options.create.append {

@@ -25,7 +25,7 @@ pub fn choose(case: &Case<'_>, source: &mut CheckedDb<'_>, findings: &mut Findin
     let mut chosen = Chosen::default();
     if let Some(existing) = case.existing() {
         let subscription = &existing.subscription;
-        findings.note(continuity::require_publications(source.db, subscription));
+        findings.record_error(continuity::require_publications(source.db, subscription));
         chosen.publications.clone_from(&subscription.publications);
         if let Some(mut selection) = selection_of(subscription) {
             selection.keyless = options.create.selection.keyless.or(selection.keyless);

@@ -65,7 +65,7 @@ pub fn check_access(options: &Options, target: &mut CheckedDb<'_>, findings: &mu
 
 pub fn read(options: &Options, target: &mut CheckedDb<'_>, findings: &mut Findings) -> Result<Stored> {
     let is_trusted =
-        options.trusts_owners || findings.note(install::require_trusted_owner(target.db)).is_some();
+        options.trusts_owners || findings.record_error(install::require_trusted_owner(target.db)).is_some();
     if !(check_access(options, target, findings)? && is_trusted) {
         return Ok(Stored::Unknown);
     }
@@ -80,11 +80,11 @@ pub fn read(options: &Options, target: &mut CheckedDb<'_>, findings: &mut Findin
     Ok(match state::load(target.db, &options.name)? {
         None => Stored::New,
         Some(subscription) if subscription.phase == Phase::Creating => Stored::Unknown,
-        Some(subscription) if findings.note(continuity::require_live(&subscription)).is_none() => {
+        Some(subscription) if findings.record_error(continuity::require_live(&subscription)).is_none() => {
             Stored::Unknown
         }
         Some(subscription) => {
-            findings.note(super::require_same_choices(options, &subscription));
+            findings.record_error(super::require_same_choices(options, &subscription));
             let rels = rels::load(target.db, &options.name)?;
             Stored::Exists(Box::new(Existing::new(subscription, rels)))
         }

@@ -105,7 +105,7 @@ pub fn check_roles(
     both: &mut Connections<'_>,
     findings: &mut Findings,
 ) {
-    let plan = findings.note(roles::plan(both, tables, Copied::Database)).unwrap_or_default();
+    let plan = findings.record_error(roles::plan(both, tables, Copied::Database)).unwrap_or_default();
     if !plan.created.is_empty() {
         findings.warn(
             Problem::new(format!("--copy-schema creates role {} on the target", roles::names(&plan)))
@@ -115,7 +115,7 @@ pub fn check_roles(
     }
     if !case.options.trusts_owners {
         let oids: Vec<u32> = to_create.iter().map(|table| table.relation.oid).collect();
-        findings.note(roles::require_owners(both, &oids));
+        findings.record_error(roles::require_owners(both, &oids));
     }
 }
 

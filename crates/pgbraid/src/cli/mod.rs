@@ -53,7 +53,7 @@ enum Command {
     Status(status::Args),
     /// Change options of a running subscription
     Set(set::Args),
-    /// Hold apply at a transaction boundary
+    /// Pause apply at a transaction boundary
     Pause(pause::Args),
     /// Continue after a pause
     Resume(common::Common),

@@ -127,7 +127,7 @@ impl Fence {
         Ok(tables.iter().filter(|table| !guarded.contains(&table.oid)).collect())
     }
 
-    /// Adds the trigger to the tables. Creating a trigger waits for the table's current writers, so every transaction that
+    /// Adds the trigger to the tables. Creating a trigger waits for the application's transactions that write the table, so every transaction that
     /// is still writing afterwards holds the fence's lock.
     pub fn extend(&self, db: &mut Db, tables: &[FencedTable], interrupt: &Interrupt) -> Result<()> {
         let (trigger, function) = (ident(&self.trigger()), self.function());
@@ -145,7 +145,7 @@ impl Fence {
         Ok(())
     }
 
-    /// Waits for the current writers, and refuses all later ones. Returns the time from which writes had to wait, or `None`
+    /// Waits for the transactions that are writing, and refuses all later ones. Returns the time from which writes had to wait, or `None`
     /// if the fence was already closed.
     pub fn close(&mut self, db: &mut Db, interrupt: &Interrupt) -> Result<Option<Instant>> {
         if self.gate != Gate::Open {

@@ -48,9 +48,9 @@ pub fn examine(
     let (fingerprint, mut findings) = (fingerprint(both, subscription)?, Findings::default());
     let name = &subscription.name;
     findings.refuse(drain::obstacle(both.target, name)?);
-    findings.note(require_copied(both, subscription));
-    findings.note(require_no_prepared(both.source, interrupt));
-    findings.attempt(|findings| check_slot(both.source, subscription, findings));
+    findings.record_error(require_copied(both, subscription));
+    findings.record_error(require_no_prepared(both.source, interrupt));
+    findings.require(|findings| check_slot(both.source, subscription, findings));
     findings.refuse(fence::other_on_target(both.target, subscription)?);
     findings.warn(synchronous(both.source, name)?);
     findings.warn(steps::reminder(both.target, name)?);
@@ -59,17 +59,17 @@ pub fn examine(
     let oids: Vec<u32> = tables.iter().map(|table| table.oid).collect();
     let fenced = fence::tables(both.source, &oids)?;
     let (source, target) = (&mut CheckedDb::of(both.source)?, &mut CheckedDb::of(both.target)?);
-    findings.attempt(|findings| check_fence(source, &fenced, findings));
+    findings.require(|findings| check_fence(source, &fenced, findings));
     let relations = findings
-        .attempt(|findings| check::drift(&request.forward, subscription, &oids, source, target, findings))
+        .require(|findings| check::drift(&request.forward, subscription, &oids, source, target, findings))
         .unwrap_or_default();
     let sequences = findings
-        .attempt(|findings| Sequences::examine(source, target, &fenced, findings))
+        .require(|findings| Sequences::examine(source, target, &fenced, findings))
         .unwrap_or_default();
     let partial = Partial::find(&tables, &relations, &fenced);
     if let Some(options) = &request.reverse {
         let both = &mut Connections { source: source.db, target: target.db };
-        findings.attempt(|findings| {
+        findings.require(|findings| {
             reverse::check_possible(subscription, &partial, both, findings)?;
             reverse::check_as_subscription(options, subscription, &tables, both.target, findings, interrupt)
         });

@@ -76,7 +76,7 @@ impl Sequences {
         let sooner =
             |&(from, to): &(usize, usize)| ends_sooner(&sequences.source[from], &sequences.target[to]);
         let both = &mut Connections { source: source.db, target: target.db };
-        if !is_allowed || findings.note(sequences.moves(both)).is_some() {
+        if !is_allowed || findings.record_error(sequences.moves(both)).is_some() {
             findings.warn(merged(sequences.pairs.iter().filter_map(sooner)));
         }
         Ok(sequences)

@@ -34,7 +34,7 @@ pub(super) fn of_tables(nodes: &[NodeFacts], findings: &mut Findings) {
 pub fn inspect(config: &GroupOptions, interrupt: &Interrupt) -> Findings {
     let (mut findings, mut seen) = (Findings::default(), Vec::new());
     for node in &config.group.nodes {
-        findings.attempt(|findings| {
+        findings.require(|findings| {
             let db = &mut config.group.connect(node, interrupt)?.0;
             origins::require_own_backends(&node.server(), db, interrupt)
                 .and_then(|()| of_node(config, node, db, &mut seen, findings))
@@ -42,13 +42,13 @@ pub fn inspect(config: &GroupOptions, interrupt: &Interrupt) -> Findings {
         });
     }
     if seen.len() == config.group.nodes.len()
-        && let Some(nodes) = findings.note(read_nodes(config, interrupt))
+        && let Some(nodes) = findings.record_error(read_nodes(config, interrupt))
     {
         of_tables(&nodes, &mut findings);
     }
     if findings.errors.is_empty() {
         for (from, to) in config.group.pairs() {
-            findings.attempt(|findings| of_link(config, from, to, findings, interrupt));
+            findings.require(|findings| of_link(config, from, to, findings, interrupt));
         }
     }
     findings

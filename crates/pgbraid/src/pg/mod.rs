@@ -3,10 +3,10 @@
 mod db;
 mod error;
 mod lock;
-pub mod pool;
 mod server;
 pub mod sqlstate;
 mod target;
+pub mod thread_pool;
 pub mod wait;
 
 pub use db::{Connections, Db};

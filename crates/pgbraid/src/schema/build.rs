@@ -14,7 +14,7 @@ use super::dump::{self, Scope};
 use super::{roles, steps};
 use crate::catalog::roles::Copied;
 use crate::catalog::{partitions, privileges};
-use crate::pg::{Connections, Db, Error, Result, Servers, pool, sqlstate, wait};
+use crate::pg::{Connections, Db, Error, Result, Servers, sqlstate, thread_pool, wait};
 use crate::state::{SlotKind, Subscription, ownership};
 
 pub struct SchemaCopy<'a> {
@@ -69,7 +69,7 @@ pub fn build(schema: &SchemaCopy<'_>, target: &mut Db, last: Section, interrupt:
         tracing::info!("creating {} ({} steps)", describe(section), steps.len());
         let run = |db: &mut Db, step: &SchemaStep| builder.run_and_commit(db, step, interrupt);
         if section.is_parallel() {
-            pool::run(steps, schema.workers, interrupt, |abort| builder.connect(abort), run)?;
+            thread_pool::run(steps, schema.workers, interrupt, |abort| builder.connect(abort), run)?;
         } else {
             let mut db = builder.connect(interrupt)?;
             steps.iter().try_for_each(|step| run(&mut db, step))?;

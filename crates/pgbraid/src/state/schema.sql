@@ -108,10 +108,13 @@ CREATE TABLE pgbraid.member (
     source_oid bigint,
     schema_name text NOT NULL,
     table_name text NOT NULL,
+    -- The OIDs of the catalog rows that publish the table.
     entries bigint[] NOT NULL,
+    -- Some kind of change is not published.
     partial boolean NOT NULL,
     stage text NOT NULL CHECK (stage IN ('waiting', 'joining', 'ready')),
     start_lsn pg_lsn NOT NULL DEFAULT '0/0',
+    -- Where the table was seen to be no longer published.
     left_lsn pg_lsn,
     -- The table on the target. pg_dump writes a regclass as a name, so a restore finds the new OID.
     target regclass,

@@ -17,7 +17,7 @@ use super::matching::{MatchedTable, resync_command};
 use super::plan::{CopyPlan, PlannedTable, extra_rows_problem};
 use super::{TableCopy, load};
 use crate::catalog::partitions::LeafTable;
-use crate::pg::{Db, Kind, Result, Span, pool, use_own_formats};
+use crate::pg::{Db, Kind, Result, Span, thread_pool, use_own_formats};
 use crate::privilege;
 use crate::privilege::scan::Scanner;
 use crate::report::meter::{Gauge, Meter};
@@ -62,7 +62,7 @@ impl CopyJob<'_> {
                 if error.code.is_some() { error.context(format!("cannot copy {name}")) } else { error }
             })
         };
-        pool::run(&self.plan.loads, self.copy.workers, interrupt, |abort| self.connect(abort), work)?;
+        thread_pool::run(&self.plan.loads, self.copy.workers, interrupt, |abort| self.connect(abort), work)?;
         let tables = self.plan.tables.iter().zip(progresses);
         let abandoned = tables.filter(|(_, progress)| progress.is_abandoned.load(Ordering::Relaxed));
         Ok(abandoned.map(|(table, _)| table.matched.table.name.clone()).collect())

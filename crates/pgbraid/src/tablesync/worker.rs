@@ -196,7 +196,7 @@ impl Attempt<'_> {
                 state::insert_progress(db, name, SlotKind::TableSync, snapshot.lsn)
             })?;
         }
-        // A table that gets its changes until it is merged must first have exactly those that the snapshot has.
+        // A table that awaits a merge still receives changes, so exactly those before the snapshot are applied first.
         if rels.iter().any(|rel| rel.stage == SyncState::Joining && rel.copy.is_some()) {
             server::mark(self.both.source)?;
             self.session.load_block(self.both.target, name)?;

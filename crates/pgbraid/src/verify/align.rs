@@ -14,8 +14,8 @@ use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 use serde::Deserialize;
 
-use super::backlog;
 use super::session::Session;
+use super::unapplied;
 use crate::pg::wait::{WaitNotice, until_promptly};
 use crate::pg::{Db, Kind, Result, Side, sqlstate, wait};
 use crate::source::server;
@@ -164,7 +164,7 @@ pub fn release(session: &mut Session) -> Result<()> {
     set_lease(&mut session.target_db, "0")
 }
 
-/// Renews the hold's lease while `work` runs on a thread of its own.
+/// Keeps the hold's session from timing out while `work` runs on a thread of its own.
 pub fn keeping_hold<T: Send>(session: &mut Session, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     let (sender, done) = mpsc::channel();
     std::thread::scope(|scope| {
@@ -205,7 +205,7 @@ fn attempt(session: &mut Session, failures: u32) -> Result<Option<SyncPoint>> {
     let (pending, stall) = match target_lsn.cmp(&source_lsn) {
         Ordering::Equal if !status.is_finishing && !status.is_overtaken => (Some(HashSet::new()), None),
         Ordering::Less if stall.is_some() => {
-            let pending = backlog::tables(session, target_lsn..source_lsn)?;
+            let pending = unapplied::tables(session, target_lsn..source_lsn)?;
             // If a daemon has applied changes meanwhile, the slot no longer had them, and `pending` may lack tables.
             if poll_apply(session)?.0.progress != target_lsn {
                 return Ok(None);

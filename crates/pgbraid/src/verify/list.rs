@@ -11,7 +11,7 @@ use pgbraid_pq::Rows;
 use super::reader::{self, Scan, in_savepoint, number};
 use super::tables::{TablePair, recodes};
 use super::worklist::{ChunkWriter, Worklist};
-use crate::pg::{Db, Result, Side, pool};
+use crate::pg::{Db, Result, Side, thread_pool};
 use crate::privilege;
 use crate::source::rows::LeafRows;
 
@@ -33,7 +33,7 @@ pub fn differences(
     worklist: Option<&Worklist>,
 ) -> Result<Vec<Listed>> {
     let tasks: Vec<_> = tables.iter().map(|(pair, buckets)| (pair, buckets, OnceLock::new())).collect();
-    pool::run(
+    thread_pool::run(
         &tasks,
         scan.connector.options.workers,
         &scan.connector.stop,

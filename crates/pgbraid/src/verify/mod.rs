@@ -5,7 +5,6 @@
 //! has written to, is compared again in the next pass.
 
 mod align;
-mod backlog;
 mod list;
 mod reader;
 mod repair;
@@ -13,6 +12,7 @@ mod report;
 mod session;
 mod sums;
 mod tables;
+mod unapplied;
 mod worklist;
 
 use std::collections::BTreeMap;

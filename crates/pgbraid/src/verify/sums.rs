@@ -8,7 +8,7 @@ use pgbraid_pq::Interrupt;
 
 use super::reader::{self, Scan, in_savepoint, number, retry_while_locked};
 use super::tables::TablePair;
-use crate::pg::{Db, Kind, Result, Side, pool};
+use crate::pg::{Db, Kind, Result, Side, thread_pool};
 use crate::privilege;
 use crate::source::rows::LeafRows;
 
@@ -69,5 +69,5 @@ fn on_side(
         let mut gauge = scan.meter.begin(pairs[load.table].name(), load.bytes);
         reader::try_read(pairs[load.table], || add_up(db, load)).map(|()| gauge.add(load.bytes))
     };
-    pool::run(&loads, workers, interrupt, |abort| scan.connect(side, abort), work)
+    thread_pool::run(&loads, workers, interrupt, |abort| scan.connect(side, abort), work)
 }

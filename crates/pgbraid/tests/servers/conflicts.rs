@@ -37,7 +37,7 @@ fn a_clash_blocks_after_everything_before_it_and_heals() {
     );
     assert_says(&f.await_log("resumes by itself"), &["t_pkey", &lsn]);
     assert_eq!(f.target.rows("SELECT count(*), max(id) FROM other"), ["199|199"]);
-    f.expect(&["wait", "--timeout=200ms"], 5, &["blocked", "t_pkey"]);
+    f.expect_wait_timeout(&["blocked", "t_pkey"]);
     f.target.run("DELETE FROM t WHERE id = 7");
     f.settle();
     f.target.until("SELECT count(*) = 0 FROM pgbraid.blocked");

@@ -35,7 +35,7 @@ fn a_late_table_is_copied_while_the_rest_flows() {
     f.source.run("ALTER PUBLICATION pub ADD TABLE late");
     f.target.await_lock_wait("pgbraid copy");
     ledger::await_arrivals(&f.target);
-    f.expect(&["wait", "--timeout=200ms"], 5, &["\"late\""]);
+    f.expect_wait_timeout(&["\"late\""]);
     drop(gate);
     f.wait();
     writers.await_more(30);

@@ -72,7 +72,10 @@ fn streams_beyond_the_writers_wait_in_the_spool_and_all_commit_in_order() {
     f.follow(&["--writers=3"]);
     let (clerks, _auditor) = (ledger::clerks(&f.source, 2), ledger::auditor(&f.target));
     let open: Vec<Db> = (0..6).map(|n| f.source.begin(&rows(n * 10_000, n * 10_000 + 4000))).collect();
-    await_uncommitted(&f.target, 0);
+    f.target.until(
+        "SELECT count(*) = 2 FROM pg_locks JOIN pg_stat_activity USING (pid)
+         WHERE relation = 'item'::regclass AND mode = 'RowExclusiveLock' AND application_name LIKE 'pgbraid writer%'",
+    );
     for (n, large) in open.iter().rev().enumerate() {
         large.run(if n == 2 { "ROLLBACK" } else { "SELECT transfer(9); COMMIT" });
     }

@@ -4,7 +4,7 @@
 
 mod array;
 mod copy;
-mod merge;
+mod last_write;
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -75,7 +75,7 @@ pub fn encode<'s, E>(
             distinct_rows(table, *verb, rows, &mut |statement| emit(statement, Subject::Set(table)))
         }
         Step::Merge { table, writes, rewrite } => {
-            merge::merge(table, writes, *rewrite, false, &mut |statement| {
+            last_write::merge(table, writes, *rewrite, false, &mut |statement| {
                 emit(statement, Subject::Set(table))
             })
         }
@@ -99,7 +99,7 @@ fn one_change<E>(change: &Change, resolves: bool, emit: &mut Emit<'_, E>) -> Res
     let (table, row) = match &change.effect {
         Effect::Row(table, _) if table.stamps.is_some() => {
             let mut writes = crate::apply::writes(change);
-            return writes.try_for_each(|write| merge::merge(table, &[write], false, resolves, emit));
+            return writes.try_for_each(|write| last_write::merge(table, &[write], false, resolves, emit));
         }
         Effect::Row(table, row) => (table, row),
         Effect::Truncate(truncate) => {

@@ -15,7 +15,7 @@ use crate::state::Subscription;
 
 /// The source keeps what it decodes in a temporary file, so no more WAL than this is decoded.
 const MOST_WAL_BYTES: u64 = 1 << 30;
-/// All statements together must end before the hold's lease does.
+/// All statements together must end before the hold's session times out.
 const STATEMENT_TIMEOUT: &str = "5s";
 
 /// The source OIDs of the tables that are changed by the transactions that commit in `range`. `None` if that is unknown.
