@@ -7,7 +7,7 @@ use std::ptr;
 use crate::{Connection, Error, Rows};
 
 /// The most that goes into one message, so that neither side buffers a whole load.
-const CHUNK: usize = 64 * 1024;
+const WRITE_BYTES: usize = 64 * 1024;
 
 /// One message from the server, in libpq's memory.
 #[derive(Debug)]
@@ -68,7 +68,7 @@ impl Connection {
 
     /// Sends data for `COPY FROM STDIN`, waiting while the server is behind.
     pub fn write_copy(&mut self, data: &[u8]) -> Result<(), Error> {
-        data.chunks(CHUNK).try_for_each(|chunk| self.queue_copy(chunk).and_then(|()| self.flush()))
+        data.chunks(WRITE_BYTES).try_for_each(|data| self.queue_copy(data).and_then(|()| self.flush()))
     }
 
     pub fn end_copy(&mut self) -> Result<Rows, Error> {

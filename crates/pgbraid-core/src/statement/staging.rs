@@ -69,11 +69,17 @@ pub fn insert_staged(table: &Table) -> String {
     format!("WITH {} {}", given(table), Builder::new(table, &shape).insert_from("given"))
 }
 
-/// A query that counts the rows that only the target has, the rows that it lacks, and the rows that differ.
-pub fn count_differences(table: &Table) -> String {
-    let counts = "count(*) FILTER (WHERE is_given IS NULL), count(*) FILTER (WHERE at IS NULL)";
-    let changed = format!("SELECT count(*) FROM u, {} AS t WHERE {}", table.own_rows(), is_changed(table));
-    format!("WITH {}, {} SELECT {counts}, ({changed}) FROM u", given(table), paired(table))
+/// A query that counts the rows that only the target has, the rows that it lacks, the rows that differ, and those of
+/// the last that are outside `filter`.
+pub fn count_differences(table: &Table, filter: &str) -> String {
+    format!(
+        "WITH {}, {} SELECT * FROM (SELECT count(*) FILTER (WHERE is_given IS NULL), count(*) FILTER (WHERE at IS NULL) FROM u) unpaired,
+         (SELECT count(*), count(*) FILTER (WHERE ({filter}) IS NOT TRUE) FROM (SELECT t.* FROM u, {} AS t WHERE {}) t) changed",
+        given(table),
+        paired(table),
+        table.own_rows(),
+        is_changed(table)
+    )
 }
 
 /// The condition that the target's row `t` is paired with the staged row `u`, and has other values.

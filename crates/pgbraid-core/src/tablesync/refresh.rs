@@ -86,6 +86,8 @@ pub struct Differences {
     pub missing: u64,
     /// The rows that both have, with different values.
     pub changed: u64,
+    /// Those of the changed rows that a merge would overwrite, although the last copy's row filter leaves them out.
+    pub foreign: u64,
 }
 
 impl CopyMode {
@@ -102,14 +104,18 @@ impl CopyMode {
         matches!(self, Self::Merge | Self::Keep)
     }
 
-    /// Whether a merge may go ahead. An archive, which gets no deletes, is meant to have extra rows. But without a key,
-    /// a missing row may be an updated version of an extra row.
-    pub fn may_merge(self, rows: Differences, is_archive: bool, has_key: bool) -> bool {
-        self == Self::Keep || rows.extra == 0 || (is_archive && (has_key || rows.missing == 0))
+    /// The number of rows that the user must decide about before a merge. An archive, which gets no deletes, is meant to
+    /// have extra rows. But without a key, a missing row may be an updated version of an extra row.
+    pub fn undecided_rows(self, rows: Differences, is_archive: bool, has_key: bool) -> u64 {
+        match self {
+            Self::Keep => 0,
+            _ if is_archive && (has_key || rows.missing == 0) => rows.foreign,
+            _ => rows.extra + rows.foreign,
+        }
     }
 }
 
-/// A subscribed table. This is a row of `pgbraid.rel`, which is like `pg_subscription_rel`.
+/// A subscribed table. This is a row of `pgbraid.member`, which is like `pg_subscription_rel`.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
 pub struct SubscriptionRel {
     /// The table as it was last seen published.
@@ -123,7 +129,7 @@ pub struct SubscriptionRel {
     pub copy: Option<CopyMode>,
     /// The XIDs of the target's transactions that have committed loads of an unfinished copy.
     pub loads: Vec<u32>,
-    /// Set while a merge waits for the user: the number of rows that it found only on the target.
+    /// Set while a merge waits for the user: the number of rows that may exist only on the target.
     pub extra_rows: Option<u64>,
     /// Transactions that commit before this LSN are in the table's copy.
     pub start: Lsn,
@@ -319,12 +325,17 @@ mod tests {
 
     #[test]
     fn extra_rows_wait_for_the_user_unless_they_are_meant() {
-        let [none, extra, both] =
-            [(0, 5), (5, 0), (5, 5)].map(|(extra, missing)| Differences { extra, missing, changed: 0 });
-        assert!(CopyMode::Merge.may_merge(none, false, true));
-        assert!(!CopyMode::Merge.may_merge(extra, false, true));
-        assert!(CopyMode::Merge.may_merge(both, true, true) && CopyMode::Merge.may_merge(extra, true, false));
-        assert!(!CopyMode::Merge.may_merge(both, true, false));
-        assert!(CopyMode::Keep.may_merge(both, false, false));
+        let [none, extra, both] = [(0, 5), (5, 0), (5, 5)].map(|(extra, missing)| Differences {
+            extra,
+            missing,
+            changed: 0,
+            foreign: 0,
+        });
+        let merge = |rows, is_archive, has_key| CopyMode::Merge.undecided_rows(rows, is_archive, has_key);
+        assert_eq!([merge(none, false, true), merge(extra, false, true)], [0, 5]);
+        assert_eq!([merge(both, true, true), merge(extra, true, false), merge(both, true, false)], [0, 0, 5]);
+        let foreign = Differences { changed: 3, foreign: 2, ..extra };
+        assert_eq!([merge(foreign, true, true), merge(foreign, false, true)], [2, 7]);
+        assert_eq!(CopyMode::Keep.undecided_rows(foreign, false, false), 0);
     }
 }

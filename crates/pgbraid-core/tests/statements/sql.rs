@@ -126,7 +126,7 @@ fn staging_and_merge() {
         staging::create_staging(&table),
         staging::check_staged(&table),
         staging::insert_staged(&table),
-        staging::count_differences(&table),
+        staging::count_differences(&table, "id > 0"),
         staging::merge_staged(&table, false),
         staging::merge_staged(&table, true),
     ];

@@ -74,15 +74,15 @@ impl<'a> StreamControl<'a> {
                 .because(Problem::new("lost the connection to the source: its walsender has ended")));
         }
         engine.set_synchronous(source.is_synchronous);
-        let control = self.shared.requests().latest.clone();
-        self.follow(&control, engine);
+        let mut requests = self.shared.requests();
+        self.follow(&requests.latest, engine);
+        if !self.needs_restart && requests.latest.version >= self.version {
+            requests.acked_version = self.version;
+        }
+        drop(requests);
         let mut stats = self.shared.stats();
         (stats.writers, stats.gauges, stats.stream_counters) =
             (self.tuning.writers, engine.gauges(now), engine.counters());
-        drop(stats);
-        if !self.needs_restart && control.version >= self.version {
-            self.shared.requests().acked_version = self.version;
-        }
         Ok(())
     }
 

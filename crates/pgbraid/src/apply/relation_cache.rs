@@ -21,7 +21,7 @@ pub struct RelationCache<'a> {
     events: &'a EventQueue,
 }
 
-#[derive(Clone, PartialEq)]
+#[derive(Clone)]
 struct Entry {
     target: TargetTable,
     /// Only a few tables need these.

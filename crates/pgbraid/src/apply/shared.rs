@@ -6,10 +6,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use pgbraid_core::Lsn;
+use pgbraid_core::Problem;
 use pgbraid_core::apply::{Counters, Engine, Gauges, Lag};
 use pgbraid_core::protocol::POSTGRES_EPOCH;
 
-use crate::pg::{Db, Error, Result, sqlstate};
+use crate::pg::{Db, Error, Kind, Result, sqlstate};
 use crate::source::server;
 use crate::state::control::Control;
 use crate::state::status::{Condition, Report, SourceSample};
@@ -190,7 +191,15 @@ impl Stats {
         let began = self.trouble.take().filter(Trouble::is_current).map_or(now, |earlier| earlier.began);
         let is_cut_off =
             error.has_code(sqlstate::CONNECTION_FAILURE) || error.has_code(sqlstate::CONNECTION_REJECTED);
-        self.trouble = Some(Trouble { text: error.problem.to_string(), began, last_seen: now, is_cut_off });
+        // Any reader of the state sees this text, so leave out what may quote a row. The log has all of it.
+        let text = match error.kind {
+            Kind::Transient if is_cut_off || (error.commit.is_none() && error.code.is_none()) => {
+                error.problem.to_string()
+            }
+            Kind::Transient => Problem { detail: Vec::new(), ..(*error.problem).clone() }.to_string(),
+            _ => "the daemon has met an error, and its log has the cause".to_owned(),
+        };
+        self.trouble = Some(Trouble { text, began, last_seen: now, is_cut_off });
     }
 
     pub fn note_source_answered(&mut self) {

@@ -90,9 +90,7 @@ impl Consent {
         }
         write!(std::io::stderr(), "This will {consequence}. Go ahead? [y/N] ")?;
         let reader = std::thread::spawn(|| std::io::stdin().lines().next().transpose());
-        while !reader.is_finished() {
-            stop.sleep(Duration::from_millis(20))?;
-        }
+        crate::pg::wait::until(stop, Duration::from_millis(20), || Ok(reader.is_finished().then_some(())))?;
         let answer = reader.join().expect("reading a line does not panic")?.unwrap_or_default();
         match answer.trim().to_lowercase().as_str() {
             "y" | "yes" => Ok(()),

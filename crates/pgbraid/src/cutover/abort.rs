@@ -11,7 +11,7 @@ use pgbraid_pq::Interrupt;
 
 use super::{fence, locks, reverse};
 use crate::catalog::fences::{self, Fence};
-use crate::pg::{Db, Error, Kind, Result, Server, sqlstate};
+use crate::pg::{Db, Error, Kind, Result, Server, sqlstate, wait};
 use crate::source::server;
 use crate::state::{self, Subscription};
 
@@ -79,15 +79,10 @@ impl Abort<'_> {
     fn connect_to_source(&self) -> Result<Db> {
         let is_outage =
             |error: &Error| error.kind == Kind::Transient && !error.has_code(sqlstate::CONNECTION_REJECTED);
-        loop {
-            match self.source.connect(&format!("cutover {}", self.name), self.interrupt) {
-                // When time runs out, the connection error says more than "interrupted".
-                Err(error) if self.former.is_some() && is_outage(&error) => {
-                    self.interrupt.sleep(RECONNECT).or(Err(error))?
-                }
-                outcome => return outcome,
-            }
-        }
+        let connect = || self.source.connect(&format!("cutover {}", self.name), self.interrupt);
+        // The pauses end with the time, because the connection's error says more than "interrupted".
+        let pauses = std::iter::from_fn(|| self.interrupt.sleep(RECONNECT).ok().map(|()| Duration::ZERO));
+        wait::retry(&Interrupt::default(), pauses, |error| self.former.is_some() && is_outage(error), connect)
     }
 
     /// Reads the subscription once no commit point can be in progress. Unless it is cut over, this also removes the slot

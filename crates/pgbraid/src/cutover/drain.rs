@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
-use crate::pg::wait::until_promptly;
-use crate::pg::{Connections, Db, Error, Kind, Result};
+use crate::pg::wait;
+use crate::pg::{Connections, Db, Error, Kind, Lock, Result};
 use crate::source::{server, slot};
 use crate::state::{self, Subscription, ownership, status};
 
@@ -19,7 +19,7 @@ const CHECK_DAEMON_EVERY: Duration = Duration::from_millis(100);
 pub fn obstacle(target: &mut Db, name: &str) -> Result<Option<Problem>> {
     let condition = status::condition(target, name)?;
     let problem = |state: &str| Problem::new(format!("subscription \"{name}\" is {state}"));
-    Ok(if !ownership::is_locked(target, name)? {
+    Ok(if !Lock::Owner(name).is_held_by_another(target)? {
         Some(problem("not running").hint("Start pgbraid run, which applies the last commits."))
     } else if condition.is_paused {
         Some(problem("paused").hint("Run pgbraid resume."))
@@ -77,7 +77,7 @@ pub fn wait_for_lsn(
         }
         Ok((reached >= Some(lsn)).then_some(()))
     };
-    until_promptly(interrupt, SHORTEST_POLL, check).map_err(|error| {
+    wait::until(interrupt, wait::growing(SHORTEST_POLL), check).map_err(|error| {
         let behind = reached.map(|reached| format!("The target was at {reached}, and had to reach {lsn}."));
         error.map(|problem| problem.detail(behind.unwrap_or_default()))
     })

@@ -91,21 +91,23 @@ fn wait_for_end(
         blockers.rows()
     );
     let (mut holders, mut notice) = (db.rows::<Holder>(&sql, &[])?, WaitNotice::start());
-    while !holders.is_empty() {
+    wait::until(give_up, POLL, || {
+        let now: Vec<Holder> = db.rows(&sql, &[])?;
+        holders.retain(|holder| now.contains(holder));
+        if holders.is_empty() {
+            return Ok(Some(()));
+        }
         let who = list(holders.iter().map(|holder| &holder.who));
         let what = format!("the end of each transaction that {}: {who}", blockers.description());
         *detail = format!("It was waiting for {what}.");
         notice.waiting_for(what);
-        give_up.sleep(POLL)?;
         if let LockHolders::Writers(_, table) | LockHolders::Users(_, table) = blockers
             && holders.iter().any(|holder| holder.may_be_vacuum)
         {
             cancel_autovacuum(db, table)?;
         }
-        let now: Vec<Holder> = db.rows(&sql, &[])?;
-        holders.retain(|holder| now.contains(holder));
-    }
-    Ok(())
+        Ok(None)
+    })
 }
 
 /// The server cancels autovacuum only for a lock request that has waited for `deadlock_timeout`. A request in this lock

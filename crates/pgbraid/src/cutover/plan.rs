@@ -13,7 +13,7 @@ use super::sequences::Sequences;
 use super::{Request, drain, reverse};
 use crate::catalog::publication;
 use crate::check::{self, CheckedDb, Findings, with_fix, with_statements};
-use crate::pg::{Connections, Db, Kind, Result, Side, sqlstate};
+use crate::pg::{Connections, Db, Kind, Result, Side, sqlstate, wait};
 use crate::schema::steps;
 use crate::source::{continuity, server, slot};
 use crate::state::{Phase, Subscription};
@@ -96,11 +96,11 @@ fn require_copied(both: &mut Connections<'_>, subscription: &Subscription) -> Re
 fn require_no_prepared(source: &mut Db, interrupt: &Interrupt) -> Result<()> {
     let sql = "SELECT quote_literal(gid) FROM pg_prepared_xacts WHERE database = current_database() ORDER BY prepared";
     let (mut names, started) = (source.column::<String>(sql, &[])?, Instant::now());
-    while !names.is_empty() && started.elapsed() < PREPARED_TIME {
-        interrupt.sleep(PREPARED_TIME / 20)?;
+    wait::until(interrupt, PREPARED_TIME / 20, || {
         let now: Vec<String> = source.column(sql, &[])?;
         names.retain(|name| now.contains(name));
-    }
+        Ok((names.is_empty() || started.elapsed() >= PREPARED_TIME).then_some(()))
+    })?;
     let problem = Problem::new(format!("the source has prepared transactions: {}", list(&names)))
         .hint("End each with COMMIT PREPARED or ROLLBACK PREPARED, as its coordinator decides.");
     if names.is_empty() { Ok(()) } else { Err(Kind::Refused.because(problem)) }

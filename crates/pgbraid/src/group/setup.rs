@@ -14,7 +14,7 @@ use pgbraid_pq::Interrupt;
 use super::facts::NodeFacts;
 use super::{GroupOptions, Node, check, join, record, slots, stamps};
 use crate::pg::wait::WaitNotice;
-use crate::pg::{Db, Kind, Result, sqlstate};
+use crate::pg::{Db, Kind, Lock, Result, sqlstate};
 use crate::privilege::scan::Scanner;
 use crate::state::retry::Retry;
 use crate::state::{SlotKind, ownership};
@@ -65,7 +65,7 @@ impl Setup<'_> {
             let step = match own {
                 Some(NodeRecord { standing: NodeState::Member, .. }) => return Ok(()),
                 _ if !has_lock => {
-                    has_lock = ownership::try_lock(&mut self.db, ownership::NODE)?;
+                    has_lock = Lock::Owner(ownership::NODE).try_take(&mut self.db)?;
                     if has_lock {
                         Step::Taken
                     } else {

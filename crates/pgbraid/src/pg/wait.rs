@@ -15,16 +15,39 @@ pub const QUIET_WAIT: Duration = Duration::from_secs(1);
 /// A problem that stays the same is logged again this often.
 const REMIND_EVERY: Duration = Duration::from_secs(300);
 
-/// Calls `check` every `interval` until it returns a value.
+/// The length of each pause of a wait, given how long the wait has lasted.
+pub trait Pauses {
+    fn after(&mut self, waited: Duration) -> Duration;
+}
+
+impl Pauses for Duration {
+    fn after(&mut self, _: Duration) -> Duration {
+        *self
+    }
+}
+
+impl<F: FnMut(Duration) -> Duration> Pauses for F {
+    fn after(&mut self, waited: Duration) -> Duration {
+        self(waited)
+    }
+}
+
+/// Pauses that add at most a twentieth to a wait, from `shortest` up to 50 ms.
+pub fn growing(shortest: Duration) -> impl Pauses {
+    move |waited: Duration| (waited / 20).clamp(shortest, Duration::from_millis(50))
+}
+
+/// Calls `check` until it returns a value.
 pub fn until<T>(
     interrupt: &Interrupt,
-    interval: Duration,
+    mut pauses: impl Pauses,
     mut check: impl FnMut() -> Result<Option<T>>,
 ) -> Result<T> {
+    let started = Instant::now();
     loop {
         match check()? {
             Some(value) => return Ok(value),
-            None => interrupt.sleep(interval)?,
+            None => interrupt.sleep(pauses.after(started.elapsed()))?,
         }
     }
 }
@@ -62,21 +85,6 @@ impl LogOnce {
             self.0 = Some((problem.clone(), Instant::now()));
         }
         !is_repeat
-    }
-}
-
-/// Calls `check` until it returns a value. Each pause is a twentieth of the wait so far, from `shortest` up to 50 ms.
-pub fn until_promptly<T>(
-    interrupt: &Interrupt,
-    shortest: Duration,
-    mut check: impl FnMut() -> Result<Option<T>>,
-) -> Result<T> {
-    let started = Instant::now();
-    loop {
-        match check()? {
-            Some(value) => return Ok(value),
-            None => interrupt.sleep((started.elapsed() / 20).clamp(shortest, Duration::from_millis(50)))?,
-        }
     }
 }
 

@@ -13,8 +13,8 @@ use pgbraid_pq::CopyRead;
 use crate::catalog::partitions::LeafTable;
 use crate::pg::{Db, Result, sqlstate};
 
-/// Rows are passed on in chunks of about this size.
-const CHUNK_BYTES: usize = 64 * 1024;
+/// Rows are passed on in buffers of about this size.
+const BUFFER_BYTES: usize = 64 * 1024;
 
 /// Which rows of a leaf to read.
 pub struct LeafRows<'a> {
@@ -67,17 +67,17 @@ pub fn read(
 ) -> Result<()> {
     let format = if format == Format::Binary { "binary" } else { "text" };
     db.execute(&format!("COPY {rows} TO STDOUT (FORMAT {format})"))?;
-    let mut chunk = Vec::with_capacity(CHUNK_BYTES);
+    let mut buffer = Vec::with_capacity(BUFFER_BYTES);
     loop {
         match db.connection.try_read_copy().map_err(|error| db.error(error))? {
-            CopyRead::Data(row) if chunk.len() + row.len() <= CHUNK_BYTES => chunk.extend_from_slice(&row),
+            CopyRead::Data(row) if buffer.len() + row.len() <= BUFFER_BYTES => buffer.extend_from_slice(&row),
             CopyRead::Data(row) => {
-                each(&chunk)?;
-                chunk.clear();
-                if row.len() <= CHUNK_BYTES { chunk.extend_from_slice(&row) } else { each(&row)? }
+                each(&buffer)?;
+                buffer.clear();
+                if row.len() <= BUFFER_BYTES { buffer.extend_from_slice(&row) } else { each(&row)? }
             }
             CopyRead::Pending => db.connection.await_copy().map_err(|error| db.error(error))?,
-            CopyRead::Ended(_) => return each(&chunk),
+            CopyRead::Ended(_) => return each(&buffer),
         }
     }
 }

@@ -11,7 +11,7 @@ use pgbraid_pq::Interrupt;
 use serde::Deserialize;
 
 use super::settings::Settings;
-use super::{Subscription, ownership, status};
+use super::{Subscription, status};
 use crate::pg::{Db, Lock, Result, wait};
 
 const ACK_POLL: Duration = Duration::from_millis(10);
@@ -85,7 +85,7 @@ pub fn store_command_line(db: &mut Db, name: &str, max_writers: usize, explicit:
 /// Waits until the daemon has acknowledged `version`. Returns false if no daemon is running.
 pub fn wait_for_ack(db: &mut Db, name: &str, version: i64, interrupt: &Interrupt) -> Result<bool> {
     wait::until(interrupt, ACK_POLL, || {
-        if !ownership::is_locked(db, name)? {
+        if !Lock::Owner(name).is_held_by_another(db)? {
             return Ok(Some(false));
         }
         Ok(status::load(db, name)?

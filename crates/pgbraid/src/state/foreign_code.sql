@@ -8,7 +8,7 @@ SELECT what FROM pg_class c, LATERAL (
   UNION ALL
   SELECT format('%s of %s', found ->> 'what', c.oid::regclass)
   FROM ({exposure}) exposure, jsonb_array_elements(exposure.code) found
-  WHERE c.relkind = 'r' AND found ->> 'what' <> 'trigger refuse_writer'
+  WHERE c.relkind = 'r' AND found ->> 'what' !~ '^trigger (refuse_writer|refuse_filter|hide_values)$'
   UNION ALL
   SELECT format('trigger %I of %s', tgname, c.oid::regclass) FROM pg_trigger g JOIN pg_proc p ON p.oid = tgfoid
   WHERE tgrelid = c.oid AND NOT tgisinternal

@@ -43,13 +43,62 @@ BEGIN
   RETURN NULL;
 END $$;
 
+-- A row filter is SQL too. If its writer may not store SQL, it becomes the filter that lets a merge overwrite no row.
+CREATE OR REPLACE FUNCTION pgbraid.refuse_filter() RETURNS trigger LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  IF NEW.filter NOT IN ('true', coalesce(OLD.filter, 'true')) AND NOT has_table_privilege(TG_RELID, 'TRIGGER') THEN
+    NEW.filter := 'false';
+  END IF;
+  RETURN NEW;
+END $$;
+
+-- Some columns quote row values. A role that was granted them, and may not read all rows of the subscribed tables, keeps
+-- only the other columns. Row security would need no change to the grants, but it would make pg_dump fail.
+CREATE OR REPLACE FUNCTION pgbraid.hide_values() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  reader record;
+BEGIN
+  FOR reader IN
+    SELECT c.oid::regclass AS relation, role, quoting, others, bool_or(is_whole) AS is_whole
+    FROM (VALUES ('pgbraid.blocked'::regclass, 'error', 'subscription, lane, since, commit_lsn'),
+                 ('pgbraid.conflict', 'key, lost, kept',
+                  'subscription, id, at, commit_lsn, relation, operation, resolution, lost_at, lost_node, kept_at, kept_node')
+         ) state(oid, quoting, others) JOIN pg_class c ON c.oid = state.oid,
+         LATERAL (SELECT c.relacl, true UNION ALL
+                  SELECT attacl, false FROM pg_attribute WHERE attrelid = c.oid AND attname = ANY (string_to_array(quoting, ', '))
+         ) acl(items, is_whole),
+         aclexplode(items) granted LEFT JOIN pg_roles r ON r.oid = grantee, coalesce(r.rolname, 'public') role
+    WHERE privilege_type = 'SELECT' AND grantee <> c.relowner AND NOT has_table_privilege(role, c.oid, 'TRIGGER')
+      AND EXISTS (SELECT FROM pgbraid.member JOIN pg_class t ON t.oid = target
+                  WHERE NOT has_table_privilege(role, t.oid, 'SELECT') OR t.relrowsecurity
+                    AND (r.rolbypassrls OR pg_has_role(r.oid, t.relowner, 'USAGE') AND NOT t.relforcerowsecurity) IS NOT TRUE)
+    GROUP BY 1, 2, 3, 4
+  LOOP
+    -- Two transactions cannot change the same privileges at once.
+    LOCK pgbraid.version IN SHARE UPDATE EXCLUSIVE MODE;
+    EXECUTE format(CASE WHEN reader.is_whole THEN 'REVOKE SELECT ON %1$s FROM %2$I CASCADE; GRANT SELECT (%4$s) ON %1$s TO %2$I'
+                        ELSE 'REVOKE SELECT (%3$s) ON %1$s FROM %2$I CASCADE' END,
+                   reader.relation, reader.role, reader.quoting, reader.others);
+  END LOOP;
+  RETURN NULL;
+END $$;
+
 DO $$
 DECLARE
-  name regclass;
+  name text;
+  definition text;
+  relation regclass;
 BEGIN
-  FOR name IN SELECT oid FROM pg_class WHERE relnamespace = 'pgbraid'::regnamespace
-              AND relname IN ('version', 'subscription', 'member', 'schema_step', 'node', 'stamped') LOOP
-    EXECUTE format('CREATE OR REPLACE TRIGGER refuse_writer BEFORE INSERT OR UPDATE OR DELETE ON %1$s
-                    EXECUTE FUNCTION pgbraid.refuse_writer(); ALTER TABLE %1$s ENABLE ALWAYS TRIGGER refuse_writer', name);
+  FOR name, definition, relation IN
+    SELECT function, event || ' ON %2$s FOR EACH ' || level, c.oid
+    FROM (VALUES ('refuse_writer', 'INSERT OR UPDATE OR DELETE', 'STATEMENT', '{version, subscription, member, schema_step, node, stamped}'),
+                 ('refuse_filter', 'INSERT OR UPDATE', 'ROW', '{member}'),
+                 -- The daemon stores its report every few seconds, so a new grant cannot show older values for long.
+                 ('hide_values', 'INSERT', 'STATEMENT', '{blocked, conflict, status}')) wanted(function, event, level, tables)
+    JOIN pg_class c ON relnamespace = 'pgbraid'::regnamespace AND relname = ANY (tables::name[])
+  LOOP
+    EXECUTE format('CREATE OR REPLACE TRIGGER %1$s BEFORE ' || definition || ' EXECUTE FUNCTION pgbraid.%1$s();
+                    ALTER TABLE %2$s ENABLE ALWAYS TRIGGER %1$s', name, relation);
   END LOOP;
 END $$;

@@ -137,7 +137,7 @@ pub fn remove_if_unused(db: &mut Db) -> Result<()> {
                                pgbraid.schema_step, pgbraid.conflict, pgbraid.prepared, pgbraid.witness,
                                pgbraid.status, pgbraid.overtaken;
                     DROP FUNCTION pgbraid.miscount, pgbraid.record, pgbraid.refuse_value, pgbraid.fingerprint,
-                                  pgbraid.require_unchanged, pgbraid.refuse_writer;
+                                  pgbraid.require_unchanged, pgbraid.refuse_writer, pgbraid.refuse_filter, pgbraid.hide_values;
                     DROP SCHEMA pgbraid";
     drop_unless_needed(db, drop_all)
 }

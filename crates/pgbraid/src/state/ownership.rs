@@ -17,14 +17,6 @@ fn writer_sessions(subscription: &str, slot: SlotKind) -> Lock<'_> {
     Lock::WriterSessions { subscription, lane: slot.word() }
 }
 
-pub fn try_lock(db: &mut Db, name: &str) -> Result<bool> {
-    Lock::Owner(name).try_take(db)
-}
-
-pub fn is_locked(db: &mut Db, name: &str) -> Result<bool> {
-    Lock::Owner(name).is_held_by_another(db)
-}
-
 /// Marks a session that changes the state. If its daemon freezes, the next one must end it to free its row locks.
 pub fn mark_control_session(db: &mut Db, name: &str) -> Result<()> {
     Lock::ControlSessions(name).share(db)

@@ -10,6 +10,8 @@ use pgbraid_core::text::array;
 use crate::pg::{Db, Result};
 
 const TABLE_ARRAYS: &str = "unnest($2::int8[], $3::text[], $4::text[], $5::text[], $6::bool[], $7::bool[], $8::text[]) g(oid, schema, name, entries, partial, uneven, sends)";
+/// The row filter to assume for the table `g` if no copy has recorded one.
+const UNKNOWN_FILTER: &str = "(g.sends !~ '(insert|update|delete) ')::text";
 /// The target table that has the same name as the subscription rel `m`, unless another rel is bound to that table.
 const SAME_NAMED_TARGET: &str = "(SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
     WHERE (nspname, relname) = (m.schema_name::name, m.table_name::name)
@@ -55,11 +57,11 @@ fn with_tables<'a>(
 /// Adds tables in the state `waiting`, replacing any rows that they had.
 pub fn admit(db: &mut Db, subscription: &str, admissions: &[Admission]) -> Result<()> {
     let tables = admissions.iter().map(|admission| &admission.table);
-    remove(db, subscription, &tables.clone().map(|table| table.oid).collect::<Vec<_>>())?;
     let sql = format!(
-        "INSERT INTO pgbraid.member (subscription, source_oid, schema_name, table_name, entries, partial, uneven_filters, sends, stage, copy, target)
-         SELECT $1, oid, schema, name, entries::int8[], partial, uneven, sends::text[], 'waiting', copy, nullif(target, 0)
-         FROM {TABLE_ARRAYS} JOIN unnest($2::int8[], $9::text[], $10::oid[]) a(oid, copy, target) USING (oid)"
+        "WITH old AS (DELETE FROM pgbraid.member WHERE subscription = $1 AND source_oid = ANY ($2::int8[]) RETURNING source_oid AS oid, filter)
+         INSERT INTO pgbraid.member (subscription, source_oid, schema_name, table_name, entries, partial, uneven_filters, sends, stage, copy, target, filter)
+         SELECT $1, oid, schema, name, entries::int8[], partial, uneven, sends::text[], 'waiting', copy, nullif(target, 0), coalesce(old.filter, {UNKNOWN_FILTER})
+         FROM {TABLE_ARRAYS} JOIN unnest($2::int8[], $9::text[], $10::oid[]) a(oid, copy, target) USING (oid) LEFT JOIN old USING (oid)"
     );
     let modes = array(admissions.iter().map(|admission| admission.mode.word()));
     let targets = array(admissions.iter().map(|admission| admission.target.unwrap_or_default()));
@@ -92,7 +94,8 @@ pub fn bind(db: &mut Db, subscription: &str, sources: &[u32], targets: &[u32]) -
 pub fn refresh(db: &mut Db, subscription: &str, tables: &[Published]) -> Result<()> {
     let sql = format!(
         "UPDATE pgbraid.member SET schema_name = g.schema, table_name = g.name, entries = g.entries::int8[], partial = g.partial,
-                                   uneven_filters = g.uneven, sends = g.sends::text[]
+                                   uneven_filters = g.uneven, sends = g.sends::text[],
+                                   filter = CASE WHEN filter = 'true' THEN {UNKNOWN_FILTER} ELSE filter END
          FROM {TABLE_ARRAYS} WHERE subscription = $1 AND source_oid = g.oid"
     );
     with_tables(db, &sql, subscription, tables.iter(), &[])
@@ -148,6 +151,22 @@ pub fn forget_loads(db: &mut Db, subscription: &str, oid: u32) -> Result<()> {
 pub fn advance(db: &mut Db, subscription: &str, oids: &[u32], stage: SyncState, start: Lsn) -> Result<()> {
     let head = "UPDATE pgbraid.member SET stage = $3, copy = NULL, loads = '{}', extra_rows = NULL, start_lsn = greatest(start_lsn, $4)";
     change_rows(db, head, subscription, oids, &[stage.word(), &start.to_string()])
+}
+
+/// The row filter of the table's last copy.
+pub fn filter(db: &mut Db, subscription: &str, oid: u32) -> Result<String> {
+    db.value(
+        "SELECT filter FROM pgbraid.member WHERE subscription = $1 AND source_oid = $2",
+        &[subscription, &oid.to_string()],
+    )
+}
+
+pub fn set_filters(db: &mut Db, subscription: &str, tables: &[(u32, Option<&str>)]) -> Result<()> {
+    let sql =
+        "UPDATE pgbraid.member m SET filter = g.filter FROM unnest($2::int8[], $3::text[]) g(oid, filter)
+               WHERE subscription = $1 AND source_oid = g.oid AND m.filter <> g.filter";
+    let filters = array(tables.iter().map(|(_, filter)| filter.unwrap_or("true")));
+    db.query(sql, &[subscription, &array(tables.iter().map(|(oid, _)| oid)), &filters]).map(drop)
 }
 
 /// Requests a new copy. It goes into the target tables that have the same names now, as the user has agreed.

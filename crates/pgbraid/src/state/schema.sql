@@ -128,8 +128,10 @@ CREATE TABLE pgbraid.member (
     resync text CHECK (resync IN ('keep', 'replace')),
     -- The transactions that have committed parts of an unfinished copy.
     loads bigint[] NOT NULL DEFAULT '{}',
-    -- The number of rows that a merge found only on the target. The merge waits for the user's decision.
+    -- The number of rows that may exist only on the target, as a merge found it. The merge waits for the user's decision.
     extra_rows bigint,
+    -- The row filter of the last copy, or false if it is not known. The rows outside it are not pgbraid's.
+    filter text NOT NULL DEFAULT 'true',
     PRIMARY KEY (subscription, source_oid)
 );
 

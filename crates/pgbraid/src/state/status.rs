@@ -64,6 +64,7 @@ pub struct Condition {
     pub applied: Option<Lsn>,
     pub is_paused: bool,
     pub is_starting: bool,
+    #[serde(skip)]
     pub error: Option<String>,
     pub tables: u64,
     pub unready_tables: u64,
@@ -74,12 +75,13 @@ pub fn condition(db: &mut Db, name: &str) -> Result<Condition> {
                       paused AS is_paused,
                       phase IN ('creating', 'copying')
                         OR EXISTS (SELECT FROM pgbraid.schema_step WHERE subscription = name AND left_out IS NULL) AS is_starting,
-                      (SELECT error FROM pgbraid.blocked WHERE subscription = name ORDER BY lane DESC LIMIT 1) AS error, m.*
+                      m.*
                FROM pgbraid.subscription,
                     LATERAL (SELECT count(*) AS tables, count(*) FILTER (WHERE stage <> 'ready') AS unready_tables
                              FROM pgbraid.member WHERE subscription = name) m
                WHERE name = $1";
-    Ok(db.row(sql, &[name])?.unwrap_or_default())
+    let error = super::blocked(db, name)?.into_iter().next().map(|blocked| blocked.error);
+    Ok(Condition { error, ..db.row(sql, &[name])?.unwrap_or_default() })
 }
 
 pub const STATES: [&str; 5] = ["copying", "streaming", "blocked", "paused", "stopped"];

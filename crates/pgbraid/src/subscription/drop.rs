@@ -23,7 +23,7 @@ pub fn lock(target: &mut Db, name: &str) -> Result<()> {
     let pauses = std::iter::repeat_n(LOCK_PAUSE, LOCK_RETRIES);
     let is_in_use = |error: &Error| error.kind == Kind::Refused;
     wait::retry(&Interrupt::default(), pauses, is_in_use, || {
-        let problem = if !ownership::try_lock(target, name)? {
+        let problem = if !Lock::Owner(name).try_take(target)? {
             Problem::new(format!("subscription \"{name}\" is running")).hint("Stop its pgbraid run first.")
         } else if !Lock::Cutover(name).try_take(target)? {
             Problem::new(format!("a cutover of subscription \"{name}\" is running")).hint("Let it end first.")

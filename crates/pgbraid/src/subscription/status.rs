@@ -8,12 +8,12 @@ use pgbraid_pq::Interrupt;
 use serde::Serialize;
 
 use crate::catalog::fences;
-use crate::pg::{Db, Kind, READ_TIMEOUT, Result, Server};
+use crate::pg::{Db, Kind, Lock, READ_TIMEOUT, Result, Server};
 use crate::schema::steps::{self, LeftOut};
 use crate::source::server;
 use crate::state::settings::Settings;
 use crate::state::status::{self, SourceSample, Stored};
-use crate::state::{self, Phase, Subscription, ownership, rels};
+use crate::state::{self, Phase, Subscription, rels};
 
 /// The fields are the keys of `status --json`.
 #[derive(Serialize)]
@@ -105,7 +105,8 @@ impl StatusReader {
         let (name, is_cut_over) = (&subscription.name, subscription.phase.is_cut_over());
         // The source is read before the target's LSN, so that what it commits in between does not count as lag.
         let fresh = self.read_source(&subscription, stop);
-        let (running, condition) = (ownership::is_locked(target, name)?, status::condition(target, name)?);
+        let (running, condition) =
+            (Lock::Owner(name).is_held_by_another(target)?, status::condition(target, name)?);
         let Stored { age, report } = status::load(target, name)?.unwrap_or_default();
         let cutover = match (&subscription.phase, &fresh) {
             (Phase::Switched, _) => Some(CutoverStage::Switched),

@@ -114,15 +114,18 @@ impl Waiter<'_> {
         goal: Lsn,
     ) -> Result<bool> {
         let paused = if subscription.paused { " It is paused; pgbraid resume ends that." } else { "" };
-        for pause in wait::backoff(Duration::from_millis(1), POLL) {
-            let Some(applied) = state::progress(both.target, subscription)? else { break };
-            if applied >= goal {
-                return rels::are_all_ready(both.target, self.name);
-            }
-            self.pending = format!("The target is at {applied}, and has to reach {goal}.{paused}");
-            self.deadline.sleep(pause)?;
-        }
-        Ok(false)
+        wait::until(
+            &self.deadline.clone(),
+            wait::growing(Duration::from_millis(1)),
+            || match state::progress(both.target, subscription)? {
+                None => Ok(Some(false)),
+                Some(applied) if applied >= goal => rels::are_all_ready(both.target, self.name).map(Some),
+                Some(applied) => {
+                    self.pending = format!("The target is at {applied}, and has to reach {goal}.{paused}");
+                    Ok(None)
+                }
+            },
+        )
     }
 
     fn timed_out(&self, target: &Server) -> Error {

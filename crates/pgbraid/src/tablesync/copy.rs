@@ -106,6 +106,9 @@ pub fn copy(
         let (sources, targets): (Vec<u32>, Vec<u32>) =
             matched.map(|matched| (matched.source_oid(), matched.table.oid)).unzip();
         rels::bind(db, copy.name(), &sources, &targets)?;
+        let filters: Vec<_> =
+            plan.empty.iter().map(|it| (it.source_oid(), it.published.filter.as_deref())).collect();
+        rels::set_filters(db, copy.name(), &filters)?;
         rels::advance(db, copy.name(), &sources[plan.tables.len()..], stage, snapshot.lsn)
     })?;
     meter.finish_tables(plan.empty.len());

@@ -17,7 +17,7 @@ use super::matching::{MatchedTable, resync_command};
 use super::plan::{CopyPlan, PlannedTable, extra_rows_problem};
 use super::{TableCopy, load};
 use crate::catalog::partitions::LeafTable;
-use crate::pg::{Db, Kind, Result, Span, thread_pool, use_own_formats};
+use crate::pg::{Db, Kind, Result, Span, sqlstate, thread_pool, use_own_formats};
 use crate::privilege;
 use crate::privilege::scan::Scanner;
 use crate::report::meter::{Gauge, Meter};
@@ -146,6 +146,11 @@ impl CopyJob<'_> {
         }
         ownership::assert_owner(&mut worker.target, self.copy.subscription)?;
         rels::advance(&mut worker.target, name, &[matched.source_oid()], self.stage, self.snapshot.lsn)?;
+        rels::set_filters(
+            &mut worker.target,
+            name,
+            &[(matched.source_oid(), matched.published.filter.as_deref())],
+        )?;
         worker.target.commit()?;
         self.meter.finish_tables(1);
         Ok(true)
@@ -183,9 +188,9 @@ impl CopyJob<'_> {
             format!("({})", privilege::select(&access, &query, &types))
         };
         let mut produce = |write: &mut dyn FnMut(&[u8]) -> Result<()>| {
-            rows::read(source, &rows, format, &mut |chunk| {
-                gauge.add(chunk.len() as u64);
-                write(chunk)
+            rows::read(source, &rows, format, &mut |data| {
+                gauge.add(data.len() as u64);
+                write(data)
             })
         };
         match is_staged(&planned.matched) {
@@ -198,20 +203,29 @@ impl CopyJob<'_> {
     /// Merges the staged rows. If the user has to decide first, commits only the number of extra rows, and fails.
     fn merge(&self, db: &mut Db, matched: &MatchedTable) -> Result<()> {
         let (MatchedTable { published, table, mode, .. }, name) = (matched, self.copy.name());
-        let differences = load::compare_staged(db, table)?;
-        if !mode.may_merge(differences, !published.sends_every_delete, table.has_merge_key()) {
+        let command = |flag| resync_command(name, flag, std::slice::from_ref(&table.name));
+        let filter = match published.sends_updates && *mode == CopyMode::Merge {
+            true => rels::filter(db, name, matched.source_oid())?,
+            false => "true".to_owned(),
+        };
+        // The filter may name a column that is gone.
+        let hint = format!("To merge without the table's earlier row filter: {}", command("--keep"));
+        let differences = load::compare_staged(db, table, &filter)
+            .map_err(|error| error.hint_for(sqlstate::UNDEFINED_COLUMN, &hint))?;
+        let undecided =
+            mode.undecided_rows(differences, !published.sends_every_delete, table.has_merge_key());
+        if undecided > 0 {
             ownership::assert_owner(db, self.copy.subscription)?;
-            rels::mark_extra_rows(db, name, matched.source_oid(), differences.extra)?;
+            rels::mark_extra_rows(db, name, matched.source_oid(), undecided)?;
             db.commit()?;
-            return Err(Kind::Blocked.because(extra_rows_problem(name, &table.name, differences.extra)));
+            return Err(Kind::Blocked.because(extra_rows_problem(name, &table.name, undecided)));
         }
         if published.sends_updates && differences.changed > 0 {
             let rows = format!("{} row(s) of {}", differences.changed, table.name);
             tracing::warn!("overwriting {} with the source's rows of the same key", printable(&rows));
         }
         // Where updates are not published, the target is meant to keep each row as it was inserted.
-        let command = resync_command(name, "", std::slice::from_ref(&table.name));
-        let hint = format!("To delete every row, and copy the source's: {command}");
+        let hint = format!("To delete every row, and copy the source's: {}", command(""));
         let merged = load::execute(db, table, &staging::merge_staged(table, published.sends_updates));
         merged.map_err(|error| error.map(|problem| problem.hint(hint)))
     }

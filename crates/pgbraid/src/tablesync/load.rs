@@ -12,7 +12,7 @@ use crate::apply::failure::WIDEN_HINT;
 use crate::pg::{Db, Result};
 use crate::privilege;
 
-/// Passes a COPY's input, in chunks, to the function that it is given.
+/// Passes a COPY's input, a buffer at a time, to the function that it is given.
 pub type Producer<'a> = &'a mut dyn FnMut(&mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>;
 
 /// Runs statements on a table, and fails if the table's definition has changed since it was bound.
@@ -64,7 +64,7 @@ pub fn copy(db: &mut Db, table: &Table, produce: Producer<'_>) -> Result<()> {
     guarded(db, table, |db| run_copy(db, &statement::copy_in(table), produce))
 }
 
-/// Fills the [`staging`] table with rows in text format. Each chunk must hold whole rows.
+/// Fills the [`staging`] table with rows in text format. Each buffer must hold whole rows.
 pub fn stage(db: &mut Db, produce: Producer<'_>) -> Result<()> {
     run_copy(db, staging::COPY_STAGED, &mut |write| produce(&mut |rows| write(&staging::as_arrays(rows))))
 }
@@ -80,21 +80,21 @@ pub fn insert_staged(db: &mut Db, table: &Table) -> Result<()> {
 }
 
 /// Compares the staged rows with the table's. Other writers are blocked from here until the transaction ends.
-pub fn compare_staged(db: &mut Db, table: &Table) -> Result<Differences> {
+pub fn compare_staged(db: &mut Db, table: &Table, filter: &str) -> Result<Differences> {
     check_staged(db, table)?;
     lock_out_writers(db, table)?;
-    let sql = privilege::select(&table.access, &staging::count_differences(table), &["int8"; 3]);
+    let sql = privilege::select(&table.access, &staging::count_differences(table, filter), &["int8"; 4]);
     let counts = guarded(db, table, |db| db.execute(&sql))?;
     let count = |column| db.field(&counts, column);
-    Ok(Differences { extra: count(0)?, missing: count(1)?, changed: count(2)? })
+    Ok(Differences { extra: count(0)?, missing: count(1)?, changed: count(2)?, foreign: count(3)? })
 }
 
 fn run_copy(db: &mut Db, sql: &str, produce: Producer<'_>) -> Result<()> {
     db.execute(sql)?;
-    produce(&mut |chunk| {
+    produce(&mut |data| {
         // When the target has refused a row, the write fails with a general error. Ending the COPY gives the cause.
         let written =
-            db.connection.write_copy(chunk).map_err(|error| db.connection.end_copy().err().unwrap_or(error));
+            db.connection.write_copy(data).map_err(|error| db.connection.end_copy().err().unwrap_or(error));
         written.map_err(|error| db.error(error))
     })?;
     db.connection.end_copy().map(drop).map_err(|error| db.error(error))

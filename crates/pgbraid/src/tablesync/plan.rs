@@ -96,13 +96,14 @@ pub fn match_waiting(copy: &TableCopy<'_>, both: &mut Connections<'_>, waiting: 
 pub fn extra_rows_problem(subscription: &str, table: &TableName, count: u64) -> Problem {
     let command = |flag| resync_command(subscription, flag, std::slice::from_ref(table));
     Problem::new(format!(
-        "cannot copy {table} again: the target has {count} row(s) that the source does not publish"
+        "cannot copy {table} again: the target has {count} row(s) that may exist nowhere else"
     ))
     .detail(
         "Its publication was changed or it was created anew, so the stream may have missed changes to it.",
     )
-    .detail("The source may have deleted those rows, or they may exist nowhere else. Nothing was changed.")
-    .hint(format!("To keep them, and update and add the source's rows: {}", command("--keep")))
+    .detail("The source does not publish those rows, or they are outside the earlier row filter and differ from the source's.")
+    .detail("Nothing was changed.")
+    .hint(format!("To add the source's rows, overwrite those with the same key, and keep the rest: {}", command("--keep")))
     .hint(format!("To delete every row, and copy the source's: {}", command("")))
 }
 

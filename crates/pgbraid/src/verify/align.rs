@@ -16,11 +16,12 @@ use serde::Deserialize;
 
 use super::session::Session;
 use super::unapplied;
-use crate::pg::wait::{WaitNotice, until_promptly};
-use crate::pg::{Db, Kind, Result, Side, sqlstate, wait};
+use crate::pg::wait::WaitNotice;
+use crate::pg::{Db, Kind, Lock, Result, Side, sqlstate, wait};
 use crate::source::server;
 use crate::source::snapshot::{Exporter, Snapshot};
-use crate::state::{Subscription, control, ownership};
+use crate::state::{self, SlotKind};
+use crate::state::{Subscription, control};
 
 const POLL: Duration = Duration::from_millis(2);
 const MOVE_HOLD_EVERY: Duration = Duration::from_millis(5);
@@ -81,13 +82,12 @@ struct ApplyStatus {
 }
 
 fn apply_status(db: &mut Db, Subscription { name, token, .. }: &Subscription) -> Result<ApplyStatus> {
-    let sql = "SELECT p.lsn AS progress, paused, coalesce(b.error, s.report ->> 'trouble') AS error,
+    let sql = "SELECT p.lsn AS progress, paused, s.report ->> 'trouble' AS error,
                       coalesce((s.report ->> 'obeyed')::int8, 0) AS obeyed,
                       EXISTS (SELECT FROM pgbraid.prepared JOIN pgbraid.witness USING (subscription, xid)
                               WHERE subscription = name) AS is_finishing,
                       EXISTS (SELECT FROM pgbraid.overtaken WHERE subscription = name AND end_lsn > p.lsn) AS is_overtaken
                FROM pgbraid.subscription JOIN pgbraid.progress p ON p.subscription = name AND p.lane = 'main'
-               LEFT JOIN pgbraid.blocked b ON b.subscription = name AND b.lane = 'main'
                LEFT JOIN pgbraid.status s ON s.subscription = name
                WHERE name = $1 AND token = $2 AND phase = 'following'";
     db.row(sql, &[name, token])?.ok_or_else(|| {
@@ -100,10 +100,12 @@ fn apply_status(db: &mut Db, Subscription { name, token, .. }: &Subscription) ->
 fn poll_apply(session: &mut Session) -> Result<(ApplyStatus, Option<Stall>)> {
     let Session { target_db, subscription, .. } = session;
     let mut status = apply_status(target_db, subscription)?;
-    let stall = match (ownership::is_locked(target_db, &subscription.name)?, status.paused) {
+    let blocked =
+        state::blocked(target_db, &subscription.name)?.into_iter().find(|it| it.slot == SlotKind::Apply);
+    let stall = match (Lock::Owner(&subscription.name).is_held_by_another(target_db)?, status.paused) {
         (false, _) => Some(Stall::Stopped),
         (true, true) => Some(Stall::Paused),
-        (true, false) => status.error.take().map(Stall::Blocked),
+        (true, false) => blocked.map(|it| it.error).or(status.error.take()).map(Stall::Blocked),
     };
     Ok((status, stall))
 }
@@ -111,7 +113,7 @@ fn poll_apply(session: &mut Session) -> Result<(ApplyStatus, Option<Stall>)> {
 /// Waits until apply has reached `goal`, or has stalled.
 fn wait_for_lsn(session: &mut Session, goal: Lsn, shortest_pause: Duration) -> Result<Option<Stall>> {
     let mut notice = WaitNotice::start();
-    until_promptly(&session.connector.stop.clone(), shortest_pause, || {
+    wait::until(&session.connector.stop.clone(), wait::growing(shortest_pause), || {
         Ok(match poll_apply(session)? {
             (status, _) if status.progress >= goal => Some(None),
             (_, Some(stall)) => Some(Some(stall)),
@@ -232,12 +234,14 @@ fn hold(session: &mut Session) -> Result<()> {
         control::try_hold(&mut session.target_db, &name, server::current_lsn(&mut session.source_db)?)
     })?;
     let mut notice = WaitNotice::start();
-    while matches!(poll_apply(session)?, (status, None) if status.acked < request) {
+    wait::until(&stop, MOVE_HOLD_EVERY, || {
+        if !matches!(poll_apply(session)?, (status, None) if status.acked < request) {
+            return Ok(Some(()));
+        }
         notice.waiting_for("the daemon to answer");
-        stop.sleep(MOVE_HOLD_EVERY)?;
-        control::move_hold(&mut session.target_db, &name, server::current_lsn(&mut session.source_db)?)?;
-    }
-    Ok(())
+        control::move_hold(&mut session.target_db, &name, server::current_lsn(&mut session.source_db)?)
+            .map(|_| None)
+    })
 }
 
 /// Creates the source's snapshot on another thread, and moves the hold forward meanwhile. `creating` ends that thread.

@@ -10,7 +10,7 @@ use pgbraid_pq::Rows;
 
 use super::reader::{self, Scan, in_savepoint, number};
 use super::tables::{TablePair, recodes};
-use super::worklist::{ChunkWriter, Worklist};
+use super::worklist::{PartWriter, Worklist};
 use crate::pg::{Db, Result, Side, thread_pool};
 use crate::privilege;
 use crate::source::rows::LeafRows;
@@ -90,7 +90,7 @@ impl Listing<'_> {
         listed.shown.sort_by_cached_key(|(kind, values)| {
             (*kind, values.iter().flatten().map(|value| (value.len(), value.clone())).collect::<Vec<_>>())
         });
-        writer.map_or(Ok(()), ChunkWriter::finish).map(|()| listed)
+        writer.map_or(Ok(()), PartWriter::finish).map(|()| listed)
     }
 
     /// Locks one side's leaf tables, and returns the query for their entries. The query is empty if there are no leaves.

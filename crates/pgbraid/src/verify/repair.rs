@@ -24,7 +24,7 @@ use super::align::{self, SyncPoint};
 use super::reader::{in_savepoint, number};
 use super::session::Session;
 use super::tables::TablePair;
-use super::worklist::{Chunk, Worklist};
+use super::worklist::{Part, Worklist};
 use crate::catalog::target::{self, Wanted};
 use crate::pg::wait::WaitNotice;
 use crate::pg::{Db, Error, Kind, Result, Side, Span, sqlstate, use_own_formats, wait};
@@ -57,8 +57,8 @@ pub struct Outcome {
 struct Job {
     /// An index into the list of tables.
     table: usize,
-    chunks: Vec<Chunk>,
-    /// The job combines all of the table's chunks that have failed on a unique value.
+    parts: Vec<Part>,
+    /// The job combines all of the table's parts that have failed on a unique value.
     is_combined: bool,
 }
 
@@ -108,15 +108,14 @@ fn is_clash(error: &Error) -> bool {
 /// Repairs the rows in `worklist` that belong to these tables.
 pub fn tables(session: &mut Session, pairs: &[&TablePair], worklist: &Worklist) -> Result<Vec<Outcome>> {
     let places: HashMap<u32, usize> = pairs.iter().enumerate().map(|(at, it)| (it.oid(), at)).collect();
-    let job = |chunk: Chunk| {
-        Some(Job { table: *places.get(&chunk.table)?, chunks: vec![chunk], is_combined: false })
-    };
-    let mut jobs: VecDeque<Job> = worklist.chunks().into_iter().filter_map(job).collect();
+    let job =
+        |part: Part| Some(Job { table: *places.get(&part.table)?, parts: vec![part], is_combined: false });
+    let mut jobs: VecDeque<Job> = worklist.parts().into_iter().filter_map(job).collect();
     let mut outcomes: Vec<Outcome> = pairs.iter().map(|_| Outcome::default()).collect();
     if jobs.is_empty() {
         return Ok(outcomes);
     }
-    tracing::info!("repairing {} row(s)", jobs.iter().map(|job| job.chunks[0].rows).sum::<usize>());
+    tracing::info!("repairing {} row(s)", jobs.iter().map(|job| job.parts[0].rows).sum::<usize>());
     let mut source = SourceRows::open(session, pairs)?;
     let new_pauses = || wait::backoff(FIRST_LOCK_PAUSE, LONGEST_LOCK_PAUSE);
     let (mut notice, mut pauses) = (WaitNotice::start(), new_pauses());
@@ -129,8 +128,8 @@ pub fn tables(session: &mut Session, pairs: &[&TablePair], worklist: &Worklist) 
             if outcome.obstacle.is_some() {
                 continue;
             }
-            let entries = worklist.read(&job.chunks)?;
-            match attempt(session, &point, &mut source, pair, job.chunks[0].kind, &entries) {
+            let entries = worklist.read(&job.parts)?;
+            match attempt(session, &point, &mut source, pair, job.parts[0].kind, &entries) {
                 Ok(repaired) => outcome.repaired += repaired,
                 Err(error) if LOCKED.iter().any(|code| error.has_code(code)) => {
                     locked = Some(pair.name());
@@ -157,17 +156,17 @@ pub fn tables(session: &mut Session, pairs: &[&TablePair], worklist: &Worklist) 
     Ok(outcomes)
 }
 
-/// Moves a chunk that has failed on a unique value to the end of the queue, where it is combined with the other such
-/// chunks of its table. Returns false if that cannot help, or if the combined job is too large.
+/// Moves a part that has failed on a unique value to the end of the queue, where it is combined with the other such
+/// parts of its table. Returns false if that cannot help, or if the combined job is too large.
 fn defer(jobs: &mut VecDeque<Job>, job: &Job) -> bool {
-    if job.is_combined || job.chunks[0].kind == Difference::Extra {
+    if job.is_combined || job.parts[0].kind == Difference::Extra {
         return false;
     }
     if !jobs.back().is_some_and(|last| last.is_combined && last.table == job.table) {
-        jobs.push_back(Job { table: job.table, chunks: Vec::new(), is_combined: true });
+        jobs.push_back(Job { table: job.table, parts: Vec::new(), is_combined: true });
     }
-    let combined = &mut jobs.back_mut().expect("there is one now").chunks;
-    combined.extend(&job.chunks);
+    let combined = &mut jobs.back_mut().expect("there is one now").parts;
+    combined.extend(&job.parts);
     let (rows, bytes) = combined.iter().fold((0, 0), |(rows, bytes), it| (rows + it.rows, bytes + it.bytes));
     combined.len() == 1 || (rows <= MOST_COMBINED_ROWS && bytes <= MOST_COMBINED_BYTES)
 }

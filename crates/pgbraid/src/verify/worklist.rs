@@ -1,4 +1,4 @@
-//! The rows to repair. There may be more of them than memory holds, so they are kept in chunks in a temporary file.
+//! The rows to repair. There may be more of them than memory holds, so they are kept in parts in a temporary file.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -9,13 +9,13 @@ use pgbraid_core::verify::{Difference, ListedRow};
 use crate::apply::spool;
 use crate::pg::{Error, Result};
 
-/// A chunk ends at this many rows, or once their text is this long.
-const CHUNK_ROWS: usize = 2000;
-const CHUNK_BYTES: u64 = 4 << 20;
+/// A part ends at this many rows, or once their text is this long.
+const PART_ROWS: usize = 2000;
+const PART_BYTES: u64 = 4 << 20;
 
 /// Some rows of one table that differ in the same way.
 #[derive(Debug, Clone, Copy)]
-pub struct Chunk {
+pub struct Part {
     /// The table's OID on the source.
     pub table: u32,
     pub kind: Difference,
@@ -28,14 +28,14 @@ pub struct Chunk {
 
 pub struct Worklist {
     file: File,
-    chunks: Mutex<Vec<Chunk>>,
+    parts: Mutex<Vec<Part>>,
 }
 
 /// Collects one table's rows.
-pub struct ChunkWriter<'a> {
+pub struct PartWriter<'a> {
     worklist: &'a Worklist,
     table: u32,
-    /// For each kind of difference, the rows of the next chunk and their bytes.
+    /// For each kind of difference, the rows of the next part and their bytes.
     open: [(Vec<ListedRow>, u64); 3],
 }
 
@@ -47,37 +47,37 @@ fn failed(error: impl Into<std::io::Error>) -> Error {
 
 impl Worklist {
     pub fn new() -> Result<Self> {
-        Ok(Self { file: spool::create(&spool::default_folder()).map_err(failed)?, chunks: Mutex::default() })
+        Ok(Self { file: spool::create(&spool::default_folder()).map_err(failed)?, parts: Mutex::default() })
     }
 
-    pub fn writer(&self, table: u32) -> ChunkWriter<'_> {
-        ChunkWriter { worklist: self, table, open: Default::default() }
+    pub fn writer(&self, table: u32) -> PartWriter<'_> {
+        PartWriter { worklist: self, table, open: Default::default() }
     }
 
-    /// All chunks, by table and then in the order in which they must be repaired.
-    pub fn chunks(&self) -> Vec<Chunk> {
-        let mut chunks = self.chunks.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        chunks.sort_by_key(|chunk| (chunk.table, chunk.kind));
-        chunks
+    /// All parts, by table and then in the order in which they must be repaired.
+    pub fn parts(&self) -> Vec<Part> {
+        let mut parts = self.parts.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        parts.sort_by_key(|part| (part.table, part.kind));
+        parts
     }
 
-    pub fn read(&self, chunks: &[Chunk]) -> Result<Vec<ListedRow>> {
+    pub fn read(&self, parts: &[Part]) -> Result<Vec<ListedRow>> {
         let mut entries = Vec::new();
-        for chunk in chunks {
-            let mut bytes = vec![0; chunk.length];
-            self.file.read_exact_at(&mut bytes, chunk.offset).map_err(failed)?;
+        for part in parts {
+            let mut bytes = vec![0; part.length];
+            self.file.read_exact_at(&mut bytes, part.offset).map_err(failed)?;
             entries.extend(serde_json::from_slice::<Vec<ListedRow>>(&bytes).map_err(failed)?);
         }
         Ok(entries)
     }
 }
 
-impl ChunkWriter<'_> {
+impl PartWriter<'_> {
     pub fn push(&mut self, kind: Difference, entry: ListedRow) -> Result<()> {
         let (entries, bytes) = &mut self.open[kind as usize];
         *bytes += entry.bytes;
         entries.push(entry);
-        if entries.len() >= CHUNK_ROWS || *bytes >= CHUNK_BYTES { self.flush(kind) } else { Ok(()) }
+        if entries.len() >= PART_ROWS || *bytes >= PART_BYTES { self.flush(kind) } else { Ok(()) }
     }
 
     pub fn finish(mut self) -> Result<()> {
@@ -88,11 +88,11 @@ impl ChunkWriter<'_> {
         let (entries, bytes) = std::mem::take(&mut self.open[kind as usize]);
         if !entries.is_empty() {
             let text = serde_json::to_vec(&entries).map_err(failed)?;
-            let mut chunks = self.worklist.chunks.lock().unwrap_or_else(PoisonError::into_inner);
-            let offset = chunks.last().map_or(0, |last| last.offset + last.length as u64);
+            let mut parts = self.worklist.parts.lock().unwrap_or_else(PoisonError::into_inner);
+            let offset = parts.last().map_or(0, |last| last.offset + last.length as u64);
             self.worklist.file.write_all_at(&text, offset).map_err(failed)?;
             let (rows, length) = (entries.len(), text.len());
-            chunks.push(Chunk { table: self.table, kind, rows, bytes, offset, length });
+            parts.push(Part { table: self.table, kind, rows, bytes, offset, length });
         }
         Ok(())
     }

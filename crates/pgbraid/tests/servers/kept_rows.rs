@@ -161,3 +161,27 @@ fn a_table_with_hundreds_of_columns_and_odd_texts_is_merged() {
     f.catch_up(&[]);
     f.assert_equal(&[]);
 }
+
+#[test]
+fn a_wider_row_filter_overwrites_no_row_that_the_target_had_of_its_own() {
+    let mut f = Fixture::unpublished(TABLE);
+    if !f.source.supports("row filters", 15) {
+        return;
+    }
+    f.source.run(ROWS);
+    f.publish("FOR TABLE t WHERE (id < 2)");
+    f.catch_up(&[]);
+    // A row that has missed an update is pgbraid's, and is overwritten.
+    f.source.script("ALTER PUBLICATION pub SET TABLE t WHERE (id < 3); UPDATE t SET v = 7;");
+    f.catch_up(&[]);
+    f.assert_same("SELECT * FROM t WHERE id < 3 ORDER BY 1");
+
+    f.target.run("INSERT INTO t VALUES (3, 99)");
+    f.source.run("ALTER PUBLICATION pub SET TABLE t");
+    f.start(&[]);
+    f.await_blocked("1 row(s) that may exist nowhere else");
+    assert_eq!(f.target.count("t WHERE v = 99"), 1);
+    f.expect(&["resync", "t", "--keep", "--yes"], 0, &[]);
+    f.wait();
+    f.assert_equal(&[]);
+}

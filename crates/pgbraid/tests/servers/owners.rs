@@ -235,3 +235,40 @@ fn forced_row_security_on_a_table_with_code_is_named_before_anything_is_made() {
     as_app(&f.target, &format!("{}, ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY", PLACES[0]));
     f.expect(&["check"], 3, &["FORCE ROW LEVEL SECURITY", "--trust-table-owners"]);
 }
+
+#[test]
+fn a_role_that_is_granted_the_state_sees_values_only_if_it_may_read_the_tables() {
+    let mut f = owned();
+    f.target.run("ALTER TABLE t ADD CHECK (id < 9); CREATE ROLE monitor LOGIN; CREATE ROLE auditor; GRANT SELECT ON t TO auditor");
+    f.follow(&[]);
+    f.target.run("GRANT USAGE ON SCHEMA pgbraid TO monitor, auditor; GRANT SELECT ON ALL TABLES IN SCHEMA pgbraid TO monitor, auditor");
+    f.source.run("INSERT INTO t VALUES (9, 424242)");
+    f.await_blocked("424242");
+    let readers = |table: &str, column: &str| {
+        f.target.rows(&format!(
+            "SELECT role FROM unnest('{{auditor,monitor}}'::name[]) role WHERE has_column_privilege(role, 'pgbraid.{table}', '{column}', 'SELECT')"
+        ))
+    };
+    for (table, column) in
+        [("blocked", "error"), ("conflict", "key"), ("conflict", "lost"), ("conflict", "kept")]
+    {
+        assert_eq!(readers(table, column), ["auditor"]);
+    }
+    assert_eq!(readers("conflict", "relation"), ["auditor", "monitor"]);
+    let target = format!("--target={} options=-crole=monitor", f.target.conninfo());
+    let status = f.command(&["status"]).arg(target).output().unwrap();
+    let status = String::from_utf8_lossy(&status.stdout) + String::from_utf8_lossy(&status.stderr);
+    assert!(status.contains("may quote row values") && !status.contains("424242"), "{status}");
+
+    f.target.run("ALTER TABLE t ENABLE ROW LEVEL SECURITY");
+    f.target.until("SELECT NOT has_column_privilege('auditor', 'pgbraid.blocked', 'error', 'SELECT')");
+}
+
+#[test]
+fn a_role_that_may_only_update_the_state_cannot_store_a_row_filter() {
+    let f = owned();
+    f.catch_up(&[]);
+    f.target.run("GRANT USAGE ON SCHEMA pgbraid TO app; GRANT UPDATE ON pgbraid.member TO app");
+    as_app(&f.target, "UPDATE pgbraid.member SET filter = 'public.probe(1) > 0'");
+    assert_eq!(f.target.rows("SELECT DISTINCT filter FROM pgbraid.member"), ["false"]);
+}

@@ -14,10 +14,11 @@ ALTER TABLE pgbraid.member
   ADD target regclass,
   ADD uneven_filters boolean NOT NULL DEFAULT false,
   ADD sends text[] NOT NULL DEFAULT '{}',
-    ADD copy text CHECK (copy IN ('fresh', 'merge', 'keep', 'replace')),
+  ADD copy text CHECK (copy IN ('fresh', 'merge', 'keep', 'replace')),
   ADD resync text CHECK (resync IN ('keep', 'replace')),
   ADD loads bigint[] NOT NULL DEFAULT '{}',
-  ADD extra_rows bigint;
+  ADD extra_rows bigint,
+  ADD filter text NOT NULL DEFAULT 'true';
 -- A dirty table of the first copy was empty before it. Any other may hold rows that exist nowhere else.
 UPDATE pgbraid.member m
 SET target = (SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
