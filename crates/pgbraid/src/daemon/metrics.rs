@@ -1,93 +1,79 @@
 //! Serves `/metrics` and `/healthz`. Both answer from memory, so a PostgreSQL server that hangs does not delay them.
 //!
-//! Anyone may connect to the port, and that must not harm replication. So there is a fixed number of threads. Each reads
-//! the head of one request, within limits on size and time, ignores any body, and closes the connection after the answer.
+//! Anyone may connect to the port, and that must not harm replication. So only a few clients are served at a time, each
+//! with one request, and within limits on size and time.
 
-use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::time::{Duration, Instant, SystemTime};
+use std::convert::Infallible;
+use std::future::ready;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
+use hyper::header::CONTENT_TYPE;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, Response};
+use hyper_util::rt::TokioIo;
 use pgbraid_core::Problem;
 use prometheus::proto::MetricFamily;
 use prometheus::{GaugeVec, IntCounter, Opts, Registry, TextEncoder};
+
+use tokio::time::{sleep, timeout};
 
 use crate::apply::{Role, SharedState};
 use crate::pg::{Kind, Result};
 use crate::state::status::STATES;
 
-const THREADS: usize = 4;
+const CLIENTS: usize = 16;
 const MAX_HEAD_BYTES: usize = 16 * 1024;
-const MAX_HEADERS: usize = 256;
-/// How long a client may take to send its request, and how long a write to it may block.
+/// How long a client may take to send its request and to read the answer.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(2);
 /// The pause after `accept` has failed, for example because the process has run out of file descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// Serves these named subscriptions until the process ends.
 pub fn serve(address: SocketAddr, subscriptions: Vec<(String, SharedState)>) -> Result<()> {
-    let listener = TcpListener::bind(address).map_err(|error| {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let listener = runtime.block_on(tokio::net::TcpListener::bind(address)).map_err(|error| {
         let problem = Problem::new(format!("cannot serve --metrics on {address}: {error}"));
         Kind::Usage.because(problem.hint("Choose a free port, and an address of this machine."))
     })?;
     tracing::info!("serving metrics on http://{}/metrics", listener.local_addr()?);
-    for _ in 0..THREADS {
-        let (listener, subscriptions) = (listener.try_clone()?, subscriptions.clone());
-        std::thread::spawn(move || {
-            for client in listener.incoming() {
-                match client {
-                    Ok(client) => answer(&client, &subscriptions).unwrap_or_default(),
-                    Err(_) => std::thread::sleep(ACCEPT_PAUSE),
+    for shared in std::iter::repeat_n(Arc::new((listener, subscriptions)), CLIENTS) {
+        runtime.spawn(async move {
+            let (listener, subscriptions) = &*shared;
+            let service = service_fn(|request| ready(Ok::<_, Infallible>(answer(&request, subscriptions))));
+            let mut http = http1::Builder::new();
+            http.keep_alive(false).half_close(true).title_case_headers(true).max_buf_size(MAX_HEAD_BYTES);
+            loop {
+                match listener.accept().await {
+                    Ok((client, _)) => drop(
+                        timeout(CLIENT_TIMEOUT, http.serve_connection(TokioIo::new(client), service)).await,
+                    ),
+                    Err(_) => sleep(ACCEPT_PAUSE).await,
                 }
             }
         });
     }
+    std::thread::spawn(move || runtime.block_on(std::future::pending::<()>()));
     Ok(())
 }
 
-fn answer(mut client: &TcpStream, subscriptions: &[(String, SharedState)]) -> io::Result<()> {
-    let Some((method, path)) = read_request(client)? else {
-        return client
-            .write_all(b"HTTP/1.1 400 Bad Request\r\nContent-Length: 0\r\nConnection: close\r\n\r\n");
-    };
-    let (status, body) = match (&*method, path.split('?').next()) {
-        ("GET" | "HEAD", Some("/metrics")) => match render(subscriptions) {
-            Ok(text) => ("200 OK", text),
-            Err(error) => ("500 Internal Server Error", error.to_string()),
+fn answer<B>(request: &Request<B>, subscriptions: &[(String, SharedState)]) -> Response<String> {
+    let (status, body) = match (request.method(), request.uri().path()) {
+        (&Method::GET | &Method::HEAD, "/metrics") => match render(subscriptions) {
+            Ok(text) => (200, text),
+            Err(error) => (500, error.to_string()),
         },
-        ("GET" | "HEAD", Some("/healthz")) => match worst_state(subscriptions) {
-            "blocked" => ("503 Service Unavailable", "blocked\n".into()),
-            state => ("200 OK", format!("{state}\n")),
+        (&Method::GET | &Method::HEAD, "/healthz") => match worst_state(subscriptions) {
+            "blocked" => (503, "blocked\n".into()),
+            state => (200, format!("{state}\n")),
         },
-        _ => ("404 Not Found", "Try GET /metrics or GET /healthz.\n".into()),
+        _ => (404, "Try GET /metrics or GET /healthz.\n".into()),
     };
-    let response = format!(
-        "HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n\
-         Content-Length: {}\r\nConnection: close\r\n\r\n{}",
-        body.len(),
-        if method == "HEAD" { "" } else { &body },
-    );
-    client.set_write_timeout(Some(CLIENT_TIMEOUT))?;
-    client.write_all(response.as_bytes())
-}
-
-/// Returns the method and the path, or `None` if the request is malformed, incomplete or too large.
-fn read_request(mut client: &TcpStream) -> io::Result<Option<(String, String)>> {
-    let (started, mut head, mut length) = (Instant::now(), [0; MAX_HEAD_BYTES], 0);
-    loop {
-        // This fails once the time that is left is zero.
-        client.set_read_timeout(Some(CLIENT_TIMEOUT.saturating_sub(started.elapsed())))?;
-        let received = client.read(&mut head[length..])?;
-        length += received;
-        let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
-        let mut request = httparse::Request::new(&mut headers);
-        match request.parse(&head[..length]) {
-            Ok(httparse::Status::Partial) if received > 0 && length < MAX_HEAD_BYTES => {}
-            Ok(httparse::Status::Complete(_)) => {
-                return Ok(request.method.map(String::from).zip(request.path.map(String::from)));
-            }
-            _ => return Ok(None),
-        }
-    }
+    let response =
+        Response::builder().status(status).header(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8");
+    response.body(body).expect("the status and the header are valid")
 }
 
 /// The state as `pgbraid status` shows it, but for this process, which may also be a standby or still starting.

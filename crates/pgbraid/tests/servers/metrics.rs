@@ -172,9 +172,9 @@ fn odd_requests_harm_neither_replication_nor_other_clients() {
     assert_eq!(endpoint.ask("GET", "/").0, 404);
     let status_line = |request: &str| BufReader::new(endpoint.send(request)).lines().next().unwrap().unwrap();
     // HAProxy's health check sends no Host header.
-    assert_eq!(status_line("GET /healthz HTTP/1.0\r\n\r\n"), "HTTP/1.1 200 OK");
+    assert_eq!(status_line("GET /healthz HTTP/1.0\r\n\r\n"), "HTTP/1.0 200 OK");
     assert_eq!(status_line("GET healthz HTTP/1.1\r\nHost: localhost\r\n\r\n"), "HTTP/1.1 404 Not Found");
-    assert_eq!(status_line(&format!("{:a<16384}", "GET /")), "HTTP/1.1 400 Bad Request");
+    assert_eq!(status_line(&format!("{:a<16384}", "GET /")), "HTTP/1.1 431 Request Header Fields Too Large");
     let mut slow = endpoint.send("GET /");
     until("a client that never finishes its request to be dropped", || slow.write_all(b"a").is_err());
     f.source.run(&rows(1, 1));
