@@ -65,6 +65,7 @@ fn accepted(messages: &[Vec<u8>]) -> usize {
         options,
         lsn: Lsn(0),
         allowed: Lsn(0),
+        resume: None,
         prepared: Vec::new(),
         out_of_order: Vec::new(),
         replay_through: None,

@@ -52,11 +52,30 @@ impl Connection {
     }
 
     /// Sends the pipeline, calls `each` with one reply for each queued statement, and ends the pipeline.
-    pub fn end_pipeline(&mut self, mut each: impl FnMut(Reply)) -> Result<(), Error> {
+    pub fn end_pipeline(&mut self, each: impl FnMut(Reply)) -> Result<(), Error> {
+        self.send_sync()?;
+        self.read_replies(true, each).map(drop)
+    }
+
+    /// Sends the pipeline without waiting. Call [`Self::try_end_pipeline`] next.
+    pub fn send_sync(&mut self) -> Result<(), Error> {
         // SAFETY: the connection is live.
-        self.sent(unsafe { pq_sys::PQpipelineSync(self.handle.raw()) })?;
+        self.sent(unsafe { pq_sys::PQpipelineSync(self.handle.raw()) })
+    }
+
+    /// Calls `each` with the replies that have arrived, and returns whether the pipeline has ended.
+    pub fn try_end_pipeline(&mut self, each: impl FnMut(Reply)) -> Result<bool, Error> {
+        self.receive()?;
+        self.read_replies(false, each)
+    }
+
+    fn read_replies(&mut self, waits: bool, mut each: impl FnMut(Reply)) -> Result<bool, Error> {
         let mut between = false;
         loop {
+            // SAFETY: the connection is live.
+            if !waits && unsafe { pq_sys::PQisBusy(self.handle.raw()) } == 1 {
+                return Ok(false);
+            }
             // One null follows each statement's result. Two in a row mean that the connection is gone.
             let Some(rows) = self.next_result()? else {
                 if std::mem::replace(&mut between, true) {
@@ -77,6 +96,6 @@ impl Connection {
         }
         // SAFETY: the connection is live.
         self.sent(unsafe { pq_sys::PQexitPipelineMode(self.handle.raw()) })?;
-        self.require_replicated()
+        self.require_replicated().map(|()| true)
     }
 }

@@ -29,6 +29,8 @@ pub struct Transaction {
     pub alone: bool,
     /// Whether the source may have rolled back every change that it streamed for the transaction.
     pub may_be_empty: bool,
+    /// Whether some of its changes have been taken as a segment.
+    is_begun: bool,
     changes: usize,
     bytes: usize,
 }
@@ -100,6 +102,22 @@ impl ReceivedQueue {
         self.whole.push_back(Transaction { spooled: Some(xid), alone: true, ..transaction });
     }
 
+    /// Removes the transaction whose PREPARE is at `lsn`, and returns its changes, if they can be moved to a later place.
+    /// Call it between transactions.
+    pub fn take_prepared(&mut self, lsn: Lsn) -> Option<Vec<Change>> {
+        let at = self.whole.binary_search_by_key(&lsn, |it| it.commit).ok()?;
+        let end = self.changes.len() - self.whole.range(at + 1..).map(|later| later.changes).sum::<usize>();
+        let (prepared, changes) = (&self.whole[at], end - self.whole[at].changes..end);
+        if prepared.spooled.is_some()
+            || prepared.is_begun
+            || self.changes.range(changes.clone()).any(|it| it.barrier)
+        {
+            return None;
+        }
+        self.bytes -= self.whole.remove(at)?.bytes;
+        Some(self.changes.drain(changes).collect())
+    }
+
     pub fn discard_open(&mut self) {
         if let Some(open) = self.open.take() {
             self.changes.truncate(self.changes.len() - open.changes);
@@ -160,6 +178,7 @@ impl ReceivedQueue {
             segment.bytes += change.size();
             segment.changes.push(change);
         }
+        first.is_begun = true;
         first.changes -= segment.changes.len();
         first.bytes -= segment.bytes;
         self.bytes -= segment.bytes;

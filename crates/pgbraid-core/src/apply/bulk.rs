@@ -1,9 +1,9 @@
-//! Decides when to read a backlog through SQL decoding instead of the stream, and in which chunks.
+//! Decides when to read a backlog through SQL decoding instead of the stream, and in which passes.
 //!
-//! The walsender spends half its time in one `send` for each message. SQL decoding has no such cost, but it answers
-//! only once a whole chunk is decoded, keeps the chunk in a temporary file until then, and starts each call by reading
-//! again from the slot's `restart_lsn`. So chunks start small, to give the target work soon, and then grow, so that
-//! little WAL is read twice.
+//! The walsender makes a system call for each WAL record and for each message, which is most of its time. SQL decoding
+//! has no such cost, but it answers only once a whole *pass* is decoded, and starts each pass by reading again from the
+//! slot's `restart_lsn`. So passes start small, to give the target work soon, and then grow, so that little WAL is read
+//! twice.
 
 use std::time::Duration;
 
@@ -23,17 +23,22 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const SINCE_FULL: Duration = Duration::from_millis(250);
 /// If the average message has more bytes than this, the extra copies cost more than the `send` calls.
 const LONGEST_MEAN: u64 = 256;
-/// With less WAL than this to read, the stream is done before the first chunk would have saved any time.
+/// With less WAL than this to read, the stream is done before the first pass would have saved any time.
 const WORTH_STARTING: u64 = 32 << 20;
-/// After the first chunk, less WAL than this is left to the stream.
-const WORTH_A_CHUNK: u64 = 4 << 20;
-/// The number of messages in the first chunk. Each later chunk has `GROWTH` times as many, up to `LARGEST_CHUNK`.
-const FIRST_CHUNK: u32 = 100_000;
+/// With less WAL than this left after a pass, bulk decoding has caught up.
+const WORTH_A_PASS: u64 = 4 << 20;
+/// The number of messages in the first pass. Each later pass has `GROWTH` times as many, up to `LARGEST_PASS`.
+const FIRST_PASS: u32 = 50_000;
 const GROWTH: u32 = 2;
-const LARGEST_CHUNK: u32 = 2_000_000;
+const LARGEST_PASS: u32 = 2_000_000;
 /// The most WAL that one call reads. That bounds the call's temporary files, also for a transaction that began long
 /// ago.
 const LONGEST_READ: u64 = 1 << 30;
+/// The passes may read this many times the WAL that they decode, plus `FREE_REREAD`. More means that an old transaction
+/// holds `restart_lsn` back, and the stream takes over.
+const READ_FACTOR: u64 = 3;
+/// The server moves `restart_lsn` only every 15 s of WAL, which is still in its cache when the next pass reads it.
+const FREE_REREAD: u64 = 512 << 20;
 /// The subscription's own slot frees no WAL meanwhile, so the stream takes over after this much.
 const LONGEST_RUN: u64 = 8 << 30;
 
@@ -93,8 +98,11 @@ impl BulkTrigger {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum BulkItem<'a> {
     Message(&'a [u8]),
-    /// Every transaction that commits before this has been delivered.
-    End(Lsn),
+    /// Every transaction that commits before `lsn` has been delivered. With `is_caught_up`, the stream should take over.
+    End {
+        lsn: Lsn,
+        is_caught_up: bool,
+    },
 }
 
 /// The slot that is read in bulk, between two calls.
@@ -109,33 +117,42 @@ pub struct BulkSlot {
 
 /// The limits of one decoding call. The call ends with the transaction that reaches either of them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Chunk {
+pub struct Pass {
     pub upto: Lsn,
     pub messages: u32,
 }
 
-/// Chooses the chunks from one start of bulk decoding until the stream takes over again.
+/// Chooses the passes from one start of bulk decoding until the stream takes over again.
 #[derive(Debug)]
-pub struct Chunks {
+pub struct Passes {
     start: Lsn,
-    /// The number of messages in the last chunk.
+    /// The number of messages in the last pass.
     messages: Option<u32>,
+    /// The WAL that the passes after the first have read again. A walsender would have read the first one's too.
+    reread: u64,
 }
 
-impl Chunks {
+impl Passes {
     /// The stream has received everything before `start`.
     pub fn after(start: Lsn) -> Self {
-        Self { start, messages: None }
+        Self { start, messages: None, reread: 0 }
     }
 
-    /// The next chunk, unless the stream should take over.
-    pub fn next(&mut self, BulkSlot { restart, confirmed, end }: BulkSlot) -> Option<Chunk> {
+    /// Whether another pass is better than the stream.
+    pub fn is_worthwhile(&self, BulkSlot { restart, confirmed, end }: BulkSlot) -> bool {
         let (from, upto) = (confirmed.max(self.start).0, end.0.min(restart.0 + LONGEST_READ));
-        let worth = if self.messages.is_none() { WORTH_STARTING } else { WORTH_A_CHUNK };
-        let messages = self.messages.map_or(FIRST_CHUNK, |last| (GROWTH * last).min(LARGEST_CHUNK));
+        let (worth, done) =
+            (if self.messages.is_none() { WORTH_STARTING } else { WORTH_A_PASS }, from - self.start.0);
+        from + worth <= upto && done < LONGEST_RUN && self.reread <= (READ_FACTOR - 1) * done + FREE_REREAD
+    }
+
+    /// The next pass, unless the slot has read all that it can. Passes go on while the stream is taking over.
+    pub fn next(&mut self, BulkSlot { restart, confirmed, end }: BulkSlot) -> Option<Pass> {
+        let upto = Some(end.min(Lsn(restart.0 + LONGEST_READ))).filter(|&upto| upto > confirmed)?;
+        self.reread += self.messages.map_or(0, |_| confirmed.0 - restart.0);
+        let messages = self.messages.map_or(FIRST_PASS, |last| (GROWTH * last).min(LARGEST_PASS));
         self.messages = Some(messages);
-        (from + worth <= upto && from - self.start.0 < LONGEST_RUN)
-            .then_some(Chunk { upto: Lsn(upto), messages })
+        Some(Pass { upto, messages })
     }
 }
 
@@ -148,15 +165,17 @@ mod tests {
     proptest! {
         #[test]
         fn a_run_is_bounded_and_leaves_little(backlog in 0..20u64 << 30, trail in 0..3u64 << 29) {
-            let (start, mut chunks) = (4 << 30, Chunks::after(Lsn(4 << 30)));
-            let mut reading = BulkSlot { restart: Lsn(start - trail), confirmed: Lsn(start), end: Lsn(start + backlog) };
-            while let Some(Chunk { upto, .. }) = chunks.next(reading) {
-                prop_assert!(reading.confirmed < upto && upto <= reading.end && upto.0 - reading.restart.0 <= LONGEST_READ);
-                (reading.restart, reading.confirmed) = (Lsn(upto.0 - trail), upto);
+            let (start, mut passes, mut all_read) = (4 << 30, Passes::after(Lsn(4 << 30)), 0);
+            let mut slot = BulkSlot { restart: Lsn(start - trail), confirmed: Lsn(start), end: Lsn(start + backlog) };
+            while passes.is_worthwhile(slot) {
+                let Pass { upto, .. } = passes.next(slot).unwrap();
+                prop_assert!(slot.confirmed < upto && upto <= slot.end && upto.0 - slot.restart.0 <= LONGEST_READ);
+                all_read += upto.0 - slot.restart.0;
+                (slot.restart, slot.confirmed) = (Lsn(upto.0 - trail), upto);
             }
-            let read = reading.confirmed.0 - start;
-            prop_assert!(read < LONGEST_RUN + LONGEST_READ);
-            prop_assert!(read + WORTH_STARTING > backlog.min(LONGEST_RUN) || trail + WORTH_STARTING > LONGEST_READ);
+            let done = slot.confirmed.0 - start;
+            prop_assert!(done < LONGEST_RUN + LONGEST_READ && all_read <= READ_FACTOR * done + FREE_REREAD + 2 * trail);
+            prop_assert!(done + WORTH_STARTING > backlog.min(LONGEST_RUN) || READ_FACTOR * trail > 2 * LONGEST_READ);
         }
     }
 }

@@ -28,12 +28,15 @@
 //! 5. **The daemon dies while a commit is on its way.** Each target transaction moves the progress row with a
 //!    compare-and-set, so the row says exactly what is applied, and a second attempt cannot commit (`progress`).
 //!
-//! 6. **The target crashes.** Most commits do not wait for its disk, so it can lose some. The source is told only the
-//!    LSN of a commit that did wait, and sends the rest again (`progress`, `feedback`).
+//! 6. **The target crashes.** Commits do not wait for its disk, so it can lose some. The source is told only the LSN
+//!    that a later flush has made durable, and sends the rest again (`progress`, `flush`, `feedback`).
 //!
 //! 7. **A transaction is larger than memory.** The source streams it while it runs. It is kept in the spool, and one
 //!    writer applies it before its commit (`streamed`, `speculation`). If the spool cannot hold it, the source sends
 //!    it again at its commit, and it goes through one writer in segments, with no disk.
+//!
+//! 8. **The target waits for its disk.** The number of writers follows the work (`pool_size`), and idle ones read a large
+//!    transaction's rows into the cache (`read_ahead`).
 //!
 //! # Positions
 //!
@@ -59,14 +62,16 @@ mod collapse;
 mod engine;
 mod lag;
 mod last_write;
+mod pool_size;
 mod progress;
+pub mod read_ahead;
 mod schedule;
 mod streamed;
 
 pub use assembler::{
     DecodeOptions, DecodeStop, Description, Lookup, MARKER_PREFIX, MAX_RECORDED, STATE_SCHEMA, TableFilter,
 };
-pub use bulk::{BULK_FILE_BYTES, BulkItem, BulkSlot, Chunk, Chunks};
+pub use bulk::{BULK_FILE_BYTES, BulkItem, BulkSlot, Pass, Passes};
 pub use change::{Change, Effect, PreparedOutcome, Row, Step, Truncate, Verb, Write, XactEnd, describe_key};
 pub use engine::{
     Action, Blocker, Counters, Engine, Event, Failure, Gauges, Job, JobEnd, JobStart, Limits, ReadEnd, Start,
@@ -74,6 +79,7 @@ pub use engine::{
 };
 pub use lag::Lag;
 pub(crate) use last_write::{KeyState, winners, writes};
-pub use progress::{ALLOWANCE, Commit, DurableLsn, ProgressUpdate};
+pub use pool_size::{Activity, SizeReason};
+pub use progress::{ALLOWANCE, Commit, DurableLsn, ProgressUpdate, Resume};
 pub use schedule::{BatchId, Scheduler, by_table};
 pub use streamed::{Spool, SpoolError};

@@ -32,6 +32,19 @@ pub fn statement(table: &Table, shape: &Shape) -> String {
     format!("WITH {}\n{query}", builder.ctes.join(",\n"))
 }
 
+/// A query that reads the index and heap pages of some rows. Its parameters are their [`keys`](super::keys).
+pub fn read_ahead(table: &Table) -> String {
+    let shape = Shape { many: true, ..Shape::new(Verb::Delete) };
+    let mut ctes = guard_ctes(table);
+    ctes.push(format!(
+        "given AS (SELECT {})",
+        join(given(table, true, &shape.fields(table).collect::<Vec<_>>()))
+    ));
+    let condition = find_rows(table, &shape, &mut ctes);
+    let found = format!("SELECT t.ctid AS at FROM {} AS t WHERE {condition} OFFSET 0", table.own_rows());
+    format!("WITH {}\nSELECT count(at) FROM u, LATERAL ({found}) found", ctes.join(",\n"))
+}
+
 /// The columns of `given`. For a full-row lookup, the old values become one text column, `image`. Old and new values
 /// would not both fit: a select list has at most 1664 entries, and a table up to 1600 columns.
 fn given(table: &Table, many: bool, fields: &[Field]) -> Vec<String> {

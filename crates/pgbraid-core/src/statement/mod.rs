@@ -21,8 +21,9 @@ pub mod staging;
 mod stamps;
 mod whole_table;
 
-pub use builder::{AFTER_OWNER, statement};
-pub use encode::{Statement, Subject, Value, encode, text_array};
+pub use builder::{AFTER_OWNER, read_ahead, statement};
+pub(crate) use encode::sort_by_key;
+pub use encode::{Statement, Subject, Value, encode, keys, text_array};
 pub use guard::{ALTERED, LOSSY_VALUE, guard, lock, value_check};
 pub use shape::{Field, Resolution, Shape};
 pub use stamps::{CLOCK_AHEAD, ConflictQuery, PEER_SETTING, STAMP_TIME, stamp_table};

@@ -39,9 +39,12 @@ fn the_target_is_always_a_prefix_and_ends_complete() {
     if seeds().count() >= 3000 {
         let engine = tally.engine;
         assert!(2 * engine.transactions > 3 * engine.batches, "transactions were hardly batched: {tally:?}");
-        // Only a real writer records conflicts.
-        let counters =
-            engine.all().into_iter().filter(|(name, ..)| *name != "conflicts").map(|(.., count)| count);
+        // Only a real writer records conflicts or reads ahead.
+        let counters = engine
+            .all()
+            .into_iter()
+            .filter(|(name, ..)| !["conflicts", "read_ahead"].contains(name))
+            .map(|(.., count)| count);
         let paths = world::PATHS.map(|path| tally.paths.get(path).copied().unwrap_or_default());
         assert!(counters.chain(paths).min() > Some(2), "a path was hardly taken: {tally:?}");
     }

@@ -77,7 +77,15 @@ pub fn start(lsn: Lsn) -> Start {
         refreshed_at: Lsn(0),
         skip: None,
     };
-    Start { options, lsn, allowed: lsn, prepared: Vec::new(), out_of_order: Vec::new(), replay_through: None }
+    Start {
+        options,
+        lsn,
+        allowed: lsn,
+        resume: None,
+        prepared: Vec::new(),
+        out_of_order: Vec::new(),
+        replay_through: None,
+    }
 }
 
 /// The first `sent` columns, and `filler` for the others.

@@ -70,7 +70,7 @@ impl Script {
         self.jobs()
     }
 
-    /// Rollbacks and lookups succeed at once, and the oldest batch waits for another session's lock.
+    /// Rollbacks, flushes and lookups succeed at once, and the oldest batch waits for another session's lock.
     fn jobs(&mut self) -> Vec<(usize, Job)> {
         let mut jobs = Vec::new();
         while let Some(action) = self.engine.poll(self.now) {
@@ -81,12 +81,15 @@ impl Script {
                 &Action::FindBlockers { batch_id, .. } => {
                     Some(Event::Blockers { batch_id, blockers: vec![Blocker::OtherSession] })
                 }
+                &Action::Run { writer, job: Job { batch_id, end: JobEnd::Flush, .. } } => {
+                    Some(Event::Finished { writer, batch_id, outcome: Ok(Duration::ZERO) })
+                }
                 Action::LookUp(Lookup::Relation { relation, .. }) => Some(schema::describe(relation, false)),
                 _ => None,
             };
             answer.into_iter().for_each(|event| self.engine.handle(event, self.now));
             match action {
-                Action::Run { writer, job } => jobs.push((writer, job)),
+                Action::Run { writer, job } if job.end != JobEnd::Flush => jobs.push((writer, job)),
                 other => self.others.push(other),
             }
         }
@@ -148,7 +151,7 @@ fn bulk_decoding_starts_in_a_long_backlog_and_is_cancelled_when_the_stream_catch
     let mut script = Script::usual();
     let starts = |script: &Script| script.count(|action| matches!(action, Action::StartBulk { .. }));
     script.delay = LATE;
-    for commit in 1..1000 {
+    for commit in 1..200 {
         script.send(10 * commit, 0);
     }
     assert_eq!(starts(&script), 0);
@@ -194,6 +197,8 @@ fn an_invalidated_table_is_described_again_and_the_stream_goes_on() {
             script.engine.handle(Event::Invalidated(PLAIN as u32), script.now);
         }
     }
+    script.now += 200 * MS;
+    script.jobs();
     assert_eq!(
         (script.engine.flushed(), script.count(|action| matches!(action, Action::Stop(_)))),
         (Lsn(301), 0)
@@ -230,4 +235,28 @@ fn what_came_before_a_failed_query_is_still_applied() {
         (script.engine.flushed(), script.count(|action| matches!(action, Action::Stop(_)))),
         (Lsn(101), 1)
     );
+}
+
+#[test]
+fn commits_that_only_look_late_are_applied_at_once() {
+    let mut script = Script::usual();
+    (script.delay, script.now) = (LATE, 60 * MS);
+    let job = script.send(100, 1).remove(0);
+    script.finish(&job);
+    assert!(script.engine.wait(script.now).watches_socket);
+}
+
+#[test]
+fn a_batch_that_fills_slowly_goes_when_it_is_old() {
+    let mut script = Script::usual();
+    script.delay = LATE;
+    script.engine.end_read(ReadEnd::Paused);
+    assert!(script.send(100, 1).is_empty());
+    // Transactions with nothing for the target keep the input busy.
+    let mut jobs = Vec::new();
+    for commit in 101..1100 {
+        script.now += MS / 10;
+        jobs.extend(script.send(2 * commit, 0).into_iter().map(|_| script.now));
+    }
+    assert_eq!(jobs, [50 * MS]);
 }

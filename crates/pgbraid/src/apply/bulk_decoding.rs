@@ -1,6 +1,6 @@
 //! Decodes the backlog through SQL. It reads a temporary copy of the slot, so it can run ahead of the confirmed LSN.
 //!
-//! The output goes into spool files, so that the source can decode the next chunk meanwhile. Correctness does not
+//! The output goes into spool files, so that the source can decode the next pass meanwhile. Correctness does not
 //! depend on it: after any failure the stream reads the same transactions, and reports what is wrong.
 
 use std::fs::File;
@@ -11,19 +11,22 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use crossbeam_channel::Sender;
-use pgbraid_core::apply::{BULK_FILE_BYTES, BulkItem, BulkSlot, Chunk, Chunks};
+use pgbraid_core::apply::{BULK_FILE_BYTES, BulkItem, BulkSlot, Pass, Passes};
 use pgbraid_core::protocol::Format;
 use pgbraid_core::restart::PgoutputOptions;
 use pgbraid_core::text::{ident, join, literal};
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::{CopyRead, Interrupt};
 
+use super::events::EventQueue;
 use super::spool;
 use crate::pg::{Db, Error, Kind, Result, wait};
 
-/// A chunk's statement holds back vacuum on the source, so each chunk pauses at most this many times for disk space.
+/// A pass's statement holds back vacuum on the source, so each pass pauses at most this many times for disk space.
 const MAX_PAUSES: u32 = 500;
 const PAUSE: Duration = Duration::from_millis(10);
+/// The source keeps a pass's output in memory up to this size, and then in a temporary file.
+const WORK_MEM_KB: u32 = 64 * 1024;
 const BUFFER_BYTES: usize = 128 * 1024;
 /// Binary COPY starts with a signature, flags and an extension length. Each row starts with its number of fields.
 const COPY_HEADER_BYTES: usize = 19;
@@ -39,13 +42,25 @@ pub struct BulkRequest<'a> {
     pub folder: &'a Path,
 }
 
+impl BulkRequest<'_> {
+    /// The options for pgoutput, as the last arguments of a decoding function.
+    pub fn options(&self) -> String {
+        let names = literal(&join(self.publications.iter().map(|name| ident(name))));
+        let origin = if self.pgoutput.is_local_only { ", 'origin', 'none'" } else { "" };
+        let is_binary = self.pgoutput.format == Format::Binary;
+        format!(
+            "'proto_version', '2', 'publication_names', {names}, 'messages', 'true', 'binary', '{is_binary}'{origin}"
+        )
+    }
+}
+
 /// A file of pgoutput messages, each preceded by its length.
 pub struct BulkSegment {
     /// `None` once every message has been read.
     file: Option<(BufReader<File>, DiskUse)>,
     left: u64,
-    /// In a chunk's last segment, the LSN at which the chunk ends.
-    end: Option<Lsn>,
+    /// In a pass's last segment, where the pass ends.
+    end: Option<BulkItem<'static>>,
     message: Vec<u8>,
 }
 
@@ -64,7 +79,7 @@ impl Drop for DiskUse {
 impl BulkSegment {
     pub fn next(&mut self) -> io::Result<Option<BulkItem<'_>>> {
         self.file.take_if(|_| self.left == 0);
-        let Some((file, _)) = &mut self.file else { return Ok(self.end.take().map(BulkItem::End)) };
+        let Some((file, _)) = &mut self.file else { return Ok(self.end.take()) };
         let mut length = [0; 4];
         file.read_exact(&mut length)?;
         self.message.resize(u32::from_be_bytes(length) as usize, 0);
@@ -75,7 +90,8 @@ impl BulkSegment {
 }
 
 /// Sends segments to the leader, and keeps their total size under a limit.
-pub struct SegmentSender {
+pub struct SegmentSender<'a> {
+    events: &'a EventQueue,
     segments: Sender<BulkSegment>,
     held: Arc<AtomicU64>,
     /// The limit on the bytes in files. A single message may exceed it.
@@ -83,12 +99,17 @@ pub struct SegmentSender {
     interrupt: Interrupt,
 }
 
-impl SegmentSender {
-    pub fn new(segments: Sender<BulkSegment>, disk_limit: u64, interrupt: Interrupt) -> Self {
-        Self { segments, disk_limit, held: Arc::default(), interrupt }
+impl<'a> SegmentSender<'a> {
+    pub fn new(
+        segments: Sender<BulkSegment>,
+        events: &'a EventQueue,
+        disk_limit: u64,
+        interrupt: Interrupt,
+    ) -> Self {
+        Self { segments, events, disk_limit, held: Arc::default(), interrupt }
     }
 
-    fn send(&self, file: BufWriter<File>, left: u64, end: Option<Lsn>) -> Result<()> {
+    fn send(&self, file: BufWriter<File>, left: u64, end: Option<BulkItem<'static>>) -> Result<()> {
         let mut file = file.into_inner().map_err(io::Error::from)?;
         file.rewind()?;
         self.held.fetch_add(left, Ordering::Relaxed);
@@ -96,10 +117,11 @@ impl SegmentSender {
         let file = Some((BufReader::with_capacity(BUFFER_BYTES, file), disk_use));
         self.segments
             .send(BulkSegment { file, left, end, message: Vec::new() })
+            .map(|()| self.events.wake())
             .map_err(|_| Error::interrupted())
     }
 
-    /// Waits until another segment fits. `pauses` counts down the pauses that the chunk has left.
+    /// Waits until another segment fits. `pauses` counts down the pauses that the pass has left.
     fn wait_for_space(&self, pauses: &mut u32) -> Result<()> {
         wait::until(&self.interrupt, PAUSE, || {
             if self.held.load(Ordering::Relaxed) + BULK_FILE_BYTES <= self.disk_limit {
@@ -112,26 +134,36 @@ impl SegmentSender {
     }
 }
 
-/// Sends segments until the backlog is small. Sends none if the source is not suitable for bulk decoding.
-pub fn decode(db: &mut Db, request: &BulkRequest<'_>, received: Lsn, sender: &SegmentSender) -> Result<()> {
+/// Sends segments from a temporary slot named `copy` until it is interrupted. Sends none if the backlog is short, or the
+/// source is not suitable for bulk decoding.
+pub fn decode(
+    db: &mut Db,
+    request: &BulkRequest<'_>,
+    copy: &str,
+    received: Lsn,
+    sender: &SegmentSender<'_>,
+) -> Result<()> {
     // A copy of the slot would not wait for standbys, and a copy on a standby could cross onto a new timeline. Two
     // slots must stay free for tablesync. After a failover, this connection may be to another server than the stream's.
     let is_suitable = "SELECT NOT pg_is_in_recovery() AND coalesce(current_setting('synchronized_standby_slots', true), '') = ''
                               AND current_setting('max_replication_slots')::int - count(*) > 2
                               AND count(*) FILTER (WHERE (slot_name, active_pid) = ($1, $2::int)) = 1
                        FROM pg_replication_slots";
-    let mut chunks = Chunks::after(received);
-    let is_suitable = db.value(is_suitable, &[request.slot, &request.walsender.to_string()])?;
-    let first = if is_suitable { chunks.next(slot_lsns(db, request.slot)?) } else { None };
-    let Some(mut next) = first else { return Ok(()) };
-    let copy = format!("pgbraid_bulk_{:016x}", fastrand::u64(..));
-    // Lets the backend notice within a chunk that pgbraid is gone. Not every platform has it.
+    let mut passes = Passes::after(received);
+    if !db.value::<bool>(is_suitable, &[request.slot, &request.walsender.to_string()])?
+        || !passes.is_worthwhile(slot_lsns(db, request.slot)?)
+    {
+        return Ok(());
+    }
+    // Lets the backend notice within a pass that pgbraid is gone. Not every platform has it.
     db.set(&[("client_connection_check_interval", "200ms")]).ok();
-    db.query("SELECT pg_copy_logical_replication_slot($1, $2, true)", &[request.slot, &copy])?;
+    db.execute(&format!("SELECT set_config(name, greatest(setting::int, {WORK_MEM_KB})::text, false) FROM pg_settings WHERE name = 'work_mem'"))?;
+    db.query("SELECT pg_copy_logical_replication_slot($1, $2, true)", &[request.slot, copy])?;
     loop {
-        let now = decode_chunk(db, request, &copy, next, sender)?;
-        let Some(later) = chunks.next(now) else { return Ok(()) };
-        next = later;
+        let pass = wait::until(&sender.interrupt, PAUSE, || Ok(passes.next(slot_lsns(db, copy)?)))?;
+        if decode_pass(db, request, copy, pass, &passes, sender)? {
+            sender.interrupt.sleep(PAUSE)?;
+        }
     }
 }
 
@@ -142,21 +174,18 @@ fn slot_lsns(db: &mut Db, slot: &str) -> Result<BulkSlot> {
     db.row(sql, &[slot])?.ok_or_else(|| db.unexpected("no slot"))
 }
 
-/// Returns the slot's LSNs after the chunk.
-fn decode_chunk(
+/// Returns whether bulk decoding has caught up.
+fn decode_pass(
     db: &mut Db,
     request: &BulkRequest<'_>,
     slot: &str,
-    Chunk { upto, messages }: Chunk,
-    sender: &SegmentSender,
-) -> Result<BulkSlot> {
-    let origin = if request.pgoutput.is_local_only { ", 'origin', 'none'" } else { "" };
-    db.execute(&format!(
-        "COPY (SELECT (pg_logical_slot_get_binary_changes('{slot}', '{upto}', {messages}, 'proto_version', '2',
-                   'publication_names', {}, 'messages', 'true', 'binary', '{}'{origin})).data) TO STDOUT (FORMAT binary)",
-        literal(&join(request.publications.iter().map(|name| ident(name)))),
-        request.pgoutput.format == Format::Binary,
-    ))?;
+    Pass { upto, messages }: Pass,
+    passes: &Passes,
+    sender: &SegmentSender<'_>,
+) -> Result<bool> {
+    let changes =
+        format!("pg_logical_slot_get_binary_changes('{slot}', '{upto}', {messages}, {})", request.options());
+    db.execute(&format!("COPY (SELECT ({changes}).data) TO STDOUT (FORMAT binary)"))?;
     let create = || spool::create(request.folder).map(|file| BufWriter::with_capacity(BUFFER_BYTES, file));
     let (mut file, mut length, mut header) = (create()?, 0, COPY_HEADER_BYTES + ROW_HEADER_BYTES);
     let mut pauses = MAX_PAUSES;
@@ -182,10 +211,12 @@ fn decode_chunk(
             return Err(db.server_error(warning));
         }
         let full = std::mem::replace(&mut file, create()?);
-        sender.send(full, std::mem::take(&mut length), after.map(|slot| slot.confirmed))?;
+        let end = after
+            .map(|slot| BulkItem::End { lsn: slot.confirmed, is_caught_up: !passes.is_worthwhile(slot) });
+        sender.send(full, std::mem::take(&mut length), end)?;
         sender.wait_for_space(&mut pauses)?;
-        if let Some(after) = after {
-            return Ok(after);
+        if let Some(BulkItem::End { is_caught_up, .. }) = end {
+            return Ok(is_caught_up);
         }
     }
 }

@@ -9,6 +9,8 @@ use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
 use super::bulk_decoding::{self, BulkRequest, BulkSegment, SegmentSender};
+use super::events::EventQueue;
+use super::handover;
 use super::leader::MESSAGES_PER_READ;
 use crate::pg::{Kind, Result, Server};
 
@@ -17,12 +19,15 @@ pub struct BulkInput<'scope, 'env> {
     pub source: &'env Server,
     pub subscription: &'env str,
     pub request: BulkRequest<'env>,
+    pub events: &'env EventQueue,
     pub stream_over: &'env Interrupt,
     pub decoding: Option<Decoding>,
 }
 
 /// Dropping it ends the thread.
 pub struct Decoding {
+    /// The name of the temporary slot.
+    slot: String,
     segments: Receiver<BulkSegment>,
     current: Option<BulkSegment>,
     abort: Interrupt,
@@ -37,7 +42,9 @@ impl Drop for Decoding {
 impl BulkInput<'_, '_> {
     pub fn start(&mut self, received: Lsn, disk_bytes: u64) {
         let ((sender, segments), abort) = (unbounded(), self.stream_over.child());
-        let request = self.request;
+        let (request, events, slot) =
+            (self.request, self.events, format!("pgbraid_bulk_{:016x}", fastrand::u64(..)));
+        self.decoding = Some(Decoding { slot: slot.clone(), segments, current: None, abort: abort.clone() });
         let (source, purpose, interrupt) =
             (self.source, format!("bulk {}", self.subscription), abort.clone());
         self.scope.spawn(move || {
@@ -46,15 +53,25 @@ impl BulkInput<'_, '_> {
                 bulk_decoding::decode(
                     &mut db,
                     &request,
+                    &slot,
                     received,
-                    &SegmentSender::new(sender, disk_bytes, interrupt),
+                    &SegmentSender::new(sender, events, disk_bytes, interrupt),
                 )
             });
             if let Some(error) = outcome.err().filter(|error| error.kind != Kind::Interrupted) {
                 tracing::info!("going on without decoding in bulk: {}", printable(&error.problem.message))
             }
         });
-        self.decoding = Some(Decoding { segments, current: None, abort });
+    }
+
+    /// Starts a walsender at `from`. The leader gets it through the event queue.
+    pub fn hand_over(&self, from: Lsn) {
+        let Self { source, subscription, request, events, stream_over, .. } = *self;
+        let slot = self.decoding.as_ref().map(|decoding| decoding.slot.clone()).unwrap_or_default();
+        events.spawn(self.scope, move || {
+            handover::start_walsender(source, subscription, &request, &slot, from, stream_over)
+                .map(|ready| events.post(ready))
+        });
     }
 
     pub fn cancel(&mut self) {
@@ -83,7 +100,7 @@ impl BulkInput<'_, '_> {
             match decoding.segments.try_recv() {
                 Ok(segment) => decoding.current = Some(segment),
                 Err(TryRecvError::Empty) => {
-                    end = ReadEnd::ChunkPending;
+                    end = ReadEnd::BulkPending;
                     break;
                 }
                 Err(TryRecvError::Disconnected) => {

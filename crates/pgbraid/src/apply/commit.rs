@@ -3,8 +3,9 @@
 //! state/prepared.rs explains the steps of a two-phase commit, and how an interrupted one is recovered.
 
 use std::ops::Range;
+use std::sync::Mutex;
 
-use pgbraid_core::apply::{PreparedOutcome, ProgressUpdate, XactEnd};
+use pgbraid_core::apply::{Job, JobEnd, PreparedOutcome, ProgressUpdate, XactEnd};
 use pgbraid_core::protocol::Xid;
 use pgbraid_core::statement::Value;
 use pgbraid_core::text::{literal, printable};
@@ -14,20 +15,37 @@ use super::pipeline::{JobError, Pipeline, Purpose, StatementKey};
 use super::writer::WriterContext;
 use crate::state::prepared;
 
+/// What a stream's writers know about its progress row.
+#[derive(Default)]
+pub struct ProgressRow {
+    /// The ctid that the last commit has left. Through the index, each commit would visit all the old versions of the
+    /// row that a long snapshot keeps.
+    pub ctid: Option<String>,
+    /// A walsender that has replaced the stream's first. The next commit stores its PID.
+    pub walsender: Option<i32>,
+}
+
+pub fn progress_row(row: &Mutex<ProgressRow>) -> std::sync::MutexGuard<'_, ProgressRow> {
+    row.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
 /// The end of a job that commits in the source's order.
 pub struct Commit<'a> {
-    pub context: &'a WriterContext<'a>,
-    pub update: ProgressUpdate,
-    pub end: &'a XactEnd,
+    context: &'a WriterContext<'a>,
+    update: ProgressUpdate,
+    end: &'a XactEnd,
 }
+
+/// Returns the ctid in the CTE `c`, and raises an error unless that has exactly one row.
+const CTID_OF_C: &str = "SELECT coalesce((SELECT ctid FROM c)::text, pgbraid.miscount(0, 1)::text)";
 
 /// Wraps `change`, which needs a RETURNING clause, so that it raises an error unless it changes exactly one row.
 fn exactly_one(change: &str) -> String {
     format!("WITH c AS ({change}) SELECT pgbraid.miscount(count(*), 1) FROM c HAVING count(*) <> 1")
 }
 
-/// Commits ahead of the progress row. FOR KEY SHARE lets other writers update the row, but makes a new claim on it wait.
-pub fn commit_out_of_order(
+/// Records a commit that is ahead of the progress row. FOR KEY SHARE lets other writers update the row, but makes a new claim on it wait.
+pub fn record_out_of_order(
     pipeline: &mut Pipeline<'_, '_>,
     context: &WriterContext<'_>,
     range: &Range<Lsn>,
@@ -40,11 +58,26 @@ pub fn commit_out_of_order(
         ))
     };
     let values = vec![Value::text(range.start), Value::text(range.end)];
-    pipeline.cached(&StatementKey::Fixed("record range"), sql, values, Purpose::Advance)?;
-    pipeline.command("COMMIT", Purpose::Commit)
+    pipeline.cached(&StatementKey::Fixed("record range"), sql, values, Purpose::Advance)
 }
 
-impl Commit<'_> {
+/// Queues a statement whose commit waits for the disk. Its row lock writes WAL, without which a commit would not wait.
+pub fn flush(pipeline: &mut Pipeline<'_, '_>, context: &WriterContext<'_>) -> Result<(), JobError> {
+    let sql = || {
+        let (level, name) = (literal(&context.target.durable), literal(&context.subscription.name));
+        exactly_one(&format!(
+            "SELECT set_config('synchronous_commit', {level}, true) FROM pgbraid.subscription WHERE name = {name} FOR KEY SHARE"
+        ))
+    };
+    pipeline.cached(&StatementKey::Fixed("flush"), sql, Vec::new(), Purpose::Advance)
+}
+
+impl<'a> Commit<'a> {
+    pub fn of(job: &'a Job, context: &'a WriterContext<'a>) -> Option<Self> {
+        let JobEnd::Commit { update, end, .. } = &job.end else { return None };
+        Some(Self { context, update: *update, end })
+    }
+
     /// Deletes the records of the out-of-order LSN ranges that progress is about to pass.
     pub fn forget_passed_ranges(&self, pipeline: &mut Pipeline<'_, '_>) -> Result<(), JobError> {
         let sql = || {
@@ -74,13 +107,19 @@ impl Commit<'_> {
         let &XactEnd::Finish(xid, outcome) = self.end else { return Ok(()) };
         if outcome == PreparedOutcome::Commit {
             let sql = || {
-                let is_ours = format!("EXISTS (SELECT FROM pgbraid.progress WHERE {})", self.is_ours());
-                let row = format!("subscription = {} AND xid = $3::int8 AND {is_ours}", self.name());
-                exactly_one(&format!(
-                    "UPDATE pgbraid.prepared SET commit_end = $2::pg_lsn WHERE {row} RETURNING 1"
-                ))
+                // Recovery moves the row's LSN to `commit_end`, so the row has to say already where to resume then.
+                format!(
+                    "WITH ours AS (UPDATE pgbraid.progress SET resume_from = least(resume_from, $4::pg_lsn),
+                                     resume_until = greatest(resume_until, $5::pg_lsn) WHERE {} RETURNING ctid),
+                       c AS (UPDATE pgbraid.prepared SET commit_end = $2::pg_lsn FROM ours WHERE subscription = {} AND xid = $3::int8
+                             RETURNING ours.ctid) {CTID_OF_C}",
+                    self.is_ours(),
+                    self.name()
+                )
             };
-            let values = vec![Value::text(self.update.from), Value::text(self.update.to), Value::text(xid)];
+            let ProgressUpdate { from, to, resume, .. } = self.update;
+            let mut values = vec![Value::text(from), Value::text(to), Value::text(xid)];
+            values.extend([resume.map(|it| it.from), resume.map(|it| it.until)].map(Value::optional));
             pipeline.command("BEGIN", Purpose::Control)?;
             pipeline.cached(&StatementKey::Fixed("set commit_end"), sql, values, Purpose::Advance)?;
             pipeline.command("COMMIT", Purpose::Control)?;
@@ -90,34 +129,39 @@ impl Commit<'_> {
         pipeline.sync()
     }
 
-    /// Ends the open transaction.
-    pub fn send(&self, pipeline: &mut Pipeline<'_, '_>) -> Result<(), JobError> {
+    /// Queues all that comes between the changes and COMMIT. Returns what a failure of that COMMIT means.
+    pub fn send(&self, pipeline: &mut Pipeline<'_, '_>) -> Result<Purpose<'static>, JobError> {
         match self.end {
-            XactEnd::Commit => return self.advance_and_commit(pipeline, Purpose::Commit),
+            XactEnd::Commit => return self.advance(pipeline).map(|()| Purpose::Commit),
             XactEnd::Prepare(xid, source_gid) => self.prepare(pipeline, *xid, source_gid)?,
             XactEnd::Finish(xid, outcome) => self.forget_prepared(pipeline, *xid, *outcome)?,
         }
         // A rollback cannot undo the two-phase command, so a failure from here on must end the stream.
-        self.advance_and_commit(pipeline, Purpose::Control)
+        self.advance(pipeline).map(|()| Purpose::Control)
     }
 
-    fn advance_and_commit(
-        &self,
-        pipeline: &mut Pipeline<'_, '_>,
-        purpose: Purpose<'static>,
-    ) -> Result<(), JobError> {
-        let ProgressUpdate { from, to, allowed, durable, passed } = self.update;
+    fn advance(&self, pipeline: &mut Pipeline<'_, '_>) -> Result<(), JobError> {
+        let ProgressUpdate { from, to, allowed, durable, passed, resume } = self.update;
+        let mut row = progress_row(self.context.progress_row);
+        let (ctid, walsender) = (pipeline.progress_ctid.take().or(row.ctid.take()), row.walsender);
+        drop(row);
         let sql = || {
-            exactly_one(&format!(
-                "UPDATE pgbraid.progress SET lsn = $2::pg_lsn, allowed = greatest(allowed, $3::pg_lsn),
-                   quiet_from = coalesce($5::pg_lsn, quiet_from), last_commit_lsn = coalesce($6::pg_lsn, last_commit_lsn),
-                   last_commit_time = coalesce($7::int8, last_commit_time)
-                 WHERE {} RETURNING set_config('synchronous_commit', $4, true)",
+            // IS TRUE keeps the planner from using the index.
+            let row = if ctid.is_some() {
+                format!("ctid = $11::tid AND ({}) IS TRUE", self.is_ours())
+            } else {
                 self.is_ours()
-            ))
+            };
+            format!(
+                "WITH c AS (UPDATE pgbraid.progress SET lsn = $2::pg_lsn, allowed = greatest(allowed, $3::pg_lsn),
+                   quiet_from = coalesce($5::pg_lsn, quiet_from), last_commit_lsn = coalesce($6::pg_lsn, last_commit_lsn),
+                   last_commit_time = coalesce($7::int8, last_commit_time), resume_from = $8::pg_lsn, resume_until = $9::pg_lsn,
+                   walsender = coalesce($10::int, walsender)
+                 WHERE {row} RETURNING ctid, set_config('synchronous_commit', $4, true)) {CTID_OF_C}"
+            )
         };
         let level = if durable { &self.context.target.durable } else { "off" };
-        let values = vec![
+        let mut values = vec![
             Value::text(from),
             Value::text(to),
             Value::text(allowed),
@@ -125,9 +169,13 @@ impl Commit<'_> {
             Value::optional(passed.changes_before),
             Value::optional(passed.last_commit.map(|commit| commit.lsn)),
             Value::optional(passed.last_commit.map(|commit| commit.time)),
+            Value::optional(resume.map(|resume| resume.from)),
+            Value::optional(resume.map(|resume| resume.until)),
+            Value::optional(walsender),
         ];
-        pipeline.cached(&StatementKey::Fixed("advance"), sql, values, Purpose::Advance)?;
-        pipeline.command("COMMIT", purpose)
+        values.extend(ctid.iter().map(Value::text));
+        let key = StatementKey::Fixed(if ctid.is_some() { "advance by ctid" } else { "advance" });
+        pipeline.cached(&key, sql, values, Purpose::Advance)
     }
 
     /// Prepares the open transaction with its witness row, and begins another that records it.

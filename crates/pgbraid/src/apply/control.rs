@@ -21,7 +21,8 @@ pub struct StreamControl<'a> {
     options: &'a ApplyOptions,
     slot: SlotKind,
     pgoutput: PgoutputOptions,
-    walsender: i32,
+    walsender: Option<i32>,
+    is_local_only: bool,
     tuning: Tuning,
     /// The version of the operator's requests that the stream follows.
     version: i64,
@@ -50,12 +51,17 @@ impl<'a> StreamControl<'a> {
             options,
             slot,
             pgoutput,
-            walsender,
+            walsender: Some(walsender),
+            is_local_only: subscription.is_local_only,
             tuning,
             version,
             needs_restart,
             next_at: Duration::ZERO,
         }
+    }
+
+    pub fn set_walsender(&mut self, pid: Option<i32>) {
+        (self.walsender, self.shared.source().walsender) = (pid, pid);
     }
 
     /// Fails if the walsender is gone, which a dead link would not show for a long time.
@@ -69,7 +75,7 @@ impl<'a> StreamControl<'a> {
         if self.slot == SlotKind::TableSync {
             return Ok(());
         }
-        if source.walsender != Some(self.walsender) {
+        if source.walsender != self.walsender {
             return Err(Kind::Transient
                 .because(Problem::new("lost the connection to the source: its walsender has ended")));
         }
@@ -80,9 +86,13 @@ impl<'a> StreamControl<'a> {
             requests.acked_version = self.version;
         }
         drop(requests);
-        let mut stats = self.shared.stats();
-        (stats.writers, stats.gauges, stats.stream_counters) =
-            (self.tuning.writers, engine.gauges(now), engine.counters());
+        let (gauges, mut stats) = (engine.gauges(now), self.shared.stats());
+        stats.writers_reason = match self.tuning.sizes_pool {
+            false => "that number is set",
+            true if self.is_local_only => "each needs a replication origin, so none is added",
+            true => gauges.writers_reason.text(),
+        };
+        (stats.writers, stats.gauges, stats.stream_counters) = (gauges.writers, gauges, engine.counters());
         Ok(())
     }
 
@@ -103,7 +113,7 @@ impl<'a> StreamControl<'a> {
         self.needs_restart |= control.paused || fixed_per_stream(old) != fixed_per_stream(new);
         (self.tuning, self.version) = (new, control.version);
 
-        let limits = |tuning| self.options.limits(tuning, self.slot, self.pgoutput);
+        let limits = |tuning| self.options.limits(tuning, self.slot, self.pgoutput, self.is_local_only);
         if limits(new) != limits(old) {
             engine.set_limits(limits(new));
         }

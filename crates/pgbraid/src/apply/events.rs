@@ -11,11 +11,14 @@ use pgbraid_core::apply::Event;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::pg::{Error, Result};
+use crate::source::stream::Stream;
 
 pub enum Message {
     Event(Event),
     /// The set of tables has changed, so the stream should end at a transaction boundary and start again.
     Restart,
+    /// A new walsender is ready to take over from bulk decoding. It comes with the first frame that it has sent.
+    Walsender(Box<Stream>, Vec<u8>),
     /// A thread has failed, which ends the stream at once.
     Failed(Error),
 }
@@ -38,6 +41,15 @@ impl EventQueue {
 
     pub fn post(&self, message: Message) {
         self.sender.send(message).expect("the queue holds its own receiver");
+        self.wake();
+    }
+
+    /// Posts an event that is not worth waking the leader for.
+    pub fn post_quietly(&self, event: Event) {
+        self.sender.send(Message::Event(event)).expect("the queue holds its own receiver");
+    }
+
+    pub fn wake(&self) {
         // Ignore EAGAIN: a wake-up is already pending.
         (&self.latch_setter).write_all(&[0]).ok();
     }
@@ -50,9 +62,9 @@ impl EventQueue {
         self.receiver.try_recv().ok()
     }
 
-    /// Waits until a message is posted, `socket` is readable, or the time is over.
-    pub fn wait(&self, timeout: Duration, socket: Option<BorrowedFd<'_>>) -> Result<()> {
-        let sockets = [self.latch.as_fd(), socket.unwrap_or(self.latch.as_fd())];
+    /// Waits until a message is posted, one of the sockets is readable, or the time is over.
+    pub fn wait(&self, timeout: Duration, [first, second]: [Option<BorrowedFd<'_>>; 2]) -> Result<()> {
+        let sockets = [None, first, second].map(|socket| socket.unwrap_or(self.latch.as_fd()));
         let mut watched = sockets.map(|socket| PollFd::from_borrowed_fd(socket, PollFlags::IN));
         match poll(&mut watched, Timespec::try_from(timeout).ok().as_ref()) {
             Ok(_) | Err(rustix::io::Errno::INTR) => {}

@@ -1,12 +1,14 @@
 //! The main loop of a stream: it gives the engine input and events, and passes the engine's actions on.
 
+use std::sync::Mutex;
 use std::time::Instant;
 
 use crossbeam_channel::Sender;
-use pgbraid_core::apply::{Action, Engine, ReadEnd, StopReason};
+use pgbraid_core::apply::{Action, Engine, Event, ReadEnd, StopReason};
 use pgbraid_pq::Interrupt;
 
 use super::bulk_input::BulkInput;
+use super::commit::{ProgressRow, progress_row};
 use super::control::StreamControl;
 use super::deadlock_check;
 use super::events::{EventQueue, Message};
@@ -23,7 +25,11 @@ const LIBPQ_READ_BYTES: usize = 8 * 1024;
 
 pub struct Leader<'scope, 'env> {
     pub slot: SlotKind,
-    pub stream: Stream,
+    /// `None` while the walsender is being replaced.
+    pub stream: Option<Stream>,
+    /// A frame that was read from the walsender before it was given to the leader.
+    pub first_frame: Option<Vec<u8>>,
+    pub progress_row: &'env Mutex<ProgressRow>,
     pub bulk: BulkInput<'scope, 'env>,
     pub writers: WriterPool<'scope, 'env>,
     pub lookups: Sender<Request>,
@@ -48,47 +54,51 @@ impl Leader<'_, '_> {
             engine.end_read(end);
 
             let now = started.elapsed();
+            self.writers.poll_inline()?.into_iter().for_each(|event| engine.handle(event, now));
             while let Some(message) = self.events.take() {
                 match message {
                     Message::Event(event) => engine.handle(event, now),
                     Message::Restart => engine.stop_soon(),
+                    Message::Walsender(stream, frame) => {
+                        self.control.set_walsender(Some(stream.pid()));
+                        progress_row(self.progress_row).walsender = Some(stream.pid());
+                        (self.stream, self.first_frame) = (Some(*stream), Some(frame));
+                        engine.handle(Event::WalsenderReplaced, now);
+                        engine.end_read(ReadEnd::Paused);
+                    }
                     Message::Failed(error) => return Err(error),
                 }
             }
             self.control.exchange(engine, now)?;
             while let Some(action) = engine.poll(now) {
-                if let Some(reason) = self.perform(action, engine, started)? {
+                if let Some(reason) = self.perform(action)? {
                     return Ok(reason);
                 }
             }
 
             let wait = engine.wait(started.elapsed());
             if !wait.timeout.is_zero() {
-                self.events
-                    .wait(wait.timeout, wait.watches_socket.then(|| self.stream.socket()).transpose()?)?;
+                let walsender =
+                    self.stream.as_ref().filter(|_| wait.watches_socket).map(Stream::socket).transpose()?;
+                self.events.wait(wait.timeout, [walsender, self.writers.inline_socket()])?;
             }
         }
         Err(Error::interrupted())
     }
 
     /// Send errors are ignored: a thread that has exited has already posted its error.
-    fn perform(
-        &mut self,
-        action: Action,
-        engine: &mut Engine,
-        started: Instant,
-    ) -> Result<Option<StopReason>> {
+    fn perform(&mut self, action: Action) -> Result<Option<StopReason>> {
         match action {
-            Action::Run { writer, job } => {
-                if let Some(event) = self.writers.run(writer, job)? {
-                    engine.handle(event, started.elapsed());
-                }
-            }
+            Action::Run { writer, job } => self.writers.run(writer, job)?,
             Action::RollBack { writer, batch_id } => self.writers.roll_back(writer, batch_id),
-            Action::ResizePool(count) => self.writers.resize(count),
-            Action::FindBlockers { writer, batch_id } => {
-                self.deadlock_checks.send(deadlock_check::Request { writer, batch_id }).unwrap_or_default()
+            Action::ResizePool { count, required } => self.writers.resize(count, required),
+            Action::SampleWriters => {
+                self.deadlock_checks.send(deadlock_check::Request::Sample).unwrap_or_default()
             }
+            Action::FindBlockers { writer, batch_id } => self
+                .deadlock_checks
+                .send(deadlock_check::Request::FindBlockers { writer, batch_id })
+                .unwrap_or_default(),
             Action::LookUp(lookup) => self.lookups.send(Request::LookUp(lookup)).unwrap_or_default(),
             Action::Pad(lsn) => self.lookups.send(Request::Pad(lsn)).unwrap_or_default(),
             Action::CloseSourceConnections => {
@@ -97,7 +107,15 @@ impl Leader<'_, '_> {
             }
             // Report no LSN on the tablesync slot. Under `synchronous_standby_names = '*'` that would release
             // synchronous commits whose rows this stream has skipped.
-            Action::Confirm(lsn) => self.stream.confirm((self.slot == SlotKind::Apply).then_some(lsn))?,
+            Action::Confirm(lsn) => self
+                .stream
+                .iter_mut()
+                .try_for_each(|it| it.confirm((self.slot == SlotKind::Apply).then_some(lsn)))?,
+            Action::ReplaceWalsender(from) => {
+                self.control.set_walsender(None);
+                self.stream = None;
+                self.bulk.hand_over(from);
+            }
             Action::StartBulk { received, disk_bytes } => self.bulk.start(received, disk_bytes),
             Action::CancelBulk => self.bulk.cancel(),
             Action::Stop(reason) => return Ok(Some(reason)),
@@ -107,12 +125,17 @@ impl Leader<'_, '_> {
 
     fn read_walsender(&mut self, engine: &mut Engine) -> Result<ReadEnd> {
         let has_bulk_input = self.bulk.has_input();
+        let Some(stream) = &mut self.stream else { return Ok(ReadEnd::Paused) };
+        self.first_frame
+            .take_if(|_| engine.wants_input())
+            .into_iter()
+            .for_each(|frame| engine.receive(&frame));
         let (mut messages, mut bytes_since_read) = (0, LIBPQ_READ_BYTES);
         while engine.wants_input()
             && messages < MESSAGES_PER_READ
             && !(has_bulk_input && engine.prefers_bulk())
         {
-            match self.stream.next()? {
+            match stream.next()? {
                 Some(frame) => {
                     messages += 1;
                     bytes_since_read += frame.len();
@@ -120,7 +143,7 @@ impl Leader<'_, '_> {
                 }
                 None if bytes_since_read < LIBPQ_READ_BYTES => return Ok(ReadEnd::SocketEmpty),
                 None => {
-                    self.stream.fill()?;
+                    stream.fill()?;
                     bytes_since_read = 0;
                 }
             }

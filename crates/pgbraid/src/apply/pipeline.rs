@@ -10,7 +10,7 @@ use pgbraid_core::statement::{
     self, AFTER_OWNER, Command, ConflictQuery, Shape, Statement, Subject, Value, text_array,
 };
 use pgbraid_core::text::literal;
-use pgbraid_pq::{Diagnostic, Params, Reply};
+use pgbraid_pq::{Diagnostic, Params, Reply, Rows};
 
 use super::failure;
 use crate::pg::{Db, Error, sqlstate};
@@ -40,6 +40,7 @@ pub enum JobError {
 pub enum StatementKey {
     Shaped(u32, Shape),
     Guard(u32),
+    ReadAhead(u32),
     Check(u32, usize),
     /// Runs a statement as the role with this OID.
     AsOwner(u32),
@@ -55,7 +56,8 @@ pub enum Purpose<'job> {
     Ask(Subject<'job>),
     /// A statement such as BEGIN, whose failure ends the stream.
     Control,
-    /// The compare-and-set of the progress row.
+    /// A statement that checks the stream's epoch, such as the compare-and-set of the progress row. If it returns a row,
+    /// that is the new ctid of the progress row.
     Advance,
     /// COMMIT, or the firing of deferred triggers. A trigger can still reject the changes here.
     Commit,
@@ -111,12 +113,51 @@ pub struct Pipeline<'db, 'job> {
     sent: Vec<(Purpose<'job>, Option<StatementKey>)>,
     /// The number of conflicts and skipped changes that the answers so far have recorded.
     pub recorded: usize,
+    pub progress_ctid: Option<String>,
+    /// Whether the pipeline is sent by the leader, which must not wait for the socket.
+    pub is_inline: bool,
     answer: Vec<i32>,
+}
+
+/// A pipeline that was sent whole, and whose answers are read as they come. Only its success matters: if it fails, its job
+/// is run again in the usual way, which explains the failure.
+pub struct InFlight {
+    /// For each request that awaits an answer, whether it is a [`Purpose::Advance`], and the key that it parses.
+    sent: std::vec::IntoIter<(bool, Option<StatementKey>)>,
+    pub has_failed: bool,
+    pub progress_ctid: Option<String>,
+}
+
+impl InFlight {
+    /// Reads the answers that have arrived, and returns whether that was all.
+    pub fn poll(&mut self, db: &mut Db, session: &mut SessionState) -> Result<bool, Error> {
+        let has_ended = db.connection.try_end_pipeline(|reply| match (reply, self.sent.next()) {
+            (Reply::Done(rows), Some((true, None))) => self.progress_ctid = ctid_in(&rows),
+            (Reply::Done(rows), _) => self.has_failed |= rows.tag() == b"ROLLBACK",
+            (_, request) => {
+                self.has_failed = true;
+                request.and_then(|(_, key)| session.statements.remove(&key?));
+            }
+        });
+        has_ended.map_err(|error| db.error(error))
+    }
+}
+
+fn ctid_in(rows: &Rows) -> Option<String> {
+    (!rows.is_empty()).then(|| String::from_utf8_lossy(rows.get(0, 0).unwrap_or_default()).into_owned())
 }
 
 impl<'db, 'job> Pipeline<'db, 'job> {
     pub fn new(db: &'db mut Db, session: &'db mut SessionState) -> Self {
-        Self { db, session, sent: Vec::new(), recorded: 0, answer: Vec::new() }
+        Self {
+            db,
+            session,
+            sent: Vec::new(),
+            recorded: 0,
+            progress_ctid: None,
+            is_inline: false,
+            answer: Vec::new(),
+        }
     }
 
     fn broken(&self, error: pgbraid_pq::Error) -> JobError {
@@ -130,7 +171,7 @@ impl<'db, 'job> Pipeline<'db, 'job> {
         key: Option<StatementKey>,
     ) -> Result<(), JobError> {
         self.sent.push((purpose, key));
-        let is_due = self.sent.len().is_multiple_of(FLUSH_EVERY);
+        let is_due = !self.is_inline && self.sent.len().is_multiple_of(FLUSH_EVERY);
         sent.and_then(|()| if is_due { self.db.connection.flush() } else { Ok(()) })
             .map_err(|error| self.broken(error))
     }
@@ -349,6 +390,14 @@ impl<'db, 'job> Pipeline<'db, 'job> {
         }
     }
 
+    /// Sends what is queued, and does not wait.
+    pub fn send_off(self) -> Result<InFlight, JobError> {
+        self.db.connection.send_sync().map_err(|error| self.broken(error))?;
+        let sent: Vec<_> =
+            self.sent.into_iter().map(|(purpose, key)| (matches!(purpose, Purpose::Advance), key)).collect();
+        Ok(InFlight { sent: sent.into_iter(), has_failed: false, progress_ctid: None })
+    }
+
     /// Sends what is queued and waits for every answer.
     pub fn sync(&mut self) -> Result<(), JobError> {
         if self.sent.is_empty() {
@@ -357,7 +406,8 @@ impl<'db, 'job> Pipeline<'db, 'job> {
         let mut sent = std::mem::take(&mut self.sent).into_iter();
         let (mut failed, mut is_rolled_back) = (None, false);
         let ended = self.db.connection.end_pipeline(|reply| {
-            let Some((purpose, key)) = sent.next() else { return };
+            // Without BEGIN, the commit comes after the last statement, and has a reply only if it fails.
+            let (purpose, key) = sent.next().unwrap_or((Purpose::Commit, None));
             match (reply, purpose) {
                 (Reply::Done(rows), Purpose::Apply(_)) => return self.recorded += rows.len(),
                 (Reply::Done(rows), Purpose::Ask(_)) => {
@@ -366,6 +416,9 @@ impl<'db, 'job> Pipeline<'db, 'job> {
                 }
                 (Reply::Done(rows), Purpose::Commit | Purpose::Prepare) => {
                     return is_rolled_back |= rows.tag() == b"ROLLBACK";
+                }
+                (Reply::Done(rows), Purpose::Advance) if !rows.is_empty() => {
+                    return self.progress_ctid = ctid_in(&rows);
                 }
                 (Reply::Done(_), _) => return,
                 (Reply::Failed(pgbraid_pq::Error::Server(diagnostic)), Purpose::FinishPrepared)

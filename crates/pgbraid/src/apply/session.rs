@@ -1,9 +1,11 @@
 //! Runs the streams of one slot, one after another. The core's `RestartState` decides what each of them asks for.
 
 use std::path::PathBuf;
+use std::sync::Mutex;
 
-use crossbeam_channel::unbounded;
+use crossbeam_channel::{bounded, unbounded};
 use hashbrown::HashMap;
+use pgbraid_core::apply::read_ahead::QUEUED_READS;
 use pgbraid_core::apply::{DecodeOptions, Engine, Event, Limits, Start, StopReason, TableFilter};
 use pgbraid_core::protocol::Format;
 use pgbraid_core::restart::{BlockCause, Next, PgoutputOptions, RestartState, StreamPlan, StreamRequest};
@@ -41,7 +43,16 @@ pub struct ApplyOptions {
 }
 
 impl ApplyOptions {
-    pub(super) fn limits(&self, tuning: Tuning, slot: SlotKind, pgoutput: PgoutputOptions) -> Limits {
+    pub(super) fn limits(
+        &self,
+        tuning: Tuning,
+        slot: SlotKind,
+        pgoutput: PgoutputOptions,
+        uses_origins: bool,
+    ) -> Limits {
+        // A server has few replication origins, and one that was used stays taken.
+        let max_writers =
+            if tuning.sizes_pool && !uses_origins { tuning.max_writers } else { tuning.writers };
         // Bulk decoding reads a copy of the slot, which would not decode two-phase commits.
         let decodes_in_bulk = self.decodes_in_bulk && !pgoutput.two_phase;
         match slot {
@@ -49,7 +60,7 @@ impl ApplyOptions {
                 spool_bytes: tuning.spool_limit,
                 speculates: tuning.streaming == Streaming::Parallel,
                 is_relaxed: self.is_relaxed,
-                ..Limits::for_apply(tuning.memory, tuning.writers, decodes_in_bulk)
+                ..Limits::for_apply(tuning.memory, tuning.writers, decodes_in_bulk).growing_to(max_writers)
             },
             SlotKind::TableSync => Limits::for_tablesync(tuning.memory, tuning.writers),
         }
@@ -207,9 +218,14 @@ impl<'a> ApplySession<'a> {
         };
         let StreamPlan { pgoutput, skip, replay_through, stop_at } = self.restart.plan(&request);
         let prepared = match self.slot {
-            SlotKind::Apply => {
-                two_phase::set_up(both, subscription, &request, pgoutput.two_phase, self.interrupt)?
-            }
+            SlotKind::Apply => two_phase::set_up(
+                both,
+                subscription,
+                &request,
+                &mut epoch.resume,
+                pgoutput.two_phase,
+                self.interrupt,
+            )?,
             SlotKind::TableSync => Vec::new(),
         };
         let stream = stream_start.open(both, &mut epoch, pgoutput)?;
@@ -226,9 +242,16 @@ impl<'a> ApplySession<'a> {
             refreshed_at: scope.refreshed_at,
             skip,
         };
-        let limits = self.options.limits(tuning, self.slot, pgoutput);
-        let start =
-            Start { options, lsn: epoch.lsn, allowed: epoch.allowed, prepared, out_of_order, replay_through };
+        let limits = self.options.limits(tuning, self.slot, pgoutput, subscription.is_local_only);
+        let start = Start {
+            options,
+            lsn: epoch.lsn,
+            allowed: epoch.allowed,
+            resume: epoch.resume,
+            prepared,
+            out_of_order,
+            replay_through,
+        };
         let mut engine =
             Engine::new(limits, start, Box::new(spool::Files::new(self.options.spool_dir.clone())));
         stop_at.into_iter().for_each(|lsn| engine.stop_at(lsn));
@@ -258,8 +281,11 @@ impl<'a> ApplySession<'a> {
         engine: &mut Engine,
     ) -> Result<StopReason> {
         self.shared.update_synchronous(both.source, &subscription.name)?;
-        let context = WriterContext { target: &self.servers.target, subscription, slot: self.slot, epoch };
-        let pool = &PoolShared::new(context, self.interrupt)?;
+        let (target, progress_row, (reads, read_tasks)) =
+            (&self.servers.target, &Mutex::default(), bounded(QUEUED_READS));
+        let context =
+            WriterContext { target, subscription, slot: self.slot, epoch, progress_row, reads: &reads };
+        let pool = &PoolShared::new(context, read_tasks, self.interrupt)?;
         let (events, stop_watching) = (&pool.events, &pool.stream_over.child());
         let cache = &RelationCache::new(events);
         let both = Connections { source: both.source, target: both.target };
@@ -295,12 +321,15 @@ impl<'a> ApplySession<'a> {
                     source,
                     subscription: name,
                     request,
+                    events,
                     stream_over,
                     decoding: None,
                 },
                 writers: WriterPool::start(threads, pool, limits.writers),
                 control,
-                stream,
+                stream: Some(stream),
+                first_frame: None,
+                progress_row,
                 lookups,
                 deadlock_checks,
                 events,

@@ -65,6 +65,7 @@ pub struct SourceState {
 pub struct Stats {
     pub condition: Condition,
     pub writers: usize,
+    pub writers_reason: &'static str,
     pub source: Option<SourceSample>,
     pub lag: Lag,
     pub gauges: Gauges,
@@ -161,6 +162,7 @@ impl SharedState {
         Report {
             acked_version,
             writers: stats.writers,
+            writers_reason: stats.writers_reason.into(),
             synchronous,
             trouble: stats.trouble.as_ref().filter(|it| it.is_reported()).map(|it| it.text.clone()),
             source: stats.source,

@@ -77,7 +77,7 @@ impl StreamStart<'_> {
             replication,
             guard,
             &slot_name,
-            epoch.lsn,
+            epoch.resume.map_or(epoch.lsn, |resume| resume.from.min(epoch.lsn)),
             &subscription.publications,
             options,
             interrupt,
@@ -85,6 +85,9 @@ impl StreamStart<'_> {
         // Until the stream holds the slot, someone else can move it. If the start has failed, this check also gives the
         // clearer error.
         let confirmed = continuity::require_slot(both.source, subscription, &slot_name, epoch.allowed)?;
+        if epoch.resume.is_some_and(|resume| confirmed > resume.from) {
+            return Err(Kind::Transient.because(Problem::new("the slot was moved while the stream started")));
+        }
         epoch.move_to(both.target, name, self.slot, confirmed)?;
         stream
     }

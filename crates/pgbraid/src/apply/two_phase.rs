@@ -5,6 +5,7 @@
 //! remedy for every such case is to end two-phase decoding, and roll back what is prepared on the target. The source
 //! then sends each of those transactions whole when it commits.
 
+use pgbraid_core::apply::Resume;
 use pgbraid_core::protocol::Xid;
 use pgbraid_core::restart::StreamRequest;
 use pgbraid_core::text::{list, printable};
@@ -38,18 +39,22 @@ pub fn set_up(
     both: &mut Connections<'_>,
     subscription: &Subscription,
     request: &StreamRequest<'_>,
+    resume: &mut Option<Resume>,
     is_wanted: bool,
     interrupt: &Interrupt,
 ) -> Result<Vec<Xid>> {
     let has_all_tables = subscription.two_phase_at.is_some_and(|since| since >= request.consistent_at);
     if is_wanted
         && has_all_tables
-        && slot::find(both.source, &subscription.slot)?.is_some_and(|slot| slot.two_phase)
+        && slot::find(both.source, &subscription.slot)?.is_some_and(|slot| {
+            slot.two_phase && resume.is_none_or(|resume| slot.confirmed <= Some(resume.from))
+        })
     {
         let records = prepared::records(both.target, &subscription.name)?;
         return Ok(records.iter().map(|record| record.xid).collect());
     }
     end(both, subscription, is_wanted.then_some(request.start), interrupt)?;
+    *resume = None;
     Ok(Vec::new())
 }
 

@@ -1,15 +1,19 @@
 //! A writer: one connection to the target, which runs the engine's jobs.
 
+use std::os::fd::OwnedFd;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use crossbeam_channel::Sender;
 use pgbraid_core::Problem;
+use pgbraid_core::apply::read_ahead::ReadTask;
 use pgbraid_core::apply::{Failure, Job, JobEnd, JobStart, MAX_RECORDED, Step};
-use pgbraid_core::statement::encode;
 use pgbraid_core::text::literal;
 use pgbraid_pq::Interrupt;
 
-use super::commit::{Commit, commit_out_of_order};
-use super::pipeline::{JobError, Pipeline, Purpose, SessionState};
+use super::commit::{self, Commit, ProgressRow, progress_row};
+use super::pipeline::{InFlight, JobError, Pipeline, Purpose, SessionState};
+use super::read_ahead::{self, StepSender};
 use crate::pg::{Db, Result, Span, Target, use_own_formats};
 use crate::state::ownership::{self, ProgressEpoch};
 use crate::state::{SlotKind, Subscription, origin};
@@ -35,6 +39,17 @@ pub struct WriterContext<'a> {
     pub subscription: &'a Subscription,
     pub slot: SlotKind,
     pub epoch: ProgressEpoch,
+    pub progress_row: &'a Mutex<ProgressRow>,
+    /// The queue from which idle writers take rows to read ahead.
+    pub reads: &'a Sender<ReadTask>,
+}
+
+/// What has become of a job that was sent inline.
+pub enum Inline {
+    Running,
+    Done,
+    /// The job has to be run again, after a rollback.
+    Failed,
 }
 
 pub struct Writer<'a> {
@@ -45,6 +60,9 @@ pub struct Writer<'a> {
     is_open: bool,
     /// Conflicts and skipped changes recorded by the open transaction.
     recorded: usize,
+    in_flight: Option<InFlight>,
+    /// When the writer last found that the target has to read rows from its disk.
+    slow_at: Option<Instant>,
 }
 
 impl<'a> Writer<'a> {
@@ -67,11 +85,64 @@ impl<'a> Writer<'a> {
             db.execute(SHORT_LOCK_TIMEOUT)?;
         }
         db.connection.cancel_on(cancel.clone());
-        Ok(Self { context, db, cancel, session: SessionState::default(), is_open: false, recorded: 0 })
+        Ok(Self {
+            context,
+            db,
+            cancel,
+            session: SessionState::default(),
+            is_open: false,
+            recorded: 0,
+            in_flight: None,
+            slow_at: None,
+        })
     }
 
     pub fn pid(&self) -> i32 {
         self.db.pid
+    }
+
+    pub fn is_pooled(&self) -> bool {
+        self.db.pid != self.db.connection.backend_pid()
+    }
+
+    /// Whether the writer is in a transaction.
+    pub fn is_open(&self) -> bool {
+        self.is_open
+    }
+
+    /// A second handle of the socket, on which the leader can wait without holding the writer.
+    pub fn socket(&self) -> Result<OwnedFd> {
+        Ok(self.db.connection.socket().map_err(|error| self.db.error(error))?.try_clone_to_owned()?)
+    }
+
+    /// Sends a job that starts with [`JobStart::BeginInline`], and does not wait. Call [`Self::poll_inline`] next.
+    pub fn send_inline(&mut self, job: &Job) -> Result<()> {
+        self.is_open = true;
+        match self.queue(job, true).and_then(Pipeline::send_off) {
+            Ok(in_flight) => self.in_flight = Some(in_flight),
+            Err(JobError::Broken(error)) => return Err(error),
+            Err(_) => unreachable!("an inline job reads no answer before it is sent"),
+        }
+        Ok(())
+    }
+
+    pub fn poll_inline(&mut self) -> Result<Inline> {
+        let in_flight = self.in_flight.as_mut().expect("a job was sent inline");
+        if !in_flight.poll(&mut self.db, &mut self.session)? {
+            return Ok(Inline::Running);
+        }
+        let Some(done) = self.in_flight.take().filter(|it| !it.has_failed) else { return Ok(Inline::Failed) };
+        (self.is_open, progress_row(self.context.progress_row).ctid) = (false, done.progress_ctid);
+        self.session.committed();
+        Ok(Inline::Done)
+    }
+
+    /// Returns whether the rows were read. The writer must not be in a transaction.
+    pub fn read_ahead(&mut self, task: &ReadTask) -> Result<bool> {
+        match read_ahead::read(&mut Pipeline::new(&mut self.db, &mut self.session), task) {
+            Err(JobError::Broken(error)) => Err(error),
+            outcome => Ok(outcome.is_ok()),
+        }
     }
 
     /// Runs a job. If the target refuses it, the transaction is rolled back.
@@ -102,12 +173,15 @@ impl<'a> Writer<'a> {
         let started = Instant::now();
         self.is_open = true;
         let context = self.context;
-        let commit = match &job.end {
-            JobEnd::Commit { update, end, .. } => Some(Commit { context: &context, update: *update, end }),
-            JobEnd::StayOpen | JobEnd::CommitOutOfOrder(_) => None,
-        };
-        match self.send(job, commit.as_ref()) {
-            Ok(()) => {
+        let answered = self
+            .queue(job, false)
+            .and_then(|mut pipeline| pipeline.sync().map(|()| (pipeline.recorded, pipeline.progress_ctid)));
+        match answered {
+            Ok((recorded, ctid)) => {
+                self.recorded += recorded;
+                if ctid.is_some() {
+                    progress_row(context.progress_row).ctid = ctid;
+                }
                 self.is_open = job.end == JobEnd::StayOpen;
                 if !self.is_open {
                     self.session.committed();
@@ -123,7 +197,8 @@ impl<'a> Writer<'a> {
             }
             Err(JobError::Refused(failure)) => self.roll_back().map(|()| Err(failure)),
             Err(JobError::FinishedExternally) => {
-                let problem = commit.as_ref().map(Commit::finished_externally).unwrap_or_default();
+                let problem =
+                    Commit::of(job, &context).map(|it| it.finished_externally()).unwrap_or_default();
                 self.roll_back().map(|()| Err(failure(problem, false)))
             }
             Err(JobError::Broken(error)) => Err(error),
@@ -139,18 +214,22 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    fn send(&mut self, job: &Job, commit: Option<&Commit<'_>>) -> Result<(), JobError> {
-        let mut pipeline = Pipeline::new(&mut self.db, &mut self.session);
-        if job.start.begins() {
+    /// Queues the job's statements. Some jobs need answers on the way.
+    fn queue<'job>(&mut self, job: &'job Job, is_inline: bool) -> Result<Pipeline<'_, 'job>, JobError> {
+        let (mut pipeline, commit) =
+            (Pipeline::new(&mut self.db, &mut self.session), Commit::of(job, &self.context));
+        pipeline.is_inline = is_inline;
+        // One pipeline is one transaction even without BEGIN, but SET CONSTRAINTS and LOCK need a transaction block.
+        let has_partitions = || job.steps.iter().flat_map(Step::tables).any(|table| table.partitioned);
+        let is_implicit =
+            job.end == JobEnd::Flush || (is_inline && self.context.target.is_replica && !has_partitions());
+        if job.start.begins() && !is_implicit {
             let tables = job.steps.iter().flat_map(Step::tables);
             pipeline.enable_before_begin(tables.filter_map(|table| table.access.role()))?;
-            if let Some(commit) = commit {
+            if let Some(commit) = &commit {
                 commit.finish_prepared(&mut pipeline)?;
             }
             pipeline.command("BEGIN", Purpose::Control)?;
-            if job.start == JobStart::BeginInline {
-                pipeline.command("SET LOCAL lock_timeout = 10", Purpose::Control)?;
-            }
             // With `session_replication_role = replica`, deferrable keys are not checked at all. Otherwise they must be
             // deferred, because a source statement that shifts such a key is valid only after its last row.
             if !self.context.target.is_replica {
@@ -164,9 +243,9 @@ impl<'a> Writer<'a> {
         if let Some(number) = job.savepoint {
             pipeline.plain(&format!("SAVEPOINT s{number}"), Purpose::Control)?;
         }
-        for step in &job.steps {
-            encode(step, job.resolves, &mut |statement, subject| pipeline.apply(statement, subject))?;
-        }
+        let mut steps =
+            StepSender { pipeline: &mut pipeline, reads: self.context.reads, slow_at: &mut self.slow_at };
+        job.steps.iter().try_for_each(|step| steps.send(step, job))?;
         if job.resolves && self.context.subscription.peer.is_none() {
             pipeline.sync()?;
             if pipeline.recorded > 0 {
@@ -176,18 +255,24 @@ impl<'a> Writer<'a> {
         if job.end != JobEnd::StayOpen {
             pipeline.fire_deferred_triggers()?;
         }
-        if let JobEnd::CommitOutOfOrder(range) = &job.end {
-            commit_out_of_order(&mut pipeline, &self.context, range)?;
-        }
-        if let Some(commit) = commit {
-            if matches!(job.end, JobEnd::Commit { passes_out_of_order: true, .. }) {
-                commit.forget_passed_ranges(&mut pipeline)?;
+        let mut purpose = Purpose::Commit;
+        match (&job.end, commit) {
+            (JobEnd::Flush, _) => commit::flush(&mut pipeline, &self.context)?,
+            (JobEnd::CommitOutOfOrder(range), _) => {
+                commit::record_out_of_order(&mut pipeline, &self.context, range)?
             }
-            commit.send(&mut pipeline)?;
+            (JobEnd::Commit { passes_out_of_order, .. }, Some(commit)) => {
+                if *passes_out_of_order {
+                    commit.forget_passed_ranges(&mut pipeline)?;
+                }
+                purpose = commit.send(&mut pipeline)?;
+            }
+            _ => return Ok(pipeline),
         }
-        pipeline.sync()?;
-        self.recorded += pipeline.recorded;
-        Ok(())
+        if !is_implicit {
+            pipeline.command("COMMIT", purpose)?;
+        }
+        Ok(pipeline)
     }
 }
 

@@ -1,7 +1,9 @@
 //! Reads PostgreSQL's catalogs, on either server and for many tables at once. Nothing here changes a database.
 
 pub mod builtin;
+pub mod connections;
 pub mod fences;
+pub mod fingerprint;
 pub mod partitions;
 pub mod privileges;
 pub mod publication;

@@ -8,30 +8,13 @@ use serde::Deserialize;
 
 use super::findings::with_fix;
 use super::{Case, CheckedDb, Findings};
+use crate::catalog::connections::{Scope, limits};
 use crate::pg::{Db, Result, Side};
 
 /// A copy makes a temporary slot, and then a lasting one from that.
 const SLOTS_FOR_A_COPY: usize = 2;
 /// One for the apply slot, and one for the tablesync slot.
 const SENDERS: usize = 2;
-
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Scope {
-    Server,
-    Role,
-    Database,
-}
-
-#[derive(Deserialize)]
-struct Limit {
-    scope: Scope,
-    setting: usize,
-    /// How much of the limit only other roles may use.
-    reserved: usize,
-    /// How much of the limit is used by sessions other than the subscription's own.
-    used: usize,
-}
 
 /// The number of connections without which nothing is applied, and the most that the daemon opens.
 fn connections(case: &Case<'_>, side: Side) -> (usize, usize) {
@@ -53,9 +36,8 @@ pub fn check_connections(
     findings: &mut Findings,
 ) -> Result<()> {
     let (least, wanted) = connections(case, side);
-    for limit in peer.db.rows::<Limit>(include_str!("connections.sql"), &[&case.options.name])? {
-        let allowed = limit.setting.saturating_sub(limit.reserved);
-        let free = allowed.saturating_sub(limit.used);
+    for limit in limits(peer.db, &case.options.name)? {
+        let (allowed, free) = (limit.allowed(), limit.free());
         if free >= wanted {
             continue;
         }

@@ -19,7 +19,7 @@ use crate::pg::{Kind, Result, Side};
 use crate::report::log::LogFormat;
 use crate::source::own_publication::{Keyless, Selection};
 use crate::state::settings::{
-    self, ON_CONFLICT, ON_MISSING, STREAMING, Streaming, Tuning, connections, memory,
+    self, ON_CONFLICT, ON_MISSING, STREAMING, Streaming, Tuning, connections, memory, writers,
 };
 
 #[derive(clap::Args)]
@@ -102,10 +102,10 @@ pub struct DaemonArgs {
     /// Connections that copy at once
     #[arg(long, help_heading = "Start", value_name = "N", default_value_t = 4, value_parser = connections)]
     copy_workers: usize,
-    /// Connections that apply at once, 1 to 64
-    #[arg(long, help_heading = "Apply", value_name = "N", default_value_t = 4, value_parser = connections)]
-    writers: usize,
-    /// The most writers that the set command may ask for [default: 8, or --writers if that is more]
+    /// Connections that apply at once: 1 to 64, or auto for 4 and more as the work needs
+    #[arg(long, help_heading = "Apply", value_name = "N", default_value = "auto", value_parser = writers)]
+    writers: WriterCount,
+    /// The most writers that auto may use, and that the set command may ask for [default: 32, or --writers if that is more]
     #[arg(long, help_heading = "Apply", value_name = "N", value_parser = connections)]
     max_writers: Option<usize>,
     /// The bound on memory for changes, whatever the backlog
@@ -154,10 +154,14 @@ fn explicit(matches: &ArgMatches) -> Vec<&'static str> {
     settings::KEYS.into_iter().filter(|key| is_given(&key.replace('-', "_"))).collect()
 }
 
+/// `None` stands for `auto`. Under its own name, clap would take the type for a flag that may be left out.
+type WriterCount = Option<usize>;
+
 impl DaemonArgs {
     /// Sets the options that these flags stand for.
     pub fn apply_to(&self, options: &mut Options, matches: &ArgMatches) -> Result<()> {
-        let Self { writers, memory, copy_workers, .. } = *self;
+        let Self { memory, copy_workers, .. } = *self;
+        let writers = self.writers.unwrap_or_default();
         let max_writers = self.max_writers.unwrap_or(writers.max(Tuning::default().max_writers));
         options.explicit = explicit(matches);
         if writers > max_writers && options.explicit.contains(&"writers") {
@@ -166,8 +170,8 @@ impl DaemonArgs {
                 Kind::Usage.because(Problem::new(message).hint("Raise --max-writers, or leave it out."))
             );
         }
-        let writers = writers.min(max_writers);
-        options.tuning = Tuning { writers, max_writers, memory, copy_workers, ..options.tuning };
+        options.tuning =
+            Tuning { max_writers, memory, copy_workers, ..options.tuning }.with_writers(self.writers);
         options.create.publishes_state = self.publish_state;
         options.trusts_owners = self.trust_table_owners;
         options.exit_on_error = self.exit_on_error;

@@ -69,6 +69,9 @@ fn describe(status: &Status) -> String {
         (false, false) => line("State", "stopped: no daemon is running"),
         (false, true) => line("State", "stopped: no daemon is running, and one that starts will be paused"),
     }
+    if let Some(reason) = &status.writers_reason {
+        line("Writers", &format!("{}: {reason}", status.writers));
+    }
     if let Some(stage) = status.cutover {
         line("Cutover", describe_cutover(stage));
     }

@@ -1,11 +1,14 @@
 //! Watches both servers' catalogs while a stream runs, because the stream announces no DDL.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
+use pgbraid_core::tablesync::{SubscriptionRel, SyncState};
 use pgbraid_pq::Interrupt;
 
 use crate::apply::RelationCache;
-use crate::pg::wait::LogOnce;
+use crate::catalog::fingerprint::Fingerprint;
+use crate::pg::wait::{self, LogOnce};
 use crate::pg::{Connections, Kind, Result, Servers};
 use crate::state::Subscription;
 use crate::tablesync::refresh::{PublicationRefresh, extend_publication};
@@ -15,6 +18,8 @@ const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// Each pause is this many times as long as the check before it, which bounds the load with thousands of tables.
 const PAUSE_FACTOR: u32 = 50;
+/// The catalogs are read in full this often even if their fingerprints are the same, which do not cover roles, for example.
+const FULL_CHECK_EVERY: Duration = Duration::from_secs(30);
 
 pub struct CatalogWatcher<'a> {
     pub servers: &'a Servers,
@@ -42,12 +47,14 @@ impl CatalogWatcher<'_> {
         let purpose = format!("catalog watcher {}", subscription.name);
         let source = &mut self.servers.source.connect(&purpose, interrupt)?;
         let mut both = Connections { source, target: &mut self.servers.target.connect(&purpose, interrupt)? };
+        let of_source = Fingerprint::prepare(both.source, &[])?;
+        let of_target = Fingerprint::prepare(both.target, &["pgbraid.subscription", "pgbraid.member"])?;
         loop {
             let started = Instant::now();
+            let fingerprints = [of_source.read(both.source)?, of_target.read(both.target)?];
             subscription.refresh(both.target)?;
-            if let Some(problem) =
-                extend_publication(&subscription, both.source)?.filter(|it| warnings.is_due(it))
-            {
+            let left_out = extend_publication(&subscription, both.source)?;
+            if let Some(problem) = left_out.as_ref().filter(|it| warnings.is_due(it)) {
                 tracing::warn!("{problem}");
             }
             let refresh = PublicationRefresh::compute(
@@ -60,7 +67,31 @@ impl CatalogWatcher<'_> {
                 return Ok(());
             }
             cache.invalidate_changed(&mut both, &subscription.publications)?;
-            interrupt.sleep((PAUSE_FACTOR * started.elapsed()).clamp(SHORTEST_PAUSE, LONGEST_PAUSE))?;
+            interrupt.sleep(pause_after(started))?;
+            // These wait for time to pass or for a lock, and not for a change of the catalogs.
+            let is_pending = |rel: &SubscriptionRel| rel.left.is_some() || rel.stage != SyncState::Ready;
+            if left_out.is_some()
+                || !refresh.deferred.is_empty()
+                || !self.mismatched.is_empty()
+                || refresh.rels.iter().any(is_pending)
+            {
+                continue;
+            }
+            let pause = Cell::new(SHORTEST_PAUSE);
+            wait::until(
+                interrupt,
+                |_| pause.get(),
+                || {
+                    let polled_at = Instant::now();
+                    let now = [of_source.read(both.source)?, of_target.read(both.target)?];
+                    pause.set(pause_after(polled_at));
+                    Ok((now != fingerprints || started.elapsed() > FULL_CHECK_EVERY).then_some(()))
+                },
+            )?;
         }
     }
+}
+
+fn pause_after(started: Instant) -> Duration {
+    (PAUSE_FACTOR * started.elapsed()).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
 }

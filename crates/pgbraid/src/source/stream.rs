@@ -113,6 +113,11 @@ impl Stream {
         self.db.connection.receive().map_err(|error| self.db.error(error))
     }
 
+    /// Waits until the socket holds more, and reads it.
+    pub fn await_input(&mut self) -> Result<()> {
+        self.db.connection.await_copy().map_err(|error| self.db.error(error))
+    }
+
     pub fn socket(&self) -> Result<BorrowedFd<'_>> {
         self.db.connection.socket().map_err(|error| self.db.error(error))
     }

@@ -4,6 +4,7 @@
 //! the epoch, which each writing transaction checks before it commits. Writers also share an advisory lock, by
 //! which the next daemon finds and terminates them.
 
+use pgbraid_core::apply::Resume;
 use pgbraid_core::{Lsn, Problem};
 use serde::Deserialize;
 
@@ -89,6 +90,7 @@ pub struct ProgressEpoch {
     pub epoch: i64,
     /// The walsender of the last stream, unless the target's cluster, timeline or database has changed since.
     pub walsender: Option<i32>,
+    pub resume: Option<Resume>,
 }
 
 /// Raises the epoch of a slot's progress row, so that its earlier writers cannot commit.
@@ -102,7 +104,8 @@ pub fn claim(db: &mut Db, subscription: &Subscription, slot: SlotKind) -> Result
                SET epoch = epoch + 1, target = here, allowed = greatest(allowed, lsn), walsender = CASE WHEN target = here THEN walsender END
                FROM (SELECT concat_ws('/', system_identifier, left(pg_walfile_name(pg_current_wal_lsn()), 8), oid) AS here
                      FROM pg_control_system(), pg_database WHERE datname = current_database()) now
-               WHERE subscription = $1 AND lane = $2 RETURNING lsn, allowed, epoch, walsender";
+               WHERE subscription = $1 AND lane = $2 RETURNING lsn, allowed, epoch, walsender,
+                 CASE WHEN lsn < resume_until THEN json_build_object('from', resume_from, 'until', resume_until) END AS resume";
     let mut epoch: ProgressEpoch = db.transaction(|db| {
         assert_owner(db, subscription)?;
         // An out-of-order commit holds only FOR KEY SHARE, which the update alone would not wait for.

@@ -1,4 +1,4 @@
--- The tables of the state, in its newest version. Every table has a key, so a publication on the target does not break it.
+-- The tables of the state, in its newest version. Every table has a replica identity, so a publication on the target does not break it.
 CREATE TABLE pgbraid.version (version int PRIMARY KEY);
 
 CREATE TABLE pgbraid.subscription (
@@ -46,8 +46,8 @@ CREATE TABLE pgbraid.status (
 
 -- One row for the apply slot ('main'), and one for the tablesync slot ('helper') while new tables catch up.
 CREATE TABLE pgbraid.progress (
-    subscription text REFERENCES pgbraid.subscription,
-    lane text CHECK (lane IN ('main', 'helper')),
+    subscription text NOT NULL REFERENCES pgbraid.subscription,
+    lane text NOT NULL CHECK (lane IN ('main', 'helper')),
     -- Every source transaction that commits before this is applied.
     lsn pg_lsn NOT NULL,
     -- As a synchronous standby, pgbraid confirms WAL up to here if it holds nothing for the target.
@@ -65,8 +65,13 @@ CREATE TABLE pgbraid.progress (
     last_commit_time bigint,
     -- The source's start time when its WAL was last compared with the three columns above.
     source_started text NOT NULL DEFAULT '',
-    PRIMARY KEY (subscription, lane)
+    -- The stream has to start at resume_from, before lsn, to get a prepared transaction that commits before resume_until.
+    resume_from pg_lsn,
+    resume_until pg_lsn
 );
+-- The index is not unique. A uniqueness check would visit each old version of the row that a long snapshot keeps.
+CREATE INDEX progress_key ON pgbraid.progress (subscription, lane);
+ALTER TABLE pgbraid.progress REPLICA IDENTITY FULL;
 
 -- Under relaxed commit order, the source transactions that commit in these LSN ranges are applied too.
 CREATE TABLE pgbraid.overtaken (

@@ -25,7 +25,8 @@ pub type Settings = BTreeMap<String, String>;
 
 #[derive(Debug, Clone, Copy)]
 pub enum Setting {
-    Writers(usize),
+    /// `None` stands for `auto`.
+    Writers(Option<usize>),
     Memory(usize),
     Streaming(Streaming),
     SpoolLimit(u64),
@@ -37,6 +38,13 @@ pub enum Setting {
 pub fn connections(text: &str) -> Result<usize, String> {
     let count = text.trim().parse().ok().filter(|count| (1..=MAX_CONNECTIONS).contains(count));
     count.ok_or_else(|| format!("give a number from 1 to {MAX_CONNECTIONS}"))
+}
+
+pub fn writers(text: &str) -> Result<Option<usize>, String> {
+    match text.trim().eq_ignore_ascii_case("auto") {
+        true => Ok(None),
+        false => connections(text).map(Some).map_err(|remedy| format!("{remedy}, or auto")),
+    }
 }
 
 pub fn memory(text: &str) -> Result<usize, String> {
@@ -54,7 +62,7 @@ pub fn one_of<T: Copy>(choices: [(&str, T); 3], text: &str) -> Result<T, String>
 impl Setting {
     pub fn parse(key: &str, value: &str) -> Result<Self, String> {
         match key {
-            "writers" => connections(value).map(Self::Writers),
+            "writers" => writers(value).map(Self::Writers),
             "memory" => memory(value).map(Self::Memory),
             "streaming" => one_of(STREAMING, value).map(Self::Streaming),
             "spool-limit" => parse_size(value).map(Self::SpoolLimit),
@@ -68,7 +76,9 @@ impl Setting {
 
 #[derive(Debug, Clone, Copy)]
 pub struct Tuning {
+    /// The number of writers, or with `sizes_pool` the least.
     pub writers: usize,
+    pub sizes_pool: bool,
     /// The cap on `writers`. Only the command line sets it.
     pub max_writers: usize,
     pub memory: usize,
@@ -83,7 +93,8 @@ impl Default for Tuning {
     fn default() -> Self {
         Self {
             writers: 4,
-            max_writers: 8,
+            sizes_pool: true,
+            max_writers: 32,
             memory: 256 << 20,
             streaming: Streaming::Parallel,
             spool_limit: 16 << 30,
@@ -99,7 +110,7 @@ impl Tuning {
     pub fn with(mut self, settings: &Settings) -> Self {
         for setting in settings.iter().filter_map(|(key, value)| Setting::parse(key, value).ok()) {
             match setting {
-                Setting::Writers(count) => self.writers = count.min(self.max_writers),
+                Setting::Writers(count) => self = self.with_writers(count),
                 Setting::Memory(bytes) => self.memory = bytes,
                 Setting::Streaming(mode) => self.streaming = mode,
                 Setting::SpoolLimit(bytes) => self.spool_limit = bytes,
@@ -109,6 +120,15 @@ impl Tuning {
             }
         }
         self
+    }
+
+    /// With `None`, the number follows the work.
+    pub fn with_writers(self, count: Option<usize>) -> Self {
+        Self {
+            writers: count.unwrap_or(Self::default().writers).min(self.max_writers),
+            sizes_pool: count.is_none(),
+            ..self
+        }
     }
 
     pub fn policy(&self, trust_table_owners: bool) -> Policy {

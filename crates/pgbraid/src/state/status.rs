@@ -15,6 +15,7 @@ pub struct Report {
     #[serde(rename = "obeyed")]
     pub acked_version: i64,
     pub writers: usize,
+    pub writers_reason: String,
     pub synchronous: bool,
     /// A transient error that has lasted for a while.
     pub trouble: Option<String>,

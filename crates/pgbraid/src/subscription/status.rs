@@ -25,6 +25,8 @@ pub struct Status {
     pub paused: bool,
     pub synchronous: bool,
     pub writers: usize,
+    /// Why a running daemon has that many.
+    pub writers_reason: Option<String>,
     pub applied_lsn: Option<Lsn>,
     pub source_lsn: Option<Lsn>,
     pub lag_bytes: Option<u64>,
@@ -153,6 +155,7 @@ impl StatusReader {
             paused: condition.is_paused,
             synchronous: report.synchronous,
             writers: if running { report.writers } else { stored_writers.unwrap_or(report.writers) },
+            writers_reason: Some(report.writers_reason).filter(|reason| running && !reason.is_empty()),
             applied_lsn: condition.applied,
             source_lsn: sample.map(|source| source.lsn),
             lag_bytes,

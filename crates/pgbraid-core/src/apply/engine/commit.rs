@@ -1,18 +1,22 @@
 //! Gives the oldest target transaction its remaining work and its commit, and records that commit.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::local_xact::{Contents, LocalXact, Mode, Phase};
 use super::recovery::Replay;
 use super::{Action, Counters, Engine, Job, JobEnd, JobStart};
 use crate::Lsn;
-use crate::apply::batch::Transaction;
-use crate::apply::batch_size::BatchGoal;
+use crate::apply::batch::{Batch, Transaction};
+use crate::apply::batch_size::SMALL_BATCH;
 use crate::apply::change::{Change, PreparedOutcome, Step, XactEnd};
-use crate::apply::progress::{Passed, Successor};
+use crate::apply::progress::{Passed, ProgressUpdate, Resume};
+use crate::relation::Table;
 
 /// After this many batches of one transaction each, the source is taken to have only one client.
 const LONE_BATCHES: u32 = 8;
+/// The most memory that the changes of an inline job hold. Its statements then fit into the socket's buffer.
+const INLINE_BYTES: usize = 16 * 1024;
 /// One segment waits behind the one that is running, so that the writer is never idle.
 pub(super) const SEGMENTS_PER_WRITER: usize = 2;
 
@@ -61,11 +65,12 @@ impl Engine {
             _ => return None,
         };
         if let Some(last) = last {
-            job.end = self.commit_after(last, now);
-            if !job.steps.is_empty() && self.is_lone_client() {
+            job.end = self.commit_after(last);
+            if self.is_inline(&job.steps) {
                 job.start = JobStart::BeginInline;
             }
         }
+        job.reads_ahead = !matches!(self.xacts[0].contents, Contents::Batch(_));
         Some(self.xacts[0].run(job, now))
     }
 
@@ -79,10 +84,11 @@ impl Engine {
     }
 
     /// The commit of the oldest transaction, whose last source transaction is `last`.
-    fn commit_after(&self, last: Transaction, now: Duration) -> JobEnd {
-        let successor = self.successor();
+    fn commit_after(&self, last: Transaction) -> JobEnd {
+        let is_last =
+            self.xacts.len() == 1 && self.next_due().is_none() && self.committing_out_of_order.is_empty();
         // With nothing queued, the WAL that has been received since has nothing for the target.
-        let to = if successor == Successor::None { self.reachable().max(last.end) } else { last.end };
+        let to = if is_last { self.reachable().max(last.end) } else { last.end };
         let to = to.max(self.progress.applied());
         let passes_out_of_order = self.out_of_order_ends.iter().any(|&end| end <= to);
         // `last` is empty if the transaction only moves the progress row.
@@ -92,28 +98,23 @@ impl Engine {
             changes_before: if passes_out_of_order { Some(to) } else { own.map(|last| last.end) },
             last_commit: own.and_then(Transaction::certain_commit).max(marker),
         };
-        JobEnd::Commit {
-            update: self.progress.advance(to, passed, successor, now),
-            end: last.close,
-            passes_out_of_order,
-        }
+        // A flush of its own would cost a round trip more, and here no other work could overlap with it.
+        let durable =
+            self.progress.is_synchronous && is_last && (own.is_none() || self.lone_batches >= LONE_BATCHES);
+        let update = self.progress.advance(to, passed, Resume::at(to, self.receiver.folded.iter()));
+        JobEnd::Commit { update: ProgressUpdate { durable, ..update }, end: last.close, passes_out_of_order }
     }
 
-    fn successor(&self) -> Successor {
-        match self.xacts.get(1) {
-            Some(next) if self.unanswered[next.writer] == 0 => Successor::Ready,
-            None if self.next_due().is_none() && self.committing_out_of_order.is_empty() => Successor::None,
-            _ => Successor::Later,
-        }
-    }
-
-    /// Whether the oldest transaction is all the work there is, and comes from the source's only synchronous client.
-    fn is_lone_client(&self) -> bool {
+    /// Whether these steps are all of the oldest transaction, and are small and need one round trip.
+    fn is_inline(&self, steps: &[Step]) -> bool {
         let oldest = &self.xacts[0];
-        let is_all = self.successor() == Successor::None
-            && self.prepared_on_target + self.receiver.streams.count() == 0;
-        let is_one_job = !oldest.has_begun() && oldest.mode < Mode::Exclusive;
-        is_all && is_one_job && self.batch_goal() == BatchGoal::Latency && self.lone_batches >= LONE_BATCHES
+        let is_small = |batch: &Batch| batch.changes.len() < SMALL_BATCH && batch.bytes <= INLINE_BYTES;
+        let is_plain = |table: &Arc<Table>| table.stamps.is_none() && table.access.role().is_none();
+        !steps.is_empty()
+            && !oldest.has_begun()
+            && oldest.mode < Mode::Exclusive
+            && oldest.contents.batch().is_some_and(is_small)
+            && steps.iter().flat_map(Step::tables).all(is_plain)
     }
 
     /// A job of the queued transaction at `at` has succeeded, and has taken `time`.
@@ -131,12 +132,13 @@ impl Engine {
     }
 
     fn on_commit(&mut self, now: Duration) {
-        let Some(LocalXact { contents, counts, phase: Phase::Committing(update, end), .. }) =
+        let Some(LocalXact { writer, contents, counts, phase: Phase::Committing(update, end), .. }) =
             self.xacts.pop_front()
         else {
             unreachable!("the oldest transaction is committing");
         };
         self.progress.acknowledge(update, now);
+        self.flusher.writer = writer;
         self.out_of_order_ends.retain(|&end| end > update.to);
         self.receiver.forget_prepares_before(update.to);
 
@@ -161,6 +163,7 @@ impl Engine {
             self.receiver.streams.release(xid);
             self.receiver.streams.remove(xid);
         }
+        self.pool.count_changes(counts.changes);
         if self.replay.through < Some(update.to) {
             self.replay = Replay::default();
         }

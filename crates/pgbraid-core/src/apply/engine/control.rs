@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Action, Counters, Engine, Gauges, Limits};
+use super::{Counters, Engine, Gauges};
 use crate::Lsn;
 use crate::apply::batch::Transaction;
 use crate::protocol::Xid;
@@ -26,35 +26,10 @@ impl Engine {
     /// Says whether the source's commits wait for this stream's confirmations.
     pub fn set_synchronous(&mut self, is_synchronous: bool) {
         self.progress.is_synchronous = is_synchronous;
-        // Bulk input comes in large chunks, which a synchronous commit must not wait for.
+        // Bulk input comes in large passes, which a synchronous commit must not wait for.
         if is_synchronous && self.prefers_bulk() {
             self.stop_soon();
         }
-    }
-
-    /// Changes the limits. Work that is under way keeps its size and its writer.
-    pub fn set_limits(&mut self, limits: Limits) {
-        self.limits = limits;
-        self.receiver.set_limits(limits);
-        // The last writer is kept free for committed transactions.
-        let assignments = self.receiver.streams.assignments();
-        let surplus: Vec<_> = assignments
-            .filter(|it| !self.is_in_queue(it.writer) && it.writer + 1 >= limits.writers)
-            .collect();
-        surplus.into_iter().for_each(|it| self.receiver.streams.defer(it.xid));
-        if limits.writers > self.unanswered.len() {
-            self.unanswered.resize(limits.writers, 0);
-            self.actions.push_back(Action::ResizePool(limits.writers));
-        }
-    }
-
-    /// Disconnects the writers beyond the limit once they are all idle.
-    pub(super) fn shrink_pool(&mut self) -> Option<Action> {
-        let surplus = self.limits.writers..self.unanswered.len();
-        (!surplus.is_empty() && surplus.clone().all(|writer| self.is_free(writer))).then(|| {
-            self.unanswered.truncate(surplus.start);
-            Action::ResizePool(surplus.start)
-        })
     }
 
     /// Applies nothing that commits at or after `lsn`. The progress row moves exactly there, unless it is past it.
@@ -98,9 +73,12 @@ impl Engine {
 
     /// The memory that received changes hold, without the segments that a writer has been given.
     pub fn held_bytes(&self) -> usize {
-        let batches =
-            self.xacts.iter().chain(&self.committing_out_of_order).filter_map(|xact| xact.contents.batch());
-        self.receiver.queue.bytes() + batches.map(|batch| batch.bytes).sum::<usize>()
+        self.receiver.queue.bytes() + self.bytes_in_batches()
+    }
+
+    pub(super) fn bytes_in_batches(&self) -> usize {
+        let xacts = self.xacts.iter().chain(&self.committing_out_of_order);
+        xacts.filter_map(|xact| xact.contents.batch()).map(|batch| batch.bytes).sum()
     }
 
     pub fn gauges(&self, now: Duration) -> Gauges {
@@ -117,6 +95,8 @@ impl Engine {
             open_streams: receiver.streams.count(),
             prepared: self.prepared_on_target,
             demoted: self.scheduler.demoted(now).cloned().collect(),
+            writers: self.limits.writers,
+            writers_reason: self.pool.reason,
         }
     }
 }

@@ -63,11 +63,13 @@ counters! {
     unsent_aborts,
     /// Transactions prepared on the target.
     prepared,
+    /// Prepared transactions that the source had finished before their turn, and that were not prepared on the target.
+    folded,
     /// Transactions that the source sent with nothing for the target.
     empty,
     /// Target transactions that only moved the progress row.
     idle_writes,
-    /// Commits that waited for the target's disk.
+    /// Times pgbraid waited for the target's disk.
     flushes,
     /// Messages from the source, keepalives included.
     messages,
@@ -75,4 +77,6 @@ counters! {
     bytes,
     /// Messages that were decoded in bulk.
     bulk_messages,
+    /// Rows that idle writers read into the target's cache, ahead of a large transaction.
+    read_ahead,
 }

@@ -12,6 +12,9 @@ use crate::apply::batch_size::{BatchGoal, SMALL_BATCH};
 use crate::apply::change::{Step, XactEnd};
 use crate::protocol::Xid;
 
+/// While the target is idle, a received transaction waits at most this long for its batch to fill.
+const OLDEST_BATCH: Duration = Duration::from_millis(50);
+
 /// The kind of work that is next in commit order.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Next {
@@ -25,11 +28,16 @@ enum Next {
 
 impl Engine {
     pub(super) fn dispatch(&mut self, now: Duration) -> Option<Action> {
+        self.queued_since = self.next_due().map(|_| self.queued_since.unwrap_or(now));
         // A transaction with no early steps has no job until its turn, so the next one may be opened too.
         loop {
             let (mut xact, early) = self.open_next(now)?;
             self.counters.overlapped += u64::from(!self.xacts.is_empty());
-            let action = (!early.is_empty()).then(|| xact.run(Job { steps: early, ..Job::default() }, now));
+            self.queued_since = self.next_due().map(|_| now);
+            // Other writers can take no part of a single source transaction, except by reading ahead.
+            let reads_ahead = xact.contents.commits().is_some_and(|commits| commits.start() == commits.end());
+            let action = (!early.is_empty())
+                .then(|| xact.run(Job { steps: early, reads_ahead, ..Job::default() }, now));
             self.xacts.push_back(xact);
             if let Some(action) = action.or_else(|| self.continue_oldest(now)) {
                 return Some(action);
@@ -52,7 +60,7 @@ impl Engine {
             (None, None) => Next::Idle,
         };
         let is_ready = match next {
-            Next::Batch => self.is_worth_a_batch(),
+            Next::Batch => self.is_worth_a_batch(now),
             Next::Idle => self.idle_write_at().is_some_and(|at| now >= at),
             Next::Replay | Next::Spooled(_) | Next::Large(_) => self.is_quiet(),
         };
@@ -92,13 +100,18 @@ impl Engine {
         self.xacts.is_empty() && !(0..self.unanswered.len()).any(is_rolling_back)
     }
 
-    /// A batch is cut when it is full, or when the source has sent all it has. There is no timer.
-    fn is_worth_a_batch(&self) -> bool {
+    /// A batch is cut when it is full, or when the source has sent all it has, or when it has waited too long.
+    pub(super) fn is_worth_a_batch(&self, now: Duration) -> bool {
         let ((changes, bytes), goal) = (self.receiver.queue.ready(), self.batch_goal());
-        let cannot_grow =
-            self.next_due().is_some_and(|first| first.alone) || !self.has_room() || self.hold.is_some();
-        let is_full =
-            changes >= self.sizer.full_batch(goal) || bytes >= self.limits.batch_bytes || cannot_grow;
+        // A prepared transaction whose COMMIT PREPARED arrives in time joins a batch like any other.
+        let is_alone = |first: &Transaction| first.alone && !matches!(first.close, XactEnd::Prepare(..));
+        let cannot_grow = self.next_due().is_some_and(is_alone) || !self.has_room() || self.hold.is_some();
+        let is_old =
+            self.xacts.is_empty() && self.queued_since.is_some_and(|since| now >= since + OLDEST_BATCH);
+        let is_full = changes >= self.sizer.full_batch(goal)
+            || bytes >= self.limits.batch_bytes
+            || cannot_grow
+            || is_old;
         is_full
             || (self.receiver.is_drained
                 && (self.xacts.is_empty() || changes >= self.sizer.worth_a_writer(goal)))

@@ -34,20 +34,23 @@ impl Engine {
         self.progress.take_padding(self.receiver.last_change_end, self.receiver.received).map(Action::Pad)
     }
 
-    /// When to move the progress row with no changes, because it is behind the stream or not flushed.
+    /// When to move the progress row with no changes, because it is behind the stream.
     pub(super) fn idle_write_at(&self) -> Option<Duration> {
-        let (reachable, applied, flushed) =
-            (self.reachable(), self.progress.applied(), self.progress.flushed());
+        let (reachable, applied) = (self.reachable(), self.progress.applied());
         let has_work = !self.xacts.is_empty()
             || !self.committing_out_of_order.is_empty()
             || self.next_due().is_some()
             || self.large_due().is_some();
-        if has_work || flushed >= reachable.max(applied) {
+        // Only a commit's own writer can flush it. If a streamed transaction has taken that one, another commit is needed.
+        let lacks_flusher =
+            self.progress.unflushed().is_some() && self.receiver.streams.holds(self.flusher.writer);
+        if has_work || (applied >= reachable && !lacks_flusher) {
             return None;
         }
         let is_awaited = self.receiver.end.is_some()
             || self.hold.is_some()
-            || flushed < applied.max(self.receiver.awaited);
+            || applied < self.receiver.awaited
+            || lacks_flusher;
         let is_urgent = is_awaited
             || self.out_of_order_ends.iter().any(|&end| end <= reachable)
             || self.progress.needs_write(reachable);

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use crate::apply::assembler::{DecodeOptions, DecodeStop, Description, Lookup};
 use crate::apply::change::{Step, XactEnd};
-use crate::apply::progress::{DurableLsn, ProgressUpdate};
+use crate::apply::pool_size::{Activity, SizeReason};
+use crate::apply::progress::{DurableLsn, ProgressUpdate, Resume};
 use crate::apply::schedule::BatchId;
 use crate::protocol::Xid;
 use crate::relation::Table;
@@ -21,12 +22,16 @@ const COPIES_OF_A_BATCH: usize = 4;
 const TABLESYNC_MEMORY_SHARE: usize = 4;
 const TABLESYNC_WRITERS: usize = 2;
 /// After this many late transactions in a row, the backlog may be long enough for bulk decoding.
-const LATE_TRANSACTIONS_FOR_BULK: usize = 1000;
+const LATE_TRANSACTIONS_FOR_BULK: usize = 200;
+/// Writers are added only while `--memory` leaves each batch this much.
+const LEAST_BATCH_BYTES: usize = 256 << 10;
 
 /// What one stream may use, and which ways of applying are allowed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Limits {
     pub writers: usize,
+    /// Up to this many writers are used if the work needs them.
+    pub max_writers: usize,
     /// The most memory that a batch holds. One row may exceed it.
     pub batch_bytes: usize,
     pub spool_bytes: u64,
@@ -52,7 +57,32 @@ impl Limits {
 
     fn within(memory: usize, writers: usize) -> Self {
         let batch_bytes = (memory / COPIES_OF_A_BATCH / Self::batches_held(writers)).min(MAX_BATCH_BYTES);
-        Self { writers, batch_bytes, spool_bytes: 0, speculates: false, is_relaxed: false, bulk_after: None }
+        Self {
+            writers,
+            max_writers: writers,
+            batch_bytes,
+            spool_bytes: 0,
+            speculates: false,
+            is_relaxed: false,
+            bulk_after: None,
+        }
+    }
+
+    /// The same limits, with up to `max_writers` as far as the memory allows.
+    #[must_use]
+    pub fn growing_to(self, max_writers: usize) -> Self {
+        let fits = |&writers: &usize| self.with_writers(writers).batch_bytes >= LEAST_BATCH_BYTES;
+        Self { max_writers: (self.writers..=max_writers).rfind(fits).unwrap_or(self.writers), ..self }
+    }
+
+    /// The same memory, shared by another number of writers.
+    pub(super) fn with_writers(self, writers: usize) -> Self {
+        Self { writers, batch_bytes: self.held_bytes() / Self::batches_held(writers), ..self }
+    }
+
+    /// The most memory that all batches hold together.
+    pub fn held_bytes(self) -> usize {
+        Self::batches_held(self.writers) * self.batch_bytes
     }
 
     /// How many batches are in memory at most: one for each writer, two in the received queue, and one for streamed
@@ -70,6 +100,8 @@ pub struct Start {
     pub lsn: Lsn,
     /// How far that row allows the slot to be confirmed.
     pub allowed: Lsn,
+    /// If this is set, the source sends from `resume.from` on.
+    pub resume: Option<Resume>,
     /// The source's transactions that are prepared on the target.
     pub prepared: Vec<Xid>,
     /// The transactions that commit in these ranges were applied ahead of the progress row.
@@ -88,14 +120,16 @@ pub struct Job {
     pub steps: Vec<Step>,
     /// Whether the job is a replay. Only then is a conflict real, so only then do the conflict policies act.
     pub resolves: bool,
+    /// Whether idle writers should read the rows into the target's cache, if the steps are large and wait for its disk.
+    pub reads_ahead: bool,
     pub end: JobEnd,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum JobStart {
     Begin,
-    /// Begins a whole transaction for a synchronous client that has the source to itself. Nothing else can happen
-    /// meanwhile, so the caller may run it on its own thread, as long as it waits for no lock.
+    /// Begins a small transaction that commits in the same round trip. The caller may send it from its own thread, which
+    /// saves waking another.
     BeginInline,
     /// Continues the open transaction. If that has failed, the job fails too.
     #[default]
@@ -123,6 +157,8 @@ pub enum JobEnd {
     },
     /// Records this range of commit LSNs as applied, and commits without moving the progress row.
     CommitOutOfOrder(Range<Lsn>),
+    /// Commits with no changes, and waits until that commit and all before it are durable.
+    Flush,
 }
 
 /// Why the target refused a job. The writer has rolled its transaction back.
@@ -146,6 +182,14 @@ pub enum Event {
     Finished { writer: usize, batch_id: BatchId, outcome: Result<Duration, Box<Failure>> },
     /// A writer has committed this many rows of `pgbraid.conflict`.
     ConflictsRecorded(u64),
+    /// An idle writer has read this many rows ahead.
+    RowsReadAhead(u64),
+    /// A writer has connected, or the target has refused one that was added beyond [`Limits::writers`].
+    Connected { writer: usize, is_refused: bool },
+    /// The answer to [`Action::SampleWriters`]. It is `None` if the target could not be asked.
+    Sampled(Option<Activity>),
+    /// The answer to [`Action::ReplaceWalsender`]: the new walsender has come to the LSN that was asked for.
+    WalsenderReplaced,
     /// The answer to [`Action::FindBlockers`].
     Blockers { batch_id: BatchId, blockers: Vec<Blocker> },
     /// The answer to [`Lookup::Relation`], for the source table with this OID.
@@ -179,8 +223,14 @@ pub enum Action {
         writer: usize,
         batch_id: BatchId,
     },
-    /// Connect or disconnect writers until there are this many. Those that go are idle.
-    ResizePool(usize),
+    /// Connect or disconnect writers until there are `count`. Those that go are idle. The stream fails if one of the first
+    /// `required` cannot connect.
+    ResizePool {
+        count: usize,
+        required: usize,
+    },
+    /// Find out what the writers' backends are doing.
+    SampleWriters,
     /// Find the sessions that the writer waits for, directly or through others.
     FindBlockers {
         writer: usize,
@@ -197,7 +247,9 @@ pub enum Action {
         received: Lsn,
         disk_bytes: u64,
     },
-    /// Give up the bulk decoding, none of whose output has been used.
+    /// Disconnect the walsender, and start another at this LSN. Bulk decoding goes on meanwhile.
+    ReplaceWalsender(Lsn),
+    /// End the bulk decoding, because the walsender's input is used.
     CancelBulk,
     /// Close every connection to the source but the stream, because a smart shutdown waits for them.
     CloseSourceConnections,
@@ -239,4 +291,6 @@ pub struct Gauges {
     /// The transactions that are prepared on the target.
     pub prepared: usize,
     pub demoted: Vec<TableName>,
+    pub writers: usize,
+    pub writers_reason: SizeReason,
 }

@@ -109,7 +109,7 @@ impl LocalXact {
         let start = if self.has_begun() || job.start.begins() { job.start } else { JobStart::Begin };
         self.phase = match &job.end {
             JobEnd::Commit { update, end, .. } => Phase::Committing(*update, end.clone()),
-            JobEnd::StayOpen | JobEnd::CommitOutOfOrder(_) => Phase::Open,
+            JobEnd::StayOpen | JobEnd::CommitOutOfOrder(_) | JobEnd::Flush => Phase::Open,
         };
         self.lock_wait = Some(LockWait::restart(self.lock_wait, now));
         let job = Job { batch_id: self.batch_id, start, resolves: self.mode == Mode::Replay, ..job };

@@ -7,10 +7,12 @@ mod control;
 mod counters;
 mod dispatch;
 mod feedback;
+mod flush;
 mod input;
 mod interface;
 mod local_xact;
 mod out_of_order;
+mod pool;
 mod receiver;
 mod recovery;
 mod shutdown;
@@ -20,19 +22,23 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 pub use counters::Counters;
-use input::{BulkState, LastRead};
+use flush::Flusher;
+use input::{BulkState, InputRate, LastRead};
 pub use input::{ReadEnd, Wait};
 pub use interface::{
     Action, Blocker, Event, Failure, Gauges, Job, JobEnd, JobStart, Limits, Start, StopReason,
 };
 use local_xact::{LocalXact, Mode};
+use pool::WriterState;
 use receiver::Receiver;
 use recovery::Replay;
 use shutdown::Shutdown;
 
 use super::batch_size::{BatchGoal, BatchSizer};
 use super::bulk::BulkTrigger;
+use super::pool_size::PoolSizer;
 use super::progress::{DurableLsn, Progress};
+use super::read_ahead::is_worth_reading_ahead;
 use super::schedule::{BatchId, Scheduler};
 use super::streamed::Spool;
 use crate::Lsn;
@@ -40,9 +46,22 @@ use crate::Lsn;
 /// The state of one stream.
 #[derive(Debug)]
 pub struct Engine {
+    /// The limits that the caller has set, and those for the present number of writers.
+    given_limits: Limits,
     limits: Limits,
     receiver: Receiver,
     last_read: LastRead,
+    input_rate: InputRate,
+    /// Since when the first transaction of the received queue has waited for a batch.
+    queued_since: Option<Duration>,
+    /// The memory of the open transactions at the last `poll`.
+    batched_bytes: usize,
+    flusher: Flusher,
+    pool: PoolSizer,
+    writers: Vec<WriterState>,
+    awaits_sample: bool,
+    /// Whether another writer would have had work when the last sample was asked for.
+    had_backlog: bool,
     bulk: BulkState,
     bulk_trigger: BulkTrigger,
     sizer: BatchSizer,
@@ -77,13 +96,22 @@ pub struct Engine {
 impl Engine {
     pub fn new(limits: Limits, start: Start, spool: Box<dyn Spool>) -> Self {
         Self {
+            given_limits: limits,
             limits,
             last_read: LastRead::default(),
+            input_rate: InputRate::default(),
+            queued_since: None,
+            batched_bytes: 0,
+            flusher: Flusher::default(),
+            pool: PoolSizer::new(limits.writers, limits.max_writers),
+            writers: vec![WriterState::default(); limits.writers],
+            awaits_sample: false,
+            had_backlog: false,
             bulk: BulkState::Off,
             bulk_trigger: BulkTrigger::default(),
             sizer: BatchSizer::default(),
             scheduler: Scheduler::default(),
-            progress: Progress::starting_at(start.lsn, start.allowed),
+            progress: Progress::starting_at(start.lsn, start.allowed, start.resume),
             xacts: VecDeque::new(),
             committing_out_of_order: Vec::new(),
             out_of_order_ends: start.out_of_order.iter().map(|range| range.end).collect(),
@@ -106,11 +134,19 @@ impl Engine {
     pub fn handle(&mut self, event: Event, now: Duration) {
         match event {
             Event::ConflictsRecorded(count) => self.counters.conflicts += count,
+            Event::RowsReadAhead(count) => self.counters.read_ahead += count,
             // A commit that was sent before the stop may still succeed. The next stream learns that from the progress row.
             _ if self.is_stopped => {}
             Event::Finished { writer, batch_id, outcome } => {
                 self.unanswered[writer] -= 1;
                 self.note_work(now);
+                if let Some(row) = self.take_flush(batch_id) {
+                    self.counters.flushes += 1;
+                    return match outcome {
+                        Ok(_) => self.progress.acknowledge_flush(row),
+                        Err(failure) => self.stop(StopReason::ProgressRefused(failure)),
+                    };
+                }
                 if let Some(at) =
                     self.committing_out_of_order.iter().position(|xact| xact.batch_id == batch_id)
                 {
@@ -123,6 +159,9 @@ impl Engine {
                     (None, Ok(_)) => {}
                 }
             }
+            Event::Connected { writer, is_refused } => self.on_connected(writer, is_refused, now),
+            Event::Sampled(activity) => self.on_sample(activity, now),
+            Event::WalsenderReplaced => self.on_walsender_replaced(),
             Event::Blockers { batch_id, blockers } => self.on_blockers(batch_id, &blockers, now),
             Event::Described(oid, description) => self.receiver.on_description(oid, *description),
             Event::RolledBack(subxids) => self.receiver.on_rolled_back(subxids),
@@ -133,15 +172,22 @@ impl Engine {
 
     /// The next thing to do. After any input, event or wait, call it until it returns `None`.
     pub fn poll(&mut self, now: Duration) -> Option<Action> {
+        self.input_rate.observe(self.receiver.counters.bytes, now);
         self.progress.pass_empty(self.receiver.last_change_end, self.receiver.received);
         let action =
             self.actions.pop_front().or_else(|| if self.is_stopped { None } else { self.decide(now) });
-        match action {
-            Some(Action::Run { writer, .. } | Action::RollBack { writer, .. }) => {
-                self.unanswered[writer] += 1
+        match &action {
+            Some(Action::Run { writer, job }) => {
+                self.unanswered[*writer] += 1;
+                self.writers[*writer].reads_ahead =
+                    job.reads_ahead && job.steps.iter().any(is_worth_reading_ahead);
             }
+            Some(Action::RollBack { writer, .. }) => self.unanswered[*writer] += 1,
             Some(_) => {}
-            None => self.assert_invariants(),
+            None => {
+                self.batched_bytes = self.bytes_in_batches();
+                self.assert_invariants()
+            }
         }
         action
     }
@@ -154,11 +200,13 @@ impl Engine {
             .or_else(|| self.roll_back_abandoned())
             .or_else(|| self.continue_oldest(now))
             .or_else(|| self.commit_out_of_order())
+            .or_else(|| self.flush(now))
             .or_else(|| self.dispatch(now))
             .or_else(|| self.pad())
             .or_else(|| self.speculate(now))
             .or_else(|| self.find_blockers(now))
             .or_else(|| self.switch_bulk(now))
+            .or_else(|| self.sample_writers(now))
             .or_else(|| self.shrink_pool())
             .or_else(|| self.stop_if_done())
     }
@@ -191,14 +239,14 @@ impl Engine {
 
     /// Batches are sized for latency while the source's clients wait for each confirmation.
     fn batch_goal(&self) -> BatchGoal {
-        if self.progress.is_synchronous && !self.receiver.is_behind {
+        if self.progress.is_synchronous && !self.is_behind() {
             BatchGoal::Latency
         } else {
             BatchGoal::Throughput
         }
     }
 
-    fn is_free(&self, writer: usize) -> bool {
+    fn is_idle(&self, writer: usize) -> bool {
         self.unanswered[writer] == 0 && !self.is_in_queue(writer) && !self.receiver.streams.holds(writer)
     }
 
@@ -208,7 +256,8 @@ impl Engine {
     }
 
     fn free_writer(&self) -> Option<usize> {
-        (0..self.limits.writers).find(|&writer| self.is_free(writer))
+        (0..self.limits.writers)
+            .find(|&writer| self.is_idle(writer) && !self.is_kept_for_flush(writer, false))
     }
 
     fn next_batch_id(&mut self) -> BatchId {
@@ -234,6 +283,7 @@ impl Engine {
                 self.receiver.queue.first().is_none()
                     && self.committing_out_of_order.is_empty()
                     && self.idle_write_at().is_none()
+                    && self.progress.unflushed().is_none()
             }
         };
         if is_done {

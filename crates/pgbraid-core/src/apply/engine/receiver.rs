@@ -3,15 +3,19 @@
 //! Some messages need an answer from a server first: the first change of a table needs its description. Such a message
 //! is set aside, and taken again from its start when the answer has come.
 //!
+//! A prepared transaction that is still queued when its COMMIT PREPARED arrives is *folded*: it moves to the place of that
+//! commit, and is applied as an ordinary one. Nobody could have used it on the target in between.
+//!
 //! A transaction that was prepared before two-phase decoding was switched on arrives only at its COMMIT PREPARED. It
 //! then looks like a prepared transaction whose LSN is behind the received one. It is spooled like a streamed
-//! transaction, and applied as an ordinary one when the commit follows.
+//! transaction, and applied as an ordinary one when the commit follows. The same goes for a folded transaction whose
+//! PREPARE an earlier stream has passed.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use hashbrown::HashSet;
+use hashbrown::HashMap;
 
 use super::{Counters, Limits, Start, StopReason};
 use crate::Lsn;
@@ -76,14 +80,18 @@ pub(super) struct Receiver {
     /// No more input is taken. The stream stops for this reason once the queue is applied.
     pub(super) end: Option<StopReason>,
     pub(super) counters: Counters,
+    /// The span from PREPARE to the end of COMMIT PREPARED of each folded transaction that is not applied, by their ends.
+    pub(super) folded: VecDeque<Range<Lsn>>,
+    /// A transaction that has failed or is to be skipped must keep its LSN, so nothing is folded near one.
+    folds: bool,
     assembler: Assembler,
     open: Option<Open>,
     suspended: Option<Suspended>,
     /// The answer to [`Lookup::RolledBack`], while the suspended message is taken again.
     rolled_back: Option<Option<Vec<Xid>>>,
     bytes_per_spooled: usize,
-    /// The transactions that are prepared on the target, or queued to be.
-    prepared: HashSet<Xid>,
+    /// The transactions that are prepared on the target, or queued to be, with the LSN of their PREPARE if it is known.
+    prepared: HashMap<Xid, Option<Lsn>>,
     /// The prepared transactions that arrived whole and are not applied yet, by the LSN of their PREPARE.
     pending_prepares: VecDeque<(Lsn, Xid)>,
     applied_out_of_order: Vec<Range<Lsn>>,
@@ -110,12 +118,14 @@ impl Receiver {
             late_transactions: 0,
             end: None,
             counters: Counters::default(),
+            folded: start.resume.iter().map(|resume| resume.from..resume.until).collect(),
+            folds: start.replay_through.is_none() && start.options.skip.is_none(),
             assembler: Assembler::new(start.options),
             open: None,
             suspended: None,
             rolled_back: None,
             bytes_per_spooled: limits.batch_bytes / SPOOLED_SHARE,
-            prepared: start.prepared.into_iter().collect(),
+            prepared: start.prepared.into_iter().map(|xid| (xid, None)).collect(),
             pending_prepares: VecDeque::new(),
             applied_out_of_order: start.out_of_order,
             commit_time: 0,
@@ -165,6 +175,7 @@ impl Receiver {
 
     pub(super) fn forget_prepares_before(&mut self, lsn: Lsn) {
         self.pending_prepares.drain(..self.pending_prepares.partition_point(|&(at, _)| at < lsn));
+        self.folded.retain(|span| span.end > lsn);
     }
 
     pub(super) fn receive(&mut self, frame: &[u8]) {
@@ -190,7 +201,7 @@ impl Receiver {
                 // Bulk input has no send time, and is always late.
                 self.take(message, i64::MAX);
             }
-            BulkItem::End(lsn) => self.reach(lsn),
+            BulkItem::End { lsn, .. } => self.reach(lsn),
         }
     }
 
@@ -373,7 +384,7 @@ impl Receiver {
                 self.close_streamed(info, self.prepare_as(info.xid, gid), false)?
             }
             (Message::CommitPrepared(info), None)
-                if !self.prepared.contains(&info.xid) && self.streams.contains(info.xid) =>
+                if !self.prepared.contains_key(&info.xid) && self.streams.contains(info.xid) =>
             {
                 self.close_streamed(info, XactEnd::Commit, true)?
             }
@@ -398,7 +409,7 @@ impl Receiver {
 
     fn open_streamed(&mut self, xid: Xid, is_first: bool) {
         // The source may stream a transaction again after it has sent it as prepared.
-        if !self.prepared.contains(&xid) {
+        if !self.prepared.contains_key(&xid) {
             self.counters.streams += u64::from(is_first);
             self.streams.open(xid, is_first);
             if self.assembler.options().skip.is_some() {
@@ -417,9 +428,23 @@ impl Receiver {
         mut outcome: PreparedOutcome,
     ) {
         self.commit_time = time;
-        if !self.prepared.remove(&xid) {
+        let Some(prepare) = self.prepared.remove(&xid) else {
             self.streams.remove(xid);
             return self.reach(end);
+        };
+        if let Some(prepare) = prepare.filter(|_| self.folds)
+            && let Some(mut changes) = self.queue.take_prepared(prepare)
+        {
+            self.counters.folded += 1;
+            if outcome == PreparedOutcome::Rollback {
+                // A streamed transaction may be waiting until the progress row has passed the PREPARE.
+                self.awaited = end;
+                return self.reach(end);
+            }
+            changes.iter_mut().for_each(|change| (change.commit, change.time) = (at, time));
+            self.assembler.emit_from_spool(changes, |change| self.queue.push(change));
+            self.folded.push_back(prepare..end);
+            return self.enqueue(at..end, XactEnd::Commit, false);
         }
         if self.assembler.options().skip == Some(at) {
             let operation =
@@ -479,7 +504,7 @@ impl Receiver {
             (StreamOutcome::Spooled, is_marked) => {
                 let may_be_empty = !rolled_back.is_empty() || self.streams.is_empty(xid);
                 self.queue.push_spooled(info, xact_end.clone(), self.bytes_per_spooled, may_be_empty);
-                self.pass(end, Some(&xact_end), is_marked);
+                self.pass(commit..end, Some(&xact_end), is_marked);
             }
         }
         Ok(())
@@ -491,17 +516,17 @@ impl Receiver {
             self.last_marker = Some(Commit { lsn: record.start, time: self.commit_time });
         }
         let has_work = self.queue.close(record.clone(), self.commit_time, xact_end.clone());
-        self.pass(record.end, has_work.then_some(&xact_end), is_marked);
+        self.pass(record, has_work.then_some(&xact_end), is_marked);
     }
 
-    /// Moves past a transaction that ends at `end`. `work` says how it ends on the target, if it has anything for that.
-    fn pass(&mut self, end: Lsn, work: Option<&XactEnd>, is_marked: bool) {
+    /// Moves past a transaction's commit record. `work` says how it ends on the target, if it has anything for that.
+    fn pass(&mut self, Range { start, end }: Range<Lsn>, work: Option<&XactEnd>, is_marked: bool) {
         match work {
             Some(_) => self.last_change_end = end,
             None => self.counters.empty += u64::from(!is_marked && end > self.received),
         }
         if let Some(&XactEnd::Prepare(xid, _)) = work {
-            self.prepared.insert(xid);
+            self.prepared.insert(xid, Some(start));
         }
         self.reach(end);
         if is_marked {

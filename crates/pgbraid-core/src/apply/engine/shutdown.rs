@@ -34,7 +34,7 @@ impl Engine {
     }
 
     pub(super) fn follow_shutdown(&mut self, now: Duration) -> Option<Action> {
-        if !self.is_busy() {
+        if !self.is_busy() && self.progress.unflushed().is_none() {
             self.note_work(now);
         }
         let shutdown = self.shutdown.as_mut()?;

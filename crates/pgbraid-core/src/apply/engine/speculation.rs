@@ -65,7 +65,13 @@ impl Engine {
         } else {
             returns_to.map_or(JobStart::Continue, JobStart::RollBackTo)
         };
-        Job { start, savepoint, steps: self.segment_steps(changes, mode, now), ..Job::default() }
+        Job {
+            start,
+            savepoint,
+            steps: self.segment_steps(changes, mode, now),
+            reads_ahead: true,
+            ..Job::default()
+        }
     }
 
     /// A job has failed that belongs to no queued transaction. Its streamed transaction may have aborted meanwhile.

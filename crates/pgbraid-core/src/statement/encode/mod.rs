@@ -6,7 +6,7 @@ mod array;
 mod copy;
 mod last_write;
 
-use std::borrow::Cow;
+use std::borrow::{Borrow, Cow};
 use std::sync::Arc;
 
 use hashbrown::HashMap;
@@ -206,10 +206,7 @@ fn scalars<'r>(table: &Table, shape: &Shape, row: &'r Row) -> Vec<Value<'r>> {
 /// Emits the statements that apply one verb to distinct rows.
 fn distinct_rows<E>(table: &Arc<Table>, verb: Verb, rows: &[Row], emit: &mut Emit<'_, E>) -> Result<(), E> {
     let mut rows: Vec<&Row> = rows.iter().collect();
-    // Inserts keep the source's order, which is usually that of the key and of the source's heap.
-    if verb != Verb::Insert {
-        rows.sort_by_cached_key(|row| locality(table, row.keyed()));
-    }
+    sort_by_key(table, verb, &mut rows);
     let Some(&first) = rows.first() else { return Ok(()) };
     check_values(table, &rows, emit)?;
     let mut shape = shape_of(table, verb, first, None);
@@ -295,6 +292,18 @@ fn arrays<'r>(
         for_fields(fields, row, |index, value| arrays[index].push(value));
     }
     arrays.into_iter().map(Array::finish).collect()
+}
+
+/// An array for each column of the rows' keys.
+pub fn keys(table: &Table, rows: &[Row]) -> Vec<Value<'static>> {
+    arrays(table, &table.key.iter().map(|&at| Field::Old(at)).collect::<Vec<_>>(), rows.iter())
+}
+
+/// Inserts keep the source's order, which is usually that of the key and of the source's heap.
+pub(crate) fn sort_by_key(table: &Table, verb: Verb, rows: &mut [impl Borrow<Row>]) {
+    if verb != Verb::Insert {
+        rows.sort_by_cached_key(|row| locality(table, row.borrow().keyed()));
+    }
 }
 
 /// A sort key that roughly follows the index's order, so that consecutive rows use the same index pages.

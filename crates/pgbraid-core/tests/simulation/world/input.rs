@@ -15,15 +15,17 @@ const LONGEST_NAP: Duration = Duration::from_millis(20);
 
 pub struct Input {
     pub frames: VecDeque<Vec<u8>>,
-    /// The output of bulk decoding, as frames. A keepalive stands for the end of a chunk.
+    /// The output of bulk decoding, as frames. A keepalive stands for the end of a pass.
     pub bulk: Option<VecDeque<Vec<u8>>>,
+    /// The frames of a new walsender that is not ready yet.
+    pub replacement: Option<VecDeque<Vec<u8>>>,
     /// When the daemon's wait ends, and whether input ends it too.
     wait: Option<(Duration, bool)>,
 }
 
 impl Input {
     pub fn new(frames: VecDeque<Vec<u8>>) -> Self {
-        Self { frames, bulk: None, wait: None }
+        Self { frames, bulk: None, replacement: None, wait: None }
     }
 
     pub fn wake(&mut self) {
@@ -47,15 +49,18 @@ impl World<'_> {
         assert!(self.confirmed <= received && self.two_phase_at.is_none());
         let mut frames =
             wire::frames(&self.history, self.confirmed.max(START), wire::Options::default(), &mut self.rng);
-        // The decoding ends after any transaction. When it fails, it ends anywhere.
-        let (is_failing, least) = (self.rng.u8(..10) == 0, self.rng.usize(..=frames.len()));
-        while frames.len() > least && (is_failing || frames.len() > 1) {
-            frames.pop_back();
-        }
-        while !is_failing && frames.back().is_some_and(|last| last.get(25) != Some(&b'C')) {
-            frames.pop_back();
+        // The decoding can fail anywhere. Otherwise it ends only when a walsender has taken over.
+        if self.rng.u8(..4) == 0 {
+            frames.truncate(self.rng.usize(..frames.len()));
         }
         session.input.bulk = Some(frames);
+    }
+
+    pub(super) fn replace_walsender(&mut self, session: &mut Session, from: Lsn) {
+        assert!(self.confirmed <= from, "the new walsender would start later than it was asked to");
+        let options = wire::Options { streaming: session.is_streaming, ..wire::Options::default() };
+        session.input.frames.clear();
+        session.input.replacement = Some(wire::frames(&self.history, from, options, &mut self.rng));
     }
 
     pub(super) fn read(&mut self, session: &mut Session) {
@@ -73,7 +78,12 @@ impl World<'_> {
                 _ if !engine.wants_input() => break,
                 Some(bulk) => match bulk.pop_front().as_deref().map(|frame| Frame::decode(frame).unwrap()) {
                     Some(Frame::Data { message, .. }) => engine.receive_bulk(BulkItem::Message(message)),
-                    Some(Frame::Keepalive { lsn, .. }) => engine.receive_bulk(BulkItem::End(lsn)),
+                    Some(Frame::Keepalive { lsn, .. }) => {
+                        let is_at_end =
+                            bulk.is_empty() && lsn >= self.history.transactions.last().unwrap().end;
+                        bulk.extend(is_at_end.then(|| wire::keepalive(self.history.end, false)));
+                        engine.receive_bulk(BulkItem::End { lsn, is_caught_up: is_at_end || self.rng.bool() })
+                    }
                     None => {
                         input.bulk = None;
                         engine.end_bulk();
@@ -85,7 +95,7 @@ impl World<'_> {
         }
         engine.end_read(match engine.reads_only_bulk() {
             _ if !engine.wants_input() => ReadEnd::Paused,
-            true if !has_bulk_input => ReadEnd::ChunkPending,
+            true if !has_bulk_input => ReadEnd::BulkPending,
             false if input.frames.is_empty() || self.is_paced || self.rng.u8(..4) == 0 => {
                 ReadEnd::SocketEmpty
             }

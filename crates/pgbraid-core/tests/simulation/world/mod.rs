@@ -13,7 +13,8 @@ use fastrand::Rng;
 use input::Input;
 use pgbraid_core::Lsn;
 use pgbraid_core::apply::{
-    Action, BatchId, Counters, Engine, Event, JobStart, Limits, Lookup, Start, Step, StopReason,
+    Action, Activity, BatchId, Counters, Engine, Event, JobStart, Limits, Lookup, Resume, Start, Step,
+    StopReason,
 };
 use pgbraid_core::restart::{Next, RestartState, StreamRequest};
 use writers::{Command, Writer};
@@ -32,7 +33,12 @@ const MOST_WRITERS: usize = 8;
 const START: Lsn = Lsn(100);
 
 /// The paths that the seeds must take, beside those that the engine counts.
-pub const PATHS: [&str; 15] = [
+pub const PATHS: [&str; 20] = [
+    "commit inside a folded transaction",
+    "restart inside a folded transaction",
+    "walsender replaced",
+    "writer added",
+    "writer refused",
     "block",
     "resend",
     "wait for a prepared transaction",
@@ -70,6 +76,8 @@ struct Session {
     input: Input,
     writers: Vec<Writer>,
     most_writers: usize,
+    is_streaming: bool,
+    awaits_sample: bool,
     deadlock_check: Option<(BatchId, usize)>,
     lookups: VecDeque<Lookup>,
     now: Duration,
@@ -86,6 +94,7 @@ impl Session {
 struct Commit {
     lsn: Lsn,
     allowed: Lsn,
+    resume: Option<Resume>,
     /// What is committed beyond that LSN.
     out_of_order: Vec<Range<Lsn>>,
     target: Target,
@@ -130,8 +139,10 @@ impl<'a> World<'a> {
             Profile { is_poisoned, is_varied, has_quiet_runs: is_paced, is_group },
         );
         let wants_two_phase = rng.bool();
+        let writers = [1, 2, 4, 8][rng.usize(..4)];
         let limits = Limits {
-            writers: [1, 2, 4, 8][rng.usize(..4)],
+            writers,
+            max_writers: if rng.bool() { writers } else { MOST_WRITERS },
             batch_bytes: [600, 3000, 30_000][rng.usize(..3)],
             spool_bytes: if rng.u8(..8) == 0 { 2000 } else { 1 << 30 },
             speculates: rng.u8(..4) > 0,
@@ -154,6 +165,7 @@ impl<'a> World<'a> {
             commits: vec![Commit {
                 lsn: START,
                 allowed: START,
+                resume: None,
                 out_of_order: Vec::new(),
                 target: target.clone(),
             }],
@@ -228,6 +240,13 @@ impl<'a> World<'a> {
             is_group_link: self.is_group,
             ..StreamRequest::default()
         });
+        let resume = last.resume.filter(|_| plan.pgoutput.two_phase);
+        assert!(
+            resume.is_none_or(|resume| self.confirmed <= resume.from),
+            "the slot has passed a folded transaction"
+        );
+        self.tally.count("restart inside a folded transaction", resume.is_some());
+        last.resume = resume;
         self.two_phase_at = plan.pgoutput.two_phase.then(|| self.two_phase_at.unwrap_or(lsn));
         for xid in self.target.prepared.clone().into_iter().filter(|_| !plan.pgoutput.two_phase) {
             self.target.end(PREPARED + xid as usize, false);
@@ -246,6 +265,7 @@ impl<'a> World<'a> {
         let prepared = self.target.prepared.clone();
         let mut start = Start {
             allowed,
+            resume,
             prepared,
             out_of_order,
             replay_through: plan.replay_through,
@@ -269,9 +289,16 @@ impl<'a> World<'a> {
         Session {
             engine,
             limits,
-            input: Input::new(wire::frames(&self.history, lsn, options, &mut self.rng)),
+            input: Input::new(wire::frames(
+                &self.history,
+                resume.map_or(lsn, |it| it.from),
+                options,
+                &mut self.rng,
+            )),
             writers: (0..limits.writers).map(|_| Writer::default()).collect(),
             most_writers: 0,
+            is_streaming: plan.pgoutput.streaming,
+            awaits_sample: false,
             deadlock_check: None,
             lookups: VecDeque::new(),
             now: Duration::ZERO,
@@ -357,12 +384,8 @@ impl<'a> World<'a> {
                     replayed.flatten().map(|change| change.size()).sum::<usize>()
                         <= self.limits.batch_bytes + ONE_ROW
                 );
-                let is_inline = job.start == JobStart::BeginInline;
-                assert!(
-                    !is_inline || session.writers.iter().all(|it| !it.is_open || !it.commands.is_empty()),
-                    "an inline job could wait for good"
-                );
-                self.tally.count("inline job", is_inline);
+                assert!(!session.writers[writer].is_refused, "a job for a writer that has no connection");
+                self.tally.count("inline job", job.start == JobStart::BeginInline);
                 self.tally
                     .count("group merge", job.steps.iter().any(|step| matches!(step, Step::Merge { .. })));
                 let operations = operations(&job.steps, &mut self.rng);
@@ -373,15 +396,30 @@ impl<'a> World<'a> {
             }
             Action::FindBlockers { writer, batch_id } => session.deadlock_check = Some((batch_id, writer)),
             Action::LookUp(lookup) => session.lookups.push_back(lookup),
-            Action::ResizePool(count) => {
+            Action::ResizePool { count, required } => {
                 assert!(session.writers.iter().skip(count).all(Writer::is_idle), "a busy writer goes");
-                session.writers.resize_with(count, Writer::default);
+                session.writers.truncate(count);
+                for number in session.writers.len()..count {
+                    let mut writer = Writer::default();
+                    writer.is_refused = number >= required && self.rng.u8(..8) == 0;
+                    writer
+                        .answers
+                        .push_back(Event::Connected { writer: number, is_refused: writer.is_refused });
+                    self.tally.count(
+                        if writer.is_refused { "writer refused" } else { "writer added" },
+                        number >= required,
+                    );
+                    session.writers.push(writer);
+                }
             }
+            Action::SampleWriters => session.awaits_sample = true,
+            Action::ReplaceWalsender(from) => self.replace_walsender(session, from),
             Action::Confirm(lsn) => self.confirm(lsn.get()),
             Action::Pad(lsn) => {
                 self.tally.count("padding", true);
                 self.history.end = self.history.end.max(lsn.next());
-                session.input.frames.push_back(wire::keepalive(self.history.end, false));
+                let frames = session.input.replacement.as_mut().unwrap_or(&mut session.input.frames);
+                frames.push_back(wire::keepalive(self.history.end, false));
             }
             Action::StartBulk { received, .. } => self.start_bulk(session, received),
             Action::CancelBulk => {
@@ -398,6 +436,16 @@ impl<'a> World<'a> {
         if let Some((batch_id, writer)) = session.deadlock_check.take() {
             session
                 .handle(Event::Blockers { batch_id, blockers: writers::blockers(&session.writers, writer) });
+        }
+        if std::mem::take(&mut session.awaits_sample) {
+            let activity =
+                Activity { active: 8, reading: self.rng.usize(..=8), free_connections: self.rng.usize(..40) };
+            session.handle(Event::Sampled(Some(activity)));
+        }
+        if let Some(frames) = session.input.replacement.take() {
+            session.input.frames = frames;
+            session.handle(Event::WalsenderReplaced);
+            self.tally.count("walsender replaced", true);
         }
         match session.lookups.pop_front() {
             Some(_) if self.rng.u8(..100) == 0 => session.handle(Event::QueryFailed),
@@ -419,7 +467,8 @@ impl<'a> World<'a> {
                 self.is_synchronous ^= true;
                 session.engine.set_synchronous(self.is_synchronous);
             }
-            2..4 => {
+            // Asking for a writer that the target has refused would end the stream.
+            2..4 if !session.writers.iter().any(|writer| writer.is_refused) => {
                 self.limits.writers = self.rng.usize(1..=MOST_WRITERS);
                 session.limits.writers = self.limits.writers;
                 session.engine.set_limits(session.limits);
@@ -435,7 +484,7 @@ impl<'a> World<'a> {
                 self.hold = self.hold.or(self.rng.choice(unsent.map(|it| it.commit).collect::<Vec<_>>()));
                 session.engine.hold_at(self.hold);
             }
-            4..12 => {
+            2..12 => {
                 session.handle(Event::Invalidated(self.rng.u32(..TABLES as u32)));
                 self.tally.count("invalidation", true);
             }

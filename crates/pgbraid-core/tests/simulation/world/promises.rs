@@ -28,6 +28,10 @@ impl World<'_> {
     pub(super) fn confirm(&mut self, lsn: Lsn) {
         let durable = &self.commits[0];
         assert!(lsn <= durable.allowed, "an LSN was confirmed that the target does not allow");
+        assert!(
+            durable.resume.is_none_or(|resume| lsn <= resume.from),
+            "a folded transaction would not be sent again"
+        );
         for transaction in
             self.history.transactions.iter().filter(|it| (durable.lsn..lsn).contains(&it.commit))
         {
@@ -79,14 +83,25 @@ impl World<'_> {
             self.restorable.push((to, self.newest().allowed));
         }
         let allowed = self.newest().allowed.max(update.allowed);
+        self.tally.count("commit inside a folded transaction", update.resume.is_some());
+        self.commits.push(Commit {
+            lsn: to,
+            allowed,
+            resume: update.resume,
+            out_of_order,
+            target: self.target.clone(),
+        });
         if update.durable {
-            self.commits.clear();
+            self.flush();
         }
-        self.commits.push(Commit { lsn: to, allowed, out_of_order, target: self.target.clone() });
+    }
+
+    pub(super) fn flush(&mut self) {
+        self.commits.drain(..self.commits.len() - 1);
     }
 
     pub(super) fn commit_out_of_order(&mut self, writer: usize, range: Range<Lsn>, others: &[Writer]) {
-        let &Commit { lsn, allowed, ref out_of_order, .. } = self.newest();
+        let &Commit { lsn, allowed, resume, ref out_of_order, .. } = self.newest();
         assert!(
             self.limits.is_relaxed && lsn <= range.start,
             "the progress row passed a batch before its commit"
@@ -98,6 +113,6 @@ impl World<'_> {
         );
         let out_of_order = [&out_of_order[..], &[range]].concat();
         self.target.end(writer, true);
-        self.commits.push(Commit { lsn, allowed, out_of_order, target: self.target.clone() });
+        self.commits.push(Commit { lsn, allowed, resume, out_of_order, target: self.target.clone() });
     }
 }

@@ -19,6 +19,8 @@ pub enum Command {
 pub struct Writer {
     pub commands: VecDeque<Command>,
     pub is_open: bool,
+    pub is_refused: bool,
+    has_committed: bool,
     waits_for: Option<usize>,
     /// Answers that the engine has not seen yet.
     pub answers: VecDeque<Event>,
@@ -26,7 +28,8 @@ pub struct Writer {
 
 impl Writer {
     pub fn is_idle(&self) -> bool {
-        !self.is_open && self.commands.is_empty() && self.answers.is_empty()
+        let is_result = |event: &Event| matches!(event, Event::Finished { .. });
+        !self.is_open && self.commands.is_empty() && !self.answers.iter().any(is_result)
     }
 }
 
@@ -97,7 +100,17 @@ impl World<'_> {
         writer.is_open = end == Some(JobEnd::StayOpen);
         match end {
             Some(JobEnd::StayOpen) => return,
-            Some(JobEnd::Commit { update, end, .. }) => self.commit(number, update, &end),
+            Some(JobEnd::Commit { update, end, .. }) => {
+                writer.has_committed = true;
+                self.commit(number, update, &end)
+            }
+            Some(JobEnd::Flush) => {
+                assert!(
+                    writer.has_committed,
+                    "a new connection could reach a server that has crashed since the commits"
+                );
+                self.flush()
+            }
             Some(JobEnd::CommitOutOfOrder(range)) => {
                 self.commit_out_of_order(number, range, &session.writers)
             }

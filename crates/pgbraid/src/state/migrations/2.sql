@@ -5,7 +5,9 @@ UPDATE pgbraid.progress SET allowed = lsn
 WHERE target <> (SELECT concat_ws('/', system_identifier, left(pg_walfile_name(pg_current_wal_lsn()), 8), oid)
                  FROM pg_control_system(), pg_database WHERE datname = current_database());
 ALTER TABLE pgbraid.progress
-  ADD quiet_from pg_lsn, ADD last_commit_lsn pg_lsn, ADD last_commit_time bigint, ADD source_started text NOT NULL DEFAULT '';
+  ADD quiet_from pg_lsn, ADD last_commit_lsn pg_lsn, ADD last_commit_time bigint, ADD source_started text NOT NULL DEFAULT '',
+  ADD resume_from pg_lsn, ADD resume_until pg_lsn, REPLICA IDENTITY FULL, DROP CONSTRAINT progress_pkey;
+CREATE INDEX progress_key ON pgbraid.progress (subscription, lane);
 UPDATE pgbraid.progress SET quiet_from = lsn;
 ALTER TABLE pgbraid.progress ALTER quiet_from SET NOT NULL;
 
