@@ -72,7 +72,7 @@ fn accepted(messages: &[Vec<u8>]) -> usize {
     };
     let mut engine = Engine::new(Limits::for_apply(64 << 20, 1, false), start, Box::new(NoSpool));
     let is_accepted = |message: &&Vec<u8>| {
-        engine.receive(&[b"w", &[0; 24][..], message].concat());
+        engine.receive([b"w", &[0; 24][..], message].concat());
         while let Some(action) = engine.poll(Duration::ZERO) {
             if let Action::LookUp(Lookup::Relation { relation, .. }) = action {
                 engine.handle(describe(&relation), Duration::ZERO);

@@ -139,13 +139,13 @@ impl Connection {
         self.last_result()
     }
 
-    pub fn query(&mut self, sql: impl Into<Vec<u8>>, params: &Params) -> Result<Rows, Error> {
+    pub fn query(&mut self, sql: impl Into<Vec<u8>>, params: &Params<'_>) -> Result<Rows, Error> {
         self.send_query(sql, params)?;
         self.last_result()
     }
 
     /// Queues one statement with parameters, for a pipeline.
-    pub fn send_query(&mut self, sql: impl Into<Vec<u8>>, params: &Params) -> Result<(), Error> {
+    pub fn send_query(&mut self, sql: impl Into<Vec<u8>>, params: &Params<'_>) -> Result<(), Error> {
         let (sql, values) = (c_string(sql)?, params.pointers());
         // SAFETY: the three arrays have `count` elements, and libpq copies what they point to.
         self.sent(unsafe {

@@ -25,6 +25,15 @@ impl Deref for CopyData {
     }
 }
 
+impl AsRef<[u8]> for CopyData {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+// SAFETY: the bytes are ours alone, and any thread may free them.
+unsafe impl Send for CopyData {}
+
 impl Drop for CopyData {
     fn drop(&mut self) {
         // SAFETY: libpq allocated it, and it is freed once.

@@ -35,7 +35,7 @@ impl Connection {
         })
     }
 
-    pub fn send_prepared(&mut self, name: &CStr, params: &Params) -> Result<(), Error> {
+    pub fn send_prepared(&mut self, name: &CStr, params: &Params<'_>) -> Result<(), Error> {
         let values = params.pointers();
         // SAFETY: the three arrays have `count` elements, and libpq copies what they point to.
         self.sent(unsafe {

@@ -1,7 +1,6 @@
 //! Parallel, ordered, exactly-once replication from one PostgreSQL database into another.
 //!
-//! This crate is the I/O around `pgbraid-core`. `source` and `target` each speak to one server and
-//! never import each other; `check`, `copy` and `daemon` join them; `cli` has a file for each command.
+//! This crate is the I/O around `pgbraid-core`. docs/architecture.md says what each folder holds.
 
 mod apply;
 mod catalog;

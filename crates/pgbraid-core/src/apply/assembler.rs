@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
 use hashbrown::HashMap;
 
 use super::change::{Change, Effect, Row, Skipped, Truncate, describe_key, operation};
@@ -145,13 +145,25 @@ pub struct Assembler {
     /// A target table was bound again. The next change must be a barrier, so that the two bindings are not mixed.
     is_rebound: bool,
     block: BytesMut,
+    /// The current message, if it is too large to be copied.
+    pub(super) huge_message: Bytes,
 }
 
 impl Assembler {
     pub fn new(options: DecodeOptions) -> Self {
         let (relations, domains, bound_to, descriptions) = Default::default();
         let block = BytesMut::new();
-        Self { options, relations, domains, bound_to, descriptions, bindings: 0, is_rebound: false, block }
+        Self {
+            options,
+            relations,
+            domains,
+            bound_to,
+            descriptions,
+            bindings: 0,
+            is_rebound: false,
+            block,
+            huge_message: Bytes::new(),
+        }
     }
 
     pub fn options(&self) -> &DecodeOptions {
@@ -323,8 +335,7 @@ impl Assembler {
             return Err(DecodeStop::Incomplete(lacks_old_row(&table)).into());
         }
         let partial = new.is_some_and(|new| new.partial);
-        let (old, mut new) =
-            (old.map(|old| old.keep(&mut self.block)), new.map(|new| new.keep(&mut self.block)));
+        let [old, mut new] = [old, new].map(|tuple| Some(tuple?.keep(&mut self.block, &self.huge_message)));
         if partial && let Some(new) = &mut new {
             if insert || (table.stamps.is_some() && !table.full) {
                 return Err(DecodeStop::Incomplete(lacks_value(&table)).into());

@@ -5,6 +5,10 @@ use std::time::Duration;
 /// A batch with fewer changes is sent in one round trip when it can be.
 pub const SMALL_BATCH: usize = 64;
 
+/// With more writers than this, full batches are longer in proportion, up to `LARGEST_SCALE` times.
+const USUAL_WRITERS: u32 = 4;
+const LARGEST_SCALE: u32 = 5;
+
 /// A step costs the target as much as several rows, so a batch over many tables grows until each step has this many
 /// rows.
 const ROWS_PER_STEP: usize = 32;
@@ -32,7 +36,7 @@ impl BatchGoal {
     fn sizes(self) -> Sizes {
         let ms = Duration::from_millis;
         match self {
-            Self::Throughput => Sizes { full: ms(100), worth_a_writer: ms(10), fewest: SMALL_BATCH },
+            Self::Throughput => Sizes { full: ms(200), worth_a_writer: ms(10), fewest: SMALL_BATCH },
             Self::Latency => Sizes { full: ms(8), worth_a_writer: ms(4), fewest: 8 },
         }
     }
@@ -44,12 +48,14 @@ pub struct BatchSizer {
     seconds_per_change: f64,
     /// The number of steps in the last batch.
     steps: usize,
+    /// A factor for the length of a full batch.
+    scale: u32,
 }
 
 impl Default for BatchSizer {
     /// Assumes a slow target, so that the first batches are small and spread over all writers.
     fn default() -> Self {
-        Self { seconds_per_change: 100e-6, steps: 0 }
+        Self { seconds_per_change: 100e-6, steps: 0, scale: 1 }
     }
 }
 
@@ -71,8 +77,14 @@ impl BatchSizer {
         ((time.as_secs_f64() / self.seconds_per_change) as usize).max(goal.sizes().fewest)
     }
 
+    /// The commits are serial, so more writers need larger batches to stay busy.
+    pub fn set_writers(&mut self, writers: usize) {
+        self.scale = (writers as u32 / USUAL_WRITERS).clamp(1, LARGEST_SCALE);
+    }
+
     pub fn full_batch(&self, goal: BatchGoal) -> usize {
-        let full = self.changes_in(goal.sizes().full, goal);
+        let full = self
+            .changes_in(goal.sizes().full * if goal == BatchGoal::Throughput { self.scale } else { 1 }, goal);
         match goal {
             BatchGoal::Throughput => {
                 full.max((self.steps * ROWS_PER_STEP).min(self.changes_in(LONGEST_BATCH, goal)))
@@ -96,7 +108,7 @@ mod tests {
     fn batches_follow_the_targets_speed_down_to_a_minimum() {
         let mut sizer = BatchSizer::default();
         (0..40).for_each(|_| sizer.observe(1000, Duration::from_millis(7), Throughput));
-        assert_eq!([Throughput, Latency].map(|goal| sizer.full_batch(goal)), [14285, 1142]);
+        assert_eq!([Throughput, Latency].map(|goal| sizer.full_batch(goal)), [28571, 1142]);
         assert_eq!(sizer.worth_a_writer(Throughput), 1428);
         (0..40).for_each(|_| sizer.observe(1000, Duration::from_secs(60), Throughput));
         assert_eq!([Throughput, Latency].map(|goal| sizer.full_batch(goal)), [SMALL_BATCH, 8]);
@@ -106,14 +118,14 @@ mod tests {
     fn a_long_wait_at_most_halves_the_size_and_a_tiny_batch_is_ignored() {
         let mut sizer = BatchSizer::default();
         sizer.observe(31, Duration::from_secs(60), Throughput);
-        assert_eq!(sizer.full_batch(Throughput), 1000);
+        assert_eq!(sizer.full_batch(Throughput), 2000);
         sizer.observe(32, Duration::from_secs(60), Throughput);
-        assert_eq!(sizer.full_batch(Throughput), 500);
+        assert_eq!(sizer.full_batch(Throughput), 1000);
     }
 
     #[test]
     fn many_steps_enlarge_a_batch_up_to_a_limit_unless_clients_wait() {
-        let mut sizer = BatchSizer { seconds_per_change: 70e-6, steps: 100 };
+        let mut sizer = BatchSizer { seconds_per_change: 70e-6, steps: 100, scale: 1 };
         assert_eq!([Throughput, Latency].map(|goal| sizer.full_batch(goal)), [3200, 114]);
         sizer.observe_steps(1000);
         assert_eq!(sizer.full_batch(Throughput), 8571);

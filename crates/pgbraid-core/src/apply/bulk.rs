@@ -27,9 +27,10 @@ const LONGEST_MEAN: u64 = 256;
 const WORTH_STARTING: u64 = 32 << 20;
 /// With less WAL than this left after a pass, bulk decoding has caught up.
 const WORTH_A_PASS: u64 = 4 << 20;
-/// The number of messages in the first pass. Each later pass has `GROWTH` times as many, up to `LARGEST_PASS`.
+/// The number of messages in a pass. The walsender works until the first is there, so that one is short. After the second,
+/// each has half as many again. With faster growth, the target would run out of work while a pass is decoded.
 const FIRST_PASS: u32 = 50_000;
-const GROWTH: u32 = 2;
+const SECOND_PASS: u32 = 200_000;
 const LARGEST_PASS: u32 = 2_000_000;
 /// The most WAL that one call reads. That bounds the call's temporary files, also for a transaction that began long
 /// ago.
@@ -150,7 +151,8 @@ impl Passes {
     pub fn next(&mut self, BulkSlot { restart, confirmed, end }: BulkSlot) -> Option<Pass> {
         let upto = Some(end.min(Lsn(restart.0 + LONGEST_READ))).filter(|&upto| upto > confirmed)?;
         self.reread += self.messages.map_or(0, |_| confirmed.0 - restart.0);
-        let messages = self.messages.map_or(FIRST_PASS, |last| (GROWTH * last).min(LARGEST_PASS));
+        let messages =
+            self.messages.map_or(FIRST_PASS, |last| (last + last / 2).clamp(SECOND_PASS, LARGEST_PASS));
         self.messages = Some(messages);
         Some(Pass { upto, messages })
     }

@@ -11,6 +11,10 @@ const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 const LONGEST_INTERVAL: Duration = Duration::from_millis(320);
 /// This many sightings of a busy writer are enough to judge how much of their time they read.
 const SIGHTINGS: usize = 6;
+/// Writers that wait for the disk are multiplied by this.
+const DISK_GROWTH: usize = 4;
+/// A new backend takes tens of milliseconds of CPU, so the pool grows again only if the backlog lasts this long.
+const SETTLE_TIME: Duration = Duration::from_secs(2);
 /// The speed of one size is measured for this long.
 const TRIAL_TIME: Duration = Duration::from_secs(4);
 /// The larger size of a trial has to be this much faster.
@@ -87,6 +91,11 @@ impl PoolSizer {
         self.most <= self.least
     }
 
+    /// Whether the writers have been added for a slow disk.
+    pub fn waits_for_disk(&self) -> bool {
+        matches!(self.reason, SizeReason::WaitsForDisk | SizeReason::Maximum | SizeReason::Connections)
+    }
+
     pub fn count_changes(&mut self, changes: u64) {
         self.backlog.iter_mut().for_each(|(_, applied)| *applied += changes);
     }
@@ -142,8 +151,8 @@ impl PoolSizer {
             let Activity { active, reading, .. } = std::mem::take(&mut self.seen);
             match 2 * reading > active {
                 true if self.writers < cap => {
-                    self.resize((2 * self.writers).min(cap), SizeReason::WaitsForDisk, now);
-                    self.tries_fewer = true;
+                    self.resize((DISK_GROWTH * self.writers).min(cap), SizeReason::WaitsForDisk, now);
+                    (self.tries_fewer, self.growth_at) = (true, now + SETTLE_TIME);
                 }
                 true => {
                     self.reason = if cap < self.most { SizeReason::Connections } else { SizeReason::Maximum }
@@ -220,7 +229,8 @@ mod tests {
     fn the_pool_settles_at_the_size_that_the_target_can_use() {
         let settled =
             |seconds, reads, free, speed| usual_size(&mut PoolSizer::new(4, 32), seconds, reads, free, speed);
-        assert_eq!(settled(1, true, 100, |writers| writers), 32, "a disk that overlaps its reads");
+        assert_eq!(settled(1, true, 100, |writers| writers), 16, "a short backlog on a slow disk");
+        assert_eq!(settled(6, true, 100, |writers| writers), 32, "a disk that overlaps its reads");
         assert_eq!(settled(300, true, 100, |writers| writers.min(8)), 8, "a saturated disk");
         assert_eq!(settled(300, false, 100, |writers| writers.min(2)), 4, "two cores");
         assert_eq!(settled(300, false, 100, |writers| writers.min(16)), 16, "many cores");
@@ -230,9 +240,9 @@ mod tests {
     #[test]
     fn writers_go_when_they_are_idle_or_others_need_the_connections() {
         let mut sizer = PoolSizer::new(4, 32);
-        usual_size(&mut sizer, 1, true, 100, |writers| writers);
+        usual_size(&mut sizer, 3, true, 100, |writers| writers);
         sizer.shrink_if_idle(IDLE_TIME / 2);
-        assert_eq!((sizer.writers, sizer.reason), (32, SizeReason::Maximum));
+        assert_eq!((sizer.writers, sizer.reason), (32, SizeReason::WaitsForDisk));
         sizer.shrink_if_idle(2 * IDLE_TIME);
         assert_eq!((sizer.writers, sizer.reason), (16, SizeReason::Enough));
         sizer.observe(Some(Activity { free_connections: 8, ..Activity::default() }), false, 2 * IDLE_TIME);

@@ -12,8 +12,8 @@ use crate::statement::sort_by_key;
 
 /// The first rows of a step are timed, to find out whether the target has to read them from its disk.
 const PROBE_ROWS: usize = 128;
-/// A row that is in the cache takes a tenth of this.
-const DISK_TIME_PER_ROW: Duration = Duration::from_micros(100);
+/// A row that is in the cache takes a fifth of this.
+const DISK_TIME_PER_ROW: Duration = Duration::from_micros(50);
 /// Reading stays one slice ahead. The pages of two slices have to fit even into a small cache.
 const SLICE_ROWS: usize = 512;
 /// One idle writer reads this many rows at a time. It takes no job meanwhile.
@@ -41,9 +41,9 @@ pub fn split_probe(step: Step) -> [Step; 2] {
     [probe, Step::Set { table, verb, rows }]
 }
 
-/// Whether a probe that took `time` has waited for the disk.
-pub fn is_probe_slow(time: Duration) -> bool {
-    time > PROBE_ROWS as u32 * DISK_TIME_PER_ROW
+/// Whether a probe has waited for the disk. Time alone could be a busy CPU, and pages alone could come from the kernel's cache.
+pub fn is_probe_slow(pages_read: i32, time: Duration) -> bool {
+    pages_read >= PROBE_ROWS as i32 / 8 && time > PROBE_ROWS as u32 * DISK_TIME_PER_ROW
 }
 
 /// Divides a set of rows into slices, each with the tasks that read its rows.

@@ -46,7 +46,12 @@ impl<'a> RawTuple<'a> {
     }
 
     /// Copies the tuple into `block`, which many tuples share, so that a row costs no allocation of its own.
-    pub fn keep(&self, block: &mut BytesMut) -> Tuple {
+    ///
+    /// If it lies inside `message`, it shares that instead.
+    pub fn keep(&self, block: &mut BytesMut, message: &Bytes) -> Tuple {
+        if message.as_ptr_range().contains(&self.cells.as_ptr()) {
+            return Tuple(message.slice_ref(self.cells));
+        }
         if self.cells.len() > BLOCK / 8 {
             return Tuple(Bytes::copy_from_slice(self.cells));
         }

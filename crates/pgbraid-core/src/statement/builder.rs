@@ -6,7 +6,7 @@ use super::{Field, Resolution, Shape};
 use crate::apply::Verb;
 use crate::protocol::Format;
 use crate::relation::{Locator, Strategy, Table};
-use crate::text::{ident, join, literal};
+use crate::text::{array, ident, join, literal};
 
 /// The select list that pgbraid's own role runs for each array `r` that a statement has returned as the owner.
 pub const AFTER_OWNER: &str = "CASE r[1] WHEN 'miscount' THEN pgbraid.miscount(r[2]::int8, r[3]::int8) \
@@ -43,6 +43,15 @@ pub fn read_ahead(table: &Table) -> String {
     let condition = find_rows(table, &shape, &mut ctes);
     let found = format!("SELECT t.ctid AS at FROM {} AS t WHERE {condition} OFFSET 0", table.own_rows());
     format!("WITH {}\nSELECT count(at) FROM u, LATERAL ({found}) found", ctes.join(",\n"))
+}
+
+/// A query that counts the pages of the table and its indexes that the transaction has not found in shared buffers.
+pub fn pages_read(table: &Table) -> String {
+    let oids = literal(&array(&table.family));
+    format!(
+        "SELECT (sum(pg_stat_get_xact_blocks_fetched(oid) - pg_stat_get_xact_blocks_hit(oid)) % 2000000000)::int
+         FROM (SELECT unnest({oids}::oid[]) UNION ALL SELECT indexrelid FROM pg_index WHERE indrelid = ANY ({oids}::oid[])) r(oid)"
+    )
 }
 
 /// The columns of `given`. For a full-row lookup, the old values become one text column, `image`. Old and new values

@@ -13,6 +13,7 @@
 //! table's owner may not call that function, and returns the arguments for it instead.
 
 mod builder;
+pub mod cache;
 mod encode;
 mod find;
 mod guard;
@@ -21,7 +22,7 @@ pub mod staging;
 mod stamps;
 mod whole_table;
 
-pub use builder::{AFTER_OWNER, read_ahead, statement};
+pub use builder::{AFTER_OWNER, pages_read, read_ahead, statement};
 pub(crate) use encode::sort_by_key;
 pub use encode::{Statement, Subject, Value, encode, keys, text_array};
 pub use guard::{ALTERED, LOSSY_VALUE, guard, lock, value_check};

@@ -38,7 +38,7 @@ impl Script {
 
     /// Returns the jobs that follow if the engine has to ask for a description.
     pub fn receive(&mut self, frame: &[u8]) -> Vec<(usize, Job)> {
-        self.engine.receive(frame);
+        self.engine.receive(frame.to_vec());
         if self.engine.wants_input() { Vec::new() } else { self.jobs() }
     }
 
@@ -126,6 +126,8 @@ fn a_batch_does_not_commit_out_of_order_around_one_that_is_still_committing() {
         assert!(script.jobs().is_empty());
     }
     assert!(script.send(500, 150).is_empty());
+    // With one free writer, the two transactions around the committing one join a batch.
+    script.engine.set_limits(Limits { is_relaxed: true, ..Limits::for_apply(512 << 20, 2, false) });
     let commit = script.finish(&oldest).remove(0);
     let around = script.finish(&commit).remove(1);
     assert!(script.finish(&around).is_empty());

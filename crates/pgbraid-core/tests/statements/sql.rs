@@ -159,3 +159,9 @@ fn as_the_owner() {
     let call = table.access.role().unwrap().call("$1", "$2", true);
     assert_snapshot!(format!("{statements}{call}\n{AFTER_OWNER}"));
 }
+
+#[test]
+fn reading_ahead() {
+    let table = Example::new().table();
+    insta::assert_snapshot!([statement::pages_read(&table), statement::read_ahead(&table)].join("\n\n"));
+}

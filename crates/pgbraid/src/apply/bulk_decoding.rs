@@ -162,6 +162,8 @@ pub fn decode(
     loop {
         let pass = wait::until(&sender.interrupt, PAUSE, || Ok(passes.next(slot_lsns(db, copy)?)))?;
         if decode_pass(db, request, copy, pass, &passes, sender)? {
+            // A pass moves `restart_lsn` only one step. This moves it the rest, so that the next commits come quickly.
+            db.query("SELECT pg_replication_slot_advance(slot_name, confirmed_flush_lsn) FROM pg_replication_slots WHERE slot_name = $1", &[copy])?;
             sender.interrupt.sleep(PAUSE)?;
         }
     }

@@ -61,7 +61,9 @@ impl<'a> StreamControl<'a> {
     }
 
     pub fn set_walsender(&mut self, pid: Option<i32>) {
-        (self.walsender, self.shared.source().walsender) = (pid, pid);
+        if self.slot == SlotKind::Apply {
+            (self.walsender, self.shared.source().walsender) = (pid, pid);
+        }
     }
 
     /// Fails if the walsender is gone, which a dead link would not show for a long time.

@@ -111,9 +111,9 @@ impl Leader<'_, '_> {
                 .stream
                 .iter_mut()
                 .try_for_each(|it| it.confirm((self.slot == SlotKind::Apply).then_some(lsn)))?,
+            Action::CloseWalsender => self.close_walsender(),
             Action::ReplaceWalsender(from) => {
-                self.control.set_walsender(None);
-                self.stream = None;
+                self.close_walsender();
                 self.bulk.hand_over(from);
             }
             Action::StartBulk { received, disk_bytes } => self.bulk.start(received, disk_bytes),
@@ -123,13 +123,18 @@ impl Leader<'_, '_> {
         Ok(None)
     }
 
+    fn close_walsender(&mut self) {
+        self.control.set_walsender(None);
+        self.stream = None;
+    }
+
     fn read_walsender(&mut self, engine: &mut Engine) -> Result<ReadEnd> {
         let has_bulk_input = self.bulk.has_input();
         let Some(stream) = &mut self.stream else { return Ok(ReadEnd::Paused) };
         self.first_frame
             .take_if(|_| engine.wants_input())
             .into_iter()
-            .for_each(|frame| engine.receive(&frame));
+            .for_each(|frame| engine.receive(frame));
         let (mut messages, mut bytes_since_read) = (0, LIBPQ_READ_BYTES);
         while engine.wants_input()
             && messages < MESSAGES_PER_READ
@@ -139,7 +144,7 @@ impl Leader<'_, '_> {
                 Some(frame) => {
                     messages += 1;
                     bytes_since_read += frame.len();
-                    engine.receive(&frame);
+                    engine.receive(frame);
                 }
                 None if bytes_since_read < LIBPQ_READ_BYTES => return Ok(ReadEnd::SocketEmpty),
                 None => {

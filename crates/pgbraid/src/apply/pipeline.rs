@@ -6,6 +6,7 @@ use hashbrown::{HashMap, HashSet};
 use pgbraid_core::apply::Failure;
 use pgbraid_core::protocol::Format;
 use pgbraid_core::relation::{Access, Role, Table};
+use pgbraid_core::statement::cache::{Admission, CacheBudget, Need};
 use pgbraid_core::statement::{
     self, AFTER_OWNER, Command, ConflictQuery, Shape, Statement, Subject, Value, text_array,
 };
@@ -21,10 +22,6 @@ use crate::state::ownership;
 const FLUSH_EVERY: usize = 64;
 /// A statement with this many bytes of parameters is flushed at once, for the same reason.
 const FLUSH_BYTES: usize = 64 * 1024;
-/// Past this many, all cached statements are deallocated, which bounds the server's memory.
-const MAX_CACHED: usize = 4096;
-/// The size of the parameter buffer that is kept between statements.
-const KEPT_BUFFER_BYTES: usize = 64 * 1024;
 
 /// Why a job ended early.
 pub enum JobError {
@@ -41,11 +38,27 @@ pub enum StatementKey {
     Shaped(u32, Shape),
     Guard(u32),
     ReadAhead(u32),
+    PagesRead(u32),
     Check(u32, usize),
     /// Runs a statement as the role with this OID.
     AsOwner(u32),
     ConflictQuery(u32, ConflictQuery),
     Fixed(&'static str),
+}
+
+impl StatementKey {
+    /// The binding that the statement is for. The other statements are few, and are always cached.
+    fn table(&self) -> Option<u32> {
+        match *self {
+            Self::Shaped(id, _)
+            | Self::Guard(id)
+            | Self::ReadAhead(id)
+            | Self::PagesRead(id)
+            | Self::Check(id, _)
+            | Self::ConflictQuery(id, _) => Some(id),
+            Self::AsOwner(_) | Self::Fixed(_) => None,
+        }
+    }
 }
 
 /// Why a statement was sent, which decides what its result or its error means.
@@ -73,8 +86,8 @@ pub enum Purpose<'job> {
 #[derive(Default)]
 pub struct SessionState {
     statements: HashMap<StatementKey, CString>,
+    budget: CacheBudget,
     last_number: u64,
-    params: Params,
     /// The roles whose functions (see privilege/as_owner.sql) the session has created and committed.
     enabled_roles: HashSet<u32>,
     pub transaction: TransactionState,
@@ -101,6 +114,7 @@ impl SessionState {
         let ran_as_owner = std::mem::take(&mut self.transaction).owner.is_some();
         if ran_as_owner {
             self.statements.clear();
+            self.budget.empty();
         }
         ran_as_owner
     }
@@ -198,20 +212,20 @@ impl<'db, 'job> Pipeline<'db, 'job> {
         values: Vec<Value<'_>>,
         purpose: Purpose<'job>,
     ) -> Result<(), JobError> {
-        if !self.session.statements.contains_key(key) {
-            self.parse(key, &sql(), purpose)?;
-        }
+        let unprepared = self.prepare(key, sql, false, purpose)?;
         self.open()?;
-        let SessionState { statements, params, .. } = &mut *self.session;
+        let mut params = Params::default();
         let size: usize = values.iter().flat_map(|value| &value.bytes).map(|bytes| bytes.len()).sum();
-        for Value { format, bytes } in values {
+        for Value { format, bytes } in &values {
             match format {
                 Format::Binary => params.binary(bytes.as_deref()),
                 Format::Text => params.text(bytes.as_deref()),
             }
         }
-        let sent = self.db.connection.send_prepared(&statements[key], params);
-        params.clear(KEPT_BUFFER_BYTES);
+        let sent = match unprepared {
+            None => self.db.connection.send_prepared(&self.session.statements[key], &params),
+            Some(sql) => self.db.connection.send_query(self.db.charset.encode(&sql), &params),
+        };
         let sent = sent.and_then(|()| if size >= FLUSH_BYTES { self.db.connection.flush() } else { Ok(()) });
         self.track(sent, purpose, None)
     }
@@ -221,16 +235,35 @@ impl<'db, 'job> Pipeline<'db, 'job> {
         self.cached(&StatementKey::Fixed(sql), || sql.into(), Vec::new(), purpose)
     }
 
-    fn make_room(&mut self, count: usize) -> Result<(), JobError> {
-        if self.session.statements.len() + count > MAX_CACHED {
-            self.session.statements.clear();
-            self.plain("DEALLOCATE ALL", Purpose::Control)?;
+    /// Makes sure that the cache has the statement. If it has no room, returns the statement's text instead.
+    fn prepare(
+        &mut self,
+        key: &StatementKey,
+        sql: impl FnOnce() -> String,
+        is_required: bool,
+        purpose: Purpose<'job>,
+    ) -> Result<Option<String>, JobError> {
+        if self.session.statements.contains_key(key) {
+            return Ok(None);
         }
-        Ok(())
+        let need = match key {
+            _ if is_required => Need::Required,
+            StatementKey::Shaped(_, Shape { many: false, .. }) => Need::Low,
+            _ => Need::High,
+        };
+        let sql = sql();
+        match key.table().map(|table| self.session.budget.admit(table, &sql, need)) {
+            Some(Admission::RunUnprepared) => return Ok(Some(sql)),
+            Some(Admission::PrepareAfterEmptying) => {
+                self.session.statements.clear();
+                self.plain("DEALLOCATE ALL", Purpose::Control)?;
+            }
+            Some(Admission::Prepare) | None => {}
+        }
+        self.parse(key, &sql, purpose).map(|()| None)
     }
 
     fn parse(&mut self, key: &StatementKey, sql: &str, purpose: Purpose<'job>) -> Result<(), JobError> {
-        self.make_room(1)?;
         self.open()?;
         self.session.last_number += 1;
         let name = CString::new(format!("s{}", self.session.last_number)).expect("digits are not zero bytes");
@@ -267,7 +300,7 @@ impl<'db, 'job> Pipeline<'db, 'job> {
                 self.cached(&key, || query.sql(table), values, purpose)?;
                 if let Some(answer) = answer {
                     self.sync()?;
-                    *answer = std::mem::take(&mut self.answer);
+                    *answer = self.take_answer();
                 }
                 Ok(())
             }
@@ -277,11 +310,7 @@ impl<'db, 'job> Pipeline<'db, 'job> {
                 let Some(role) = table.access.role() else {
                     return self.cached(&key, || statement::statement(table, &shape), values, purpose);
                 };
-                // Adding a statement can empty the cache, so make room for both statements first.
-                self.make_room(2)?;
-                if !self.session.statements.contains_key(&key) {
-                    self.parse(&key, &statement::statement(table, &shape), purpose)?;
-                }
+                self.prepare(&key, || statement::statement(table, &shape), true, purpose)?;
                 let name = self.session.statements[&key].to_string_lossy();
                 let arguments = vec![Value::text(format!("EXECUTE {name}")), text_array(&values)];
                 let call = || format!("SELECT {AFTER_OWNER} FROM {} r", role.call("$1", "$2", true));
@@ -388,6 +417,11 @@ impl<'db, 'job> Pipeline<'db, 'job> {
             }
             _ => self.broken(error),
         }
+    }
+
+    /// Takes the numbers that the queries sent as [`Purpose::Ask`] have returned.
+    pub fn take_answer(&mut self) -> Vec<i32> {
+        std::mem::take(&mut self.answer)
     }
 
     /// Sends what is queued, and does not wait.

@@ -32,10 +32,20 @@ impl<'job> StepSender<'_, '_, 'job> {
         if self.slow_at.is_none_or(|at| at.elapsed() > PROBE_LASTS) {
             let probe;
             [probe, rest] = split_probe(rest);
-            self.pipeline.sync()?;
-            let started = Instant::now();
-            queue(self.pipeline, &probe).and_then(|()| self.pipeline.sync())?;
-            *self.slow_at = is_probe_slow(started.elapsed()).then(Instant::now);
+            let count_pages = |pipeline: &mut Pipeline<'_, 'job>| {
+                let sql = || statement::pages_read(table);
+                pipeline.cached(
+                    &StatementKey::PagesRead(table.id),
+                    sql,
+                    Vec::new(),
+                    Purpose::Ask(Subject::Set(table)),
+                )?;
+                pipeline.sync().map(|()| pipeline.take_answer().pop().unwrap_or_default())
+            };
+            let (before, started) = (count_pages(self.pipeline)?, Instant::now());
+            queue(self.pipeline, &probe)?;
+            let pages = count_pages(self.pipeline)? - before;
+            *self.slow_at = is_probe_slow(pages, started.elapsed()).then(Instant::now);
         }
         if self.slow_at.is_none() {
             return queue(self.pipeline, &rest);

@@ -27,10 +27,17 @@ impl Fingerprint {
     pub fn prepare(db: &mut Db, more: &[&str]) -> Result<Self> {
         let catalogs = CATALOGS.iter().map(|(name, oid)| format!("{name} WHERE {oid} >= 16384"));
         let newer = (db.version() >= 150_000).then_some("pg_publication_namespace");
-        let tables =
-            catalogs.chain(more.iter().copied().chain(newer).chain(["pg_auth_members"]).map(String::from));
-        let sums: Vec<_> =
-            tables.map(|table| format!("(SELECT sum(hashtext(xmin::text || ctid)) FROM {table})")).collect();
+        let tables = catalogs.chain(
+            more.iter()
+                .copied()
+                .chain(newer)
+                .chain(["pg_auth_members WHERE member >= 16384"])
+                .map(String::from),
+        );
+        // The difference of two ages does not change with time, and is far cheaper than the text of a transaction ID.
+        let sums: Vec<_> = tables
+            .map(|table| format!("(SELECT (count(*), sum(age(xmin)::int8 - age('3'::xid))) FROM {table})"))
+            .collect();
         db.execute(&format!("PREPARE fingerprint AS SELECT ROW({})::text", sums.join(", "))).map(|_| Self)
     }
 

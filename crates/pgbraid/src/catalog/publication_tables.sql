@@ -3,7 +3,7 @@
 -- pg_publication_tables gives the same list, but it locks each table, and so would wait behind any DDL. {schemas}
 -- stands for pg_publication_namespace, which PostgreSQL 14 lacks.
 WITH RECURSIVE candidate AS (
-    SELECT c.oid, c.relkind, c.relname, n.nspname
+    SELECT c.oid, c.relkind
     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE c.oid >= 16384 AND c.relkind IN ('r', 'p') AND c.relpersistence = 'p'
       AND n.nspname NOT IN ('pgbraid', 'information_schema')
@@ -24,7 +24,7 @@ WITH RECURSIVE candidate AS (
     SELECT l.relid, s.pnpubid, s.oid, NULL, NULL
     FROM lineage l JOIN pg_class c ON c.oid = l.ancestor JOIN {schemas} s ON s.pnnspid = c.relnamespace
 ), sent AS (
-    SELECT c.oid, c.nspname, c.relname, array_agg(e.entry::int8 ORDER BY e.entry) AS entries,
+    SELECT c.oid, n.nspname, c.relname, array_agg(e.entry::int8 ORDER BY e.entry) AS entries,
            string_agg(concat_ws(';', CASE WHEN pubinsert THEN concat_ws(' ', 'insert', hash) END,
                                 CASE WHEN pubupdate THEN concat_ws(' ', 'update', hash) END,
                                 CASE WHEN pubdelete THEN concat_ws(' ', 'delete', hash) END, CASE WHEN pubtruncate THEN 'truncate' END,
@@ -37,10 +37,11 @@ WITH RECURSIVE candidate AS (
                 WHERE array_position(filters, NULL) IS NULL AND NOT filters @> array_agg(e.filter)) THEN 'uneven_filters'
               WHEN bool_or(pubinsert) AND bool_or(pubupdate) AND bool_or(pubdelete) AND bool_or(pubtruncate) THEN 'whole'
               ELSE 'partial' END AS coverage
-    FROM entry e JOIN chosen p ON p.oid = e.pubid JOIN candidate c ON c.oid = e.relid,
+    -- A join with `candidate` would be a nested loop with no index if the statistics of pg_class are stale.
+    FROM entry e JOIN chosen p ON p.oid = e.pubid JOIN pg_class c ON c.oid = e.relid JOIN pg_namespace n ON n.oid = c.relnamespace,
          hashtextextended(e.filter COLLATE "C", 0) hash
     WHERE p.pubviaroot OR c.relkind = 'r'
-    GROUP BY c.oid, c.nspname, c.relname
+    GROUP BY c.oid, n.nspname, c.relname
 )
 SELECT oid::int8, json_build_object('schema', nspname, 'table', relname) AS name, entries, coverage,
        ARRAY(SELECT DISTINCT string_to_table(sends, ';') ORDER BY 1) AS sends

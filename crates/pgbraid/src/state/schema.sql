@@ -47,7 +47,8 @@ CREATE TABLE pgbraid.status (
 -- One row for the apply slot ('main'), and one for the tablesync slot ('helper') while new tables catch up.
 CREATE TABLE pgbraid.progress (
     subscription text NOT NULL REFERENCES pgbraid.subscription,
-    lane text NOT NULL CHECK (lane IN ('main', 'helper')),
+    -- It has no CHECK, which the server would parse again at each commit.
+    lane text NOT NULL,
     -- Every source transaction that commits before this is applied.
     lsn pg_lsn NOT NULL,
     -- As a synchronous standby, pgbraid confirms WAL up to here if it holds nothing for the target.

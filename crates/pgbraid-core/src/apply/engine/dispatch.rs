@@ -137,10 +137,15 @@ impl Engine {
     /// Cuts a batch and divides it. Returns its transaction and its early steps.
     fn open_batch(&mut self, writer: usize, now: Duration) -> (LocalXact, Vec<Step>) {
         let (batch_id, goal) = (self.next_batch_id(), self.batch_goal());
+        self.sizer.set_writers(self.limits.writers);
         // When the writers cannot keep up with small batches, larger ones give the shortest wait.
         let share = (self.receiver.queue.ready().0 / self.limits.writers)
             .min(self.sizer.full_batch(BatchGoal::Throughput));
-        let batch = self.cut(self.sizer.full_batch(goal).max(share), |_| true);
+        // When no more is coming, what there is goes to all the free writers.
+        let free = (0..self.limits.writers).filter(|&writer| self.is_idle(writer)).count();
+        let even = self.receiver.queue.ready().0.div_ceil(free).max(self.sizer.worth_a_writer(goal));
+        let full = self.sizer.full_batch(goal).max(share);
+        let batch = self.cut(if self.receiver.is_drained { full.min(even) } else { full }, |_| true);
         let is_lone = batch.transactions.len() == 1 && self.xacts.is_empty();
         self.lone_batches = if is_lone { self.lone_batches.saturating_add(1) } else { 0 };
 

@@ -9,6 +9,8 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
+
 use super::{Action, Engine, StopReason};
 use crate::Lsn;
 use crate::apply::bulk::{BulkItem, bulk_disk_bytes};
@@ -124,13 +126,19 @@ impl Engine {
     }
 
     /// Takes the payload of one CopyData message from the walsender. Call it only while [`Self::wants_input`].
-    pub fn receive(&mut self, frame: &[u8]) {
+    ///
+    /// libpq never shrinks a connection's buffers. So after a huge message the stream ends, which frees them.
+    pub fn receive(&mut self, frame: impl AsRef<[u8]> + Send + 'static) {
         assert!(!self.reads_only_bulk(), "the walsender's input follows bulk input");
         if self.bulk == BulkState::Replaced {
             self.bulk = BulkState::Off;
             self.actions.push_back(Action::CancelBulk);
         }
-        self.receiver.receive(frame);
+        if frame.as_ref().len() > self.limits.huge_bytes {
+            self.receiver.receive_huge(Bytes::from_owner(frame))
+        } else {
+            self.receiver.receive(frame.as_ref())
+        }
     }
 
     /// Takes bulk input. Call it only while [`Self::wants_input`] and [`Self::prefers_bulk`].
@@ -205,12 +213,19 @@ impl Engine {
         !self.xacts.is_empty() || self.receiver.is_in_chunk()
     }
 
+    /// Frees the walsender's buffer before a huge row is read from the spool.
+    pub(super) fn close_walsender(&mut self) -> Option<Action> {
+        let is_due =
+            self.receiver.end.is_some() && !self.progress.is_synchronous && self.bulk == BulkState::Off;
+        (is_due && std::mem::take(&mut self.receiver.had_huge_message)).then_some(Action::CloseWalsender)
+    }
+
     /// Starts bulk decoding when the stream is far behind, and cancels it if the stream catches up first.
     pub(super) fn switch_bulk(&mut self, now: Duration) -> Option<Action> {
         let (late, counters) = (self.receiver.late_transactions, &self.receiver.counters);
         self.bulk_trigger.observe(now, self.has_room(), late > 0, counters.messages, counters.bytes);
         match self.bulk {
-            BulkState::Starting if late == 0 => {
+            BulkState::Starting if late == 0 || self.pool.waits_for_disk() => {
                 self.bulk = BulkState::Off;
                 Some(Action::CancelBulk)
             }
@@ -226,7 +241,12 @@ impl Engine {
                 self.bulk = BulkState::Replacing;
                 Some(Action::ReplaceWalsender(self.receiver.received))
             }
-            BulkState::Off if late >= self.limits.bulk_after? && !self.progress.is_synchronous => {
+            BulkState::Off
+                if self.receiver.end.is_none()
+                    && late >= self.limits.bulk_after?
+                    && !self.progress.is_synchronous
+                    && !self.pool.waits_for_disk() =>
+            {
                 let disk_bytes = bulk_disk_bytes(self.limits.spool_bytes)?;
                 self.bulk_trigger.try_start(now).then(|| {
                     self.bulk = BulkState::Starting;

@@ -23,6 +23,8 @@ const TABLESYNC_MEMORY_SHARE: usize = 4;
 const TABLESYNC_WRITERS: usize = 2;
 /// After this many late transactions in a row, the backlog may be long enough for bulk decoding.
 const LATE_TRANSACTIONS_FOR_BULK: usize = 200;
+/// Giving memory back takes a new stream, which is not worth it for a shorter message.
+const LEAST_HUGE_BYTES: usize = 16 << 20;
 /// Writers are added only while `--memory` leaves each batch this much.
 const LEAST_BATCH_BYTES: usize = 256 << 10;
 
@@ -34,6 +36,8 @@ pub struct Limits {
     pub max_writers: usize,
     /// The most memory that a batch holds. One row may exceed it.
     pub batch_bytes: usize,
+    /// A longer message is not copied, and the memory that it took is given back.
+    pub huge_bytes: usize,
     pub spool_bytes: u64,
     /// Whether a streamed transaction is applied before its commit.
     pub speculates: bool,
@@ -61,6 +65,7 @@ impl Limits {
             writers,
             max_writers: writers,
             batch_bytes,
+            huge_bytes: (memory / COPIES_OF_A_BATCH).max(LEAST_HUGE_BYTES),
             spool_bytes: 0,
             speculates: false,
             is_relaxed: false,
@@ -249,6 +254,8 @@ pub enum Action {
     },
     /// Disconnect the walsender, and start another at this LSN. Bulk decoding goes on meanwhile.
     ReplaceWalsender(Lsn),
+    /// Disconnect the walsender. The input has ended, and the next stream confirms what this one has applied.
+    CloseWalsender,
     /// End the bulk decoding, because the walsender's input is used.
     CancelBulk,
     /// Close every connection to the source but the stream, because a smart shutdown waits for them.

@@ -197,6 +197,7 @@ impl Engine {
         self.confirm(now)
             .or_else(|| self.follow_shutdown(now))
             .or_else(|| self.receiver.take_lookup().map(Action::LookUp))
+            .or_else(|| self.close_walsender())
             .or_else(|| self.roll_back_abandoned())
             .or_else(|| self.continue_oldest(now))
             .or_else(|| self.commit_out_of_order())

@@ -15,6 +15,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use hashbrown::HashMap;
 
 use super::{Counters, Limits, Start, StopReason};
@@ -51,7 +52,7 @@ enum Open {
 /// A message that waits for the answer to a lookup.
 #[derive(Debug)]
 struct Suspended {
-    message: Vec<u8>,
+    message: Bytes,
     sent_at: i64,
     /// The lookup, until the engine has passed it on.
     unsent: Option<Lookup>,
@@ -84,6 +85,8 @@ pub(super) struct Receiver {
     pub(super) folded: VecDeque<Range<Lsn>>,
     /// A transaction that has failed or is to be skipped must keep its LSN, so nothing is folded near one.
     folds: bool,
+    /// A huge message has arrived, so the stream ends as soon as nothing would have to be sent again.
+    pub(super) had_huge_message: bool,
     assembler: Assembler,
     open: Option<Open>,
     suspended: Option<Suspended>,
@@ -120,6 +123,7 @@ impl Receiver {
             counters: Counters::default(),
             folded: start.resume.iter().map(|resume| resume.from..resume.until).collect(),
             folds: start.replay_through.is_none() && start.options.skip.is_none(),
+            had_huge_message: false,
             assembler: Assembler::new(start.options),
             open: None,
             suspended: None,
@@ -193,6 +197,16 @@ impl Receiver {
         }
     }
 
+    pub(super) fn receive_huge(&mut self, frame: Bytes) {
+        (self.had_huge_message, self.assembler.huge_message) = (true, frame.clone());
+        // Its transaction is applied only at its commit, when the walsender's connection has been closed.
+        if let Some(Open::Chunk(xid)) = self.open {
+            self.streams.defer(xid);
+        }
+        self.receive(&frame);
+        self.assembler.huge_message = Bytes::new();
+    }
+
     pub(super) fn receive_bulk(&mut self, item: BulkItem<'_>) {
         match item {
             BulkItem::Message(message) => {
@@ -236,7 +250,11 @@ impl Receiver {
         // A failed query has ended the input if there is no such message.
         let Some(Suspended { message, sent_at, .. }) = self.suspended.take() else { return };
         if self.end.is_none() {
+            if self.had_huge_message {
+                self.assembler.huge_message = message.clone();
+            }
             self.take(&message, sent_at);
+            self.assembler.huge_message = Bytes::new();
         }
         if self.suspended.is_none() {
             self.rolled_back = None;
@@ -272,7 +290,10 @@ impl Receiver {
                 self.is_behind = is_late || self.streamed_messages > LONG_STREAM_MESSAGES;
             }
             Err(NotTaken::Needs(lookup)) => {
-                self.suspended = Some(Suspended { message: message.to_vec(), sent_at, unsent: Some(lookup) });
+                let huge = &self.assembler.huge_message;
+                let message =
+                    if huge.is_empty() { Bytes::copy_from_slice(message) } else { huge.slice_ref(message) };
+                self.suspended = Some(Suspended { message, sent_at, unsent: Some(lookup) });
             }
             Err(NotTaken::Stop(cause)) => self.fail(cause),
         }
@@ -537,8 +558,9 @@ impl Receiver {
     /// A keepalive can arrive inside a transaction. It must not move the received LSN past that transaction.
     fn reach(&mut self, lsn: Lsn) {
         if self.end.is_none() && !matches!(self.open, Some(Open::Whole(..))) {
+            let is_past_huge = self.had_huge_message && lsn > self.received && !self.streams.is_any_running();
             self.received = self.received.max(lsn);
-            if self.stop_at.is_some_and(|stop| self.received >= stop) {
+            if is_past_huge || self.stop_at.is_some_and(|stop| self.received >= stop) {
                 self.end = Some(StopReason::Reached);
             }
         }

@@ -64,8 +64,14 @@ impl ChangesFile {
         (self.subxids.len() + self.subjects.len()) * INDEX_ENTRY_BYTES
     }
 
-    /// Adds a change's record to `block`, which must hold all the records that are not in the file yet.
-    pub(super) fn encode(&mut self, subxid: Option<Xid>, effect: &Effect, block: &mut Vec<u8>) {
+    /// Adds the header of a change's record to `block`, which must hold all the records that are not in the file yet.
+    /// Returns the tuples that have to follow it.
+    pub(super) fn encode<'a>(
+        &mut self,
+        subxid: Option<Xid>,
+        effect: &'a Effect,
+        block: &mut Vec<u8>,
+    ) -> [Option<&'a Tuple>; 2] {
         if let Some(subxid) = subxid {
             self.places.entry(subxid).or_insert_with(|| {
                 self.subxids.push((subxid, self.length + block.len() as u64));
@@ -93,9 +99,7 @@ impl ChangesFile {
         {
             block.extend_from_slice(&number.to_ne_bytes());
         }
-        for tuple in old.filter(|_| !is_same).into_iter().chain(new) {
-            block.extend_from_slice(tuple.as_bytes());
-        }
+        [old.filter(|_| !is_same), new]
     }
 
     pub(super) fn append(&mut self, xid: Xid, block: &[u8], spool: &mut dyn Spool) -> Result<(), SpoolError> {
@@ -168,7 +172,9 @@ impl ChangesFile {
                 }
                 RecordSubject::Other(effect) => (effect.clone(), false),
             };
-            let change = Change { commit, time: 0, barrier: is_rebound || effect.is_barrier(), effect };
+            // A barrier gets a statement of its own, so a huge row is not copied into an array.
+            let barrier = is_rebound || effect.is_barrier() || needed > max_bytes;
+            let change = Change { commit, time: 0, barrier, effect };
             bytes += change.size();
             changes.push(change);
         }

@@ -122,6 +122,11 @@ impl StreamedXacts {
         self.all.len()
     }
 
+    /// Whether any transaction has not ended yet.
+    pub(crate) fn is_any_running(&self) -> bool {
+        self.all.values().any(|stream| stream.follows.is_none())
+    }
+
     pub(crate) fn contains(&self, xid: Xid) -> bool {
         self.all.contains_key(&xid)
     }
@@ -157,7 +162,19 @@ impl StreamedXacts {
     /// Adds a change that `subxid`, the transaction or one of its subtransactions, made.
     pub(crate) fn push(&mut self, xid: Xid, subxid: Xid, effect: &Effect) {
         let Some(stream) = self.all.get_mut(&xid) else { return };
-        stream.file.encode((subxid != xid).then_some(subxid), effect, &mut self.block);
+        for tuple in stream
+            .file
+            .encode((subxid != xid).then_some(subxid), effect, &mut self.block)
+            .into_iter()
+            .flatten()
+        {
+            if tuple.as_bytes().len() < BLOCK {
+                self.block.extend_from_slice(tuple.as_bytes());
+            } else {
+                self.flush(xid);
+                self.write(xid, tuple.as_bytes());
+            }
+        }
         // A trigger may read any table, so it has to see every earlier commit.
         if matches!(effect, Effect::Row(table, _) if table.strategy == Strategy::HasTriggers) {
             self.defer(xid);
@@ -169,20 +186,23 @@ impl StreamedXacts {
 
     /// Writes out what is left of the current chunk.
     pub(crate) fn flush(&mut self, xid: Xid) {
+        let mut block = std::mem::take(&mut self.block);
+        self.write(xid, &block);
+        block.clear();
+        self.block = block;
+    }
+
+    fn write(&mut self, xid: Xid, bytes: &[u8]) {
         let index_bytes: usize = self.all.values().map(|stream| stream.file.index_bytes()).sum();
-        let written = if self.block.is_empty() {
+        let written = if bytes.is_empty() || self.scope(xid).is_none() {
             Ok(())
-        } else if self.spooled_bytes() + self.block.len() as u64 > self.spool_limit {
+        } else if self.spooled_bytes() + bytes.len() as u64 > self.spool_limit {
             Err("the spool reached --spool-limit".into())
         } else if index_bytes > self.segment_bytes {
             Err("it has more sub-transactions than --memory allows".into())
         } else {
-            self.all
-                .get_mut(&xid)
-                .map_or(Ok(()), |stream| stream.file.append(xid, &self.block, &mut *self.spool))
+            self.all.get_mut(&xid).map_or(Ok(()), |stream| stream.file.append(xid, bytes, &mut *self.spool))
         };
-        self.block.clear();
-        self.block.shrink_to(2 * BLOCK);
         written.unwrap_or_else(|cause| self.discard(xid, cause));
     }
 

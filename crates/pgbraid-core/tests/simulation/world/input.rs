@@ -90,7 +90,7 @@ impl World<'_> {
                     }
                 },
                 None if engine.reads_only_bulk() => break,
-                None => input.frames.pop_front().into_iter().for_each(|frame| engine.receive(&frame)),
+                None => input.frames.pop_front().into_iter().for_each(|frame| engine.receive(frame)),
             }
         }
         engine.end_read(match engine.reads_only_bulk() {

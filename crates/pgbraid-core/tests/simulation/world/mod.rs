@@ -33,7 +33,8 @@ const MOST_WRITERS: usize = 8;
 const START: Lsn = Lsn(100);
 
 /// The paths that the seeds must take, beside those that the engine counts.
-pub const PATHS: [&str; 20] = [
+pub const PATHS: [&str; 21] = [
+    "huge message",
     "commit inside a folded transaction",
     "restart inside a folded transaction",
     "walsender replaced",
@@ -144,6 +145,8 @@ impl<'a> World<'a> {
             writers,
             max_writers: if rng.bool() { writers } else { MOST_WRITERS },
             batch_bytes: [600, 3000, 30_000][rng.usize(..3)],
+            // Only the updates of a table with FULL identity are this long.
+            huge_bytes: if rng.u8(..8) == 0 { 72 } else { usize::MAX },
             spool_bytes: if rng.u8(..8) == 0 { 2000 } else { 1 << 30 },
             speculates: rng.u8(..4) > 0,
             is_relaxed: !wants_two_phase && rng.u8(..3) > 0,
@@ -426,6 +429,7 @@ impl<'a> World<'a> {
                 session.input.bulk = None;
                 self.tally.count("bulk cancelled", true);
             }
+            Action::CloseWalsender => self.tally.count("huge message", true),
             Action::CloseSourceConnections => {}
             Action::Stop(reason) => return Some(reason),
         }

@@ -6,7 +6,8 @@ WHERE target <> (SELECT concat_ws('/', system_identifier, left(pg_walfile_name(p
                  FROM pg_control_system(), pg_database WHERE datname = current_database());
 ALTER TABLE pgbraid.progress
   ADD quiet_from pg_lsn, ADD last_commit_lsn pg_lsn, ADD last_commit_time bigint, ADD source_started text NOT NULL DEFAULT '',
-  ADD resume_from pg_lsn, ADD resume_until pg_lsn, REPLICA IDENTITY FULL, DROP CONSTRAINT progress_pkey;
+  ADD resume_from pg_lsn, ADD resume_until pg_lsn, REPLICA IDENTITY FULL, DROP CONSTRAINT progress_pkey,
+  DROP CONSTRAINT progress_lane_check;
 CREATE INDEX progress_key ON pgbraid.progress (subscription, lane);
 UPDATE pgbraid.progress SET quiet_from = lsn;
 ALTER TABLE pgbraid.progress ALTER quiet_from SET NOT NULL;
