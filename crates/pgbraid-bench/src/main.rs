@@ -18,7 +18,6 @@ mod race;
 mod report;
 mod results;
 mod servers;
-mod slow_disk;
 mod statistics;
 mod watchdog;
 mod workloads;

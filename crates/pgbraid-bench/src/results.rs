@@ -12,7 +12,7 @@ use crate::contenders::{Contender, best_streaming};
 use crate::lap::{Lap, Measure};
 use crate::options::Options;
 use crate::servers::Disk;
-use crate::slow_disk;
+
 use crate::workloads::Workload;
 
 pub const FILE: &str = "results.json";
@@ -49,7 +49,7 @@ pub struct Outcome<C = Contender> {
 
 impl Outcome {
     pub fn new(workload: &Workload) -> Self {
-        let disk = (workload.disk == Disk::Slow).then(slow_disk::label);
+        let disk = (workload.disk == Disk::Slow).then(pgbraid_sandbox::slow_disk::label);
         let single = workload.single_builtin_lap.then(|| "one built-in lap, whatever --rounds says".into());
         let notes = disk.into_iter().chain(single).collect();
         Self { name: workload.name.clone(), summary: workload.summary.clone(), notes, ..Self::default() }

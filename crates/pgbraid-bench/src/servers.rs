@@ -6,9 +6,10 @@
 use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 
+use pgbraid_sandbox::slow_disk::{Delays, SlowDisk};
 use pgbraid_sandbox::{Cluster, Database, Installation, Result, Shutdown};
 
-use crate::slow_disk::{Delays, SlowDisk};
+use crate::lap::Measure;
 
 /// The publication in every source database. It holds the tables of the schema `public`.
 pub const PUBLICATION: &str = "bench";
@@ -150,11 +151,16 @@ impl Servers {
     /// Runs the timed part of a lap with the target either cached or slowed.
     ///
     /// It also returns what the simulated disk counted.
-    pub fn on_disk<T>(&self, target: &Database, timed: impl FnOnce() -> Result<T>) -> Result<(T, Delays)> {
+    pub fn on_disk<T>(
+        &self,
+        target: &Database,
+        timed: impl FnOnce() -> Result<T>,
+    ) -> Result<(T, Vec<(Measure, f64)>)> {
         let Some(disk) = &self.slow_disk else {
             return warm(target).and_then(|()| Ok((timed()?, Vec::new())));
         };
-        disk.with_delays(timed)
+        let (value, Delays { reads, flushes }) = disk.with_delays(timed)?;
+        Ok((value, vec![(Measure::DelayedReads, reads as f64), (Measure::DelayedFlushes, flushes as f64)]))
     }
 
     /// Stops both servers immediately, so that anything that waits on them fails.

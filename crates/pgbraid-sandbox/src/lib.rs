@@ -7,6 +7,7 @@ mod cluster;
 mod compare;
 mod database;
 mod installation;
+pub mod slow_disk;
 mod subscriber;
 
 use std::process::{Command, Stdio};

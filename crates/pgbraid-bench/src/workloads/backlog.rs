@@ -1,4 +1,5 @@
-//! Draining a backlog of small transactions, from resuming a subscription to the last one's arrival.
+//! Draining a backlog of small transactions, from resuming a subscription until a commit arrives that was made after the
+//! backlog had arrived.
 //!
 //! Every lap's subscription is made and paused first, each with a target database of its own. The
 //! backlog is then written once, so all laps decode the very same WAL.
@@ -40,7 +41,7 @@ pub struct Backlog {
     /// A table that gains a row in each transaction. With relaxed commit order the milestone can arrive before earlier
     /// transactions, so a lap lasts until this table is complete too.
     pub counted_table: Option<&'static str>,
-    pub writers: Option<u32>,
+    pub two_phase: bool,
     pub disk: Disk,
 }
 
@@ -52,7 +53,7 @@ pub const TPC_B: Backlog = Backlog {
     generator: Generator::Pgbench(Script::Builtin("tpcb-like")),
     transactions: 200_000,
     counted_table: None,
-    writers: None,
+    two_phase: false,
     disk: Disk::Cached,
 };
 
@@ -64,9 +65,9 @@ pub const LOOPED_TPC_B: Backlog = Backlog {
 };
 
 impl Backlog {
-    /// A fifth of the backlog, onto the simulated disk with 16 writers.
+    /// A fifth of the backlog, onto the simulated disk.
     pub const fn on_slow_disk(self) -> Self {
-        Self { transactions: self.transactions / 5, writers: Some(16), disk: Disk::Slow, ..self }
+        Self { transactions: self.transactions / 5, disk: Disk::Slow, ..self }
     }
 
     /// The workload that gives each contender this backlog.
@@ -81,7 +82,7 @@ impl Backlog {
         what: &str,
         run: impl Fn(&Self, &Race<'_>) -> Result + 'static,
     ) -> Workload {
-        let disk = if self.disk == Disk::Slow { ", onto a simulated disk; 16 writers" } else { "" };
+        let disk = if self.disk == Disk::Slow { ", onto a simulated disk" } else { "" };
         let generator =
             if matches!(self.generator, Generator::Loop(_)) { "; written by one session" } else { "" };
         let summary = format!("A backlog of {} {what}{disk}{generator}", self.transactions);
@@ -140,7 +141,7 @@ impl Backlog {
         let (mut spare, mut subscriptions) = (Some(first_target), Vec::new());
         for &contender in &race.order {
             let target = spare.take().map_or_else(new_target, Ok)?;
-            let setup = adjust(contender, Setup { writers: self.writers, ..Setup::default() });
+            let setup = adjust(contender, Setup { two_phase: self.two_phase, ..Setup::default() });
             let mut subscription =
                 Subscription::new(race, contender, &source, &target, setup)?.establish()?;
             subscription.pause()?;
@@ -182,7 +183,8 @@ impl Backlog {
         let ((time, machine_cpu), delays) = servers.on_disk(&target, || {
             let (cpu_before, started) = (machine_cpu_seconds()?, Instant::now());
             subscription.start()?;
-            let mut ended = subscription.await_milestone()?;
+            subscription.await_milestone()?;
+            let mut ended = subscription.flush()?;
             if let Some(table) = self.counted_table {
                 let is_complete = format!("SELECT count(*) >= {transactions} FROM {table}");
                 subscription.until("transactions that were overtaken", |subscription| {

@@ -2,7 +2,8 @@
 
 use super::Workload;
 use super::backlog::{Backlog, Generator, LOOPED_TPC_B, TPC_B};
-use crate::pgbench::Script;
+use crate::pgbench::{self, Script};
+use crate::servers::Disk;
 
 /// A type that is not built in takes pgbraid's whole stream out of binary mode.
 const ENUM_COLUMN: &str = "
@@ -27,6 +28,22 @@ const UNIQUE_HANDOVER: Backlog = Backlog {
     ..TPC_B
 };
 
+/// Its prepared transactions overlap, as those of several clients do.
+const PREPARED: Backlog = Backlog {
+    sizes: &[("branches", pgbench::SCALE)],
+    generator: Generator::Pgbench(Script::Custom(include_str!("prepared.sql"))),
+    transactions: 16_000,
+    two_phase: true,
+    ..TPC_B
+};
+
+const SCATTERED_UPDATE: Backlog = Backlog {
+    generator: Generator::Loop(include_str!("loops/scattered_update.sql")),
+    transactions: 1,
+    disk: Disk::Slow,
+    ..LOOPED_TPC_B
+};
+
 pub fn workloads() -> Vec<Workload> {
     let text = Backlog { extra_sql: Some(ENUM_COLUMN), ..TPC_B };
     let sized = |name, transactions| Workload {
@@ -36,6 +53,11 @@ pub fn workloads() -> Vec<Workload> {
     vec![
         TPC_B.workload("catch-up", "TPC-B transactions, into a cached target"),
         TPC_B.on_slow_disk().workload("catch-up-slow-disk", "TPC-B transactions"),
+        Workload {
+            since: 15,
+            ..PREPARED.workload("catch-up-prepared", "prepared transactions, with two-phase decoding")
+        },
+        SCATTERED_UPDATE.workload("large-update-slow-disk", "transaction that updates 30,000 scattered rows"),
         text.workload("catch-up-text", "TPC-B transactions, with an enum column"),
         ORDER_ENTRY.workload("order-entry", "transactions on uuid keys, jsonb, indexes and foreign keys"),
         UNIQUE_HANDOVER.workload("unique-handover", "transactions that each move a unique value"),

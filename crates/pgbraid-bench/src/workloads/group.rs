@@ -50,7 +50,7 @@ fn run(backlog: &Backlog, race: &Race<'_>) -> Result {
         source.run(LOWER_KEYS)?;
         target.run(UPPER_KEYS)?;
         publish(&target)?;
-        let setup = Setup { group: true, writers: backlog.writers, ..Setup::default() };
+        let setup = Setup { group: true, ..Setup::default() };
         let mut subscription = Subscription::new(race, contender, &source, &target, setup)?.establish()?;
         subscription.pause()?;
         // Forming a group reads every row into the cache. Warm every source, so that pgbraid's has no advantage.

@@ -20,8 +20,10 @@ use crate::race::Race;
 use crate::servers::{in_parallel, warm};
 use crate::statistics::percentile;
 
-const SECONDS: u64 = 6;
-const PROBES_PER_SECOND: f64 = 200.0;
+const SECONDS: u64 = 24;
+const PROBES_PER_SECOND: f64 = 500.0;
+/// The load first runs for this long with no probes, so that the subscriber has met every table.
+const WARM_UP_SECONDS: u64 = 1;
 const POLL_PAUSE: Duration = Duration::from_micros(100);
 
 /// When the milestone had a value.
@@ -39,11 +41,16 @@ pub fn workloads() -> Vec<Workload> {
 
 fn run(race: &Race<'_>, rate: u64, clients: u64) -> Result {
     race.note(format!("the times are median latencies; the load aims at {rate} tx/s"));
-    let load = Load::new(Script::Builtin("tpcb-like"), clients, race.options.scaled(rate * SECONDS));
-    let load = Load { is_durable: true, rate: Some(rate), ..load };
+    let [warm_up, load] = [WARM_UP_SECONDS, SECONDS].map(|seconds| Load {
+        is_durable: true,
+        rate: Some(rate),
+        ..Load::new(Script::Builtin("tpcb-like"), clients, race.options.scaled(rate * seconds))
+    });
     let pair = || TPC_B.pair(race);
     race.live_laps(Setup::default(), pair, |subscription, source, target| {
         in_parallel(|| warm(source), || warm(target))?;
+        warm_up.run(race, source, || subscription.check())?;
+        subscription.flush()?;
 
         let (is_loaded, has_arrived) = (AtomicBool::new(false), AtomicBool::new(false));
         let run_load = || {
@@ -53,6 +60,7 @@ fn run(race: &Race<'_>, rate: u64, clients: u64) -> Result {
         };
         let ((observations, resolution), (commits, seconds)) =
             in_parallel(|| watch(target, &has_arrived), run_load)?;
+        race.note(format!("{} had {} probes", subscription.contender, commits.len()));
         let latencies = milliseconds(&commits, &observations).unwrap_or_default();
         let (median, tail) = (percentile(&latencies, 50).zip(percentile(&latencies, 99)))
             .ok_or_else(|| Error("a probe was never seen on the target".into()))?;

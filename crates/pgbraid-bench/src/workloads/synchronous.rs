@@ -13,24 +13,24 @@ use crate::race::Race;
 use crate::servers::{Disk, warm};
 
 pub fn workloads() -> Vec<Workload> {
-    let workload = |name: &str, who: &str, clients, transactions, writers| {
+    let workload = |name: &str, who: &str, clients, transactions| {
         let summary = format!("{transactions} synchronous simple-update transactions from {who}");
-        Workload::new(name, &summary, move |race| run(race, clients, transactions, writers))
+        Workload::new(name, &summary, move |race| run(race, clients, transactions))
     };
     vec![
-        workload("sync", "40 clients", 40, 20_000, None),
+        workload("sync", "40 clients", 40, 20_000),
         Workload {
             disk: Disk::Slow,
-            ..workload("sync-slow-disk", "40 clients, onto a simulated disk; 16 writers", 40, 8_000, Some(16))
+            ..workload("sync-slow-disk", "40 clients, onto a simulated disk", 40, 8_000)
         },
-        workload("sync-one-client", "one client", 1, 4_000, None),
+        workload("sync-one-client", "one client", 1, 4_000),
     ]
 }
 
-fn run(race: &Race<'_>, clients: u64, transactions: u64, writers: Option<u32>) -> Result {
+fn run(race: &Race<'_>, clients: u64, transactions: u64) -> Result {
     let script = Script::Builtin("simple-update");
     let load = Load { is_durable: true, ..Load::new(script, clients, race.options.scaled(transactions)) };
-    let setup = Setup { synchronous: true, writers, ..Setup::default() };
+    let setup = Setup { synchronous: true, ..Setup::default() };
     let pair = || TPC_B.pair(race);
     race.live_laps(setup, pair, |subscription, source, target| {
         warm(source)?;

@@ -44,7 +44,9 @@ const MANY_TABLES: Backlog = Backlog {
 
 pub fn workloads() -> Vec<Workload> {
     let far = |side: &'static str| {
-        let what = format!("TPC-B transactions, with a simulated round trip of {ROUND_TRIP:?} to the {side}");
+        let what = format!(
+            "TPC-B transactions, with at least {ROUND_TRIP:?} added to each round trip to the {side}"
+        );
         FAR.workload_with(&format!("catch-up-far-{side}"), &what, move |backlog, race| {
             run_far(backlog, race, side == "target")
         })

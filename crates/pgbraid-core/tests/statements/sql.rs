@@ -6,7 +6,7 @@ use insta::assert_snapshot;
 use pgbraid_core::apply::{Effect, Truncate, Verb};
 use pgbraid_core::relation::types::TEXT;
 use pgbraid_core::relation::{OnConflict, OnMissing, Table, Trigger};
-use pgbraid_core::statement::{AFTER_OWNER, guard, lock, staging};
+use pgbraid_core::statement::{AFTER_OWNER, guard, lock, pages_read, read_ahead, staging};
 
 use crate::support::*;
 
@@ -163,5 +163,5 @@ fn as_the_owner() {
 #[test]
 fn reading_ahead() {
     let table = Example::new().table();
-    insta::assert_snapshot!([statement::pages_read(&table), statement::read_ahead(&table)].join("\n\n"));
+    insta::assert_snapshot!([pages_read(&table), read_ahead(&table)].join("\n\n"));
 }

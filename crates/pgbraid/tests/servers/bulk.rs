@@ -33,17 +33,26 @@ fn a_backlog_arrives_in_order_and_the_stream_takes_over_again() {
                    INSERT INTO note VALUES (1);";
     let (mut f, _proxy) = behind(&format!("{}{changes}{}", ROUND.repeat(3), ROUND.repeat(3)));
     let _auditor = ledger::auditor(&f.target);
+    let epoch_before: u64 = f.target.value("SELECT epoch FROM pgbraid.progress");
     f.follow(&[]);
     await_only_main_slot(&f);
     f.source.run("SELECT transfer(0)");
     f.settle();
+    // The takeover and the one stream each raise the epoch.
+    assert_eq!(
+        f.target.value::<u64>("SELECT epoch FROM pgbraid.progress"),
+        epoch_before + 2,
+        "the stream was started again"
+    );
+    let reader: String = f.source.value("SELECT active_pid FROM pg_replication_slots");
+    assert_eq!(f.target.rows("SELECT walsender FROM pgbraid.progress"), [reader]);
     let counters = f.stop();
     assert!(counters["bulk_messages"] > TRANSFERS, "{counters:?}");
     assert_eq!(counters["transactions"], TRANSFERS + 4);
 }
 
 #[test]
-fn a_kill_a_crash_or_a_lost_connection_in_a_chunk_loses_and_repeats_nothing() {
+fn a_kill_a_crash_or_a_lost_connection_in_a_pass_loses_and_repeats_nothing() {
     let interruptions: [&dyn Fn(&mut Fixture); 3] = [
         &|f| f.kill(),
         &|f| {
@@ -71,7 +80,7 @@ fn a_kill_a_crash_or_a_lost_connection_in_a_chunk_loses_and_repeats_nothing() {
 }
 
 #[test]
-fn a_conflict_in_a_chunk_blocks_at_its_own_transaction() {
+fn a_conflict_in_a_pass_blocks_at_its_own_transaction() {
     let (mut f, _proxy) = behind(&ROUND.repeat(6));
     f.target.run("INSERT INTO entry VALUES (0, 8000)");
     f.start(&[]);
@@ -109,6 +118,23 @@ fn a_stalled_target_leaves_the_files_bounded_and_the_source_free_to_vacuum() {
     assert!((1..23_000_000).contains(&bytes), "{bytes}");
     f.kill();
     drop(gate);
+    f.subscriber.source = (*f.source).clone();
+    f.catch_up(&[]);
+    f.assert_equal(&[]);
+}
+
+#[test]
+fn commits_that_are_made_while_the_stream_takes_over_arrive_once() {
+    let (mut f, proxy) = behind(&ROUND.repeat(6));
+    let _auditor = ledger::auditor(&f.target);
+    let clerks = ledger::clerks(&f.source, 2);
+    f.start(&[]);
+    f.source.until("SELECT count(*) = 2 FROM pg_replication_slots");
+    await_only_main_slot(&f);
+    ledger::await_arrivals(&f.target);
+    drop(clerks);
+    assert!(f.stop()["bulk_messages"] > TRANSFERS);
+    drop(proxy);
     f.subscriber.source = (*f.source).clone();
     f.catch_up(&[]);
     f.assert_equal(&[]);

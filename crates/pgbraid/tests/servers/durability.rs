@@ -87,3 +87,16 @@ fn a_target_that_was_restored_with_its_allowance_is_refused() {
     f.source_server().configure("synchronous_standby_names", "").unwrap();
     f.expect(&["run"], 4, &["past changes that the target does not have"]);
 }
+
+#[test]
+fn the_stream_goes_on_when_its_progress_row_has_moved() {
+    let mut f = Fixture::new("CREATE TABLE t (id int PRIMARY KEY)");
+    f.follow(&[]);
+    for (id, moves) in
+        ["VACUUM FULL pgbraid.progress", "UPDATE pgbraid.progress SET lsn = lsn"].into_iter().enumerate()
+    {
+        f.target.run(moves);
+        f.source.run(&format!("INSERT INTO t VALUES ({id})"));
+        f.settle();
+    }
+}

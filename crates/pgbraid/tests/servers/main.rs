@@ -36,6 +36,7 @@ mod scenarios;
 mod schema;
 mod schema_access;
 mod secrets;
+mod slow_disk;
 mod streams;
 mod support;
 mod synchronous;

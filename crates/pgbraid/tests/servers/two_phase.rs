@@ -340,9 +340,9 @@ fn more_prepared_transactions_than_the_target_allows_arrive_at_their_commit() {
     f.follow(&[]);
     prepare(&f.source, "a", &rows(1, 1));
     prepare(&f.source, "b", &rows(2, 2));
+    f.await_log("maximum number of prepared transactions");
     f.source.script("COMMIT PREPARED 'a'; COMMIT PREPARED 'b';");
     settle(&mut f, 0);
-    f.await_log("maximum number of prepared transactions");
 }
 
 #[test]
@@ -380,4 +380,52 @@ fn prepared_transactions_survive_a_new_timeline() {
     f.await_log("starts afresh");
     f.source.run("COMMIT PREPARED 'p'");
     settle(&mut f, 0);
+}
+
+/// A stopped subscription whose backlog has `count` prepared transactions, each of which overlaps the next, and one that is
+/// still undecided. Transaction `n` inserts row `n`, and every tenth is rolled back.
+fn with_decided_backlog(count: u32) -> Option<Fixture> {
+    let mut f = following()?;
+    f.stop();
+    let mut script = format!("BEGIN; {}; PREPARE TRANSACTION 'undecided';", rows(0, 0));
+    for n in 1..=count + 1 {
+        if n <= count {
+            script += &format!("BEGIN; {}; PREPARE TRANSACTION 'p{n}';", rows(n, n));
+        }
+        if n > 1 {
+            script +=
+                &format!("{} PREPARED 'p{}';\n", if n % 10 == 0 { "ROLLBACK" } else { "COMMIT" }, n - 1);
+        }
+    }
+    f.source.script(&script);
+    Some(f)
+}
+
+#[test]
+fn decided_transactions_in_a_backlog_are_batched_and_a_kill_between_their_two_phases_loses_none() {
+    let Some(mut f) = with_decided_backlog(3000) else { return };
+    let gate = f.target.gate("item", "id = 2900");
+    f.start(&["--memory=2MB"]);
+    f.target.await_lock_wait("pgbraid writer");
+    f.target.until("SELECT resume_from < lsn FROM pgbraid.progress");
+    f.kill();
+    drop(gate);
+    f.follow(&[]);
+    settle(&mut f, 1);
+    f.source.run("COMMIT PREPARED 'undecided'");
+    settle(&mut f, 0);
+    assert!(!f.log().contains("no longer prepared") && f.stop()["folded"] > 0);
+}
+
+#[test]
+fn a_decided_transaction_that_the_target_refuses_blocks_and_can_be_skipped() {
+    let Some(mut f) = with_decided_backlog(50) else { return };
+    f.target.run("INSERT INTO item VALUES (25, 'own')");
+    f.start(&[]);
+    let (lsn, _) = f.await_blocked("(id)=(25)");
+    f.expect(&["skip", "--lsn", &lsn], 0, &[]);
+    f.source.run("COMMIT PREPARED 'undecided'");
+    f.wait();
+    f.assert_same("SELECT * FROM item WHERE id <> 25 ORDER BY 1");
+    assert_eq!(f.target.rows("SELECT note FROM item WHERE id = 25"), ["own"]);
 }

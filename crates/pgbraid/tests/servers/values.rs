@@ -159,3 +159,23 @@ fn rows_are_found_through_an_index_although_the_table_was_empty_when_planned() {
     assert_eq!(f.target.rows(scanned), [""; 0]);
     f.assert_equal(&[]);
 }
+
+#[test]
+fn a_huge_value_or_message_arrives_whole_and_the_stream_goes_on() {
+    let mut f = Fixture::new("CREATE TABLE t (id int PRIMARY KEY, v text)");
+    f.source.run("INSERT INTO t VALUES (-1)");
+    f.follow(&["--memory=8MB"]);
+    for change in [
+        "SELECT pg_logical_emit_message(false, 'other', repeat('m', 17 << 20))",
+        "INSERT INTO t VALUES (0, 'small'), (1, repeat('a', 17 << 20)), (2, 'small')",
+        "UPDATE t SET v = repeat('b', 17 << 20) WHERE id = 1",
+    ] {
+        let walsender: i32 = f.source.value("SELECT active_pid FROM pg_replication_slots");
+        f.source.run(change);
+        f.wait();
+        // The buffers go with the connection.
+        f.source
+            .until(&format!("SELECT coalesce(active_pid <> {walsender}, false) FROM pg_replication_slots"));
+        f.assert_same("SELECT id, md5(v) FROM t ORDER BY 1");
+    }
+}

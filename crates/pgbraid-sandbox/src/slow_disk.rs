@@ -10,9 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use pgbraid_sandbox::{Error, Result, run};
-
-use crate::lap::Measure::{self, DelayedFlushes, DelayedReads};
+use crate::{Error, Result, run};
 
 const READ: Duration = Duration::from_micros(300);
 const FLUSH: Duration = Duration::from_millis(1);
@@ -23,7 +21,11 @@ pub fn label() -> String {
 }
 
 /// How many calls were delayed.
-pub type Delays = Vec<(Measure, f64)>;
+#[derive(Debug, PartialEq, Eq)]
+pub struct Delays {
+    pub reads: u64,
+    pub flushes: u64,
+}
 
 pub struct SlowDisk {
     library: PathBuf,
@@ -65,11 +67,11 @@ impl SlowDisk {
         if reads == 0 {
             return Err(Error("the simulated disk had no effect: none of the server's reads met it".into()));
         }
-        Ok((value, vec![(DelayedReads, reads as f64), (DelayedFlushes, flushes as f64)]))
+        Ok((value, Delays { reads, flushes }))
     }
 
-    /// Also clears the counts.
-    fn set(&self, read: Duration, flush: Duration) -> Result {
+    /// Sets the delays, and clears the counts.
+    pub fn set(&self, read: Duration, flush: Duration) -> Result {
         let words = [read.subsec_nanos(), 0, flush.subsec_nanos(), 0];
         Ok(self.control.write_all_at(words.map(|word| u64::from(word).to_ne_bytes()).as_flattened(), 0)?)
     }
@@ -116,7 +118,7 @@ mod tests {
 
         let started = Instant::now();
         let (_, delays) = disk.with_delays(|| read(&["data/base/1", "data/other"]))?;
-        assert_eq!(delays, [(DelayedReads, 100.0), (DelayedFlushes, 20.0)]);
+        assert_eq!(delays, Delays { reads: 100, flushes: 20 });
         assert!(started.elapsed() >= 100 * READ + 20 * FLUSH);
 
         read(&["data/base/1"])?;
