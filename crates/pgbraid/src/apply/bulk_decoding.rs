@@ -165,6 +165,8 @@ pub fn decode(
             // A pass moves `restart_lsn` only one step. This moves it the rest, so that the next commits come quickly.
             db.query("SELECT pg_replication_slot_advance(slot_name, confirmed_flush_lsn) FROM pg_replication_slots WHERE slot_name = $1", &[copy])?;
             sender.interrupt.sleep(PAUSE)?;
+            // Short passes would otherwise pile up files for as long as the target is stalled.
+            wait::until(&sender.interrupt, PAUSE, || Ok(sender.segments.is_empty().then_some(())))?;
         }
     }
 }

@@ -61,6 +61,7 @@ impl Leader<'_, '_> {
                     Message::Restart => engine.stop_soon(),
                     Message::Walsender(stream, frame) => {
                         self.control.set_walsender(Some(stream.pid()));
+                        self.bulk.request.walsender = stream.pid();
                         progress_row(self.progress_row).walsender = Some(stream.pid());
                         (self.stream, self.first_frame) = (Some(*stream), Some(frame));
                         engine.handle(Event::WalsenderReplaced, now);

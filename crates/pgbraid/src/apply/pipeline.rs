@@ -409,7 +409,9 @@ impl<'db, 'job> Pipeline<'db, 'job> {
         match (purpose, diagnostic.code.as_str()) {
             (Purpose::Apply(subject) | Purpose::Ask(subject), _) => refused(Some(subject)),
             (Purpose::Commit, _) | (Purpose::Advance, sqlstate::LOCK_NOT_AVAILABLE) => refused(None),
-            (Purpose::Advance, statement::MISCOUNT) => JobError::Broken(ownership::superseded()),
+            (Purpose::Advance, statement::MISCOUNT) => JobError::Broken(
+                ownership::superseded().map(|it| it.detail("Another daemon has taken over, or a command such as VACUUM FULL has moved the progress row.")),
+            ),
             (Purpose::CheckOutcome, statement::MISCOUNT) => JobError::FinishedExternally,
             (Purpose::Prepare, code) if !sqlstate::is_transient(code) => {
                 let problem = *self.db.server_error(diagnostic).context("cannot prepare it").problem;

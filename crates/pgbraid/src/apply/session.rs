@@ -52,7 +52,7 @@ impl ApplyOptions {
     ) -> Limits {
         // A server has few replication origins, and one that was used stays taken.
         let max_writers =
-            if tuning.sizes_pool && !uses_origins { tuning.max_writers } else { tuning.writers };
+            if tuning.sizes_pool && !uses_origins { tuning.max_auto_writers } else { tuning.writers };
         // Bulk decoding reads a copy of the slot, which would not decode two-phase commits.
         let decodes_in_bulk = self.decodes_in_bulk && !pgoutput.two_phase;
         match slot {

@@ -79,6 +79,8 @@ pub fn end(
     }
     ownership::assert_owner(both.target, subscription)?;
     slot::end_two_phase(both.source, &subscription.slot, &subscription.spare_slot(), interrupt)?;
+    // The slot now sends a folded transaction at its commit. A stream that started at its PREPARE would lose it.
+    state::forget_resume(both.target, &subscription.name)?;
     if !records.is_empty() {
         // If the slot is lost, the prepared transactions may be the only copy of their changes.
         continuity::require_usable(both.source, subscription)?;

@@ -83,7 +83,7 @@ impl<'a> PoolShared<'a> {
         number: usize,
         is_required: bool,
         commands: Receiver<WriterCommand>,
-        slot: &WriterSlot<'a>,
+        slot: &Arc<WriterSlot<'a>>,
     ) -> Result<()> {
         let writer = match Writer::connect(self.context, number, &self.stream_over, slot.cancel.clone()) {
             Err(error) if !is_required && error.kind != Kind::Interrupted => {
@@ -97,6 +97,10 @@ impl<'a> PoolShared<'a> {
             }
             outcome => outcome?,
         };
+        // The pool has dropped this writer while it connected, and its number may be another's by now.
+        if Arc::strong_count(slot) == 1 {
+            return Ok(());
+        }
         let (pid, socket) = (writer.pid(), writer.socket()?);
         self.pids[number].store(pid, Ordering::Relaxed);
         self.is_pooled.fetch_or(writer.is_pooled(), Ordering::Relaxed);

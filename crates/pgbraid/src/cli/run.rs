@@ -105,7 +105,7 @@ pub struct DaemonArgs {
     /// Connections that apply at once: 1 to 64, or auto for 4 and more as the work needs
     #[arg(long, help_heading = "Apply", value_name = "N", default_value = "auto", value_parser = writers)]
     writers: WriterCount,
-    /// The most writers that auto may use, and that the set command may ask for [default: 32, or --writers if that is more]
+    /// The most writers [default: 32 for auto; for the set command 8, or --writers if that is more]
     #[arg(long, help_heading = "Apply", value_name = "N", value_parser = connections)]
     max_writers: Option<usize>,
     /// The bound on memory for changes, whatever the backlog
@@ -170,8 +170,9 @@ impl DaemonArgs {
                 Kind::Usage.because(Problem::new(message).hint("Raise --max-writers, or leave it out."))
             );
         }
-        options.tuning =
-            Tuning { max_writers, memory, copy_workers, ..options.tuning }.with_writers(self.writers);
+        let max_auto_writers = self.max_writers.unwrap_or(Tuning::default().max_auto_writers);
+        options.tuning = Tuning { max_writers, max_auto_writers, memory, copy_workers, ..options.tuning }
+            .with_writers(self.writers);
         options.create.publishes_state = self.publish_state;
         options.trusts_owners = self.trust_table_owners;
         options.exit_on_error = self.exit_on_error;

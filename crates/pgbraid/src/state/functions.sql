@@ -58,9 +58,10 @@ CREATE OR REPLACE FUNCTION pgbraid.hide_values() RETURNS trigger LANGUAGE plpgsq
 SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   reader record;
+  middleman regrole;
 BEGIN
   FOR reader IN
-    SELECT c.oid::regclass AS relation, role, quoting, others, bool_or(is_whole) AS is_whole
+    SELECT c.oid::regclass AS relation, role, quoting, others, bool_or(is_whole) AS is_whole, bool_or(grantor <> c.relowner) AS is_indirect
     FROM (VALUES ('pgbraid.blocked'::regclass, 'error', 'subscription, lane, since, commit_lsn'),
                  ('pgbraid.conflict', 'key, lost, kept',
                   'subscription, id, at, commit_lsn, relation, operation, resolution, lost_at, lost_node, kept_at, kept_node')
@@ -77,6 +78,11 @@ BEGIN
   LOOP
     -- Two transactions cannot change the same privileges at once.
     LOCK pgbraid.version IN SHARE UPDATE EXCLUSIVE MODE;
+    -- A grant that another role has made goes only with that role's grant option.
+    FOR middleman IN SELECT DISTINCT grantor FROM pg_class c JOIN pg_attribute ON attrelid = c.oid, aclexplode(relacl || attacl)
+                     WHERE reader.is_indirect AND c.oid = reader.relation AND grantor <> relowner LOOP
+      EXECUTE format('REVOKE GRANT OPTION FOR SELECT ON %s FROM %s CASCADE', reader.relation, middleman);
+    END LOOP;
     EXECUTE format(CASE WHEN reader.is_whole THEN 'REVOKE SELECT ON %1$s FROM %2$I CASCADE; GRANT SELECT (%4$s) ON %1$s TO %2$I'
                         ELSE 'REVOKE SELECT (%3$s) ON %1$s FROM %2$I CASCADE' END,
                    reader.relation, reader.role, reader.quoting, reader.others);

@@ -51,6 +51,11 @@ pub fn set_history_checked(db: &mut Db, name: &str, source_started: &str) -> Res
     db.query(sql, &[name, source_started]).map(drop)
 }
 
+pub fn forget_resume(db: &mut Db, name: &str) -> Result<()> {
+    let sql = "UPDATE pgbraid.progress SET resume_from = NULL, resume_until = NULL WHERE subscription = $1 AND resume_from IS NOT NULL";
+    db.query(sql, &[name]).map(drop)
+}
+
 pub fn delete_progress(db: &mut Db, name: &str, slot: SlotKind) -> Result<()> {
     unblock(db, name, slot)?;
     let sql = "DELETE FROM pgbraid.progress WHERE subscription = $1 AND lane = $2";

@@ -81,6 +81,8 @@ pub struct Tuning {
     pub sizes_pool: bool,
     /// The cap on `writers`. Only the command line sets it.
     pub max_writers: usize,
+    /// The cap on the writers that are added with `sizes_pool`.
+    pub max_auto_writers: usize,
     pub memory: usize,
     pub streaming: Streaming,
     pub spool_limit: u64,
@@ -94,7 +96,8 @@ impl Default for Tuning {
         Self {
             writers: 4,
             sizes_pool: true,
-            max_writers: 32,
+            max_writers: 8,
+            max_auto_writers: 32,
             memory: 256 << 20,
             streaming: Streaming::Parallel,
             spool_limit: 16 << 30,

@@ -260,6 +260,13 @@ fn a_role_that_is_granted_the_state_sees_values_only_if_it_may_read_the_tables()
     let status = String::from_utf8_lossy(&status.stdout) + String::from_utf8_lossy(&status.stderr);
     assert!(status.contains("may quote row values") && !status.contains("424242"), "{status}");
 
+    f.target.run(
+        "GRANT SELECT ON pgbraid.blocked TO auditor WITH GRANT OPTION;
+         SET ROLE auditor; GRANT SELECT ON pgbraid.blocked TO monitor; RESET ROLE",
+    );
+    f.target.until("SELECT NOT has_column_privilege('monitor', 'pgbraid.blocked', 'error', 'SELECT')");
+    assert_eq!(readers("blocked", "error"), ["auditor"]);
+
     f.target.run("ALTER TABLE t ENABLE ROW LEVEL SECURITY");
     f.target.until("SELECT NOT has_column_privilege('auditor', 'pgbraid.blocked', 'error', 'SELECT')");
 }

@@ -429,3 +429,26 @@ fn a_decided_transaction_that_the_target_refuses_blocks_and_can_be_skipped() {
     f.assert_same("SELECT * FROM item WHERE id <> 25 ORDER BY 1");
     assert_eq!(f.target.rows("SELECT note FROM item WHERE id = 25"), ["own"]);
 }
+
+#[test]
+fn a_folded_transaction_arrives_after_two_phase_decoding_has_ended_and_begun_again_inside_it() {
+    let Some(mut f) = following() else { return };
+    f.stop();
+    f.target.run("INSERT INTO item VALUES (3, 'own')");
+    prepare(&f.source, "p", &rows(1, 1));
+    f.source.script(&format!("{}; {}; COMMIT PREPARED 'p'; CHECKPOINT;", rows(2, 2), rows(3, 3)));
+    let with_two_phase = f.flags.clone();
+    let without: Vec<String> = with_two_phase.iter().filter(|flag| *flag != "--two-phase").cloned().collect();
+    for flags in [&with_two_phase, &without, &with_two_phase] {
+        f.flags.clone_from(flags);
+        f.start(&["--exit-on-error"]);
+        f.await_exit(1, &["(id)=(3)"]);
+        f.crash_source();
+        assert!(
+            flags == &with_two_phase || f.target.holds("SELECT resume_from IS NULL FROM pgbraid.progress")
+        );
+    }
+    f.target.run("DELETE FROM item WHERE id = 3");
+    f.follow(&[]);
+    settle(&mut f, 0);
+}

@@ -140,7 +140,7 @@ fn set_reaches_every_link_and_drop_leaves_only_the_rows() {
     nodes.expect(&["set", "writers=6"], 0, &["pgbraid_a_to_b", "pgbraid_c_to_b"]);
     nodes[0]
         .until("SELECT count(*) = 36 FROM pg_stat_activity WHERE application_name LIKE 'pgbraid writer%'");
-    nodes.expect(&["set", "writers=33"], 2, &["--max-writers"]);
+    nodes.expect(&["set", "writers=9"], 2, &["--max-writers"]);
     nodes.expect(&["set", "streaming=on"], 2, &["writers, memory"]);
     for command in
         [&["resync", "item", "--yes"][..], &["verify", "--repair"], &["cutover", "--yes"], &["drop", "--yes"]]
