@@ -5,6 +5,9 @@ use std::time::Duration;
 /// A batch with fewer changes is sent in one round trip when it can be.
 pub const SMALL_BATCH: usize = 64;
 
+/// A batch with this many steps is spread over many tables. A writer that is new to them plans for longer than it applies.
+pub const MANY_STEPS: usize = 100;
+
 /// With more writers than this, full batches are longer in proportion, up to `LARGEST_SCALE` times.
 const USUAL_WRITERS: u32 = 4;
 const LARGEST_SCALE: u32 = 5;
@@ -13,7 +16,7 @@ const LARGEST_SCALE: u32 = 5;
 /// rows.
 const ROWS_PER_STEP: usize = 32;
 /// A batch that grows for that reason may keep a writer busy for this long.
-const LONGEST_BATCH: Duration = Duration::from_millis(600);
+const LONGEST_BATCH: Duration = Duration::from_secs(4);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum BatchGoal {
@@ -69,6 +72,10 @@ impl BatchSizer {
         }
     }
 
+    pub fn has_many_steps(&self) -> bool {
+        self.steps >= MANY_STEPS
+    }
+
     pub fn observe_steps(&mut self, steps: usize) {
         self.steps = steps;
     }
@@ -87,15 +94,20 @@ impl BatchSizer {
             .changes_in(goal.sizes().full * if goal == BatchGoal::Throughput { self.scale } else { 1 }, goal);
         match goal {
             BatchGoal::Throughput => {
-                full.max((self.steps * ROWS_PER_STEP).min(self.changes_in(LONGEST_BATCH, goal)))
+                full.max(self.worth_its_steps(goal).min(self.changes_in(LONGEST_BATCH, goal)))
             }
             BatchGoal::Latency => full,
         }
     }
 
+    /// The fewest changes that are worth the steps which they will probably need.
+    fn worth_its_steps(&self, goal: BatchGoal) -> usize {
+        if goal == BatchGoal::Throughput { self.steps * ROWS_PER_STEP } else { 0 }
+    }
+
     /// The fewest changes for which to start another writer while one is busy.
     pub fn worth_a_writer(&self, goal: BatchGoal) -> usize {
-        self.changes_in(goal.sizes().worth_a_writer, goal)
+        self.changes_in(goal.sizes().worth_a_writer, goal).max(self.worth_its_steps(goal))
     }
 }
 
@@ -127,7 +139,8 @@ mod tests {
     fn many_steps_enlarge_a_batch_up_to_a_limit_unless_clients_wait() {
         let mut sizer = BatchSizer { seconds_per_change: 70e-6, steps: 100, scale: 1 };
         assert_eq!([Throughput, Latency].map(|goal| sizer.full_batch(goal)), [3200, 114]);
-        sizer.observe_steps(1000);
-        assert_eq!(sizer.full_batch(Throughput), 8571);
+        assert_eq!(sizer.worth_a_writer(Throughput), 3200);
+        sizer.observe_steps(10_000);
+        assert_eq!(sizer.full_batch(Throughput), 57142);
     }
 }

@@ -71,6 +71,7 @@ mod streamed;
 pub use assembler::{
     DecodeOptions, DecodeStop, Description, Lookup, MARKER_PREFIX, MAX_RECORDED, STATE_SCHEMA, TableFilter,
 };
+pub use batch_size::MANY_STEPS;
 pub use bulk::{BULK_FILE_BYTES, BulkItem, BulkSlot, Pass, Passes};
 pub use change::{Change, Effect, PreparedOutcome, Row, Step, Truncate, Verb, Write, XactEnd, describe_key};
 pub use engine::{

@@ -17,6 +17,8 @@ const DISK_GROWTH: usize = 4;
 const SETTLE_TIME: Duration = Duration::from_secs(2);
 /// The speed of one size is measured for this long.
 const TRIAL_TIME: Duration = Duration::from_secs(4);
+/// A stream is slow at first whatever its size, while the backends plan their statements.
+const FIRST_TRIAL: Duration = Duration::from_secs(15);
 /// The larger size of a trial has to be this much faster.
 const GAIN: f64 = 1.1;
 /// After a trial that the old size has won, or a refused connection, the size stays for this long.
@@ -84,7 +86,14 @@ pub struct PoolSizer {
 
 impl PoolSizer {
     pub fn new(least: usize, most: usize) -> Self {
-        Self { least, most, writers: least, interval: SHORTEST_INTERVAL, ..Self::default() }
+        Self {
+            least,
+            most,
+            writers: least,
+            interval: SHORTEST_INTERVAL,
+            trial_at: FIRST_TRIAL,
+            ..Self::default()
+        }
     }
 
     pub fn is_fixed(&self) -> bool {

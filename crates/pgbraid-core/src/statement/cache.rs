@@ -6,12 +6,14 @@
 use hashbrown::HashSet;
 
 /// The memory for statements and for what the backend caches about their tables.
-const BUDGET_BYTES: usize = 42 << 20;
+const BUDGET_BYTES: usize = 50 << 20;
 /// Statements get this much even if the tables alone use up the budget.
 const LEAST_BYTES: usize = 12 << 20;
 /// These were measured on PostgreSQL 18. A statement's parse trees and plan grow with the length of its text.
-const BYTES_PER_TABLE: usize = 7 << 10;
-const BYTES_PER_CHARACTER: usize = 100;
+const BYTES_PER_TABLE: usize = 10 << 10;
+const BYTES_PER_CHARACTER: usize = 85;
+/// Once a statement for many rows has found no room, those for one row get only this part of the budget.
+const LOW_SHARE: usize = 16;
 /// The cache is emptied after this many misses for each statement in it, because the work may have moved to other tables.
 const MISSES_PER_STATEMENT: usize = 50;
 
@@ -38,6 +40,9 @@ pub struct CacheBudget {
     tables: HashSet<u32>,
     statements: usize,
     bytes: usize,
+    /// The part of `bytes` that is for statements with [`Need::Low`].
+    low_bytes: usize,
+    is_tight: bool,
     misses: usize,
 }
 
@@ -47,10 +52,15 @@ impl CacheBudget {
         self.tables.insert(table);
         let (bytes, mut admission) = (BYTES_PER_CHARACTER * sql.len(), Admission::Prepare);
         let budget = BUDGET_BYTES.saturating_sub(BYTES_PER_TABLE * self.tables.len()).max(LEAST_BYTES);
-        if self.statements > 0 && self.bytes + bytes > if need == Need::Low { budget / 2 } else { budget } {
+        let is_past_share = self.low_bytes > budget / LOW_SHARE;
+        if self.statements > 0
+            && (self.bytes + bytes > budget || (need == Need::Low && self.is_tight && is_past_share))
+        {
             self.misses += 1;
+            let pushes_out =
+                need == Need::High && !std::mem::replace(&mut self.is_tight, true) && is_past_share;
             // Tables that came later may have made the budget smaller than what is cached.
-            let is_over = self.bytes > budget + budget / 8;
+            let is_over = pushes_out || self.bytes > budget + budget / 8;
             if need != Need::Required && !is_over && self.misses < MISSES_PER_STATEMENT * self.statements {
                 return Admission::RunUnprepared;
             }
@@ -58,11 +68,12 @@ impl CacheBudget {
             admission = Admission::PrepareAfterEmptying;
         }
         (self.statements, self.bytes) = (self.statements + 1, self.bytes + bytes);
+        self.low_bytes += if need == Need::Low { bytes } else { 0 };
         admission
     }
 
     pub fn empty(&mut self) {
-        (self.statements, self.bytes, self.misses) = (0, 0, 0);
+        (self.statements, self.bytes, self.low_bytes, self.misses) = (0, 0, 0, 0);
     }
 }
 
@@ -84,7 +95,10 @@ mod tests {
                 Some(Admission::Prepare) => drop(cached.insert(table)),
                 Some(Admission::RunUnprepared) | None => {}
             }
-            assert!(cached.len() * 45_000 + budget.tables.len() * BYTES_PER_TABLE < BUDGET_BYTES * 9 / 8);
+            assert!(
+                cached.len() * sql.len() * BYTES_PER_CHARACTER + budget.tables.len() * BYTES_PER_TABLE
+                    < BUDGET_BYTES * 9 / 8
+            );
         }
         assert!(hits > 4000, "{hits}");
     }

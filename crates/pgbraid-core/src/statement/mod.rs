@@ -24,7 +24,7 @@ mod whole_table;
 
 pub use builder::{AFTER_OWNER, pages_read, read_ahead, statement};
 pub(crate) use encode::sort_by_key;
-pub use encode::{Statement, Subject, Value, encode, keys, text_array};
+pub use encode::{Statement, Subject, Value, encode, encode_as_arrays, keys, text_array};
 pub use guard::{ALTERED, LOSSY_VALUE, guard, lock, value_check};
 pub use shape::{Field, Resolution, Shape};
 pub use stamps::{CLOCK_AHEAD, ConflictQuery, PEER_SETTING, STAMP_TIME, stamp_table};

@@ -118,7 +118,7 @@ fn a_batch_does_not_commit_out_of_order_around_one_that_is_still_committing() {
         schema::start(Lsn(1)),
     );
     let [oldest, _, _, inner] =
-        [(100, 150), (200, 1000), (300, 150), (400, 150)].map(|(at, rows)| script.send(at, rows).remove(0));
+        [(100, 150), (200, 1950), (300, 150), (400, 150)].map(|(at, rows)| script.send(at, rows).remove(0));
     let committing = script.finish(&inner).remove(0);
     assert_eq!(committing.1.end, JobEnd::CommitOutOfOrder(Lsn(400)..Lsn(401)));
     for seconds in [1, 3] {

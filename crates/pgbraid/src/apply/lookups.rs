@@ -1,7 +1,8 @@
 //! Runs a stream's queries on the two control connections, so that the leader never waits for one.
 //!
-//! A query for one table takes as long as a query for dozens. So when a backlog keeps naming new tables, the others are
-//! described ahead. Such a description is used only for transactions that had committed when it was read. Users add a
+//! A query for one table takes as long as a query for dozens. So in a backlog the other tables are described ahead:
+//! at once if they are few, and otherwise when it keeps naming new ones.
+//! Such a description is used only for transactions that had committed when it was read. Users add a
 //! column on the target before the source writes to it, so the description is new enough for those.
 
 use std::time::Duration;
@@ -25,6 +26,8 @@ use crate::source::server;
 const TABLES_PER_QUERY: usize = 40;
 /// Reading ahead waits until single lookups have cost as much as it would, and for at least this many of them.
 const FEWEST_QUERIES: usize = 4;
+/// Up to this many tables are described ahead at the first lookup.
+const FEW_TABLES: usize = 1000;
 /// In a shorter backlog than this, few of the other tables would come up.
 const SHORTEST_BACKLOG_BYTES: u64 = 256 << 10;
 
@@ -99,20 +102,22 @@ impl<'a> Lookups<'a> {
         wanted: Wanted<'_>,
         commit: Option<Lsn>,
     ) -> Result<Option<TargetTable>> {
-        if self.unasked.remove(&oid)
-            && commit.is_some_and(|commit| commit < self.read_ahead_at)
-            && let Some(table) = self.cache.target(oid)
-        {
-            return Ok(Some(table));
+        let is_ahead = |this: &Self| {
+            commit.is_some_and(|commit| commit < this.read_ahead_at) && this.unasked.contains(&oid)
+        };
+        if let Some(commit) = commit.filter(|_| !is_ahead(self)) {
+            let is_first = self.unasked.len() == self.rels.len() && self.rels.len() <= FEW_TABLES;
+            self.queries += 1;
+            if self.unasked.len() > 1
+                && (is_first || self.queries >= FEWEST_QUERIES + self.unasked.len() / TABLES_PER_QUERY)
+            {
+                self.queries = 0;
+                self.read_ahead(commit)?;
+            }
         }
-        self.queries += 1;
-        let is_due =
-            self.unasked.len() > 1 && self.queries >= FEWEST_QUERIES + self.unasked.len() / TABLES_PER_QUERY;
-        if is_due && let Some(commit) = commit {
-            self.queries = 0;
-            self.read_ahead(commit)?;
-        }
-        Ok(self.read(&[wanted])?.pop().flatten())
+        let described = self.cache.target(oid).filter(|_| is_ahead(self));
+        self.unasked.remove(&oid);
+        described.map_or_else(|| Ok(self.read(&[wanted])?.pop().flatten()), |table| Ok(Some(table)))
     }
 
     fn read_ahead(&mut self, commit: Lsn) -> Result<()> {

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::Sender;
 use pgbraid_core::apply::read_ahead::{ReadTask, is_probe_slow, is_worth_reading_ahead, slices, split_probe};
-use pgbraid_core::apply::{Job, Step};
-use pgbraid_core::statement::{self, Subject, encode};
+use pgbraid_core::apply::{Job, MANY_STEPS, Step};
+use pgbraid_core::statement::{self, Subject, encode, encode_as_arrays};
 
 use super::pipeline::{JobError, Pipeline, Purpose, StatementKey};
 
@@ -20,6 +20,9 @@ pub struct StepSender<'a, 'db, 'job> {
 
 impl<'job> StepSender<'_, '_, 'job> {
     pub fn send(&mut self, step: &'job Step, job: &Job) -> Result<(), JobError> {
+        if job.steps.len() >= MANY_STEPS && !job.resolves {
+            return encode_as_arrays(step, &mut |statement, subject| self.pipeline.apply(statement, subject));
+        }
         let (Step::Set { table, .. }, true) = (step, job.reads_ahead && is_worth_reading_ahead(step)) else {
             return encode(step, job.resolves, &mut |statement, subject| {
                 self.pipeline.apply(statement, subject)

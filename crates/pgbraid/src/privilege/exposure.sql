@@ -1,5 +1,5 @@
 -- The code that a statement on the table `c` could run, and who could have put it there. It is a lateral
--- subquery that reads only catalogs. Unless {always} is true, it lists no code where every owner is trusted.
+-- subquery that reads only catalogs. It lists no code where the condition in the last join holds.
 --
 -- Whatever is not known to be harmless counts as code. The function pgbraid.fingerprint holds a copy of this
 -- text, so a change to it needs a new version of the state.
@@ -23,7 +23,7 @@ CROSS JOIN LATERAL (
   FROM pg_class WHERE oid = ANY (family.with_parents)
 ) owners
 CROSS JOIN LATERAL (
-  SELECT CASE WHEN owners.are_trusted AND NOT {always} THEN '[]' ELSE (
+  SELECT CASE WHEN {omits_code} THEN '[]' ELSE (
     WITH RECURSIVE used_type(oid) AS (
       SELECT atttypid FROM pg_attribute WHERE attrelid = c.oid AND atttypid >= 16384
       UNION

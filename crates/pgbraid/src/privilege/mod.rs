@@ -26,7 +26,12 @@ const ALSO_RESTORED: [&str; 6] = [
 
 /// A lateral subquery about the table `c`. With `always`, it lists the code of trusted owners too.
 pub fn exposure_sql(always: bool) -> String {
-    include_str!("exposure.sql").replace("{always}", &always.to_string())
+    include_str!("exposure.sql").replace("{omits_code}", if always { "false" } else { "owners.are_trusted" })
+}
+
+/// Like [`exposure_sql`], but right only where every owner is trusted. It is far cheaper to plan and to start.
+pub fn trusted_exposure_sql() -> String {
+    include_str!("exposure.sql").replace("{omits_code}", "true")
 }
 
 /// An expression for the [`Exposure`] of `c`, given [`exposure_sql`] under the name `exposure`.

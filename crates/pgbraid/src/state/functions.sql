@@ -17,7 +17,13 @@ END $$;
 -- The function is volatile so that it reads the current catalogs, and not those from before a wait for a lock.
 CREATE OR REPLACE FUNCTION pgbraid.fingerprint(relation oid) RETURNS bigint VOLATILE LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+  found_cheaply bigint := (SELECT exposure.fingerprint FROM pg_class c, LATERAL ({trusted_exposure}) exposure
+                           WHERE c.oid = relation AND exposure.are_trusted);
 BEGIN
+  IF found_cheaply IS NOT NULL THEN
+    RETURN found_cheaply;
+  END IF;
   RETURN (SELECT exposure.fingerprint FROM pg_class c, LATERAL ({exposure}) exposure WHERE c.oid = relation);
 END $$;
 

@@ -88,7 +88,8 @@ pub fn ensure(db: &mut Db) -> Result<()> {
 
 /// Adds the functions, triggers and privileges to the tables that this transaction has created or migrated.
 pub fn complete(db: &mut Db) -> Result<()> {
-    db.execute(&FUNCTIONS.replace("{exposure}", &privilege::exposure_sql(false)))?;
+    let functions = FUNCTIONS.replace("{exposure}", &privilege::exposure_sql(false));
+    db.execute(&functions.replace("{trusted_exposure}", &privilege::trusted_exposure_sql()))?;
     revoke_default_privileges(db, Objects::New)
 }
 

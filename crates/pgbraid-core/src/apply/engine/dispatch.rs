@@ -15,6 +15,10 @@ use crate::protocol::Xid;
 /// While the target is idle, a received transaction waits at most this long for its batch to fill.
 const OLDEST_BATCH: Duration = Duration::from_millis(50);
 
+/// Batches over many tables use this many writers, until the target has been busy for `LONG_BACKLOG`.
+const FEW_WRITERS: usize = 2;
+const LONG_BACKLOG: Duration = Duration::from_secs(10);
+
 /// The kind of work that is next in commit order.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Next {
@@ -29,6 +33,9 @@ enum Next {
 impl Engine {
     pub(super) fn dispatch(&mut self, now: Duration) -> Option<Action> {
         self.queued_since = self.next_due().map(|_| self.queued_since.unwrap_or(now));
+        if self.xacts.is_empty() && !self.is_behind() {
+            self.idle_at = now;
+        }
         // A transaction with no early steps has no job until its turn, so the next one may be opened too.
         loop {
             let (mut xact, early) = self.open_next(now)?;
@@ -60,7 +67,7 @@ impl Engine {
             (None, None) => Next::Idle,
         };
         let is_ready = match next {
-            Next::Batch => self.is_worth_a_batch(now),
+            Next::Batch => self.is_worth_a_batch(now) && self.is_worth_another_writer(now),
             Next::Idle => self.idle_write_at().is_some_and(|at| now >= at),
             Next::Replay | Next::Spooled(_) | Next::Large(_) => self.is_quiet(),
         };
@@ -98,6 +105,13 @@ impl Engine {
     fn is_quiet(&self) -> bool {
         let is_rolling_back = |writer| self.unanswered[writer] > 0 && !self.receiver.streams.holds(writer);
         self.xacts.is_empty() && !(0..self.unanswered.len()).any(is_rolling_back)
+    }
+
+    /// Over many tables, each writer first plans a statement for each of them. Only a long backlog repays that.
+    fn is_worth_another_writer(&self, now: Duration) -> bool {
+        let is_sparing = self.sizer.has_many_steps() && !self.pool.is_fixed() && !self.pool.waits_for_disk();
+        let is_warm = |writer| writer < FEW_WRITERS + self.receiver.streams.assignments().count();
+        !is_sparing || self.free_writer().is_some_and(is_warm) || now >= self.idle_at + LONG_BACKLOG
     }
 
     /// A batch is cut when it is full, or when the source has sent all it has, or when it has waited too long.

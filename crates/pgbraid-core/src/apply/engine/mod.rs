@@ -54,6 +54,8 @@ pub struct Engine {
     input_rate: InputRate,
     /// Since when the first transaction of the received queue has waited for a batch.
     queued_since: Option<Duration>,
+    /// When the target last had nothing to do, and the source no backlog.
+    idle_at: Duration,
     /// The memory of the open transactions at the last `poll`.
     batched_bytes: usize,
     flusher: Flusher,
@@ -101,6 +103,7 @@ impl Engine {
             last_read: LastRead::default(),
             input_rate: InputRate::default(),
             queued_since: None,
+            idle_at: Duration::ZERO,
             batched_bytes: 0,
             flusher: Flusher::default(),
             pool: PoolSizer::new(limits.writers, limits.max_writers),

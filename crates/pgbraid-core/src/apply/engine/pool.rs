@@ -65,7 +65,8 @@ impl Engine {
     /// Whether another writer would have something to do.
     fn has_backlog(&self) -> bool {
         let mut busy = (0..self.writers.len()).filter(|&writer| self.unanswered[writer] > 0);
-        let is_queued = self.next_due().is_some() && self.free_writer().is_none();
+        let is_queued = self.next_due().is_some()
+            && (self.free_writer().is_none() || (self.sizer.has_many_steps() && self.xacts.len() > 1));
         is_queued || busy.any(|writer| self.writers[writer].reads_ahead)
     }
 

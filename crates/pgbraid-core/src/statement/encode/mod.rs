@@ -64,6 +64,25 @@ pub enum Statement<'a> {
     Plain(Command),
 }
 
+/// Like [`encode`] outside a replay, but a single row gets the statement for many. Over many tables that halves the
+/// statements to plan and to keep.
+pub fn encode_as_arrays<'s, E>(
+    step: &'s Step,
+    emit: &mut impl FnMut(Statement<'_>, Subject<'s>) -> Result<(), E>,
+) -> Result<(), E> {
+    match step {
+        Step::Set { table, verb: verb @ (Verb::Insert | Verb::Update | Verb::Delete), rows }
+            if rows.len() == 1 && matches!(table.locator, Locator::Unique(_)) =>
+        {
+            let emit = &mut |statement: Statement<'_>| emit(statement, Subject::Set(table));
+            check_values(table, &[&rows[0]], emit)?;
+            let shape = Shape { many: true, probes: false, ..shape_of(table, *verb, &rows[0], None) };
+            same_columns(table, shape, &[&rows[0]], emit)
+        }
+        _ => encode(step, false, emit),
+    }
+}
+
 /// Calls `emit` with each statement for a step, in order. The conflict policies act only if `resolves` is set.
 pub fn encode<'s, E>(
     step: &'s Step,
@@ -265,12 +284,12 @@ fn same_columns<E>(
 ) -> Result<(), E> {
     shape.probes = rows.iter().all(|row| probes(table, row));
     let fields: Vec<Field> = shape.fields(table).collect();
-    if rows.len() == 1 || fields.is_empty() {
+    shape.many = (shape.many || rows.len() > 1) && !fields.is_empty();
+    if !shape.many {
         let one =
             |row| Statement::Shaped { table, values: scalars(table, &shape, row), shape: shape.clone() };
         return rows.iter().copied().map(one).try_for_each(emit);
     }
-    shape.many = true;
     let bytes: usize = rows.iter().flat_map(|row| &row.new).map(|new| new.as_bytes().len()).sum();
     // Rows that may swap unique values, or that have no unique key, must all be found by one statement.
     let are_independent = shape.verb != Verb::Rewrite && matches!(table.locator, Locator::Unique(_));
