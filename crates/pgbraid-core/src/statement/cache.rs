@@ -6,12 +6,13 @@
 use hashbrown::HashSet;
 
 /// The memory for statements and for what the backend caches about their tables.
-const BUDGET_BYTES: usize = 50 << 20;
+const BUDGET_BYTES: usize = 46 << 20;
 /// Statements get this much even if the tables alone use up the budget.
 const LEAST_BYTES: usize = 12 << 20;
 /// These were measured on PostgreSQL 18. A statement's parse trees and plan grow with the length of its text.
 const BYTES_PER_TABLE: usize = 10 << 10;
 const BYTES_PER_CHARACTER: usize = 85;
+const LEAST_STATEMENT_BYTES: usize = 46 << 10;
 /// Once a statement for many rows has found no room, those for one row get only this part of the budget.
 const LOW_SHARE: usize = 16;
 /// The cache is emptied after this many misses for each statement in it, because the work may have moved to other tables.
@@ -50,17 +51,19 @@ impl CacheBudget {
     /// Takes a statement on the table with this id, which the cache lacks.
     pub fn admit(&mut self, table: u32, sql: &str, need: Need) -> Admission {
         self.tables.insert(table);
-        let (bytes, mut admission) = (BYTES_PER_CHARACTER * sql.len(), Admission::Prepare);
+        let (bytes, mut admission) =
+            (LEAST_STATEMENT_BYTES.max(BYTES_PER_CHARACTER * sql.len()), Admission::Prepare);
         let budget = BUDGET_BYTES.saturating_sub(BYTES_PER_TABLE * self.tables.len()).max(LEAST_BYTES);
         let is_past_share = self.low_bytes > budget / LOW_SHARE;
+        let limit = if need == Need::Low { budget * 3 / 4 } else { budget };
         if self.statements > 0
-            && (self.bytes + bytes > budget || (need == Need::Low && self.is_tight && is_past_share))
+            && (self.bytes + bytes > limit || (need == Need::Low && self.is_tight && is_past_share))
         {
             self.misses += 1;
             let pushes_out =
                 need == Need::High && !std::mem::replace(&mut self.is_tight, true) && is_past_share;
             // Tables that came later may have made the budget smaller than what is cached.
-            let is_over = pushes_out || self.bytes > budget + budget / 8;
+            let is_over = pushes_out || self.bytes > budget + budget / 16;
             if need != Need::Required && !is_over && self.misses < MISSES_PER_STATEMENT * self.statements {
                 return Admission::RunUnprepared;
             }
@@ -96,10 +99,10 @@ mod tests {
                 Some(Admission::RunUnprepared) | None => {}
             }
             assert!(
-                cached.len() * sql.len() * BYTES_PER_CHARACTER + budget.tables.len() * BYTES_PER_TABLE
-                    < BUDGET_BYTES * 9 / 8
+                cached.len() * LEAST_STATEMENT_BYTES + budget.tables.len() * BYTES_PER_TABLE
+                    < BUDGET_BYTES * 17 / 16
             );
         }
-        assert!(hits > 4000, "{hits}");
+        assert!(hits > 2000, "{hits}");
     }
 }

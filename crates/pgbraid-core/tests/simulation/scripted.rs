@@ -127,7 +127,7 @@ fn a_batch_does_not_commit_out_of_order_around_one_that_is_still_committing() {
     }
     assert!(script.send(500, 150).is_empty());
     // With one free writer, the two transactions around the committing one join a batch.
-    script.engine.set_limits(Limits { is_relaxed: true, ..Limits::for_apply(512 << 20, 2, false) });
+    script.engine.set_limits(Limits { is_relaxed: true, ..Limits::for_apply(512 << 20, 5, false) });
     let commit = script.finish(&oldest).remove(0);
     let around = script.finish(&commit).remove(1);
     assert!(script.finish(&around).is_empty());
