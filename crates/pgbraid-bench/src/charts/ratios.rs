@@ -11,7 +11,7 @@ use crate::statistics::ratios;
 const HEADLINE: [(&str, &str); 13] = [
     ("catch-up", "TPC-B backlog"),
     ("catch-up-slow-disk", "TPC-B backlog"),
-    ("catch-up-far-source", "TPC-B backlog, 2 ms away"),
+    ("catch-up-far-source", "TPC-B backlog, distant source"),
     ("order-entry", "Order-entry backlog"),
     ("many-tables", "Backlog over 500 tables"),
     ("group-catch-up", "Active-active backlog"),

@@ -60,6 +60,7 @@ mod bulk;
 mod change;
 mod collapse;
 mod engine;
+mod key_order;
 mod lag;
 mod last_write;
 mod pool_size;
@@ -78,6 +79,7 @@ pub use engine::{
     Action, Blocker, Counters, Engine, Event, Failure, Gauges, Job, JobEnd, JobStart, Limits, ReadEnd, Start,
     StopReason, Wait,
 };
+pub(crate) use key_order::{locality, sort_by_key};
 pub use lag::Lag;
 pub(crate) use last_write::{KeyState, winners, writes};
 pub use pool_size::{Activity, SizeReason};

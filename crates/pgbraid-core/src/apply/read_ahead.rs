@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::change::{Row, Step, Verb};
+use super::key_order::sort_by_key;
 use crate::relation::{Locator, Table};
-use crate::statement::sort_by_key;
 
 /// The first rows of a step are timed, to find out whether the target has to read them from its disk.
 const PROBE_ROWS: usize = 128;

@@ -23,7 +23,6 @@ mod stamps;
 mod whole_table;
 
 pub use builder::{AFTER_OWNER, pages_read, read_ahead, statement};
-pub(crate) use encode::sort_by_key;
 pub use encode::{Statement, Subject, Value, encode, encode_as_arrays, keys, text_array};
 pub use guard::{ALTERED, LOSSY_VALUE, guard, lock, value_check};
 pub use shape::{Field, Resolution, Shape};

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use super::array::Array;
-use super::{Emit, Statement, Value, arrays, distinct_rows, locality};
+use super::{Emit, Statement, Value, arrays, distinct_rows};
+use crate::apply::locality;
 use crate::apply::{KeyState, Write, winners};
 use crate::relation::{Table, types};
 use crate::statement::ConflictQuery;

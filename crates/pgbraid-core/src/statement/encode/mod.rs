@@ -6,7 +6,7 @@ mod array;
 mod copy;
 mod last_write;
 
-use std::borrow::{Borrow, Cow};
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use hashbrown::HashMap;
@@ -14,8 +14,8 @@ use hashbrown::HashMap;
 use self::array::Array;
 pub use self::array::text_array;
 use super::{Command, ConflictQuery, Field, Resolution, Shape};
-use crate::apply::{Change, Effect, Row, Step, Verb};
-use crate::protocol::{Cell, Format, Tuple};
+use crate::apply::{Change, Effect, Row, Step, Verb, sort_by_key};
+use crate::protocol::{Cell, Format};
 use crate::relation::{Locator, OnConflict, OnMissing, Strategy, Table};
 use crate::statement;
 use crate::text::printable;
@@ -316,20 +316,4 @@ fn arrays<'r>(
 /// An array for each column of the rows' keys.
 pub fn keys(table: &Table, rows: &[Row]) -> Vec<Value<'static>> {
     arrays(table, &table.key.iter().map(|&at| Field::Old(at)).collect::<Vec<_>>(), rows.iter())
-}
-
-/// Inserts keep the source's order, which is usually that of the key and of the source's heap.
-pub(crate) fn sort_by_key(table: &Table, verb: Verb, rows: &mut [impl Borrow<Row>]) {
-    if verb != Verb::Insert {
-        rows.sort_by_cached_key(|row| locality(table, row.borrow().keyed()));
-    }
-}
-
-/// A sort key that roughly follows the index's order, so that consecutive rows use the same index pages.
-fn locality(table: &Table, row: &Tuple) -> (usize, u64) {
-    let Some(Cell::Value(value)) = row.pick(&table.key).next() else { return (0, 0) };
-    let mut prefix = [0; 8];
-    prefix.iter_mut().zip(value).for_each(|(to, from)| *to = *from);
-    let is_number = table.format == Format::Text && value.iter().take(20).all(u8::is_ascii_digit);
-    (if is_number { value.len() } else { 0 }, u64::from_be_bytes(prefix))
 }
