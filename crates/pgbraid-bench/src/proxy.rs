@@ -7,11 +7,12 @@
 
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use pgbraid_sandbox::Result;
 
 use crate::delay;
@@ -93,7 +94,7 @@ impl Proxy {
 
     /// The traffic since the last call. A frame is counted before the subscriber can see it.
     pub fn take(&self) -> Traffic {
-        std::mem::take(&mut self.traffic.lock().unwrap_or_else(PoisonError::into_inner))
+        std::mem::take(&mut self.traffic.lock())
     }
 }
 
@@ -116,7 +117,7 @@ fn relay(client: &TcpStream, port: u16, traffic: &Mutex<Traffic>, delay: Option<
     thread::scope(|scope| {
         scope.spawn(|| pump(client, server, |_| {}));
         pump(server, client, |bytes| {
-            scanner.scan(bytes, &mut traffic.lock().unwrap_or_else(PoisonError::into_inner));
+            scanner.scan(bytes, &mut traffic.lock());
         });
     });
     Ok(())

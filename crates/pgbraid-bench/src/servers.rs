@@ -4,8 +4,8 @@
 //! with a checkpoint, so every lap starts from the same bytes with nothing left to write.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, PoisonError};
 
+use parking_lot::Mutex;
 use pgbraid_sandbox::slow_disk::{Delays, SlowDisk};
 use pgbraid_sandbox::{Cluster, Database, Installation, Result, Shutdown};
 
@@ -79,7 +79,7 @@ impl Server {
 
     /// Returns the name of the template's database, which `fill` builds on first use.
     pub fn template(&self, name: &str, fill: Fill<'_>) -> Result<String> {
-        let mut templates = self.templates.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut templates = self.templates.lock();
         if !templates.contains_key(name) {
             templates.insert(name.into(), self.build(fill)?.name);
         }

@@ -5,9 +5,9 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use pgbraid_sandbox::{Error, Result};
 
 const WATCH: Duration = Duration::from_millis(100);
@@ -27,13 +27,13 @@ impl<'a> Watchdog<'a> {
 
     /// Restarts the time limit.
     pub fn renew(&self) {
-        *self.since.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now();
+        *self.since.lock() = Instant::now();
     }
 
     fn check(&self) -> Result {
         if self.interrupted.load(Ordering::SeqCst) {
             Err(Error("interrupted".into()))
-        } else if self.since.lock().unwrap_or_else(PoisonError::into_inner).elapsed() > self.limit {
+        } else if self.since.lock().elapsed() > self.limit {
             Err(Error(format!("a lap took more than {:?} (--time-limit)", self.limit)))
         } else {
             Ok(())

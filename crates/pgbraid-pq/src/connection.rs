@@ -3,10 +3,11 @@
 use std::ffi::{CStr, c_int, c_void};
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use pq_sys::{ExecStatusType, PGcancelConn, PGresult};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -128,7 +129,7 @@ impl Connection {
             return Vec::new();
         }
         self.notices.any.store(false, Ordering::Relaxed);
-        std::mem::take(&mut self.notices.list.lock().unwrap_or_else(PoisonError::into_inner))
+        std::mem::take(&mut self.notices.list.lock())
     }
 
     /// Runs statements without parameters and returns the last result. It also starts a COPY.
@@ -272,7 +273,7 @@ unsafe extern "C" fn keep_notice(notices: *mut c_void, result: *const PGresult) 
     // SAFETY: libpq passes the pointer registered in `open`, and a live result.
     let (notices, notice) = unsafe { (&*notices.cast::<Notices>(), diagnose(result)) };
     notices.is_unreplicated.fetch_or(notice.function == "SyncRepWaitForLSN", Ordering::Relaxed);
-    let mut list = notices.list.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut list = notices.list.lock();
     if list.len() < MAX_NOTICES {
         list.push(notice);
     }

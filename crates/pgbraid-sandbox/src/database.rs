@@ -3,8 +3,8 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 use std::str::FromStr;
-use std::sync::{Mutex, PoisonError};
 
+use parking_lot::Mutex;
 use pgbraid_pq::{Connection, Interrupt};
 
 use crate::{Error, Installation, Result};
@@ -75,7 +75,7 @@ impl Database {
 
     /// Ends the session, and with it any open transaction.
     pub fn disconnect(&self) {
-        self.session.lock().unwrap_or_else(PoisonError::into_inner).take();
+        self.session.lock().take();
     }
 
     /// The rows of the last statement, each with its values joined by `|`. NULL is empty.
@@ -83,7 +83,7 @@ impl Database {
     /// Several statements are one transaction. A session that a restart has ended is opened again.
     pub fn rows(&self, sql: &str) -> Result<Vec<String>> {
         let failed = |error| Error(format!("{error}\nin: {}", sql.chars().take(2000).collect::<String>()));
-        let mut session = self.session.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut session = self.session.lock();
         // Read twice: the first read may get the server's last error message, and only the second the end of file.
         session.take_if(|connection| connection.receive().and_then(|()| connection.receive()).is_err());
         let connection = match &mut *session {

@@ -4,10 +4,11 @@ use std::cmp::max_by_key;
 use std::io::Read;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::installation::isolated;
@@ -76,7 +77,7 @@ impl Daemon {
         let (collected, mut buffer) = (Arc::clone(&output), [0; 4096]);
         let reader = std::thread::spawn(move || {
             while let Ok(length @ 1..) = pipe.read(&mut buffer) {
-                collected.lock().unwrap_or_else(PoisonError::into_inner).extend_from_slice(&buffer[..length]);
+                collected.lock().extend_from_slice(&buffer[..length]);
             }
         });
         Ok(Self { child, output, reader: Some(reader) })
@@ -88,7 +89,7 @@ impl Daemon {
 
     /// What the command has printed so far.
     pub fn log(&self) -> String {
-        String::from_utf8_lossy(&self.output.lock().unwrap_or_else(PoisonError::into_inner)).into_owned()
+        String::from_utf8_lossy(&self.output.lock()).into_owned()
     }
 
     pub fn has_exited(&mut self) -> Result<bool> {

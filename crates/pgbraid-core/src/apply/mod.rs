@@ -38,6 +38,9 @@
 //! 8. **The target waits for its disk.** The number of writers follows the work (`pool_size`), and idle ones read a large
 //!    transaction's rows into the cache (`read_ahead`).
 //!
+//! 9. **A prepared transaction cannot move the progress row.** The next commit does that for it, so prepared
+//!    transactions can overlap (`two_phase`).
+//!
 //! # Positions
 //!
 //! As in `pg_stat_replication`, every transaction that commits before the *received* LSN has arrived, before the
@@ -76,8 +79,8 @@ pub use batch_size::MANY_STEPS;
 pub use bulk::{BULK_FILE_BYTES, BulkItem, BulkSlot, Pass, Passes};
 pub use change::{Change, Effect, PreparedOutcome, Row, Step, Truncate, Verb, Write, XactEnd, describe_key};
 pub use engine::{
-    Action, Blocker, Counters, Engine, Event, Failure, Gauges, Job, JobEnd, JobStart, Limits, ReadEnd, Start,
-    StopReason, Wait,
+    Action, Blocker, Counters, Engine, Event, Failure, Finish, Gauges, Job, JobEnd, JobStart, Limits,
+    ReadEnd, Start, StopReason, Wait,
 };
 pub(crate) use key_order::{locality, sort_by_key};
 pub use lag::Lag;

@@ -22,6 +22,9 @@ const SHORT_RUN: usize = 4;
 /// The number of a batch. Numbers rise and are never reused, not even after a rollback.
 pub type BatchId = u64;
 
+/// The hashes of the keys of some rows.
+pub type Keys = Vec<u64>;
+
 #[derive(Debug)]
 struct Demotion {
     name: TableName,
@@ -53,16 +56,18 @@ impl Scheduler {
         for (table, changes) in by_table(changes) {
             let demoted = self.is_demoted(table.oid, now);
             let waits = demoted || self.whole_tables.get(&table.oid).is_some_and(|&last| last >= oldest);
-            let touch = |hash| {
-                let entry = self.keys.entry(hash, |(known, _)| *known == hash, |(known, _)| *known);
-                let last = std::mem::replace(&mut entry.or_insert((hash, 0)).get_mut().1, batch_id);
-                waits || last >= oldest
-            };
+            let touch = |hash| self.touch(hash, batch_id) >= oldest || waits;
             if collapse(table, &changes, demoted, touch, &mut work) == Collapsed::Not {
                 self.whole_tables.insert(table.oid, batch_id);
             }
         }
         work
+    }
+
+    /// Notes that the batch touches the key, and returns the last one that did.
+    pub(super) fn touch(&mut self, hash: u64, batch_id: BatchId) -> BatchId {
+        let entry = self.keys.entry(hash, |(known, _)| *known == hash, |(known, _)| *known);
+        std::mem::replace(&mut entry.or_insert((hash, 0)).get_mut().1, batch_id)
     }
 
     /// The steps for changes that run while no other batch does: collapsed between barriers, never across.
@@ -107,6 +112,19 @@ impl Scheduler {
         self.demotions.insert(table.oid, Demotion { name: table.name.clone(), until: now + length, length });
         true
     }
+}
+
+/// The keys that the changes touch, unless they depend on a whole table.
+pub(super) fn keys_of(changes: &[Change]) -> Option<Keys> {
+    let mut keys = Keys::new();
+    let is_known = by_table(changes).into_iter().all(|(table, changes)| {
+        let touch = |hash| {
+            keys.push(hash);
+            false
+        };
+        collapse(table, &changes, false, touch, &mut Work::default()) != Collapsed::Not
+    });
+    is_known.then_some(keys)
 }
 
 /// The row changes of each table, in the order of the tables' bindings, so that all writers take locks in the same

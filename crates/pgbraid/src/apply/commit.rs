@@ -3,9 +3,8 @@
 //! state/prepared.rs explains the steps of a two-phase commit, and how an interrupted one is recovered.
 
 use std::ops::Range;
-use std::sync::Mutex;
 
-use pgbraid_core::apply::{Job, JobEnd, PreparedOutcome, ProgressUpdate, XactEnd};
+use pgbraid_core::apply::{Finish, Job, JobEnd, PreparedOutcome, ProgressUpdate, XactEnd};
 use pgbraid_core::protocol::Xid;
 use pgbraid_core::statement::Value;
 use pgbraid_core::text::{literal, printable};
@@ -25,15 +24,12 @@ pub struct ProgressRow {
     pub walsender: Option<i32>,
 }
 
-pub fn progress_row(row: &Mutex<ProgressRow>) -> std::sync::MutexGuard<'_, ProgressRow> {
-    row.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
-
 /// The end of a job that commits in the source's order.
 pub struct Commit<'a> {
     context: &'a WriterContext<'a>,
     update: ProgressUpdate,
-    end: &'a XactEnd,
+    records: &'a [XactEnd],
+    finish: Option<Finish>,
 }
 
 /// Returns the ctid in the CTE `c`, and raises an error unless that has exactly one row.
@@ -61,6 +57,24 @@ pub fn record_out_of_order(
     pipeline.cached(&StatementKey::Fixed("record range"), sql, values, Purpose::Advance)
 }
 
+/// Prepares the open transaction, with its witness row. It must not lock the progress row, so it only reads the epoch.
+pub fn prepare(
+    pipeline: &mut Pipeline<'_, '_>,
+    context: &WriterContext<'_>,
+    xid: Xid,
+) -> Result<(), JobError> {
+    let sql = || {
+        let (name, epoch) = (literal(&context.subscription.name), context.epoch.epoch);
+        exactly_one(&format!(
+            "INSERT INTO pgbraid.witness SELECT subscription, $1::int8 FROM pgbraid.progress
+             WHERE subscription = {name} AND lane = 'main' AND epoch = {epoch} RETURNING 1"
+        ))
+    };
+    pipeline.cached(&StatementKey::Fixed("witness"), sql, vec![Value::text(xid)], Purpose::Advance)?;
+    let gid = literal(&prepared::gid(context.subscription, xid));
+    pipeline.plain(&format!("PREPARE TRANSACTION {gid}"), Purpose::Prepare)
+}
+
 /// Queues a statement whose commit waits for the disk. Its row lock writes WAL, without which a commit would not wait.
 pub fn flush(pipeline: &mut Pipeline<'_, '_>, context: &WriterContext<'_>) -> Result<(), JobError> {
     let sql = || {
@@ -74,8 +88,8 @@ pub fn flush(pipeline: &mut Pipeline<'_, '_>, context: &WriterContext<'_>) -> Re
 
 impl<'a> Commit<'a> {
     pub fn of(job: &'a Job, context: &'a WriterContext<'a>) -> Option<Self> {
-        let JobEnd::Commit { update, end, .. } = &job.end else { return None };
-        Some(Self { context, update: *update, end })
+        let JobEnd::Commit { update, records, finish, .. } = &job.end else { return None };
+        Some(Self { context, update: *update, records, finish: *finish })
     }
 
     /// Deletes the records of the out-of-order LSN ranges that progress is about to pass.
@@ -102,47 +116,51 @@ impl<'a> Commit<'a> {
         format!("subscription = {name} AND lane = '{slot}' AND epoch = {epoch} AND lsn = $1::pg_lsn")
     }
 
-    /// Runs COMMIT PREPARED or ROLLBACK PREPARED, if the job has one. Neither can run after BEGIN.
-    pub fn finish_prepared(&self, pipeline: &mut Pipeline<'_, '_>) -> Result<(), JobError> {
-        let &XactEnd::Finish(xid, outcome) = self.end else { return Ok(()) };
-        if outcome == PreparedOutcome::Commit {
-            let sql = || {
-                // Recovery moves the row's LSN to `commit_end`, so the row has to say already where to resume then.
-                format!(
-                    "WITH ours AS (UPDATE pgbraid.progress SET resume_from = least(resume_from, $4::pg_lsn),
-                                     resume_until = greatest(resume_until, $5::pg_lsn) WHERE {} RETURNING ctid),
-                       c AS (UPDATE pgbraid.prepared SET commit_end = $2::pg_lsn FROM ours WHERE subscription = {} AND xid = $3::int8
-                             RETURNING ours.ctid) {CTID_OF_C}",
-                    self.is_ours(),
-                    self.name()
-                )
-            };
-            let ProgressUpdate { from, to, resume, .. } = self.update;
-            let mut values = vec![Value::text(from), Value::text(to), Value::text(xid)];
-            values.extend([resume.map(|it| it.from), resume.map(|it| it.until)].map(Value::optional));
-            pipeline.command("BEGIN", Purpose::Control)?;
-            pipeline.cached(&StatementKey::Fixed("set commit_end"), sql, values, Purpose::Advance)?;
-            pipeline.command("COMMIT", Purpose::Control)?;
-        }
-        let verb = if outcome == PreparedOutcome::Commit { "COMMIT" } else { "ROLLBACK" };
-        pipeline.plain(&format!("{verb} PREPARED {}", literal(&self.gid(xid))), Purpose::FinishPrepared)?;
+    /// Runs ROLLBACK PREPARED, if the job has one. It cannot run after BEGIN.
+    pub fn roll_back_prepared(&self, pipeline: &mut Pipeline<'_, '_>) -> Result<(), JobError> {
+        let Some(Finish::RollBackFirst(xid)) = self.finish else { return Ok(()) };
+        pipeline.plain(&format!("ROLLBACK PREPARED {}", literal(&self.gid(xid))), Purpose::FinishPrepared)?;
         pipeline.sync()
     }
 
-    /// Queues all that comes between the changes and COMMIT. Returns what a failure of that COMMIT means.
-    pub fn send(&self, pipeline: &mut Pipeline<'_, '_>) -> Result<Purpose<'static>, JobError> {
-        match self.end {
-            XactEnd::Commit => return self.advance(pipeline).map(|()| Purpose::Commit),
-            XactEnd::Prepare(xid, source_gid) => self.prepare(pipeline, *xid, source_gid)?,
-            XactEnd::Finish(xid, outcome) => self.forget_prepared(pipeline, *xid, *outcome)?,
+    /// Queues all that comes between the changes and COMMIT.
+    pub fn send(&self, pipeline: &mut Pipeline<'_, '_>) -> Result<(), JobError> {
+        for end in self.records {
+            match end {
+                XactEnd::Commit => {}
+                XactEnd::Prepare(xid, source_gid) => self.record_prepared(pipeline, *xid, source_gid)?,
+                XactEnd::Finish(xid, outcome) => self.forget_prepared(pipeline, *xid, *outcome)?,
+            }
         }
-        // A rollback cannot undo the two-phase command, so a failure from here on must end the stream.
-        self.advance(pipeline).map(|()| Purpose::Control)
+        if let Some(Finish::CommitAfter { xid, end }) = self.finish {
+            let sql = || {
+                let row = format!("subscription = {} AND xid = $1::int8", self.name());
+                exactly_one(&format!(
+                    "UPDATE pgbraid.prepared SET commit_end = $2::pg_lsn WHERE {row} RETURNING 1"
+                ))
+            };
+            let values = vec![Value::text(xid), Value::text(end)];
+            pipeline.cached(&StatementKey::Fixed("set commit_end"), sql, values, Purpose::Advance)?;
+        }
+        self.advance(pipeline)
+    }
+
+    /// Runs COMMIT PREPARED after the job's own COMMIT, if it has one.
+    pub fn commit_prepared(&self, pipeline: &mut Pipeline<'_, '_>) -> Result<(), JobError> {
+        let Some(Finish::CommitAfter { xid, .. }) = self.finish else { return Ok(()) };
+        pipeline.plain(&format!("COMMIT PREPARED {}", literal(&self.gid(xid))), Purpose::FinishPrepared)?;
+        pipeline.sync()?;
+        if !pipeline.was_finished_before {
+            return Ok(());
+        }
+        let witness =
+            format!("SELECT FROM pgbraid.witness WHERE subscription = {} AND xid = {xid}", self.name());
+        pipeline.plain(&exactly_one(&witness), Purpose::CheckOutcome)
     }
 
     fn advance(&self, pipeline: &mut Pipeline<'_, '_>) -> Result<(), JobError> {
         let ProgressUpdate { from, to, allowed, durable, passed, resume } = self.update;
-        let mut row = progress_row(self.context.progress_row);
+        let mut row = self.context.progress_row.lock();
         let (ctid, walsender) = (pipeline.progress_ctid.take().or(row.ctid.take()), row.walsender);
         drop(row);
         let sql = || {
@@ -178,16 +196,12 @@ impl<'a> Commit<'a> {
         pipeline.cached(&key, sql, values, Purpose::Advance)
     }
 
-    /// Prepares the open transaction with its witness row, and begins another that records it.
-    fn prepare(&self, pipeline: &mut Pipeline<'_, '_>, xid: Xid, source_gid: &str) -> Result<(), JobError> {
-        let witness = || {
-            let row = format!("SELECT subscription, $2::int8 FROM pgbraid.progress WHERE {}", self.is_ours());
-            exactly_one(&format!("INSERT INTO pgbraid.witness {row} RETURNING 1"))
-        };
-        let values = vec![Value::text(self.update.from), Value::text(xid)];
-        pipeline.cached(&StatementKey::Fixed("witness"), witness, values, Purpose::Advance)?;
-        pipeline.plain(&format!("PREPARE TRANSACTION {}", literal(&self.gid(xid))), Purpose::Prepare)?;
-        pipeline.command("BEGIN", Purpose::Control)?;
+    fn record_prepared(
+        &self,
+        pipeline: &mut Pipeline<'_, '_>,
+        xid: Xid,
+        source_gid: &str,
+    ) -> Result<(), JobError> {
         let record =
             || format!("INSERT INTO pgbraid.prepared VALUES ({}, $1::int8, $2::text, $3::text)", self.name());
         // PostgreSQL does not check a GID's encoding, and the target's encoding may lack its characters.
@@ -216,14 +230,20 @@ impl<'a> Commit<'a> {
             PreparedOutcome::Skip => None,
         };
         let values = vec![Value::text(xid), Value::optional(witness_rows)];
-        pipeline.cached(&StatementKey::Fixed("forget prepared"), sql, values, Purpose::CheckOutcome)
+        // An earlier job has checked the outcome of a COMMIT PREPARED, so only a failover can have changed that.
+        let purpose =
+            if outcome == PreparedOutcome::Commit { Purpose::Advance } else { Purpose::CheckOutcome };
+        pipeline.cached(&StatementKey::Fixed("forget prepared"), sql, values, purpose)
     }
 
     /// Explains [`JobError::FinishedExternally`].
     pub fn finished_externally(&self) -> Problem {
-        let &XactEnd::Finish(xid, outcome) = self.end else { unreachable!("no outcome was checked") };
+        let Some(finish @ (Finish::RollBackFirst(xid) | Finish::CommitAfter { xid, .. })) = self.finish
+        else {
+            unreachable!("no outcome was checked")
+        };
         let what = format!("prepared transaction {}", literal(&self.gid(xid)));
-        if outcome == PreparedOutcome::Commit {
+        if matches!(finish, Finish::CommitAfter { .. }) {
             Problem::new(format!("cannot commit {what}: it was rolled back on the target"))
                 .detail("The source has committed it.")
                 .hint("Run pgbraid without --two-phase until it has passed: it then reads the transaction again.")

@@ -1,14 +1,14 @@
 //! The main loop of a stream: it gives the engine input and events, and passes the engine's actions on.
 
-use std::sync::Mutex;
 use std::time::Instant;
 
 use crossbeam_channel::Sender;
+use parking_lot::Mutex;
 use pgbraid_core::apply::{Action, Engine, Event, ReadEnd, StopReason};
 use pgbraid_pq::Interrupt;
 
 use super::bulk_input::BulkInput;
-use super::commit::{ProgressRow, progress_row};
+use super::commit::ProgressRow;
 use super::control::StreamControl;
 use super::deadlock_check;
 use super::events::{EventQueue, Message};
@@ -62,7 +62,7 @@ impl Leader<'_, '_> {
                     Message::Walsender(stream, frame) => {
                         self.control.set_walsender(Some(stream.pid()));
                         self.bulk.request.walsender = stream.pid();
-                        progress_row(self.progress_row).walsender = Some(stream.pid());
+                        self.progress_row.lock().walsender = Some(stream.pid());
                         (self.stream, self.first_frame) = (Some(*stream), Some(frame));
                         engine.handle(Event::WalsenderReplaced, now);
                         engine.end_read(ReadEnd::Paused);

@@ -24,6 +24,7 @@ mod start_stream;
 pub mod two_phase;
 mod writer;
 mod writer_pool;
+mod writer_sample;
 
 pub use relation_cache::RelationCache;
 pub use session::{ApplyOptions, ApplySession, StreamScope};

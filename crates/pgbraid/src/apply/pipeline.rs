@@ -128,6 +128,8 @@ pub struct Pipeline<'db, 'job> {
     /// The number of conflicts and skipped changes that the answers so far have recorded.
     pub recorded: usize,
     pub progress_ctid: Option<String>,
+    /// Whether a [`Purpose::FinishPrepared`] has found its transaction gone.
+    pub was_finished_before: bool,
     /// Whether the pipeline is sent by the leader, which must not wait for the socket.
     pub is_inline: bool,
     answer: Vec<i32>,
@@ -169,6 +171,7 @@ impl<'db, 'job> Pipeline<'db, 'job> {
             sent: Vec::new(),
             recorded: 0,
             progress_ctid: None,
+            was_finished_before: false,
             is_inline: false,
             answer: Vec::new(),
         }
@@ -458,7 +461,10 @@ impl<'db, 'job> Pipeline<'db, 'job> {
                 }
                 (Reply::Done(_), _) => return,
                 (Reply::Failed(pgbraid_pq::Error::Server(diagnostic)), Purpose::FinishPrepared)
-                    if diagnostic.code == sqlstate::UNDEFINED_OBJECT => {}
+                    if diagnostic.code == sqlstate::UNDEFINED_OBJECT =>
+                {
+                    self.was_finished_before = true
+                }
                 (Reply::Failed(error), _) => failed = Some((error, purpose)),
                 (Reply::Skipped, _) => {}
             }

@@ -3,9 +3,8 @@
 //! The stream announces no DDL on the target, and not all DDL on the source. So the catalog watcher reads the same
 //! descriptions again from time to time, and the engine is told about each table that differs.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 use hashbrown::HashMap;
+use parking_lot::{Mutex, MutexGuard};
 use pgbraid_core::apply::{Description, Event};
 use pgbraid_core::relation::{SourceDetails, TargetTable};
 use pgbraid_core::text::{TableName, printable};
@@ -34,7 +33,7 @@ impl<'a> RelationCache<'a> {
     }
 
     fn entries(&self) -> MutexGuard<'_, HashMap<u32, Entry>> {
-        self.entries.lock().unwrap_or_else(PoisonError::into_inner)
+        self.entries.lock()
     }
 
     /// Gives the engine a description. That happens under the lock, so its invalidation cannot reach the engine first.

@@ -1,10 +1,10 @@
 //! Runs the streams of one slot, one after another. The core's `RestartState` decides what each of them asks for.
 
 use std::path::PathBuf;
-use std::sync::Mutex;
 
 use crossbeam_channel::{bounded, unbounded};
 use hashbrown::HashMap;
+use parking_lot::Mutex;
 use pgbraid_core::apply::read_ahead::QUEUED_READS;
 use pgbraid_core::apply::{DecodeOptions, Engine, Event, Limits, Start, StopReason, TableFilter};
 use pgbraid_core::protocol::Format;

@@ -2,9 +2,10 @@
 //!
 //! Each part has its own lock. No thread holds two of them at once.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::{Mutex, MutexGuard};
 use pgbraid_core::Lsn;
 use pgbraid_core::Problem;
 use pgbraid_core::apply::{Counters, Engine, Gauges, Lag};
@@ -85,13 +86,9 @@ struct Trouble {
     is_cut_off: bool,
 }
 
-fn lock<T>(part: &Mutex<T>) -> MutexGuard<'_, T> {
-    part.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl SharedState {
     pub fn role(&self) -> Role {
-        lock(&self.0.role).clone()
+        self.0.role.lock().clone()
     }
 
     pub fn set_role(&self, role: Role) {
@@ -107,7 +104,7 @@ impl SharedState {
                 self.stats().gauges.reached = subscription.progress.unwrap_or_default();
             }
         }
-        *lock(&self.0.role) = role;
+        *self.0.role.lock() = role;
     }
 
     /// The subscription, while this daemon runs it.
@@ -116,15 +113,15 @@ impl SharedState {
     }
 
     pub fn requests(&self) -> MutexGuard<'_, Requests> {
-        lock(&self.0.requests)
+        self.0.requests.lock()
     }
 
     pub fn source(&self) -> MutexGuard<'_, SourceState> {
-        lock(&self.0.source)
+        self.0.source.lock()
     }
 
     pub fn stats(&self) -> MutexGuard<'_, Stats> {
-        lock(&self.0.stats)
+        self.0.stats.lock()
     }
 
     /// Asks the source whether its commits wait for the subscription of this name.

@@ -1,19 +1,20 @@
 //! A writer: one connection to the target, which runs the engine's jobs.
 
 use std::os::fd::OwnedFd;
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::Sender;
+use parking_lot::Mutex;
 use pgbraid_core::Problem;
-use pgbraid_core::apply::read_ahead::ReadTask;
-use pgbraid_core::apply::{Failure, Job, JobEnd, JobStart, MAX_RECORDED, Step};
+use pgbraid_core::apply::read_ahead::{ReadTask, is_worth_reading_ahead};
+use pgbraid_core::apply::{Failure, Job, JobEnd, JobStart, MANY_STEPS, MAX_RECORDED, Step};
+use pgbraid_core::statement::{encode, encode_as_arrays};
 use pgbraid_core::text::literal;
 use pgbraid_pq::Interrupt;
 
-use super::commit::{self, Commit, ProgressRow, progress_row};
+use super::commit::{self, Commit, ProgressRow};
 use super::pipeline::{InFlight, JobError, Pipeline, Purpose, SessionState};
-use super::read_ahead::{self, StepSender};
+use super::read_ahead;
 use crate::pg::{Db, Result, Span, Target, use_own_formats};
 use crate::state::ownership::{self, ProgressEpoch};
 use crate::state::{SlotKind, Subscription, origin};
@@ -132,7 +133,7 @@ impl<'a> Writer<'a> {
             return Ok(Inline::Running);
         }
         let Some(done) = self.in_flight.take().filter(|it| !it.has_failed) else { return Ok(Inline::Failed) };
-        (self.is_open, progress_row(self.context.progress_row).ctid) = (false, done.progress_ctid);
+        (self.is_open, self.context.progress_row.lock().ctid) = (false, done.progress_ctid);
         self.session.committed();
         Ok(Inline::Done)
     }
@@ -180,7 +181,7 @@ impl<'a> Writer<'a> {
             Ok((recorded, ctid)) => {
                 self.recorded += recorded;
                 if ctid.is_some() {
-                    progress_row(context.progress_row).ctid = ctid;
+                    context.progress_row.lock().ctid = ctid;
                 }
                 self.is_open = job.end == JobEnd::StayOpen;
                 if !self.is_open {
@@ -227,7 +228,7 @@ impl<'a> Writer<'a> {
             let tables = job.steps.iter().flat_map(Step::tables);
             pipeline.enable_before_begin(tables.filter_map(|table| table.access.role()))?;
             if let Some(commit) = &commit {
-                commit.finish_prepared(&mut pipeline)?;
+                commit.roll_back_prepared(&mut pipeline)?;
             }
             pipeline.command("BEGIN", Purpose::Control)?;
             // With `session_replication_role = replica`, deferrable keys are not checked at all. Otherwise they must be
@@ -243,9 +244,15 @@ impl<'a> Writer<'a> {
         if let Some(number) = job.savepoint {
             pipeline.plain(&format!("SAVEPOINT s{number}"), Purpose::Control)?;
         }
-        let mut steps =
-            StepSender { pipeline: &mut pipeline, reads: self.context.reads, slow_at: &mut self.slow_at };
-        job.steps.iter().try_for_each(|step| steps.send(step, job))?;
+        for step in &job.steps {
+            if job.steps.len() >= MANY_STEPS && !job.resolves {
+                encode_as_arrays(step, &mut |statement, subject| pipeline.apply(statement, subject))?;
+            } else if job.reads_ahead && is_worth_reading_ahead(step) {
+                read_ahead::send(&mut pipeline, step, self.context.reads, &mut self.slow_at)?;
+            } else {
+                encode(step, job.resolves, &mut |statement, subject| pipeline.apply(statement, subject))?;
+            }
+        }
         if job.resolves && self.context.subscription.peer.is_none() {
             pipeline.sync()?;
             if pipeline.recorded > 0 {
@@ -255,8 +262,10 @@ impl<'a> Writer<'a> {
         if job.end != JobEnd::StayOpen {
             pipeline.fire_deferred_triggers()?;
         }
-        let mut purpose = Purpose::Commit;
-        match (&job.end, commit) {
+        match (&job.end, &commit) {
+            (JobEnd::Prepare(xid), _) => {
+                return commit::prepare(&mut pipeline, &self.context, *xid).map(|()| pipeline);
+            }
             (JobEnd::Flush, _) => commit::flush(&mut pipeline, &self.context)?,
             (JobEnd::CommitOutOfOrder(range), _) => {
                 commit::record_out_of_order(&mut pipeline, &self.context, range)?
@@ -265,13 +274,14 @@ impl<'a> Writer<'a> {
                 if *passes_out_of_order {
                     commit.forget_passed_ranges(&mut pipeline)?;
                 }
-                purpose = commit.send(&mut pipeline)?;
+                commit.send(&mut pipeline)?;
             }
             _ => return Ok(pipeline),
         }
         if !is_implicit {
-            pipeline.command("COMMIT", purpose)?;
+            pipeline.command("COMMIT", Purpose::Commit)?;
         }
+        commit.iter().try_for_each(|commit| commit.commit_prepared(&mut pipeline))?;
         Ok(pipeline)
     }
 }

@@ -2,11 +2,12 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::thread::Scope;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, never, select_biased, unbounded};
+use parking_lot::Mutex;
 use pgbraid_core::apply::read_ahead::ReadTask;
 use pgbraid_core::apply::{BatchId, Event, Job, JobStart};
 use pgbraid_core::text::printable;
@@ -54,12 +55,6 @@ struct WriterSlot<'a> {
     cancel: Interrupt,
 }
 
-impl<'a> WriterSlot<'a> {
-    fn lock(&self) -> MutexGuard<'_, Option<Writer<'a>>> {
-        self.writer.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
 struct WriterHandle<'a> {
     commands: Sender<WriterCommand>,
     slot: Arc<WriterSlot<'a>>,
@@ -105,7 +100,7 @@ impl<'a> PoolShared<'a> {
         self.pids[number].store(pid, Ordering::Relaxed);
         self.is_pooled.fetch_or(writer.is_pooled(), Ordering::Relaxed);
         slot.socket.get_or_init(|| socket);
-        *slot.lock() = Some(writer);
+        *slot.writer.lock() = Some(writer);
         self.events.post_event(Event::Connected { writer: number, is_refused: false });
         let (no_reads, mut is_open) = (never(), false);
         loop {
@@ -114,7 +109,7 @@ impl<'a> PoolShared<'a> {
                 recv(if is_open { &no_reads } else { &self.reads }) -> task => task.map(Err),
             };
             let Ok(next) = next else { break };
-            let mut writer = slot.lock();
+            let mut writer = slot.writer.lock();
             let writer = writer.as_mut().expect("the writer has connected");
             match next {
                 Ok(command) => {
@@ -183,7 +178,7 @@ impl<'scope, 'env> WriterPool<'scope, 'env> {
     pub fn run(&mut self, writer: usize, job: Job) -> Result<()> {
         let handle = &self.handles[writer];
         if job.start == JobStart::BeginInline
-            && let Ok(Some(connected)) = handle.slot.writer.try_lock().as_deref_mut()
+            && let Some(Some(connected)) = handle.slot.writer.try_lock().as_deref_mut()
         {
             connected.send_inline(&job)?;
             assert!(self.inline.replace((writer, job, Instant::now())).is_none(), "two jobs commit at once");
@@ -202,7 +197,7 @@ impl<'scope, 'env> WriterPool<'scope, 'env> {
     pub fn poll_inline(&mut self) -> Result<Option<Event>> {
         let Some((writer, job, started)) = self.inline.take() else { return Ok(None) };
         let handle = &self.handles[writer];
-        match handle.slot.lock().as_mut().expect("the writer has connected").poll_inline()? {
+        match handle.slot.writer.lock().as_mut().expect("the writer has connected").poll_inline()? {
             Inline::Done => {
                 return Ok(Some(Event::Finished {
                     writer,

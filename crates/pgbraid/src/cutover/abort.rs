@@ -80,9 +80,16 @@ impl Abort<'_> {
         let is_outage =
             |error: &Error| error.kind == Kind::Transient && !error.has_code(sqlstate::CONNECTION_REJECTED);
         let connect = || self.source.connect(&format!("cutover {}", self.name), self.interrupt);
-        // The pauses end with the time, because the connection's error says more than "interrupted".
-        let pauses = std::iter::from_fn(|| self.interrupt.sleep(RECONNECT).ok().map(|()| Duration::ZERO));
-        wait::retry(&Interrupt::default(), pauses, |error| self.former.is_some() && is_outage(error), connect)
+        let mut last_outage = None;
+        let connected = wait::until(self.interrupt, RECONNECT, || match connect() {
+            Err(error) if self.former.is_some() && is_outage(&error) => {
+                last_outage = Some(error);
+                Ok(None)
+            }
+            outcome => outcome.map(Some),
+        });
+        // The connection's error says more than "interrupted".
+        connected.map_err(|error| last_outage.filter(|_| error.kind == Kind::Interrupted).unwrap_or(error))
     }
 
     /// Reads the subscription once no commit point can be in progress. Unless it is cut over, this also removes the slot

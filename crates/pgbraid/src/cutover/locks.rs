@@ -79,7 +79,7 @@ fn wait_for_end(
     detail: &mut String,
     give_up: &Interrupt,
 ) -> Result<()> {
-    #[derive(PartialEq, Deserialize)]
+    #[derive(Clone, PartialEq, Deserialize)]
     struct Holder {
         transaction: String,
         who: String,
@@ -90,9 +90,10 @@ fn wait_for_end(
                 bool_and(mode = 'ShareUpdateExclusiveLock') AS may_be_vacuum {} GROUP BY 1, 2",
         blockers.rows()
     );
-    let (mut holders, mut notice) = (db.rows::<Holder>(&sql, &[])?, WaitNotice::start());
+    let (mut first, mut notice) = (None, WaitNotice::start());
     wait::until(give_up, POLL, || {
         let now: Vec<Holder> = db.rows(&sql, &[])?;
+        let holders = first.get_or_insert_with(|| now.clone());
         holders.retain(|holder| now.contains(holder));
         if holders.is_empty() {
             return Ok(Some(()));

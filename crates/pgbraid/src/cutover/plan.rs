@@ -95,11 +95,12 @@ fn require_copied(both: &mut Connections<'_>, subscription: &Subscription) -> Re
 /// The fence would wait for a prepared transaction that has written, and its coordinator would not find it on the target.
 fn require_no_prepared(source: &mut Db, interrupt: &Interrupt) -> Result<()> {
     let sql = "SELECT quote_literal(gid) FROM pg_prepared_xacts WHERE database = current_database() ORDER BY prepared";
-    let (mut names, started) = (source.column::<String>(sql, &[])?, Instant::now());
-    wait::until(interrupt, PREPARED_TIME / 20, || {
+    let (mut first, started) = (None, Instant::now());
+    let names = wait::until(interrupt, PREPARED_TIME / 20, || {
         let now: Vec<String> = source.column(sql, &[])?;
+        let names = first.get_or_insert_with(|| now.clone());
         names.retain(|name| now.contains(name));
-        Ok((names.is_empty() || started.elapsed() >= PREPARED_TIME).then_some(()))
+        Ok((names.is_empty() || started.elapsed() >= PREPARED_TIME).then(|| names.clone()))
     })?;
     let problem = Problem::new(format!("the source has prepared transactions: {}", list(&names)))
         .hint("End each with COMMIT PREPARED or ROLLBACK PREPARED, as its coordinator decides.");

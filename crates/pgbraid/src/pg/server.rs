@@ -4,10 +4,11 @@
 //! so every connection overrides them. All connections use the source's encoding.
 
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use parking_lot::{Mutex, MutexGuard};
 use pgbraid_core::Problem;
 use pgbraid_core::text::Charset;
 use pgbraid_pq::{Connection, Interrupt, SplitConninfo};
@@ -119,7 +120,7 @@ impl Server {
 
     /// Gives these settings to every later connection, from this value or a clone of it.
     pub(super) fn use_formats(&self, formats: &[(&'static str, String)]) {
-        *self.formats.lock().unwrap_or_else(PoisonError::into_inner) = formats.to_vec();
+        *self.formats.lock() = formats.to_vec();
     }
 
     /// The same server, with the encoding of the `source` database as its client encoding.
@@ -143,7 +144,7 @@ impl Server {
     }
 
     fn hosts(&self) -> MutexGuard<'_, Options> {
-        self.hosts.lock().unwrap_or_else(PoisonError::into_inner)
+        self.hosts.lock()
     }
 
     /// Whether a pooler keeps a backend for its next client. `db` is a connection to this server.
@@ -226,7 +227,7 @@ impl Server {
         }
         let encoding = self.encoding.clone().unwrap_or_else(|| connection.reported(c"server_encoding"));
         let mut db = Db { connection, charset: Charset::named(&encoding), pid, side };
-        let formats = self.formats.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let formats = self.formats.lock().clone();
         let mut settings = [&PINNED_SETTINGS[..], &borrowed(&formats)].concat();
         settings.push(("client_encoding", &encoding));
         if version >= 170_000 {

@@ -1,8 +1,8 @@
 //! Runs a list of tasks on a few threads, each of which keeps its connections from one task to the next.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, PoisonError};
 
+use parking_lot::Mutex;
 use pgbraid_pq::Interrupt;
 
 use super::{Error, Kind, Result};
@@ -19,7 +19,7 @@ pub fn run<T: Sync, W>(
 ) -> Result<()> {
     let (next, first_error, abort) = (AtomicUsize::new(0), Mutex::new(None::<Error>), interrupt.child());
     let keep_if_first = |error| {
-        first_error.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error);
+        first_error.lock().get_or_insert(error);
     };
     let serve = || -> Result<()> {
         let mut idle = None;
@@ -43,5 +43,5 @@ pub fn run<T: Sync, W>(
             });
         }
     });
-    first_error.into_inner().unwrap_or_else(PoisonError::into_inner).map_or(Ok(()), Err)
+    first_error.into_inner().map_or(Ok(()), Err)
 }

@@ -3,8 +3,7 @@
 //! The planner uses the current catalogs, but a query under the snapshot sees the old ones. So, once the table is
 //! locked, a second connection checks that no code has been attached since the snapshot.
 
-use std::sync::{Mutex, PoisonError};
-
+use parking_lot::Mutex;
 use pgbraid_core::relation::{Access, Exposure, Use};
 use pgbraid_core::text::TableName;
 use pgbraid_pq::Interrupt;
@@ -82,7 +81,7 @@ impl Scanner {
     }
 
     fn still_has_no_code(&self, oid: u32) -> Result<bool> {
-        let mut catalog = self.catalog.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut catalog = self.catalog.lock();
         let mut db =
             catalog.take().map_or_else(|| self.server.connect(&self.purpose, &self.interrupt), Ok)?;
         let now = super::exposures(&mut db, &[oid])?.remove(&oid);

@@ -2,10 +2,10 @@
 //!
 //! The total is the tables' size on the source, which the transferred bytes only approximate.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
+use parking_lot::{Mutex, MutexGuard};
 use pgbraid_core::text::{TableName, format_size, list, printable};
 
 const LINE_EVERY: Duration = Duration::from_secs(10);
@@ -54,7 +54,7 @@ impl Meter {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock()
     }
 
     pub fn begin(&self, table: &TableName, bytes: u64) -> Gauge<'_> {

@@ -2,10 +2,10 @@
 //!
 //! Only the creation of a slot gives such a snapshot. The slot is temporary, so that no failure can leave it behind.
 
-use std::sync::Mutex;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use pgbraid_core::restart::SourceNow;
 use pgbraid_core::text::{literal, printable};
 use pgbraid_core::{Lsn, Problem};

@@ -1,7 +1,7 @@
 //! The subscription's prepared transactions on the target.
 //!
-//! Neither PREPARE TRANSACTION nor COMMIT PREPARED can update the progress row atomically, so each takes several
-//! steps, and pgbraid can be killed between them. The record is the row in `pgbraid.prepared`. The row in
+//! Neither PREPARE TRANSACTION nor COMMIT PREPARED can update the progress row atomically, so the next commit
+//! does that, and pgbraid can be killed before it. The record is the row in `pgbraid.prepared`. The row in
 //! `pgbraid.witness` is written inside the prepared transaction, so it is visible only after the commit.
 //!
 //! | Found | Meaning | Recovery |

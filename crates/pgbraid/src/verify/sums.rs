@@ -1,7 +1,6 @@
 //! Makes both servers add up the hashes of their rows. The two run at the same time, each in ranges of pages.
 
-use std::sync::{Mutex, PoisonError};
-
+use parking_lot::Mutex;
 use pgbraid_core::tablesync::{Load, split};
 use pgbraid_core::verify::BucketSums;
 use pgbraid_pq::Interrupt;
@@ -27,7 +26,7 @@ pub fn take(scan: &Scan<'_>, pairs: &[&TablePair], totals: Vec<BucketSums>) -> R
         Err(error) if error.kind == Kind::Interrupted => target.and(Err(error))?,
         source => source.and(target)?,
     }
-    Ok(totals.into_iter().map(|total| total.into_inner().unwrap_or_else(PoisonError::into_inner)).collect())
+    Ok(totals.into_iter().map(|total| total.into_inner()).collect())
 }
 
 fn on_side(
@@ -44,7 +43,7 @@ fn on_side(
     let mut loads = split(&extents, workers.max(2), |_| false);
     loads.retain(|load| !load.ranges.is_empty());
     let add_up = |db: &mut Db, load: &Load| {
-        let total = || totals[load.table].lock().unwrap_or_else(PoisonError::into_inner);
+        let total = || totals[load.table].lock();
         let (queries, leaves) = pairs[load.table].on(side);
         let (columns, group_by) = queries.sums(total().buckets());
         for part in &load.ranges {

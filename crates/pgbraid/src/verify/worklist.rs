@@ -2,8 +2,8 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::sync::{Mutex, PoisonError};
 
+use parking_lot::Mutex;
 use pgbraid_core::verify::{Difference, ListedRow};
 
 use crate::apply::spool;
@@ -56,7 +56,7 @@ impl Worklist {
 
     /// All parts, by table and then in the order in which they must be repaired.
     pub fn parts(&self) -> Vec<Part> {
-        let mut parts = self.parts.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let mut parts = self.parts.lock().clone();
         parts.sort_by_key(|part| (part.table, part.kind));
         parts
     }
@@ -88,7 +88,7 @@ impl PartWriter<'_> {
         let (entries, bytes) = std::mem::take(&mut self.open[kind as usize]);
         if !entries.is_empty() {
             let text = serde_json::to_vec(&entries).map_err(failed)?;
-            let mut parts = self.worklist.parts.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut parts = self.worklist.parts.lock();
             let offset = parts.last().map_or(0, |last| last.offset + last.length as u64);
             self.worklist.file.write_all_at(&text, offset).map_err(failed)?;
             let (rows, length) = (entries.len(), text.len());

@@ -155,33 +155,47 @@ fn a_table_that_joins_gets_its_part_of_a_transaction_prepared_meanwhile() {
 }
 
 #[test]
-fn a_kill_between_any_two_steps_repeats_and_loses_nothing() {
+fn independent_transactions_are_prepared_while_an_earlier_one_waits_and_a_kill_repeats_none() {
     let Some(mut f) = following() else { return };
-    // The lock lets PREPARE TRANSACTION and COMMIT PREPARED through, and holds up the progress that follows.
-    let kill_before_progress = |f: &mut Fixture, statements: &str, prepared: u64| {
-        f.stop();
-        f.follow(&[]);
-        let holder = f.target.begin("SELECT FROM pgbraid.progress FOR UPDATE");
+    f.stop();
+    (0..3).for_each(|n| prepare(&f.source, &n.to_string(), &rows(1000 * n, 1000 * n + 300)));
+    let holder = f.target.begin("INSERT INTO item VALUES (0)");
+    f.start(&[]);
+    f.target.until(&format!("SELECT count(*) = 2 FROM {OURS}"));
+    assert_eq!(f.target.count("pgbraid.prepared"), 0);
+    f.kill();
+    drop(holder);
+    f.start(&[]);
+    settle(&mut f, 3);
+    f.source.script(
+        "COMMIT PREPARED '2'; ROLLBACK PREPARED '1'; COMMIT PREPARED '0'; UPDATE item SET note = 'after';",
+    );
+    settle(&mut f, 0);
+}
+
+#[test]
+fn a_crash_before_a_command_is_recorded_repeats_and_loses_nothing() {
+    let Some(mut f) = following() else { return };
+    f.target.run(
+        "CREATE FUNCTION hold() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_advisory_xact_lock_shared(7); RETURN NULL; END';
+         CREATE TRIGGER hold AFTER INSERT OR DELETE ON pgbraid.prepared FOR EACH ROW EXECUTE FUNCTION hold();
+         ALTER TABLE pgbraid.prepared ENABLE ALWAYS TRIGGER hold",
+    );
+    let crash_before_record = |f: &mut Fixture, statements: &str, prepared: u64| {
+        let holder = f.target.begin("SELECT pg_advisory_xact_lock(7)");
         f.source.script(statements);
         f.target.await_lock_wait("pgbraid writer");
-        let has_taken_step = f.target.count(OURS) == prepared;
+        assert_eq!([f.target.count(OURS), f.target.count("pgbraid.prepared")], [prepared, 1 - prepared]);
         f.kill();
         f.crash_target();
         drop(holder);
         f.start(&[]);
         settle(f, prepared);
-        has_taken_step
     };
-    for (id, verdict) in (1..20).zip(["COMMIT", "ROLLBACK"].into_iter().cycle()) {
-        let after_prepare =
-            kill_before_progress(&mut f, &format!("BEGIN; {}; PREPARE TRANSACTION 'p';", rows(id, id)), 1);
-        let after_verdict = kill_before_progress(&mut f, &format!("{verdict} PREPARED 'p';"), 0);
-        // A periodic write of the progress row may have met the lock first.
-        if after_prepare && after_verdict && id >= 2 {
-            return;
-        }
+    for (id, verdict) in [(1, "COMMIT"), (2, "ROLLBACK")] {
+        crash_before_record(&mut f, &format!("BEGIN; {}; PREPARE TRANSACTION 'p';", rows(id, id)), 1);
+        crash_before_record(&mut f, &format!("{verdict} PREPARED 'p';"), 0);
     }
-    panic!("no kill came between two steps");
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::local_xact::{Contents, LocalXact, Mode, Phase};
 use super::recovery::Replay;
-use super::{Action, Counters, Engine, Job, JobEnd, JobStart};
+use super::{Action, Counters, Engine, Finish, Job, JobEnd, JobStart};
 use crate::Lsn;
 use crate::apply::batch::{Batch, Transaction};
 use crate::apply::batch_size::SMALL_BATCH;
@@ -33,7 +33,7 @@ impl Engine {
             return None;
         }
         let oldest = self.xacts.front_mut().filter(|oldest| !oldest.is_committing())?;
-        let (unanswered, mode) = (self.unanswered[oldest.writer], oldest.mode);
+        let (unanswered, mode) = (self.writers[oldest.writer].unanswered, oldest.mode);
         let (mut job, last) = match &oldest.contents {
             Contents::Batch(batch) if unanswered == 0 => {
                 let last = batch.transactions.last().cloned().unwrap_or_default();
@@ -64,14 +64,23 @@ impl Engine {
             }
             _ => return None,
         };
-        if let Some(last) = last {
-            job.end = self.commit_after(last);
-            if self.is_inline(&job.steps) {
+        if let Some(last) = &last {
+            job.end = match last.close {
+                XactEnd::Prepare(xid, _) => JobEnd::Prepare(xid),
+                _ => self.commit_after(last),
+            };
+            if last.close == XactEnd::Commit && self.is_inline(&job.steps) {
                 job.start = JobStart::BeginInline;
             }
         }
-        job.reads_ahead = !matches!(self.xacts[0].contents, Contents::Batch(_));
-        Some(self.xacts[0].run(job, now))
+        let oldest = &mut self.xacts[0];
+        job.reads_ahead = !matches!(oldest.contents, Contents::Batch(_));
+        let update = if let JobEnd::Commit { update, .. } = job.end { Some(update) } else { None };
+        let action = oldest.run(job, now);
+        if let Some(last) = last {
+            oldest.phase = Phase::Committing { last, update };
+        }
+        Some(action)
     }
 
     /// The steps for some consecutive changes of one transaction.
@@ -84,25 +93,53 @@ impl Engine {
     }
 
     /// The commit of the oldest transaction, whose last source transaction is `last`.
-    fn commit_after(&self, last: Transaction) -> JobEnd {
+    fn commit_after(&self, last: &Transaction) -> JobEnd {
         let is_last =
             self.xacts.len() == 1 && self.next_due().is_none() && self.committing_out_of_order.is_empty();
-        // With nothing queued, the WAL that has been received since has nothing for the target.
-        let to = if is_last { self.reachable().max(last.end) } else { last.end };
-        let to = to.max(self.progress.applied());
-        let passes_out_of_order = self.out_of_order_ends.iter().any(|&end| end <= to);
         // `last` is empty if the transaction only moves the progress row.
-        let own = Some(&last).filter(|last| last.end > Lsn::default());
+        let own = Some(last).filter(|last| last.end > Lsn::default());
+        let finish = match last.close {
+            XactEnd::Finish(xid, PreparedOutcome::Commit) => Some(Finish::CommitAfter { xid, end: last.end }),
+            XactEnd::Finish(xid, _) => Some(Finish::RollBackFirst(xid)),
+            _ => None,
+        };
+        let precedes_own = matches!(finish, Some(Finish::CommitAfter { .. }));
+        let to = match own {
+            _ if precedes_own => last.commit,
+            // With nothing queued, the WAL that has been received since has nothing for the target.
+            _ if is_last => self.reachable().max(last.end),
+            Some(own) => own.end,
+            None => self.recordable().unwrap_or_default(),
+        };
+        let to = to.max(self.progress.applied());
+        let passed = || self.prepared.unrecorded_before(to).iter().chain(own.filter(|_| !precedes_own));
+        let records = passed().map(|it| it.close.clone()).filter(|end| *end != XactEnd::Commit).collect();
+        let passes_out_of_order = self.out_of_order_ends.iter().any(|&end| end <= to);
         let marker = self.receiver.last_marker.filter(|marker| marker.lsn < to);
         let passed = Passed {
-            changes_before: if passes_out_of_order { Some(to) } else { own.map(|last| last.end) },
-            last_commit: own.and_then(Transaction::certain_commit).max(marker),
+            changes_before: if passes_out_of_order || precedes_own {
+                Some(to)
+            } else {
+                passed().map(|it| it.end).max()
+            },
+            last_commit: passed().filter_map(Transaction::certain_commit).max().max(marker),
         };
         // A flush of its own would cost a round trip more, and here no other work could overlap with it.
-        let durable =
-            self.progress.is_synchronous && is_last && (own.is_none() || self.lone_batches >= LONE_BATCHES);
+        let durable = self.progress.is_synchronous
+            && is_last
+            && !precedes_own
+            && (own.is_none() || self.lone_batches >= LONE_BATCHES);
         let update = self.progress.advance(to, passed, Resume::at(to, self.receiver.folded.iter()));
-        JobEnd::Commit { update: ProgressUpdate { durable, ..update }, end: last.close, passes_out_of_order }
+        JobEnd::Commit { update: ProgressUpdate { durable, ..update }, passes_out_of_order, records, finish }
+    }
+
+    /// The end of the last two-phase command that is not recorded, and that comes before all the waiting work.
+    pub(super) fn recordable(&self) -> Option<Lsn> {
+        let open =
+            self.xacts.iter().chain(&self.committing_out_of_order).filter_map(|xact| xact.contents.commits());
+        let queued = self.receiver.queue.first().map(|first| first.commit);
+        let limit = open.map(|commits| *commits.start()).chain(queued).fold(self.reachable(), Lsn::min);
+        self.prepared.unrecorded_before(limit).last().map(|it| it.end)
     }
 
     /// Whether these steps are all of the oldest transaction, and are small and need one round trip.
@@ -122,7 +159,7 @@ impl Engine {
         let xact = &self.xacts[at];
         if xact.is_committing() {
             assert_eq!(at, 0, "only the oldest transaction may move the progress row");
-            if self.unanswered[xact.writer] == 0 {
+            if self.writers[xact.writer].unanswered == 0 {
                 self.on_commit(now);
             }
         } else if let Contents::Batch(batch) = &xact.contents {
@@ -132,38 +169,36 @@ impl Engine {
     }
 
     fn on_commit(&mut self, now: Duration) {
-        let Some(LocalXact { writer, contents, counts, phase: Phase::Committing(update, end), .. }) =
-            self.xacts.pop_front()
+        let Some(LocalXact {
+            writer, contents, counts, keys, phase: Phase::Committing { last, update }, ..
+        }) = self.xacts.pop_front()
         else {
             unreachable!("the oldest transaction is committing");
         };
-        self.progress.acknowledge(update, now);
-        self.flusher.writer = writer;
-        self.out_of_order_ends.retain(|&end| end > update.to);
-        self.receiver.forget_prepares_before(update.to);
-
         let transactions = contents.batch().map_or(1, |batch| batch.transactions.len() as u64);
-        let is_commit = matches!(end, XactEnd::Commit | XactEnd::Finish(_, PreparedOutcome::Commit));
+        let is_commit = matches!(last.close, XactEnd::Commit | XactEnd::Finish(_, PreparedOutcome::Commit));
         let committed = if is_commit { transactions } else { 0 };
         self.counters += Counters {
             transactions: committed,
             batches: committed.min(1),
             large: u64::from(!matches!(contents, Contents::Batch(_))),
-            prepared: u64::from(matches!(end, XactEnd::Prepare(..))),
+            prepared: u64::from(matches!(last.close, XactEnd::Prepare(..))),
             idle_writes: u64::from(transactions == 0),
-            flushes: u64::from(update.durable),
+            flushes: u64::from(update.is_some_and(|update| update.durable)),
             ..counts
         };
-        match end {
-            XactEnd::Commit => {}
-            XactEnd::Prepare(..) => self.prepared_on_target += 1,
-            XactEnd::Finish(..) => self.prepared_on_target -= 1,
-        }
+        self.prepared.acknowledge(last, keys);
         if let Contents::Spooled { xid, .. } = contents {
             self.receiver.streams.release(xid);
             self.receiver.streams.remove(xid);
         }
         self.pool.count_changes(counts.changes);
+        let Some(update) = update else { return };
+        self.progress.acknowledge(update, now);
+        self.flusher.writer = writer;
+        self.out_of_order_ends.retain(|&end| end > update.to);
+        self.prepared.forget_recorded(update.to);
+        self.receiver.forget_prepares_before(update.to);
         if self.replay.through < Some(update.to) {
             self.replay = Replay::default();
         }

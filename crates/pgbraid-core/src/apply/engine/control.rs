@@ -52,7 +52,9 @@ impl Engine {
         // A transaction that is held back proves, as soon as it begins to arrive, that nothing else commits before it.
         let held = self.receiver.arriving().map(|commit| commit.lsn).filter(|&commit| !self.is_due(commit));
         let received = held.unwrap_or_default().max(self.receiver.received);
-        self.hold.map_or(received, |hold| hold.min(received))
+        self.hold
+            .map_or(received, |hold| hold.min(received))
+            .max(self.prepared.visible_end().unwrap_or_default())
     }
 
     /// Every transaction that commits before this survives a crash of the target.
@@ -93,7 +95,7 @@ impl Engine {
             held_bytes: self.held_bytes(),
             spooled_bytes: receiver.streams.spooled_bytes(),
             open_streams: receiver.streams.count(),
-            prepared: self.prepared_on_target,
+            prepared: self.prepared.count(),
             demoted: self.scheduler.demoted(now).cloned().collect(),
             writers: self.limits.writers,
             writers_reason: self.pool.reason,

@@ -63,6 +63,8 @@ counters! {
     unsent_aborts,
     /// Transactions prepared on the target.
     prepared,
+    /// Those of them that were prepared before their turn, beside other work.
+    prepared_early,
     /// Prepared transactions that the source had finished before their turn, and that were not prepared on the target.
     folded,
     /// Transactions that the source sent with nothing for the target.

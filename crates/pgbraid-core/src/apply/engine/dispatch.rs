@@ -10,14 +10,11 @@ use crate::Lsn;
 use crate::apply::batch::{Batch, Transaction};
 use crate::apply::batch_size::{BatchGoal, SMALL_BATCH};
 use crate::apply::change::{Step, XactEnd};
+use crate::apply::schedule::keys_of;
 use crate::protocol::Xid;
 
 /// While the target is idle, a received transaction waits at most this long for its batch to fill.
 const OLDEST_BATCH: Duration = Duration::from_millis(50);
-
-/// Batches over many tables use this many writers, until the target has been busy for `LONG_BACKLOG`.
-const FEW_WRITERS: usize = 2;
-const LONG_BACKLOG: Duration = Duration::from_secs(10);
 
 /// The kind of work that is next in commit order.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,6 +23,8 @@ enum Next {
     Replay,
     Spooled(Xid),
     Large(Lsn),
+    /// A replay may end in a block, so the two-phase commands before it are recorded first.
+    Record,
     /// No transaction waits, but the progress row may have to move.
     Idle,
 }
@@ -60,6 +59,7 @@ impl Engine {
         let first_commit = self.large_due().or(self.next_due().map(|first| first.commit));
         let is_replayed = first_commit.is_some() && first_commit <= self.replay.through;
         let next = match (self.next_due().and_then(|first| first.spooled), self.large_due()) {
+            _ if is_replayed && self.recordable().is_some() => Next::Record,
             (Some(xid), _) => Next::Spooled(xid),
             (None, Some(commit)) => Next::Large(commit),
             (None, None) if is_replayed => Next::Replay,
@@ -69,7 +69,7 @@ impl Engine {
         let is_ready = match next {
             Next::Batch => self.is_worth_a_batch(now) && self.is_worth_another_writer(now),
             Next::Idle => self.idle_write_at().is_some_and(|at| now >= at),
-            Next::Replay | Next::Spooled(_) | Next::Large(_) => self.is_quiet(),
+            Next::Record | Next::Replay | Next::Spooled(_) | Next::Large(_) => self.is_quiet(),
         };
         if !is_ready {
             return None;
@@ -103,22 +103,19 @@ impl Engine {
 
     /// Whether all batches have ended. Locks that a rollback has yet to release could make a replay fail for no reason.
     fn is_quiet(&self) -> bool {
-        let is_rolling_back = |writer| self.unanswered[writer] > 0 && !self.receiver.streams.holds(writer);
-        self.xacts.is_empty() && !(0..self.unanswered.len()).any(is_rolling_back)
-    }
-
-    /// Over many tables, each writer first plans a statement for each of them. Only a long backlog repays that.
-    fn is_worth_another_writer(&self, now: Duration) -> bool {
-        let is_sparing = self.sizer.has_many_steps() && !self.pool.is_fixed() && !self.pool.waits_for_disk();
-        let is_warm = |writer| writer < FEW_WRITERS + self.receiver.streams.assignments().count();
-        !is_sparing || self.free_writer().is_some_and(is_warm) || now >= self.idle_at + LONG_BACKLOG
+        let is_rolling_back =
+            |writer: usize| self.writers[writer].unanswered > 0 && !self.receiver.streams.holds(writer);
+        self.xacts.is_empty() && !(0..self.writers.len()).any(is_rolling_back)
     }
 
     /// A batch is cut when it is full, or when the source has sent all it has, or when it has waited too long.
     pub(super) fn is_worth_a_batch(&self, now: Duration) -> bool {
         let ((changes, bytes), goal) = (self.receiver.queue.ready(), self.batch_goal());
-        // A prepared transaction whose COMMIT PREPARED arrives in time joins a batch like any other.
-        let is_alone = |first: &Transaction| first.alone && !matches!(first.close, XactEnd::Prepare(..));
+        // A prepared transaction whose COMMIT PREPARED arrives in time joins a batch like any other. On a synchronous
+        // standby that cannot happen, because the source waits for the PREPARE.
+        let is_alone = |first: &Transaction| {
+            first.alone && (goal == BatchGoal::Latency || !matches!(first.close, XactEnd::Prepare(..)))
+        };
         let cannot_grow = self.next_due().is_some_and(is_alone) || !self.has_room() || self.hold.is_some();
         let is_old =
             self.xacts.is_empty() && self.queued_since.is_some_and(|since| now >= since + OLDEST_BATCH);
@@ -187,15 +184,31 @@ impl Engine {
         } else if early.is_empty() {
             self.sizer.observe(changes, Duration::ZERO, goal);
         }
-        // The scheduler does not know which rows a prepared transaction holds.
-        let mode = if has_barrier || batch.transactions[0].close != XactEnd::Commit {
+        let close = &batch.transactions[0].close;
+        let is_prepare = matches!(close, XactEnd::Prepare(..));
+        let keys =
+            (is_prepare && !has_barrier && changes < SMALL_BATCH).then(|| keys_of(&batch.changes)).flatten();
+        let has_unknown_rows = match *close {
+            XactEnd::Finish(xid, _) => {
+                let held = self.prepared.keys(xid);
+                held.into_iter().flatten().for_each(|&hash| _ = self.scheduler.touch(hash, batch_id));
+                held.is_none()
+            }
+            _ => false,
+        };
+        let mode = if has_barrier || has_unknown_rows {
             Mode::Exclusive
-        } else if self.limits.is_relaxed && tail.is_empty() && !early.is_empty() && is_independent(&batch) {
+        } else if (self.limits.is_relaxed || is_prepare)
+            && tail.is_empty()
+            && !early.is_empty()
+            && is_independent(&batch)
+        {
             Mode::OutOfOrder
         } else {
             Mode::Parallel
         };
-        let mut xact = LocalXact { tail, ..LocalXact::new(batch_id, writer, Contents::Batch(batch), mode) };
+        let mut xact =
+            LocalXact { tail, keys, ..LocalXact::new(batch_id, writer, Contents::Batch(batch), mode) };
         (xact.counts.changes, xact.counts.row_waits) = (changes as u64, row_waits);
         xact.counts.collapsed = xact.counts.changes.saturating_sub(written);
         (xact, early)

@@ -6,6 +6,8 @@ use super::{Action, Engine};
 
 /// While the source's WAL has nothing for the target, the progress row is moved this often.
 const IDLE_WRITE_INTERVAL: Duration = Duration::from_secs(1);
+/// With no commit to carry it, the record of a two-phase command waits at most this long.
+const RECORD_INTERVAL: Duration = Duration::from_millis(100);
 /// The source gets a status update this often, even while no input is read.
 const STATUS_INTERVAL: Duration = Duration::from_secs(1);
 /// A source that is shutting down asks for a reply again as soon as it gets one, so replies are spaced out.
@@ -54,6 +56,7 @@ impl Engine {
         let is_urgent = is_awaited
             || self.out_of_order_ends.iter().any(|&end| end <= reachable)
             || self.progress.needs_write(reachable);
-        Some(if is_urgent { Duration::ZERO } else { self.progress.applied_at() + IDLE_WRITE_INTERVAL })
+        let interval = if self.recordable().is_some() { RECORD_INTERVAL } else { IDLE_WRITE_INTERVAL };
+        Some(if is_urgent { Duration::ZERO } else { self.progress.applied_at() + interval })
     }
 }

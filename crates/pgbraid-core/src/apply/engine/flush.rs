@@ -21,7 +21,7 @@ pub(super) struct Flusher {
 }
 
 impl Engine {
-    fn is_flush_awaited(&self) -> bool {
+    pub(super) fn is_flush_awaited(&self) -> bool {
         self.progress.is_synchronous
             || self.receiver.end.is_some()
             || self.hold.is_some()
@@ -35,9 +35,9 @@ impl Engine {
             .is_some_and(|row| self.flusher.running.is_none_or(|(_, covered)| covered != row))
     }
 
-    /// Whether the writer has to stay for a flush. It takes no other work while somebody waits for that flush.
-    pub(super) fn is_kept_for_flush(&self, writer: usize, is_leaving: bool) -> bool {
-        writer == self.flusher.writer && self.needs_flush() && (is_leaving || self.is_flush_awaited())
+    /// The writer that has to stay for a flush. It takes no other work while somebody waits for that flush.
+    pub(super) fn flushing_writer(&self) -> Option<usize> {
+        self.needs_flush().then_some(self.flusher.writer)
     }
 
     /// When the next flush is due, if it can start.

@@ -131,8 +131,8 @@ impl Engine {
     pub fn receive(&mut self, frame: impl AsRef<[u8]> + Send + 'static) {
         assert!(!self.reads_only_bulk(), "the walsender's input follows bulk input");
         if self.bulk == BulkState::Replaced {
-            self.bulk = BulkState::Off;
-            self.actions.push_back(Action::CancelBulk);
+            let cancel = self.cancel_bulk();
+            self.actions.push_back(cancel);
         }
         if frame.as_ref().len() > self.limits.huge_bytes {
             self.receiver.receive_huge(Bytes::from_owner(frame))
@@ -220,19 +220,18 @@ impl Engine {
         (is_due && std::mem::take(&mut self.receiver.had_huge_message)).then_some(Action::CloseWalsender)
     }
 
+    fn cancel_bulk(&mut self) -> Action {
+        self.bulk = BulkState::Off;
+        Action::CancelBulk
+    }
+
     /// Starts bulk decoding when the stream is far behind, and cancels it if the stream catches up first.
     pub(super) fn switch_bulk(&mut self, now: Duration) -> Option<Action> {
         let (late, counters) = (self.receiver.late_transactions, &self.receiver.counters);
         self.bulk_trigger.observe(now, self.has_room(), late > 0, counters.messages, counters.bytes);
         match self.bulk {
-            BulkState::Starting if late == 0 || self.pool.waits_for_disk() => {
-                self.bulk = BulkState::Off;
-                Some(Action::CancelBulk)
-            }
-            BulkState::Replaced if !self.reads_only_bulk() => {
-                self.bulk = BulkState::Off;
-                Some(Action::CancelBulk)
-            }
+            BulkState::Starting if late == 0 || self.pool.waits_for_disk() => Some(self.cancel_bulk()),
+            BulkState::Replaced if !self.reads_only_bulk() => Some(self.cancel_bulk()),
             // Waiting for the target keeps the source's work out of its way, and lets the new walsender skip less WAL.
             BulkState::CaughtUp(lsn)
                 if self.progress.flushed() >= lsn.min(self.receiver.last_change_end)

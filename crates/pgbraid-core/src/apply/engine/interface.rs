@@ -153,17 +153,31 @@ impl JobStart {
 pub enum JobEnd {
     #[default]
     StayOpen,
-    /// Moves the progress row, and ends the transaction.
+    /// Moves the progress row, and commits.
     Commit {
         update: ProgressUpdate,
-        end: XactEnd,
         /// Whether the update passes a range that was committed out of order, whose record is then deleted.
         passes_out_of_order: bool,
+        /// The two-phase commands that the update passes. The same transaction records them.
+        records: Vec<XactEnd>,
+        finish: Option<Finish>,
     },
+    /// Prepares the transaction, and leaves the progress row to a later commit.
+    Prepare(Xid),
     /// Records this range of commit LSNs as applied, and commits without moving the progress row.
     CommitOutOfOrder(Range<Lsn>),
     /// Commits with no changes, and waits until that commit and all before it are durable.
     Flush,
+}
+
+/// The end of a prepared transaction. It cannot be part of the transaction that moves the progress row.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Finish {
+    /// ROLLBACK PREPARED comes first, and can be repeated.
+    RollBackFirst(Xid),
+    /// COMMIT PREPARED follows. The transaction before it stores `end`, to which a restart moves the progress row if it
+    /// finds the prepared transaction committed.
+    CommitAfter { xid: Xid, end: Lsn },
 }
 
 /// Why the target refused a job. The writer has rolled its transaction back.

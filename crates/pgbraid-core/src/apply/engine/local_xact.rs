@@ -4,12 +4,12 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::recovery::LockWait;
-use super::{Action, Counters, Job, JobEnd, JobStart};
+use super::{Action, Counters, Job, JobStart};
 use crate::Lsn;
-use crate::apply::batch::Batch;
+use crate::apply::batch::{Batch, Transaction};
 use crate::apply::change::{Step, XactEnd};
 use crate::apply::progress::ProgressUpdate;
-use crate::apply::schedule::BatchId;
+use crate::apply::schedule::{BatchId, Keys};
 use crate::protocol::Xid;
 
 /// The source transactions in a target transaction.
@@ -53,7 +53,7 @@ impl Contents {
 /// How a target transaction is ordered against the others, from the loosest to the strictest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Mode {
-    /// It may commit as soon as its early steps are done.
+    /// It may commit, or be prepared, as soon as its early steps are done.
     OutOfOrder,
     /// It runs beside the others, and commits in its turn.
     Parallel,
@@ -68,8 +68,11 @@ pub(super) enum Phase {
     /// The writer has no open transaction for it: it has had no job yet, or one has failed.
     NotBegun,
     Open,
-    /// The writer has its last job.
-    Committing(ProgressUpdate, XactEnd),
+    /// The writer has its last job, which ends with the source transaction `last`. A PREPARE has no update.
+    Committing {
+        last: Transaction,
+        update: Option<ProgressUpdate>,
+    },
 }
 
 #[derive(Debug)]
@@ -86,6 +89,8 @@ pub(super) struct LocalXact {
     /// What to add to the counters when it has committed.
     pub(super) counts: Counters,
     pub(super) lock_wait: Option<LockWait>,
+    /// The keys of its rows, if it is a small transaction that will be prepared.
+    pub(super) keys: Option<Keys>,
 }
 
 impl LocalXact {
@@ -93,7 +98,26 @@ impl LocalXact {
         let commit_time =
             contents.batch().and_then(|batch| batch.transactions.first()).map(|first| first.time);
         let (phase, tail, counts) = (Phase::NotBegun, Vec::new(), Counters::default());
-        Self { batch_id, writer, contents, mode, phase, tail, commit_time, counts, lock_wait: None }
+        Self {
+            batch_id,
+            writer,
+            contents,
+            mode,
+            phase,
+            tail,
+            commit_time,
+            counts,
+            lock_wait: None,
+            keys: None,
+        }
+    }
+
+    /// The source's ID of the transaction, if it is in memory and will be prepared.
+    pub(super) fn prepares(&self) -> Option<Xid> {
+        let XactEnd::Prepare(xid, _) = self.contents.batch()?.transactions.first()?.close else {
+            return None;
+        };
+        Some(xid)
     }
 
     pub(super) fn has_begun(&self) -> bool {
@@ -101,16 +125,13 @@ impl LocalXact {
     }
 
     pub(super) fn is_committing(&self) -> bool {
-        matches!(self.phase, Phase::Committing(..))
+        matches!(self.phase, Phase::Committing { .. })
     }
 
     /// The action that gives `job` to this transaction's writer. The first job begins the transaction.
     pub(super) fn run(&mut self, job: Job, now: Duration) -> Action {
         let start = if self.has_begun() || job.start.begins() { job.start } else { JobStart::Begin };
-        self.phase = match &job.end {
-            JobEnd::Commit { update, end, .. } => Phase::Committing(*update, end.clone()),
-            JobEnd::StayOpen | JobEnd::CommitOutOfOrder(_) | JobEnd::Flush => Phase::Open,
-        };
+        self.phase = Phase::Open;
         self.lock_wait = Some(LockWait::restart(self.lock_wait, now));
         let job = Job { batch_id: self.batch_id, start, resolves: self.mode == Mode::Replay, ..job };
         Action::Run { writer: self.writer, job }

@@ -17,6 +17,7 @@ mod receiver;
 mod recovery;
 mod shutdown;
 mod speculation;
+mod two_phase;
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -26,13 +27,14 @@ use flush::Flusher;
 use input::{BulkState, InputRate, LastRead};
 pub use input::{ReadEnd, Wait};
 pub use interface::{
-    Action, Blocker, Event, Failure, Gauges, Job, JobEnd, JobStart, Limits, Start, StopReason,
+    Action, Blocker, Event, Failure, Finish, Gauges, Job, JobEnd, JobStart, Limits, Start, StopReason,
 };
 use local_xact::{LocalXact, Mode};
 use pool::WriterState;
 use receiver::Receiver;
 use recovery::Replay;
 use shutdown::Shutdown;
+use two_phase::PreparedXacts;
 
 use super::batch_size::{BatchGoal, BatchSizer};
 use super::bulk::BulkTrigger;
@@ -75,8 +77,7 @@ pub struct Engine {
     committing_out_of_order: Vec<LocalXact>,
     /// The ends of the ranges that are committed out of order, and that the progress row has not passed.
     out_of_order_ends: Vec<Lsn>,
-    /// For each writer, the number of jobs and rollbacks that it has not answered.
-    unanswered: Vec<usize>,
+
     last_batch_id: BatchId,
     replay: Replay,
     /// Nothing that commits at or after this LSN is applied for now.
@@ -84,8 +85,7 @@ pub struct Engine {
     /// How many batches in a row were one transaction, with no other open.
     lone_batches: u32,
     awaits_blockers: bool,
-    /// The number of transactions that are prepared on the target.
-    prepared_on_target: usize,
+    prepared: PreparedXacts,
     /// The last LSN that was confirmed to the source, and when.
     confirmed: Option<(DurableLsn, Duration)>,
     shutdown: Option<Shutdown>,
@@ -118,13 +118,13 @@ impl Engine {
             xacts: VecDeque::new(),
             committing_out_of_order: Vec::new(),
             out_of_order_ends: start.out_of_order.iter().map(|range| range.end).collect(),
-            unanswered: vec![0; limits.writers],
+
             last_batch_id: 0,
             replay: Replay::through(start.replay_through),
             hold: None,
             lone_batches: 0,
             awaits_blockers: false,
-            prepared_on_target: start.prepared.len(),
+            prepared: PreparedXacts::new(&start.prepared),
             confirmed: None,
             shutdown: None,
             actions: VecDeque::new(),
@@ -141,7 +141,7 @@ impl Engine {
             // A commit that was sent before the stop may still succeed. The next stream learns that from the progress row.
             _ if self.is_stopped => {}
             Event::Finished { writer, batch_id, outcome } => {
-                self.unanswered[writer] -= 1;
+                self.writers[writer].unanswered -= 1;
                 self.note_work(now);
                 if let Some(row) = self.take_flush(batch_id) {
                     self.counters.flushes += 1;
@@ -181,11 +181,11 @@ impl Engine {
             self.actions.pop_front().or_else(|| if self.is_stopped { None } else { self.decide(now) });
         match &action {
             Some(Action::Run { writer, job }) => {
-                self.unanswered[*writer] += 1;
+                self.writers[*writer].unanswered += 1;
                 self.writers[*writer].reads_ahead =
                     job.reads_ahead && job.steps.iter().any(is_worth_reading_ahead);
             }
-            Some(Action::RollBack { writer, .. }) => self.unanswered[*writer] += 1,
+            Some(Action::RollBack { writer, .. }) => self.writers[*writer].unanswered += 1,
             Some(_) => {}
             None => {
                 self.batched_bytes = self.bytes_in_batches();
@@ -251,7 +251,9 @@ impl Engine {
     }
 
     fn is_idle(&self, writer: usize) -> bool {
-        self.unanswered[writer] == 0 && !self.is_in_queue(writer) && !self.receiver.streams.holds(writer)
+        self.writers[writer].unanswered == 0
+            && !self.is_in_queue(writer)
+            && !self.receiver.streams.holds(writer)
     }
 
     /// Whether the writer has one of the queued transactions.
@@ -260,8 +262,8 @@ impl Engine {
     }
 
     fn free_writer(&self) -> Option<usize> {
-        (0..self.limits.writers)
-            .find(|&writer| self.is_idle(writer) && !self.is_kept_for_flush(writer, false))
+        let kept = self.flushing_writer().filter(|_| self.is_flush_awaited());
+        (0..self.limits.writers).find(|&writer| self.is_idle(writer) && kept != Some(writer))
     }
 
     fn next_batch_id(&mut self) -> BatchId {

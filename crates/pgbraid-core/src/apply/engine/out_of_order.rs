@@ -4,6 +4,8 @@
 //! same transaction. A later stream skips the commits in such a range. The commit that takes the progress row past the
 //! range deletes the record.
 //!
+//! A transaction is prepared before its turn in the same way, with either commit order, but needs no such record.
+//!
 //! A commit that has been sent cannot be rolled back, so the batch leaves the queue. Until that commit is answered, no
 //! batch that comes later in the source's order commits in its turn.
 
@@ -36,18 +38,25 @@ impl Engine {
             self.committing_out_of_order.iter().any(|other| lsn_range(xact).contains(&lsn_range(other).start))
         };
         let is_ready = |xact: &LocalXact| {
-            xact.mode == Mode::OutOfOrder && self.unanswered[xact.writer] == 0 && !surrounds_another(xact)
+            xact.mode == Mode::OutOfOrder
+                && self.writers[xact.writer].unanswered == 0
+                && !surrounds_another(xact)
+                && (xact.prepares().is_none() || self.has_room_to_prepare(xact))
         };
         let at = 1 + self.xacts.iter().skip(1).position(is_ready)?;
         let xact = self.xacts.remove(at)?;
-        let job = Job {
-            batch_id: xact.batch_id,
-            end: JobEnd::CommitOutOfOrder(lsn_range(&xact)),
-            ..Job::default()
-        };
+        let end = xact.prepares().map_or_else(|| JobEnd::CommitOutOfOrder(lsn_range(&xact)), JobEnd::Prepare);
+        let job = Job { batch_id: xact.batch_id, end, ..Job::default() };
         let action = Action::Run { writer: xact.writer, job };
         self.committing_out_of_order.push(xact);
         Some(action)
+    }
+
+    /// The target's `max_prepared_transactions` need be no higher than the most that the source has had prepared at once.
+    fn has_room_to_prepare(&self, xact: &LocalXact) -> bool {
+        let earlier = self.xacts.iter().filter(|other| other.batch_id < xact.batch_id);
+        let coming = earlier.chain(&self.committing_out_of_order).filter_map(LocalXact::prepares).count();
+        self.prepared.count() + coming < self.receiver.most_prepared
     }
 
     /// Whether a transaction that commits before `lsn` on the source is committing out of order now.
@@ -58,12 +67,24 @@ impl Engine {
     pub(super) fn on_out_of_order_commit(&mut self, at: usize, failure: Option<Box<Failure>>) {
         let xact = self.committing_out_of_order.swap_remove(at);
         let range = lsn_range(&xact);
-        if let Some(failure) = failure {
+        let transactions = xact.contents.batch().map_or(&[][..], |batch| &batch.transactions);
+        match failure {
+            Some(failure) if failure.is_unpreparable => {
+                self.ask_for_resend(range.start, failure.problem.message, true)
+            }
             // The batch has lost its place in the queue, so the next stream has to receive it again.
-            return self.stop(StopReason::Refused { commit: range.start, was_replayed: false, failure });
+            Some(failure) => {
+                self.stop(StopReason::Refused { commit: range.start, was_replayed: false, failure })
+            }
+            None if xact.prepares().is_some() => {
+                self.prepared.acknowledge(transactions[0].clone(), xact.keys);
+                self.counters += Counters { prepared: 1, prepared_early: 1, ..xact.counts };
+            }
+            None => {
+                self.out_of_order_ends.push(range.end);
+                let transactions = transactions.len() as u64;
+                self.counters += Counters { transactions, batches: 1, overtakes: 1, ..xact.counts };
+            }
         }
-        self.out_of_order_ends.push(range.end);
-        let transactions = xact.contents.batch().map_or(0, |batch| batch.transactions.len() as u64);
-        self.counters += Counters { transactions, batches: 1, overtakes: 1, ..xact.counts };
     }
 }

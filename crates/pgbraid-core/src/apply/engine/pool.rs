@@ -8,10 +8,16 @@ use std::time::Duration;
 use super::{Action, Engine, Limits};
 use crate::apply::pool_size::{Activity, PoolSizer};
 
+/// Batches over many tables use this many writers, until the target has been busy for `LONG_BACKLOG`.
+const FEW_WRITERS: usize = 2;
+const LONG_BACKLOG: Duration = Duration::from_secs(10);
+
 /// What the engine knows about one writer.
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct WriterState {
     pub(super) is_connected: bool,
+    /// The number of jobs and rollbacks that it has not answered.
+    pub(super) unanswered: usize,
     /// Whether its last job lets other writers read ahead.
     pub(super) reads_ahead: bool,
 }
@@ -31,7 +37,6 @@ impl Engine {
     fn follow_pool_size(&mut self) {
         let (least, wanted) = (self.given_limits.writers, self.pool.writers);
         if wanted > self.writers.len() {
-            self.unanswered.resize(wanted, 0);
             self.writers.resize(wanted, WriterState::default());
             self.actions.push_back(Action::ResizePool { count: wanted, required: least });
         }
@@ -54,6 +59,13 @@ impl Engine {
         self.follow_pool_size();
     }
 
+    /// Over many tables, each writer first plans a statement for each of them. Only a long backlog repays that.
+    pub(super) fn is_worth_another_writer(&self, now: Duration) -> bool {
+        let is_sparing = self.sizer.has_many_steps() && !self.pool.is_fixed() && !self.pool.waits_for_disk();
+        let is_warm = |writer| writer < FEW_WRITERS + self.receiver.streams.assignments().count();
+        !is_sparing || self.free_writer().is_some_and(is_warm) || now >= self.idle_at + LONG_BACKLOG
+    }
+
     /// When to ask what the writers are doing. That is of use only while one of them has a job.
     pub(super) fn sample_at(&self) -> Option<Duration> {
         let is_due = !self.pool.is_fixed()
@@ -64,7 +76,7 @@ impl Engine {
 
     /// Whether another writer would have something to do.
     fn has_backlog(&self) -> bool {
-        let mut busy = (0..self.writers.len()).filter(|&writer| self.unanswered[writer] > 0);
+        let mut busy = (0..self.writers.len()).filter(|&writer| self.writers[writer].unanswered > 0);
         let is_queued = self.next_due().is_some()
             && (self.free_writer().is_none() || (self.sizer.has_many_steps() && self.xacts.len() > 1));
         is_queued || busy.any(|writer| self.writers[writer].reads_ahead)
@@ -90,9 +102,8 @@ impl Engine {
     /// Disconnects the writers beyond the pool's size once they are all idle.
     pub(super) fn shrink_pool(&mut self) -> Option<Action> {
         let surplus = self.pool.writers..self.writers.len();
-        let may_go = |writer| self.is_idle(writer) && !self.is_kept_for_flush(writer, true);
+        let may_go = |writer| self.is_idle(writer) && self.flushing_writer() != Some(writer);
         (!surplus.is_empty() && surplus.clone().all(may_go)).then(|| {
-            self.unanswered.truncate(surplus.start);
             self.writers.truncate(surplus.start);
             Action::ResizePool { count: surplus.start, required: self.given_limits.writers }
         })

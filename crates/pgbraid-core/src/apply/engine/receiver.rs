@@ -95,6 +95,8 @@ pub(super) struct Receiver {
     bytes_per_spooled: usize,
     /// The transactions that are prepared on the target, or queued to be, with the LSN of their PREPARE if it is known.
     prepared: HashMap<Xid, Option<Lsn>>,
+    /// The most that there have been at once.
+    pub(super) most_prepared: usize,
     /// The prepared transactions that arrived whole and are not applied yet, by the LSN of their PREPARE.
     pending_prepares: VecDeque<(Lsn, Xid)>,
     applied_out_of_order: Vec<Range<Lsn>>,
@@ -130,6 +132,7 @@ impl Receiver {
             rolled_back: None,
             bytes_per_spooled: limits.batch_bytes / SPOOLED_SHARE,
             prepared: start.prepared.into_iter().map(|xid| (xid, None)).collect(),
+            most_prepared: 0,
             pending_prepares: VecDeque::new(),
             applied_out_of_order: start.out_of_order,
             commit_time: 0,
@@ -548,6 +551,7 @@ impl Receiver {
         }
         if let Some(&XactEnd::Prepare(xid, _)) = work {
             self.prepared.insert(xid, Some(start));
+            self.most_prepared = self.most_prepared.max(self.prepared.len());
         }
         self.reach(end);
         if is_marked {

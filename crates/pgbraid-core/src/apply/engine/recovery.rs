@@ -10,6 +10,7 @@ use std::time::Duration;
 use super::local_xact::{Contents, Mode, Phase};
 use super::{Action, Blocker, Engine, Failure, StopReason};
 use crate::Lsn;
+use crate::apply::change::{PreparedOutcome, XactEnd};
 use crate::apply::schedule::{BatchId, by_table};
 
 /// The blockers of the oldest batch are first looked for after this long, and then at doubling intervals.
@@ -90,7 +91,13 @@ impl Engine {
     /// The target has refused a job of the queued transaction at `at`.
     pub(super) fn on_failure(&mut self, at: usize, failure: Box<Failure>, now: Duration) {
         let xact = &mut self.xacts[at];
-        xact.phase = Phase::NotBegun;
+        let phase = std::mem::replace(&mut xact.phase, Phase::NotBegun);
+        // The progress row may have moved before a COMMIT PREPARED, so only a new stream can repeat that.
+        if let Phase::Committing { last, .. } = phase
+            && matches!(last.close, XactEnd::Finish(_, PreparedOutcome::Commit))
+        {
+            return self.stop(StopReason::Refused { commit: last.commit, was_replayed: true, failure });
+        }
         let was_replayed = xact.mode == Mode::Replay;
         let Some(commits) = xact.contents.commits() else {
             return self.stop(StopReason::ProgressRefused(failure));
@@ -127,8 +134,8 @@ impl Engine {
 
     /// When to look for the oldest transaction's blockers. That is needed only while other work of ours holds locks.
     pub(super) fn find_blockers_at(&self) -> Option<Duration> {
-        let oldest = self.xacts.front().filter(|oldest| self.unanswered[oldest.writer] > 0)?;
-        let others_hold_locks = self.prepared_on_target > 0
+        let oldest = self.xacts.front().filter(|oldest| self.writers[oldest.writer].unanswered > 0)?;
+        let others_hold_locks = self.prepared.count() > 0
             || self.xacts.iter().skip(1).any(|xact| xact.has_begun())
             || self.receiver.streams.assignments().any(|it| it.writer != oldest.writer);
         oldest.lock_wait.filter(|_| others_hold_locks && !self.awaits_blockers).map(|wait| wait.check_at)
@@ -150,7 +157,7 @@ impl Engine {
             oldest.lock_wait.as_mut().map_or(Duration::ZERO, |wait| wait.observe(!blockers.is_empty(), now));
         // The end of that prepared transaction is queued behind the batch that waits for it.
         if blockers.contains(&Blocker::PreparedTransaction)
-            && self.prepared_on_target > 0
+            && self.prepared.count() > 0
             && waited >= SHORT_WAIT
             && let Some(commits) = oldest.contents.commits()
         {

@@ -34,11 +34,12 @@ impl Engine {
         }
 
         let mut assignments: Vec<_> = self.receiver.streams.assignments().collect();
-        assignments
-            .retain(|it| self.unanswered[it.writer] < SEGMENTS_PER_WRITER && !self.is_in_queue(it.writer));
+        assignments.retain(|it| {
+            self.writers[it.writer].unanswered < SEGMENTS_PER_WRITER && !self.is_in_queue(it.writer)
+        });
         assignments.sort_unstable_by_key(|it| it.xid);
         for Assignment { xid, writer, batch_id } in assignments {
-            match self.receiver.streams.segment(xid, false, self.unanswered[writer] > 0) {
+            match self.receiver.streams.segment(xid, false, self.writers[writer].unanswered > 0) {
                 Ok(Some(segment)) => {
                     return Some(Action::Run {
                         writer,

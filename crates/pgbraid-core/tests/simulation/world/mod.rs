@@ -5,7 +5,7 @@ mod input;
 mod promises;
 mod writers;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -16,6 +16,7 @@ use pgbraid_core::apply::{
     Action, Activity, BatchId, Counters, Engine, Event, JobStart, Limits, Lookup, Resume, Start, Step,
     StopReason,
 };
+use pgbraid_core::protocol::Xid;
 use pgbraid_core::restart::{Next, RestartState, StreamRequest};
 use writers::{Command, Writer};
 
@@ -33,7 +34,9 @@ const MOST_WRITERS: usize = 8;
 const START: Lsn = Lsn(100);
 
 /// The paths that the seeds must take, beside those that the engine counts.
-pub const PATHS: [&str; 21] = [
+pub const PATHS: [&str; 23] = [
+    "restart before the record of a PREPARE",
+    "restart before the record of a COMMIT PREPARED",
     "huge message",
     "commit inside a folded transaction",
     "restart inside a folded transaction",
@@ -92,12 +95,17 @@ impl Session {
 }
 
 /// The target after one commit.
+#[derive(Clone)]
 struct Commit {
     lsn: Lsn,
     allowed: Lsn,
     resume: Option<Resume>,
     /// What is committed beyond that LSN.
     out_of_order: Vec<Range<Lsn>>,
+    /// The rows of `pgbraid.prepared`.
+    recorded: BTreeSet<Xid>,
+    /// One of them that has been committed since, and its `commit_end`.
+    committed: Option<(Xid, Lsn)>,
     target: Target,
 }
 
@@ -170,6 +178,8 @@ impl<'a> World<'a> {
                 allowed: START,
                 resume: None,
                 out_of_order: Vec::new(),
+                recorded: BTreeSet::new(),
+                committed: None,
                 target: target.clone(),
             }],
             target,
@@ -225,8 +235,22 @@ impl<'a> World<'a> {
         &self.commits[self.commits.len() - 1]
     }
 
+    /// Does what the daemon's `prepared::recover` does.
+    fn recover_prepared(&mut self, last: &mut Commit) {
+        for xid in last.target.prepared.clone().into_iter().filter(|xid| !last.recorded.contains(xid)) {
+            last.target.end(PREPARED + xid as usize, false);
+            self.tally.count("restart before the record of a PREPARE", true);
+        }
+        if let Some((xid, end)) = last.committed.take() {
+            last.recorded.remove(&xid);
+            (last.lsn, last.allowed) = (end, last.allowed.max(end));
+            self.tally.count("restart before the record of a COMMIT PREPARED", true);
+        }
+    }
+
     fn connect(&mut self) -> Session {
         let mut last = self.commits.pop().unwrap();
+        self.recover_prepared(&mut last);
         assert!(self.confirmed <= last.allowed, "the slot is past what the target allows");
         let (lsn, allowed) = (last.lsn.max(self.confirmed), last.allowed);
         self.target = last.target.disconnected();
@@ -254,6 +278,8 @@ impl<'a> World<'a> {
         for xid in self.target.prepared.clone().into_iter().filter(|_| !plan.pgoutput.two_phase) {
             self.target.end(PREPARED + xid as usize, false);
         }
+        last.recorded.retain(|_| plan.pgoutput.two_phase);
+        let prepared = last.recorded.iter().copied().collect();
         if out_of_order.is_empty() {
             assert_eq!(self.target.state(), self.expected(lsn), "a restart skips or repeats changes");
         }
@@ -265,7 +291,7 @@ impl<'a> World<'a> {
 
         let limits =
             Limits { bulk_after: self.limits.bulk_after.filter(|_| !plan.pgoutput.two_phase), ..self.limits };
-        let prepared = self.target.prepared.clone();
+
         let mut start = Start {
             allowed,
             resume,

@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use pgbraid_core::Lsn;
-use pgbraid_core::apply::{ALLOWANCE, Job, JobEnd, PreparedOutcome, ProgressUpdate, XactEnd};
+use pgbraid_core::apply::{ALLOWANCE, Finish, Job, JobEnd, ProgressUpdate, XactEnd};
+use pgbraid_core::protocol::Xid;
 
 use super::writers::{Command, Writer};
 use super::{Commit, World};
@@ -54,16 +55,42 @@ impl World<'_> {
         self.confirmed = self.confirmed.max(lsn);
     }
 
-    pub(super) fn commit(&mut self, writer: usize, update: ProgressUpdate, end: &XactEnd) {
-        match *end {
-            XactEnd::Commit => {}
-            XactEnd::Prepare(xid, _) => self.target.prepare(writer, xid),
-            XactEnd::Finish(xid, outcome) => {
-                assert!(
-                    self.target.prepared.contains(&xid),
-                    "a transaction is finished that is not prepared"
-                );
-                self.target.end(PREPARED + xid as usize, outcome == PreparedOutcome::Commit);
+    /// A two-phase command waits for the disk, so it makes all earlier commits durable too.
+    fn after_two_phase(&mut self) {
+        self.flush();
+        self.commits[0].target = self.target.clone();
+    }
+
+    pub(super) fn prepare(&mut self, writer: usize, xid: Xid) {
+        self.target.prepare(writer, xid);
+        self.after_two_phase();
+    }
+
+    fn finish(&mut self, xid: Xid, commits: bool) {
+        let is_prepared = self.target.prepared.contains(&xid);
+        assert!(is_prepared || !commits, "a transaction is committed that is not prepared");
+        if is_prepared {
+            self.target.end(PREPARED + xid as usize, commits);
+            self.after_two_phase();
+        }
+    }
+
+    pub(super) fn commit(
+        &mut self,
+        writer: usize,
+        update: ProgressUpdate,
+        records: &[XactEnd],
+        finish: Option<Finish>,
+    ) {
+        if let Some(Finish::RollBackFirst(xid)) = finish {
+            self.finish(xid, false);
+        }
+        let mut recorded = self.newest().recorded.clone();
+        for end in records {
+            match *end {
+                XactEnd::Commit => panic!("an ordinary commit is recorded"),
+                XactEnd::Prepare(xid, _) => assert!(recorded.insert(xid), "a transaction is recorded twice"),
+                XactEnd::Finish(xid, _) => assert!(recorded.remove(&xid), "a transaction has no record"),
             }
         }
         self.target.end(writer, true);
@@ -89,10 +116,18 @@ impl World<'_> {
             allowed,
             resume: update.resume,
             out_of_order,
+            recorded,
+            committed: None,
             target: self.target.clone(),
         });
         if update.durable {
             self.flush();
+        }
+        if let Some(Finish::CommitAfter { xid, end }) = finish {
+            assert!(self.newest().recorded.contains(&xid), "a transaction is committed that has no record");
+            self.finish(xid, true);
+            self.commits[0].committed = Some((xid, end));
+            assert_eq!(self.target.state(), self.expected(end), "the target is not the source at {end}");
         }
     }
 
@@ -101,7 +136,7 @@ impl World<'_> {
     }
 
     pub(super) fn commit_out_of_order(&mut self, writer: usize, range: Range<Lsn>, others: &[Writer]) {
-        let &Commit { lsn, allowed, resume, ref out_of_order, .. } = self.newest();
+        let Commit { lsn, out_of_order, .. } = self.newest().clone();
         assert!(
             self.limits.is_relaxed && lsn <= range.start,
             "the progress row passed a batch before its commit"
@@ -113,6 +148,6 @@ impl World<'_> {
         );
         let out_of_order = [&out_of_order[..], &[range]].concat();
         self.target.end(writer, true);
-        self.commits.push(Commit { lsn, allowed, resume, out_of_order, target: self.target.clone() });
+        self.commits.push(Commit { out_of_order, target: self.target.clone(), ..self.newest().clone() });
     }
 }

@@ -100,10 +100,11 @@ impl World<'_> {
         writer.is_open = end == Some(JobEnd::StayOpen);
         match end {
             Some(JobEnd::StayOpen) => return,
-            Some(JobEnd::Commit { update, end, .. }) => {
+            Some(JobEnd::Commit { update, records, finish, .. }) => {
                 writer.has_committed = true;
-                self.commit(number, update, &end)
+                self.commit(number, update, &records, finish)
             }
+            Some(JobEnd::Prepare(xid)) => self.prepare(number, xid),
             Some(JobEnd::Flush) => {
                 assert!(
                     writer.has_committed,
