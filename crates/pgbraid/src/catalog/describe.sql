@@ -35,7 +35,8 @@ SELECT json_build_array(wanted.place, json_build_object(
                    i.indrelid = c.oid AND i.indisunique AND i.indimmediate AND usable AND i.indexprs IS NULL AS identifies,
                    (SELECT coalesce(jsonb_agg(jsonb_build_object(
                         'column', a.attname,
-                        'operator', format('OPERATOR(%s.%s)', op.oprnamespace::regnamespace, op.oprname),
+                        'operator', (SELECT format('OPERATOR(%s.%s)', oprnamespace::regnamespace, oprname)
+                                     FROM pg_operator WHERE oid = equality.oid),
                         'collation', CASE WHEN coll.oid IS NOT NULL
                                      THEN format('%s.%I', coll.collnamespace::regnamespace, coll.collname) END,
                         'plain', oc.opcnamespace = 'pg_catalog'::regnamespace AND coll.collisdeterministic IS NOT FALSE)
@@ -43,9 +44,11 @@ SELECT json_build_array(wanted.place, json_build_object(
                     FROM generate_series(0, i.indnkeyatts - 1) k
                     JOIN pg_attribute a ON a.attrelid = i.indrelid AND a.attnum = i.indkey[k]
                     JOIN pg_opclass oc ON oc.oid = i.indclass[k]
-                    JOIN pg_amop ao ON ao.amopfamily = oc.opcfamily AND ao.amoplefttype = oc.opcintype
-                         AND ao.amoprighttype = oc.opcintype AND ao.amopstrategy = CASE am.amname WHEN 'btree' THEN 3 ELSE 1 END
-                    JOIN pg_operator op ON op.oid = ao.amopopr
+                    -- Without LIMIT, the planner would read all of pg_amop for each index.
+                    CROSS JOIN LATERAL (
+                        SELECT amopopr AS oid FROM pg_amop
+                        WHERE (amopfamily, amoplefttype, amoprighttype) = (oc.opcfamily, oc.opcintype, oc.opcintype)
+                          AND amopstrategy = CASE am.amname WHEN 'btree' THEN 3 ELSE 1 END LIMIT 1) equality
                     LEFT JOIN pg_collation coll ON coll.oid = i.indcollation[k]
                     WHERE usable AND 0 <> ALL (i.indkey[0:k])) AS keys
             FROM pg_index i JOIN pg_class ic ON ic.oid = i.indexrelid JOIN pg_am am ON am.oid = ic.relam
