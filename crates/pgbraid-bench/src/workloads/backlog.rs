@@ -107,10 +107,15 @@ impl Backlog {
         adjust: impl Fn(Contender, Setup) -> Setup,
         measure: Option<(Measure, f64)>,
     ) -> Result {
-        let (source, subscriptions) = self.subscribe(race, adjust)?;
+        // The first lap finds the machine's memory cold and takes up to a third longer, so it only warms up.
+        let order = Vec::from_iter(race.order.first().into_iter().chain(&race.order).copied());
+        let (source, subscriptions) = self.subscribe(race, &order, adjust)?;
         let (transactions, _) = self.write(race, &source)?;
-        for subscription in subscriptions {
-            race.record(self.drain(subscription, transactions)?.with(measure));
+        for (number, subscription) in subscriptions.into_iter().enumerate() {
+            let lap = self.drain(subscription, transactions)?;
+            if number > 0 {
+                race.record(lap.with(measure));
+            }
         }
         race.servers.source.discard(&source)
     }
@@ -130,6 +135,7 @@ impl Backlog {
     pub fn subscribe<'a>(
         &self,
         race: &'a Race<'a>,
+        order: &[Contender],
         adjust: impl Fn(Contender, Setup) -> Setup,
     ) -> Result<(Database, Vec<Subscription<'a>>)> {
         let (source, first_target) = self.pair(race)?;
@@ -139,7 +145,7 @@ impl Backlog {
             self.run_extra_sql(&target).map(|()| target)
         };
         let (mut spare, mut subscriptions) = (Some(first_target), Vec::new());
-        for &contender in &race.order {
+        for &contender in order {
             let target = spare.take().map_or_else(new_target, Ok)?;
             let setup = adjust(contender, Setup { two_phase: self.two_phase, ..Setup::default() });
             let mut subscription =

@@ -50,7 +50,7 @@ fn laps(backlog: &Backlog, race: &Race<'_>, own: &Servers) -> Result {
     let parts = [race.subset(race.servers, |one| one != Pglogical), race.subset(own, |one| one == Pglogical)];
     let mut prepared = Vec::new();
     for part in &parts {
-        let (source, subscriptions) = backlog.subscribe(part, |_, setup| setup)?;
+        let (source, subscriptions) = backlog.subscribe(part, &part.order, |_, setup| setup)?;
         let (transactions, _) = backlog.write(part, &source)?;
         prepared.push((source, subscriptions, transactions));
     }
