@@ -21,6 +21,8 @@ pub enum Script<'a> {
     /// One of pgbench's own, by name.
     Builtin(&'a str),
     Custom(&'a str),
+    /// A script with a variable where a prepared statement can have no parameter.
+    Unprepared(&'a str),
 }
 
 /// A run of a fixed number of transactions.
@@ -51,9 +53,10 @@ impl<'a> Load<'a> {
     ///
     /// `check` is polled meanwhile, because a synchronous standby that has died would block pgbench for ever.
     pub fn run(&self, race: &Race<'_>, source: &Database, mut check: impl FnMut() -> Result) -> Result<f64> {
+        let protocol = if matches!(self.script, Script::Unprepared(_)) { "simple" } else { "prepared" };
         let mut arguments = vec![
             "--no-vacuum".into(),
-            "--protocol=prepared".into(),
+            format!("--protocol={protocol}"),
             "--random-seed=1".into(),
             "--jobs=2".into(),
             format!("--client={}", self.clients),
@@ -64,7 +67,7 @@ impl<'a> Load<'a> {
         arguments.extend(self.rate.map(|rate| format!("--rate={rate}")));
         arguments.push(match self.script {
             Script::Builtin(name) => format!("--builtin={name}"),
-            Script::Custom(text) => {
+            Script::Custom(text) | Script::Unprepared(text) => {
                 let path = race.servers.source.cluster.folder().join("script.sql");
                 fs::write(&path, text)?;
                 format!("--file={}", path.display())

@@ -31,7 +31,7 @@ const UNIQUE_HANDOVER: Backlog = Backlog {
 /// Its prepared transactions overlap, as those of several clients do.
 const PREPARED: Backlog = Backlog {
     sizes: &[("branches", pgbench::SCALE)],
-    generator: Generator::Pgbench(Script::Custom(include_str!("prepared.sql"))),
+    generator: Generator::Pgbench(Script::Unprepared(include_str!("prepared.sql"))),
     transactions: 16_000,
     two_phase: true,
     ..TPC_B

@@ -31,11 +31,19 @@ fn seeds() -> Range<u64> {
 
 #[test]
 fn the_target_is_always_a_prefix_and_ends_complete() {
-    let mut tally = Tally::default();
-    for seed in seeds() {
-        let run = catch_unwind(AssertUnwindSafe(|| World::new(seed, &mut tally).run()));
-        run.unwrap_or_else(|_| panic!("seed {seed} failed"));
-    }
+    let run = |seeds: Range<u64>| {
+        let mut tally = Tally::default();
+        for seed in seeds {
+            let run = catch_unwind(AssertUnwindSafe(|| World::new(seed, &mut tally).run()));
+            run.unwrap_or_else(|_| panic!("seed {seed} failed"));
+        }
+        tally
+    };
+    let Range { start, end } = seeds();
+    let tally = std::thread::scope(|scope| {
+        let first_half = scope.spawn(|| run(start..start.midpoint(end)));
+        run(start.midpoint(end)..end).merged_with(first_half.join().unwrap())
+    });
     if seeds().count() >= 3000 {
         let engine = tally.engine;
         assert!(2 * engine.transactions > 3 * engine.batches, "transactions were hardly batched: {tally:?}");

@@ -8,7 +8,7 @@ use super::common::{Common, Consent, say};
 use crate::catalog::fences;
 use crate::cutover::reverse;
 use crate::pg::{Connections, Db, Kind, Result, Side};
-use crate::source::slot;
+use crate::source::{server, slot};
 use crate::state::{self, Phase, Subscription};
 use crate::subscription::{drop, teardown};
 
@@ -68,6 +68,19 @@ pub fn run(args: &Args) -> Result<()> {
         say(format!("The source's prepared transactions {gids} are rolled back on the target."));
     }
     say(format!("Subscription \"{name}\" is removed. The tables on the target are as they were."));
+    if let Some(source) = &mut source
+        && server::waits_for(source, name)?
+    {
+        let problem =
+            Problem::new(format!("synchronous_standby_names on the source still matches \"{name}\""))
+                .detail("Commits there hang, unless another standby confirms them.")
+                .hint(
+                    "Take the name out of that setting. If it has no other standby, run this on the source:",
+                )
+                .run("ALTER SYSTEM SET synchronous_standby_names = '';")
+                .run("SELECT pg_reload_conf();");
+        tracing::warn!("{problem}");
+    }
     Ok(())
 }
 

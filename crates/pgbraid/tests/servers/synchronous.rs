@@ -28,6 +28,17 @@ fn xids_used(db: &Db) -> u64 {
 }
 
 #[test]
+fn drop_says_how_to_release_the_commits_that_wait_for_it() {
+    let mut f = fixture();
+    f.follow(&[]);
+    make_synchronous(&mut f);
+    f.stop();
+    let said = f.expect(&["drop", "--yes"], 0, &["Commits there hang"]);
+    f.source.script(&crate::support::suggested_sql(&said));
+    f.source.until("SELECT current_setting('synchronous_standby_names') = ''");
+}
+
+#[test]
 fn a_commit_returns_only_when_it_is_visible_on_the_target() {
     let mut f = fixture();
     f.follow(&[]);

@@ -67,6 +67,11 @@ pub struct Tally {
 }
 
 impl Tally {
+    pub fn merged_with(mut self, other: Self) -> Self {
+        self.engine += other.engine;
+        other.paths.into_iter().for_each(|(path, count)| *self.paths.entry(path).or_default() += count);
+        self
+    }
     fn count(&mut self, path: &'static str, is_taken: bool) {
         assert!(PATHS.contains(&path));
         *self.paths.entry(path).or_default() += u64::from(is_taken);
