@@ -178,7 +178,8 @@ impl Assembler {
         self.descriptions.clear();
     }
 
-    /// Drops a source table's binding, so that its next change binds it again. Returns the OIDs of the target tables that it has had.
+    /// Drops a source table's binding, so that its next change binds it again. Returns the OIDs of the target tables
+    /// that it has had.
     pub fn invalidate(&mut self, oid: u32) -> Vec<u32> {
         self.descriptions.remove(&oid);
         self.relations.entry(oid).and_modify(|known| known.bound = None);

@@ -102,8 +102,8 @@ impl ReceivedQueue {
         self.whole.push_back(Transaction { spooled: Some(xid), alone: true, ..transaction });
     }
 
-    /// Removes the transaction whose PREPARE is at `lsn`, and returns its changes, if they can be moved to a later place.
-    /// Call it between transactions.
+    /// Removes the transaction whose PREPARE is at `lsn`, and returns its changes, if they can be moved to a later
+    /// place. Call it between transactions.
     pub fn take_prepared(&mut self, lsn: Lsn) -> Option<Vec<Change>> {
         let at = self.whole.binary_search_by_key(&lsn, |it| it.commit).ok()?;
         let end = self.changes.len() - self.whole.range(at + 1..).map(|later| later.changes).sum::<usize>();

@@ -5,7 +5,8 @@ use std::time::Duration;
 /// A batch with fewer changes is sent in one round trip when it can be.
 pub const SMALL_BATCH: usize = 64;
 
-/// A batch with this many steps is spread over many tables. A writer that is new to them plans for longer than it applies.
+/// A batch with this many steps is spread over many tables. A writer that has not used those tables yet takes longer to
+/// plan the statements than to run them.
 pub const MANY_STEPS: usize = 100;
 
 /// With more writers than this, full batches are longer in proportion, up to `LARGEST_SCALE` times.

@@ -13,7 +13,7 @@ use crate::Lsn;
 
 /// The decoded messages are passed to the engine in files of this size.
 pub const BULK_FILE_BYTES: u64 = 4 << 20;
-/// With room for fewer files, the source would keep waiting. More files gain nothing.
+/// The least and the most files to keep on disk. With fewer, the source would keep waiting, and more gain nothing.
 const FEWEST_FILES: u64 = 3;
 const MOST_FILES: u64 = 64;
 /// The least time between two starts of bulk decoding. It doubles each time, since a start may gain nothing.
@@ -27,8 +27,9 @@ const LONGEST_MEAN: u64 = 256;
 const WORTH_STARTING: u64 = 32 << 20;
 /// With less WAL than this left after a pass, bulk decoding has caught up.
 const WORTH_A_PASS: u64 = 4 << 20;
-/// The number of messages in a pass. The walsender works until the first is there, so that one is short. After the second,
-/// each has half as many again. With faster growth, the target would run out of work while a pass is decoded.
+/// The number of messages in a pass. The first pass is short, because the slower walsender supplies the input until
+/// that pass is decoded. After the second, each pass is 50% larger than the one before. With faster growth, the target
+/// would run out of work while a pass is decoded.
 const FIRST_PASS: u32 = 50_000;
 const SECOND_PASS: u32 = 200_000;
 const LARGEST_PASS: u32 = 2_000_000;
@@ -38,7 +39,8 @@ const LONGEST_READ: u64 = 1 << 30;
 /// The passes may read this many times the WAL that they decode, plus `FREE_REREAD`. More means that an old transaction
 /// holds `restart_lsn` back, and the stream takes over.
 const READ_FACTOR: u64 = 3;
-/// The server moves `restart_lsn` only every 15 s of WAL, which is still in its cache when the next pass reads it.
+/// This much WAL may always be read again. The server moves `restart_lsn` only about every 15 s, and WAL that recent is
+/// still in its cache when the next pass reads it.
 const FREE_REREAD: u64 = 512 << 20;
 /// The subscription's own slot frees no WAL meanwhile, so the stream takes over after this much.
 const LONGEST_RUN: u64 = 8 << 30;
@@ -99,7 +101,8 @@ impl BulkTrigger {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum BulkItem<'a> {
     Message(&'a [u8]),
-    /// Every transaction that commits before `lsn` has been delivered. With `is_caught_up`, the stream should take over.
+    /// Every transaction that commits before `lsn` has been delivered. With `is_caught_up`, the stream should take
+    /// over.
     End {
         lsn: Lsn,
         is_caught_up: bool,

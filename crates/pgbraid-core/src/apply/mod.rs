@@ -35,8 +35,8 @@
 //!    writer applies it before its commit (`streamed`, `speculation`). If the spool cannot hold it, the source sends
 //!    it again at its commit, and it goes through one writer in segments, with no disk.
 //!
-//! 8. **The target waits for its disk.** The number of writers follows the work (`pool_size`), and idle ones read a large
-//!    transaction's rows into the cache (`read_ahead`).
+//! 8. **The target waits for its disk.** The number of writers follows the work (`pool_size`), and idle ones read a
+//!    large transaction's rows into the cache (`read_ahead`).
 //!
 //! 9. **A prepared transaction cannot move the progress row.** The next commit does that for it, so prepared
 //!    transactions can overlap (`two_phase`).

@@ -11,7 +11,7 @@ const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 const LONGEST_INTERVAL: Duration = Duration::from_millis(320);
 /// This many sightings of a busy writer are enough to judge how much of their time they read.
 const SIGHTINGS: usize = 6;
-/// Writers that wait for the disk are multiplied by this.
+/// If the writers wait for the disk, their number is multiplied by this.
 const DISK_GROWTH: usize = 4;
 /// A new backend takes tens of milliseconds of CPU, so the pool grows again only if the backlog lasts this long.
 const SETTLE_TIME: Duration = Duration::from_secs(2);

@@ -10,15 +10,17 @@ use super::change::{Row, Step, Verb};
 use super::key_order::sort_by_key;
 use crate::relation::{Locator, Table};
 
-/// The first rows of a step are timed, to find out whether the target has to read them from its disk.
+/// This many rows at the start of a step, the *probe*, are timed to find out whether the target has to read them from
+/// its disk.
 const PROBE_ROWS: usize = 128;
-/// A row that is in the cache takes a fifth of this.
+/// The time per row that suggests reads from the disk. A row that is in the cache takes about a fifth of this.
 const DISK_TIME_PER_ROW: Duration = Duration::from_micros(50);
-/// Reading stays one slice ahead. The pages of two slices have to fit even into a small cache.
+/// A large step is applied in *slices* of this many rows, and reading stays one slice ahead. The pages of two slices
+/// have to fit even into a small cache.
 const SLICE_ROWS: usize = 512;
 /// One idle writer reads this many rows at a time. It takes no job meanwhile.
 const TASK_ROWS: usize = 32;
-/// The tasks of two slices. A task that has to wait behind more would come too late.
+/// The queue of read tasks has room for two slices. A task further back would run too late to help.
 pub const QUEUED_READS: usize = 2 * SLICE_ROWS / TASK_ROWS;
 
 /// Rows for an idle writer to read.
@@ -41,7 +43,8 @@ pub fn split_probe(step: Step) -> [Step; 2] {
     [probe, Step::Set { table, verb, rows }]
 }
 
-/// Whether a probe has waited for the disk. Time alone could be a busy CPU, and pages alone could come from the kernel's cache.
+/// Whether a probe has waited for the disk. It must both be slow and miss shared buffers: a busy CPU is slow too, and a
+/// missed page may come from the kernel's cache.
 pub fn is_probe_slow(pages_read: i32, time: Duration) -> bool {
     pages_read >= PROBE_ROWS as i32 / 8 && time > PROBE_ROWS as u32 * DISK_TIME_PER_ROW
 }

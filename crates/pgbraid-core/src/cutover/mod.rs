@@ -1,4 +1,5 @@
-//! The decisions of a cutover: what the fence lets through, how sequences are set, and what the reverse subscription gets.
+//! The decisions of a cutover: what the fence lets through, how sequences are set, and what the reverse subscription
+//! gets.
 
 mod reverse;
 mod sequence;
@@ -21,7 +22,8 @@ pub enum Gate {
 }
 
 impl From<i64> for Gate {
-    /// An unknown number counts as `Sealed`, because the trigger function refuses writes at any number it does not know.
+    /// An unknown number counts as `Sealed`, because the trigger function refuses writes at any number it does not
+    /// know.
     fn from(number: i64) -> Self {
         [Self::Open, Self::Closed, Self::Reversed]
             .into_iter()

@@ -26,8 +26,8 @@ impl Series {
     }
 }
 
-/// A step and a next value for the node at `place` that no other node can meet. The value is beyond all that any node
-/// has given out, and the step leaves room for more nodes.
+/// A step and a next value for the node at `place`, with which no other node gives out the same values. The value is
+/// beyond all that any node has given out, and the step leaves room for more nodes.
 pub fn interleaved(all: &[Series], place: usize) -> (i128, i128) {
     let sign = all.first().map_or(1, |first| first.step.signum());
     let stride = all.len().next_multiple_of(10) as i128;

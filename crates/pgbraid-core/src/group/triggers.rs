@@ -1,7 +1,7 @@
 //! Builds the SQL for the table, functions and triggers that stamp a table's local writes with their time.
 //!
-//! The commit time of a row's `xmin` cannot replace a stamp. A deleted row has no `xmin`, a rewrite of the table changes
-//! it, and after a wraparound an old row's `xmin` can name a recent transaction.
+//! The commit time of a row's `xmin` cannot replace a stamp. A deleted row has no `xmin`, a rewrite of the table
+//! changes it, and after a wraparound an old row's `xmin` can name a recent transaction.
 //!
 //! The work is done in the triggers' WHEN conditions, which are always false. The server stores a condition parsed, so
 //! renaming a column breaks no write. And a statement that changes many rows queues no trigger events.

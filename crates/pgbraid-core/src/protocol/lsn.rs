@@ -10,7 +10,7 @@ use std::str::FromStr;
 pub struct Lsn(pub u64);
 
 impl Lsn {
-    /// The lowest LSN that is past the start of a record that starts here.
+    /// This LSN plus one byte. A record that starts at `self` is before the result, and no later record is.
     pub fn next(self) -> Self {
         Self(self.0.saturating_add(1))
     }

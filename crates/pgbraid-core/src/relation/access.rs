@@ -31,9 +31,9 @@ impl Role {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Runs {
-    /// When any statement on the table is planned.
+    /// The code runs when any statement on the table is planned.
     Plan,
-    /// When a value of one of the table's types is read from text.
+    /// The code runs when a value of one of the table's types is read from text.
     Type,
     Write,
 }

@@ -8,7 +8,7 @@ use super::catalog::TargetColumn;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Equality {
     Exact,
-    /// Only if a length or scale pads every value in the same way.
+    /// Equal values have equal bytes only if the column has a length or scale, which pads them all in the same way.
     ExactWithTypmod,
     Loose,
 }
@@ -56,7 +56,7 @@ built_in_types! {
     TIME = 1083, "time", Some(1183), Some(Exact);
     TIMESTAMP = 1114, "timestamp", Some(1115), Some(Exact);
     TIMESTAMPTZ = 1184, "timestamptz", Some(1185), Some(Exact);
-    // PostgreSQL 17 gave its extreme values the meaning of infinity.
+    // `interval` is not sent in binary, because PostgreSQL 17 reads its extreme values as infinity.
     INTERVAL = 1186, "interval", Some(1187), None;
     TIMETZ = 1266, "timetz", Some(1270), Some(Exact);
     BIT = 1560, "bit", None, Some(Exact);

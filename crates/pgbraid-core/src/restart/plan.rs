@@ -90,7 +90,8 @@ pub struct RestartState {
     needs_text: bool,
     /// The commit LSN of a transaction that has failed, and is to be replayed.
     suspect: Option<Lsn>,
-    /// The subscription is recorded as blocked until it has passed this commit LSN, which is 0 if no transaction is the cause.
+    /// The subscription is recorded as blocked until it has passed this commit LSN, which is 0 if no transaction is the
+    /// cause.
     pub blocked_at: Option<Lsn>,
     /// The LSN of a prepared transaction that is skipped, because the source has rolled it back.
     aborted_prepare: Option<Lsn>,

@@ -85,7 +85,7 @@ impl RolePlan {
 /// Plans the missing roles. An existing role is not changed, except to make it a member of a new one.
 pub fn plan_roles(source: &BTreeMap<String, SourceRole>, target: &TargetRoles) -> RolePlan {
     let exists = |name: &str| target.roles.contains_key(name);
-    // The prefix is reserved for the server's own roles.
+    // A role whose name starts with `pg_` cannot be created: the prefix is reserved for the server's own roles.
     let is_missing = |name: &str| !exists(name) && !name.starts_with("pg_");
     // The missing roles that the roles in `start` are members of, directly or through other missing roles.
     let missing_above = |start: Vec<&String>| {

@@ -1,7 +1,7 @@
-//! Decides which statements a writer keeps prepared, so that its backend's memory does not grow with the number of tables.
+//! Decides which statements a writer keeps prepared, so that its backend's memory is bounded with any number of tables.
 //!
-//! Batches go through their tables in a cycle, so evicting the oldest statement would evict each one just before its next
-//! use. A full cache therefore keeps what it has, and other statements are planned each time.
+//! Batches go through their tables in a cycle, so evicting the oldest statement would evict each one just before its
+//! next use. A full cache therefore keeps what it has, and other statements are planned each time.
 
 use hashbrown::HashSet;
 
@@ -9,13 +9,15 @@ use hashbrown::HashSet;
 const BUDGET_BYTES: usize = 46 << 20;
 /// Statements get this much even if the tables alone use up the budget.
 const LEAST_BYTES: usize = 12 << 20;
-/// These were measured on PostgreSQL 18. A statement's parse trees and plan grow with the length of its text.
+/// Estimates of a backend's memory, measured on PostgreSQL 18. A statement's parse trees and plan grow with the length
+/// of its text.
 const BYTES_PER_TABLE: usize = 10 << 10;
 const BYTES_PER_CHARACTER: usize = 85;
 const LEAST_STATEMENT_BYTES: usize = 46 << 10;
 /// Once a statement for many rows has found no room, those for one row get only this part of the budget.
 const LOW_SHARE: usize = 16;
-/// The cache is emptied after this many misses for each statement in it, because the work may have moved to other tables.
+/// The cache is emptied after this many misses for each statement in it, because the work may have moved to other
+/// tables.
 const MISSES_PER_STATEMENT: usize = 50;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -29,10 +31,10 @@ pub enum Admission {
 /// How much a statement gains from being prepared.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Need {
-    /// It is for one row. Those leave room for statements that do more work.
+    /// The statement is for one row. Such statements leave room in the cache for those that do more work.
     Low,
     High,
-    /// It can run only by its name.
+    /// The statement must be prepared, because it can run only by its name.
     Required,
 }
 

@@ -104,8 +104,8 @@ impl CopyMode {
         matches!(self, Self::Merge | Self::Keep)
     }
 
-    /// The number of rows that the user must decide about before a merge. An archive, which gets no deletes, is meant to
-    /// have extra rows. But without a key, a missing row may be an updated version of an extra row.
+    /// The number of rows that the user must decide about before a merge. An archive, which gets no deletes, is meant
+    /// to have extra rows. But without a key, a missing row may be an updated version of an extra row.
     pub fn undecided_rows(self, rows: Differences, is_archive: bool, has_key: bool) -> u64 {
         match self {
             Self::Keep => 0,
@@ -188,8 +188,8 @@ pub fn compare(rels: &[SubscriptionRel], published: &[Published], progress: Lsn)
     for rel in rels {
         let oid = rel.table.oid;
         let Some(&now) = by_oid.get(&oid) else {
-            // A table that was dropped and created again, its successor, fills the same target table. If the old table
-            // is an archive, its last changes are applied first.
+            // If a table was dropped and created again, the new table (the successor) fills the same target table. If
+            // some kind of change to the old table was not published, its last changes are applied first.
             let successor = new_names.get(&rel.table.name);
             let is_drained = rel.stage == SyncState::Waiting || rel.left.is_some_and(|left| left <= progress);
             let is_over = is_drained || (successor.is_some() && !rel.table.is_partial());

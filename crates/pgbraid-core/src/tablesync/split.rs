@@ -6,7 +6,7 @@ use std::ops::Range;
 const SMALLEST_RANGE: u64 = 16 << 20;
 /// No range is larger, so that no worker is left with a long one at the end.
 const LARGEST_RANGE: u64 = 1 << 30;
-/// More than one, so that a worker that finishes early finds more to do.
+/// Each worker gets more than one range, so that a worker that finishes early finds more to do.
 const RANGES_PER_WORKER: u64 = 2;
 
 /// The size of a table or partition that holds rows.

@@ -31,7 +31,8 @@ pub(super) struct Term {
     pub(super) target: String,
 }
 
-/// The SQL for a value as its type's output function writes it. A cast to text may differ, or run the table owner's code.
+/// The SQL for a value as its type's output function writes it. A cast to text may differ, or run the table owner's
+/// code.
 pub fn output(value: &str) -> String {
     format!("(CASE WHEN num_nulls({value}) = 0 THEN concat({value}) END)")
 }

@@ -26,8 +26,8 @@ impl LsnHistory {
 
     /// Records the source's current LSN, and returns an LSN that the hold may move to.
     ///
-    /// `is_waiting` says that the snapshot was still waiting for a transaction after `lsn` was read, so the snapshot must
-    /// lie beyond `lsn`. A standby shows no such wait, so an LSN also counts as safe once it is old enough.
+    /// `is_waiting` says that the snapshot was still waiting for a transaction after `lsn` was read, so the snapshot
+    /// must lie beyond `lsn`. A standby shows no such wait, so an LSN also counts as safe once it is old enough.
     pub fn observe(&mut self, now: Duration, lsn: Lsn, is_waiting: bool) -> Option<Lsn> {
         self.seen.push_back((now, lsn));
         let passed = self.seen.partition_point(|&(at, _)| is_waiting || at + self.delay <= now);

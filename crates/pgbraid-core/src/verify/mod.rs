@@ -1,7 +1,8 @@
 //! The decisions of `pgbraid verify`: how rows are hashed, which differences are faults, and what a repair writes.
 //!
-//! Each server adds up the hashes of its rows, so neither the order of the rows nor their partitions matter. If the sums
-//! differ, they are taken again by buckets of keys, and only the rows of the buckets that differ are listed and merged.
+//! Each server adds up the hashes of its rows, so neither the order of the rows nor their partitions matter. If the
+//! sums differ, they are taken again by buckets of keys, and only the rows of the buckets that differ are listed and
+//! merged.
 
 mod diff;
 mod hash;

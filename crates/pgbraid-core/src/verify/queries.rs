@@ -34,7 +34,8 @@ pub struct TableQueries {
 }
 
 impl Comparison {
-    /// `None` if a side lacks a column of `table`. A column that both sides generate is compared even if it is not sent.
+    /// `None` if a side lacks a column of `table`. A column that both sides generate is compared even if it is not
+    /// sent.
     pub fn new(
         table: &Table,
         source: &TargetTable,

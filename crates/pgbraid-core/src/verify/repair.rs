@@ -35,8 +35,8 @@ pub(super) fn text_array<'a>(values: impl Iterator<Item = &'a Option<String>>) -
 
 /// Divides the source's rows into those to update and those to insert. `target` has the target's rows with those keys.
 ///
-/// A row that apply has made equal meanwhile is left out. So is a row whose key the source has twice, because the target
-/// can hold only one of the two.
+/// A row that apply has made equal meanwhile is left out. So is a row whose key the source has twice, because the
+/// target can hold only one of the two.
 pub fn updates_and_inserts<'a>(
     source: &'a [FetchedRow],
     target: &[FetchedRow],

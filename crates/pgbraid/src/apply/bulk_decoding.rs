@@ -134,8 +134,8 @@ impl<'a> SegmentSender<'a> {
     }
 }
 
-/// Sends segments from a temporary slot named `copy` until it is interrupted. Sends none if the backlog is short, or the
-/// source is not suitable for bulk decoding.
+/// Sends segments from a temporary slot named `copy` until it is interrupted. Sends none if the backlog is short, or
+/// the source is not suitable for bulk decoding.
 pub fn decode(
     db: &mut Db,
     request: &BulkRequest<'_>,
@@ -162,7 +162,8 @@ pub fn decode(
     loop {
         let pass = wait::until(&sender.interrupt, PAUSE, || Ok(passes.next(slot_lsns(db, copy)?)))?;
         if decode_pass(db, request, copy, pass, &passes, sender)? {
-            // A pass moves `restart_lsn` only one step. This moves it the rest, so that the next commits come quickly.
+            // A pass moves `restart_lsn` only part of the way. Advance it as far as it can go, so that the next pass
+            // reads less WAL again and returns new commits quickly.
             db.query("SELECT pg_replication_slot_advance(slot_name, confirmed_flush_lsn) FROM pg_replication_slots WHERE slot_name = $1", &[copy])?;
             sender.interrupt.sleep(PAUSE)?;
             // Short passes would otherwise pile up files for as long as the target is stalled.

@@ -24,7 +24,7 @@ pub struct BulkInput<'scope, 'env> {
     pub decoding: Option<Decoding>,
 }
 
-/// Dropping it ends the thread.
+/// A running bulk decoding. Dropping this value ends its thread.
 pub struct Decoding {
     /// The name of the temporary slot.
     slot: String,
@@ -82,7 +82,7 @@ impl BulkInput<'_, '_> {
         self.decoding.as_ref().is_some_and(|decoding| !decoding.segments.is_empty())
     }
 
-    /// Gives the engine bulk input if it takes that. Returns `None` if the walsender is to be read instead.
+    /// Gives the engine bulk input for as long as it wants that. Returns `None` if the walsender is to be read instead.
     pub fn feed(&mut self, engine: &mut Engine) -> Result<Option<ReadEnd>> {
         let mut end = ReadEnd::Paused;
         for _ in 0..MESSAGES_PER_READ {

@@ -20,7 +20,8 @@ pub fn start_walsender(
     interrupt: &Interrupt,
 ) -> Result<Message> {
     let mut db = source.connect(&format!("bulk {name}"), interrupt)?;
-    // Reading up to the confirmed LSN returns nothing, but moves `restart_lsn`. A walsender takes four times as long over that WAL.
+    // Decoding through SQL up to the confirmed LSN returns nothing, but moves `restart_lsn`. The new walsender would
+    // take four times as long to read that WAL.
     let skip = format!(
         "SELECT FROM pg_replication_slots, pg_logical_slot_peek_binary_changes(slot_name, confirmed_flush_lsn, 1, {}) WHERE slot_name = $1",
         request.options()

@@ -1,9 +1,10 @@
 //! Runs a stream's queries on the two control connections, so that the leader never waits for one.
 //!
-//! A query for one table takes as long as a query for dozens. So in a backlog the other tables are described ahead:
-//! at once if they are few, and otherwise when it keeps naming new ones.
-//! Such a description is used only for transactions that had committed when it was read. Users add a
-//! column on the target before the source writes to it, so the description is new enough for those.
+//! A query for one table takes as long as a query for dozens. So in a backlog the other tables are described before the
+//! engine asks for them: at once if they are few, and otherwise when the stream keeps naming new tables.
+//!
+//! Such a description is used only for transactions that had committed when it was read. Users add a column on the
+//! target before the source writes to it, so the description is new enough for those.
 
 use std::time::Duration;
 
@@ -24,7 +25,8 @@ use crate::source::server;
 
 /// This many more tables in one query cost about as much as another query.
 const TABLES_PER_QUERY: usize = 40;
-/// Reading ahead waits until single lookups have cost as much as it would, and for at least this many of them.
+/// With many tables, the others are described ahead only after this many single lookups, and only once those have cost
+/// as much as one query for all the tables would.
 const FEWEST_QUERIES: usize = 4;
 /// Up to this many tables are described ahead at the first lookup.
 const FEW_TABLES: usize = 1000;
@@ -37,7 +39,7 @@ pub enum Request {
     CloseSource,
 }
 
-/// Its maps and sets go by the OID of the source table.
+/// Answers the engine's lookups. The key of each map and set is the OID of the source table.
 pub struct Lookups<'a> {
     both: Connections<'a>,
     cache: &'a RelationCache<'a>,

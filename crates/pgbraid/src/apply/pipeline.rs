@@ -69,8 +69,8 @@ pub enum Purpose<'job> {
     Ask(Subject<'job>),
     /// A statement such as BEGIN, whose failure ends the stream.
     Control,
-    /// A statement that checks the stream's epoch, such as the compare-and-set of the progress row. If it returns a row,
-    /// that is the new ctid of the progress row.
+    /// A statement that checks the stream's epoch, such as the compare-and-set of the progress row. If it returns a
+    /// row, that is the new ctid of the progress row.
     Advance,
     /// COMMIT, or the firing of deferred triggers. A trigger can still reject the changes here.
     Commit,
@@ -109,7 +109,8 @@ impl SessionState {
         self.enabled_roles.extend(std::mem::take(&mut self.transaction).enabled_roles);
     }
 
-    /// Returns whether to run DEALLOCATE ALL too, because an owner's code may have replaced statements before it failed.
+    /// Returns whether to run DEALLOCATE ALL too, because an owner's code may have replaced statements before it
+    /// failed.
     pub fn rolled_back(&mut self) -> bool {
         let ran_as_owner = std::mem::take(&mut self.transaction).owner.is_some();
         if ran_as_owner {
@@ -135,8 +136,8 @@ pub struct Pipeline<'db, 'job> {
     answer: Vec<i32>,
 }
 
-/// A pipeline that was sent whole, and whose answers are read as they come. Only its success matters: if it fails, its job
-/// is run again in the usual way, which explains the failure.
+/// A pipeline that was sent whole, and whose answers are read as they come. Only its success matters: if it fails, its
+/// job is run again in the usual way, which explains the failure.
 pub struct InFlight {
     /// For each request that awaits an answer, whether it is a [`Purpose::Advance`], and the key that it parses.
     sent: std::vec::IntoIter<(bool, Option<StatementKey>)>,

@@ -23,7 +23,7 @@ pub struct RelationCache<'a> {
 #[derive(Clone)]
 struct Entry {
     target: TargetTable,
-    /// Only a few tables need these.
+    /// What the source's catalog says about the table. It is read only for the few tables whose binding needs it.
     details: Option<SourceDetails>,
 }
 
@@ -56,7 +56,8 @@ impl<'a> RelationCache<'a> {
         ));
     }
 
-    /// Watches a table that was described before the engine asked for it. `None` means that the target has no such table.
+    /// Watches a table that was described before the engine asked for it. `None` means that the target has no such
+    /// table.
     pub(super) fn set_unasked(&self, oid: u32, target: Option<TargetTable>) {
         match target {
             Some(target) => self.entries().insert(oid, Entry { target, details: None }),

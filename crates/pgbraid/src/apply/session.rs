@@ -67,7 +67,8 @@ impl ApplyOptions {
     }
 }
 
-/// Runs beside a stream until its interrupt is raised. If the watcher returns earlier, the stream ends at a transaction boundary.
+/// Runs beside a stream until its interrupt is raised. If the watcher returns earlier, the stream ends at a transaction
+/// boundary.
 pub type Watcher<'a> = &'a (dyn Fn(&RelationCache<'_>, &Interrupt) -> Result<()> + Sync);
 
 /// The tables that one stream applies, and where it ends.

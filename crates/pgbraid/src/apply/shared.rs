@@ -82,7 +82,8 @@ struct Trouble {
     text: String,
     began: Instant,
     last_seen: Instant,
-    /// The last error was a failure to connect. The next attempt may take any time, so it lasts until a server answers.
+    /// The last error was a failure to connect. The next attempt may take any time, so the error counts as present
+    /// until a server answers.
     is_cut_off: bool,
 }
 

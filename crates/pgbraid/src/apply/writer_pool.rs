@@ -173,8 +173,8 @@ impl<'scope, 'env> WriterPool<'scope, 'env> {
         }
     }
 
-    /// Gives a writer a job. A small one is sent from this thread, because a reader of the target waits for every thread
-    /// that has to wake up.
+    /// Gives a writer a job. A small job is sent from this thread, because waking the writer's thread would delay the
+    /// commit.
     pub fn run(&mut self, writer: usize, job: Job) -> Result<()> {
         let handle = &self.handles[writer];
         if job.start == JobStart::BeginInline

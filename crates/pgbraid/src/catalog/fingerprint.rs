@@ -2,7 +2,8 @@
 
 use crate::pg::{Db, Result};
 
-/// The catalogs that publications and table descriptions are read from, with the column that is indexed and holds an OID.
+/// The catalogs that publications and table descriptions are read from, with the column that is indexed and holds an
+/// OID.
 const CATALOGS: [(&str, &str); 13] = [
     ("pg_class", "oid"),
     ("pg_attribute", "attrelid"),
@@ -34,7 +35,8 @@ impl Fingerprint {
                 .chain(["pg_auth_members WHERE member >= 16384"])
                 .map(String::from),
         );
-        // The difference of two ages does not change with time, and is far cheaper than the text of a transaction ID.
+        // This turns `xmin` into a number that can be summed. The difference of two `age()` values does not change with
+        // time, and is far cheaper than a cast through text.
         let sums: Vec<_> = tables
             .map(|table| format!("(SELECT (count(*), sum(age(xmin)::int8 - age('3'::xid))) FROM {table})"))
             .collect();

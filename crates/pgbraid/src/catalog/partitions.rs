@@ -28,7 +28,7 @@ pub struct LeafTable {
     pub extent: Extent,
     /// Whether the leaf was rewritten, truncated or dropped after the snapshot, and so reads as empty.
     pub rewritten: bool,
-    /// Read only if the leaf has pages.
+    /// The code that is attached to the leaf. It is looked up only if the leaf has pages.
     #[serde(skip)]
     pub exposure: Exposure,
 }

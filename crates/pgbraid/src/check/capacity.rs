@@ -11,9 +11,9 @@ use super::{Case, CheckedDb, Findings};
 use crate::catalog::connections::{Scope, limits};
 use crate::pg::{Db, Result, Side};
 
-/// A copy makes a temporary slot, and then a lasting one from that.
+/// A copy of tables needs two slots: it makes a temporary one, and then a permanent one from that.
 const SLOTS_FOR_A_COPY: usize = 2;
-/// One for the apply slot, and one for the tablesync slot.
+/// One walsender for the apply slot, and one for the tablesync slot.
 const SENDERS: usize = 2;
 
 /// The number of connections without which nothing is applied, and the most that the daemon opens.

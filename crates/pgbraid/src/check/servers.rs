@@ -17,7 +17,7 @@ use crate::source::server;
 struct Settings {
     keeps_all_wal: bool,
     gives_feedback: bool,
-    /// `synchronized_standby_slots`, from 17 on.
+    /// The setting `synchronized_standby_slots`, which exists from PostgreSQL 17 on.
     awaited_slots: Option<String>,
     standby_slots: Vec<String>,
 }

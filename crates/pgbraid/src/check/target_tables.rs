@@ -97,7 +97,8 @@ pub fn check_creation(
     Ok(())
 }
 
-/// Checks that `--copy-schema` can create the roles that `tables` need, and give the tables in `to_create` to their owners.
+/// Checks that `--copy-schema` can create the roles that `tables` need, and give the tables in `to_create` to their
+/// owners.
 pub fn check_roles(
     case: &Case<'_>,
     tables: &[u32],

@@ -1,4 +1,4 @@
-//! `pgbraid check`.
+//! The arguments and output of `pgbraid check`, which lists the problems that would stop `run`.
 
 use std::io::Write;
 

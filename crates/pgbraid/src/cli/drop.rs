@@ -1,4 +1,4 @@
-//! `pgbraid drop`.
+//! The arguments and output of `pgbraid drop`, which removes a subscription and leaves the data.
 
 use pgbraid_core::Problem;
 use pgbraid_core::text::list;

@@ -1,4 +1,4 @@
-//! `pgbraid generate`.
+//! `pgbraid generate`: writes shell completions, man pages or the command reference.
 //!
 //! All output comes from clap's definition of the commands. It does not depend on the environment or the terminal, so
 //! the same binary always writes the same bytes.

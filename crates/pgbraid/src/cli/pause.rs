@@ -1,4 +1,4 @@
-//! `pgbraid pause` and `pgbraid resume`.
+//! The arguments and output of `pgbraid pause` and `pgbraid resume`.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! `pgbraid resync`.
+//! The arguments and output of `pgbraid resync`, which has tables copied again.
 
 use pgbraid_core::text::Pattern;
 

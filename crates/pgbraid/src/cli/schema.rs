@@ -1,4 +1,4 @@
-//! `pgbraid schema`.
+//! The arguments and output of `pgbraid schema`, which handles the steps of a copied schema that were left out.
 
 use pgbraid_core::Problem;
 use pgbraid_core::schema::SchemaStep;

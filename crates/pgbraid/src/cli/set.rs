@@ -1,4 +1,4 @@
-//! `pgbraid set`.
+//! The arguments and output of `pgbraid set`, which changes options of a running subscription.
 
 use super::common::{Common, say};
 use crate::pg::{Db, Result, Side};

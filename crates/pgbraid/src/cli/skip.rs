@@ -1,4 +1,4 @@
-//! `pgbraid skip`.
+//! The arguments and output of `pgbraid skip`, which skips the transaction that blocks replication.
 
 use pgbraid_core::Lsn;
 

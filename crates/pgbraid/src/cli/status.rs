@@ -1,4 +1,4 @@
-//! `pgbraid status`.
+//! The arguments and output of `pgbraid status`, which shows a subscription's state and lag.
 
 use std::io::{IsTerminal, Write};
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! `pgbraid wait`.
+//! The arguments and output of `pgbraid wait`, which waits until the target has caught up.
 
 use std::time::Duration;
 

@@ -75,7 +75,8 @@ impl Abort<'_> {
         Ok(Unfenced { source, fences, was_closed })
     }
 
-    /// After a failed attempt this waits for the source, because a source that has crashed restarts with its fence closed.
+    /// After a failed attempt this waits for the source, because a source that has crashed restarts with its fence
+    /// closed.
     fn connect_to_source(&self) -> Result<Db> {
         let is_outage =
             |error: &Error| error.kind == Kind::Transient && !error.has_code(sqlstate::CONNECTION_REJECTED);
@@ -92,8 +93,8 @@ impl Abort<'_> {
         connected.map_err(|error| last_outage.filter(|_| error.kind == Kind::Interrupted).unwrap_or(error))
     }
 
-    /// Reads the subscription once no commit point can be in progress. Unless it is cut over, this also removes the slot
-    /// and the publication of the reverse subscription.
+    /// Reads the subscription once no commit point can be in progress. Unless it is cut over, this also removes the
+    /// slot and the publication of the reverse subscription.
     fn ask_target(&self, source: &mut Db, sealed: Option<&Fence>) -> Result<Option<Subscription>> {
         let server = self.target.clone()?.with_encoding_of(source);
         let target = &mut server.connect(&format!("cutover {}", self.name), self.interrupt)?;

@@ -1,9 +1,9 @@
 //! The fence, which stops all writes to a set of tables at one moment, and needs only the privileges of their owner.
 //!
-//! Each table gets a statement trigger, one by one and while the fence is still open. The trigger takes a shared advisory
-//! lock until its transaction ends, and then reads the *gate*, which says whether writes are allowed. Closing the fence
-//! takes that one lock exclusively, so it waits for every transaction that has written, however many tables there are.
-//! The gate is a sequence, because a transaction with an old snapshot would not see a changed row.
+//! Each table gets a statement trigger, one by one and while the fence is still open. The trigger takes a shared
+//! advisory lock until its transaction ends, and then reads the *gate*, which says whether writes are allowed. Closing
+//! the fence takes that one lock exclusively, so it waits for every transaction that has written, however many tables
+//! there are. The gate is a sequence, because a transaction with an old snapshot would not see a changed row.
 
 use std::time::Instant;
 
@@ -87,7 +87,8 @@ impl Fence {
             .replace("{gate}", &literal(&gate.to_string()));
         db.transaction(|db| {
             install::ensure_namespace(db)?;
-            // SECURITY DEFINER: the application needs no grants, and the function never runs with the application's role.
+            // SECURITY DEFINER: the application needs no grants, and the function never runs with the application's
+            // role.
             db.execute(&format!(
                 "CREATE SEQUENCE {gate}; {}; COMMENT ON SEQUENCE {gate} IS {}; GRANT SELECT ON SEQUENCE {gate} TO PUBLIC;
                  CREATE FUNCTION {function}() RETURNS trigger LANGUAGE plpgsql
@@ -127,12 +128,13 @@ impl Fence {
         Ok(tables.iter().filter(|table| !guarded.contains(&table.oid)).collect())
     }
 
-    /// Adds the trigger to the tables. Creating a trigger waits for the application's transactions that write the table, so every transaction that
-    /// is still writing afterwards holds the fence's lock.
+    /// Adds the trigger to the tables. Creating a trigger waits for the application's transactions that write the
+    /// table, so every transaction that is still writing afterwards holds the fence's lock.
     pub fn extend(&self, db: &mut Db, tables: &[FencedTable], interrupt: &Interrupt) -> Result<()> {
         let (trigger, function) = (ident(&self.trigger()), self.function());
         for FencedTable { oid, name, is_foreign, .. } in self.gaps(db, tables)? {
-            // Before PostgreSQL 16, a foreign table takes no TRUNCATE trigger. Truncating it fires those of its children.
+            // Before PostgreSQL 16, a foreign table takes no TRUNCATE trigger. Truncating it fires those of its
+            // children.
             let truncate = if *is_foreign { "" } else { "OR TRUNCATE" };
             let sql = format!(
                 "{NO_FLUSH};
@@ -145,8 +147,8 @@ impl Fence {
         Ok(())
     }
 
-    /// Waits for the transactions that are writing, and refuses all later ones. Returns the time from which writes had to wait, or `None`
-    /// if the fence was already closed.
+    /// Waits for the transactions that are writing, and refuses all later ones. Returns the time from which writes had
+    /// to wait, or `None` if the fence was already closed.
     pub fn close(&mut self, db: &mut Db, interrupt: &Interrupt) -> Result<Option<Instant>> {
         if self.gate != Gate::Open {
             // The caller knows that the target has not taken over.

@@ -1,8 +1,9 @@
 //! Takes the locks that the application competes for, and the lock that allows only one cutover at a time.
 //!
-//! While a lock request waits, the application's statements queue behind it. So a request waits only briefly. If it times
-//! out, it is not repeated until the transactions that blocked it have ended, so a transaction that is idle for an hour
-//! delays the application only once. No lock is held while another is requested, so no request is part of a deadlock.
+//! While a lock request waits, the application's statements queue behind it. So a request waits only briefly. If it
+//! times out, it is not repeated until the transactions that blocked it have ended, so a transaction that is idle for
+//! an hour delays the application only once. No lock is held while another is requested, so no request is part of a
+//! deadlock.
 
 use std::time::{Duration, Instant};
 
@@ -60,7 +61,7 @@ pub fn execute(db: &mut Db, sql: &str, blockers: LockHolders<'_>, give_up: &Inte
         let started = Instant::now();
         match db.execute(&format!("SET LOCAL lock_timeout = {}; {sql}", timeout.as_millis())) {
             Ok(_) => return Ok(started),
-            // The statements that have queued behind the request get as much time to finish.
+            // Pause before the next attempt, so that the statements which have queued behind the request can finish.
             Err(error) if error.has_code(sqlstate::LOCK_NOT_AVAILABLE) => {
                 wait_for_end(db, blockers, &mut waiting_for, give_up)
                     .and_then(|()| Ok(give_up.sleep(timeout)?))
@@ -126,7 +127,8 @@ fn cancel_autovacuum(db: &mut Db, table: &TableName) -> Result<()> {
 
 /// Takes [`Lock::Cutover`]. From then on, no statement that an earlier cutover has sent can still take effect.
 ///
-/// `former` is a backend of this process that is terminated first, since it may not have noticed that its client is gone.
+/// `former` is a backend of this process that is terminated first, since it may not have noticed that its client is
+/// gone.
 pub fn lock_cutover(db: &mut Db, name: &str, former: Option<i32>, interrupt: &Interrupt) -> Result<()> {
     let (lock, mut notice) = (Lock::Cutover(name), WaitNotice::start());
     if let Some(pid) = former {

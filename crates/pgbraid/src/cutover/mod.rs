@@ -8,8 +8,8 @@
 //! | Open the target's own fence, drop the old slot, store the reverse subscription | go to the target | the next run finishes |
 //!
 //! The commit point is one durable transaction on the target. Its session has seen the last applied commit and has set
-//! the sequences, so its flush makes those durable too. Every other step can be repeated, so a cutover that was killed is
-//! finished by running it again.
+//! the sequences, so its flush makes those durable too. Every other step can be repeated, so a cutover that was killed
+//! is finished by running it again.
 
 mod abort;
 mod drain;
@@ -63,7 +63,8 @@ pub fn run(
     let mut cutover = Cutover::open(request, stop).map_err(|error| explain_interruption(error, stop))?;
     let Subscription { ref name, phase, .. } = cutover.subscription;
     let (plan, stopped) = if phase.is_cut_over() {
-        // Commit again, because the earlier attempt may have been interrupted while it waited for a synchronous standby.
+        // Commit again, because the earlier attempt may have been interrupted while it waited for a synchronous
+        // standby.
         state::set_phase(&mut cutover.target, name, phase).map_err(unfinished)?;
         (None, None)
     } else {
@@ -163,11 +164,13 @@ impl<'a> Cutover<'a> {
         plan::examine(self.request, &self.subscription, both, &self.deadline)
     }
 
-    /// Runs the steps up to and including the commit point. Returns when writes were stopped, if this attempt stopped them.
+    /// Runs the steps up to and including the commit point. Returns when writes were stopped, if this attempt stopped
+    /// them.
     fn switch(&mut self, plan: &mut Plan) -> Result<Option<Instant>> {
         let mut fence = self.prepare(plan)?;
         let stopped = fence.close(&mut self.source, &self.deadline)?;
-        // The mark's commit follows every writer's commit in the WAL, and flushes them.
+        // Write a marker to the source's WAL. Its commit follows those of all the application's writes, and flushes
+        // them.
         let mark = server::mark(&mut self.source)?;
         self.recheck(plan, &fence)?;
         drain::wait_for_lsn(&mut self.target, &self.subscription, mark, &self.deadline)?;

@@ -92,7 +92,8 @@ fn require_copied(both: &mut Connections<'_>, subscription: &Subscription) -> Re
         .because(problem.hint("Run pgbraid wait. If it does not return, pgbraid check says why.")))
 }
 
-/// The fence would wait for a prepared transaction that has written, and its coordinator would not find it on the target.
+/// The fence would wait for a prepared transaction that has written, and its coordinator would not find it on the
+/// target.
 fn require_no_prepared(source: &mut Db, interrupt: &Interrupt) -> Result<()> {
     let sql = "SELECT quote_literal(gid) FROM pg_prepared_xacts WHERE database = current_database() ORDER BY prepared";
     let (mut first, started) = (None, Instant::now());

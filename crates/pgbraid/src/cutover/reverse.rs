@@ -1,8 +1,8 @@
 //! The reverse subscription, which has the same name and replicates from the target to the source.
 //!
 //! Its publication and slot are created before writes stop, so the slot also collects the last changes that pgbraid
-//! itself applies. The commit point records the target's LSN, and the reverse subscription starts there. That skips those
-//! changes without replication origins, and the old direction applies nothing later.
+//! itself applies. The commit point records the target's LSN, and the reverse subscription starts there. That skips
+//! those changes without replication origins, and the old direction applies nothing later.
 //!
 //! In this file, "source" and "target" are always those of the old direction.
 
@@ -29,7 +29,8 @@ pub fn slot_name(forward: &Subscription) -> String {
     format!("pgbraid_reverse_{}", successor(&forward.token))
 }
 
-/// Checks that both sides hold the same rows and columns, and that the subscription's name is free in the other direction.
+/// Checks that both sides hold the same rows and columns, and that the subscription's name is free in the other
+/// direction.
 pub fn check_possible(
     forward: &Subscription,
     partial: &Partial<'_>,
@@ -157,8 +158,8 @@ pub struct Reverse {
 }
 
 impl Reverse {
-    /// The reverse subscription will add the same new tables that the old direction would have added. Unpublished tables
-    /// that the target already has are excluded.
+    /// The reverse subscription will add the same new tables that the old direction would have added. Unpublished
+    /// tables that the target already has are excluded.
     pub fn describe(both: &mut Connections<'_>, forward: &Subscription) -> Result<Self> {
         let tables = match forward.own_publication {
             true => forward.tables.clone(),

@@ -32,8 +32,8 @@ pub struct Sequences {
     pub target: Vec<Sequence>,
     /// Indexes into `source` and `target`.
     pairs: Vec<(usize, usize)>,
-    /// The sequences that the target lacks and does not need: they fill no column, or only columns of partitioned tables
-    /// that the target lacks too.
+    /// The sequences that the target lacks and does not need: they fill no column, or only columns of partitioned
+    /// tables that the target lacks too.
     pub missing: Vec<TableName>,
 }
 
@@ -111,7 +111,8 @@ impl Sequences {
     }
 }
 
-/// Reads the sequences themselves, because `pg_sequences` shows no value for one that was restarted and not called since.
+/// Reads the sequences themselves, because `pg_sequences` shows no value for one that was restarted and not called
+/// since.
 fn states(db: &mut Db, sequences: &[Sequence]) -> Result<Vec<SequenceState>> {
     let mut states = Vec::with_capacity(sequences.len());
     for some in sequences.chunks(AT_ONCE) {

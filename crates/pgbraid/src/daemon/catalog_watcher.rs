@@ -18,7 +18,8 @@ const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// Each pause is this many times as long as the check before it, which bounds the load with thousands of tables.
 const PAUSE_FACTOR: u32 = 50;
-/// The catalogs are read in full this often even if their fingerprints are the same, which do not cover roles, for example.
+/// The catalogs are read in full this often even if their fingerprints have not changed, because a fingerprint does not
+/// cover everything. It leaves out roles, for example.
 const FULL_CHECK_EVERY: Duration = Duration::from_secs(30);
 
 pub struct CatalogWatcher<'a> {
@@ -34,7 +35,8 @@ impl CatalogWatcher<'_> {
     pub fn watch(&self, cache: &RelationCache<'_>, interrupt: &Interrupt) -> Result<()> {
         loop {
             match self.watch_while_connected(cache, interrupt) {
-                // The stream and the lease notice a lost server. A source that is shutting down still sends what it has.
+                // The stream and the lease notice a lost server. A source that is shutting down still sends what it
+                // has.
                 Err(error) if error.kind == Kind::Transient => {}
                 outcome => return outcome,
             }
@@ -68,7 +70,7 @@ impl CatalogWatcher<'_> {
             }
             cache.invalidate_changed(&mut both, &subscription.publications)?;
             interrupt.sleep(pause_after(started))?;
-            // These wait for time to pass or for a lock, and not for a change of the catalogs.
+            // Tables that are being added or removed wait for time to pass or for a lock, which no fingerprint shows.
             let is_pending = |rel: &SubscriptionRel| rel.left.is_some() || rel.stage != SyncState::Ready;
             if left_out.is_some()
                 || !refresh.deferred.is_empty()

@@ -18,9 +18,9 @@ use crate::state::{control, ownership};
 /// How long the daemon may be silent before a standby daemon can take over.
 const LEASE: &str = "5s";
 const POLL: Duration = Duration::from_millis(200);
-/// The poll while someone waits for a request to be acknowledged.
+/// The pause between polls while someone waits for a request to be acknowledged.
 const ACK_POLL: Duration = Duration::from_millis(20);
-/// The poll during a hold, where each pause delays replication.
+/// The pause between polls while `verify` holds apply at an LSN. Each pause then delays replication.
 const HOLD_POLL: Duration = Duration::from_millis(5);
 /// The report is stored this often if it has changed.
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
@@ -82,7 +82,7 @@ impl<'a> Lease<'a> {
                 }
                 // A report that the target refuses is no reason to stop replicating.
                 Err(_) if self.db.execute("SELECT").is_ok() => {}
-                // Nor is the loss of this one connection, which could otherwise undo hours of copying.
+                // If only this connection is lost, connect again. Stopping could undo hours of copying.
                 Err(_) => self.reconnect(interrupt)?,
             }
             let latest = self.shared.requests().latest.clone();

@@ -140,7 +140,8 @@ fn of_link(
 
 /// Whether the link is being created or is running. Such a link reports its own errors.
 fn has_begun(source: &mut Db, link: &str, to: &Node) -> Result<bool> {
-    // A reader is recorded before its slot is made.
+    // The source adds a node to `readers` before it creates that node's slot, so a slot without that entry is not the
+    // link's.
     Ok(slot::find(source, link)?.is_some()
         && record::load(source)?.is_some_and(|record| record.readers.contains(&to.name)))
 }

@@ -22,7 +22,7 @@ use crate::state::stamped;
 
 #[derive(Deserialize)]
 pub struct KeySequence {
-    /// As SQL.
+    /// The sequence's name as SQL.
     pub name: String,
     pub column: String,
     /// Whether a unique index has only this column.

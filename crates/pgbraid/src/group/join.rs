@@ -1,8 +1,8 @@
 //! Makes an empty node a member, by copying another member, the *donor*.
 //!
 //! One snapshot of the donor gives the rows, their stamps, and the progress of the donor's link from every other node.
-//! The new node's links start exactly there, so no write is missed or repeated. That holds only for all tables together,
-//! so an interrupted copy starts again from the beginning.
+//! The new node's links start exactly there, so no write is missed or repeated. That holds only for all tables
+//! together, so an interrupted copy starts again from the beginning.
 
 use std::collections::BTreeMap;
 

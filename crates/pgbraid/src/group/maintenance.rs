@@ -88,7 +88,8 @@ impl<'a> Maintenance<'a> {
         self.previous_errors = std::mem::take(&mut self.errors);
         let opened = self.open();
         let Some((mut db, own)) = self.note(opened)? else { return Ok(()) };
-        // Existing links are started before any peer is contacted, because connecting to a peer that is down takes long.
+        // Existing links are started before any peer is contacted, because connecting to a peer that is down takes
+        // long.
         for is_new in [false, true] {
             for peer in self.run.config.group.peers(self.node) {
                 let linked = if is_new { self.create_link(&mut db, &own, peer) } else { Ok(()) };
@@ -217,7 +218,8 @@ impl<'a> Maintenance<'a> {
 
     /// Deletes old conflict records, and the stamps that no write can conflict with any more.
     ///
-    /// No stamp is deleted while some node has a slot here but no link yet, because that node may write once it is a member.
+    /// No stamp is deleted while some node has a slot here but no link yet, because that node may write once it is a
+    /// member.
     fn prune(&mut self, db: &mut Db, own: &NodeRecord) -> Result<()> {
         db.execute(&format!(
             "DELETE FROM pgbraid.conflict c USING pgbraid.subscription s,

@@ -1,7 +1,8 @@
 //! An active-active group: a subscription, here called a link, from every node to every other.
 //!
-//! Each node has its own thread, which makes it a member (`setup`, `join`) and then runs its `maintenance`, which starts
-//! the links into it. That thread writes to no other node. So one process can serve all nodes, or each can have its own.
+//! Each node has its own thread, which makes it a member (`setup`, `join`) and then runs its `maintenance`, which
+//! starts the links into it. That thread writes to no other node. So one process can serve all nodes, or each can have
+//! its own.
 
 pub mod check;
 mod facts;

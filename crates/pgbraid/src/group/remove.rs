@@ -84,7 +84,8 @@ pub fn from_node(Removal { db, record: own, peer, .. }: &mut Removal<'_>) -> Res
     db.transaction(record::remove)
 }
 
-/// Dropping a trigger needs a lock that blocks even readers, and they queue behind the request. So each request is short.
+/// Dropping a trigger needs a lock that blocks even readers, and they queue behind the request. So each request is
+/// short.
 fn unstamp(db: &mut Db, oid: u32) -> Result<()> {
     let is_locked = |error: &Error| error.has_code(sqlstate::LOCK_NOT_AVAILABLE);
     let mut attempts = 0;

@@ -1,7 +1,7 @@
 //! Makes a node a member of the group. Each step is recorded, so the setup can be interrupted at any point.
 //!
-//! A founder's tables are stamped before its slots start, and their rows are compared as of that start. So every write is
-//! either part of the rows that all founders share, or is stamped and sent to the other nodes.
+//! A founder's tables are stamped before its slots start, and their rows are compared as of that start. So every write
+//! is either part of the rows that all founders share, or is stamped and sent to the other nodes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -73,7 +73,8 @@ impl Setup<'_> {
                     }
                 }
                 None => self.enter()?,
-                // A node that joins becomes a member in the transaction that stores `born`.
+                // Only a founder gets here. A node that joins becomes a member in the same transaction that stores
+                // `born`, the LSN at which its slots start.
                 Some(own) if own.born.is_some() => self.compare(&own)?,
                 Some(own) => {
                     self.stamp_tables(&own)?;

@@ -91,7 +91,8 @@ pub fn prune(db: &mut Db, oid: u32, before: i64) -> Result<()> {
     Ok(())
 }
 
-/// Replaces the stamps of table `to` with those that the donor's open transaction sees for its table with the OID `from`.
+/// Replaces the stamps of table `to` with those that the donor's open transaction sees for its table with the OID
+/// `from`.
 pub fn copy(donor: &mut Db, from: u32, own: &mut Db, to: &TableFacts) -> Result<()> {
     let (key, stamps) = (join((0..to.key.len()).map(|place| format!("k{place}"))), stamp_table(to.oid));
     own.execute(&format!("TRUNCATE {stamps}"))?;

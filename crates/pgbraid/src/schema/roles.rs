@@ -55,7 +55,8 @@ pub fn require_owners(both: &mut Connections<'_>, tables: &[u32]) -> Result<()> 
     Err(Kind::Refused.because(grants.fold(problem, Problem::run)))
 }
 
-/// Refuses tables that could not be given to their owner: PostgreSQL wants the new owner to have `CREATE` on the schema.
+/// Refuses tables that could not be given to their owner: PostgreSQL wants the new owner to have `CREATE` on the
+/// schema.
 fn require_schema_grants(both: &mut Connections<'_>, tables: &[u32]) -> Result<()> {
     let sql = "SELECT coalesce(json_agg(DISTINCT jsonb_build_object('schema', nspname, 'owner', pg_get_userbyid(relowner))), '[]')::text
                FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = ANY ($1::oid[])";

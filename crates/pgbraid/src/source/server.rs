@@ -141,7 +141,7 @@ pub fn waits_for(db: &mut Db, name: &str) -> Result<bool> {
 /// The source at one moment, and the subscription's slot there.
 #[derive(Debug, Clone, Copy, serde::Deserialize)]
 pub struct SourceStatus {
-    /// In seconds since 1970.
+    /// The source's clock, in seconds since 1970.
     pub time: f64,
     #[serde(rename = "position")]
     pub lsn: Lsn,

@@ -25,7 +25,7 @@ pub struct Snapshot {
     pub slot: String,
     pub source: SourceNow,
     name: String,
-    /// Only kept open. The mutex lets threads share the snapshot.
+    /// The connection that exported the snapshot, which has to stay open. The mutex lets threads share the snapshot.
     _exporter: Mutex<Db>,
 }
 

@@ -52,7 +52,8 @@ pub fn set_paused(db: &mut Db, name: &str, paused: bool) -> Result<i64> {
     request(db, name, "paused = $2", &paused.to_string())
 }
 
-/// Holds apply at `lsn` for as long as this session lasts. Returns the new version, or `None` if another session has a hold.
+/// Holds apply at `lsn` for as long as this session lasts. Returns the new version, or `None` if another session has a
+/// hold.
 pub fn try_hold(db: &mut Db, name: &str, lsn: Lsn) -> Result<Option<i64>> {
     let is_ours = Lock::Hold(name).try_take(db)?;
     if is_ours { request(db, name, "hold_lsn = $2", &lsn.to_string()).map(Some) } else { Ok(None) }

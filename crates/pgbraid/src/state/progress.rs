@@ -32,7 +32,8 @@ pub fn progress(db: &mut Db, subscription: &Subscription) -> Result<Option<Lsn>>
 }
 
 pub fn insert_progress(db: &mut Db, name: &str, slot: SlotKind, lsn: Lsn) -> Result<()> {
-    // The table has no unique index. A second row for the slot is refused for its NULL instead.
+    // The table has no unique index. So if the slot has a row already, this inserts a NULL `lsn`, which the table
+    // refuses.
     let sql = "INSERT INTO pgbraid.progress (subscription, lane, lsn, quiet_from)
                SELECT $1, $2, CASE WHEN count(*) = 0 THEN $3::pg_lsn END, $3::pg_lsn FROM pgbraid.progress WHERE subscription = $1 AND lane = $2";
     db.query(sql, &[name, slot.word(), &lsn.to_string()]).map(drop)

@@ -43,7 +43,8 @@ impl Retry {
 
     /// Waits until the next attempt is due, or returns the error if it is not to be retried.
     ///
-    /// `state` is a connection to the target and the subscription's name. An error that needs a person is recorded there.
+    /// `state` is a connection to the target and the subscription's name. An error that needs a person is recorded
+    /// there.
     pub fn after(
         &mut self,
         error: Error,

@@ -44,7 +44,7 @@ pub struct SourceSample {
 
 #[derive(Debug, Default, Deserialize)]
 pub struct Stored {
-    /// In seconds.
+    /// The age of the report, in seconds.
     pub age: f64,
     pub report: Report,
 }

@@ -1,8 +1,8 @@
 //! Creates a subscription.
 //!
 //! Everything is checked before anything is changed. The state is written first, so that after a kill the next daemon
-//! can recognize what this one created on the source: the publication by a token in its comment, and the slot by the LSN
-//! that was recorded just before the slot was created.
+//! can recognize what this one created on the source: the publication by a token in its comment, and the slot by the
+//! LSN that was recorded just before the slot was created.
 
 use pgbraid_core::Lsn;
 use pgbraid_core::restart::SourceIdentity;

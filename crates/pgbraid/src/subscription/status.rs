@@ -25,7 +25,7 @@ pub struct Status {
     pub paused: bool,
     pub synchronous: bool,
     pub writers: usize,
-    /// Why a running daemon has that many.
+    /// Why a running daemon has this number of writers.
     pub writers_reason: Option<String>,
     pub applied_lsn: Option<Lsn>,
     pub source_lsn: Option<Lsn>,

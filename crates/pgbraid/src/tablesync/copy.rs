@@ -132,7 +132,8 @@ pub fn copy(
     }
 }
 
-/// Only the first copy may do this, because no change is applied to any table until the indexes are built again.
+/// Drops the target's indexes, so that the rows load faster. Only the first copy may do this, because no change is
+/// applied to any table until the indexes are built again.
 fn set_indexes_aside(copy: &TableCopy<'_>, target: &mut Db, plan: &CopyPlan) -> Result<()> {
     let subscription = copy.subscription;
     if copy.keeps_indexes || subscription.append || subscription.schema_pending {

@@ -17,7 +17,7 @@ use crate::state::{self, Phase, SlotKind, Subscription, ownership, rels, stamped
 
 pub struct PublicationRefresh {
     pub rels: Vec<SubscriptionRel>,
-    /// Holds none of the mismatched tables.
+    /// What has to change in the state. The mismatched tables are left out.
     pub changes: RefreshPlan,
     /// Published tables that the target cannot take, and that are not subscribed for that reason.
     pub mismatched: Vec<MismatchedTable>,
@@ -53,8 +53,8 @@ impl PublicationRefresh {
             let tables = changes.new.drain(..).chain(changes.again.drain(..));
             changes.new = tables.map(|new| Admission::fresh(new.table)).collect();
         }
-        // An archive must move from the apply slot straight to a new tablesync slot, so it waits until a running
-        // tablesync has ended.
+        // A table that keeps getting changes until its merge (see `keeps_following`) must move from the apply slot
+        // straight to a new tablesync slot. So it waits until a running tablesync has ended.
         let is_joining =
             subscription.tablesync_progress.is_some() || rels.iter().any(|rel| rel.stage != SyncState::Ready);
         let waits = |again: &mut Admission| is_joining && keeps_following(subscription, &rels, again);

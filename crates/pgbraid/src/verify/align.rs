@@ -262,7 +262,7 @@ fn create_snapshot(
         let lsn = server::current_lsn(source_db)?;
         match history.observe(started.elapsed(), lsn, source_db.value(sql, &[&pid])?) {
             Some(lsn) => control::move_hold(target_db, &subscription.name, lsn)?,
-            // Renews the lease.
+            // Keep the session that has the hold from timing out.
             None => target_db.execute("SELECT").map(drop)?,
         }
     };

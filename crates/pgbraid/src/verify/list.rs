@@ -93,7 +93,8 @@ impl Listing<'_> {
         writer.map_or(Ok(()), PartWriter::finish).map(|()| listed)
     }
 
-    /// Locks one side's leaf tables, and returns the query for their entries. The query is empty if there are no leaves.
+    /// Locks one side's leaf tables, and returns the query for their entries. The query is empty if there are no
+    /// leaves.
     fn query(&self, db: &mut Db, side: Side, format: ValueFormat) -> Result<String> {
         let (queries, leaves) = self.pair.on(side);
         let columns = queries.entries(self.worklist.is_some(), |value| format.sql(value));

@@ -33,7 +33,8 @@ use worklist::Worklist;
 
 /// A table that is rewritten or altered during this many passes is reported as not compared.
 const MOST_READS: u32 = 5;
-/// How often a table is repaired. Once is enough, unless apply has skipped a change to one of its rows meanwhile.
+/// The most times that one table is repaired. Once is enough, unless apply has skipped a change to one of its rows
+/// meanwhile.
 const MOST_REPAIRS: u32 = 3;
 /// The buckets of this many tables are in memory at once.
 const TABLES_AT_ONCE: usize = 64;

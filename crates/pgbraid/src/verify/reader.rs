@@ -46,7 +46,8 @@ impl Scan<'_> {
         snapshot::import(&mut db, self.snapshots[at]).map(|()| db)
     }
 
-    /// Locks a leaf table, and says how to query it. Fails if the snapshot is outdated. Call it within [`in_savepoint`].
+    /// Locks a leaf table, and says how to query it. Fails if the snapshot is outdated. Call it within
+    /// [`in_savepoint`].
     pub fn lock(&self, db: &mut Db, side: Side, leaf: &LeafTable) -> Result<Access> {
         let scanner = &self.scanners[usize::from(side == Side::Target)];
         let access = if rows::lock(db, leaf)? { scanner.access(db, leaf.scanned())? } else { None };

@@ -1,7 +1,7 @@
 //! Repairs rows without racing with apply.
 //!
-//! The comparison only says which rows to look at. A repair takes new snapshots, and writes the source's rows as of that
-//! LSN while apply is held there, so every later change finds the row that it expects. Each transaction locks the
+//! The comparison only says which rows to look at. A repair takes new snapshots, and writes the source's rows as of
+//! that LSN while apply is held there, so every later change finds the row that it expects. Each transaction locks the
 //! progress row at that LSN, which also keeps out a daemon that starts meanwhile.
 //!
 //! No row is deleted because a lookup on the source found nothing. An extra row is deleted only if it is still the row

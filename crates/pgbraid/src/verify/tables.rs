@@ -137,8 +137,8 @@ pub fn find(
     Ok((pairs, uncompared))
 }
 
-/// The chosen tables that are copied, and were applied without a gap up to the source's snapshot. The other chosen tables
-/// are added to `uncompared`.
+/// The chosen tables that are copied, and were applied without a gap up to the source's snapshot. The other chosen
+/// tables are added to `uncompared`.
 fn ready_rels(
     subscription: &Subscription,
     point: &mut SyncPoint,

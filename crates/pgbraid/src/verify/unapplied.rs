@@ -18,7 +18,8 @@ const MOST_WAL_BYTES: u64 = 1 << 30;
 /// All statements together must end before the hold's session times out.
 const STATEMENT_TIMEOUT: &str = "5s";
 
-/// The source OIDs of the tables that are changed by the transactions that commit in `range`. `None` if that is unknown.
+/// The source OIDs of the tables that are changed by the transactions that commit in `range`. `None` if that is
+/// unknown.
 pub fn tables(session: &Session, range: Range<Lsn>) -> Result<Option<HashSet<u32>>> {
     if range.end.0 - range.start.0 > MOST_WAL_BYTES {
         return Ok(None);

@@ -152,7 +152,7 @@ impl Engine {
         // When the writers cannot keep up with small batches, larger ones give the shortest wait.
         let share = (self.receiver.queue.ready().0 / self.limits.writers)
             .min(self.sizer.full_batch(BatchGoal::Throughput));
-        // When no more is coming, what there is goes to all the free writers.
+        // If the source has sent all it has, the received changes are divided evenly among the free writers.
         let free = (0..self.limits.writers).filter(|&writer| self.is_idle(writer)).count();
         let even = self.receiver.queue.ready().0.div_ceil(free).max(self.sizer.worth_a_writer(goal));
         let full = self.sizer.full_batch(goal).max(share);

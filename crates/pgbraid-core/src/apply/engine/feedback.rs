@@ -43,7 +43,8 @@ impl Engine {
             || !self.committing_out_of_order.is_empty()
             || self.next_due().is_some()
             || self.large_due().is_some();
-        // Only a commit's own writer can flush it. If a streamed transaction has taken that one, another commit is needed.
+        // Only a commit's own writer can flush it. If a streamed transaction has taken that one, another commit is
+        // needed.
         let lacks_flusher =
             self.progress.unflushed().is_some() && self.receiver.streams.holds(self.flusher.writer);
         if has_work || (applied >= reachable && !lacks_flusher) {

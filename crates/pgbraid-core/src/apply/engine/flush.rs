@@ -1,7 +1,7 @@
 //! Makes the applied commits durable, beside the batches that follow them.
 //!
-//! A flush is an empty transaction that waits for the disk. It runs on the writer that made the last commit: on any other
-//! connection it could reach a server that has crashed since, or a standby that was promoted without that commit.
+//! A flush is an empty transaction that waits for the disk. It runs on the writer that made the last commit: on any
+//! other connection it could reach a server that has crashed since, or a standby that was promoted without that commit.
 
 use std::time::Duration;
 

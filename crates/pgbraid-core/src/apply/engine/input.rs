@@ -99,7 +99,7 @@ impl Engine {
 
     pub(super) fn has_room(&self) -> bool {
         let queued = self.receiver.queue.bytes();
-        // Batches that were cut for fewer writers are larger than the limit is now.
+        // If the pool can grow, check the total too: batches that were cut for fewer writers exceed the present limit.
         let has_memory = queued < 2 * self.limits.batch_bytes
             && (self.pool.is_fixed() || queued + self.batched_bytes < self.given_limits.held_bytes());
         self.receiver.end.is_none() && has_memory && !self.receiver.streams.is_congested()
@@ -175,7 +175,8 @@ impl Engine {
             let total_bytes = self.receiver.counters.bytes;
             self.last_read = LastRead { end, bytes: total_bytes - self.last_read.total_bytes, total_bytes };
         }
-        // A source with a backlog sends more slowly than we read, so an empty socket does not mean that it has sent all.
+        // A source with a backlog sends more slowly than we read, so an empty socket does not mean that it has sent
+        // all.
         self.receiver.is_drained |= match end {
             ReadEnd::SocketEmpty => self.last_read.bytes == 0 || !self.is_behind(),
             ReadEnd::BulkPending => true,

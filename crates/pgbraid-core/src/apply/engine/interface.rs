@@ -133,8 +133,8 @@ pub struct Job {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum JobStart {
     Begin,
-    /// Begins a small transaction that commits in the same round trip. The caller may send it from its own thread, which
-    /// saves waking another.
+    /// Begins a small transaction that commits in the same round trip. The caller may send it from its own thread,
+    /// which saves waking another.
     BeginInline,
     /// Continues the open transaction. If that has failed, the job fails too.
     #[default]
@@ -242,8 +242,8 @@ pub enum Action {
         writer: usize,
         batch_id: BatchId,
     },
-    /// Connect or disconnect writers until there are `count`. Those that go are idle. The stream fails if one of the first
-    /// `required` cannot connect.
+    /// Connect or disconnect writers until there are `count`. Those that go are idle. The stream fails if one of the
+    /// first `required` cannot connect.
     ResizePool {
         count: usize,
         required: usize,

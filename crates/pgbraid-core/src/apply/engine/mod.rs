@@ -138,7 +138,8 @@ impl Engine {
         match event {
             Event::ConflictsRecorded(count) => self.counters.conflicts += count,
             Event::RowsReadAhead(count) => self.counters.read_ahead += count,
-            // A commit that was sent before the stop may still succeed. The next stream learns that from the progress row.
+            // A commit that was sent before the stop may still succeed. The next stream learns that from the progress
+            // row.
             _ if self.is_stopped => {}
             Event::Finished { writer, batch_id, outcome } => {
                 self.writers[writer].unanswered -= 1;

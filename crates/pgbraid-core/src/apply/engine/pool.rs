@@ -59,7 +59,8 @@ impl Engine {
         self.follow_pool_size();
     }
 
-    /// Over many tables, each writer first plans a statement for each of them. Only a long backlog repays that.
+    /// Whether to give a batch to the next free writer. A writer must first plan a statement for each table, so batches
+    /// over many tables go to more than `FEW_WRITERS` only in a long backlog.
     pub(super) fn is_worth_another_writer(&self, now: Duration) -> bool {
         let is_sparing = self.sizer.has_many_steps() && !self.pool.is_fixed() && !self.pool.waits_for_disk();
         let is_warm = |writer| writer < FEW_WRITERS + self.receiver.streams.assignments().count();

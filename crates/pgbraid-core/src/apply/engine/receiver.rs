@@ -1,10 +1,11 @@
-//! Turns the stream's messages into a received queue of whole transactions, and into spooled ones that are still running.
+//! Turns the stream's messages into transactions. Whole ones go into the *received queue*, and those that are still
+//! running go into the spool.
 //!
 //! Some messages need an answer from a server first: the first change of a table needs its description. Such a message
 //! is set aside, and taken again from its start when the answer has come.
 //!
-//! A prepared transaction that is still queued when its COMMIT PREPARED arrives is *folded*: it moves to the place of that
-//! commit, and is applied as an ordinary one. Nobody could have used it on the target in between.
+//! A prepared transaction that is still queued when its COMMIT PREPARED arrives is *folded*: it moves to the place of
+//! that commit, and is applied as an ordinary one. Nobody could have used it on the target in between.
 //!
 //! A transaction that was prepared before two-phase decoding was switched on arrives only at its COMMIT PREPARED. It
 //! then looks like a prepared transaction whose LSN is behind the received one. It is spooled like a streamed
@@ -35,7 +36,8 @@ use crate::text::TableName;
 const LATE_MICROSECONDS: i64 = 50_000;
 /// After this many streamed messages with no commit in between, many more are likely to follow.
 const LONG_STREAM_MESSAGES: usize = 2000;
-/// A spooled transaction counts as `batch_bytes / SPOOLED_SHARE` bytes, which limits how many wait in the received queue.
+/// A spooled transaction counts as `batch_bytes / SPOOLED_SHARE` bytes, which limits how many wait in the received
+/// queue.
 const SPOOLED_SHARE: usize = 8;
 
 /// What is being received.
@@ -81,7 +83,8 @@ pub(super) struct Receiver {
     /// No more input is taken. The stream stops for this reason once the queue is applied.
     pub(super) end: Option<StopReason>,
     pub(super) counters: Counters,
-    /// The span from PREPARE to the end of COMMIT PREPARED of each folded transaction that is not applied, by their ends.
+    /// The span from PREPARE to the end of COMMIT PREPARED of each folded transaction that is not applied, by their
+    /// ends.
     pub(super) folded: VecDeque<Range<Lsn>>,
     /// A transaction that has failed or is to be skipped must keep its LSN, so nothing is folded near one.
     folds: bool,
@@ -95,7 +98,7 @@ pub(super) struct Receiver {
     bytes_per_spooled: usize,
     /// The transactions that are prepared on the target, or queued to be, with the LSN of their PREPARE if it is known.
     prepared: HashMap<Xid, Option<Lsn>>,
-    /// The most that there have been at once.
+    /// The most transactions that `prepared` has held at once.
     pub(super) most_prepared: usize,
     /// The prepared transactions that arrived whole and are not applied yet, by the LSN of their PREPARE.
     pending_prepares: VecDeque<(Lsn, Xid)>,
@@ -202,7 +205,8 @@ impl Receiver {
 
     pub(super) fn receive_huge(&mut self, frame: Bytes) {
         (self.had_huge_message, self.assembler.huge_message) = (true, frame.clone());
-        // Its transaction is applied only at its commit, when the walsender's connection has been closed.
+        // A streamed transaction with a huge message is not applied early. By its commit the walsender's connection has
+        // been closed, which frees libpq's copy of the message.
         if let Some(Open::Chunk(xid)) = self.open {
             self.streams.defer(xid);
         }
@@ -250,7 +254,7 @@ impl Receiver {
     }
 
     fn resume(&mut self) {
-        // A failed query has ended the input if there is no such message.
+        // If no message is suspended, a failed query has already ended the input.
         let Some(Suspended { message, sent_at, .. }) = self.suspended.take() else { return };
         if self.end.is_none() {
             if self.had_huge_message {
@@ -272,8 +276,8 @@ impl Receiver {
         }
     }
 
-    /// Changes that have committed keep their old binding. A running transaction commits after the table was altered, so
-    /// it must not keep it. Only then does the stream end, and the source streams that transaction again.
+    /// Changes that have committed keep their old binding. A running transaction commits after the table was altered,
+    /// so it must not keep it. Only then does the stream end, and the source streams that transaction again.
     pub(super) fn invalidate(&mut self, source_oid: u32) {
         if self.assembler.invalidate(source_oid).into_iter().any(|target| self.streams.is_running_on(target))
         {
@@ -354,7 +358,8 @@ impl Receiver {
         match self.assembler.feed(message, self.streams.scope(xid)) {
             Ok(Some(change)) => self.streams.push(xid, subxid.unwrap_or(xid), &change.effect),
             Ok(None) => {}
-            // That is no error yet. The change may be rolled back, or the target may be altered before the commit.
+            // A change that cannot be applied is not an error yet. It may be rolled back, or the target may be altered
+            // before the commit.
             Err(NotTaken::Stop(
                 DecodeStop::NewTable(_) | DecodeStop::SchemaMismatch(..) | DecodeStop::Incomplete(_),
             )) => self

@@ -1,9 +1,9 @@
 //! Rolls back work that was done too early, and replays it.
 //!
 //! Batches run in parallel when their replica identity keys differ. They can still clash on another unique index, whose
-//! old values pgoutput does not send. That shows as an error, as a wrong row count, or as the oldest batch waiting for a
-//! lock of a later one. The later batches are then rolled back. A batch that has failed is replayed row by row. If that
-//! fails too, its source transactions are replayed one at a time, and only a failure there is real.
+//! old values pgoutput does not send. That shows as an error, as a wrong row count, or as the oldest batch waiting for
+//! a lock of a later one. The later batches are then rolled back. A batch that has failed is replayed row by row. If
+//! that fails too, its source transactions are replayed one at a time, and only a failure there is real.
 
 use std::time::Duration;
 
@@ -25,7 +25,7 @@ const LONG_WAIT: Duration = Duration::from_secs(1);
 /// Which source transactions are applied row by row.
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Replay {
-    /// Those that commit at or before this.
+    /// The transactions that commit at or before this LSN are replayed.
     pub(super) through: Option<Lsn>,
     /// A change of this transaction failed in a replayed batch, so it gets a target transaction of its own.
     suspect: Option<Lsn>,

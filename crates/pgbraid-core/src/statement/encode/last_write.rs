@@ -9,6 +9,8 @@ use crate::apply::{KeyState, Write, winners};
 use crate::relation::{Table, types};
 use crate::statement::ConflictQuery;
 
+/// Emits the *claim*, a query that locks the keys and stamps the writes that win, and then applies those writes.
+///
 /// The claim's snapshot is from before it waited for any lock, so it can be wrong about which rows exist. A row count
 /// is then wrong and the job fails. A replay sets `is_careful`, and so always reads the rows again.
 pub(super) fn merge<E>(

@@ -49,7 +49,8 @@ pub enum Statement<'a> {
     Shaped { table: &'a Arc<Table>, shape: Shape, values: Vec<Value<'a>> },
     /// A run of [`statement::copy_in`], with its whole input.
     Copy { table: &'a Arc<Table>, data: Vec<u8>, rows: usize },
-    /// A query on a table's stamps. If there is an `answer`, run the query at once and put the numbers it returns there.
+    /// A query on a table's stamps. If there is an `answer`, run the query at once and put the numbers it returns
+    /// there.
     ConflictQuery {
         table: &'a Arc<Table>,
         query: ConflictQuery,
@@ -58,7 +59,8 @@ pub enum Statement<'a> {
     },
     /// A run of [`statement::value_check`] on an array with a column's new values.
     Check { table: &'a Arc<Table>, column: usize, values: Value<'a> },
-    /// A run of [`statement::RECORD_SKIPPED`]. Its values are names and messages, and not yet in the connection's encoding.
+    /// A run of [`statement::RECORD_SKIPPED`]. Its values are names and messages, and not yet in the connection's
+    /// encoding.
     Skipped([String; 4]),
     /// A TRUNCATE, or one of the locks and guards around it.
     Plain(Command),
