@@ -33,8 +33,8 @@ pub fn stamp_table(oid: u32) -> String {
 pub enum ConflictQuery {
     /// Locks the keys, and stamps those where the write wins. The last array says for which keys a row is expected. The
     /// query returns a row if a write has lost, or if an expectation was wrong.
-    Claim,
-    /// Follows a claim, with the same parameters. Returns a number for each write: -1 if the write has lost, or else
+    Stamp,
+    /// Follows the stamp query, with the same parameters. Returns a number for each write: -1 if the write has lost, or else
     /// the number of rows with its key.
     Outcome,
     /// Records writes that have lost: rows if `has_rows`, and otherwise deletes. The last array has their commit LSNs.
@@ -59,7 +59,7 @@ impl ConflictQuery {
         let version = |values: String| format!("left(ROW({values})::text, {VERSION_LENGTH})");
         // What the target has under the key: whether there is a row, how many, or the row's text.
         let held = match self {
-            Self::Claim => format!("(SELECT true {row} FOR NO KEY UPDATE)"),
+            Self::Stamp => format!("(SELECT true {row} FOR NO KEY UPDATE)"),
             Self::Outcome => format!("(SELECT count(*) {row})"),
             Self::Record { .. } => {
                 let columns = table.columns.iter().map(|column| format!("t.{}", ident(&column.name)));
@@ -90,7 +90,7 @@ impl ConflictQuery {
         });
         let stamp = format!("FROM {stamps} s WHERE {}", stamp.collect::<Vec<_>>().join(" AND "));
         match self {
-            Self::Claim => format!(
+            Self::Stamp => format!(
                 "WITH {guard}locked AS MATERIALIZED (
                    SELECT *, {held} IS NOT NULL AS found FROM {given}
                      WHERE (SELECT pgbraid.await_clock(max(at)) FROM unnest({times}) at)

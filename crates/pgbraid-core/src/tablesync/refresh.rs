@@ -188,17 +188,17 @@ pub fn compare(rels: &[SubscriptionRel], published: &[Published], progress: Lsn)
     for rel in rels {
         let oid = rel.table.oid;
         let Some(&now) = by_oid.get(&oid) else {
-            // If a table was dropped and created again, the new table (the successor) fills the same target table. If
+            // If a table was dropped and created again, the new table (the replacement) fills the same target table. If
             // some kind of change to the old table was not published, its last changes are applied first.
-            let successor = new_names.get(&rel.table.name);
+            let replacement = new_names.get(&rel.table.name);
             let is_drained = rel.stage == SyncState::Waiting || rel.left.is_some_and(|left| left <= progress);
-            let is_over = is_drained || (successor.is_some() && !rel.table.is_partial());
+            let is_over = is_drained || (replacement.is_some() && !rel.table.is_partial());
             if is_over {
                 changes.gone.push(oid);
             } else if rel.left.is_none() {
                 changes.leaving.push(oid);
             }
-            match successor.and_then(|oid| unsubscribed.remove(oid)) {
+            match replacement.and_then(|oid| unsubscribed.remove(oid)) {
                 Some(Admission { table, .. }) if !is_over => changes.postponed.push(table),
                 Some(Admission { table, .. }) => drop(unsubscribed.insert(table.oid, rel.readmission(table))),
                 None => {}
@@ -313,7 +313,7 @@ mod tests {
     }
 
     #[test]
-    fn an_archive_gets_its_backlog_before_its_successor_is_copied() {
+    fn an_archive_gets_its_backlog_before_its_replacement_is_copied() {
         let archive = |left| [ready(Published { coverage: Coverage::Partial, ..table(1, "a", &[9]) }, left)];
         let now = [table(2, "a", &[9])];
         assert_eq!(

@@ -55,11 +55,11 @@ impl BulkRequest<'_> {
 }
 
 /// A file of pgoutput messages, each preceded by its length.
-pub struct BulkSegment {
+pub struct BulkFile {
     /// `None` once every message has been read.
     file: Option<(BufReader<File>, DiskUse)>,
     left: u64,
-    /// In a pass's last segment, where the pass ends.
+    /// In a pass's last file, where the pass ends.
     end: Option<BulkItem<'static>>,
     message: Vec<u8>,
 }
@@ -76,7 +76,7 @@ impl Drop for DiskUse {
     }
 }
 
-impl BulkSegment {
+impl BulkFile {
     pub fn next(&mut self) -> io::Result<Option<BulkItem<'_>>> {
         self.file.take_if(|_| self.left == 0);
         let Some((file, _)) = &mut self.file else { return Ok(self.end.take()) };
@@ -89,24 +89,24 @@ impl BulkSegment {
     }
 }
 
-/// Sends segments to the leader, and keeps their total size under a limit.
-pub struct SegmentSender<'a> {
+/// Sends files to the leader, and keeps their total size under a limit.
+pub struct FileSender<'a> {
     events: &'a EventQueue,
-    segments: Sender<BulkSegment>,
+    files: Sender<BulkFile>,
     held: Arc<AtomicU64>,
     /// The limit on the bytes in files. A single message may exceed it.
     disk_limit: u64,
     interrupt: Interrupt,
 }
 
-impl<'a> SegmentSender<'a> {
+impl<'a> FileSender<'a> {
     pub fn new(
-        segments: Sender<BulkSegment>,
+        files: Sender<BulkFile>,
         events: &'a EventQueue,
         disk_limit: u64,
         interrupt: Interrupt,
     ) -> Self {
-        Self { segments, events, disk_limit, held: Arc::default(), interrupt }
+        Self { files, events, disk_limit, held: Arc::default(), interrupt }
     }
 
     fn send(&self, file: BufWriter<File>, left: u64, end: Option<BulkItem<'static>>) -> Result<()> {
@@ -115,13 +115,13 @@ impl<'a> SegmentSender<'a> {
         self.held.fetch_add(left, Ordering::Relaxed);
         let disk_use = DiskUse { total: Arc::clone(&self.held), bytes: left };
         let file = Some((BufReader::with_capacity(BUFFER_BYTES, file), disk_use));
-        self.segments
-            .send(BulkSegment { file, left, end, message: Vec::new() })
+        self.files
+            .send(BulkFile { file, left, end, message: Vec::new() })
             .map(|()| self.events.wake())
             .map_err(|_| Error::interrupted())
     }
 
-    /// Waits until another segment fits. `pauses` counts down the pauses that the pass has left.
+    /// Waits until another file fits. `pauses` counts down the pauses that the pass has left.
     fn wait_for_space(&self, pauses: &mut u32) -> Result<()> {
         wait::until(&self.interrupt, PAUSE, || {
             if self.held.load(Ordering::Relaxed) + BULK_FILE_BYTES <= self.disk_limit {
@@ -134,14 +134,14 @@ impl<'a> SegmentSender<'a> {
     }
 }
 
-/// Sends segments from a temporary slot named `copy` until it is interrupted. Sends none if the backlog is short, or
+/// Sends files from a temporary slot named `copy` until it is interrupted. Sends none if the backlog is short, or
 /// the source is not suitable for bulk decoding.
 pub fn decode(
     db: &mut Db,
     request: &BulkRequest<'_>,
     copy: &str,
     received: Lsn,
-    sender: &SegmentSender<'_>,
+    sender: &FileSender<'_>,
 ) -> Result<()> {
     // A copy of the slot would not wait for standbys, and a copy on a standby could cross onto a new timeline. Two
     // slots must stay free for tablesync. After a failover, this connection may be to another server than the stream's.
@@ -167,7 +167,7 @@ pub fn decode(
             db.query("SELECT pg_replication_slot_advance(slot_name, confirmed_flush_lsn) FROM pg_replication_slots WHERE slot_name = $1", &[copy])?;
             sender.interrupt.sleep(PAUSE)?;
             // Short passes would otherwise pile up files for as long as the target is stalled.
-            wait::until(&sender.interrupt, PAUSE, || Ok(sender.segments.is_empty().then_some(())))?;
+            wait::until(&sender.interrupt, PAUSE, || Ok(sender.files.is_empty().then_some(())))?;
         }
     }
 }
@@ -186,7 +186,7 @@ fn decode_pass(
     slot: &str,
     Pass { upto, messages }: Pass,
     passes: &Passes,
-    sender: &SegmentSender<'_>,
+    sender: &FileSender<'_>,
 ) -> Result<bool> {
     let changes =
         format!("pg_logical_slot_get_binary_changes('{slot}', '{upto}', {messages}, {})", request.options());

@@ -8,7 +8,7 @@ use pgbraid_core::text::printable;
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
-use super::bulk_decoding::{self, BulkRequest, BulkSegment, SegmentSender};
+use super::bulk_decoding::{self, BulkFile, BulkRequest, FileSender};
 use super::events::EventQueue;
 use super::handover;
 use super::leader::MESSAGES_PER_READ;
@@ -28,8 +28,8 @@ pub struct BulkInput<'scope, 'env> {
 pub struct Decoding {
     /// The name of the temporary slot.
     slot: String,
-    segments: Receiver<BulkSegment>,
-    current: Option<BulkSegment>,
+    files: Receiver<BulkFile>,
+    current: Option<BulkFile>,
     abort: Interrupt,
 }
 
@@ -41,10 +41,10 @@ impl Drop for Decoding {
 
 impl BulkInput<'_, '_> {
     pub fn start(&mut self, received: Lsn, disk_bytes: u64) {
-        let ((sender, segments), abort) = (unbounded(), self.stream_over.child());
+        let ((sender, files), abort) = (unbounded(), self.stream_over.child());
         let (request, events, slot) =
             (self.request, self.events, format!("pgbraid_bulk_{:016x}", fastrand::u64(..)));
-        self.decoding = Some(Decoding { slot: slot.clone(), segments, current: None, abort: abort.clone() });
+        self.decoding = Some(Decoding { slot: slot.clone(), files, current: None, abort: abort.clone() });
         let (source, purpose, interrupt) =
             (self.source, format!("bulk {}", self.subscription), abort.clone());
         self.scope.spawn(move || {
@@ -55,7 +55,7 @@ impl BulkInput<'_, '_> {
                     &request,
                     &slot,
                     received,
-                    &SegmentSender::new(sender, events, disk_bytes, interrupt),
+                    &FileSender::new(sender, events, disk_bytes, interrupt),
                 )
             });
             if let Some(error) = outcome.err().filter(|error| error.kind != Kind::Interrupted) {
@@ -79,7 +79,7 @@ impl BulkInput<'_, '_> {
     }
 
     pub fn has_input(&self) -> bool {
-        self.decoding.as_ref().is_some_and(|decoding| !decoding.segments.is_empty())
+        self.decoding.as_ref().is_some_and(|decoding| !decoding.files.is_empty())
     }
 
     /// Gives the engine bulk input for as long as it wants that. Returns `None` if the walsender is to be read instead.
@@ -92,13 +92,13 @@ impl BulkInput<'_, '_> {
                 break;
             };
             if let Some(item) =
-                decoding.current.as_mut().map(BulkSegment::next).transpose().map_err(lost)?.flatten()
+                decoding.current.as_mut().map(BulkFile::next).transpose().map_err(lost)?.flatten()
             {
                 engine.receive_bulk(item);
                 continue;
             }
-            match decoding.segments.try_recv() {
-                Ok(segment) => decoding.current = Some(segment),
+            match decoding.files.try_recv() {
+                Ok(file) => decoding.current = Some(file),
                 Err(TryRecvError::Empty) => {
                     end = ReadEnd::BulkPending;
                     break;

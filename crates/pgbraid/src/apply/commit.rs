@@ -40,7 +40,8 @@ fn exactly_one(change: &str) -> String {
     format!("WITH c AS ({change}) SELECT pgbraid.miscount(count(*), 1) FROM c HAVING count(*) <> 1")
 }
 
-/// Records a commit that is ahead of the progress row. FOR KEY SHARE lets other writers update the row, but makes a new claim on it wait.
+/// Records a commit that is ahead of the progress row. FOR KEY SHARE lets other writers update that row, but makes
+/// [`crate::state::ownership::claim`] wait.
 pub fn record_out_of_order(
     pipeline: &mut Pipeline<'_, '_>,
     context: &WriterContext<'_>,
@@ -128,6 +129,7 @@ impl<'a> Commit<'a> {
         for end in self.records {
             match end {
                 XactEnd::Commit => {}
+                XactEnd::Prepare(xid, _) if self.finish == Some(Finish::RollBackFirst(*xid)) => {}
                 XactEnd::Prepare(xid, source_gid) => self.record_prepared(pipeline, *xid, source_gid)?,
                 XactEnd::Finish(xid, outcome) => self.forget_prepared(pipeline, *xid, *outcome)?,
             }
@@ -196,18 +198,24 @@ impl<'a> Commit<'a> {
         pipeline.cached(&key, sql, values, Purpose::Advance)
     }
 
+    /// Another connection has prepared the transaction, so this checks that a failover has not lost it since.
     fn record_prepared(
         &self,
         pipeline: &mut Pipeline<'_, '_>,
         xid: Xid,
         source_gid: &str,
     ) -> Result<(), JobError> {
-        let record =
-            || format!("INSERT INTO pgbraid.prepared VALUES ({}, $1::int8, $2::text, $3::text)", self.name());
+        let record = || {
+            exactly_one(&format!(
+                "INSERT INTO pgbraid.prepared SELECT {}, $1::int8, $2::text, gid FROM pg_prepared_xact()
+                 WHERE gid = $3::text RETURNING 1",
+                self.name()
+            ))
+        };
         // PostgreSQL does not check a GID's encoding, and the target's encoding may lack its characters.
         let source_gid = printable(source_gid).replace(|c: char| !c.is_ascii(), "?");
         let values = vec![Value::text(xid), Value::text(source_gid), Value::text(self.gid(xid))];
-        pipeline.cached(&StatementKey::Fixed("record prepared"), record, values, Purpose::Control)
+        pipeline.cached(&StatementKey::Fixed("record prepared"), record, values, Purpose::Advance)
     }
 
     /// Deletes a finished transaction's record, and checks by its witness row that it has ended as on the source.

@@ -50,7 +50,7 @@ pub struct Lookups<'a> {
     /// The queries for one table since reading ahead was last considered.
     queries: usize,
     /// The source's LSN just before the unasked tables were last described.
-    read_ahead_at: Lsn,
+    described_all_at: Lsn,
 }
 
 impl<'a> Lookups<'a> {
@@ -65,7 +65,7 @@ impl<'a> Lookups<'a> {
             .map(|rel| (rel.table.oid, Wanted { oid: rel.target, name: &rel.table.name }))
             .collect();
         let unasked = rels.keys().copied().collect();
-        Self { both, cache, publications, rels, unasked, queries: 0, read_ahead_at: Lsn::default() }
+        Self { both, cache, publications, rels, unasked, queries: 0, described_all_at: Lsn::default() }
     }
 
     pub fn serve(mut self, requests: Receiver<Request>, events: &EventQueue) -> Result<()> {
@@ -105,7 +105,7 @@ impl<'a> Lookups<'a> {
         commit: Option<Lsn>,
     ) -> Result<Option<TargetTable>> {
         let is_ahead = |this: &Self| {
-            commit.is_some_and(|commit| commit < this.read_ahead_at) && this.unasked.contains(&oid)
+            commit.is_some_and(|commit| commit < this.described_all_at) && this.unasked.contains(&oid)
         };
         if let Some(commit) = commit.filter(|_| !is_ahead(self)) {
             let is_first = self.unasked.len() == self.rels.len() && self.rels.len() <= FEW_TABLES;
@@ -114,7 +114,7 @@ impl<'a> Lookups<'a> {
                 && (is_first || self.queries >= FEWEST_QUERIES + self.unasked.len() / TABLES_PER_QUERY)
             {
                 self.queries = 0;
-                self.read_ahead(commit)?;
+                self.describe_all(commit)?;
             }
         }
         let described = self.cache.target(oid).filter(|_| is_ahead(self));
@@ -122,7 +122,7 @@ impl<'a> Lookups<'a> {
         described.map_or_else(|| Ok(self.read(&[wanted])?.pop().flatten()), |table| Ok(Some(table)))
     }
 
-    fn read_ahead(&mut self, commit: Lsn) -> Result<()> {
+    fn describe_all(&mut self, commit: Lsn) -> Result<()> {
         let source_lsn = server::current_lsn(self.both.source)?;
         if source_lsn.0 >= commit.0 + SHORTEST_BACKLOG_BYTES {
             let (oids, wanted): (Vec<u32>, Vec<_>) =
@@ -130,7 +130,7 @@ impl<'a> Lookups<'a> {
             for (oid, table) in oids.into_iter().zip(self.read(&wanted)?) {
                 self.cache.set_unasked(oid, table);
             }
-            self.read_ahead_at = source_lsn;
+            self.described_all_at = source_lsn;
         }
         Ok(())
     }

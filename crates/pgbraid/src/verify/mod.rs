@@ -1,8 +1,8 @@
 //! `pgbraid verify`: compares both sides at one LSN of the stream, and repairs what differs.
 //!
-//! A *pass* takes a snapshot of each side (`align`), finds the tables in them (`tables`), adds up the hashes of their
-//! rows (`sums`) and lists the rows that differ (`list`). A table that was rewritten during a pass, or that `repair`
-//! has written to, is compared again in the next pass.
+//! A *comparison* takes a snapshot of each side (`align`), finds the tables in them (`tables`), adds up the hashes of
+//! their rows (`sums`) and lists the rows that differ (`list`). A table that was rewritten meanwhile, or that `repair`
+//! has written to, is left for the next comparison.
 
 mod align;
 mod list;
@@ -31,7 +31,7 @@ pub use session::Session;
 use tables::TablePair;
 use worklist::Worklist;
 
-/// A table that is rewritten or altered during this many passes is reported as not compared.
+/// A table that is rewritten or altered during this many comparisons is reported as not compared.
 const MOST_READS: u32 = 5;
 /// The most times that one table is repaired. Once is enough, unless apply has skipped a change to one of its rows
 /// meanwhile.
@@ -51,7 +51,7 @@ pub struct VerifyOptions {
     pub show: usize,
 }
 
-/// What is known of a table from all passes so far.
+/// What is known of a table from all comparisons so far.
 #[derive(Default)]
 struct TableHistory {
     result: TableResult,

@@ -27,7 +27,7 @@ pub enum ReadError {
     Failed(Problem),
 }
 
-/// What the readers of one pass share.
+/// What the readers of one comparison share.
 pub struct Scan<'a> {
     pub connector: &'a Connector,
     /// The names of the source's and the target's snapshots.

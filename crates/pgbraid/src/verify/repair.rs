@@ -176,7 +176,7 @@ fn explain(error: Error, pair: &TablePair) -> Problem {
     error.context("cannot repair it").problem.hint(resync.unwrap_or_default())
 }
 
-/// Repairs rows in one transaction. Rows that cannot be judged at this LSN are left for the next pass.
+/// Repairs rows in one transaction. Rows that cannot be judged at this LSN are left for the next comparison.
 fn attempt(
     session: &mut Session,
     point: &SyncPoint,

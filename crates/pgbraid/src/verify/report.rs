@@ -100,7 +100,7 @@ pub struct Report {
     /// The subscription.
     pub name: String,
     pub is_repair: bool,
-    /// The LSNs of the last pass's snapshots.
+    /// The LSNs of the last comparison's snapshots.
     pub source_lsn: Lsn,
     pub target_lsn: Lsn,
     pub stall: Option<Stall>,

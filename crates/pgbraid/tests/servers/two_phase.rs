@@ -174,6 +174,35 @@ fn independent_transactions_are_prepared_while_an_earlier_one_waits_and_a_kill_r
 }
 
 #[test]
+fn a_transaction_that_the_target_has_lost_before_its_record_is_prepared_again() {
+    let Some(mut f) = following() else { return };
+    f.stop();
+    (0..2).for_each(|n| prepare(&f.source, &n.to_string(), &rows(1000 * n, 1000 * n + 300)));
+    let holder = f.target.begin("INSERT INTO item VALUES (0)");
+    f.start(&[]);
+    f.target.until(&format!("SELECT count(*) = 1 FROM {OURS}"));
+    f.target.run(&format!("ROLLBACK PREPARED '{}'", target_gid(&f)));
+    drop(holder);
+    settle(&mut f, 2);
+}
+
+#[test]
+fn a_prepare_is_recorded_before_a_large_transaction_that_has_to_wait() {
+    let Some(mut f) = following() else { return };
+    f.stop();
+    prepare(&f.source, "p", &rows(1, 2));
+    f.source.run(&rows(10, 20_000));
+    let holders = [1, 20_000].map(|id| f.target.begin(&format!("INSERT INTO item VALUES ({id})")));
+    f.start(&["--memory=2MB", "--streaming=off"]);
+    f.target.await_lock_wait("pgbraid writer");
+    let [first, second] = holders;
+    drop(first);
+    f.target.until("SELECT count(*) = 1 FROM pgbraid.prepared");
+    drop(second);
+    settle(&mut f, 1);
+}
+
+#[test]
 fn a_crash_before_a_command_is_recorded_repeats_and_loses_nothing() {
     let Some(mut f) = following() else { return };
     f.target.run(

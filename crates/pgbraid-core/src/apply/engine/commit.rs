@@ -106,7 +106,7 @@ impl Engine {
         let precedes_own = matches!(finish, Some(Finish::CommitAfter { .. }));
         let to = match own {
             _ if precedes_own => last.commit,
-            // With nothing queued, the WAL that has been received since has nothing for the target.
+            // With nothing queued, the WAL that was received after this transaction has nothing for the target.
             _ if is_last => self.reachable().max(last.end),
             Some(own) => own.end,
             None => self.recordable().unwrap_or_default(),
@@ -124,7 +124,7 @@ impl Engine {
             },
             last_commit: passed().filter_map(Transaction::certain_commit).max().max(marker),
         };
-        // A flush of its own would cost a round trip more, and here no other work could overlap with it.
+        // This commit waits for the disk if a separate flush would only cost another round trip, and overlap with nothing.
         let durable = self.progress.is_synchronous
             && is_last
             && !precedes_own

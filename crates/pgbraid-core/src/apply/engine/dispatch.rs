@@ -23,7 +23,8 @@ enum Next {
     Replay,
     Spooled(Xid),
     Large(Lsn),
-    /// A replay may end in a block, so the two-phase commands before it are recorded first.
+    /// A large transaction takes long, and a replay may block, so the two-phase commands before them are recorded
+    /// first.
     Record,
     /// No transaction waits, but the progress row may have to move.
     Idle,
@@ -59,7 +60,11 @@ impl Engine {
         let first_commit = self.large_due().or(self.next_due().map(|first| first.commit));
         let is_replayed = first_commit.is_some() && first_commit <= self.replay.through;
         let next = match (self.next_due().and_then(|first| first.spooled), self.large_due()) {
-            _ if is_replayed && self.recordable().is_some() => Next::Record,
+            (spooled, large)
+                if (is_replayed || spooled.is_some() || large.is_some()) && self.recordable().is_some() =>
+            {
+                Next::Record
+            }
             (Some(xid), _) => Next::Spooled(xid),
             (None, Some(commit)) => Next::Large(commit),
             (None, None) if is_replayed => Next::Replay,

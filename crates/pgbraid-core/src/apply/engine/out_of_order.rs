@@ -33,7 +33,7 @@ fn lsn_range(xact: &LocalXact) -> Range<Lsn> {
 impl Engine {
     pub(super) fn commit_out_of_order(&mut self) -> Option<Action> {
         // A batch that was cut after a rollback can have transactions on both sides of one that is still committing.
-        // Its range would claim that one too.
+        // Its range would cover that one too.
         let surrounds_another = |xact: &LocalXact| {
             self.committing_out_of_order.iter().any(|other| lsn_range(xact).contains(&lsn_range(other).start))
         };
@@ -52,7 +52,8 @@ impl Engine {
         Some(action)
     }
 
-    /// The target's `max_prepared_transactions` need be no higher than the most that the source has had prepared at once.
+    /// Whether the target would still have no more prepared transactions than the source has had at once. The user may
+    /// have set `max_prepared_transactions` no higher than that.
     fn has_room_to_prepare(&self, xact: &LocalXact) -> bool {
         let earlier = self.xacts.iter().filter(|other| other.batch_id < xact.batch_id);
         let coming = earlier.chain(&self.committing_out_of_order).filter_map(LocalXact::prepares).count();

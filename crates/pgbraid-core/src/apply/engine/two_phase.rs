@@ -1,10 +1,11 @@
 //! Tracks the transactions that are prepared on the target.
 //!
-//! Neither PREPARE TRANSACTION nor COMMIT PREPARED can move the progress row, so the next commit does that for them, and
-//! *records* them. A restart rolls back a prepared transaction that has no record, and the source sends it again.
+//! Neither PREPARE TRANSACTION nor COMMIT PREPARED can move the progress row. The next commit does that for them, and
+//! *records* them in `pgbraid.prepared`. A restart rolls back a prepared transaction that has no record, and the source
+//! sends it again.
 //!
-//! No reader sees a prepared transaction. So one that depends on no uncommitted batch is prepared before its turn, beside
-//! the others. COMMIT PREPARED waits for its turn, and later batches take it for a batch with the prepared rows.
+//! No reader sees a prepared transaction, so one that depends on no uncommitted batch is prepared before its turn.
+//! COMMIT PREPARED waits for its turn, and a later batch that touches one of the prepared rows waits for it.
 
 use hashbrown::HashMap;
 

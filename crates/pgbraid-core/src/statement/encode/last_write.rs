@@ -9,9 +9,9 @@ use crate::apply::{KeyState, Write, winners};
 use crate::relation::{Table, types};
 use crate::statement::ConflictQuery;
 
-/// Emits the *claim*, a query that locks the keys and stamps the writes that win, and then applies those writes.
+/// Emits the *stamp query*, which locks the keys and stamps the writes that win, and then applies those writes.
 ///
-/// The claim's snapshot is from before it waited for any lock, so it can be wrong about which rows exist. A row count
+/// The stamp query's snapshot is from before it waited for any lock, so it can be wrong about which rows exist. A row count
 /// is then wrong and the job fails. A replay sets `is_careful`, and so always reads the rows again.
 pub(super) fn merge<E>(
     table: &Arc<Table>,
@@ -27,7 +27,7 @@ pub(super) fn merge<E>(
         emit(Statement::ConflictQuery { table, query, values, answer: Some(&mut answer) })?;
         Ok(answer)
     };
-    let counts = match ask(ConflictQuery::Claim)?.is_empty() && !is_careful {
+    let counts = match ask(ConflictQuery::Stamp)?.is_empty() && !is_careful {
         true => writes.iter().map(|write| write.replaces.into()).collect(),
         false => ask(ConflictQuery::Outcome)?,
     };

@@ -89,7 +89,14 @@ impl World<'_> {
         for end in records {
             match *end {
                 XactEnd::Commit => panic!("an ordinary commit is recorded"),
-                XactEnd::Prepare(xid, _) => assert!(recorded.insert(xid), "a transaction is recorded twice"),
+                XactEnd::Prepare(xid, _) => {
+                    let is_there =
+                        self.target.prepared.contains(&xid) || finish == Some(Finish::RollBackFirst(xid));
+                    assert!(
+                        is_there && recorded.insert(xid),
+                        "a transaction is recorded twice, or is not prepared"
+                    )
+                }
                 XactEnd::Finish(xid, _) => assert!(recorded.remove(&xid), "a transaction has no record"),
             }
         }
