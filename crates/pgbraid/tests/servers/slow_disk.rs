@@ -11,7 +11,8 @@ use crate::support::Fixture;
 /// Each row has a page of its own.
 const TABLE: &str = "CREATE TABLE t (id int PRIMARY KEY, v int, pad char(800)) WITH (fillfactor = 10);
                      INSERT INTO t SELECT n, 0, '' FROM generate_series(1, 8000) n";
-const SMALL_TRANSACTIONS: &str = "DO $$ BEGIN FOR n IN 1..8000 LOOP UPDATE t SET v = v + 1 WHERE id = 1 + n * 997 % 8000; COMMIT; END LOOP; END $$";
+/// The first four batches can take 8,000 of these, and writers are added only while more are waiting.
+const SMALL_TRANSACTIONS: &str = "DO $$ BEGIN FOR n IN 1..12000 LOOP UPDATE t SET v = v + 1 WHERE id = 1 + n * 997 % 8000; COMMIT; END LOOP; END $$";
 
 /// Runs `test` with a backlog of `changes`, and a target whose every read takes 3 ms.
 fn on_slow_disk(changes: &str, max_connections: &str, test: impl FnOnce(&mut Fixture)) {
