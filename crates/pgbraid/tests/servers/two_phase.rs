@@ -154,13 +154,19 @@ fn a_table_that_joins_gets_its_part_of_a_transaction_prepared_meanwhile() {
     settle(&mut f, 1);
 }
 
+/// Starts on a backlog of `count` independent prepared transactions. The first waits until the result is dropped.
+fn start_with_first_prepare_held(f: &mut Fixture, count: u32) -> Db {
+    f.stop();
+    (0..count).for_each(|n| prepare(&f.source, &n.to_string(), &rows(1000 * n, 1000 * n + 300)));
+    let holder = f.target.begin("INSERT INTO item VALUES (0)");
+    f.start(&[]);
+    holder
+}
+
 #[test]
 fn independent_transactions_are_prepared_while_an_earlier_one_waits_and_a_kill_repeats_none() {
     let Some(mut f) = following() else { return };
-    f.stop();
-    (0..3).for_each(|n| prepare(&f.source, &n.to_string(), &rows(1000 * n, 1000 * n + 300)));
-    let holder = f.target.begin("INSERT INTO item VALUES (0)");
-    f.start(&[]);
+    let holder = start_with_first_prepare_held(&mut f, 3);
     f.target.until(&format!("SELECT count(*) = 2 FROM {OURS}"));
     assert_eq!(f.target.count("pgbraid.prepared"), 0);
     f.kill();
@@ -176,10 +182,7 @@ fn independent_transactions_are_prepared_while_an_earlier_one_waits_and_a_kill_r
 #[test]
 fn a_transaction_that_the_target_has_lost_before_its_record_is_prepared_again() {
     let Some(mut f) = following() else { return };
-    f.stop();
-    (0..2).for_each(|n| prepare(&f.source, &n.to_string(), &rows(1000 * n, 1000 * n + 300)));
-    let holder = f.target.begin("INSERT INTO item VALUES (0)");
-    f.start(&[]);
+    let holder = start_with_first_prepare_held(&mut f, 2);
     f.target.until(&format!("SELECT count(*) = 1 FROM {OURS}"));
     f.target.run(&format!("ROLLBACK PREPARED '{}'", target_gid(&f)));
     drop(holder);
