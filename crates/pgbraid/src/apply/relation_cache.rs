@@ -4,7 +4,7 @@
 //! descriptions again from time to time, and the engine is told about each table that differs.
 
 use hashbrown::HashMap;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use pgbraid_core::apply::{Description, Event};
 use pgbraid_core::relation::{SourceDetails, TargetTable};
 use pgbraid_core::text::{TableName, printable};
@@ -32,10 +32,6 @@ impl<'a> RelationCache<'a> {
         Self { entries: Mutex::default(), events }
     }
 
-    fn entries(&self) -> MutexGuard<'_, HashMap<u32, Entry>> {
-        self.entries.lock()
-    }
-
     /// Gives the engine a description. That happens under the lock, so its invalidation cannot reach the engine first.
     pub(super) fn answer(
         &self,
@@ -44,7 +40,7 @@ impl<'a> RelationCache<'a> {
         target: Option<TargetTable>,
         details: Option<SourceDetails>,
     ) {
-        let mut entries = self.entries();
+        let mut entries = self.entries.lock();
         // The watcher compares only the newest description, so a change that this lookup has found is reported here.
         if entries.remove(&oid).is_some_and(|earlier| Some(&earlier.target) != target.as_ref()) {
             self.events.post_event(Event::Invalidated(oid));
@@ -60,18 +56,18 @@ impl<'a> RelationCache<'a> {
     /// table.
     pub(super) fn set_unasked(&self, oid: u32, target: Option<TargetTable>) {
         match target {
-            Some(target) => self.entries().insert(oid, Entry { target, details: None }),
-            None => self.entries().remove(&oid),
+            Some(target) => self.entries.lock().insert(oid, Entry { target, details: None }),
+            None => self.entries.lock().remove(&oid),
         };
     }
 
     pub(super) fn target(&self, oid: u32) -> Option<TargetTable> {
-        self.entries().get(&oid).map(|entry| entry.target.clone())
+        self.entries.lock().get(&oid).map(|entry| entry.target.clone())
     }
 
     /// Reads both catalogs, and invalidates each table that has changed, for example by a new trigger or index.
     pub fn invalidate_changed(&self, both: &mut Connections<'_>, publications: &[String]) -> Result<()> {
-        let cached: Vec<(u32, Entry)> = self.entries().clone().into_iter().collect();
+        let cached: Vec<(u32, Entry)> = self.entries.lock().clone().into_iter().collect();
         let wanted: Vec<_> =
             cached.iter().map(|(_, it)| Wanted { oid: Some(it.target.oid), name: &it.target.name }).collect();
         let targets = target::describe(both.target, &wanted)?;
@@ -89,7 +85,7 @@ impl<'a> RelationCache<'a> {
                 Some(now) if entry.details.as_ref() != Some(now) => "source",
                 _ => continue,
             };
-            let mut entries = self.entries();
+            let mut entries = self.entries.lock();
             entries.remove(oid);
             self.events.post_event(Event::Invalidated(*oid));
             tracing::info!("{} has changed on the {side}", printable(&entry.target.name.to_string()));

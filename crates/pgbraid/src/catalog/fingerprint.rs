@@ -1,5 +1,8 @@
-//! A cheap test of whether a server's catalogs may have changed.
+//! Cheap tests of whether a server's catalogs may have changed.
 
+use pgbraid_core::text::array;
+
+use super::expand;
 use crate::pg::{Db, Result};
 
 /// The catalogs that publications and table descriptions are read from, with the column that is indexed and holds an
@@ -46,4 +49,10 @@ impl Fingerprint {
     pub fn read(&self, db: &mut Db) -> Result<Vec<u8>> {
         Ok(db.execute("EXECUTE fingerprint")?.get(0, 0).unwrap_or_default().to_vec())
     }
+}
+
+/// A hash of the definitions of tables, sequences and these publications. Unlike a [`Fingerprint`], it stays the same
+/// when a cutover adds its triggers.
+pub fn of_definitions(db: &mut Db, publications: &[String]) -> Result<String> {
+    db.value(&expand(include_str!("definitions.sql"), db), &[&array(publications)])
 }

@@ -1,22 +1,14 @@
 //! Walks partition trees to find the tables that hold rows, and reads their sizes.
 
-use hashbrown::HashSet;
+use hashbrown::{HashMap, HashSet};
 use pgbraid_core::relation::Exposure;
 use pgbraid_core::tablesync::Extent;
 use pgbraid_core::text::{TableName, array};
 use serde::Deserialize;
 
+use super::expand;
 use crate::pg::{Db, Result};
 use crate::privilege::{self, scan::Scanned};
-
-/// Defines `tree(root, oid)`: each table in `$1` and all its partitions. Unlike `pg_partition_tree`, it takes no lock.
-const TREE: &str = "
-    tree(root, oid) AS (
-        SELECT oid, oid FROM unnest($1::oid[]) oid
-        UNION ALL
-        SELECT t.root, c.oid FROM tree t JOIN pg_inherits i ON i.inhparent = t.oid
-        JOIN pg_class c ON c.oid = i.inhrelid AND c.relispartition
-    )";
 
 /// A table or partition that holds rows, with its size.
 #[derive(Debug, Deserialize)]
@@ -41,8 +33,7 @@ impl LeafTable {
 
 /// The leaves of these tables. Call it under the snapshot: `pg_class` then shows each leaf's file at that time.
 pub fn leaves(db: &mut Db, oids: &[u32]) -> Result<Vec<LeafTable>> {
-    let sql = format!(
-        "WITH RECURSIVE {TREE}, sized AS MATERIALIZED (
+    let sql = "WITH RECURSIVE {tree}, sized AS MATERIALIZED (
              SELECT t.root, c.oid, n.nspname, c.relname, c.relfilenode, coalesce(pg_relation_size(c.oid), 0) AS heap,
                     coalesce(pg_relation_size(nullif(c.reltoastrelid, 0)), 0) AS toast
              FROM tree t JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = c.relnamespace
@@ -51,9 +42,8 @@ pub fn leaves(db: &mut Db, oids: &[u32]) -> Result<Vec<LeafTable>> {
          SELECT root::int8, oid::int8, json_build_object('schema', nspname, 'table', relname) AS name,
                 json_build_object('pages', heap / current_setting('block_size')::int, 'bytes', heap + toast) AS extent,
                 relfilenode IS DISTINCT FROM pg_relation_filenode(oid) AS rewritten
-         FROM sized"
-    );
-    let mut leaves: Vec<LeafTable> = db.rows(&sql, &[&array(oids)])?;
+         FROM sized";
+    let mut leaves: Vec<LeafTable> = db.rows(&expand(sql, db), &[&array(oids)])?;
     let with_pages: Vec<u32> =
         leaves.iter().filter(|leaf| leaf.extent.pages > 0).map(|leaf| leaf.oid).collect();
     if !with_pages.is_empty() {
@@ -63,6 +53,13 @@ pub fn leaves(db: &mut Db, oids: &[u32]) -> Result<Vec<LeafTable>> {
         }
     }
     Ok(leaves)
+}
+
+/// The same as [`leaves`], by the OID of the table that each belongs to.
+pub fn leaves_by_root(db: &mut Db, oids: &[u32]) -> Result<HashMap<u32, Vec<LeafTable>>> {
+    let mut by_root: HashMap<u32, Vec<LeafTable>> = HashMap::new();
+    leaves(db, oids)?.into_iter().for_each(|leaf| by_root.entry(leaf.root).or_default().push(leaf));
+    Ok(by_root)
 }
 
 /// What can be read about a leaf without locking it.
@@ -77,18 +74,14 @@ pub struct LeafDefinition {
 }
 
 pub fn leaf_definitions(db: &mut Db, oids: impl Iterator<Item = u32>) -> Result<Vec<LeafDefinition>> {
-    let sql = format!(
-        r"WITH RECURSIVE {TREE}
+    let sql = r"WITH RECURSIVE {tree}
           SELECT t.root::int8, c.oid::int8, json_build_object('schema', n.nspname, 'table', c.relname) AS name,
                  pg_has_role(c.relowner, 'USAGE') AS is_owned,
                  EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgname NOT LIKE 'pgbraid\_fence\_%') AS has_triggers,
-                 c.relreplident = 'f' OR EXISTS (
-                     SELECT FROM pg_index i WHERE i.indrelid = c.oid AND i.indimmediate AND i.indisvalid
-                       AND CASE c.relreplident WHEN 'd' THEN i.indisprimary WHEN 'i' THEN i.indisreplident END) AS has_identity
+                 c.relreplident = 'f' OR {has_identity_index} AS has_identity
           FROM tree t JOIN pg_class c ON c.oid = t.oid JOIN pg_namespace n ON n.oid = c.relnamespace
-          WHERE c.relkind = 'r' AND c.relpersistence = 'p' ORDER BY c.oid"
-    );
-    db.rows(&sql, &[&array(oids)])
+          WHERE c.relkind = 'r' AND c.relpersistence = 'p' ORDER BY c.oid";
+    db.rows(&expand(sql, db), &[&array(oids)])
 }
 
 /// Those of the tables that have pages, themselves or in a partition. This locks them.
@@ -99,20 +92,16 @@ pub fn with_pages(db: &mut Db, oids: impl Iterator<Item = u32>) -> Result<HashSe
 }
 
 /// A query for the OIDs of the tables in `$1`, their parents and their partitions.
-pub(super) fn related_sql() -> String {
-    format!(
-        "WITH RECURSIVE {TREE}, up(oid) AS (
-             SELECT unnest($1::oid[]) UNION SELECT inhparent FROM up JOIN pg_inherits ON inhrelid = up.oid)
-         SELECT oid FROM up UNION SELECT oid FROM tree"
-    )
-}
+pub(super) const RELATED: &str = "
+    WITH RECURSIVE {tree}, up(oid) AS (
+        SELECT unnest($1::oid[]) UNION SELECT inhparent FROM up JOIN pg_inherits ON inhrelid = up.oid)
+    SELECT oid FROM up UNION SELECT oid FROM tree";
 
 /// The tables that could be published and are not, nor related by inheritance to one that is.
 pub fn unrelated_tables(db: &mut Db, published: &[u32]) -> Result<Vec<TableName>> {
     let sql = format!(
         "SELECT n.nspname AS schema, c.relname AS table FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-         WHERE c.oid IN (SELECT oid FROM pg_class WHERE oid >= 16384 AND relkind = 'r' AND relpersistence = 'p' EXCEPT ({}))",
-        related_sql()
+         WHERE c.oid IN (SELECT oid FROM pg_class WHERE oid >= 16384 AND relkind = 'r' AND relpersistence = 'p' EXCEPT ({RELATED}))"
     );
-    db.rows(&sql, &[&array(published)])
+    db.rows(&expand(&sql, db), &[&array(published)])
 }

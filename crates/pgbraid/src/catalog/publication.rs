@@ -4,25 +4,12 @@ use pgbraid_core::Problem;
 use pgbraid_core::tablesync::Published;
 use pgbraid_core::text::{array, ident, list};
 
+use super::expand;
 use crate::pg::{Db, Error, Kind, Result};
-
-/// Fills in the placeholders for what PostgreSQL 14 lacks: `{schemas}` for `pg_publication_namespace`, and `{filter}`
-/// and `{list}` for the row filter and the column list of `r`, a row of `pg_publication_rel`.
-pub fn for_version(sql: &str, db: &Db) -> String {
-    let [schemas, filter, list] = match db.version() >= 150_000 {
-        true => ["pg_publication_namespace", "r.prqual", "r.prattrs::int2[]"],
-        false => [
-            "(SELECT 0::oid AS oid, 0::oid AS pnpubid, 0::oid AS pnnspid WHERE false)",
-            "NULL",
-            "NULL::int2[]",
-        ],
-    };
-    sql.replace("{schemas}", schemas).replace("{filter}", filter).replace("{list}", list)
-}
 
 /// The tables whose changes the publications send, ordered by OID.
 pub fn tables(db: &mut Db, publications: &[String]) -> Result<Vec<Published>> {
-    db.rows(&for_version(include_str!("publication_tables.sql"), db), &[&array(publications)])
+    db.rows(&expand(include_str!("publication_tables.sql"), db), &[&array(publications)])
 }
 
 pub fn exists(db: &mut Db, name: &str) -> Result<bool> {

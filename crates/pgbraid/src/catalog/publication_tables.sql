@@ -1,7 +1,6 @@
 -- The tables that the publications in $1 send changes under.
 --
--- pg_publication_tables gives the same list, but it locks each table, and so would wait behind any DDL. {schemas}
--- stands for pg_publication_namespace, which PostgreSQL 14 lacks.
+-- pg_publication_tables gives the same list, but it locks each table, and so would wait behind any DDL.
 WITH RECURSIVE candidate AS (
     SELECT c.oid, c.relkind
     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace

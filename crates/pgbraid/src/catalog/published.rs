@@ -9,7 +9,7 @@ use pgbraid_core::relation::{
 use pgbraid_core::text::{array, list};
 use serde::Deserialize;
 
-use super::publication::for_version;
+use super::expand;
 use super::target::leaves_sql;
 use crate::pg::{Db, Result};
 
@@ -84,7 +84,7 @@ pub fn relations(
     publications: &[String],
     generated: bool,
 ) -> Result<Vec<PublishedRelation>> {
-    let sql = for_version(include_str!("published_relations.sql"), db);
+    let sql = expand(include_str!("published_relations.sql"), db);
     let mut relations: Vec<PublishedRelation> =
         db.rows(&sql, &[&array(oids), &array(publications), &generated.to_string()])?;
     let mut details = details(db, oids, publications)?;
@@ -97,7 +97,7 @@ pub fn relations(
 /// What the stream does not say about those of the tables that exist, by OID.
 pub fn details(db: &mut Db, oids: &[u32], publications: &[String]) -> Result<HashMap<u32, SourceDetails>> {
     let sql = include_str!("details.sql").replace("{leaves}", &leaves_sql("a.atttypid", "a.atttypmod"));
-    Ok(db.column(&for_version(&sql, db), &[&array(oids), &array(publications)])?.into_iter().collect())
+    Ok(db.column(&expand(&sql, db), &[&array(oids), &array(publications)])?.into_iter().collect())
 }
 
 /// The types of a relation's columns as SQL, as far as they still exist.

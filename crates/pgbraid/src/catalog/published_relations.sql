@@ -19,7 +19,7 @@ SELECT json_build_object(
              FROM pg_partition_tree(CASE WHEN c.relkind = 'p' AND offer.finds_rows THEN c.oid END) tree
              JOIN pg_class leaf ON leaf.oid = tree.relid AND leaf.relkind = 'r' AND leaf.relreplident <> 'f'
              JOIN pg_index i ON i.indrelid = leaf.oid
-                  AND CASE leaf.relreplident WHEN 'd' THEN i.indisprimary WHEN 'i' THEN i.indisreplident END
+                  AND {is_leaf_identity_index}
              WHERE c.relreplident = 'f'
                 OR NOT identity.names <@ ARRAY(SELECT attname FROM pg_attribute
                                                WHERE attrelid = leaf.oid AND attnum = ANY (i.indkey[0:i.indnkeyatts - 1]))
@@ -30,7 +30,7 @@ CROSS JOIN LATERAL (
     SELECT ARRAY(SELECT a.attname
                  FROM pg_index i JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum = ANY (i.indkey[0:i.indnkeyatts - 1])
                  WHERE i.indrelid = c.oid AND i.indimmediate
-                   AND CASE c.relreplident WHEN 'd' THEN i.indisprimary WHEN 'i' THEN i.indisreplident END) AS names
+                   AND {is_identity_index}) AS names
 ) identity
 CROSS JOIN LATERAL (
     -- One publication without a row filter cancels those of the others.

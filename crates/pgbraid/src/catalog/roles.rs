@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use pgbraid_core::schema::{SourceRole, TargetRoles};
 use pgbraid_core::text::array;
 
-use super::partitions::related_sql;
+use super::expand;
+use super::partitions::RELATED;
 use crate::pg::{Db, Result};
 
 const POWERS: &str = include_str!("powers.sql");
@@ -19,7 +20,7 @@ pub enum Copied {
 }
 
 pub fn of_source(db: &mut Db, tables: &[u32], copied: Copied) -> Result<BTreeMap<String, SourceRole>> {
-    let sql = include_str!("source_roles.sql").replace("{related}", &related_sql());
+    let sql = expand(&include_str!("source_roles.sql").replace("{related}", RELATED), db);
     db.value(&sql.replace("{powers}", POWERS), &[&array(tables), &(copied == Copied::TablesOnly).to_string()])
 }
 

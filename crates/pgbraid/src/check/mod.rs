@@ -22,15 +22,17 @@ mod target_tables;
 mod types;
 mod unreplicated;
 
+use hashbrown::HashMap;
 use pgbraid_core::Problem;
 use pgbraid_core::restart::{ORIGIN_FILTER, SourceNow};
 use pgbraid_pq::Interrupt;
 
+use crate::catalog::candidates::Candidate;
 use crate::catalog::published;
 use crate::options::Options;
 use crate::pg::{Connections, Db, Result, Side, Target};
 use crate::schema::dump;
-use crate::source::own_publication::{self, Candidate};
+use crate::source::own_publication;
 use crate::source::{self, server};
 use existing::Existing;
 pub use existing::{require_same_choices, uncopied};
@@ -46,6 +48,8 @@ pub struct CheckedPlan {
     /// The tables for the subscription's own publication.
     pub additions: Vec<Candidate>,
     pub adoption: Option<Adoption>,
+    /// The OID of the target table of each source table that matches it, and that has no row filter.
+    pub matched: HashMap<u32, u32>,
     /// Whether the subscription takes only the changes that were made on the source itself.
     pub is_local_only: bool,
 }
@@ -232,24 +236,33 @@ fn examine(
     }
     findings.check_or_warn("what is not replicated", |findings| unreplicated::check(source.db, findings));
     let chosen = findings.require(|findings| publication::choose(case, source, findings))?;
-    if !chosen.oids.is_empty() {
+    let matched =
         findings.require(|findings| examine_tables(case, &chosen, source, target.as_mut(), findings));
-    }
     let may_loop = case.is_new() && !case.is_local_only && options.create.is_local_only.is_none();
     if may_loop && let Some(target) = target {
         let both = &mut Connections { source: source.db, target: target.db };
         findings.check_or_warn("for a loop", |findings| loops::check(both, &chosen.oids, findings));
     }
-    Some(CheckedPlan { now: now?, additions: chosen.additions, adoption, is_local_only: case.is_local_only })
+    Some(CheckedPlan {
+        now: now?,
+        additions: chosen.additions,
+        matched: matched?,
+        adoption,
+        is_local_only: case.is_local_only,
+    })
 }
 
+/// Returns [`CheckedPlan::matched`].
 fn examine_tables(
     case: &Case<'_>,
     chosen: &Chosen,
     source: &mut CheckedDb<'_>,
     target: Option<&mut CheckedDb<'_>>,
     findings: &mut Findings,
-) -> Result<()> {
+) -> Result<HashMap<u32, u32>> {
+    if chosen.oids.is_empty() {
+        return Ok(HashMap::new());
+    }
     let generated = case.has_own_publication() && own_publication::sends_generated(source.db);
     let relations = published::relations(source.db, &chosen.oids, &chosen.publications, generated)
         .map_err(|error| error.context("cannot describe the source's tables"))?;
@@ -257,7 +270,7 @@ fn examine_tables(
     let leaves = findings.check_or_warn("the source's tables", |findings| {
         source_tables::check(case, chosen, &relations, source, findings)
     });
-    let Some(target) = target else { return Ok(()) };
+    let Some(target) = target else { return Ok(HashMap::new()) };
 
     let mut matched = mismatches::check(case, &relations, target, findings)?;
     findings.check_or_warn("what --copy-schema needs", |findings| {
@@ -274,5 +287,6 @@ fn examine_tables(
     if case.is_new() && !case.options.create.no_copy && !case.options.create.append {
         target_tables::check_empty(&matched, target.db, findings)?;
     }
-    Ok(())
+    let unfiltered = matched.pairs.iter().filter(|pair| pair.published.filter.is_none());
+    Ok(unfiltered.map(|pair| (pair.published.relation.oid, pair.table.oid)).collect())
 }

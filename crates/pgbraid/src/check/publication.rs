@@ -5,10 +5,11 @@ use pgbraid_core::text::{ident, list};
 
 use super::findings::{with_fix, with_full_identity};
 use super::{Case, CheckedDb, Findings};
+use crate::catalog::candidates::Candidate;
 use crate::catalog::publication;
 use crate::pg::{Kind, Result, Side};
 use crate::source::continuity;
-use crate::source::own_publication::{self, Additions, Candidate, selection_of};
+use crate::source::own_publication::{self, Additions, selection_of};
 
 #[derive(Default)]
 pub struct Chosen {

@@ -6,7 +6,7 @@ use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
 use crate::pg::wait;
-use crate::pg::{Connections, Db, Error, Kind, Lock, Result};
+use crate::pg::{Connections, Db, Kind, Lock, Result};
 use crate::source::{server, slot};
 use crate::state::{self, Subscription, ownership, status};
 
@@ -35,23 +35,24 @@ pub fn catch_up(
     subscription: &Subscription,
     interrupt: &Interrupt,
 ) -> Result<()> {
-    let mut wait = || loop {
+    let mut is_unread = false;
+    let outcome = wait::until(interrupt, CHECK_DAEMON_EVERY, || {
         let (started, mark) = (Instant::now(), server::mark(both.source)?);
         wait_for_lsn(both.target, subscription, mark, interrupt)?;
         // This may be a clone of the source, which has the same identity and perhaps the slot, but no walsender on it.
-        if slot::find(both.source, &subscription.slot)?.is_some_and(|slot| slot.active_pid.is_none()) {
-            let unread = format!("Nothing reads slot \"{}\" on this source.", subscription.slot);
-            let explain = |_| Error::interrupted().map(|problem| problem.detail(unread));
-            interrupt.sleep(CHECK_DAEMON_EVERY).map_err(explain)?;
-        } else if started.elapsed() > SMALL_LAG {
-            tracing::info!("waiting for the lag to shrink from {:.1} s", started.elapsed().as_secs_f64());
-        } else {
-            return Ok(());
+        is_unread =
+            slot::find(both.source, &subscription.slot)?.is_some_and(|slot| slot.active_pid.is_none());
+        let lag = started.elapsed();
+        if lag > SMALL_LAG {
+            tracing::info!("waiting for the lag to shrink from {:.1} s", lag.as_secs_f64());
         }
-    };
-    wait().map_err(|error: Error| match error.kind {
+        Ok((!is_unread && lag <= SMALL_LAG).then_some(()))
+    });
+    let unread = is_unread.then(|| format!("Nothing reads slot \"{}\" on this source.", subscription.slot));
+    outcome.map_err(|error| match error.kind {
         Kind::Interrupted => error.map(|problem| {
             problem
+                .detail(unread.unwrap_or_default())
                 .detail("It was waiting for the lag to fall under 1 s.")
                 .hint("pgbraid status shows the lag. Let it shrink, or pass a longer --timeout.")
         }),

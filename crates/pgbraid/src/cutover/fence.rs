@@ -16,6 +16,7 @@ use pgbraid_pq::Interrupt;
 use serde::Deserialize;
 
 use super::locks::{self, LockHolders};
+use crate::catalog::expand;
 use crate::catalog::fences::{Fence, LABEL, find};
 use crate::pg::{Db, Lock, Result};
 use crate::state::Subscription;
@@ -41,7 +42,7 @@ pub struct FencedTable {
 }
 
 pub fn tables(db: &mut Db, published: &[u32]) -> Result<Vec<FencedTable>> {
-    db.rows(include_str!("fenced_tables.sql"), &[&array(published)])
+    db.rows(&expand(include_str!("fenced_tables.sql"), db), &[&array(published)])
 }
 
 /// A text that tells the database from all others except its standbys. It is stored as the fence function's comment.

@@ -1,10 +1,7 @@
 -- Every table through which a statement can change rows of the tables in $1.
 -- A statement trigger fires only on the table that the statement names, which may be an ancestor or a partition.
-WITH RECURSIVE down(oid) AS (
-    SELECT unnest($1::oid[])
-    UNION
-    SELECT c.oid FROM down JOIN pg_inherits i ON i.inhparent = down.oid
-    JOIN pg_class c ON c.oid = i.inhrelid AND c.relispartition AND c.relkind <> 'f'
+WITH RECURSIVE {tree}, down(oid) AS (
+    SELECT oid FROM tree JOIN pg_class USING (oid) WHERE relkind <> 'f'
 ), up(oid) AS (
     SELECT oid FROM down
     UNION

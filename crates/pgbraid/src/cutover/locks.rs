@@ -12,7 +12,7 @@ use pgbraid_pq::Interrupt;
 use serde::Deserialize;
 
 use crate::pg::wait::WaitNotice;
-use crate::pg::{Db, Lock, Result, sqlstate, wait};
+use crate::pg::{Db, Error, Lock, Result, sqlstate, wait};
 
 const FIRST_LOCK_TIMEOUT: Duration = Duration::from_millis(100);
 const LONGEST_LOCK_TIMEOUT: Duration = Duration::from_secs(2);
@@ -56,21 +56,20 @@ impl LockHolders<'_> {
 
 /// Runs `sql` as one transaction, and repeats it until it gets its lock. Returns when the last attempt began.
 pub fn execute(db: &mut Db, sql: &str, blockers: LockHolders<'_>, give_up: &Interrupt) -> Result<Instant> {
-    let mut waiting_for = String::new();
-    for timeout in wait::backoff(FIRST_LOCK_TIMEOUT, LONGEST_LOCK_TIMEOUT) {
-        let started = Instant::now();
-        match db.execute(&format!("SET LOCAL lock_timeout = {}; {sql}", timeout.as_millis())) {
-            Ok(_) => return Ok(started),
-            // Pause before the next attempt, so that the statements which have queued behind the request can finish.
-            Err(error) if error.has_code(sqlstate::LOCK_NOT_AVAILABLE) => {
-                wait_for_end(db, blockers, &mut waiting_for, give_up)
-                    .and_then(|()| Ok(give_up.sleep(timeout)?))
-            }
-            Err(error) => Err(error),
+    let (mut timeouts, mut waiting_for) =
+        (wait::backoff(FIRST_LOCK_TIMEOUT, LONGEST_LOCK_TIMEOUT), String::new());
+    // The pause between attempts lets the statements finish that have queued behind the request.
+    let pauses = wait::backoff(FIRST_LOCK_TIMEOUT, LONGEST_LOCK_TIMEOUT);
+    let is_locked = |error: &Error| error.has_code(sqlstate::LOCK_NOT_AVAILABLE);
+    wait::retry(give_up, pauses, is_locked, || {
+        let (started, timeout) = (Instant::now(), timeouts.next().unwrap_or(LONGEST_LOCK_TIMEOUT));
+        let outcome = db.execute(&format!("SET LOCAL lock_timeout = {}; {sql}", timeout.as_millis()));
+        if outcome.as_ref().is_err_and(is_locked) {
+            wait_for_end(db, blockers, &mut waiting_for, give_up)?;
         }
-        .map_err(|error| error.map(|problem| problem.detail(&waiting_for)))?;
-    }
-    unreachable!("the backoff has no end")
+        outcome.map(|_| started)
+    })
+    .map_err(|error| error.map(|problem| problem.detail(&waiting_for)))
 }
 
 /// Waits for the end of the transactions that hold the lock now, without requesting it. Names them in `detail`.
@@ -91,11 +90,9 @@ fn wait_for_end(
                 bool_and(mode = 'ShareUpdateExclusiveLock') AS may_be_vacuum {} GROUP BY 1, 2",
         blockers.rows()
     );
-    let (mut first, mut notice) = (None, WaitNotice::start());
+    let (mut remaining, mut notice) = (wait::Remaining::new(), WaitNotice::start());
     wait::until(give_up, POLL, || {
-        let now: Vec<Holder> = db.rows(&sql, &[])?;
-        let holders = first.get_or_insert_with(|| now.clone());
-        holders.retain(|holder| now.contains(holder));
+        let holders: &[Holder] = remaining.among(&db.rows(&sql, &[])?);
         if holders.is_empty() {
             return Ok(Some(()));
         }

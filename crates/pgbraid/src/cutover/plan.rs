@@ -11,6 +11,7 @@ use super::fence::{self, FencedTable};
 use super::omissions::{self, Partial};
 use super::sequences::Sequences;
 use super::{Request, drain, reverse};
+use crate::catalog::fingerprint::of_definitions;
 use crate::catalog::publication;
 use crate::check::{self, CheckedDb, Findings, with_fix, with_statements};
 use crate::pg::{Connections, Db, Kind, Result, Side, sqlstate, wait};
@@ -32,10 +33,7 @@ pub struct Plan {
 }
 
 pub fn fingerprint(both: &mut Connections<'_>, subscription: &Subscription) -> Result<[String; 2]> {
-    let of = |db: &mut Db, publications: &[String]| {
-        db.value(&publication::for_version(include_str!("fingerprint.sql"), db), &[&array(publications)])
-    };
-    Ok([of(both.source, &subscription.publications)?, of(both.target, &[])?])
+    Ok([of_definitions(both.source, &subscription.publications)?, of_definitions(both.target, &[])?])
 }
 
 /// Logs every finding, and fails if one is an error.
@@ -96,12 +94,10 @@ fn require_copied(both: &mut Connections<'_>, subscription: &Subscription) -> Re
 /// target.
 fn require_no_prepared(source: &mut Db, interrupt: &Interrupt) -> Result<()> {
     let sql = "SELECT quote_literal(gid) FROM pg_prepared_xacts WHERE database = current_database() ORDER BY prepared";
-    let (mut first, started) = (None, Instant::now());
+    let (mut remaining, started) = (wait::Remaining::new(), Instant::now());
     let names = wait::until(interrupt, PREPARED_TIME / 20, || {
-        let now: Vec<String> = source.column(sql, &[])?;
-        let names = first.get_or_insert_with(|| now.clone());
-        names.retain(|name| now.contains(name));
-        Ok((names.is_empty() || started.elapsed() >= PREPARED_TIME).then(|| names.clone()))
+        let names: &[String] = remaining.among(&source.column(sql, &[])?);
+        Ok((names.is_empty() || started.elapsed() >= PREPARED_TIME).then(|| names.to_vec()))
     })?;
     let problem = Problem::new(format!("the source has prepared transactions: {}", list(&names)))
         .hint("End each with COMMIT PREPARED or ROLLBACK PREPARED, as its coordinator decides.");

@@ -15,7 +15,7 @@ use pgbraid_pq::Interrupt;
 
 use super::fence;
 use super::omissions::Partial;
-use crate::catalog::{fences, publication};
+use crate::catalog::{expand, fences, publication};
 use crate::check::{self, Findings};
 use crate::options::Options;
 use crate::pg::{Connections, Db, Kind, Result};
@@ -228,7 +228,7 @@ fn patterns_like(source: &mut Db, publications: &[String]) -> Result<Vec<String>
     let sql = format!(
         "SELECT nspname FROM pg_namespace WHERE oid IN (SELECT pnnspid FROM {{schemas}} s WHERE pnpubid IN {chosen})"
     );
-    let schemas: Vec<String> = source.column(&publication::for_version(&sql, source), &[names])?;
+    let schemas: Vec<String> = source.column(&expand(&sql, source), &[names])?;
     let whole_schemas = schemas.iter().map(|schema| format!("{}.*", ident(schema)));
     Ok(patterns(&listed).into_iter().chain(whole_schemas).collect())
 }

@@ -1,6 +1,5 @@
 //! Watches both servers' catalogs while a stream runs, because the stream announces no DDL.
 
-use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use pgbraid_core::tablesync::{SubscriptionRel, SyncState};
@@ -9,7 +8,7 @@ use pgbraid_pq::Interrupt;
 use crate::apply::RelationCache;
 use crate::catalog::fingerprint::Fingerprint;
 use crate::pg::wait::{self, LogOnce};
-use crate::pg::{Connections, Kind, Result, Servers};
+use crate::pg::{Connections, Error, Kind, Result, Servers};
 use crate::state::Subscription;
 use crate::tablesync::refresh::{PublicationRefresh, extend_publication};
 use crate::tablesync::{CopyOptions, TableCopy};
@@ -33,14 +32,11 @@ pub struct CatalogWatcher<'a> {
 impl CatalogWatcher<'_> {
     /// Invalidates each table that is altered. Returns when the set of tables changes, which needs a new stream.
     pub fn watch(&self, cache: &RelationCache<'_>, interrupt: &Interrupt) -> Result<()> {
-        loop {
-            match self.watch_while_connected(cache, interrupt) {
-                // The stream and the lease notice a lost server. A source that is shutting down still sends what it
-                // has.
-                Err(error) if error.kind == Kind::Transient => {}
-                outcome => return outcome,
-            }
-        }
+        // The stream and the lease notice a lost server. A source that is shutting down still sends what it has.
+        let is_lost = |error: &Error| error.kind == Kind::Transient;
+        wait::retry(interrupt, std::iter::repeat(Duration::ZERO), is_lost, || {
+            self.watch_while_connected(cache, interrupt)
+        })
     }
 
     fn watch_while_connected(&self, cache: &RelationCache<'_>, interrupt: &Interrupt) -> Result<()> {
@@ -51,9 +47,17 @@ impl CatalogWatcher<'_> {
         let mut both = Connections { source, target: &mut self.servers.target.connect(&purpose, interrupt)? };
         let of_source = Fingerprint::prepare(both.source, &[])?;
         let of_target = Fingerprint::prepare(both.target, &["pgbraid.subscription", "pgbraid.member"])?;
-        loop {
-            let started = Instant::now();
-            let fingerprints = [of_source.read(both.source)?, of_target.read(both.target)?];
+        // The fingerprints at the last full check, unless it has left something pending.
+        let mut settled: Option<([Vec<u8>; 2], Instant)> = None;
+        wait::until(interrupt, wait::proportional(PAUSE_FACTOR, SHORTEST_PAUSE, LONGEST_PAUSE), || {
+            let (started, fingerprints) =
+                (Instant::now(), [of_source.read(both.source)?, of_target.read(both.target)?]);
+            if settled
+                .as_ref()
+                .is_some_and(|(known, at)| *known == fingerprints && at.elapsed() < FULL_CHECK_EVERY)
+            {
+                return Ok(None);
+            }
             subscription.refresh(both.target)?;
             let left_out = extend_publication(&subscription, both.source)?;
             if let Some(problem) = left_out.as_ref().filter(|it| warnings.is_due(it)) {
@@ -66,34 +70,18 @@ impl CatalogWatcher<'_> {
             if refresh.has_changes()
                 || (refresh.deferred.is_empty() && refresh.mismatched_oids() != self.mismatched)
             {
-                return Ok(());
+                return Ok(Some(()));
             }
             cache.invalidate_changed(&mut both, &subscription.publications)?;
-            interrupt.sleep(pause_after(started))?;
+
             // Tables that are being added or removed wait for time to pass or for a lock, which no fingerprint shows.
             let is_pending = |rel: &SubscriptionRel| rel.left.is_some() || rel.stage != SyncState::Ready;
-            if left_out.is_some()
-                || !refresh.deferred.is_empty()
-                || !self.mismatched.is_empty()
-                || refresh.rels.iter().any(is_pending)
-            {
-                continue;
-            }
-            let pause = Cell::new(SHORTEST_PAUSE);
-            wait::until(
-                interrupt,
-                |_| pause.get(),
-                || {
-                    let polled_at = Instant::now();
-                    let now = [of_source.read(both.source)?, of_target.read(both.target)?];
-                    pause.set(pause_after(polled_at));
-                    Ok((now != fingerprints || started.elapsed() > FULL_CHECK_EVERY).then_some(()))
-                },
-            )?;
-        }
+            let is_settled = left_out.is_none()
+                && refresh.deferred.is_empty()
+                && self.mismatched.is_empty()
+                && !refresh.rels.iter().any(is_pending);
+            settled = is_settled.then_some((fingerprints, started));
+            Ok(None)
+        })
     }
-}
-
-fn pause_after(started: Instant) -> Duration {
-    (PAUSE_FACTOR * started.elapsed()).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
 }

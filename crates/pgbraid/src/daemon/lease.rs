@@ -4,6 +4,7 @@
 //! The target ends this session if it is idle for too long, so a daemon that is frozen or cut off loses the lock. The
 //! thread never talks to the source, so a source that hangs cannot cost the daemon its lock.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use pgbraid_core::Problem;
@@ -72,7 +73,13 @@ impl<'a> Lease<'a> {
 
     /// Keeps the lock until `interrupt` is raised, and fails if it cannot.
     pub fn keep(&mut self, interrupt: &Interrupt) -> Result<()> {
-        loop {
+        let (shared, reported_version) = (self.shared, Cell::new(None));
+        let pause = |_| match &*shared.requests() {
+            requests if requests.latest.hold.is_some() => HOLD_POLL,
+            requests if reported_version.get() >= Some(requests.latest.version) => POLL,
+            _ => ACK_POLL,
+        };
+        wait::until(interrupt, pause, || {
             let started = Instant::now();
             match self.renew() {
                 Ok(true) => {}
@@ -85,13 +92,9 @@ impl<'a> Lease<'a> {
                 // If only this connection is lost, connect again. Stopping could undo hours of copying.
                 Err(_) => self.reconnect(interrupt)?,
             }
-            let latest = self.shared.requests().latest.clone();
-            interrupt.sleep(match &self.stored {
-                _ if latest.hold.is_some() => HOLD_POLL,
-                Some((report, _)) if report.acked_version >= latest.version => POLL,
-                _ => ACK_POLL,
-            })?;
-        }
+            reported_version.set(self.stored.as_ref().map(|(report, _)| report.acked_version));
+            Ok(None)
+        })
     }
 
     fn reconnect(&mut self, interrupt: &Interrupt) -> Result<()> {

@@ -22,11 +22,11 @@ use crate::apply::{Role, SharedState, two_phase};
 use crate::check;
 use crate::options::Options;
 use crate::pg::{Connections, Db, Kind, Result, Servers, SourceConnection, Target, sqlstate};
-use crate::source::snapshot::Snapshot;
 use crate::source::{continuity, server};
 use crate::state::retry::Retry;
 use crate::state::{self, Phase, SlotKind, Subscription, control, install, ownership};
 use crate::subscription::create;
+use crate::tablesync::CopyStart;
 
 /// The state that is kept when the daemon loses its lock and takes it again.
 struct Daemon<'a> {
@@ -138,7 +138,7 @@ impl Daemon<'_> {
         let (options, purpose) = (self.options, self.purpose());
         let connect = |idle: Option<Db>| idle.map_or_else(|| options.source.connect(&purpose, interrupt), Ok);
         let mut source = connect(source)?;
-        let (mut subscription, snapshot) = take_over_or_create(
+        let (mut subscription, first_copy) = take_over_or_create(
             options,
             servers,
             &mut Connections { source: &mut source, target: control },
@@ -156,7 +156,7 @@ impl Daemon<'_> {
 
         let mut supervisor =
             Supervisor::new(subscription, options, servers, self.shared, control, interrupt)?;
-        supervisor.first_snapshot = snapshot;
+        supervisor.first_copy = first_copy;
         let mut idle_source = Some(source);
         loop {
             self.retry.begin();
@@ -194,7 +194,7 @@ fn take_over_or_create(
     servers: &Servers,
     both: &mut Connections<'_>,
     interrupt: &Interrupt,
-) -> Result<(Subscription, Option<Snapshot>)> {
+) -> Result<(Subscription, Option<CopyStart>)> {
     let name = &options.name;
     ownership::mark_control_session(both.target, name)?;
     let Some(mut subscription) = state::load(both.target, name)? else {

@@ -10,7 +10,7 @@ use pgbraid_core::Problem;
 use pgbraid_pq::Interrupt;
 
 use crate::apply::SharedState;
-use crate::pg::wait::LogOnce;
+use crate::pg::wait::{self, LogOnce};
 use crate::pg::{Db, Error, Kind, READ_TIMEOUT, Result, Server, sqlstate};
 use crate::source::server::{self, SourceStatus};
 
@@ -69,17 +69,15 @@ pub fn watch(source: &Server, name: &str, shared: &SharedState, interrupt: &Inte
 
 impl SourceMonitor<'_> {
     fn poll_until_reconnect(&mut self, db: &mut Db) -> Result<()> {
-        let connected_at = Instant::now();
-        for count in (0..).take_while(|_| connected_at.elapsed() < RECONNECT_INTERVAL) {
+        let (connected_at, mut polls) = (Instant::now(), 0);
+        wait::until(self.interrupt, POLL, || {
             self.polled_at = Instant::now();
             self.shared.update_synchronous(db, self.name)?;
             self.shared.stats().note_source_answered();
-            if count % POLLS_PER_SAMPLE == 0 && !self.sample(db)? {
-                break;
-            }
-            self.interrupt.sleep(POLL)?;
-        }
-        Ok(())
+            let has_lost_walsender = polls % POLLS_PER_SAMPLE == 0 && !self.sample(db)?;
+            polls += 1;
+            Ok((has_lost_walsender || connected_at.elapsed() >= RECONNECT_INTERVAL).then_some(()))
+        })
     }
 
     /// Returns false if the stream waits for a walsender that this server does not have.

@@ -18,7 +18,7 @@ use crate::source::{continuity, server, slot};
 use crate::state::{self, Phase, SlotKind, Subscription, ownership, rels};
 use crate::tablesync::refresh::{PublicationRefresh, extend_publication};
 use crate::tablesync::worker::{TableSync, TableSyncWorker};
-use crate::tablesync::{self, TableCopy};
+use crate::tablesync::{self, CopyStart, TableCopy};
 
 /// How often a paused daemon looks for the request to resume.
 const PAUSED_POLL: Duration = Duration::from_millis(20);
@@ -28,7 +28,7 @@ const MOST_WARNINGS: usize = 10;
 pub struct Supervisor<'a> {
     pub subscription: Subscription,
     /// The snapshot with which the subscription was just created. Its first copy uses it.
-    pub first_snapshot: Option<Snapshot>,
+    pub first_copy: Option<CopyStart>,
     options: &'a Options,
     servers: &'a Servers,
     shared: &'a SharedState,
@@ -52,7 +52,7 @@ impl<'a> Supervisor<'a> {
         session.load_block(target, &subscription.name)?;
         Ok(Self {
             subscription,
-            first_snapshot: None,
+            first_copy: None,
             options,
             servers,
             shared,
@@ -102,7 +102,7 @@ impl<'a> Supervisor<'a> {
 
     /// Returns whether every table has reached `goal`.
     pub fn step(&mut self, both: &mut Connections<'_>, goal: Option<Lsn>) -> Result<bool> {
-        let first_snapshot = self.first_snapshot.take();
+        let first_snapshot = self.first_copy.take();
         self.subscription.refresh(both.target)?;
         continuity::require_source(both.source, &self.subscription)?;
         match self.subscription.phase {
@@ -170,7 +170,7 @@ impl<'a> Supervisor<'a> {
     }
 
     /// No stream runs during the first copy, so the apply slot keeps every change.
-    fn first_copy(&mut self, both: &mut Connections<'_>, first_snapshot: Option<Snapshot>) -> Result<()> {
+    fn first_copy(&mut self, both: &mut Connections<'_>, first_snapshot: Option<CopyStart>) -> Result<()> {
         let (subscription, name) = (&self.subscription, &self.options.name);
         continuity::require_slot(
             both.source,
@@ -198,11 +198,11 @@ impl<'a> Supervisor<'a> {
             if first_snapshot.is_none() {
                 waiting = tablesync::prepare_copy(&self.table_copy(), both, self.interrupt)?;
             }
-            let snapshot =
-                first_snapshot.map_or_else(|| Snapshot::take(&self.servers.source, self.interrupt), Ok)?;
-            continuity::require_history(both.target, &self.subscription, &rels, &snapshot.source)?;
+            let take = || Snapshot::take(&self.servers.source, self.interrupt).map(CopyStart::at);
+            let start = first_snapshot.map_or_else(take, Ok)?;
+            continuity::require_history(both.target, &self.subscription, &rels, &start.snapshot.source)?;
             state::unblock(both.target, name, SlotKind::Apply)?;
-            tablesync::copy(&self.table_copy(), both, &snapshot, &waiting, SyncState::Ready, self.interrupt)?;
+            tablesync::copy(&self.table_copy(), both, &start, &waiting, SyncState::Ready, self.interrupt)?;
         }
         self.subscription.refresh(both.target)?;
         self.build_schema(both.target, Section::Attachments)?;

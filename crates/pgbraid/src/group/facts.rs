@@ -169,9 +169,7 @@ impl TableFacts {
 
     /// Reads again whether the table or one of its partitions has ever held a row.
     pub fn was_written(&self, db: &mut Db) -> Result<bool> {
-        let sql = "SELECT bool_or(pg_relation_size(oid) > 0)
-                   FROM (SELECT $1::oid UNION SELECT relid FROM pg_partition_tree($1::oid)) family(oid)";
-        db.value(sql, &[&self.oid.to_string()])
+        Ok(!partitions::with_pages(db, std::iter::once(self.oid))?.is_empty())
     }
 }
 

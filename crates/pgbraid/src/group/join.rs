@@ -72,7 +72,8 @@ fn copy_from(setup: &mut Setup<'_>, own: &NodeRecord, donor: &Node, donor_record
     }
     let mut tables = publication::tables(source, &own.publications)?;
     tables.retain(|table| facts.tables.contains_key(&table.name));
-    let snapshot = Snapshot::take(&options.source, interrupt)?;
+    let start = tablesync::CopyStart::at(Snapshot::take(&options.source, interrupt)?);
+    let snapshot = &start.snapshot;
     let other = SourceConnection { server: &options.source, db: source };
     let (target, mut control) = Target::open(&options.target, Some(other), &purpose, interrupt)?;
     control.transaction(|db| {
@@ -90,7 +91,7 @@ fn copy_from(setup: &mut Setup<'_>, own: &NodeRecord, donor: &Node, donor_record
     tablesync::copy(
         &tablesync::TableCopy::new(&servers, &subscription, options.copy()),
         &mut Connections { source, target: &mut control },
-        &snapshot,
+        &start,
         &oids,
         SyncState::Ready,
         interrupt,
@@ -106,7 +107,7 @@ fn copy_from(setup: &mut Setup<'_>, own: &NodeRecord, donor: &Node, donor_record
     inherited.insert(donor.name.clone(), snapshot.lsn);
     control.query("SELECT pgbraid.await_clock($1)", &[&source.value::<String>("SELECT now()", &[])?])?;
     source.commit()?;
-    drop(snapshot);
+    drop(start);
 
     let peers: Vec<&Node> = config.group.peers(node).collect();
     let born = slots::start(&config.group, node, own, &peers, &mut setup.db, interrupt)?.lsn;

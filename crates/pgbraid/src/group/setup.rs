@@ -13,7 +13,7 @@ use pgbraid_pq::Interrupt;
 
 use super::facts::NodeFacts;
 use super::{GroupOptions, Node, check, join, record, slots, stamps};
-use crate::pg::wait::WaitNotice;
+use crate::pg::wait::{self, WaitNotice};
 use crate::pg::{Db, Kind, Lock, Result, sqlstate};
 use crate::privilege::scan::Scanner;
 use crate::state::retry::Retry;
@@ -57,41 +57,43 @@ impl Setup<'_> {
     fn run(mut self) -> Result<()> {
         self.db.connection.set_timeout(Duration::MAX);
         let (mut has_lock, mut awaited, mut notice) = (false, String::new(), WaitNotice::start());
-        loop {
-            let own = record::load(&mut self.db)?;
-            if let Some(own) = &own {
-                self.require_same_options(own)?;
-            }
-            let step = match own {
-                Some(NodeRecord { standing: NodeState::Member, .. }) => return Ok(()),
-                _ if !has_lock => {
-                    has_lock = Lock::Owner(ownership::NODE).try_take(&mut self.db)?;
-                    if has_lock {
-                        Step::Taken
-                    } else {
-                        Step::Awaits("another pgbraid that is setting it up".into())
+        wait::until(self.interrupt, POLL, || {
+            loop {
+                let own = record::load(&mut self.db)?;
+                if let Some(own) = &own {
+                    self.require_same_options(own)?;
+                }
+                let step = match own {
+                    Some(NodeRecord { standing: NodeState::Member, .. }) => return Ok(Some(())),
+                    _ if !has_lock => {
+                        has_lock = Lock::Owner(ownership::NODE).try_take(&mut self.db)?;
+                        if has_lock {
+                            Step::Taken
+                        } else {
+                            Step::Awaits("another pgbraid that is setting it up".into())
+                        }
                     }
-                }
-                None => self.enter()?,
-                // Only a founder gets here. A node that joins becomes a member in the same transaction that stores
-                // `born`, the LSN at which its slots start.
-                Some(own) if own.born.is_some() => self.compare(&own)?,
-                Some(own) => {
-                    self.stamp_tables(&own)?;
-                    match own.standing {
-                        NodeState::Joining => join::step(&mut self, &own)?,
-                        _ => self.start_slots(&own)?,
+                    None => self.enter()?,
+                    // Only a founder gets here. A node that joins becomes a member in the same transaction that stores
+                    // `born`, the LSN at which its slots start.
+                    Some(own) if own.born.is_some() => self.compare(&own)?,
+                    Some(own) => {
+                        self.stamp_tables(&own)?;
+                        match own.standing {
+                            NodeState::Joining => join::step(&mut self, &own)?,
+                            _ => self.start_slots(&own)?,
+                        }
                     }
+                };
+                if let Step::Awaits(what) = step {
+                    if what != awaited {
+                        (awaited, notice) = (what, WaitNotice::start());
+                    }
+                    notice.waiting_for(&awaited);
+                    return Ok(None);
                 }
-            };
-            if let Step::Awaits(what) = step {
-                if what != awaited {
-                    (awaited, notice) = (what, WaitNotice::start());
-                }
-                notice.waiting_for(&awaited);
-                self.interrupt.sleep(POLL)?;
             }
-        }
+        })
     }
 
     fn require_same_options(&self, own: &NodeRecord) -> Result<()> {

@@ -6,6 +6,7 @@ use pgbraid_core::tablesync::Published;
 use pgbraid_core::text::{TableName, array, join};
 
 use super::facts::TableFacts;
+use crate::catalog::expand;
 use crate::pg::{Db, Result};
 use crate::state::install::{self, Objects};
 
@@ -33,15 +34,13 @@ pub fn allow_writes(db: &mut Db, node: &str, table: &TableFacts) -> Result<()> {
 
 /// Adds the trigger that refuses TRUNCATE where it is missing, for one table or for all. Partitions do not inherit it.
 pub fn guard(db: &mut Db, only: Option<u32>) -> Result<()> {
-    let sql = "WITH RECURSIVE tree(relation, oid) AS (
-                   SELECT relation, relation::oid FROM pgbraid.stamped WHERE $1::int8 IN (relation, 0)
-                   UNION ALL
-                   SELECT t.relation, c.oid FROM tree t JOIN pg_inherits i ON i.inhparent = t.oid
-                   JOIN pg_class c ON c.oid = i.inhrelid AND c.relispartition)
-               SELECT json_build_array(relation, ARRAY[nspname, relname])
+    let roots: Vec<u32> =
+        only.map_or_else(|| db.column("SELECT relation FROM pgbraid.stamped", &[]), |oid| Ok(vec![oid]))?;
+    let sql = "WITH RECURSIVE {tree}
+               SELECT json_build_array(root::int8, ARRAY[nspname, relname])
                FROM tree JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = relnamespace
                WHERE NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgname = 'pgbraid_truncate')";
-    let unguarded: Vec<(u32, TableName)> = db.column(sql, &[&only.unwrap_or_default().to_string()])?;
+    let unguarded: Vec<(u32, TableName)> = db.column(&expand(sql, db), &[&array(roots)])?;
     unguarded.iter().try_for_each(|(root, table)| db.execute(&triggers::guard(*root, table)).map(drop))
 }
 

@@ -37,6 +37,16 @@ pub fn growing(shortest: Duration) -> impl Pauses {
     move |waited: Duration| (waited / 20).clamp(shortest, Duration::from_millis(50))
 }
 
+/// Pauses that are `factor` times as long as the check before them, which bounds the load of a check that can be slow.
+pub fn proportional(factor: u32, shortest: Duration, longest: Duration) -> impl Pauses {
+    let mut woke_at = Duration::ZERO;
+    move |waited: Duration| {
+        let pause = (factor * waited.saturating_sub(woke_at)).clamp(shortest, longest);
+        woke_at = waited + pause;
+        pause
+    }
+}
+
 /// Calls `check` until it returns a value.
 pub fn until<T>(
     interrupt: &Interrupt,
@@ -49,6 +59,22 @@ pub fn until<T>(
             Some(value) => return Ok(value),
             None => interrupt.sleep(pauses.after(started.elapsed()))?,
         }
+    }
+}
+
+/// Follows the items of a list that were there at the first look, such as the transactions that held a lock.
+pub struct Remaining<T>(Option<Vec<T>>);
+
+impl<T: Clone + PartialEq> Remaining<T> {
+    pub fn new() -> Self {
+        Self(None)
+    }
+
+    /// Those of the first items that are among the items `now`.
+    pub fn among(&mut self, now: &[T]) -> &[T] {
+        let items = self.0.get_or_insert_with(|| now.to_vec());
+        items.retain(|item| now.contains(item));
+        items
     }
 }
 

@@ -5,7 +5,7 @@
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use pgbraid_core::text::{TableName, format_size, list, printable};
 
 const LINE_EVERY: Duration = Duration::from_secs(10);
@@ -53,13 +53,9 @@ impl Meter {
         Self { done, bar, tables, state: Mutex::new(state) }
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock()
-    }
-
     pub fn begin(&self, table: &TableName, bytes: u64) -> Gauge<'_> {
         let name = printable(&table.to_string());
-        let mut state = self.state();
+        let mut state = self.state.lock();
         state.in_progress.push(name.clone());
         self.bar.set_message(self.summary(&state));
         Gauge { meter: self, name, left: bytes }
@@ -71,12 +67,12 @@ impl Meter {
     }
 
     pub fn finish_tables(&self, count: usize) {
-        self.state().finished += count;
+        self.state.lock().finished += count;
     }
 
     pub fn finish(&self) {
         self.bar.finish_and_clear();
-        let (tables, seconds) = (self.state().finished, self.bar.elapsed().as_secs_f64());
+        let (tables, seconds) = (self.state.lock().finished, self.bar.elapsed().as_secs_f64());
         tracing::info!("{} {tables} table(s) in {seconds:.1} s", self.done);
     }
 
@@ -87,7 +83,7 @@ impl Meter {
 
     fn advance(&self, bytes: u64) {
         self.bar.inc(bytes);
-        let mut state = self.state();
+        let mut state = self.state.lock();
         if self.bar.is_hidden() && state.last_line.elapsed() >= LINE_EVERY {
             state.last_line = Instant::now();
             let (bar, verb, summary) = (&self.bar, self.done, self.summary(&state));
@@ -119,7 +115,7 @@ impl Gauge<'_> {
 impl Drop for Gauge<'_> {
     fn drop(&mut self) {
         self.meter.bar.inc(self.left);
-        let in_progress = &mut self.meter.state().in_progress;
+        let in_progress = &mut self.meter.state.lock().in_progress;
         if let Some(at) = in_progress.iter().position(|name| *name == self.name) {
             in_progress.swap_remove(at);
         }

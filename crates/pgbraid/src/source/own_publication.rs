@@ -4,9 +4,9 @@
 //! identity makes the application's UPDATEs fail, so such a table is never added as it is.
 
 use pgbraid_core::Problem;
-use pgbraid_core::text::{Pattern, TableName, array, ident, join, list, literal};
-use serde::Deserialize;
+use pgbraid_core::text::{Pattern, TableName, ident, join, list, literal};
 
+use crate::catalog::candidates::{self, Candidate};
 use crate::pg::{Db, Result, sqlstate};
 use crate::state::Subscription;
 
@@ -54,32 +54,6 @@ pub fn selection_of(subscription: &Subscription) -> Option<Selection> {
     own_publication.then(|| Selection::stored(tables, excluded_tables, keyless.as_deref()))
 }
 
-#[derive(Debug, Deserialize)]
-struct Alias {
-    name: TableName,
-    on_search_path: bool,
-}
-
-/// A table that could be published.
-#[derive(Debug, Deserialize)]
-pub struct Candidate {
-    pub oid: u32,
-    pub name: TableName,
-    /// The table and the partitioned tables above it. A pattern may name any of them.
-    aliases: Vec<Alias>,
-    has_identity: bool,
-    is_full: bool,
-    /// With REPLICA IDENTITY FULL, the source refuses to update a published table that has a virtual column.
-    has_virtual_column: bool,
-    is_published: bool,
-}
-
-impl Candidate {
-    fn matches(&self, pattern: &Pattern) -> bool {
-        self.aliases.iter().any(|alias| pattern.matches(&alias.name, alias.on_search_path))
-    }
-}
-
 /// The selected tables that the publication does not hold yet.
 #[derive(Debug, Default)]
 pub struct Additions {
@@ -104,35 +78,7 @@ impl Additions {
 }
 
 pub fn additions(db: &mut Db, publication: &str, selection: &Selection) -> Result<Additions> {
-    let path: Vec<String> = db.transaction(|db| {
-        db.execute("SET LOCAL search_path TO DEFAULT")?;
-        db.column("SELECT pg_catalog.unnest(pg_catalog.current_schemas(false))", &[])
-    })?;
-    let sql = "SELECT c.oid::int8, json_build_object('schema', n.nspname, 'table', c.relname) AS name,
-                      (SELECT json_agg(json_build_object(
-                                  'name', json_build_object('schema', an.nspname, 'table', a.relname),
-                                  'on_search_path', an.nspname IS NOT DISTINCT FROM (
-                                      SELECT s.nspname FROM pg_class same JOIN pg_namespace s ON s.oid = same.relnamespace
-                                      WHERE same.relname = a.relname AND s.nspname = ANY ($2::name[])
-                                      ORDER BY array_position($2::name[], s.nspname) LIMIT 1)))
-                       FROM pg_class a JOIN pg_namespace an ON an.oid = a.relnamespace
-                       WHERE a.oid = ANY (c.oid || ARRAY(SELECT relid::oid FROM pg_partition_ancestors(c.oid)))) AS aliases,
-                      EXISTS (SELECT FROM pg_index i WHERE i.indrelid = c.oid AND i.indimmediate AND i.indisvalid
-                              AND CASE c.relreplident WHEN 'd' THEN i.indisprimary WHEN 'i' THEN i.indisreplident END)
-                          AS has_identity,
-                      c.relreplident = 'f' AS is_full,
-                      EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v' AND NOT attisdropped)
-                          AS has_virtual_column,
-                      EXISTS (SELECT FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
-                              WHERE r.prrelid = ANY (c.oid || ARRAY(SELECT relid::oid FROM pg_partition_ancestors(c.oid)))
-                                AND p.pubname = $1) AS is_published
-               FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-               WHERE c.oid >= 16384 AND c.relkind = 'r' AND c.relpersistence = 'p'
-                 AND n.nspname NOT IN ('pgbraid', 'information_schema')
-                 AND NOT EXISTS (SELECT FROM pg_depend d WHERE d.classid = 'pg_class'::regclass AND d.objid = c.oid
-                                 AND d.deptype = 'e')
-               ORDER BY c.oid";
-    let candidates: Vec<Candidate> = db.rows(sql, &[publication, &array(path)])?;
+    let candidates = candidates::all(db, publication)?;
     let unmatched =
         selection.tables.iter().filter(|pattern| !candidates.iter().any(|table| table.matches(pattern)));
     let unmatched = unmatched.map(|pattern| pattern.as_str().into()).collect();

@@ -11,16 +11,18 @@ use pgbraid_core::text::Pattern;
 use pgbraid_pq::Interrupt;
 
 use super::{adopt, teardown};
+use crate::catalog::candidates::Candidate;
 use crate::catalog::publication;
 use crate::check::{self, CheckedPlan};
 use crate::options::Options;
 use crate::pg::{Connections, Result, Servers};
 use crate::schema::SchemaPlan;
-use crate::source::own_publication::{self, Candidate};
+use crate::source::own_publication;
 use crate::source::slot;
 use crate::source::snapshot::Snapshot;
 use crate::state::settings::Settings;
 use crate::state::{self, Phase, SlotKind, Subscription, ownership, rels};
+use crate::tablesync::CopyStart;
 
 /// The subscription that these options ask for, before anything is created.
 pub fn blank(options: &Options, source: SourceIdentity) -> Subscription {
@@ -59,8 +61,8 @@ pub fn create(
     servers: &Servers,
     both: &mut Connections<'_>,
     interrupt: &Interrupt,
-) -> Result<(Subscription, Option<Snapshot>)> {
-    let CheckedPlan { now, additions, adoption, is_local_only } =
+) -> Result<(Subscription, Option<CopyStart>)> {
+    let CheckedPlan { now, additions, matched, adoption, is_local_only } =
         check::before_creating(options, &servers.target, both, interrupt)?;
     let subscription = Subscription { is_local_only, ..blank(options, now.identity) };
     if let Some(adoption) = adoption {
@@ -68,7 +70,9 @@ pub fn create(
     }
     both.target.transaction(|db| state::insert(db, &subscription))?;
     match build(options, servers, &subscription, both, &additions, interrupt) {
-        Ok(snapshot) => Ok((subscription, (!options.create.no_copy).then_some(snapshot))),
+        Ok(snapshot) => {
+            Ok((subscription, (!options.create.no_copy).then_some(CopyStart { snapshot, matched })))
+        }
         Err(error) => {
             // What cannot be undone now is undone at the next start, or by `pgbraid drop`.
             if let Ok(Some(half_made)) = state::load(both.target, &subscription.name)

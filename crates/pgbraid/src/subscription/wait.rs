@@ -2,7 +2,7 @@
 //!
 //! It reads only the two servers, so it also works across restarts of the daemon.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use pgbraid_core::restart::Gap;
 use pgbraid_core::text::list;
@@ -80,8 +80,8 @@ impl Waiter<'_> {
 
     fn wait_for_tables(&mut self, both: &mut Connections<'_>) -> Result<Subscription> {
         let (name, mut is_source_checked) = (self.name, false);
-        loop {
-            let started = Instant::now();
+        // The check is slow with thousands of tables, so the pause grows with it.
+        wait::until(self.deadline, wait::proportional(2, POLL, Duration::MAX), || {
             let subscription = state::load(both.target, name)?;
             if !is_source_checked && let Some(subscription) = &subscription {
                 server::require_same(both.source, &subscription.source, name)?;
@@ -89,7 +89,7 @@ impl Waiter<'_> {
             }
             self.pending = match subscription {
                 None => format!("The target has no subscription \"{name}\"; pgbraid run creates it."),
-                Some(subscription) if subscription.phase.is_cut_over() => return Ok(subscription),
+                Some(subscription) if subscription.phase.is_cut_over() => return Ok(Some(subscription)),
                 Some(Subscription { phase: Phase::Creating | Phase::Copying, .. }) => {
                     "The initial copy has not finished.".into()
                 }
@@ -97,13 +97,12 @@ impl Waiter<'_> {
                     "The schema is still being created.".into()
                 }
                 Some(subscription) => match uncopied(both, &subscription)?[..] {
-                    [] => return Ok(subscription),
+                    [] => return Ok(Some(subscription)),
                     ref tables => format!("These tables are not copied yet: {}.", list(tables)),
                 },
             };
-            // The check is slow with thousands of tables, so the pause grows with it.
-            self.deadline.sleep(POLL.max(2 * started.elapsed()))?;
-        }
+            Ok(None)
+        })
     }
 
     /// Returns whether all tables were still ready when the target reached `goal`.

@@ -3,6 +3,7 @@
 //! A table that takes one load commits together with its new state. A table that is split into several loads records
 //! the XID of each, and changes its state last. So exactly the rows of an unfinished copy can be deleted.
 
+use hashbrown::HashMap;
 use pgbraid_core::Problem;
 use pgbraid_core::relation::Policy;
 use pgbraid_core::tablesync::{CopyMode, SyncState};
@@ -29,6 +30,20 @@ pub struct CopyOptions {
     pub tuning: Tuning,
     pub trusts_owners: bool,
     pub keeps_indexes: bool,
+}
+
+/// The snapshot for a copy, and what the checks just before it have found.
+pub struct CopyStart {
+    pub snapshot: Snapshot,
+    /// The target tables that are known to match, by their source OIDs. If such a source table is empty, neither needs
+    /// to be described again.
+    pub matched: HashMap<u32, u32>,
+}
+
+impl CopyStart {
+    pub fn at(snapshot: Snapshot) -> Self {
+        Self { snapshot, matched: HashMap::new() }
+    }
 }
 
 pub struct TableCopy<'a> {
@@ -88,13 +103,13 @@ pub fn prepare_copy(
 pub fn copy(
     copy: &TableCopy<'_>,
     both: &mut Connections<'_>,
-    snapshot: &Snapshot,
+    CopyStart { snapshot, matched }: &CopyStart,
     waiting: &[u32],
     stage: SyncState,
     interrupt: &Interrupt,
 ) -> Result<()> {
     snapshot.import(both.source)?;
-    let plan = CopyPlan::make(copy, both, waiting);
+    let plan = CopyPlan::make(copy, both, waiting, matched);
     let ended = both.source.execute("ROLLBACK");
     let plan = plan.and_then(|plan| ended.map(|_| plan))?;
 
@@ -102,12 +117,11 @@ pub fn copy(
     let meter = Meter::start(Work::Copy, bytes, plan.tables.len() + plan.empty.len());
     both.target.transaction(|db| {
         ownership::assert_owner(db, copy.subscription)?;
-        let matched = plan.tables.iter().map(|table| &table.matched).chain(&plan.empty);
+        let loaded = plan.tables.iter().map(|table| (table.matched.source_oid(), table.matched.table.oid));
         let (sources, targets): (Vec<u32>, Vec<u32>) =
-            matched.map(|matched| (matched.source_oid(), matched.table.oid)).unzip();
+            loaded.chain(plan.empty.iter().map(|it| (it.source, it.target))).unzip();
         rels::bind(db, copy.name(), &sources, &targets)?;
-        let filters: Vec<_> =
-            plan.empty.iter().map(|it| (it.source_oid(), it.published.filter.as_deref())).collect();
+        let filters: Vec<_> = plan.empty.iter().map(|it| (it.source, it.filter.as_deref())).collect();
         rels::set_filters(db, copy.name(), &filters)?;
         rels::advance(db, copy.name(), &sources[plan.tables.len()..], stage, snapshot.lsn)
     })?;

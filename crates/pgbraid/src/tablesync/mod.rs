@@ -9,4 +9,4 @@ mod plan;
 pub mod refresh;
 pub mod worker;
 
-pub use copy::{CopyOptions, TableCopy, copy, prepare_copy};
+pub use copy::{CopyOptions, CopyStart, TableCopy, copy, prepare_copy};

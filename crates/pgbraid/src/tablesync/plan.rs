@@ -38,12 +38,18 @@ impl PlannedTable {
     }
 }
 
+/// A table with nothing to copy, and nothing to compare or clear.
+pub struct EmptyTable {
+    pub source: u32,
+    pub target: u32,
+    pub filter: Option<String>,
+}
+
 #[derive(Default)]
 pub struct CopyPlan {
     pub tables: Vec<PlannedTable>,
     pub loads: Vec<Load>,
-    /// The tables with nothing to copy and nothing to compare or clear.
-    pub empty: Vec<MatchedTable>,
+    pub empty: Vec<EmptyTable>,
     /// Tables that the snapshot can no longer read.
     pub changed: Vec<TableName>,
     /// Why some tables are left out.
@@ -108,14 +114,27 @@ pub fn extra_rows_problem(subscription: &str, table: &TableName, count: u64) -> 
 }
 
 impl CopyPlan {
-    pub fn make(copy: &TableCopy<'_>, both: &mut Connections<'_>, waiting: &[u32]) -> Result<Self> {
-        let matches = match_waiting(copy, both, waiting)?;
-        let mut leaves_of: HashMap<u32, Vec<LeafTable>> = HashMap::new();
-        let oids: Vec<u32> = matches.matched.iter().map(MatchedTable::source_oid).collect();
-        for leaf in partitions::leaves(both.source, &oids)? {
-            leaves_of.entry(leaf.root).or_default().push(leaf);
-        }
-        let mut plan = Self { refusal: matches.error(), ..Self::default() };
+    /// `matched` is as in [`CopyStart`](super::CopyStart).
+    pub fn make(
+        copy: &TableCopy<'_>,
+        both: &mut Connections<'_>,
+        waiting: &[u32],
+        matched: &HashMap<u32, u32>,
+    ) -> Result<Self> {
+        let mut leaves_of = partitions::leaves_by_root(both.source, waiting)?;
+        let is_empty = |oid: &u32| {
+            leaves_of
+                .get(oid)
+                .is_none_or(|leaves| leaves.iter().all(|leaf| leaf.extent.pages == 0 && !leaf.rewritten))
+        };
+        let (known, others): (Vec<u32>, Vec<u32>) =
+            waiting.iter().partition(|oid| matched.contains_key(*oid) && is_empty(oid));
+        let empty = known
+            .into_iter()
+            .map(|source| EmptyTable { source, target: matched[&source], filter: None })
+            .collect();
+        let matches = match_waiting(copy, both, &others)?;
+        let mut plan = Self { refusal: matches.error(), empty, ..Self::default() };
         for matched in matches.matched {
             let mut leaves = leaves_of.remove(&matched.source_oid()).unwrap_or_default();
             if leaves.iter().any(|leaf| leaf.rewritten) {
@@ -124,7 +143,11 @@ impl CopyPlan {
             }
             leaves.retain(|leaf| leaf.extent.pages > 0);
             match leaves.is_empty() && matched.mode == CopyMode::Fresh {
-                true => plan.empty.push(matched),
+                true => plan.empty.push(EmptyTable {
+                    source: matched.source_oid(),
+                    target: matched.table.oid,
+                    filter: matched.published.filter,
+                }),
                 false => plan.tables.push(PlannedTable { matched, leaves, load_count: 0 }),
             }
         }

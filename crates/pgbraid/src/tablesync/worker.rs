@@ -12,7 +12,7 @@ use pgbraid_core::restart::check_slot;
 use pgbraid_core::tablesync::{SubscriptionRel, SyncState};
 use pgbraid_pq::Interrupt;
 
-use super::{CopyOptions, TableCopy};
+use super::{CopyOptions, CopyStart, TableCopy};
 use crate::apply::{ApplyOptions, ApplySession, SharedState, StreamScope};
 use crate::pg::{Connections, Error, Kind, Result, Servers};
 use crate::source::snapshot::Snapshot;
@@ -203,7 +203,14 @@ impl Attempt<'_> {
             self.catch_up(snapshot.lsn, Some(snapshot.lsn))?;
         }
         state::unblock(self.both.target, name, SlotKind::TableSync)?;
-        super::copy(&copy, &mut self.both, &snapshot, &waiting, SyncState::Joining, self.interrupt)
+        super::copy(
+            &copy,
+            &mut self.both,
+            &CopyStart::at(snapshot),
+            &waiting,
+            SyncState::Joining,
+            self.interrupt,
+        )
     }
 
     /// Applies the tablesync slot at least up to `goal`, and returns the LSN where it has stopped. It applies no

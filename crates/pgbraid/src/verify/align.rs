@@ -142,10 +142,10 @@ fn wait_for_small_lag(session: &mut Session) -> Result<()> {
 /// Takes the snapshots. Apply is held at their LSN until [`release`].
 pub fn take(session: &mut Session) -> Result<SyncPoint> {
     let (mut failures, mut notice) = (0, WaitNotice::start());
-    while failures < MOST_ATTEMPTS {
+    let point = wait::until(&session.connector.stop.clone(), SLOW_POLL, || {
         wait_for_small_lag(session)?;
         match attempt(session, failures) {
-            Ok(Some(point)) => return Ok(point),
+            Ok(Some(point)) => return Ok(Some(Some(point))),
             Ok(None) => failures += 1,
             // The hold could not be moved, so it is released below.
             Err(error) if error.has_code(sqlstate::LOCK_NOT_AVAILABLE) => {}
@@ -153,12 +153,12 @@ pub fn take(session: &mut Session) -> Result<SyncPoint> {
         }
         release(session)?;
         notice.waiting_for("a moment at which both sides can be read");
-        session.connector.stop.sleep(SLOW_POLL)?;
-    }
+        Ok((failures >= MOST_ATTEMPTS).then_some(None))
+    })?;
     let problem = Problem::new("cannot read both sides at one LSN of the stream")
         .detail(format!("The target was past the source's snapshot {MOST_ATTEMPTS} times."))
         .hint("Give --source the server that pgbraid run reads from, and not a standby of it.");
-    Err(Kind::Refused.because(problem))
+    point.ok_or_else(|| Kind::Refused.because(problem))
 }
 
 pub fn release(session: &mut Session) -> Result<()> {

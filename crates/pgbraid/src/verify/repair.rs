@@ -35,8 +35,6 @@ use crate::tablesync::load;
 
 /// No new transaction is begun once apply has been held for this long.
 const LONGEST_HOLD: Duration = Duration::from_millis(200);
-/// After these errors, apply is released for a while, and the job is tried again.
-const LOCKED: [&str; 2] = [sqlstate::LOCK_NOT_AVAILABLE, sqlstate::DEADLOCK_DETECTED];
 const FIRST_LOCK_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_LOCK_PAUSE: Duration = Duration::from_secs(5);
 /// The limits for rows that are written in one transaction because they need each other's unique values.
@@ -100,6 +98,11 @@ fn altered(side: Side) -> Error {
     )
 }
 
+/// After such an error, apply is released for a while, and the job is tried again.
+fn is_locked(error: &Error) -> bool {
+    error.has_code(sqlstate::LOCK_NOT_AVAILABLE) || error.has_code(sqlstate::DEADLOCK_DETECTED)
+}
+
 /// Whether a row needs a unique value that another row has.
 fn is_clash(error: &Error) -> bool {
     error.has_code(sqlstate::UNIQUE_VIOLATION) || error.has_code(sqlstate::EXCLUSION_VIOLATION)
@@ -117,41 +120,41 @@ pub fn tables(session: &mut Session, pairs: &[&TablePair], worklist: &Worklist) 
     }
     tracing::info!("repairing {} row(s)", jobs.iter().map(|job| job.parts[0].rows).sum::<usize>());
     let mut source = SourceRows::open(session, pairs)?;
-    let new_pauses = || wait::backoff(FIRST_LOCK_PAUSE, LONGEST_LOCK_PAUSE);
-    let (mut notice, mut pauses) = (WaitNotice::start(), new_pauses());
+    let mut notice = WaitNotice::start();
     while !jobs.is_empty() {
-        let (point, held, mut locked) = (align::take(session)?, Instant::now(), None);
-        snapshot::import(&mut source.db, &point.source.snapshot)?;
-        source.db.execute(PLANNING)?;
-        while let Some(job) = jobs.pop_front() {
-            let (pair, outcome) = (pairs[job.table], &mut outcomes[job.table]);
-            if outcome.obstacle.is_some() {
-                continue;
-            }
-            let entries = worklist.read(&job.parts)?;
-            match attempt(session, &point, &mut source, pair, job.parts[0].kind, &entries) {
-                Ok(repaired) => outcome.repaired += repaired,
-                Err(error) if LOCKED.iter().any(|code| error.has_code(code)) => {
-                    locked = Some(pair.name());
-                    jobs.push_front(job);
+        let (stop, pauses) =
+            (session.connector.stop.clone(), wait::backoff(FIRST_LOCK_PAUSE, LONGEST_LOCK_PAUSE));
+        wait::retry(&stop, pauses, is_locked, || {
+            let (point, held, mut locked) = (align::take(session)?, Instant::now(), None);
+            snapshot::import(&mut source.db, &point.source.snapshot)?;
+            source.db.execute(PLANNING)?;
+            while let Some(job) = jobs.pop_front() {
+                let (pair, outcome) = (pairs[job.table], &mut outcomes[job.table]);
+                if outcome.obstacle.is_some() {
+                    continue;
                 }
-                Err(error) if is_clash(&error) && defer(&mut jobs, &job) => {}
-                Err(error) if error.kind == Kind::Blocked => outcome.obstacle = Some(explain(error, pair)),
-                Err(error) => return Err(error),
+                let entries = worklist.read(&job.parts)?;
+                match attempt(session, &point, &mut source, pair, job.parts[0].kind, &entries) {
+                    Ok(repaired) => outcome.repaired += repaired,
+                    Err(error) if is_locked(&error) => {
+                        notice.waiting_for(format_args!("a lock on {}", pair.name()));
+                        locked = Some(error);
+                        jobs.push_front(job);
+                    }
+                    Err(error) if is_clash(&error) && defer(&mut jobs, &job) => {}
+                    Err(error) if error.kind == Kind::Blocked => {
+                        outcome.obstacle = Some(explain(error, pair))
+                    }
+                    Err(error) => return Err(error),
+                }
+                if locked.is_some() || held.elapsed() >= LONGEST_HOLD {
+                    break;
+                }
             }
-            if locked.is_some() || held.elapsed() >= LONGEST_HOLD {
-                break;
-            }
-        }
-        align::release(session)?;
-        source.db.execute("ROLLBACK")?;
-        drop(point);
-        if let Some(name) = locked {
-            notice.waiting_for(format_args!("a lock on {name}"));
-            session.connector.stop.sleep(pauses.next().unwrap_or(LONGEST_LOCK_PAUSE))?;
-        } else {
-            pauses = new_pauses();
-        }
+            align::release(session)?;
+            source.db.execute("ROLLBACK")?;
+            locked.map_or(Ok(()), Err)
+        })?;
     }
     Ok(outcomes)
 }

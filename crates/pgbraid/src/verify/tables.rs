@@ -75,7 +75,7 @@ pub fn find(
     let generated = subscription.own_publication && own_publication::sends_generated(source);
     let read_source = |db: &mut Db| {
         let relations = published::relations(db, &oids, &subscription.publications, generated)?;
-        Ok((relations, partitions::leaves(db, &oids)?))
+        Ok((relations, partitions::leaves_by_root(db, &oids)?))
     };
     let (relations, source_leaves) =
         retry_while_locked(stop, "a table of the source", || in_savepoint(source, read_source))?;
@@ -85,10 +85,10 @@ pub fn find(
     };
     let (sources, targets) = (describe(source, &Some)?, describe(target, &|oid| ready[&oid].target)?);
     let oids: Vec<u32> = targets.iter().flatten().map(|table| table.oid).collect();
-    let read_target = |db: &mut Db| partitions::leaves(db, &oids);
+    let read_target = |db: &mut Db| partitions::leaves_by_root(db, &oids);
     let target_leaves =
         retry_while_locked(stop, "a table of the target", || in_savepoint(target, read_target))?;
-    let mut leaves = [source_leaves, target_leaves].map(by_root);
+    let mut leaves = [source_leaves, target_leaves];
     let shared: HashSet<u32> =
         target.column(include_str!("shared.sql"), &[&subscription.name])?.into_iter().collect();
     let hash_mode = hash_mode(source, target)?;
@@ -166,12 +166,6 @@ fn ready_rels(
     let gone = |(oid, name)| (oid, TableResult::unknown(&name, Problem::new("it is no longer published")));
     uncompared.extend(unpublished.into_iter().map(gone));
     Ok(ready)
-}
-
-fn by_root(leaves: Vec<LeafTable>) -> HashMap<u32, Vec<LeafTable>> {
-    let mut by_root: HashMap<u32, Vec<LeafTable>> = HashMap::new();
-    leaves.into_iter().for_each(|leaf| by_root.entry(leaf.root).or_default().push(leaf));
-    by_root
 }
 
 /// Whether text is converted between the two servers' encodings. To or from `SQL_ASCII`, bytes pass unchanged.

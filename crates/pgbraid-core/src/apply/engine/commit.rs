@@ -11,6 +11,7 @@ use crate::apply::batch::{Batch, Transaction};
 use crate::apply::batch_size::SMALL_BATCH;
 use crate::apply::change::{Change, PreparedOutcome, Step, XactEnd};
 use crate::apply::progress::{Passed, ProgressUpdate, Resume};
+use crate::protocol::Xid;
 use crate::relation::Table;
 
 /// After this many batches of one transaction each, the source is taken to have only one client.
@@ -94,41 +95,51 @@ impl Engine {
 
     /// The commit of the oldest transaction, whose last source transaction is `last`.
     fn commit_after(&self, last: &Transaction) -> JobEnd {
-        let is_last =
-            self.xacts.len() == 1 && self.next_due().is_none() && self.committing_out_of_order.is_empty();
         // `last` is empty if the transaction only moves the progress row.
         let own = Some(last).filter(|last| last.end > Lsn::default());
         let finish = match last.close {
-            XactEnd::Finish(xid, PreparedOutcome::Commit) => Some(Finish::CommitAfter { xid, end: last.end }),
+            XactEnd::Finish(xid, PreparedOutcome::Commit) => return self.commit_before_prepared(xid, last),
             XactEnd::Finish(xid, _) => Some(Finish::RollBackFirst(xid)),
             _ => None,
         };
-        let precedes_own = matches!(finish, Some(Finish::CommitAfter { .. }));
+        let is_last =
+            self.xacts.len() == 1 && self.next_due().is_none() && self.committing_out_of_order.is_empty();
         let to = match own {
-            _ if precedes_own => last.commit,
             // With nothing queued, the WAL that was received after this transaction has nothing for the target.
             _ if is_last => self.reachable().max(last.end),
             Some(own) => own.end,
             None => self.recordable().unwrap_or_default(),
         };
+        // This commit waits for the disk if a separate flush would only cost another round trip, and overlap with nothing.
+        let durable =
+            self.progress.is_synchronous && is_last && (own.is_none() || self.lone_batches >= LONE_BATCHES);
+        self.move_progress(to, own, finish, durable)
+    }
+
+    /// The commit that precedes a COMMIT PREPARED. The progress row stops just short of that command.
+    fn commit_before_prepared(&self, xid: Xid, last: &Transaction) -> JobEnd {
+        self.move_progress(last.commit, None, Some(Finish::CommitAfter { xid, end: last.end }), false)
+    }
+
+    /// Moves the progress row to `to`, past the source transaction `own` and the two-phase commands before it.
+    fn move_progress(
+        &self,
+        to: Lsn,
+        own: Option<&Transaction>,
+        finish: Option<Finish>,
+        durable: bool,
+    ) -> JobEnd {
         let to = to.max(self.progress.applied());
-        let passed = || self.prepared.unrecorded_before(to).iter().chain(own.filter(|_| !precedes_own));
-        let records = passed().map(|it| it.close.clone()).filter(|end| *end != XactEnd::Commit).collect();
+        let transactions = || self.prepared.unrecorded_before(to).iter().chain(own);
+        let records =
+            transactions().map(|it| it.close.clone()).filter(|end| *end != XactEnd::Commit).collect();
         let passes_out_of_order = self.out_of_order_ends.iter().any(|&end| end <= to);
+        let has_other_changes = passes_out_of_order || matches!(finish, Some(Finish::CommitAfter { .. }));
         let marker = self.receiver.last_marker.filter(|marker| marker.lsn < to);
         let passed = Passed {
-            changes_before: if passes_out_of_order || precedes_own {
-                Some(to)
-            } else {
-                passed().map(|it| it.end).max()
-            },
-            last_commit: passed().filter_map(Transaction::certain_commit).max().max(marker),
+            changes_before: if has_other_changes { Some(to) } else { transactions().map(|it| it.end).max() },
+            last_commit: transactions().filter_map(Transaction::certain_commit).max().max(marker),
         };
-        // This commit waits for the disk if a separate flush would only cost another round trip, and overlap with nothing.
-        let durable = self.progress.is_synchronous
-            && is_last
-            && !precedes_own
-            && (own.is_none() || self.lone_batches >= LONE_BATCHES);
         let update = self.progress.advance(to, passed, Resume::at(to, self.receiver.folded.iter()));
         JobEnd::Commit { update: ProgressUpdate { durable, ..update }, passes_out_of_order, records, finish }
     }

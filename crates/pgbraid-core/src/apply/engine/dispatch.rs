@@ -10,7 +10,7 @@ use crate::Lsn;
 use crate::apply::batch::{Batch, Transaction};
 use crate::apply::batch_size::{BatchGoal, SMALL_BATCH};
 use crate::apply::change::{Step, XactEnd};
-use crate::apply::schedule::keys_of;
+use crate::apply::schedule::{BatchId, keys_of};
 use crate::protocol::Xid;
 
 /// While the target is idle, a received transaction waits at most this long for its batch to fill.
@@ -154,14 +154,7 @@ impl Engine {
     fn open_batch(&mut self, writer: usize, now: Duration) -> (LocalXact, Vec<Step>) {
         let (batch_id, goal) = (self.next_batch_id(), self.batch_goal());
         self.sizer.set_writers(self.limits.writers);
-        // When the writers cannot keep up with small batches, larger ones give the shortest wait.
-        let share = (self.receiver.queue.ready().0 / self.limits.writers)
-            .min(self.sizer.full_batch(BatchGoal::Throughput));
-        // If the source has sent all it has, the received changes are divided evenly among the free writers.
-        let free = (0..self.limits.writers).filter(|&writer| self.is_idle(writer)).count();
-        let even = self.receiver.queue.ready().0.div_ceil(free).max(self.sizer.worth_a_writer(goal));
-        let full = self.sizer.full_batch(goal).max(share);
-        let batch = self.cut(if self.receiver.is_drained { full.min(even) } else { full }, |_| true);
+        let batch = self.cut(self.batch_size(goal), |_| true);
         let is_lone = batch.transactions.len() == 1 && self.xacts.is_empty();
         self.lone_batches = if is_lone { self.lone_batches.saturating_add(1) } else { 0 };
 
@@ -189,25 +182,13 @@ impl Engine {
         } else if early.is_empty() {
             self.sizer.observe(changes, Duration::ZERO, goal);
         }
-        let close = &batch.transactions[0].close;
-        let is_prepare = matches!(close, XactEnd::Prepare(..));
+        let is_prepare = matches!(batch.transactions[0].close, XactEnd::Prepare(..));
         let keys =
             (is_prepare && !has_barrier && changes < SMALL_BATCH).then(|| keys_of(&batch.changes)).flatten();
-        let has_unknown_rows = match *close {
-            XactEnd::Finish(xid, _) => {
-                let held = self.prepared.keys(xid);
-                held.into_iter().flatten().for_each(|&hash| _ = self.scheduler.touch(hash, batch_id));
-                held.is_none()
-            }
-            _ => false,
-        };
-        let mode = if has_barrier || has_unknown_rows {
+        let is_all_early = tail.is_empty() && !early.is_empty();
+        let mode = if !self.touch_prepared_rows(&batch, batch_id) || has_barrier {
             Mode::Exclusive
-        } else if (self.limits.is_relaxed || is_prepare)
-            && tail.is_empty()
-            && !early.is_empty()
-            && is_independent(&batch)
-        {
+        } else if (self.limits.is_relaxed || is_prepare) && is_all_early && is_independent(&batch) {
             Mode::OutOfOrder
         } else {
             Mode::Parallel
@@ -217,6 +198,27 @@ impl Engine {
         (xact.counts.changes, xact.counts.row_waits) = (changes as u64, row_waits);
         xact.counts.collapsed = xact.counts.changes.saturating_sub(written);
         (xact, early)
+    }
+
+    /// The most changes for the next batch.
+    fn batch_size(&self, goal: BatchGoal) -> usize {
+        let ready = self.receiver.queue.ready().0;
+        // When the writers cannot keep up with small batches, larger ones give the shortest wait.
+        let share = (ready / self.limits.writers).min(self.sizer.full_batch(BatchGoal::Throughput));
+        let full = self.sizer.full_batch(goal).max(share);
+        // If the source has sent all it has, the received changes are divided evenly among the free writers.
+        let free = (0..self.limits.writers).filter(|&writer| self.is_idle(writer)).count();
+        let even = ready.div_ceil(free).max(self.sizer.worth_a_writer(goal));
+        if self.receiver.is_drained { full.min(even) } else { full }
+    }
+
+    /// If the batch ends a prepared transaction, makes later changes to its rows wait. Returns false if those rows are
+    /// not known.
+    fn touch_prepared_rows(&mut self, batch: &Batch, batch_id: BatchId) -> bool {
+        let XactEnd::Finish(xid, _) = batch.transactions[0].close else { return true };
+        let keys = self.prepared.keys(xid);
+        keys.into_iter().flatten().for_each(|&hash| _ = self.scheduler.touch(hash, batch_id));
+        keys.is_some()
     }
 
     fn open_replay(&mut self, writer: usize) -> LocalXact {

@@ -1,5 +1,5 @@
 -- A hash that changes when tables, columns, sequences or the publications in $1 change.
--- It is far cheaper than the checks that read these catalogs. {schemas} stands for pg_publication_namespace.
+-- It is far cheaper than the checks that read these catalogs.
 WITH relation AS MATERIALIZED (
     SELECT c.oid, n.nspname, c.relname, c.relreplident, c.relpersistence
     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
