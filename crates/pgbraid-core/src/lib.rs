@@ -8,6 +8,7 @@
 //! * [`apply`]: the engine. It turns the stream into jobs for the writers, and commits them in order.
 //! * [`statement`]: the SQL and the parameters for the steps of a job.
 //! * [`restart`]: whether the next stream can start, and with which options.
+//! * [`drift`]: which changes of the catalogs can make the sides differ, although the stream has nothing for them.
 //! * [`schema`], [`tablesync`], [`verify`], [`cutover`], [`group`]: the decisions of those features.
 //!
 //! A row passes through the four folders from `protocol` to `statement`. Start with the overview in [`apply`].
@@ -15,6 +16,7 @@
 
 pub mod apply;
 pub mod cutover;
+pub mod drift;
 pub mod group;
 pub mod protocol;
 pub mod relation;

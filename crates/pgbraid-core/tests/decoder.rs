@@ -58,6 +58,8 @@ fn accepted(messages: &[Vec<u8>]) -> usize {
         tables: [(1, TableFilter::Applied { start: Lsn(0), coverage: Coverage::Whole })]
             .into_iter()
             .collect(),
+        tolerances: Default::default(),
+        partitions: None,
         refreshed_at: Lsn(0),
         skip: None,
     };

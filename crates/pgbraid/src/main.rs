@@ -8,6 +8,7 @@ mod check;
 mod cli;
 mod cutover;
 mod daemon;
+mod drift;
 mod group;
 mod options;
 mod pg;

@@ -7,12 +7,13 @@
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 
 use super::change::{Change, Effect, Row, Skipped, Truncate, describe_key, operation};
 use crate::protocol::{Cell, DecodeError, Format, Message, RawTuple, Relation, Xid};
 use crate::relation::{
-    Coverage, Locator, Policy, SchemaMismatch, SourceDetails, SourceTable, Table, TargetTable, bind, types,
+    Coverage, Locator, Policy, SchemaMismatch, SourceDetails, SourceTable, Table, TargetTable, Tolerance,
+    bind, types,
 };
 use crate::text::{Charset, TableName, list};
 use crate::{Lsn, Problem};
@@ -73,6 +74,11 @@ pub struct DecodeOptions {
     pub policy: Policy,
     /// The known tables, by their OID on the source.
     pub tables: HashMap<u32, TableFilter>,
+    /// The tables that are going to be repaired.
+    pub tolerances: HashMap<u32, Tolerance>,
+    /// The known partitions of the tables that are published as their root. If this is set, a change that comes from
+    /// another partition ends the stream.
+    pub partitions: Option<HashSet<u32>>,
     /// The LSN at which `tables` was compared with the publications. A change to an unknown table ends the stream if it
     /// commits at or after this. An earlier change is skipped: its table has left the publications since, or has yet to
     /// be copied.
@@ -86,6 +92,11 @@ pub struct DecodeOptions {
 pub enum DecodeStop {
     /// The transaction changes a table that is not subscribed: a new one, or one that is [`TableFilter::Mismatched`].
     NewTable(Arc<Relation>),
+    /// The transaction changes a partition of the table `root` that is not among [`DecodeOptions::partitions`].
+    NewPartition {
+        root: u32,
+        partition: u32,
+    },
     NeedsText(TableName),
     SchemaMismatch(Arc<Relation>, SchemaMismatch),
     /// The source left out something that the change cannot be applied without.
@@ -144,6 +155,9 @@ pub struct Assembler {
     descriptions: HashMap<u32, Description>,
     /// A target table was bound again. The next change must be a barrier, so that the two bindings are not mixed.
     is_rebound: bool,
+    /// The unknown table whose Relation message came last. If a change to another table follows, it is that one's
+    /// partition.
+    announced: Option<u32>,
     block: BytesMut,
     /// The current message, if it is too large to be copied.
     pub(super) huge_message: Bytes,
@@ -161,6 +175,7 @@ impl Assembler {
             descriptions,
             bindings: 0,
             is_rebound: false,
+            announced: None,
             block,
             huge_message: Bytes::new(),
         }
@@ -194,9 +209,14 @@ impl Assembler {
         message: Message<'_>,
         scope: Option<&mut XactScope>,
     ) -> Result<Option<Change>, NotTaken> {
-        let time = scope.as_ref().map_or(0, |scope| scope.time);
+        let (time, announced) = (scope.as_ref().map_or(0, |scope| scope.time), self.announced.take());
         let (effect, commit) = match (message, scope) {
             (Message::Row { relation, old, new, insert }, Some(scope)) => {
+                if let Some(partition) = announced.filter(|&oid| oid != relation)
+                    && self.wanted(relation, scope)?.is_some()
+                {
+                    return Err(DecodeStop::NewPartition { root: relation, partition }.into());
+                }
                 (self.row(relation, old, new, insert, scope)?, scope.commit)
             }
             (Message::Truncate { relations, restart_identity }, Some(scope)) => {
@@ -244,6 +264,10 @@ impl Assembler {
 
     /// The source repeats a Relation message after every VACUUM or ANALYZE. An equal one keeps the binding.
     fn announce(&mut self, relation: Relation) {
+        let DecodeOptions { tables, partitions, .. } = &self.options;
+        let is_unknown =
+            |known: &HashSet<u32>| !known.contains(&relation.oid) && !tables.contains_key(&relation.oid);
+        self.announced = partitions.as_ref().is_some_and(is_unknown).then_some(relation.oid);
         if self.relations.get(&relation.oid).is_none_or(|known| *known.relation != relation) {
             let filter = match relation.name.schema.as_str() {
                 STATE_SCHEMA => Some(TableFilter::Ignored),
@@ -298,6 +322,7 @@ impl Assembler {
             return Err(DecodeStop::NeedsText(table.name).into());
         }
         table.format = self.options.format;
+        self.options.tolerances.get(&oid).into_iter().for_each(|tolerance| tolerance.apply(&mut table));
         let table = Arc::new(table);
         if let Some(previous) = self.bound_to.insert(table.oid, oid) {
             self.is_rebound = true;
@@ -390,6 +415,7 @@ fn lacks_old_row(table: &Table) -> Problem {
         "This happens when a partition's replica identity differs from that of the table it is published as.",
     )
     .hint("Give the table and all its partitions the same replica identity on the source.")
+        .hint("The changes that were made before that stay incomplete, so then run pgbraid resync for the table.")
 }
 
 fn shares_tables(names: &[TableName]) -> Problem {

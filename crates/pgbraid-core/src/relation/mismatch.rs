@@ -32,6 +32,16 @@ pub enum SchemaMismatch {
     Unstamped,
 }
 
+/// Why a table that matches has refused a row.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Misfit {
+    /// A column's type does not take the value.
+    Value,
+    /// A column is NOT NULL.
+    Null,
+    NoPartition,
+}
+
 impl SchemaMismatch {
     /// The error message. `types` holds each source column's type as SQL.
     pub fn explain(&self, relation: &Relation, types: &[String], role: &str) -> Problem {

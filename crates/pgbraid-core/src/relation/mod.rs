@@ -15,5 +15,5 @@ pub use access::{Access, Denial, Exposure, Restriction, Role, Use};
 pub use bind::{Policy, SourceTable, bind, needs_details};
 pub use catalog::{Coverage, Index, IndexKey, SourceDetails, TargetColumn, TargetTable, Trigger};
 pub use conversion::{Leaf, ValueCheck};
-pub use mismatch::SchemaMismatch;
-pub use table::{Locator, OnConflict, OnMissing, Strategy, Table};
+pub use mismatch::{Misfit, SchemaMismatch};
+pub use table::{Locator, OnConflict, OnMissing, Strategy, Table, Tolerance};

@@ -47,6 +47,30 @@ pub enum OnMissing {
     Skip,
     /// Insert the new row, if the stream holds all of it.
     Insert,
+    /// Insert the new row if the stream holds all of it, and otherwise skip the update.
+    InsertOrSkip,
+}
+
+/// How far apply overlooks rows that differ, in a table that is going to be compared and repaired. A block would keep
+/// the target from reaching the LSN at which that can be done.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Tolerance {
+    /// Whether an update of a missing row inserts it. Otherwise that update is skipped.
+    pub inserts_missing: bool,
+    /// The target may have outdated values in these columns, which can clash with a new row's key.
+    pub altered_columns: Vec<String>,
+}
+
+impl Tolerance {
+    pub fn apply(&self, table: &mut Table) {
+        let inserts = self.inserts_missing || table.on_missing == OnMissing::Insert;
+        table.on_missing = if inserts { OnMissing::InsertOrSkip } else { OnMissing::Skip };
+        let is_key_altered =
+            table.key.iter().any(|&at| self.altered_columns.contains(&table.columns[at].name));
+        if is_key_altered && table.on_conflict == OnConflict::Stop {
+            table.on_conflict = OnConflict::SourceWins;
+        }
+    }
 }
 
 /// A binding. A column's position is its index in the Relation message. The OIDs and the name are the target's.

@@ -9,7 +9,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::apply::{DecodeStop, StopReason};
+use crate::apply::{DecodeStop, Failure, StopReason};
 use crate::protocol::{DecodeError, Format, Relation};
 use crate::relation::SchemaMismatch;
 use crate::text::TableName;
@@ -71,6 +71,8 @@ pub enum Next {
     Resend { commit: Lsn, cause: String, without_two_phase: bool },
     /// Start the next stream after a pause.
     Retry(Problem),
+    /// Look at the partitions of `root` again, and then start it at once.
+    Look { root: u32, partition: u32 },
     /// A person has to fix something. Without a commit LSN, the cause is not in one transaction.
     Block { commit: Option<Lsn>, cause: BlockCause },
 }
@@ -78,6 +80,7 @@ pub enum Next {
 #[derive(Debug)]
 pub enum BlockCause {
     Problem(Problem),
+    Refused(Box<Failure>),
     Mismatch(Arc<Relation>, SchemaMismatch),
     /// A change is for a table that the subscription does not have. That blocks only if the table cannot be added.
     NewTable(Arc<Relation>),
@@ -156,7 +159,7 @@ impl RestartState {
             }
             StopReason::Refused { commit, was_replayed, failure } => match self.suspect.replace(commit) {
                 Some(suspect) if suspect == commit && was_replayed => {
-                    block(commit, BlockCause::Problem(failure.problem))
+                    block(commit, BlockCause::Refused(failure))
                 }
                 _ => Next::Restart,
             },
@@ -168,6 +171,7 @@ impl RestartState {
                     self.use_text();
                     Next::RestartInText(table)
                 }
+                DecodeStop::NewPartition { root, partition } => Next::Look { root, partition },
                 DecodeStop::QueryFailed => Next::Restart,
                 DecodeStop::NewTable(relation) => block(commit, BlockCause::NewTable(relation)),
                 DecodeStop::SchemaMismatch(relation, mismatch) => {

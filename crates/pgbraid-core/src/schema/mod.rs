@@ -4,11 +4,15 @@
 //! told from a failure. And it cannot delay foreign keys until all tables are at the same LSN.
 
 mod archive;
+mod closure;
+mod definition;
 mod roles;
 mod steps;
 mod user_code;
 
 pub use archive::{ArchiveError, Entry, entries};
+pub use closure::needed_by;
+pub use definition::{Definition, Prerequisite};
 pub use roles::{RolePlan, SourceRole, TargetRoles, plan_roles};
 pub use steps::{SchemaStep, Section, plan_steps};
 

@@ -3,6 +3,7 @@
 use hashbrown::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 
+use super::closure::wholes;
 use super::user_code::steps_that_run_code;
 use super::{Entry, FENCE_PREFIX};
 use crate::text::{ident, literal};
@@ -92,6 +93,12 @@ pub struct SchemaStep {
     pub left_out: Option<String>,
     /// While this is false, the step waits for the user to confirm it.
     pub is_trusted: bool,
+    /// The ids of the steps that create what this one is a part of. It is not stored.
+    #[serde(skip)]
+    pub part_of: Vec<u32>,
+    /// For a step that attaches a partition, the id of the step that creates the parent. It is not stored.
+    #[serde(skip)]
+    pub attaches_to: Option<u32>,
 }
 
 /// The steps for a dump's entries, and one to analyze each of `tables`, which are quoted names.
@@ -109,6 +116,16 @@ pub fn plan_steps(mut entries: Vec<Entry>, tables: impl IntoIterator<Item = Stri
 
     let mut steps: Vec<SchemaStep> =
         entries.iter().zip(1..).map(|(entry, id)| step(entry, id, &run_code)).collect();
+    let wholes = wholes(&entries);
+    for (entry, step) in entries.iter().zip(&mut steps) {
+        let step_id = |id: &u32| places.get(id).map(|&at| at as u32 + 1);
+        step.part_of = wholes[&entry.id].iter().filter_map(step_id).collect();
+        let others = entry.dependencies.iter().filter_map(step_id).filter(|id| !step.part_of.contains(id));
+        let mut parents =
+            others.filter(|&id| entry.kind == "TABLE ATTACH" && entries[id as usize - 1].kind == "TABLE");
+        step.attaches_to = parents.next();
+    }
+
     // `rank` has sorted the entries that restrict access to a table before those that grant access.
     let mut restrictions: HashMap<usize, Vec<u32>> = HashMap::new();
     for (at, entry) in entries.iter().enumerate() {

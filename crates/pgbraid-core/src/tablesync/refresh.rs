@@ -11,6 +11,7 @@ use hashbrown::{HashMap, HashSet};
 use serde::Deserialize;
 
 use crate::Lsn;
+use crate::drift::Suspicion;
 use crate::relation::Coverage;
 use crate::text::TableName;
 
@@ -19,7 +20,8 @@ use crate::text::TableName;
 pub struct Published {
     pub oid: u32,
     pub name: TableName,
-    /// The OIDs of the catalog rows that publish the table.
+    /// The OIDs of the catalog rows that publish the table. There are none for a table that is known only from the
+    /// stream, because the commit that publishes it is waiting for pgbraid as its synchronous standby.
     pub entries: Vec<u32>,
     /// What the publications send: each item is a word such as `insert` or `columns`, followed by the row filter's hash
     /// or the column list if there is one. It is empty for a table whose state was migrated from an earlier version.
@@ -137,6 +139,10 @@ pub struct SubscriptionRel {
     pub left: Option<Lsn>,
     /// The copy that the user has asked for.
     pub resync: Option<CopyMode>,
+    /// Why the table's rows have to be compared.
+    pub suspicion: Option<Suspicion>,
+    /// A comparison has found the table equal, with every change that the source had committed before this LSN.
+    pub compared: Lsn,
 }
 
 /// A table that needs a copy.
@@ -205,11 +211,10 @@ pub fn compare(rels: &[SubscriptionRel], published: &[Published], progress: Lsn)
             }
             continue;
         };
-        let is_unbroken = rel.left.is_none()
-            && now.entries.iter().any(|entry| rel.table.entries.contains(entry))
-            && !now.is_wider_than(&rel.table);
-        let needs_copy = rel.resync.is_some() || !is_unbroken;
-        if (rel.stage == SyncState::Ready && needs_copy) || rel.is_target_replaced {
+        let has_stayed =
+            rel.left.is_none() && now.entries.iter().any(|entry| rel.table.entries.contains(entry));
+        let is_unbroken = rel.table.entries.is_empty() || (has_stayed && !now.is_wider_than(&rel.table));
+        if (rel.stage == SyncState::Ready && !is_unbroken) || rel.resync.is_some() || rel.is_target_replaced {
             changes.again.push(rel.readmission(now.clone()));
         } else if is_unbroken && *now != rel.table {
             changes.refreshed.push(now.clone());
@@ -256,6 +261,8 @@ mod tests {
             start: Lsn(0),
             left: left.map(Lsn),
             resync: None,
+            suspicion: None,
+            compared: Lsn(0),
         }
     }
 

@@ -24,7 +24,9 @@ pub fn join<T: AsRef<str>>(items: impl IntoIterator<Item = T>) -> String {
 }
 
 /// A table's name with its schema. It is displayed as quoted SQL.
-#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Deserialize)]
+#[derive(
+    Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
+)]
 pub struct TableName {
     pub schema: String,
     pub table: String,

@@ -5,6 +5,7 @@
 //! merged.
 
 mod diff;
+mod drift;
 mod hash;
 mod lsn_history;
 mod queries;
@@ -12,6 +13,7 @@ mod repair;
 mod verdict;
 
 pub use diff::{BucketSums, Difference, ListedRow, merge};
+pub use drift::{ends_suspicion, repairs_unasked};
 pub use hash::{HashMode, output};
 pub use lsn_history::LsnHistory;
 pub use queries::{Comparison, TableQueries};

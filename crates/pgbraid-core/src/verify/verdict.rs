@@ -15,6 +15,8 @@ pub enum Expectation {
     Shared,
     /// The target has the source's rows, and rows whose delete or truncate was not published.
     KeepsDeleted,
+    /// The target has the source's rows, and others that the user has accepted.
+    Accepted,
     /// Inserts or updates are not published, so any row may differ.
     Nothing,
 }
@@ -30,11 +32,17 @@ impl Expectation {
         }
     }
 
+    /// The same, for a table whose extra rows the user has accepted.
+    #[must_use]
+    pub fn accepting(self) -> Self {
+        if self == Self::Equal { Self::Accepted } else { self }
+    }
+
     /// Whether such a difference is a fault.
     pub fn forbids(self, difference: Difference) -> bool {
         match self {
             Self::Equal => true,
-            Self::Shared | Self::KeepsDeleted => difference != Difference::Extra,
+            Self::Shared | Self::KeepsDeleted | Self::Accepted => difference != Difference::Extra,
             Self::Nothing => false,
         }
     }
@@ -47,6 +55,7 @@ impl Expectation {
             Self::KeepsDeleted => {
                 Some("extra rows are not judged, since deletes or truncates are not published")
             }
+            Self::Accepted => Some("extra rows are not judged, since they were accepted with pgbraid accept"),
             Self::Nothing => Some("its rows are not judged, since inserts or updates are not published"),
         }
     }

@@ -74,6 +74,8 @@ pub fn start(lsn: Lsn) -> Start {
         charset: Charset::named("UTF8"),
         policy: Default::default(),
         tables,
+        tolerances: Default::default(),
+        partitions: None,
         refreshed_at: Lsn(0),
         skip: None,
     };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use pgbraid_core::Problem;
 use pgbraid_core::apply::{Effect, Failure, Row, describe_key};
 use pgbraid_core::protocol::Format;
-use pgbraid_core::relation::{OnMissing, Table};
+use pgbraid_core::relation::{Misfit, OnMissing, Table};
 use pgbraid_core::statement::{ALTERED, CLOCK_AHEAD, LOSSY_VALUE, MISCOUNT, Subject};
 use pgbraid_core::text::{ident, list};
 use pgbraid_pq::Diagnostic;
@@ -38,7 +38,16 @@ pub fn explain(db: &Db, diagnostic: &Diagnostic, subject: Option<Subject<'_>>) -
         matches!(diagnostic.code.as_str(), sqlstate::UNIQUE_VIOLATION | sqlstate::EXCLUSION_VIOLATION);
     let clash = table.filter(|_| clashes).map(Arc::clone);
     let transient = sqlstate::is_transient(&diagnostic.code);
-    Box::new(Failure { commit, clash, transient, is_unpreparable: false, problem: *error.problem })
+    let misfit = table.zip(misfit(diagnostic)).map(|(table, misfit)| (table.oid, misfit));
+    Box::new(Failure { commit, clash, misfit, transient, is_unpreparable: false, problem: *error.problem })
+}
+
+fn misfit(diagnostic: &Diagnostic) -> Option<Misfit> {
+    match diagnostic.code.as_str() {
+        sqlstate::NOT_NULL_VIOLATION => Some(Misfit::Null),
+        sqlstate::CHECK_VIOLATION if diagnostic.constraint.is_empty() => Some(Misfit::NoPartition),
+        code => (code == LOSSY_VALUE || sqlstate::is_data_exception(code)).then_some(Misfit::Value),
+    }
 }
 
 fn row_problem(db: &Db, diagnostic: &Diagnostic, table: &Table, row: &Row, cause: Problem) -> Problem {

@@ -36,8 +36,8 @@ pub struct Leader<'scope, 'env> {
     pub deadlock_checks: Sender<deadlock_check::Request>,
     pub control: StreamControl<'env>,
     pub events: &'env EventQueue,
-    /// Once this is raised, the stream ends at a transaction boundary.
-    pub stop_soon: &'env Interrupt,
+    /// Once one of these is raised, the stream ends at a transaction boundary.
+    pub stop_soon: &'env [Interrupt],
     /// The leader raises this to end the catalog watcher.
     pub stop_watching: &'env Interrupt,
     pub interrupt: &'env Interrupt,
@@ -47,7 +47,7 @@ impl Leader<'_, '_> {
     pub fn run(mut self, engine: &mut Engine) -> Result<StopReason> {
         let started = Instant::now();
         while !self.interrupt.is_raised() {
-            if self.stop_soon.is_raised() {
+            if self.stop_soon.iter().any(Interrupt::is_raised) {
                 engine.stop_soon();
             }
             let end = self.bulk.feed(engine)?.map_or_else(|| self.read_walsender(engine), Ok)?;

@@ -4,6 +4,7 @@
 //! engine. Other threads carry out the engine's actions, and answer through the `events` queue: the writers, the
 //! deadlock check, the catalog lookups, and bulk decoding.
 
+mod blocks;
 mod bulk_decoding;
 mod bulk_input;
 mod commit;
@@ -27,5 +28,5 @@ mod writer_pool;
 mod writer_sample;
 
 pub use relation_cache::RelationCache;
-pub use session::{ApplyOptions, ApplySession, StreamScope};
+pub use session::{ApplyOptions, ApplySession, StreamScope, Unknown};
 pub use shared::{Role, SharedState};

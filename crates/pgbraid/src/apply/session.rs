@@ -1,13 +1,14 @@
 //! Runs the streams of one slot, one after another. The core's `RestartState` decides what each of them asks for.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use crossbeam_channel::{bounded, unbounded};
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use parking_lot::Mutex;
 use pgbraid_core::apply::read_ahead::QUEUED_READS;
 use pgbraid_core::apply::{DecodeOptions, Engine, Event, Limits, Start, StopReason, TableFilter};
-use pgbraid_core::protocol::Format;
+use pgbraid_core::protocol::{Format, Relation};
 use pgbraid_core::restart::{BlockCause, Next, PgoutputOptions, RestartState, StreamPlan, StreamRequest};
 use pgbraid_core::tablesync::{SubscriptionRel, SyncState, consistent_at};
 use pgbraid_core::text::printable;
@@ -22,8 +23,8 @@ use super::lookups::Lookups;
 use super::start_stream::StreamStart;
 use super::writer::WriterContext;
 use super::writer_pool::{PoolShared, WriterPool};
-use super::{RelationCache, SharedState, bulk_decoding, deadlock_check, spool, two_phase};
-use crate::catalog::published;
+use super::{RelationCache, SharedState, blocks, bulk_decoding, deadlock_check, spool, two_phase};
+
 use crate::pg::{Connections, Db, Error, Kind, Result, Servers, sqlstate};
 use crate::source::stream::Stream;
 use crate::source::{continuity, server};
@@ -84,12 +85,21 @@ pub struct StreamScope<'a> {
     pub stop_at: Option<Lsn>,
     /// Nothing that commits at or after this is applied.
     pub stop_before: Option<Lsn>,
-    /// Once this is raised, the stream ends at a transaction boundary.
-    pub stop_soon: Interrupt,
+    /// As in [`DecodeOptions`].
+    pub partitions: Option<HashSet<u32>>,
+    /// Once one of these is raised, the stream ends at a transaction boundary.
+    pub stop_soon: Vec<Interrupt>,
     pub watcher: Option<Watcher<'a>>,
 }
 
+/// What has ended a stream, because the stream's scope did not know of it.
+pub enum Unknown {
+    Table { relation: Arc<Relation>, commit: Lsn },
+    Partition { root: u32, partition: u32 },
+}
+
 pub struct ApplySession<'a> {
+    pub unknown: Option<Unknown>,
     slot: SlotKind,
     servers: &'a Servers,
     options: ApplyOptions,
@@ -123,6 +133,7 @@ impl<'a> ApplySession<'a> {
             interrupt,
             restart: RestartState::default(),
             has_logged_start: false,
+            unknown: None,
         }
     }
 
@@ -240,6 +251,12 @@ impl<'a> ApplySession<'a> {
             charset: both.source.charset,
             policy: subscription.policy(tuning, self.options.trusts_owners),
             tables: self.table_filters(scope),
+            tolerances: scope
+                .rels
+                .iter()
+                .filter_map(|rel| Some((rel.table.oid, rel.suspicion.as_ref()?.tolerance()?)))
+                .collect(),
+            partitions: scope.partitions.clone(),
             refreshed_at: scope.refreshed_at,
             skip,
         };
@@ -365,24 +382,14 @@ impl<'a> ApplySession<'a> {
                     .resend_until(server::current_lsn(both.source)?.max(commit.next()), without_two_phase);
             }
             Next::Retry(problem) => return Err(Kind::Transient.because(problem)),
+            Next::Look { root, partition } => self.unknown = Some(Unknown::Partition { root, partition }),
             Next::Block { commit, cause } => {
-                let problem = match cause {
-                    BlockCause::Problem(problem) => problem,
-                    BlockCause::Mismatch(relation, mismatch) => mismatch.explain(
-                        &relation,
-                        &published::type_names(both.source, &relation)?,
-                        &self.servers.target.role,
-                    ),
-                    BlockCause::NewTable(relation) => match scope.mismatched.get(&relation.oid) {
-                        Some(problem) => problem.clone(),
-                        None => return Ok(()),
-                    },
-                    BlockCause::Malformed(error) => return Err(both.source.unexpected(error)),
-                };
-                let problem = commit
-                    .into_iter()
-                    .fold(problem, |problem, commit| name_transaction(problem, &subscription.name, commit));
-                return Err(Error { commit, ..Kind::Blocked.because(problem) });
+                if let (BlockCause::NewTable(relation), Some(commit)) = (&cause, commit) {
+                    self.unknown = Some(Unknown::Table { relation: Arc::clone(relation), commit });
+                }
+                if let Some(problem) = blocks::explain(both, &subscription.name, scope, commit, cause)? {
+                    return Err(Error { commit, ..Kind::Blocked.because(problem) });
+                }
             }
         }
         Ok(())
@@ -406,13 +413,4 @@ impl<'a> ApplySession<'a> {
         }
         Ok(())
     }
-}
-
-fn name_transaction(problem: Problem, name: &str, commit: Lsn) -> Problem {
-    problem
-        .detail(format!(
-            "The source sent it in the transaction committed at {commit}. Everything before that"
-        ))
-        .detail("transaction is applied, and the slot is keeping the rest.")
-        .hint(format!("To leave the whole transaction out: pgbraid skip --name {name} --lsn {commit}"))
 }

@@ -10,11 +10,12 @@ use pgbraid_core::Lsn;
 use pgbraid_core::Problem;
 use pgbraid_core::apply::{Counters, Engine, Gauges, Lag};
 use pgbraid_core::protocol::POSTGRES_EPOCH;
+use pgbraid_pq::Interrupt;
 
 use crate::pg::{Db, Error, Kind, Result, sqlstate};
 use crate::source::server;
 use crate::state::control::Control;
-use crate::state::status::{Condition, Report, SourceSample};
+use crate::state::status::{Condition, Drift, Report, SourceSample};
 use crate::state::{SlotKind, Subscription};
 
 /// A transient error is reported once it has kept coming for this long.
@@ -32,6 +33,7 @@ struct Parts {
     requests: Mutex<Requests>,
     source: Mutex<SourceState>,
     stats: Mutex<Stats>,
+    suspects: Mutex<Suspects>,
 }
 
 /// Whether this daemon runs the subscription.
@@ -61,6 +63,15 @@ pub struct SourceState {
     pub walsender: Option<i32>,
 }
 
+/// What the looks at the catalogs and the drift monitor tell each other.
+#[derive(Default)]
+pub struct Suspects {
+    /// A table waits for a comparison.
+    pub is_comparison_due: bool,
+    /// Raised when a suspicion has ended, or has been found to need the user. Each stream has its own.
+    pub decided: Interrupt,
+}
+
 /// What `status` and the metrics show.
 #[derive(Default)]
 pub struct Stats {
@@ -70,6 +81,7 @@ pub struct Stats {
     pub source: Option<SourceSample>,
     pub lag: Lag,
     pub gauges: Gauges,
+    pub drift: Vec<Drift>,
     /// The counters of the apply slot's current stream.
     pub stream_counters: Counters,
     /// The counters of all streams that have ended.
@@ -125,6 +137,10 @@ impl SharedState {
         self.0.stats.lock()
     }
 
+    pub fn suspects(&self) -> MutexGuard<'_, Suspects> {
+        self.0.suspects.lock()
+    }
+
     /// Asks the source whether its commits wait for the subscription of this name.
     pub fn update_synchronous(&self, source: &mut Db, name: &str) -> Result<()> {
         let is_synchronous = server::waits_for(source, name)?;
@@ -166,6 +182,7 @@ impl SharedState {
             source: stats.source,
             behind_since: stats.lag.behind_since(stats.reached(), first_waiting),
             gain: stats.lag.gain(),
+            drift: stats.drift.clone(),
             held_bytes: gauges.held_bytes,
             spooled_bytes: gauges.spooled_bytes,
             open_streams: gauges.open_streams,

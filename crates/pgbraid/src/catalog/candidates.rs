@@ -39,3 +39,22 @@ pub fn all(db: &mut Db, publication: &str) -> Result<Vec<Candidate>> {
     })?;
     db.rows(&expand(include_str!("candidates.sql"), db), &[publication, &array(path)])
 }
+
+/// A published table on which the source refuses UPDATE and DELETE.
+#[derive(Deserialize)]
+pub struct WithoutIdentity {
+    pub name: TableName,
+    pub has_virtual_column: bool,
+}
+
+/// The tables that this publication lists, and that have no usable replica identity.
+pub fn without_identity(db: &mut Db, publication: &str) -> Result<Vec<WithoutIdentity>> {
+    let sql = "SELECT json_build_object('schema', n.nspname, 'table', c.relname) AS name, has_virtual_column
+               FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid JOIN pg_class c ON c.oid = r.prrelid
+               JOIN pg_namespace n ON n.oid = c.relnamespace,
+               LATERAL (SELECT EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v' AND NOT attisdropped)
+                        AS has_virtual_column) columns
+               WHERE p.pubname = $1 AND (p.pubupdate OR p.pubdelete) AND c.relkind = 'r'
+                 AND CASE c.relreplident WHEN 'f' THEN has_virtual_column ELSE NOT {has_identity_index} END";
+    db.rows(&expand(sql, db), &[publication])
+}

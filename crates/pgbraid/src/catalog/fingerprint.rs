@@ -7,7 +7,7 @@ use crate::pg::{Db, Result};
 
 /// The catalogs that publications and table descriptions are read from, with the column that is indexed and holds an
 /// OID.
-const CATALOGS: [(&str, &str); 13] = [
+const CATALOGS: [(&str, &str); 14] = [
     ("pg_class", "oid"),
     ("pg_attribute", "attrelid"),
     ("pg_namespace", "oid"),
@@ -19,6 +19,7 @@ const CATALOGS: [(&str, &str); 13] = [
     ("pg_statistic_ext", "oid"),
     ("pg_proc", "oid"),
     ("pg_type", "oid"),
+    ("pg_enum", "oid"),
     ("pg_publication", "oid"),
     ("pg_publication_rel", "oid"),
 ];

@@ -13,6 +13,27 @@ const TREE: &str = "
 
 const HAS_IDENTITY_INDEX: &str = "EXISTS (SELECT FROM pg_index i WHERE i.indrelid = c.oid AND i.indimmediate AND i.indisvalid AND {is_identity_index})";
 
+const HAS_OTHER_IDENTITY: &str = "
+    leaf.relkind = 'r' AND leaf.relreplident <> 'f' AND EXISTS (
+        SELECT FROM pg_index i WHERE i.indrelid = leaf.oid AND {is_leaf_identity_index}
+        AND (c.relreplident = 'f'
+             OR NOT ARRAY(SELECT attname FROM pg_index i
+                          JOIN pg_attribute ON attrelid = c.oid AND attnum = ANY (i.indkey[0:i.indnkeyatts - 1])
+                          WHERE i.indrelid = c.oid AND i.indimmediate AND {is_identity_index})
+                 <@ ARRAY(SELECT attname FROM pg_attribute
+                          WHERE attrelid = leaf.oid AND attnum = ANY (i.indkey[0:i.indnkeyatts - 1]))))";
+
+const TYPE_PARTS: &str = "
+    WITH RECURSIVE part(oid, depth) AS (
+        SELECT a.atttypid, 0
+        UNION
+        SELECT inside.oid, depth + 1 FROM part, LATERAL (SELECT * FROM pg_type WHERE oid = part.oid OFFSET 0) t, LATERAL (
+            SELECT t.typbasetype UNION ALL SELECT t.typelem
+            UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = t.typrelid AND attnum > 0
+            UNION ALL SELECT rngsubtype FROM pg_range WHERE t.typtype IN ('r', 'm') AND t.oid IN (rngtypid, rngmultitypid)
+        ) inside(oid) WHERE inside.oid >= 16384)
+    SELECT oid, max(depth) AS depth FROM part WHERE oid >= 16384 GROUP BY oid";
+
 const NO_SCHEMAS: &str = "(SELECT 0::oid AS oid, 0::oid AS pnpubid, 0::oid AS pnnspid WHERE false)";
 
 /// Fills in the placeholders of a catalog query.
@@ -22,6 +43,8 @@ const NO_SCHEMAS: &str = "(SELECT 0::oid AS oid, 0::oid AS pnpubid, 0::oid AS pn
 /// | `{tree}` | See [`TREE`] |
 /// | `{has_identity_index}` | Whether an index is the replica identity of the table `c` |
 /// | `{is_identity_index}`, `{is_leaf_identity_index}` | Whether `i` is that index of the table `c`, or of `leaf` |
+/// | `{has_other_identity}` | Whether changes to `leaf` would lack columns of the replica identity of its root `c` |
+/// | `{type_parts}` | A query for the `oid` and `depth` of each user's type that the column `a` is made of |
 /// | `{schemas}` | `pg_publication_namespace`, which PostgreSQL 14 lacks |
 /// | `{filter}`, `{list}` | The row filter and the column list of `r`, a row of `pg_publication_rel` |
 pub fn expand(sql: &str, db: &Db) -> String {
@@ -33,6 +56,8 @@ pub fn expand(sql: &str, db: &Db) -> String {
         false => [NO_SCHEMAS, "NULL", "NULL::int2[]"],
     };
     sql.replace("{tree}", TREE)
+        .replace("{type_parts}", TYPE_PARTS)
+        .replace("{has_other_identity}", HAS_OTHER_IDENTITY)
         .replace("{has_identity_index}", HAS_IDENTITY_INDEX)
         .replace("{is_identity_index}", &is_identity("c"))
         .replace("{is_leaf_identity_index}", &is_identity("leaf"))

@@ -97,6 +97,13 @@ pub(super) const RELATED: &str = "
         SELECT unnest($1::oid[]) UNION SELECT inhparent FROM up JOIN pg_inherits ON inhrelid = up.oid)
     SELECT oid FROM up UNION SELECT oid FROM tree";
 
+/// The names of the tables, and of their partitions at every level.
+pub fn with_partitions(db: &mut Db, oids: &[u32]) -> Result<Vec<TableName>> {
+    let sql = "WITH RECURSIVE {tree}
+               SELECT nspname AS schema, relname AS table FROM tree JOIN pg_class USING (oid) JOIN pg_namespace n ON n.oid = relnamespace";
+    db.rows(&expand(sql, db), &[&array(oids)])
+}
+
 /// The tables that could be published and are not, nor related by inheritance to one that is.
 pub fn unrelated_tables(db: &mut Db, published: &[u32]) -> Result<Vec<TableName>> {
     let sql = format!(

@@ -17,13 +17,7 @@ SELECT json_build_object(
        offer.finds_rows AND c.relreplident <> 'f' AND NOT identity.names <@ columns.names AS key_is_unsent,
        ARRAY(SELECT leaf.oid::regclass::text
              FROM pg_partition_tree(CASE WHEN c.relkind = 'p' AND offer.finds_rows THEN c.oid END) tree
-             JOIN pg_class leaf ON leaf.oid = tree.relid AND leaf.relkind = 'r' AND leaf.relreplident <> 'f'
-             JOIN pg_index i ON i.indrelid = leaf.oid
-                  AND {is_leaf_identity_index}
-             WHERE c.relreplident = 'f'
-                OR NOT identity.names <@ ARRAY(SELECT attname FROM pg_attribute
-                                               WHERE attrelid = leaf.oid AND attnum = ANY (i.indkey[0:i.indnkeyatts - 1]))
-       ) AS odd_partitions
+             JOIN pg_class leaf ON leaf.oid = tree.relid WHERE {has_other_identity}) AS odd_partitions
 FROM pg_class c
 JOIN pg_namespace n ON n.oid = c.relnamespace
 CROSS JOIN LATERAL (

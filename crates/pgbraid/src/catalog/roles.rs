@@ -11,17 +11,9 @@ use crate::pg::{Db, Result};
 
 const POWERS: &str = include_str!("powers.sql");
 
-/// How much of the source's schema is copied along with some tables.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Copied {
-    /// Every object but the other tables.
-    Database,
-    TablesOnly,
-}
-
-pub fn of_source(db: &mut Db, tables: &[u32], copied: Copied) -> Result<BTreeMap<String, SourceRole>> {
+pub fn of_source(db: &mut Db, tables: &[u32]) -> Result<BTreeMap<String, SourceRole>> {
     let sql = expand(&include_str!("source_roles.sql").replace("{related}", RELATED), db);
-    db.value(&sql.replace("{powers}", POWERS), &[&array(tables), &(copied == Copied::TablesOnly).to_string()])
+    db.value(&sql.replace("{powers}", POWERS), &[&array(tables)])
 }
 
 pub fn of_target(db: &mut Db) -> Result<TargetRoles> {

@@ -1,8 +1,8 @@
--- Every role of the source, by name, and whether the copied schema names it. If $2 is true, that schema is only the
--- tables in $1. Otherwise it is the whole database, without the tables that are unrelated to those in $1.
+-- Every role of the source, by name, and whether the copied schema names it. That schema is the whole database,
+-- without the tables that are unrelated to those in $1.
 WITH related(oid) AS ({related}), copied(oid) AS (
   SELECT oid FROM pg_class
-  WHERE oid >= 16384 AND (oid IN (TABLE related) OR NOT $2::bool AND NOT (relkind = 'r' AND relpersistence = 'p'))
+  WHERE oid >= 16384 AND (oid IN (TABLE related) OR NOT (relkind = 'r' AND relpersistence = 'p'))
 ), mention(classid, objid, role, is_owner) AS (
   SELECT classid, objid, refobjid, deptype = 'o' FROM pg_shdepend
   WHERE dbid = (SELECT oid FROM pg_database WHERE datname = current_database())
@@ -15,7 +15,7 @@ WITH related(oid) AS ({related}), copied(oid) AS (
   WHERE CASE classid
           WHEN 'pg_class'::regclass THEN objid IN (TABLE copied)
           WHEN 'pg_policy'::regclass THEN (SELECT polrelid FROM pg_policy WHERE oid = objid) IN (TABLE copied)
-          ELSE NOT $2::bool AND classid <> ALL ('{pg_publication, pg_subscription, pg_largeobject, pg_extension}'::regclass[]) END
+          ELSE classid <> ALL ('{pg_publication, pg_subscription, pg_largeobject, pg_extension}'::regclass[]) END
     AND coalesce(object.schema, object.identity) !~ '^(pgbraid$|pg_(toast_)?temp_)'
     AND NOT (is_owner AND (classid, objid) IN (SELECT classid, objid FROM pg_depend WHERE deptype = 'e'))
   GROUP BY role

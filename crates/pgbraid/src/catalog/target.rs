@@ -61,6 +61,16 @@ pub fn occupied(db: &mut Db, tables: &[&Table]) -> Result<HashSet<u32>> {
     Ok(occupied)
 }
 
+/// Whether the table or one of its partitions may hold a row. It counts as holding one if it cannot be read.
+pub fn may_have_rows(db: &mut Db, oid: u32, name: &TableName, is_partitioned: bool) -> Result<bool> {
+    let outcome = db.transaction(|db| {
+        db.execute("SET LOCAL lock_timeout = '500ms'")?;
+        let has_pages = !partitions::with_pages(db, std::iter::once(oid))?.is_empty();
+        Ok(has_pages && privilege::has_rows(db, oid, &name.own_rows(is_partitioned), false)?)
+    });
+    outcome.or_else(|error| if error.code.is_some() { Ok(true) } else { Err(error) })
+}
+
 /// An index that its definition describes completely, with the SQL that drops it and that creates it.
 #[derive(Deserialize)]
 pub struct DroppableIndex {

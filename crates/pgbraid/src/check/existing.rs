@@ -5,21 +5,21 @@
 
 use hashbrown::HashMap;
 use pgbraid_core::restart::{Slot, SourceNow, check_slot};
-use pgbraid_core::tablesync::{SubscriptionRel, SyncState, compare};
+use pgbraid_core::tablesync::SubscriptionRel;
 use pgbraid_core::text::{Pattern, list};
 use pgbraid_core::{Lsn, Problem};
 
 use super::Findings;
-use crate::catalog::publication;
+
 use crate::options::Options;
 use crate::pg::{Connections, Kind, Result};
-use crate::source::own_publication::{self, selection_of};
+
 use crate::source::{continuity, slot};
-use crate::state::{Subscription, rels};
+use crate::state::Subscription;
 
 pub struct Existing {
     pub subscription: Subscription,
-    rels: Vec<SubscriptionRel>,
+    pub rels: Vec<SubscriptionRel>,
     /// The tables that need no copy: the target OID of each, by its source OID.
     pub copied: HashMap<u32, Option<u32>>,
 }
@@ -58,25 +58,6 @@ impl Existing {
         );
         Ok(())
     }
-}
-
-/// The tables that are or will be published, and that still need a copy or a tablesync.
-pub fn uncopied(both: &mut Connections<'_>, subscription: &Subscription) -> Result<Vec<String>> {
-    let mut names = Vec::new();
-    if let Some(selection) = selection_of(subscription) {
-        let additions = own_publication::additions(both.source, &subscription.name, &selection)?;
-        names.extend(additions.tables.into_iter().map(|table| table.name).chain(additions.keyless));
-    }
-    if let Some(problem) = publication::find_missing(both.source, &subscription.publications)? {
-        return Err(Kind::Fatal.because(problem));
-    }
-    let published = publication::tables(both.source, &subscription.publications)?;
-    let rels = rels::load(both.target, &subscription.name)?;
-    let changes = compare(&rels, &published, Lsn::default());
-    let due = changes.new.into_iter().chain(changes.again).map(|admission| admission.table);
-    names.extend(due.chain(changes.postponed).map(|table| table.name));
-    names.extend(rels.into_iter().filter(|rel| rel.stage != SyncState::Ready).map(|rel| rel.table.name));
-    Ok(names.iter().map(ToString::to_string).collect())
 }
 
 /// Refuses options that differ from those that the subscription was created with. They may be left out.

@@ -17,7 +17,7 @@ use crate::source::server;
 use crate::state::{Subscription, install, rels};
 
 /// Checks that the target's tables still match the source's. The stream finds that out only at a table's next change.
-pub fn drift(
+pub fn matching_tables(
     options: &Options,
     subscription: &Subscription,
     tables: &[u32],
@@ -30,7 +30,7 @@ pub fn drift(
     let case = Case { options, is_local_only: false, stored, is_replica: true };
     let relations = published::relations(source.db, tables, &subscription.publications, false)?;
     mismatches::check_source_faults(&relations, findings);
-    let mut matched = mismatches::check(&case, &relations, target, findings)?;
+    let mut matched = mismatches::check(&case, &relations, source.db, target, findings)?;
     matched.read_privileges(target.db)?;
     columns::check(&case, &matched, findings);
     Ok(relations)

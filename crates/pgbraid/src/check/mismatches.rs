@@ -6,12 +6,13 @@ use hashbrown::HashMap;
 use pgbraid_core::protocol::Relation;
 use pgbraid_core::relation::{SchemaMismatch, Table, TargetColumn, TargetTable};
 
-use super::findings::{grouped, merged};
+use super::findings::{SHOWN, grouped, merged};
 use super::{Case, CheckedDb, Findings};
 use crate::catalog::privileges::{self, TablePrivileges};
 use crate::catalog::published::PublishedRelation;
 use crate::catalog::target::{self, Wanted};
-use crate::pg::{Db, Result};
+use crate::pg::{Connections, Db, Result};
+use crate::schema::hints::{self, Mismatched};
 
 /// A placeholder type OID, for a column that is missing or would truncate values and has been reported already.
 pub const REPORTED: u32 = 0;
@@ -54,6 +55,7 @@ pub fn check_source_faults(relations: &[PublishedRelation], findings: &mut Findi
 pub fn check<'a>(
     case: &Case<'_>,
     relations: &'a [PublishedRelation],
+    source: &mut Db,
     target: &mut CheckedDb<'_>,
     findings: &mut Findings,
 ) -> Result<Matched<'a>> {
@@ -75,7 +77,19 @@ pub fn check<'a>(
                 Ok(table) => break matched.pairs.push(Pair { published, table }),
                 Err(mismatch) => mismatch,
             };
-            let problem = mismatch.explain(&published.relation, &published.types, &target.account.role);
+            let mut problem = mismatch.explain(&published.relation, &published.types, &target.account.role);
+            if faults.iter().filter(|(kind, _)| *kind == discriminant(&mismatch)).nth(SHOWN).is_none() {
+                let rel = case
+                    .existing()
+                    .and_then(|it| it.rels.iter().find(|rel| rel.table.oid == published.relation.oid));
+                let table = Mismatched {
+                    mismatch: mismatch.clone(),
+                    relation: published.relation.clone(),
+                    types: published.types.clone(),
+                };
+                problem =
+                    hints::for_mismatch(&mut Connections { source, target: target.db }, problem, &table, rel);
+            }
             faults.push((discriminant(&mismatch), problem));
             if !description.as_mut().is_some_and(|it| assume_fixed(mismatch, &published.relation, it)) {
                 break;

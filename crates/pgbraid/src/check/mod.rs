@@ -35,9 +35,9 @@ use crate::schema::dump;
 use crate::source::own_publication;
 use crate::source::{self, server};
 use existing::Existing;
-pub use existing::{require_same_choices, uncopied};
+pub use existing::require_same_choices;
 pub use findings::{Findings, merged, with_fix, with_statements};
-pub use for_cutover::{drift, reverse_subscription};
+pub use for_cutover::{matching_tables, reverse_subscription};
 use publication::Chosen;
 pub use role::{Account, CheckedDb, ownership_statements};
 pub use slot::Adoption;
@@ -272,7 +272,7 @@ fn examine_tables(
     });
     let Some(target) = target else { return Ok(HashMap::new()) };
 
-    let mut matched = mismatches::check(case, &relations, target, findings)?;
+    let mut matched = mismatches::check(case, &relations, source.db, target, findings)?;
     findings.check_or_warn("what --copy-schema needs", |findings| {
         target_tables::check_creation(case, &matched.to_create, &leaves.unwrap_or_default(), target, findings)
     });

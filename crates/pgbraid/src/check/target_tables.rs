@@ -11,7 +11,7 @@ use super::{Account, Case, CheckedDb, Findings};
 use crate::catalog::partitions::LeafDefinition;
 use crate::catalog::privileges::{self, ColumnPrivileges, TablePrivileges};
 use crate::catalog::published::PublishedRelation;
-use crate::catalog::roles::Copied;
+
 use crate::catalog::target;
 use crate::pg::{Connections, Db, Result, Side};
 use crate::schema::roles;
@@ -106,7 +106,7 @@ pub fn check_roles(
     both: &mut Connections<'_>,
     findings: &mut Findings,
 ) {
-    let plan = findings.record_error(roles::plan(both, tables, Copied::Database)).unwrap_or_default();
+    let plan = findings.record_error(roles::plan(both, tables)).unwrap_or_default();
     if !plan.created.is_empty() {
         findings.warn(
             Problem::new(format!("--copy-schema creates role {} on the target", roles::names(&plan)))

@@ -1,10 +1,10 @@
-//! Warns of the source's data that logical decoding never sends.
+//! Warns of the source's data that logical decoding never sends, or that the target may refuse.
 
 use pgbraid_core::Problem;
 use pgbraid_core::text::list;
 
 use super::findings::{Findings, with_statements};
-use crate::catalog::unreplicated;
+use crate::catalog::{unreplicated, unvalidated};
 use crate::pg::{Db, Result};
 
 pub fn check(source: &mut Db, findings: &mut Findings) -> Result<()> {
@@ -21,6 +21,14 @@ pub fn check(source: &mut Db, findings: &mut Findings) -> Result<()> {
             Problem::new(format!("materialized views are not replicated: {}", list(&omitted.materialized)))
                 .hint("Refresh them on the target once pgbraid wait returns, and whenever the source's are."),
         );
+    }
+    let (domains, removals): (Vec<String>, Vec<String>) =
+        unvalidated::of_domains(source)?.into_iter().unzip();
+    if !domains.is_empty() {
+        let problem = Problem::new(format!("these domains have a NOT VALID check: {}", list(domains)))
+            .detail("The target checks each value that it is sent. So an update of a row with an older, invalid value blocks.")
+            .hint("Validate the checks on the source. Or run this on the target, and add them again after a cutover:");
+        findings.warn(with_statements(problem, removals));
     }
     if omitted.has_large_objects {
         let hint = "Copy them with pg_dump when writes have stopped, or keep such data in bytea columns.";

@@ -1,5 +1,6 @@
 //! The command line: arguments and printing. There is one file for each command.
 
+mod accept;
 mod check;
 mod common;
 mod config;
@@ -61,6 +62,8 @@ enum Command {
     Skip(skip::Args),
     /// Copy tables again while the others keep flowing
     Resync(resync::Args),
+    /// Accept for good that the target keeps rows or partitions which the source lacks
+    Accept(accept::Args),
     /// List, retry or skip the steps of a copied schema that were left out
     Schema(schema::Args),
     /// Compare the tables' contents while both sides are live
@@ -128,6 +131,7 @@ fn dispatch(command: Command, matches: &ArgMatches) -> Result<()> {
         Command::Wait(args) => wait::run(&args),
         Command::Skip(args) => skip::run(&args),
         Command::Resync(args) => resync::run(&args),
+        Command::Accept(args) => accept::run(&args),
         Command::Schema(args) => schema::run(&args),
         Command::Verify(args) => verify::run(&args, &on_signal()?),
         Command::Cutover(args) => cutover::run(&args, &on_signal()?),

@@ -131,6 +131,10 @@ fn describe(status: &Status) -> String {
     if !status.settings.is_empty() {
         line("Set", &list(status.settings.iter().map(|(key, value)| format!("{key}={value}"))));
     }
+    for drift in &status.drift {
+        line("Drift", &drift.table);
+        drift.cause.lines().chain(drift.remedy.lines()).for_each(|text| line("", &format!("  {text}")));
+    }
     for (index, error_line) in status.error.iter().flat_map(|error| error.lines()).enumerate() {
         line(if index == 0 { "Error" } else { "" }, error_line);
     }

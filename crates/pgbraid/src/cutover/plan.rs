@@ -14,6 +14,7 @@ use super::{Request, drain, reverse};
 use crate::catalog::fingerprint::of_definitions;
 use crate::catalog::publication;
 use crate::check::{self, CheckedDb, Findings, with_fix, with_statements};
+use crate::drift::Survey;
 use crate::pg::{Connections, Db, Kind, Result, Side, sqlstate, wait};
 use crate::schema::steps;
 use crate::source::{continuity, server, slot};
@@ -21,6 +22,8 @@ use crate::state::{Phase, Subscription};
 
 /// A prepared transaction that is about to be committed is gone within this time.
 const PREPARED_TIME: Duration = Duration::from_secs(1);
+
+const SURVEY_PAUSE: Duration = Duration::from_millis(20);
 
 pub struct Plan {
     pub tables: Vec<Published>,
@@ -46,7 +49,7 @@ pub fn examine(
     let (fingerprint, mut findings) = (fingerprint(both, subscription)?, Findings::default());
     let name = &subscription.name;
     findings.refuse(drain::obstacle(both.target, name)?);
-    findings.record_error(require_copied(both, subscription));
+    findings.record_error(require_whole(both, subscription, interrupt));
     findings.record_error(require_no_prepared(both.source, interrupt));
     findings.require(|findings| check_slot(both.source, subscription, findings));
     findings.refuse(fence::other_on_target(both.target, subscription)?);
@@ -59,7 +62,9 @@ pub fn examine(
     let (source, target) = (&mut CheckedDb::of(both.source)?, &mut CheckedDb::of(both.target)?);
     findings.require(|findings| check_fence(source, &fenced, findings));
     let relations = findings
-        .require(|findings| check::drift(&request.forward, subscription, &oids, source, target, findings))
+        .require(|findings| {
+            check::matching_tables(&request.forward, subscription, &oids, source, target, findings)
+        })
         .unwrap_or_default();
     let sequences = findings
         .require(|findings| Sequences::examine(source, target, &fenced, findings))
@@ -77,17 +82,30 @@ pub fn examine(
     Ok(Plan { tables, fenced, sequences, omissions, fingerprint })
 }
 
-fn require_copied(both: &mut Connections<'_>, subscription: &Subscription) -> Result<()> {
-    let problem = if subscription.phase != Phase::Following || subscription.schema_pending {
-        Problem::new("the initial copy has not finished")
-    } else {
-        match check::uncopied(both, subscription)?[..] {
-            [] => return Ok(()),
-            ref tables => Problem::new(format!("these tables are not copied yet: {}", list(tables))),
-        }
+/// Refuses a target that lacks tables or has drifted. It waits for the daemon to compare the tables that were altered.
+fn require_whole(
+    both: &mut Connections<'_>,
+    subscription: &Subscription,
+    interrupt: &Interrupt,
+) -> Result<()> {
+    let refusal = |problem: Problem| match problem.hint[..] {
+        [] => Kind::Refused
+            .because(problem.hint("Run pgbraid wait. If it does not return, pgbraid check says why.")),
+        _ => Kind::Refused.because(problem),
     };
-    Err(Kind::Refused
-        .because(problem.hint("Run pgbraid wait. If it does not return, pgbraid check says why.")))
+    if subscription.phase != Phase::Following || subscription.schema_pending {
+        return Err(refusal(Problem::new("the initial copy has not finished")));
+    }
+    let (lsn, mut notice) = (server::mark(both.source)?, wait::WaitNotice::start());
+    wait::until(interrupt, wait::proportional(1, SURVEY_PAUSE, Duration::MAX), || {
+        let survey = Survey::take(both, subscription)?;
+        let Some(problem) = survey.obstacle(lsn) else { return Ok(Some(())) };
+        if !survey.awaits_only_comparison() || drain::obstacle(both.target, &subscription.name)?.is_some() {
+            return Err(refusal(problem));
+        }
+        notice.waiting_for(format_args!("the daemon: {}", problem.message));
+        Ok(None)
+    })
 }
 
 /// The fence would wait for a prepared transaction that has written, and its coordinator would not find it on the

@@ -17,6 +17,7 @@ use super::fence;
 use super::omissions::Partial;
 use crate::catalog::{expand, fences, publication};
 use crate::check::{self, Findings};
+use crate::drift::Baseline;
 use crate::options::Options;
 use crate::pg::{Connections, Db, Kind, Result};
 use crate::source::own_publication::{self, Selection};
@@ -155,6 +156,7 @@ pub fn require_prepared(target: &mut Db, forward: &Subscription) -> Result<()> {
 pub struct Reverse {
     subscription: Subscription,
     tables: Vec<Published>,
+    baseline: Baseline,
 }
 
 impl Reverse {
@@ -184,7 +186,8 @@ impl Reverse {
             is_local_only: false,
             ..forward.clone()
         };
-        Ok(Self { tables: publication::tables(both.target, &subscription.publications)?, subscription })
+        let tables = publication::tables(both.target, &subscription.publications)?;
+        Ok(Self { baseline: Baseline::read(both.target, &subscription, &tables)?, tables, subscription })
     }
 
     /// Lets the reverse subscription through the fence, and stores its state in the source. The state of an earlier
@@ -207,6 +210,7 @@ impl Reverse {
             state::insert(db, &self.subscription)?;
             state::insert_progress(db, name, SlotKind::Apply, start)?;
             rels::admit_copied(db, name, &self.tables, Lsn::default())?;
+            self.baseline.store(db, name)?;
             state::set_phase(db, name, Phase::Following)
         })
     }

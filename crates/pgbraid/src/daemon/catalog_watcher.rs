@@ -5,9 +5,11 @@ use std::time::{Duration, Instant};
 use pgbraid_core::tablesync::{SubscriptionRel, SyncState};
 use pgbraid_pq::Interrupt;
 
-use crate::apply::RelationCache;
+use super::drift_report;
+use crate::apply::{RelationCache, SharedState};
 use crate::catalog::fingerprint::Fingerprint;
-use crate::pg::wait::{self, LogOnce};
+use crate::drift::Look;
+use crate::pg::wait;
 use crate::pg::{Connections, Error, Kind, Result, Servers};
 use crate::state::Subscription;
 use crate::tablesync::refresh::{PublicationRefresh, extend_publication};
@@ -24,13 +26,15 @@ const FULL_CHECK_EVERY: Duration = Duration::from_secs(30);
 pub struct CatalogWatcher<'a> {
     pub servers: &'a Servers,
     pub subscription: &'a Subscription,
+    pub shared: &'a SharedState,
     pub options: CopyOptions,
     /// The source OIDs of the published tables that did not fit the target when the stream started.
     pub mismatched: Vec<u32>,
 }
 
 impl CatalogWatcher<'_> {
-    /// Invalidates each table that is altered. Returns when the set of tables changes, which needs a new stream.
+    /// Invalidates each table that is altered, and looks for drift. Returns when the set of tables or partitions changes,
+    /// which needs a new stream.
     pub fn watch(&self, cache: &RelationCache<'_>, interrupt: &Interrupt) -> Result<()> {
         // The stream and the lease notice a lost server. A source that is shutting down still sends what it has.
         let is_lost = |error: &Error| error.kind == Kind::Transient;
@@ -41,7 +45,7 @@ impl CatalogWatcher<'_> {
 
     fn watch_while_connected(&self, cache: &RelationCache<'_>, interrupt: &Interrupt) -> Result<()> {
         interrupt.sleep(SHORTEST_PAUSE)?;
-        let (mut subscription, mut warnings) = (self.subscription.clone(), LogOnce::default());
+        let mut subscription = self.subscription.clone();
         let purpose = format!("catalog watcher {}", subscription.name);
         let source = &mut self.servers.source.connect(&purpose, interrupt)?;
         let mut both = Connections { source, target: &mut self.servers.target.connect(&purpose, interrupt)? };
@@ -60,13 +64,16 @@ impl CatalogWatcher<'_> {
             }
             subscription.refresh(both.target)?;
             let left_out = extend_publication(&subscription, both.source)?;
-            if let Some(problem) = left_out.as_ref().filter(|it| warnings.is_due(it)) {
-                tracing::warn!("{problem}");
+            let look = Look::take(&mut both, &subscription, true)?;
+            if !look.new_partitions().is_empty() {
+                return Ok(Some(()));
             }
-            let refresh = PublicationRefresh::compute(
-                &TableCopy::new(self.servers, &subscription, self.options),
-                &mut both,
-            )?;
+            look.record(both.target, &subscription)?;
+            let (copy, is_synchronous) = (
+                TableCopy::new(self.servers, &subscription, self.options),
+                self.shared.source().is_synchronous,
+            );
+            let refresh = PublicationRefresh::compute(&copy, &mut both, is_synchronous)?;
             if refresh.has_changes()
                 || (refresh.deferred.is_empty() && refresh.mismatched_oids() != self.mismatched)
             {
@@ -74,11 +81,12 @@ impl CatalogWatcher<'_> {
             }
             cache.invalidate_changed(&mut both, &subscription.publications)?;
 
-            // Tables that are being added or removed wait for time to pass or for a lock, which no fingerprint shows.
-            let is_pending = |rel: &SubscriptionRel| rel.left.is_some() || rel.stage != SyncState::Ready;
-            let is_settled = left_out.is_none()
+            drift_report::publish(self.shared, &mut both, &subscription, &refresh, left_out)?;
+            // Some tables wait for time to pass, for a lock or for rows to be deleted, which no fingerprint shows.
+            let is_pending =
+                |rel: &SubscriptionRel| rel.left > subscription.progress || rel.stage != SyncState::Ready;
+            let is_settled = self.shared.stats().drift.is_empty()
                 && refresh.deferred.is_empty()
-                && self.mismatched.is_empty()
                 && !refresh.rels.iter().any(is_pending);
             settled = is_settled.then_some((fingerprints, started));
             Ok(None)

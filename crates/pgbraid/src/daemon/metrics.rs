@@ -143,6 +143,9 @@ fn gather(name: &str, shared: &SharedState) -> prometheus::Result<Vec<MetricFami
     gauge("tables", "Tables in the subscription.", stats.condition.tables as f64)?;
     let help = "Tables that are still to be copied or to catch up.";
     gauge("unready_tables", help, stats.condition.unready_tables as f64)?;
+    let help =
+        "Tables that differ after a change which the stream does not carry, or that are being repaired.";
+    gauge("drifted_tables", help, report.drift.len() as f64)?;
     let help = "Tables that wait as a whole for earlier batches.";
     gauge("demoted_tables", help, report.demoted_tables.len() as f64)?;
     gauge("held_bytes", "Memory that received changes hold.", report.held_bytes as f64)?;

@@ -5,10 +5,13 @@
 //! same code as a normal start.
 
 mod catalog_watcher;
+mod drift_monitor;
+mod drift_report;
 mod lease;
 pub mod metrics;
 mod source_monitor;
 mod supervisor;
+mod unseen;
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -24,7 +27,7 @@ use crate::options::Options;
 use crate::pg::{Connections, Db, Kind, Result, Servers, SourceConnection, Target, sqlstate};
 use crate::source::{continuity, server};
 use crate::state::retry::Retry;
-use crate::state::{self, Phase, SlotKind, Subscription, control, install, ownership};
+use crate::state::{self, Phase, SlotKind, Subscription, control, install, ownership, suspicions};
 use crate::subscription::create;
 use crate::tablesync::CopyStart;
 
@@ -102,6 +105,7 @@ impl Daemon<'_> {
             scope.spawn(|| {
                 end_on_failure(source_monitor::watch(&options.source, &options.name, shared, interrupt))
             });
+            scope.spawn(|| end_on_failure(drift_monitor::watch(options, &servers, shared, interrupt)));
             let outcome = self.run_while_active(&servers, source, &mut control, interrupt);
             interrupt.raise();
             outcome
@@ -151,6 +155,7 @@ impl Daemon<'_> {
         subscription.refresh(control)?;
         // A cutover may have come just before the takeover. A later one raises the epoch.
         continuity::require_live(&subscription)?;
+        suspicions::forget_findings(control, &options.name)?;
         self.shared.stats().writers = options.tuning.with(&subscription.settings).writers;
         self.shared.set_role(Role::Active(Arc::new(subscription.clone())));
 

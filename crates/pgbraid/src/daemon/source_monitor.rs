@@ -1,5 +1,6 @@
 //! Polls the source for what the stream does not say: whether its commits wait for us, whether it is shutting down, its
-//! current LSN, and whether the link to it is dead.
+//! current LSN, and whether the link to it is dead. It also acts when a table of pgbraid's own publication has lost its
+//! replica identity, which cannot wait for a copy or a pause to end.
 //!
 //! The monitor never talks to the target, so it works while the target hangs. That is when it matters most: a source
 //! that is shutting down waits for its walsenders, and they wait for our confirmation.
@@ -12,6 +13,7 @@ use pgbraid_pq::Interrupt;
 use crate::apply::SharedState;
 use crate::pg::wait::{self, LogOnce};
 use crate::pg::{Db, Error, Kind, READ_TIMEOUT, Result, Server, sqlstate};
+use crate::source::own_publication;
 use crate::source::server::{self, SourceStatus};
 
 const POLL: Duration = Duration::from_millis(200);
@@ -21,6 +23,9 @@ const POLLS_PER_SAMPLE: u32 = 5;
 const RECONNECT_INTERVAL: Duration = Duration::from_secs(30);
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_millis(800);
 
+/// The replica identities are checked after a pause that is this many times as long as the check.
+const IDENTITY_PAUSE_FACTOR: u32 = 50;
+
 struct SourceMonitor<'a> {
     name: &'a str,
     shared: &'a SharedState,
@@ -28,12 +33,21 @@ struct SourceMonitor<'a> {
     /// When the last poll began.
     polled_at: Instant,
     warnings: LogOnce,
+    identities_due: Instant,
+    identity_warnings: LogOnce,
 }
 
 /// Polls until `interrupt` is raised. Fails if the link to the source is dead.
 pub fn watch(source: &Server, name: &str, shared: &SharedState, interrupt: &Interrupt) -> Result<()> {
-    let mut monitor =
-        SourceMonitor { name, shared, interrupt, polled_at: Instant::now(), warnings: LogOnce::default() };
+    let mut monitor = SourceMonitor {
+        name,
+        shared,
+        interrupt,
+        polled_at: Instant::now(),
+        warnings: LogOnce::default(),
+        identities_due: Instant::now(),
+        identity_warnings: LogOnce::default(),
+    };
     let (mut was_terminated, mut last_connection) = (false, None);
     let says_shutdown = |error: &Error| {
         error.has_code(sqlstate::CONNECTION_FAILURE) && error.problem.message.contains("shutting down")
@@ -75,9 +89,31 @@ impl SourceMonitor<'_> {
             self.shared.update_synchronous(db, self.name)?;
             self.shared.stats().note_source_answered();
             let has_lost_walsender = polls % POLLS_PER_SAMPLE == 0 && !self.sample(db)?;
+            self.restore_updates(db)?;
             polls += 1;
             Ok((has_lost_walsender || connected_at.elapsed() >= RECONNECT_INTERVAL).then_some(()))
         })
+    }
+
+    fn restore_updates(&mut self, db: &mut Db) -> Result<()> {
+        let started = Instant::now();
+        let Some(subscription) = self.shared.owned().filter(|_| started >= self.identities_due) else {
+            return Ok(());
+        };
+        match own_publication::restore_updates(db, &subscription) {
+            Ok(()) => {
+                self.identities_due =
+                    started + (IDENTITY_PAUSE_FACTOR * started.elapsed()).clamp(2 * POLL, 10 * POLL)
+            }
+            Err(error) if error.code.is_none() => return Err(error),
+            Err(error) => {
+                self.identities_due = Instant::now() + POLLS_PER_SAMPLE * POLL;
+                if self.identity_warnings.is_due(&error.problem) {
+                    tracing::warn!("{}", error.problem);
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Returns false if the stream waits for a walsender that this server does not have.

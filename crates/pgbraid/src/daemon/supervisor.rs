@@ -4,17 +4,21 @@ use std::time::Duration;
 
 use pgbraid_core::schema::Section;
 use pgbraid_core::tablesync::{SyncState, consistent_at};
-use pgbraid_core::text::TableName;
+
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
 use super::catalog_watcher::CatalogWatcher;
+use super::drift_report::{self, awaits_comparison};
+use super::unseen::Unseen;
 use crate::apply::{ApplySession, SharedState, StreamScope};
+use crate::drift::Look;
 use crate::options::Options;
 use crate::pg::{Connections, Db, Error, Kind, Result, Servers, wait};
 use crate::schema;
 use crate::source::snapshot::Snapshot;
-use crate::source::{continuity, server, slot};
+use crate::source::{continuity, own_publication, server, slot};
+use crate::state::status::Drift;
 use crate::state::{self, Phase, SlotKind, Subscription, ownership, rels};
 use crate::tablesync::refresh::{PublicationRefresh, extend_publication};
 use crate::tablesync::worker::{TableSync, TableSyncWorker};
@@ -22,8 +26,6 @@ use crate::tablesync::{self, CopyStart, TableCopy};
 
 /// How often a paused daemon looks for the request to resume.
 const PAUSED_POLL: Duration = Duration::from_millis(20);
-/// One refresh warns of at most this many tables.
-const MOST_WARNINGS: usize = 10;
 
 pub struct Supervisor<'a> {
     pub subscription: Subscription,
@@ -35,8 +37,7 @@ pub struct Supervisor<'a> {
     interrupt: &'a Interrupt,
     session: ApplySession<'a>,
     tablesync: Option<TableSyncWorker>,
-    /// The source OIDs of the mismatched tables that the user has been warned of.
-    warned: Vec<u32>,
+    unseen: Unseen,
 }
 
 impl<'a> Supervisor<'a> {
@@ -59,7 +60,7 @@ impl<'a> Supervisor<'a> {
             interrupt,
             session,
             tablesync: None,
-            warned: Vec::new(),
+            unseen: Unseen::default(),
         })
     }
 
@@ -114,21 +115,29 @@ impl<'a> Supervisor<'a> {
 
     fn refresh_and_stream(&mut self, both: &mut Connections<'_>, goal: Option<Lsn>) -> Result<bool> {
         self.finish_tablesync(both)?;
+        self.shared.update_synchronous(both.source, &self.subscription.name)?;
+        let decided = Interrupt::default();
+        self.shared.suspects().decided = decided.clone();
         let refresh = self.refresh(both)?;
         if self.tablesync.is_none() {
             self.start_tablesync(both, &refresh)?;
         }
         let (subscription, consistent_at) = (&self.subscription, consistent_at(&refresh.rels));
+        let is_comparing = refresh.rels.iter().any(|rel| awaits_comparison(rel) && Some(rel.compared) < goal);
+        // A stream that overlooks differences in a table has to end with the suspicion.
+        let awaits_decision = is_comparing || refresh.rels.iter().any(|rel| rel.suspicion.is_some());
         let stop_at = match &self.tablesync {
             Some(_) => None,
             None if !refresh.deferred.is_empty() => None,
             // Foreign keys can be created once all tables show the same moment.
             None if subscription.schema_pending => Some(consistent_at),
+            None if is_comparing => None,
             None => goal.map(|goal| goal.max(consistent_at)),
         };
         let watcher = CatalogWatcher {
             servers: self.servers,
             subscription,
+            shared: self.shared,
             options: self.options.copy(),
             mismatched: refresh.mismatched_oids(),
         };
@@ -140,10 +149,16 @@ impl<'a> Supervisor<'a> {
                 .map(|table| (table.source_oid, table.problem.clone()))
                 .collect(),
             deferred: &refresh.deferred,
-            refreshed_at: refresh.refreshed_at,
+            refreshed_at: self.unseen.skipped_before(self.is_synchronous(), refresh.refreshed_at),
+            partitions: self.unseen.known_partitions(both.target, subscription)?,
             stop_at,
             stop_before: None,
-            stop_soon: self.tablesync.as_ref().map(|worker| worker.finished.clone()).unwrap_or_default(),
+            stop_soon: self
+                .tablesync
+                .iter()
+                .map(|worker| worker.finished.clone())
+                .chain(awaits_decision.then_some(decided))
+                .collect(),
             watcher: Some(&|cache, interrupt| watcher.watch(cache, interrupt)),
         };
         let reached = self.session.stream(subscription, both, &scope)?;
@@ -153,7 +168,14 @@ impl<'a> Supervisor<'a> {
         if subscription.schema_pending {
             return self.build_schema(both.target, Section::Analyze).map(|()| false);
         }
-        refresh.mismatched.first().map_or(Ok(true), |table| Err(Kind::Blocked.because(table.problem.clone())))
+        let drift = self.shared.stats().drift.iter().find(|drift| !drift.repairing).map(Drift::problem);
+        let problem = refresh.mismatched.first().map(|table| table.problem.clone()).or(drift);
+        problem.map_or(Ok(self.session.unknown.is_none()), |problem| Err(Kind::Blocked.because(problem)))
+    }
+
+    /// The links of a group never take a table in without its stamps.
+    fn is_synchronous(&self) -> bool {
+        self.subscription.peer.is_none() && self.shared.source().is_synchronous
     }
 
     fn build_schema(&self, target: &mut Db, last: Section) -> Result<()> {
@@ -234,7 +256,7 @@ impl<'a> Supervisor<'a> {
         }
         if self.shared.source().is_synchronous {
             tracing::warn!(
-                "until the tables have joined, synchronous commits do not wait for their changes to them"
+                "until the tables are copied and have caught up, synchronous commits do not wait for their changes to them"
             );
         }
         self.tablesync =
@@ -255,57 +277,55 @@ impl<'a> Supervisor<'a> {
         self.subscription.refresh(both.target)
     }
 
-    /// Brings the subscription's tables in line with its publications, like `REFRESH PUBLICATION`.
+    /// Brings the subscription's tables in line with its publications, like `REFRESH PUBLICATION`, and looks for drift.
     fn refresh(&mut self, both: &mut Connections<'_>) -> Result<PublicationRefresh> {
-        extend_publication(&self.subscription, both.source)?;
+        if let Err(error) = own_publication::restore_updates(both.source, &self.subscription)
+            && error.code.is_none()
+        {
+            return Err(error);
+        }
+        let unpublished = extend_publication(&self.subscription, both.source)?;
         rels::bind_by_name(both.target, &self.subscription.name)?;
-        let mut refresh = PublicationRefresh::compute(&self.table_copy(), both)?;
-        if self.create_missing_tables(both, &refresh)? {
-            refresh = PublicationRefresh::compute(&self.table_copy(), both)?;
+        let is_synchronous = self.is_synchronous();
+        let mut refresh = PublicationRefresh::compute(&self.table_copy(), both, is_synchronous)?;
+        let missing = refresh.mismatched.iter().filter(|table| table.is_missing());
+        if self.create_tables(both, &missing.map(|table| table.source_oid).collect::<Vec<_>>())? {
+            refresh = PublicationRefresh::compute(&self.table_copy(), both, is_synchronous)?;
         }
         if refresh.disturbs_tablesync() {
             self.tablesync = None;
             ownership::terminate_copy_workers(both.target, &self.subscription)?;
             self.subscription.refresh(both.target)?;
-            refresh = PublicationRefresh::compute(&self.table_copy(), both)?;
+            refresh = PublicationRefresh::compute(&self.table_copy(), both, is_synchronous)?;
         }
         refresh.record(&self.table_copy(), both, self.interrupt)?;
-        self.subscription.refresh(both.target)?;
-        for table in refresh
-            .mismatched
-            .iter()
-            .filter(|table| !self.warned.contains(&table.source_oid))
-            .take(MOST_WARNINGS)
-        {
-            tracing::warn!(
-                "{}",
-                table
-                    .problem
-                    .clone()
-                    .detail("It is newly published. Its first change will block replication.")
-            );
+
+        let look = Look::take(both, &self.subscription, true)?;
+        self.create_tables(both, look.new_partitions())?;
+        let mut has_changed = look.record(both.target, &self.subscription)?;
+        if let Some(unknown) = self.session.unknown.take() {
+            has_changed |=
+                self.unseen.note(both.target, &self.subscription, &refresh, unknown, is_synchronous)?;
         }
-        self.warned = refresh.mismatched_oids();
+        if has_changed {
+            refresh.rels = rels::load(both.target, &self.subscription.name)?;
+        }
+        self.subscription.refresh(both.target)?;
+        if self.subscription.phase == Phase::Following {
+            drift_report::publish(self.shared, both, &self.subscription, &refresh, unpublished)?;
+        }
         Ok(refresh)
     }
 
-    /// Under `--copy-schema`, creates the newly published tables on the target. Returns whether it has created any.
-    fn create_missing_tables(
-        &self,
-        both: &mut Connections<'_>,
-        refresh: &PublicationRefresh,
-    ) -> Result<bool> {
-        let missing = refresh.mismatched.iter().filter(|table| table.is_missing);
-        let (names, oids): (Vec<TableName>, Vec<u32>) =
-            missing.map(|table| (table.name.clone(), table.source_oid)).unzip();
-        if names.is_empty() || !self.options.copy_schema {
+    /// Under `--copy-schema`, creates these tables of the source on the target. Returns whether it has done so.
+    fn create_tables(&self, both: &mut Connections<'_>, oids: &[u32]) -> Result<bool> {
+        if oids.is_empty() || !self.options.copy_schema {
             return Ok(false);
         }
         match schema::add_tables(
             &self.options.schema_copy(self.servers, &self.subscription),
             both,
-            &names,
-            &oids,
+            oids,
             self.interrupt,
         ) {
             Err(error) if matches!(error.kind, Kind::Blocked | Kind::Refused) => {

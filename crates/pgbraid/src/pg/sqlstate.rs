@@ -5,7 +5,9 @@ pub const PRIVILEGE_NOT_GRANTED: &str = "01007";
 pub const CONNECTION_REJECTED: &str = "08004";
 pub const CONNECTION_FAILURE: &str = "08006";
 pub const INVALID_PARAMETER_VALUE: &str = "22023";
+pub const NOT_NULL_VIOLATION: &str = "23502";
 pub const UNIQUE_VIOLATION: &str = "23505";
+pub const CHECK_VIOLATION: &str = "23514";
 pub const EXCLUSION_VIOLATION: &str = "23P01";
 pub const READ_ONLY_SQL_TRANSACTION: &str = "25006";
 pub const DEPENDENT_OBJECTS_STILL_EXIST: &str = "2BP01";
@@ -33,4 +35,8 @@ pub const ADMIN_SHUTDOWN: &str = "57P01";
 pub fn is_transient(code: &str) -> bool {
     ["08", "40", "57"].iter().any(|class| code.starts_with(class))
         || matches!(code, LOCK_NOT_AVAILABLE | OBJECT_IN_USE | TOO_MANY_CONNECTIONS)
+}
+
+pub fn is_data_exception(code: &str) -> bool {
+    code.starts_with("22")
 }

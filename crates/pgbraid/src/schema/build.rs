@@ -3,16 +3,17 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use hashbrown::HashSet;
 use pgbraid_core::Problem;
-use pgbraid_core::schema::{RolePlan, SchemaStep, Section, plan_steps};
+use pgbraid_core::schema::{RolePlan, SchemaStep, Section, needed_by, plan_steps};
 use pgbraid_core::tablesync::Published;
-use pgbraid_core::text::{TableName, ident};
+use pgbraid_core::text::ident;
 use pgbraid_pq::Interrupt;
 
 use super::ddl::Outcome;
 use super::dump::{self, Scope};
 use super::{roles, steps};
-use crate::catalog::roles::Copied;
+
 use crate::catalog::{partitions, privileges};
 use crate::pg::{Connections, Db, Error, Result, Servers, sqlstate, thread_pool, wait};
 use crate::state::{SlotKind, Subscription, ownership};
@@ -44,11 +45,11 @@ impl SchemaPlan {
         let entries =
             dump::schema(&schema.servers.source, both.source, &Scope::Without(&unrelated), interrupt)?;
         let steps = plan_steps(entries, tables.iter().map(|table| table.name.to_string()));
-        Ok(Self { roles: roles::plan(both, &oids, Copied::Database)?, steps })
+        Ok(Self { roles: roles::plan(both, &oids)?, steps })
     }
 
     /// Creates the roles and stores the steps. Returns the last id of the earlier steps. Call it in a transaction.
-    pub fn store(mut self, db: &mut Db, subscription: &str) -> Result<u32> {
+    pub fn store(&mut self, db: &mut Db, subscription: &str) -> Result<u32> {
         roles::create(db, &self.roles, &mut self.steps)?;
         steps::store(db, subscription, &self.steps)
     }
@@ -78,12 +79,11 @@ pub fn build(schema: &SchemaCopy<'_>, target: &mut Db, last: Section, interrupt:
     Ok(())
 }
 
-/// Creates tables that were published later. They are empty, so all their steps run in one transaction. `oids` are
-/// their OIDs on the source.
+/// Creates tables that were published later, with all that they need and the target lacks. They are empty, so all steps
+/// run in one transaction. `oids` are their OIDs on the source.
 pub fn add_tables(
     schema: &SchemaCopy<'_>,
     both: &mut Connections<'_>,
-    tables: &[TableName],
     oids: &[u32],
     interrupt: &Interrupt,
 ) -> Result<()> {
@@ -91,19 +91,37 @@ pub fn add_tables(
     if !schema.trusts_owners {
         roles::require_owners(both, oids)?;
     }
-    let entries = dump::schema(&schema.servers.source, both.source, &Scope::Only(tables), interrupt)?;
-    let plan =
-        SchemaPlan { roles: roles::plan(both, oids, Copied::TablesOnly)?, steps: plan_steps(entries, []) };
-    let builder = Builder { schema, has_warned_of_owner: AtomicBool::new(false) };
+    let others = partitions::unrelated_tables(both.source, oids)?;
+    let entries =
+        dump::schema(&schema.servers.source, both.source, &Scope::BrieflyWithout(&others), interrupt)?;
+    let names = entries.iter().filter(|entry| entry.kind == "SCHEMA").map(|entry| &entry.name);
+    let schemas = privileges::on_schemas(both.target, names)?;
+    let entries = needed_by(entries, &partitions::with_partitions(both.source, oids)?, |name| {
+        schemas.contains_key(name)
+    });
+    let mut plan = SchemaPlan { roles: roles::plan(both, oids)?, steps: plan_steps(entries, []) };
+    let (builder, name) =
+        (Builder { schema, has_warned_of_owner: AtomicBool::new(false) }, &schema.subscription.name);
     both.target.transaction(|db| {
-        for table in tables {
-            if privileges::on_schemas(db, [&table.schema])?.is_empty() {
-                db.execute(&format!("CREATE SCHEMA {}", ident(&table.schema)))?;
+        let earlier = plan.store(db, name)?;
+        let mut pending = steps::pending(db, name)?;
+        pending.retain(|step| step.id > earlier);
+        let planned = |step: &SchemaStep| &plan.steps[(step.id - earlier) as usize - 1];
+        // The parts of an object that the target has already, such as its grants, stay as they are there.
+        let (mut existing, mut postponed) = (HashSet::new(), Vec::new());
+        for step in &pending {
+            let SchemaStep { id, part_of, attaches_to, .. } = planned(step);
+            if part_of.iter().any(|whole| existing.contains(whole)) {
+                existing.insert(id);
+                steps::remove(db, name, &[step.id])?;
+            } else if attaches_to.as_ref().is_some_and(|parent| existing.contains(parent)) {
+                // Attaching creates each index of the parent that the partition lacks, under a name of the server's.
+                postponed.push(step);
+            } else if builder.run(db, step)? {
+                existing.insert(id);
             }
         }
-        let earlier = plan.store(db, &schema.subscription.name)?;
-        let steps = steps::pending(db, &schema.subscription.name)?;
-        steps.iter().filter(|step| step.id > earlier).try_for_each(|step| builder.run(db, step))?;
+        postponed.into_iter().try_for_each(|step| builder.run(db, step).map(drop))?;
         ownership::assert_owner(db, schema.subscription)
     })
 }
@@ -111,7 +129,7 @@ pub fn add_tables(
 fn describe(section: Section) -> &'static str {
     match section {
         Section::Tables => "tables, types and functions",
-        Section::SetAside => "the indexes that were set aside",
+        Section::SetAside => "the indexes and checks that were set aside",
         Section::Indexes => "indexes and keys",
         Section::Attachments => "indexes of partitions",
         Section::ForeignKeys => "foreign keys",
@@ -145,7 +163,8 @@ impl Builder<'_> {
         })
     }
 
-    fn run(&self, db: &mut Db, step: &SchemaStep) -> Result<()> {
+    /// Returns whether the object existed already.
+    fn run(&self, db: &mut Db, step: &SchemaStep) -> Result<bool> {
         let target = &self.schema.servers.target;
         let warn = |what: String, cause: Problem| {
             let problem = Problem { message: format!("{what}: {}", cause.message), ..cause };
@@ -157,8 +176,9 @@ impl Builder<'_> {
                 format!("{}, and any object like it, belongs to {}", step.object, ident(&target.role)),
                 cause,
             ),
-            Outcome::Done | Outcome::Unowned(_) => {}
+            Outcome::Created | Outcome::Unowned(_) => {}
+            Outcome::Existed => return Ok(true),
         }
-        Ok(())
+        Ok(false)
     }
 }

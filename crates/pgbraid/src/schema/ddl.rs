@@ -24,8 +24,8 @@ const LACKS: [&str; 3] =
 const NOT_GRANTED: [&str; 2] = [sqlstate::PRIVILEGE_NOT_REVOKED, sqlstate::PRIVILEGE_NOT_GRANTED];
 
 pub enum Outcome {
-    /// The object was created, or existed.
-    Done,
+    Created,
+    Existed,
     /// The object was created, but could not be given to its owner. It belongs to pgbraid's role.
     Unowned(Problem),
     /// The object was not created, and the rows can be replicated without it.
@@ -45,7 +45,7 @@ pub fn run(db: &mut Db, step: &SchemaStep, trusts_owners: bool) -> Result<Outcom
     if step.optional {
         attempt(db, |db| grant(db, &step.access_sql))?.ok();
     } else if is_among(&error, &EXISTS) {
-        return Ok(Outcome::Done);
+        return Ok(Outcome::Existed);
     }
     // The missing object may be a table that is not replicated. But an index needs no other table, so there a missing
     // object is a fault of the target.
@@ -77,7 +77,7 @@ fn create(db: &mut Db, step: &SchemaStep, trusts_owners: bool) -> Result<Outcome
     revoke_default_privileges(db, step)?;
     grant(db, &step.access_sql)?;
     if step.owner_sql.is_empty() {
-        return Ok(Outcome::Done);
+        return Ok(Outcome::Created);
     }
     // Only a superuser may give an object to a role that could not have created it.
     let given = match attempt(db, |db| db.execute(&step.owner_sql))? {
@@ -86,7 +86,7 @@ fn create(db: &mut Db, step: &SchemaStep, trusts_owners: bool) -> Result<Outcome
         }
         outcome => outcome,
     };
-    let Err(error) = given else { return Ok(Outcome::Done) };
+    let Err(error) = given else { return Ok(Outcome::Created) };
     if step.lends_privileges && !privilege::role_access(db, &step.owner)?.is_some_and(|it| it.is_trusted) {
         return Err(error.context("it would act with pgbraid's privileges unless it has its owner"));
     }

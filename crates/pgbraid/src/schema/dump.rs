@@ -21,7 +21,9 @@ const SETTINGS: &str = "-c standard_conforming_strings=on -c lc_monetary=C";
 pub enum Scope<'a> {
     /// The whole database, except for these tables.
     Without(&'a [TableName]),
-    Only(&'a [TableName]),
+    /// The same, while the subscription is running. No stream runs meanwhile, and the holder of a lock may be a
+    /// synchronous commit that waits for one. So the wait for locks is limited.
+    BrieflyWithout(&'a [TableName]),
 }
 
 /// A `pg_dump` command, without pgbraid's own connection strings in its environment.
@@ -80,17 +82,11 @@ pub fn schema(source: &Server, db: &Db, scope: &Scope<'_>, interrupt: &Interrupt
     command.args(["--schema-only", "--format=custom", "--no-publications", "--no-subscriptions"]);
     command.args(["--no-password", "--exclude-schema=pgbraid", "--encoding", &encoding]);
     command.arg(format!("--dbname={public}")).env("PGCLIENTENCODING", &encoding);
-    let (flag, tables) = match scope {
-        Scope::Without(tables) => ("--exclude-table", tables),
-        Scope::Only(tables) => {
-            // Limit the wait: no stream runs meanwhile, and the lock's holder may be a synchronous commit that waits
-            // for one.
-            command.arg("--lock-wait-timeout=2000");
-            ("--table", tables)
-        }
-    };
-    command
-        .args(tables.iter().map(|table| OsString::from_vec(db.charset.encode(&format!("{flag}={table}")))));
+    let (Scope::Without(tables) | Scope::BrieflyWithout(tables)) = scope;
+    command.args(matches!(scope, Scope::BrieflyWithout(_)).then_some("--lock-wait-timeout=2000"));
+    command.args(
+        tables.iter().map(|table| OsString::from_vec(db.charset.encode(&format!("--exclude-table={table}")))),
+    );
     let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
     let archive = finish(child.map_err(|error| failed(error.to_string()))?, interrupt)?.map_err(failed)?;
     schema::entries(&archive, db.charset).map_err(|error| failed(error.to_string()))

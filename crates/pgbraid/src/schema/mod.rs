@@ -4,6 +4,7 @@
 mod build;
 mod ddl;
 pub mod dump;
+pub mod hints;
 pub mod roles;
 pub mod steps;
 

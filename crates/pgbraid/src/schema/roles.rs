@@ -7,13 +7,13 @@ use pgbraid_core::relation::Restriction;
 use pgbraid_core::schema::{RolePlan, SchemaStep, plan_roles};
 use pgbraid_core::text::{array, ident, list, printable};
 
-use crate::catalog::roles::{self, Copied};
+use crate::catalog::roles;
 use crate::pg::{Connections, Db, Error, Kind, Result, sqlstate};
 use crate::privilege;
 
 /// Fails, with the SQL to run, if pgbraid's role may not create the roles. `tables` are OIDs on the source.
-pub fn plan(both: &mut Connections<'_>, tables: &[u32], copied: Copied) -> Result<RolePlan> {
-    let source = roles::of_source(both.source, tables, copied)?;
+pub fn plan(both: &mut Connections<'_>, tables: &[u32]) -> Result<RolePlan> {
+    let source = roles::of_source(both.source, tables)?;
     let target = roles::of_target(both.target)?;
     let plan = plan_roles(&source, &target);
     if plan.is_allowed {

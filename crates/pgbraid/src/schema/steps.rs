@@ -96,7 +96,7 @@ pub fn run(db: &mut Db, subscription: &str, step: &SchemaStep, trusts_owners: bo
         db.query(&sql, &[subscription, &step.id.to_string(), &cause.message]).map(drop)
     };
     match &outcome {
-        Outcome::Done => remove(db, subscription, &[step.id])?,
+        Outcome::Created | Outcome::Existed => remove(db, subscription, &[step.id])?,
         Outcome::LeftOut(cause) => update(db, "", cause)?,
         Outcome::Unowned(cause) => {
             // What remains of the step is its change of owner, which the user can try again.

@@ -6,7 +6,7 @@
 use pgbraid_core::Problem;
 use pgbraid_core::text::{Pattern, TableName, ident, join, list, literal};
 
-use crate::catalog::candidates::{self, Candidate};
+use crate::catalog::candidates::{self, Candidate, WithoutIdentity};
 use crate::pg::{Db, Result, sqlstate};
 use crate::state::Subscription;
 
@@ -134,6 +134,34 @@ pub fn add(db: &mut Db, name: &str, tables: &[Candidate]) -> Result<()> {
         })?;
     }
     Ok(())
+}
+
+/// Keeps the application's updates working on the published tables that have lost their replica identity. Each gets
+/// `FULL` if the user has chosen that, and otherwise leaves the publication.
+pub fn restore_updates(db: &mut Db, subscription: &Subscription) -> Result<()> {
+    let Some(selection) = selection_of(subscription) else { return Ok(()) };
+    let mut first_error = None;
+    for WithoutIdentity { name, has_virtual_column } in candidates::without_identity(db, &subscription.name)?
+    {
+        let (sql, outcome) = match selection.keyless == Some(Keyless::Full) && !has_virtual_column {
+            true => {
+                (format!("ALTER TABLE ONLY {name} REPLICA IDENTITY FULL"), "it now has REPLICA IDENTITY FULL")
+            }
+            false => (
+                format!("ALTER PUBLICATION {} DROP TABLE ONLY {name}", ident(&subscription.name)),
+                "it is taken out of the publication, so that the application can update it",
+            ),
+        };
+        let lost = format!("{name} has lost its replica identity");
+        match db.execute(&format!("{LOCK_TIMEOUT}; {sql}")) {
+            Ok(_) => tracing::warn!("{}", Problem::new(format!("{lost}; {outcome}"))),
+            Err(error) if error.code.is_none() => return Err(error),
+            Err(error) => drop(
+                first_error.get_or_insert(error.context(format!("{lost}, so the source refuses updates"))),
+            ),
+        }
+    }
+    first_error.map_or(Ok(()), Err)
 }
 
 /// Adds tables with `publish_via_partition_root`. Each must have a replica identity.

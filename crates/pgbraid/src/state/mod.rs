@@ -13,9 +13,11 @@ mod progress;
 pub mod rels;
 pub mod retry;
 pub mod settings;
+pub mod shapes;
 pub mod stamped;
 pub mod status;
 mod subscription;
+pub mod suspicions;
 
 pub use blocked::{blocked, unblock};
 pub use progress::*;

@@ -22,6 +22,7 @@ pub fn load(db: &mut Db, subscription: &str) -> Result<Vec<SubscriptionRel>> {
         "SELECT json_build_object('oid', source_oid, 'name', json_build_object('schema', schema_name, 'table', table_name), 'entries', entries, 'sends', sends,
                   'coverage', CASE WHEN uneven_filters THEN 'uneven_filters' WHEN partial THEN 'partial' ELSE 'whole' END) AS table,
                 stage, target::oid::int8, copy, loads, extra_rows, start_lsn AS start, left_lsn AS left, resync,
+                suspicion, compared_lsn AS compared,
                 CASE WHEN target IS NULL OR EXISTS (SELECT FROM pg_class WHERE oid = target) THEN false
                      ELSE {SAME_NAMED_TARGET} IS NOT NULL END AS is_target_replaced
          FROM pgbraid.member m WHERE subscription = $1 ORDER BY source_oid"
@@ -58,7 +59,8 @@ fn with_tables<'a>(
 pub fn admit(db: &mut Db, subscription: &str, admissions: &[Admission]) -> Result<()> {
     let tables = admissions.iter().map(|admission| &admission.table);
     let sql = format!(
-        "WITH old AS (DELETE FROM pgbraid.member WHERE subscription = $1 AND source_oid = ANY ($2::int8[]) RETURNING source_oid AS oid, filter)
+        "WITH old AS (DELETE FROM pgbraid.member WHERE subscription = $1 AND source_oid = ANY ($2::int8[]) RETURNING source_oid AS oid, filter),
+              shapes AS (DELETE FROM pgbraid.shape WHERE subscription = $1 AND source_oid = ANY ($2::int8[]))
          INSERT INTO pgbraid.member (subscription, source_oid, schema_name, table_name, entries, partial, uneven_filters, sends, stage, copy, target, filter)
          SELECT $1, oid, schema, name, entries::int8[], partial, uneven, sends::text[], 'waiting', copy, nullif(target, 0), coalesce(old.filter, {UNKNOWN_FILTER})
          FROM {TABLE_ARRAYS} JOIN unnest($2::int8[], $9::text[], $10::oid[]) a(oid, copy, target) USING (oid) LEFT JOIN old USING (oid)"
@@ -93,7 +95,7 @@ pub fn bind(db: &mut Db, subscription: &str, sources: &[u32], targets: &[u32]) -
 
 pub fn refresh(db: &mut Db, subscription: &str, tables: &[Published]) -> Result<()> {
     let sql = format!(
-        "UPDATE pgbraid.member SET schema_name = g.schema, table_name = g.name, entries = g.entries::int8[], partial = g.partial,
+        "UPDATE pgbraid.member SET schema_name = g.schema, table_name = g.name, entries = g.entries::int8[], left_lsn = NULL, partial = g.partial,
                                    uneven_filters = g.uneven, sends = g.sends::text[],
                                    filter = CASE WHEN filter = 'true' THEN {UNKNOWN_FILTER} ELSE filter END
          FROM {TABLE_ARRAYS} WHERE subscription = $1 AND source_oid = g.oid"
@@ -111,6 +113,7 @@ fn change_rows(db: &mut Db, head: &str, subscription: &str, oids: &[u32], more: 
 }
 
 pub fn remove(db: &mut Db, subscription: &str, oids: &[u32]) -> Result<()> {
+    change_rows(db, "DELETE FROM pgbraid.shape", subscription, oids, &[])?;
     change_rows(db, "DELETE FROM pgbraid.member", subscription, oids, &[])
 }
 
@@ -178,6 +181,13 @@ pub fn request_resync(db: &mut Db, subscription: &str, oids: &[u32], mode: CopyM
            resync = CASE WHEN stage <> 'waiting' THEN $3 END, copy = CASE WHEN stage = 'waiting' THEN $3 ELSE copy END"
     );
     change_rows(db, &head, subscription, oids, &[mode.word()])
+}
+
+/// The target tables that a built-in subscription or another of pgbraid's writes to.
+pub fn written_by_others(db: &mut Db, subscription: &str) -> Result<Vec<u32>> {
+    let sql = "SELECT target::oid::int8 FROM pgbraid.member WHERE subscription <> $1 AND target IS NOT NULL
+               UNION SELECT srrelid::int8 FROM pg_subscription_rel";
+    db.column(sql, &[subscription])
 }
 
 pub fn are_all_ready(db: &mut Db, subscription: &str) -> Result<bool> {

@@ -34,7 +34,9 @@ CREATE TABLE pgbraid.subscription (
     -- Apply stops exactly here, for as long as some session has the subscription's hold lock.
     hold_lsn pg_lsn,
     -- The version of the user's requests. Raised by each request that the daemon must acknowledge.
-    orders bigint NOT NULL DEFAULT 0
+    orders bigint NOT NULL DEFAULT 0,
+    -- The quoted names of the tables whose differences the user has accepted.
+    accepted text[] NOT NULL DEFAULT '{}'
 );
 
 -- The daemon's last report. No applied change depends on it.
@@ -138,7 +140,22 @@ CREATE TABLE pgbraid.member (
     extra_rows bigint,
     -- The row filter of the last copy, or false if it is not known. The rows outside it are not pgbraid's.
     filter text NOT NULL DEFAULT 'true',
+    -- The changes that the stream does not carry, until a comparison has found the table equal.
+    suspicion jsonb,
+    -- The last such comparison covered all that the source had committed before this.
+    compared_lsn pg_lsn NOT NULL DEFAULT '0/0',
     PRIMARY KEY (subscription, source_oid)
+);
+
+-- What each side's catalog said about a table at the last look.
+CREATE TABLE pgbraid.shape (
+    subscription text,
+    source_oid bigint,
+    side text CHECK (side IN ('source', 'target')),
+    hash bigint NOT NULL,
+    partitions bigint[] NOT NULL,
+    shape json NOT NULL,
+    PRIMARY KEY (subscription, source_oid, side)
 );
 
 -- The objects that are still to be created: the schema under --copy-schema, or indexes that were dropped for the copy.

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use pgbraid_core::Lsn;
+use pgbraid_core::text::{TableName, printable};
+use pgbraid_core::{Lsn, Problem};
 use serde::{Deserialize, Serialize};
 
 use crate::pg::{Db, Result};
@@ -30,6 +31,34 @@ pub struct Report {
     pub prepared_transactions: usize,
     pub demoted_tables: Vec<String>,
     pub counters: BTreeMap<String, u64>,
+    pub drift: Vec<Drift>,
+}
+
+/// A table that differs because of a change which the stream does not carry.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Drift {
+    pub table: TableName,
+    pub cause: String,
+    /// Each statement or command has a line of its own, which is indented.
+    pub remedy: String,
+    /// Whether pgbraid needs no help.
+    pub repairing: bool,
+}
+
+impl Drift {
+    /// Takes the cause from the problem's message and details, and the remedy from its hints.
+    pub fn new(table: &TableName, problem: &Problem) -> Self {
+        let lines =
+            |lines: &[String]| lines.iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n");
+        let cause = lines(&[std::slice::from_ref(&problem.message), &problem.detail].concat());
+        Self { table: table.clone(), cause, remedy: lines(&problem.hint), repairing: false }
+    }
+
+    pub fn problem(&self) -> Problem {
+        let problem =
+            self.cause.lines().fold(Problem::new(format!("{} has drifted", self.table)), Problem::detail);
+        self.remedy.lines().fold(problem, Problem::hint)
+    }
 }
 
 /// The source at one moment.

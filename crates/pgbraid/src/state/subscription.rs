@@ -2,7 +2,7 @@
 
 use pgbraid_core::relation::Policy;
 use pgbraid_core::restart::SourceIdentity;
-use pgbraid_core::text::{array, list};
+use pgbraid_core::text::{TableName, array, list};
 use pgbraid_core::{Lsn, Problem};
 use serde::Deserialize;
 
@@ -53,6 +53,8 @@ pub struct Subscription {
     pub two_phase_at: Option<Lsn>,
     pub settings: Settings,
     pub paused: bool,
+    /// The quoted names of the tables whose differences the user has accepted.
+    pub accepted: Vec<String>,
     /// The version of the user's latest request: see [`super::control`].
     #[serde(rename = "orders")]
     pub control_version: i64,
@@ -83,6 +85,10 @@ impl Subscription {
             merges: self.peer.is_some(),
             ..tuning.with(&self.settings).policy(trusts_owners)
         }
+    }
+
+    pub fn has_accepted(&self, table: &TableName) -> bool {
+        !self.accepted.is_empty() && self.accepted.contains(&table.to_string())
     }
 
     /// The tablesync slot's name contains the token, so it can be found again and cannot be another subscription's.
@@ -214,6 +220,13 @@ pub fn set_local_only(db: &mut Db, name: &str, is_local_only: bool) -> Result<()
     db.query(sql, &[name, &is_local_only.to_string()]).map(drop)
 }
 
+pub fn set_accepted(db: &mut Db, name: &str, tables: &[TableName], is_accepted: bool) -> Result<()> {
+    let sql = "UPDATE pgbraid.subscription SET accepted = ARRAY(
+                   SELECT unnest(accepted) EXCEPT SELECT unnest($2::text[]) UNION SELECT unnest($2::text[]) WHERE $3::bool ORDER BY 1)
+               WHERE name = $1";
+    db.query(sql, &[name, &array(tables), &is_accepted.to_string()]).map(drop)
+}
+
 pub fn set_skip(db: &mut Db, name: &str, commit: Lsn) -> Result<()> {
     let sql = "UPDATE pgbraid.subscription SET skip_lsn = $2 WHERE name = $1";
     db.query(sql, &[name, &commit.to_string()]).map(drop)
@@ -234,6 +247,7 @@ pub fn remove(db: &mut Db, name: &str) -> Result<()> {
         "overtaken",
         "schema_step",
         "member",
+        "shape",
         "blocked",
         "progress",
     ];

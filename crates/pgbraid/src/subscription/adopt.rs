@@ -6,6 +6,7 @@ use pgbraid_core::tablesync::SyncState;
 
 use crate::catalog::publication;
 use crate::check::Adoption;
+use crate::drift::Baseline;
 use crate::pg::{Connections, Result};
 use crate::state::{self, Phase, SlotKind, Subscription, rels};
 
@@ -16,6 +17,7 @@ pub fn adopt(subscription: &Subscription, both: &mut Connections<'_>, adoption: 
         builtin.map(|builtin| builtin.tables.into_iter().map(|table| (table.name, table.synced)).collect());
     let mut tables = publication::tables(both.source, &subscription.publications)?;
     tables.retain(|table| synced.as_ref().is_none_or(|synced| synced.contains_key(&table.name)));
+    let baseline = Baseline::read(both.source, subscription, &tables)?;
     both.target.transaction(|db| {
         let name = &subscription.name;
         state::insert(db, subscription)?;
@@ -28,6 +30,7 @@ pub fn adopt(subscription: &Subscription, both: &mut Connections<'_>, adoption: 
                 rels::advance(db, name, &[table.oid], SyncState::Ready, copied)?;
             }
         }
+        baseline.store(db, name)?;
         state::set_phase(db, name, Phase::Following)
     })?;
     tracing::info!("adopted slot \"{}\" with {} table(s) at {start}", subscription.slot, tables.len());

@@ -14,6 +14,7 @@ use super::{adopt, teardown};
 use crate::catalog::candidates::Candidate;
 use crate::catalog::publication;
 use crate::check::{self, CheckedPlan};
+use crate::drift::Baseline;
 use crate::options::Options;
 use crate::pg::{Connections, Result, Servers};
 use crate::schema::SchemaPlan;
@@ -48,6 +49,7 @@ pub fn blank(options: &Options, source: SourceIdentity) -> Subscription {
         two_phase_at: None,
         settings: Settings::new(),
         paused: false,
+        accepted: Vec::new(),
         control_version: 0,
         progress: None,
         tablesync_progress: None,
@@ -100,7 +102,8 @@ fn build(
         own_publication::add(both.source, name, additions)?;
     }
     let tables: Vec<Published> = publication::tables(both.source, &subscription.publications)?;
-    let schema = match options.copy_schema {
+    let baseline = Baseline::read(both.source, subscription, &tables)?;
+    let mut schema = match options.copy_schema {
         true => {
             SchemaPlan::of_database(&options.schema_copy(servers, subscription), both, &tables, interrupt)?
         }
@@ -117,6 +120,7 @@ fn build(
                 rels::admit(db, name, &tables.iter().cloned().map(Admission::fresh).collect::<Vec<_>>())?
             }
         }
+        baseline.store(db, name)?;
         schema.store(db, name)?;
         state::set_phase(db, name, Phase::Copying)
     })?;

@@ -2,6 +2,7 @@
 //!
 //! The commands talk only to the two servers, never to the daemon, so they work from any machine.
 
+pub mod accept;
 mod adopt;
 pub mod create;
 pub mod drop;

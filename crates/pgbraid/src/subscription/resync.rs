@@ -2,7 +2,7 @@
 
 use pgbraid_core::Problem;
 use pgbraid_core::tablesync::{CopyMode, Published, SubscriptionRel};
-use pgbraid_core::text::{Pattern, list};
+use pgbraid_core::text::{Pattern, TableName, list};
 
 use crate::pg::{Db, Kind, Result};
 use crate::state::{self, rels};
@@ -50,22 +50,36 @@ pub fn request(
     Ok(tables)
 }
 
-/// Every pattern must match. One without a schema matches in `public`, or failing that, in one other schema.
 pub fn matching<'a>(rels: &'a [SubscriptionRel], patterns: &[Pattern]) -> Result<Vec<&'a Published>> {
+    let current: Vec<&Published> =
+        rels.iter().filter(|rel| rel.left.is_none()).map(|rel| &rel.table).collect();
+    Ok(matching_names(&current, |table| &table.name, patterns, "of the subscription")?
+        .into_iter()
+        .copied()
+        .collect())
+}
+
+/// Every pattern must match. One without a schema matches in `public`, or failing that, in one other schema. `whose`
+/// says in a message which tables these are.
+pub(super) fn matching_names<'a, T>(
+    tables: &'a [T],
+    name: impl Fn(&'a T) -> &'a TableName + Copy,
+    patterns: &[Pattern],
+    whose: &str,
+) -> Result<Vec<&'a T>> {
     let each = |pattern: &Pattern| {
-        let current = rels.iter().filter(|rel| rel.left.is_none()).map(|rel| &rel.table);
         let in_public: Vec<_> =
-            current.clone().filter(|it| pattern.matches(&it.name, it.name.schema == "public")).collect();
-        let anywhere: Vec<_> = current.filter(|it| pattern.matches(&it.name, true)).collect();
+            tables.iter().filter(|it| pattern.matches(name(it), name(it).schema == "public")).collect();
+        let anywhere: Vec<_> = tables.iter().filter(|it| pattern.matches(name(it), true)).collect();
         let problem = match &anywhere[..] {
             _ if !in_public.is_empty() => return Ok(in_public),
-            [first, rest @ ..] if rest.iter().all(|it| it.name.schema == first.name.schema) => {
+            [first, rest @ ..] if rest.iter().all(|it| name(it).schema == name(first).schema) => {
                 return Ok(anywhere);
             }
-            [] => Problem::new(format!("no table of the subscription matches {}", pattern.as_str()))
-                .detail(format!("Its tables are: {}.", names(rels.iter().map(|rel| &rel.table)))),
+            [] => Problem::new(format!("no table {whose} matches {}", pattern.as_str()))
+                .detail(format!("The tables are: {}.", list(tables.iter().map(name)))),
             _ => Problem::new(format!("{} matches tables in several schemas", pattern.as_str()))
-                .hint(format!("Name the schema too: {}.", names(anywhere))),
+                .hint(format!("Name the schema too: {}.", list(anywhere.into_iter().map(name)))),
         };
         Err(Kind::Refused.because(problem))
     };

@@ -8,11 +8,12 @@ use pgbraid_pq::Interrupt;
 use serde::Serialize;
 
 use crate::catalog::fences;
-use crate::pg::{Db, Kind, Lock, READ_TIMEOUT, Result, Server};
+use crate::drift::Survey;
+use crate::pg::{Connections, Db, Kind, Lock, READ_TIMEOUT, Result, Server};
 use crate::schema::steps::{self, LeftOut};
 use crate::source::server;
 use crate::state::settings::Settings;
-use crate::state::status::{self, SourceSample, Stored};
+use crate::state::status::{self, Drift, SourceSample, Stored};
 use crate::state::{self, Phase, Subscription, rels};
 
 /// The fields are the keys of `status --json`.
@@ -37,6 +38,7 @@ pub struct Status {
     /// Why the source could not be read. Its figures then come from the daemon's last report.
     pub source_error: Option<String>,
     pub tables: Vec<TableStatus>,
+    pub drift: Vec<DriftStatus>,
     pub demoted_tables: Vec<String>,
     pub left_out: Vec<LeftOut>,
     pub open_streams: usize,
@@ -44,6 +46,14 @@ pub struct Status {
     pub prepared_transactions: usize,
     pub settings: Settings,
     pub counters: BTreeMap<String, u64>,
+}
+
+#[derive(Serialize)]
+pub struct DriftStatus {
+    pub table: String,
+    pub cause: String,
+    pub remedy: String,
+    pub repairing: bool,
 }
 
 #[derive(Serialize)]
@@ -102,6 +112,22 @@ impl StatusReader {
         Ok((sample, fence.map(|fence| fence.gate)))
     }
 
+    /// A running daemon's word that all is well is taken, because a survey of thousands of tables takes long.
+    fn drift(
+        &mut self,
+        target: &mut Db,
+        subscription: &Subscription,
+        is_running: bool,
+        reported: Vec<Drift>,
+    ) -> Vec<Drift> {
+        let needs_survey = subscription.phase == Phase::Following
+            && (!is_running || subscription.paused || !reported.is_empty());
+        let source = self.source_db.as_mut().filter(|_| needs_survey);
+        let survey =
+            source.and_then(|source| Survey::take(&mut Connections { source, target }, subscription).ok());
+        survey.map_or(reported, |survey| survey.drift)
+    }
+
     fn read_from(&mut self, target: &mut Db, stop: &Interrupt) -> Result<Status> {
         let subscription = state::require(target, &self.name)?;
         let (name, is_cut_over) = (&subscription.name, subscription.phase.is_cut_over());
@@ -146,6 +172,10 @@ impl StatusReader {
             Some((bytes, gain)) if state == "streaming" => Some((bytes as f64 / gain).ceil()),
             _ => None,
         };
+        let drift = match is_cut_over {
+            true => Vec::new(),
+            false => self.drift(target, &subscription, running, report.drift),
+        };
         let stored_writers = subscription.settings.get("writers").and_then(|count| count.parse().ok());
         Ok(Status {
             name: name.clone(),
@@ -167,6 +197,15 @@ impl StatusReader {
             tables: rels::load(target, name)?
                 .iter()
                 .map(|rel| TableStatus { name: rel.table.name.to_string(), state: rel.stage.word() })
+                .collect(),
+            drift: drift
+                .into_iter()
+                .map(|Drift { table, cause, remedy, repairing }| DriftStatus {
+                    table: table.to_string(),
+                    cause,
+                    remedy,
+                    repairing,
+                })
                 .collect(),
             demoted_tables: report.demoted_tables,
             left_out: steps::left_out(target, name)?,

@@ -5,11 +5,12 @@
 use std::time::Duration;
 
 use pgbraid_core::restart::Gap;
-use pgbraid_core::text::list;
+
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
-use crate::check::uncopied;
+use crate::catalog::publication;
+use crate::drift::Survey;
 use crate::pg::{Connections, Error, Kind, Result, Server, sqlstate, wait};
 use crate::schema::steps;
 use crate::source::{continuity, server};
@@ -27,7 +28,12 @@ pub fn until_caught_up(
     target: &Server,
     deadline: &Interrupt,
 ) -> Result<Subscription> {
-    let mut waiter = Waiter { name, deadline, pending: "No server has answered.".into() };
+    let mut waiter = Waiter {
+        name,
+        deadline,
+        pending: "No server has answered.".into(),
+        warnings: wait::LogOnce::default(),
+    };
     let outcome = wait::retry(deadline, std::iter::repeat(RECONNECT_PAUSE), may_pass, || {
         waiter.connect_and_wait(source, target).inspect_err(|error| {
             if may_pass(error) {
@@ -50,6 +56,7 @@ struct Waiter<'a> {
     deadline: &'a Interrupt,
     /// What is being waited for, for the message after a timeout.
     pending: String,
+    warnings: wait::LogOnce,
 }
 
 impl Waiter<'_> {
@@ -58,8 +65,9 @@ impl Waiter<'_> {
         let source = &mut source.connect(&purpose, self.deadline)?;
         let target = &mut target.with_encoding_of(source).connect(&purpose, self.deadline)?;
         let both = &mut Connections { source, target };
+        let (mut first_goal, mut needs_survey) = (None, true);
         loop {
-            let subscription = self.wait_for_tables(both)?;
+            let subscription = self.wait_for_tables(both, first_goal.filter(|_| !needs_survey))?;
             if subscription.phase.is_cut_over() {
                 return Ok(subscription);
             }
@@ -69,19 +77,40 @@ impl Waiter<'_> {
             if goal < applied && both.source.connection.reported(c"in_hot_standby") != "on" {
                 return Err(continuity::gap(&subscription, &Gap::SourceBehind(goal)));
             }
-            if self.wait_for_lsn(both, &subscription, goal)? {
-                if let Some(problem) = steps::reminder(both.target, self.name)? {
-                    tracing::warn!("{problem}");
-                }
-                return Ok(subscription);
+            let since = *first_goal.get_or_insert(goal);
+            if !self.wait_for_lsn(both, &subscription, goal)? {
+                continue;
             }
+            // The catalogs are read last, because a schema change is noticed only after the stream has passed it.
+            if std::mem::take(&mut needs_survey) && self.finds_obstacle(both, &subscription, since)? {
+                continue;
+            }
+            if let Some(problem) = steps::reminder(both.target, self.name)? {
+                tracing::warn!("{problem}");
+            }
+            return Ok(subscription);
         }
     }
 
-    fn wait_for_tables(&mut self, both: &mut Connections<'_>) -> Result<Subscription> {
+    fn finds_obstacle(
+        &mut self,
+        both: &mut Connections<'_>,
+        subscription: &Subscription,
+        since: Lsn,
+    ) -> Result<bool> {
+        let Some(problem) = Survey::take(both, subscription)?.obstacle(since) else { return Ok(false) };
+        if !problem.hint.is_empty() && self.warnings.is_due(&problem) {
+            tracing::warn!("{problem}");
+        }
+        self.pending = problem.to_string();
+        Ok(true)
+    }
+
+    /// With `since`, it also waits until there is no drift from before that LSN.
+    fn wait_for_tables(&mut self, both: &mut Connections<'_>, since: Option<Lsn>) -> Result<Subscription> {
         let (name, mut is_source_checked) = (self.name, false);
         // The check is slow with thousands of tables, so the pause grows with it.
-        wait::until(self.deadline, wait::proportional(2, POLL, Duration::MAX), || {
+        wait::until(&self.deadline.clone(), wait::proportional(2, POLL, Duration::MAX), || {
             let subscription = state::load(both.target, name)?;
             if !is_source_checked && let Some(subscription) = &subscription {
                 server::require_same(both.source, &subscription.source, name)?;
@@ -96,10 +125,16 @@ impl Waiter<'_> {
                 Some(Subscription { schema_pending: true, .. }) => {
                     "The schema is still being created.".into()
                 }
-                Some(subscription) => match uncopied(both, &subscription)?[..] {
-                    [] => return Ok(Some(subscription)),
-                    ref tables => format!("These tables are not copied yet: {}.", list(tables)),
-                },
+                Some(subscription) => {
+                    if let Some(problem) = publication::find_missing(both.source, &subscription.publications)?
+                    {
+                        return Err(Kind::Fatal.because(problem));
+                    }
+                    let is_ready = since.is_none() && rels::are_all_ready(both.target, name)?;
+                    let is_done =
+                        is_ready || !self.finds_obstacle(both, &subscription, since.unwrap_or_default())?;
+                    return Ok(is_done.then_some(subscription));
+                }
             };
             Ok(None)
         })
@@ -128,8 +163,8 @@ impl Waiter<'_> {
     }
 
     fn timed_out(&self, target: &Server) -> Error {
-        let problem = Problem::new(format!("timed out waiting for subscription \"{}\"", self.name))
-            .detail(&self.pending);
+        let problem = Problem::new(format!("timed out waiting for subscription \"{}\"", self.name));
+        let problem = self.pending.lines().fold(problem, Problem::detail);
         let target = target.connect("wait", &Interrupt::default().with_timeout(DIAGNOSIS_TIMEOUT));
         let blocked = target.and_then(|mut db| state::blocked(&mut db, self.name)).unwrap_or_default();
         Kind::TimedOut.because(match blocked.first() {

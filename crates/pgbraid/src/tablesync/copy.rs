@@ -12,7 +12,7 @@ use pgbraid_pq::Interrupt;
 use super::copy_worker::{self, CopyJob};
 use super::matching::Matches;
 use super::plan::{self, CopyPlan, PlannedTable};
-use super::{indexes, load};
+use super::{checks, indexes, load};
 use crate::pg::{Connections, Db, Kind, Result, Servers};
 use crate::privilege::scan::Scanner;
 use crate::report::meter::{Meter, Work};
@@ -92,10 +92,16 @@ pub fn prepare_copy(
         })?;
     }
     let waiting: Vec<u32> = rels.iter().filter(|rel| rel.copy.is_some()).map(|rel| rel.table.oid).collect();
-    let matches = plan::match_waiting(copy, both, &waiting)?;
+    let mut matches = plan::match_waiting(copy, both, &waiting)?;
+    if let Some(first) = matches.mismatched.first_mut() {
+        first.improve_hint(both, rels.iter().find(|rel| rel.table.oid == first.source_oid));
+    }
     match matches.error() {
         Some(error) if matches.matched.is_empty() => Err(error),
-        _ => Ok(waiting),
+        _ => {
+            let targets: Vec<u32> = matches.matched.iter().map(|matched| matched.table.oid).collect();
+            checks::set_aside(both, copy.subscription, &targets).map(|()| waiting)
+        }
     }
 }
 
@@ -108,6 +114,9 @@ pub fn copy(
     stage: SyncState,
     interrupt: &Interrupt,
 ) -> Result<()> {
+    if !matched.is_empty() {
+        checks::set_aside(both, copy.subscription, &matched.values().copied().collect::<Vec<_>>())?;
+    }
     snapshot.import(both.source)?;
     let plan = CopyPlan::make(copy, both, waiting, matched);
     let ended = both.source.execute("ROLLBACK");

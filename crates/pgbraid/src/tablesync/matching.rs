@@ -12,11 +12,12 @@ use super::TableCopy;
 use crate::catalog::published::{self, PublishedRelation};
 use crate::catalog::target::{self, Wanted};
 use crate::pg::{Connections, Db, Error, Kind, Result};
+use crate::schema::hints::{self, Mismatched};
 use crate::source::own_publication;
 use crate::state::rels;
 
 /// How many tables a command in a hint names.
-const NAMED: usize = 20;
+pub const NAMED: usize = 20;
 
 pub struct MatchedTable {
     pub published: PublishedRelation,
@@ -36,8 +37,22 @@ impl MatchedTable {
 pub struct MismatchedTable {
     pub source_oid: u32,
     pub name: TableName,
-    pub is_missing: bool,
+    /// How the two tables differ, unless the problem is another.
+    pub cause: Option<Mismatched>,
     pub problem: Problem,
+}
+
+impl MismatchedTable {
+    pub fn is_missing(&self) -> bool {
+        self.cause.as_ref().is_some_and(|cause| cause.mismatch == SchemaMismatch::MissingTable)
+    }
+
+    /// Gives the problem a hint from the source's definition. Neither connection may be in a transaction.
+    pub fn improve_hint(&mut self, both: &mut Connections<'_>, rel: Option<&SubscriptionRel>) {
+        if let Some(cause) = &self.cause {
+            self.problem = hints::for_mismatch(both, std::mem::take(&mut self.problem), cause, rel);
+        }
+    }
 }
 
 /// Tables that no longer exist on the source are in neither list.
@@ -75,11 +90,11 @@ impl Matches {
             let other = filled_by.filter(|other| other.table.oid != relation.oid);
             let fault =
                 published.fault().or(other.map(|other| taken_problem(&relation.name, &other.table.name)));
-            let (problem, is_missing) = match (fault, published.bind(target.as_ref(), copy.policy)) {
-                (Some(fault), _) => (fault, false),
+            let (problem, cause) = match (fault, published.bind(target.as_ref(), copy.policy)) {
+                (Some(fault), _) => (fault, None),
                 (None, Err(mismatch)) => (
                     mismatch.explain(relation, &published.types, &copy.servers.target.role),
-                    mismatch == SchemaMismatch::MissingTable,
+                    Some(Mismatched { mismatch, relation: relation.clone(), types: published.types.clone() }),
                 ),
                 (None, Ok(table)) => {
                     matches.matched.push(MatchedTable {
@@ -93,7 +108,7 @@ impl Matches {
                 }
             };
             let (source_oid, name) = (relation.oid, relation.name.clone());
-            matches.mismatched.push(MismatchedTable { source_oid, name, is_missing, problem });
+            matches.mismatched.push(MismatchedTable { source_oid, name, cause, problem });
         }
         Ok(matches)
     }
@@ -125,7 +140,7 @@ impl Matches {
         self.mismatched.extend(rejected.iter().map(|matched| MismatchedTable {
             source_oid: matched.source_oid(),
             name: matched.table.name.clone(),
-            is_missing: false,
+            cause: None,
             problem: problem.clone(),
         }));
     }

@@ -8,11 +8,14 @@ use pgbraid_core::text::{list, printable};
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
-use super::TableCopy;
-use super::matching::{Matches, MismatchedTable};
-use crate::catalog::publication;
+use super::matching::{Matches, MismatchedTable, NAMED};
+use super::{TableCopy, in_stream};
+use crate::catalog::{places, publication};
+use crate::drift::{self, Baseline};
 use crate::pg::{Connections, Db, Kind, Result, sqlstate};
+use crate::source::own_publication::Keyless;
 use crate::source::{continuity, own_publication, server, slot};
+use crate::state::status::Drift;
 use crate::state::{self, Phase, SlotKind, Subscription, ownership, rels, stamped};
 
 pub struct PublicationRefresh {
@@ -28,10 +31,12 @@ pub struct PublicationRefresh {
     pub refreshed_at: Lsn,
     /// For a link of a group, the LSN at which each new table's changes start. Such a table needs no copy.
     starts: HashMap<u32, Lsn>,
+    /// The new tables that join [`in_stream`]. They are not among the `changes`.
+    joining_in_stream: Vec<Published>,
 }
 
 impl PublicationRefresh {
-    pub fn compute(copy: &TableCopy<'_>, both: &mut Connections<'_>) -> Result<Self> {
+    pub fn compute(copy: &TableCopy<'_>, both: &mut Connections<'_>, is_synchronous: bool) -> Result<Self> {
         let subscription = copy.subscription;
         let refreshed_at = server::current_lsn(both.source)?;
         let published = publication::tables(both.source, &subscription.publications)?;
@@ -59,6 +64,17 @@ impl PublicationRefresh {
             subscription.tablesync_progress.is_some() || rels.iter().any(|rel| rel.stage != SyncState::Ready);
         let waits = |again: &mut Admission| is_joining && keeps_following(subscription, &rels, again);
         changes.postponed.extend(changes.again.extract_if(.., waits).map(|again| again.table));
+        if stamped.is_none() {
+            keep_expected_back(both.source, subscription, &rels, &mut changes)?;
+        }
+        let mut joining_in_stream = Vec::new();
+        for new in changes.new.iter().filter(|new| is_synchronous && new.mode == CopyMode::Fresh) {
+            if in_stream::is_possible(both.target, subscription, &rels, &new.table.name)? {
+                joining_in_stream.push(new.table.clone());
+            }
+        }
+        changes.new.retain(|new| !joining_in_stream.contains(&new.table));
+
         // Check only first copies. A table that was dropped and created again stays subscribed even if it mismatches,
         // because only its state records its target table.
 
@@ -76,6 +92,7 @@ impl PublicationRefresh {
             Err(error) if error.has_code(sqlstate::LOCK_NOT_AVAILABLE) => (Vec::new(), new_tables),
             outcome => (outcome?.mismatched, Vec::new()),
         };
+        mismatched.iter_mut().take(NAMED).for_each(|table| table.improve_hint(both, None));
         let mut starts = HashMap::new();
         for (table, stamped) in changes.new.iter().filter_map(|new| Some((&new.table, stamped.as_ref()?))) {
             match stamped.get(&table.oid).filter(|stamped| stamped.covers(table)) {
@@ -90,11 +107,18 @@ impl PublicationRefresh {
         let is_subscribed = |table: &Published| rels.iter().any(|rel| rel.table.oid == table.oid);
         let postponed = std::mem::take(&mut changes.postponed);
         deferred.extend(postponed.iter().filter(|table| !is_subscribed(table)).map(|table| table.oid));
-        Ok(Self { rels, changes, mismatched, deferred, refreshed_at, starts })
+        Ok(Self { rels, changes, mismatched, deferred, refreshed_at, starts, joining_in_stream })
     }
 
     pub fn has_changes(&self) -> bool {
-        self.changes != RefreshPlan::default()
+        self.changes != RefreshPlan::default() || !self.joining_in_stream.is_empty()
+    }
+
+    /// Whether the table is published, or was a moment ago.
+    pub fn knows(&self, oid: u32) -> bool {
+        self.rels.iter().any(|rel| rel.table.oid == oid)
+            || self.deferred.contains(&oid)
+            || self.mismatched_oids().contains(&oid)
     }
 
     pub fn mismatched_oids(&self) -> Vec<u32> {
@@ -124,6 +148,9 @@ impl PublicationRefresh {
             if following.is_empty() { None } else { Some(fork_tablesync_slot(copy, both, interrupt)?) };
         let (fresh, copied_again): (Vec<_>, Vec<_>) =
             new.into_iter().chain(again).partition(|it| it.mode == CopyMode::Fresh);
+        let joining = std::mem::take(&mut self.joining_in_stream);
+        let admitted = fresh.iter().chain(&copied_again).map(|admission| &admission.table);
+        let baseline = Baseline::read(both.source, copy.subscription, admitted.chain(&joining))?;
         let (name, left_at) = (copy.name(), server::current_lsn(both.source)?);
         both.target.transaction(|db| {
             ownership::assert_owner(db, copy.subscription)?;
@@ -137,6 +164,8 @@ impl PublicationRefresh {
                 }
             }
             rels::admit(db, name, &copied_again)?;
+            in_stream::admit(db, copy.subscription, &joining)?;
+            baseline.store(db, name)?;
             let Some(start) = tablesync_start else { return Ok(()) };
             for rel in self.rels.iter().filter(|rel| following.contains(&rel.table.oid)) {
                 rels::follow_until_copied(db, name, &[rel.table.oid], start.max(rel.start))?;
@@ -145,7 +174,7 @@ impl PublicationRefresh {
         })?;
         let left = self.rels.iter().map(|rel| &rel.table).filter(|table| leaving.contains(&table.oid));
         let news = [
-            ("newly published", fresh.iter().map(|it| &it.table).collect()),
+            ("newly published", fresh.iter().map(|it| &it.table).chain(&joining).collect()),
             ("to be copied again", copied_again.iter().map(|it| &it.table).collect()),
             ("no longer published", left.collect::<Vec<_>>()),
         ];
@@ -155,6 +184,28 @@ impl PublicationRefresh {
         self.rels = rels::load(both.target, name)?;
         Ok(())
     }
+}
+
+/// Keeps in the state the tables that are likely to be published again. They are then reported meanwhile, and merged
+/// into their target tables when they return.
+fn keep_expected_back(
+    source: &mut Db,
+    subscription: &Subscription,
+    rels: &[SubscriptionRel],
+    changes: &mut RefreshPlan,
+) -> Result<()> {
+    let readds =
+        own_publication::selection_of(subscription).is_some_and(|it| it.keyless != Some(Keyless::Exclude));
+    let is_replaced = |rel: &SubscriptionRel| changes.new.iter().any(|new| new.table.name == rel.table.name);
+    let gone = rels.iter().filter(|rel| {
+        rel.stage == SyncState::Ready && changes.gone.contains(&rel.table.oid) && !is_replaced(rel)
+    });
+    let all: Vec<u32> = gone.clone().map(|rel| rel.table.oid).collect();
+    let awaited: Vec<u32> =
+        gone.filter(|rel| readds || rel.table.entries.is_empty()).map(|rel| rel.table.oid).collect();
+    let kept = if all.is_empty() { all } else { places::expected_back(source, &all, &awaited)? };
+    changes.gone.retain(|oid| !kept.contains(oid));
+    Ok(())
 }
 
 /// Whether a table that is copied again keeps getting its changes until its merge.
@@ -187,22 +238,24 @@ fn unstamped(table: &Published) -> MismatchedTable {
     let problem =
         Problem::new(format!("{} has not been added to the group on the node that writes it", table.name))
             .hint("That takes a few seconds. If it lasts, pgbraid group check says why.");
-    MismatchedTable { source_oid: table.oid, name: table.name.clone(), is_missing: false, problem }
+    MismatchedTable { source_oid: table.oid, name: table.name.clone(), cause: None, problem }
 }
 
-/// Adds new matching tables to the subscription's own publication. Returns the cause if some could not be added.
-pub fn extend_publication(subscription: &Subscription, source: &mut Db) -> Result<Option<Problem>> {
-    let Some(selection) = own_publication::selection_of(subscription) else { return Ok(None) };
+/// Adds new matching tables to the subscription's own publication. Returns those that it cannot add.
+pub fn extend_publication(subscription: &Subscription, source: &mut Db) -> Result<Vec<Drift>> {
+    let Some(selection) = own_publication::selection_of(subscription) else { return Ok(Vec::new()) };
     let additions = own_publication::additions(source, &subscription.name, &selection)?;
-    let mut problem = additions.keyless_problem();
+    let mut left_out = drift::unpublished(subscription, &additions);
     // Each table is added by itself, so that one which is locked or has another owner does not hold up the others.
-    for table in additions.tables.chunks(1) {
-        match own_publication::add(source, &subscription.name, table) {
+    for table in &additions.tables {
+        match own_publication::add(source, &subscription.name, std::slice::from_ref(table)) {
             Err(error) if error.code.is_some() && error.kind != Kind::Interrupted => {
-                problem = Some(*error.problem)
+                let repairing = error.kind == Kind::Transient;
+                let hint = if repairing { "pgbraid tries again." } else { "" };
+                left_out.push(Drift { repairing, ..Drift::new(&table.name, &error.problem.hint(hint)) })
             }
             outcome => outcome?,
         }
     }
-    Ok(problem)
+    Ok(left_out)
 }

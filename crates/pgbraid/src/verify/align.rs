@@ -161,6 +161,24 @@ pub fn take(session: &mut Session) -> Result<SyncPoint> {
     point.ok_or_else(|| Kind::Refused.because(problem))
 }
 
+/// Takes a snapshot of the source, and then one of the target that has at least the same changes. Returns `None` if
+/// apply has stalled.
+pub fn take_unaligned(session: &mut Session) -> Result<Option<SyncPoint>> {
+    // The source would have to keep its snapshot for as long as the backlog lasts.
+    wait_for_small_lag(session)?;
+    let export = |session: &Session, side| {
+        let mut db = session.connector.connect(side, &session.connector.stop)?;
+        db.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")?;
+        export_snapshot(db)
+    };
+    let (source, lsn) = (export(session, Side::Source)?, server::mark(&mut session.source_db)?);
+    if wait_for_lsn(session, lsn, POLL)?.is_some() {
+        return Ok(None);
+    }
+    let target = export(session, Side::Target)?;
+    Ok(Some(SyncPoint { source_lsn: lsn, target_lsn: lsn, stall: None, pending: None, source, target }))
+}
+
 pub fn release(session: &mut Session) -> Result<()> {
     control::release_hold(&mut session.target_db, &session.subscription.name)?;
     set_lease(&mut session.target_db, "0")

@@ -11,18 +11,25 @@ mod repair;
 mod report;
 mod session;
 mod sums;
+pub mod suspects;
 mod tables;
 mod unapplied;
 mod worklist;
 
 use std::collections::BTreeMap;
 
+use hashbrown::HashMap;
 use pgbraid_core::Problem;
+use pgbraid_core::drift::Suspicion;
 use pgbraid_core::text::TableName;
-use pgbraid_core::verify::{BucketSums, Expectation, Verdict};
+use pgbraid_core::verify::{BucketSums, Counts, Expectation, Verdict, ends_suspicion};
 
-use crate::pg::{Result, Side};
+use crate::drift::Survey;
+use crate::pg::{Connections, Db, Result, Side, sqlstate};
 use crate::report::meter::{Meter, Work};
+use crate::source::server;
+use crate::state::status::Drift;
+use crate::state::{rels, suspicions};
 use align::SyncPoint;
 use reader::{ReadError, Scan};
 pub use report::Report;
@@ -72,8 +79,44 @@ impl TableHistory {
     }
 }
 
-/// Compares the chosen tables, or all that are published.
-pub fn run(session: &mut Session, mut chosen: Option<Tables>) -> Result<Report> {
+/// Compares the chosen tables, or all that are published, and adds the drift that the catalogs show.
+pub fn run(session: &mut Session, chosen: Option<Tables>) -> Result<Report> {
+    let both = &mut Connections { source: &mut session.source_db, target: &mut session.target_db };
+    let (lsn, name) = (server::current_lsn(both.source)?, session.subscription.name.clone());
+    let stored = rels::load(both.target, &name)?;
+    let mut report = compare_and_repair(session, chosen.clone(), &|_, _, _| Ok(true))?;
+    let suspicions: HashMap<u32, &Suspicion> =
+        stored.iter().filter_map(|rel| Some((rel.table.oid, rel.suspicion.as_ref()?))).collect();
+    let ends = |result: &TableResult| {
+        let suspicion = suspicions.get(&result.oid)?;
+        ends_suspicion(suspicion, result.verdict, result.expectation).then_some((result.oid, suspicion.id))
+    };
+    let both = &mut Connections { source: &mut session.source_db, target: &mut session.target_db };
+    match suspicions::end(
+        both.target,
+        &name,
+        &report.results.iter().filter_map(ends).collect::<Vec<_>>(),
+        lsn,
+    ) {
+        // The daemon then ends them.
+        Err(error) if error.has_code(sqlstate::INSUFFICIENT_PRIVILEGE) => {}
+        outcome => outcome?,
+    }
+    let is_chosen =
+        |drift: &Drift| chosen.as_ref().is_none_or(|it| it.values().any(|name| *name == drift.table));
+    let drift = Survey::take(both, &session.subscription)?.drift;
+    drift.into_iter().filter(is_chosen).for_each(|drift| report.add_drift(&drift));
+    Ok(report)
+}
+
+/// Says whether to repair a table that has these differences. The connection is to the target.
+type MayRepair<'a> = &'a dyn Fn(&mut Db, &TablePair, Counts) -> Result<bool>;
+
+fn compare_and_repair(
+    session: &mut Session,
+    mut chosen: Option<Tables>,
+    may_repair: MayRepair<'_>,
+) -> Result<Report> {
     let mut histories: BTreeMap<u32, TableHistory> = BTreeMap::new();
     loop {
         let mut point = align::take(session)?;
@@ -95,7 +138,10 @@ pub fn run(session: &mut Session, mut chosen: Option<Tables>) -> Result<Report> 
                     continue;
                 }
             }
-            if result.verdict == Verdict::Differs && known.repairs < MOST_REPAIRS && known.obstacle.is_none()
+            if result.verdict == Verdict::Differs
+                && known.repairs < MOST_REPAIRS
+                && known.obstacle.is_none()
+                && may_repair(&mut session.target_db, pair, result.counts)?
             {
                 wrong.push(pair);
             }
@@ -110,13 +156,34 @@ pub fn run(session: &mut Session, mut chosen: Option<Tables>) -> Result<Report> 
             }
         }
         if again.is_empty() {
-            let mut results: Vec<TableResult> = histories.into_values().map(|it| it.result).collect();
+            let mut results: Vec<TableResult> =
+                histories.into_iter().map(|(oid, it)| TableResult { oid, ..it.result }).collect();
             results.sort_by(|a, b| a.name.cmp(&b.name));
             let (name, is_repair) = (session.subscription.name.clone(), session.connector.options.repair);
             return Ok(Report { name, is_repair, source_lsn, target_lsn, stall, results });
         }
         chosen = Some(again);
     }
+}
+
+impl<'a> Scan<'a> {
+    fn new(session: &'a Session, point: &'a SyncPoint, pairs: &'a [TablePair], meter: &'a Meter) -> Self {
+        let snapshots = [&*point.source.snapshot, &*point.target.snapshot];
+        let scanners = [Side::Source, Side::Target].map(|side| session.connector.scanner(side));
+        Self { connector: &session.connector, snapshots, scanners, pairs, meter }
+    }
+}
+
+/// For each table whose sums are equal under the snapshots, its number of rows.
+fn sums_are_equal(session: &Session, point: &SyncPoint, pairs: &[TablePair]) -> Result<Vec<Option<u64>>> {
+    let meter = Meter::start(Work::Comparison, pairs.iter().map(TablePair::bytes).sum(), pairs.len());
+    let all: Vec<&TablePair> = pairs.iter().collect();
+    let sums =
+        sums::take(&Scan::new(session, point, pairs, &meter), &all, vec![BucketSums::default(); all.len()])?;
+    let rows = |(pair, sums): (&TablePair, BucketSums)| {
+        (sums.is_equal() && pair.read_error.get().is_none()).then_some(sums.rows[0])
+    };
+    Ok(pairs.iter().zip(sums).map(rows).collect())
 }
 
 /// Compares the tables under the snapshots, and returns one result for each.
@@ -127,9 +194,7 @@ fn compare(
     worklist: Option<&Worklist>,
 ) -> Result<Vec<TableResult>> {
     let meter = Meter::start(Work::Comparison, pairs.iter().map(TablePair::bytes).sum(), pairs.len());
-    let snapshots = [&*point.source.snapshot, &*point.target.snapshot];
-    let scanners = [Side::Source, Side::Target].map(|side| session.connector.scanner(side));
-    let scan = Scan { connector: &session.connector, snapshots, scanners, pairs, meter: &meter };
+    let scan = Scan::new(session, point, pairs, &meter);
     let all: Vec<&TablePair> = pairs.iter().collect();
     let sums = sums::take(&scan, &all, vec![BucketSums::default(); all.len()])?;
     let mut results: Vec<TableResult> = (pairs.iter().zip(&sums))

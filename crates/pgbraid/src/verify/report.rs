@@ -9,9 +9,12 @@ use serde_json::{Value, json};
 
 use super::align::Stall;
 use crate::pg::{Kind, Result};
+use crate::state::status::Drift;
 
 #[derive(Default)]
 pub struct TableResult {
+    /// The table's OID on the source.
+    pub oid: u32,
     pub name: TableName,
     pub verdict: Verdict,
     pub expectation: Option<Expectation>,
@@ -108,6 +111,25 @@ pub struct Report {
 }
 
 impl Report {
+    /// Drift that needs the user makes its table differ, whatever the comparison of its rows has found.
+    pub(super) fn add_drift(&mut self, drift: &Drift) {
+        let known = self.results.iter().position(|result| result.name == drift.table);
+        // The comparison knows better than a mere suspicion, unless the table's rows are not judged.
+        let is_unjudged = |result: &TableResult| {
+            result.verdict == Verdict::Excused && result.expectation == Some(Expectation::Nothing)
+        };
+        if drift.repairing && !known.is_some_and(|at| is_unjudged(&self.results[at])) {
+            return;
+        }
+        let at = known.unwrap_or_else(|| {
+            self.results.push(TableResult::new(&drift.table, Verdict::Differs));
+            self.results.len() - 1
+        });
+        let result = &mut self.results[at];
+        if result.verdict != Verdict::Differs || result.problem.is_none() {
+            (result.verdict, result.problem) = (Verdict::Differs, Some(drift.problem()));
+        }
+    }
     fn with(&self, verdict: Verdict) -> Vec<&TableName> {
         self.results.iter().filter(|it| it.verdict == verdict).map(|it| &it.name).collect()
     }
@@ -158,7 +180,8 @@ impl Report {
             }
             Verdict::Unknown => (Kind::Refused, Problem::new(format!("could not compare {tables}"))),
             Verdict::Differs => {
-                let has_rows = self.results.iter().any(|it| it.verdict == verdict && it.rows.is_some());
+                let has_rows =
+                    self.results.iter().any(|it| it.verdict == verdict && it.counts != Counts::default());
                 let hint = match (has_rows, self.is_repair) {
                     (false, _) => String::new(),
                     (true, false) => format!(

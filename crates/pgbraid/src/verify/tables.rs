@@ -111,6 +111,7 @@ pub fn find(
         };
         let (is_shared, rel) = (subscription.append || shared.contains(&table.oid), &ready[&oid]);
         let expectation = Expectation::of(is_shared, rel.table.is_partial(), sent.sends_every_write);
+        let expectation = if subscription.has_accepted(name) { expectation.accepting() } else { expectation };
         let comparison = (source.as_ref().zip(target.as_ref()))
             .and_then(|(source, target)| {
                 Comparison::new(&table, source, target, sent.filter.as_deref(), expectation, hash_mode)

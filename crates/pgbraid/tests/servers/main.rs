@@ -16,6 +16,7 @@ mod copy;
 mod cutover;
 mod demo;
 mod differential;
+mod drift;
 mod durability;
 mod gaps;
 mod group;

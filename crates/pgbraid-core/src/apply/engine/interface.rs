@@ -10,7 +10,7 @@ use crate::apply::pool_size::{Activity, SizeReason};
 use crate::apply::progress::{DurableLsn, ProgressUpdate, Resume};
 use crate::apply::schedule::BatchId;
 use crate::protocol::Xid;
-use crate::relation::Table;
+use crate::relation::{Misfit, Table};
 use crate::text::TableName;
 use crate::{Lsn, Problem};
 
@@ -187,6 +187,8 @@ pub struct Failure {
     pub commit: Option<Lsn>,
     /// The table, if a unique or exclusion index refused a row.
     pub clash: Option<Arc<Table>>,
+    /// The OID of the target table and how it is at fault, if its definition may lag behind the source's.
+    pub misfit: Option<(u32, Misfit)>,
     /// Whether the failure may pass without anyone's help, like a deadlock.
     pub transient: bool,
     /// Whether only `PREPARE TRANSACTION` was refused.

@@ -361,7 +361,10 @@ impl Receiver {
             // A change that cannot be applied is not an error yet. It may be rolled back, or the target may be altered
             // before the commit.
             Err(NotTaken::Stop(
-                DecodeStop::NewTable(_) | DecodeStop::SchemaMismatch(..) | DecodeStop::Incomplete(_),
+                DecodeStop::NewTable(_)
+                | DecodeStop::NewPartition { .. }
+                | DecodeStop::SchemaMismatch(..)
+                | DecodeStop::Incomplete(_),
             )) => self
                 .streams
                 .discard_chunk(xid, "the target could not take one of its changes when it arrived".into()),

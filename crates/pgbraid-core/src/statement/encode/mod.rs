@@ -142,13 +142,15 @@ fn one_change<E>(change: &Change, resolves: bool, emit: &mut Emit<'_, E>) -> Res
         },
         (_, None) => (Verb::Delete, Some(Resolution::Skip)),
         (Some(old), Some(new)) => match table.on_missing {
-            OnMissing::Skip => (Verb::Update, Some(Resolution::Skip)),
-            OnMissing::Insert if !new.is_partial() => (Verb::Update, Some(Resolution::Insert)),
-            OnMissing::Insert if table.full && resolves => {
+            OnMissing::Insert | OnMissing::InsertOrSkip if !new.is_partial() => {
+                (Verb::Update, Some(Resolution::Insert))
+            }
+            OnMissing::Insert | OnMissing::InsertOrSkip if table.full && resolves => {
                 row.to_mut().new = Some(new.filled_from(old, table.format, |_| true));
                 (Verb::Update, Some(Resolution::Insert))
             }
-            _ => (Verb::Update, None),
+            OnMissing::Skip | OnMissing::InsertOrSkip => (Verb::Update, Some(Resolution::Skip)),
+            OnMissing::Stop | OnMissing::Insert => (Verb::Update, None),
         },
     };
     check_values(table, &[&row], emit)?;

@@ -21,7 +21,9 @@ ALTER TABLE pgbraid.member
   ADD resync text CHECK (resync IN ('keep', 'replace')),
   ADD loads bigint[] NOT NULL DEFAULT '{}',
   ADD extra_rows bigint,
-  ADD filter text NOT NULL DEFAULT 'true';
+  ADD filter text NOT NULL DEFAULT 'true',
+    ADD suspicion jsonb,
+    ADD compared_lsn pg_lsn NOT NULL DEFAULT '0/0';
 -- A dirty table of the first copy was empty before it. Any other may hold rows that exist nowhere else.
 UPDATE pgbraid.member m
 SET target = (SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
@@ -58,3 +60,25 @@ SET id = id + (SELECT max(id) FROM pgbraid.schema_step),
                   WHERE other.subscription = s.subscription
                     AND (other.object LIKE 'row security %' OR other.object LIKE 'policy %' AND other.sql LIKE '% AS RESTRICTIVE %'))
 WHERE object ~ '^acl (TABLE|COLUMN) ';
+
+ALTER TABLE pgbraid.subscription ADD accepted text[] NOT NULL DEFAULT '{}';
+CREATE TABLE pgbraid.shape (
+    subscription text,
+    source_oid bigint,
+    side text CHECK (side IN ('source', 'target')),
+    hash bigint NOT NULL,
+    partitions bigint[] NOT NULL,
+    shape json NOT NULL,
+    PRIMARY KEY (subscription, source_oid, side)
+);
+-- The roles that were granted the state need the new table too.
+DO $$
+DECLARE command text;
+BEGIN
+    FOR command IN
+        SELECT format('GRANT %s ON pgbraid.shape TO %s', privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
+        FROM pg_class, aclexplode(relacl) WHERE oid = 'pgbraid.member'::regclass AND grantee <> relowner
+    LOOP
+        EXECUTE command;
+    END LOOP;
+END $$;

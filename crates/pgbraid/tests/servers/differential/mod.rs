@@ -19,9 +19,7 @@ const ROUNDS: usize = 2;
 const STEPS_IN_ROUND: usize = 150;
 
 fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("PGBRAID_DIFFERENTIAL_SEEDS") else { return DEFAULT_SEEDS };
-    let range = text.split_once("..").and_then(|(from, to)| Some(from.parse().ok()?..to.parse().ok()?));
-    range.filter(|range| !range.is_empty()).expect("PGBRAID_DIFFERENTIAL_SEEDS must look like 0..100")
+    crate::support::seeds("PGBRAID_DIFFERENTIAL_SEEDS", DEFAULT_SEEDS)
 }
 
 fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {

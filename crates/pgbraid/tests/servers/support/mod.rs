@@ -12,6 +12,7 @@ pub mod pooler;
 mod proxy;
 mod version;
 
+use std::ops::Range;
 use std::time::Duration;
 
 pub use background::Background;
@@ -26,6 +27,13 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 #[track_caller]
 pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
     pgbraid_sandbox::until(what, TIMEOUT, || Ok(holds())).unwrap();
+}
+
+/// The seeds of a random test: those in this environment variable, or else the default.
+pub fn seeds(variable: &str, default: Range<u64>) -> Range<u64> {
+    let Ok(text) = std::env::var(variable) else { return default };
+    let range = text.split_once("..").and_then(|(from, to)| Some(from.parse().ok()?..to.parse().ok()?));
+    range.filter(|range| !range.is_empty()).unwrap_or_else(|| panic!("{variable} must look like 0..100"))
 }
 
 /// Fails unless the text contains each of the phrases.

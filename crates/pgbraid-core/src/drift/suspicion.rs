@@ -1,0 +1,98 @@
+//! The reasons to compare a table's rows, and what may be done about a difference.
+
+use serde::{Deserialize, Serialize};
+
+use super::changes::SchemaChange;
+use crate::relation::{Table, Tolerance};
+use crate::text::list;
+
+/// It is stored in `pgbraid.member` until a comparison has found the table equal.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Suspicion {
+    /// A random number that is new with each change, so that an earlier comparison cannot end the suspicion.
+    pub id: u32,
+    pub source: Vec<SchemaChange>,
+    pub target: Vec<SchemaChange>,
+    /// Set once the sides are known to differ.
+    pub finding: Option<Finding>,
+    /// Whether the user has accepted the differences that cannot be repaired.
+    pub is_accepted: bool,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Finding {
+    /// How the sides differ. It quotes no row.
+    pub difference: String,
+    /// What the user has to do. It is empty while pgbraid repairs the table.
+    pub remedy: Vec<String>,
+}
+
+impl Suspicion {
+    /// The suspicion after more changes. The table has to be compared again.
+    #[must_use]
+    pub fn with(mut self, id: u32, source: Vec<SchemaChange>, target: Vec<SchemaChange>) -> Self {
+        self.is_accepted &= source.is_empty() && target.is_empty();
+        for (known, more) in [(&mut self.source, source), (&mut self.target, target)] {
+            for change in more {
+                known.retain(|it| *it != change);
+                known.push(change);
+            }
+        }
+        Self { id, finding: None, ..self }
+    }
+
+    fn changes(&self) -> impl Iterator<Item = &SchemaChange> {
+        self.source.iter().chain(&self.target)
+    }
+
+    pub fn needs_user(&self) -> bool {
+        self.finding.as_ref().is_some_and(|finding| !finding.remedy.is_empty())
+    }
+
+    pub fn is_certain(&self) -> bool {
+        self.changes().any(SchemaChange::is_certain)
+    }
+
+    /// What has happened, as a sentence without its full stop.
+    pub fn cause(&self) -> String {
+        let sides = [("source", &self.source), ("target", &self.target)].into_iter();
+        let parts = sides.filter(|(_, changes)| !changes.is_empty());
+        parts
+            .map(|(side, changes)| format!("on the {side}, {}", list(changes)))
+            .collect::<Vec<_>>()
+            .join("; ")
+    }
+
+    /// Whether no row can differ, provided that the table still matches its target table. `fills_in` is
+    /// [`Shape::fills_in`](super::Shape::fills_in) for the target.
+    pub fn needs_no_comparison(&self, fills_in: impl Fn(&str, Option<&str>) -> bool) -> bool {
+        self.changes().all(|change| match change {
+            SchemaChange::ColumnAdded { name, missing } => fills_in(name, missing.as_deref()),
+            other => matches!(other, SchemaChange::ColumnDropped(_)),
+        })
+    }
+
+    /// How apply treats the table until it is repaired. A change on the target alone is the user's, and is no excuse.
+    pub fn tolerance(&self) -> Option<Tolerance> {
+        (!self.source.is_empty()).then(|| Tolerance {
+            inserts_missing: self.source.contains(&SchemaChange::Joined),
+            altered_columns: self
+                .source
+                .iter()
+                .filter_map(SchemaChange::columns)
+                .flatten()
+                .cloned()
+                .collect(),
+        })
+    }
+
+    /// Whether the rows that only the target has are exactly the earlier versions of the rows that it lacks. That is so
+    /// if the source has only altered values, by some of which rows are identified, and both sides have as many rows.
+    pub fn explains_extra_rows(&self, table: &Table, extra: u64, missing: u64) -> bool {
+        let Some(columns) = self.source.iter().map(SchemaChange::columns).collect::<Option<Vec<_>>>() else {
+            return false;
+        };
+        let is_altered = |&at: &usize| columns.iter().any(|names| names.contains(&table.columns[at].name));
+        extra == missing && table.own_columns.is_empty() && table.merge_key().iter().any(is_altered)
+    }
+}

@@ -1,0 +1,38 @@
+//! Decides what a comparison means for a table that is suspected of drift.
+
+use super::{Counts, Difference, Expectation, Verdict};
+use crate::drift::Suspicion;
+use crate::relation::Table;
+
+/// Whether pgbraid repairs these differences without being asked. It does so only for a change on the source, and only
+/// if nothing shows that the target has rows of its own.
+pub fn repairs_unasked(
+    suspicion: &Suspicion,
+    table: &Table,
+    expectation: Expectation,
+    counts: Counts,
+) -> bool {
+    let [extra, changed, missing] =
+        [Difference::Extra, Difference::Changed, Difference::Missing].map(|it| counts[it]);
+    !suspicion.source.is_empty()
+        && match expectation {
+            Expectation::Equal => extra == 0 || suspicion.explains_extra_rows(table, extra, missing),
+            // The repair leaves the extra rows alone.
+            Expectation::KeepsDeleted | Expectation::Accepted => true,
+            // A row with the same key may be another source's.
+            Expectation::Shared => changed == 0,
+            Expectation::Nothing => false,
+        }
+}
+
+/// Whether the result of a comparison ends the suspicion. There is no expectation if the rows could not be read.
+pub fn ends_suspicion(suspicion: &Suspicion, verdict: Verdict, expectation: Option<Expectation>) -> bool {
+    match (verdict, expectation) {
+        (Verdict::Equal | Verdict::Repaired, _) => true,
+        // Any row may differ in such a table, so the comparison cannot tell whether the change has added to that.
+        (Verdict::Excused, Some(Expectation::Nothing)) => suspicion.is_accepted || !suspicion.is_certain(),
+        (Verdict::Excused, _) => true,
+        (Verdict::Differs, Some(_)) => suspicion.is_accepted,
+        _ => false,
+    }
+}

@@ -1,0 +1,26 @@
+//! Reads the name and the parent of every table, on either server. It locks no table.
+
+use pgbraid_core::drift::Place;
+use pgbraid_core::text::array;
+
+use super::expand;
+use crate::pg::{Db, Result};
+
+/// No table counts as subscribed.
+pub fn all(db: &mut Db) -> Result<Vec<Place>> {
+    let sql = "SELECT json_build_array(c.oid::int8, ARRAY[nspname, relname],
+                          CASE WHEN relispartition THEN (SELECT inhparent::int8 FROM pg_inherits WHERE inhrelid = c.oid) END,
+                          relkind = 'p', relkind = 'r' AND relpersistence = 'u', false)
+               FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+               WHERE c.oid >= 16384 AND relkind IN ('r', 'p') AND relpersistence <> 't' AND nspname <> 'pgbraid'
+               ORDER BY c.oid";
+    db.column(sql, &[])
+}
+
+/// Those of the source's unpublished tables that are likely to be published again. That is so for an unlogged table,
+/// for any table that exists and is among `awaited`, and for one of those that an open transaction is creating.
+pub fn expected_back(db: &mut Db, unpublished: &[u32], awaited: &[u32]) -> Result<Vec<u32>> {
+    let sql = "SELECT oid::int8 FROM pg_class WHERE oid = ANY ($1::oid[]) AND (relpersistence = 'u' OR oid = ANY ($2::oid[]))
+               UNION SELECT relation::int8 FROM pg_locks WHERE relation = ANY ($2::oid[])";
+    db.column(&expand(sql, db), &[&array(unpublished), &array(awaited)])
+}

@@ -1,0 +1,32 @@
+//! The arguments and output of `pgbraid accept`, which records that some tables are meant to differ.
+
+use pgbraid_core::text::{Pattern, list};
+use pgbraid_pq::Interrupt;
+
+use super::common::{Common, say};
+use crate::pg::{Connections, Result, Side};
+use crate::subscription::accept;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    common: Common,
+    /// The tables; patterns as in pg_dump. A partitioned table stands for its present and future partitions too
+    #[arg(required = true, value_name = "TABLE")]
+    tables: Vec<Pattern>,
+    /// Report the tables' differences again
+    #[arg(long)]
+    undo: bool,
+}
+
+pub fn run(Args { common, tables, undo }: &Args) -> Result<()> {
+    let source = &mut common.connect(Side::Source, "accept")?;
+    let target = common.server(Side::Target)?.with_encoding_of(source);
+    let target = &mut target.connect(&format!("accept {}", common.name), &Interrupt::default())?;
+    let tables = list(accept::set(&mut Connections { source, target }, &common.name, tables, !undo)?);
+    say(match undo {
+        true => format!("The differences of {tables} count again. pgbraid verify lists them."),
+        false => format!("The target may keep rows and partitions of {tables} that the source lacks."),
+    });
+    Ok(())
+}

@@ -1,0 +1,54 @@
+//! Passes on what a look has found: to `status` and the metrics, to the log, and to the drift monitor.
+
+use pgbraid_core::Problem;
+use pgbraid_core::tablesync::{SubscriptionRel, SyncState};
+
+use crate::apply::SharedState;
+use crate::drift;
+use crate::pg::{Connections, Result};
+use crate::state::Subscription;
+use crate::state::status::Drift;
+use crate::tablesync::refresh::PublicationRefresh;
+
+/// One look warns of at most this many tables.
+const MOST_WARNINGS: usize = 10;
+
+/// Whether the drift monitor can compare the table now, if it has a suspicion.
+pub fn is_comparable(rel: &SubscriptionRel) -> bool {
+    rel.stage == SyncState::Ready
+        && rel.left.is_none()
+        && rel.resync.is_none()
+        && !rel.table.entries.is_empty()
+}
+
+/// Whether the table has a suspicion that pgbraid can still end by itself.
+pub fn awaits_comparison(rel: &SubscriptionRel) -> bool {
+    is_comparable(rel) && rel.suspicion.as_ref().is_some_and(|suspicion| !suspicion.needs_user())
+}
+
+/// `unpublished` are the tables that the subscription's own publication lacks.
+pub fn publish(
+    shared: &SharedState,
+    both: &mut Connections<'_>,
+    subscription: &Subscription,
+    refresh: &PublicationRefresh,
+    unpublished: Vec<Drift>,
+) -> Result<()> {
+    let mut all = drift::list(both, subscription, &refresh.rels)?;
+    all.extend(unpublished);
+    all.extend(refresh.mismatched.iter().map(|table| {
+        let detail = "It is newly published. Its first change will block replication.";
+        Drift::new(&table.name, &table.problem.clone().detail(detail))
+    }));
+    let earlier = std::mem::replace(&mut shared.stats().drift, all.clone());
+    let news = all.iter().filter(|drift| !drift.repairing && !earlier.contains(drift));
+    news.map(Drift::problem).take(MOST_WARNINGS).for_each(|problem: Problem| tracing::warn!("{problem}"));
+
+    let mut suspects = shared.suspects();
+    suspects.is_comparison_due |= !subscription.schema_pending && refresh.rels.iter().any(awaits_comparison);
+    // `verify` ends suspicions too.
+    if refresh.rels.iter().all(|rel| rel.suspicion.is_none()) {
+        suspects.decided.raise();
+    }
+    Ok(())
+}

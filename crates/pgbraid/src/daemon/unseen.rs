@@ -1,0 +1,103 @@
+//! Deals with the tables and partitions that the stream names, and that the source's catalog does not show.
+//!
+//! Either they are gone again, or the commit that creates or publishes them is not visible yet, because it waits for
+//! pgbraid as its synchronous standby.
+
+use hashbrown::HashSet;
+use pgbraid_core::Lsn;
+use pgbraid_core::drift::SchemaChange;
+use pgbraid_core::relation::Coverage;
+use pgbraid_core::tablesync::Published;
+
+use crate::apply::Unknown;
+use crate::pg::{Db, Result};
+use crate::state::{Subscription, ownership, shapes, suspicions};
+use crate::tablesync::in_stream;
+use crate::tablesync::refresh::PublicationRefresh;
+
+/// Losing this costs only another stream.
+#[derive(Default)]
+pub struct Unseen {
+    /// The partitions whose root has been given a suspicion.
+    partitions: HashSet<u32>,
+    /// The tables that the target could not take.
+    tables: HashSet<u32>,
+    /// The changes to those are skipped before this LSN.
+    skipped_before: Lsn,
+}
+
+impl Unseen {
+    /// Call it after the refresh that follows the stream which has met `unknown`. Returns whether it has changed the
+    /// subscription's tables.
+    pub fn note(
+        &mut self,
+        target: &mut Db,
+        subscription: &Subscription,
+        refresh: &PublicationRefresh,
+        unknown: Unknown,
+        is_synchronous: bool,
+    ) -> Result<bool> {
+        let name = &subscription.name;
+        match unknown {
+            Unknown::Partition { partition, .. }
+                if shapes::partitions(target, name)?.contains(&partition) =>
+            {
+                Ok(false)
+            }
+            Unknown::Partition { root, partition } => {
+                target.transaction(|db| {
+                    ownership::assert_owner(db, subscription)?;
+                    suspicions::update(db, name, &[root], |_, known| {
+                        Some(known.unwrap_or_default().with(
+                            fastrand::u32(..),
+                            vec![SchemaChange::PartitionUnseen],
+                            Vec::new(),
+                        ))
+                    })
+                })?;
+                self.partitions.insert(partition);
+                Ok(true)
+            }
+            Unknown::Table { relation, .. } if !is_synchronous || refresh.knows(relation.oid) => Ok(false),
+            Unknown::Table { relation, commit } => {
+                if !in_stream::is_possible(target, subscription, &refresh.rels, &relation.name)? {
+                    // A table that is still unseen at its second transaction is gone, and may have many more.
+                    self.skipped_before =
+                        if self.tables.insert(relation.oid) { commit.next() } else { refresh.refreshed_at };
+                    return Ok(false);
+                }
+                let (entries, sends) = Default::default();
+                let table = Published {
+                    oid: relation.oid,
+                    name: relation.name.clone(),
+                    entries,
+                    sends,
+                    coverage: Coverage::Whole,
+                };
+                target.transaction(|db| {
+                    ownership::assert_owner(db, subscription)?;
+                    in_stream::admit(db, subscription, &[table]).map(|()| true)
+                })
+            }
+        }
+    }
+
+    /// The LSN before which a stream skips the changes to unknown tables. Normally that is where the publications were
+    /// read, but a synchronous commit from before that LSN may not have been visible.
+    pub fn skipped_before(&self, is_synchronous: bool, refreshed_at: Lsn) -> Lsn {
+        if is_synchronous { self.skipped_before } else { refreshed_at }
+    }
+
+    pub fn known_partitions(
+        &self,
+        target: &mut Db,
+        subscription: &Subscription,
+    ) -> Result<Option<HashSet<u32>>> {
+        let stored = subscription
+            .peer
+            .is_none()
+            .then(|| shapes::partitions(target, &subscription.name))
+            .transpose()?;
+        Ok(stored.map(|stored| &stored | &self.partitions))
+    }
+}

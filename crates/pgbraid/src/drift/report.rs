@@ -1,0 +1,169 @@
+//! Lists the drift of a subscription's tables, each with its cause and its remedy.
+
+use hashbrown::HashSet;
+use pgbraid_core::Problem;
+use pgbraid_core::drift::{Fed, Finding, Misplaced, Place, misplaced, renames};
+use pgbraid_core::tablesync::SubscriptionRel;
+use pgbraid_core::text::{TableName, shell_word};
+
+use crate::catalog::{places, target};
+use crate::pg::{Connections, Result};
+use crate::schema::hints;
+use crate::source::own_publication::Additions;
+use crate::state::status::Drift;
+use crate::state::{Subscription, rels};
+
+/// A command of pgbraid's for one table, as a line of a hint. `words` are the verb and its options.
+pub fn command(subscription: &Subscription, words: &str, table: &TableName) -> String {
+    let (verb, options) =
+        words.split_once(' ').map_or((words, String::new()), |(verb, rest)| (verb, format!("{rest} ")));
+    format!("  pgbraid {verb} --name {} {options}{}", subscription.name, shell_word(&table.to_string()))
+}
+
+fn or_accept(problem: Problem, subscription: &Subscription, table: &TableName) -> Problem {
+    problem.hint("If that is meant:").hint(command(subscription, "accept", table))
+}
+
+/// The tables that the subscription's own publication lacks, because they have no replica identity.
+pub fn unpublished(subscription: &Subscription, additions: &Additions) -> Vec<Drift> {
+    let each = |name: &TableName| {
+        let problem = Problem::new("it is not replicated, because it has no usable replica identity");
+        let problem = match additions.could_be_full.contains(name) {
+            true => problem
+                .hint("Give it a primary key, or run this on the source:")
+                .run(format!("ALTER TABLE {name} REPLICA IDENTITY FULL;")),
+            false => problem.hint("Give it a primary key on the source."),
+        };
+        Drift::new(name, &or_accept(problem, subscription, name))
+    };
+    additions.keyless.iter().filter(|name| !subscription.has_accepted(name)).map(each).collect()
+}
+
+/// The drift of the subscribed tables. One that is no longer published must have `left` set.
+pub fn list(
+    both: &mut Connections<'_>,
+    subscription: &Subscription,
+    rels: &[SubscriptionRel],
+) -> Result<Vec<Drift>> {
+    if subscription.peer.is_some() || subscription.schema_pending {
+        return Ok(Vec::new());
+    }
+    let mut drift = of_structure(both, subscription, rels)?;
+    let listed: HashSet<TableName> = drift.iter().map(|it| it.table.clone()).collect();
+    let of_rows = rels.iter().filter(|rel| rel.left.is_none()).filter_map(|rel| of_rows(subscription, rel));
+    drift.extend(of_rows.filter(|it| !listed.contains(&it.table)));
+    Ok(drift)
+}
+
+/// A change that is often harmless is not listed until a comparison has found a difference.
+fn of_rows(subscription: &Subscription, rel: &SubscriptionRel) -> Option<Drift> {
+    let name = &rel.table.name;
+    if let Some(count) = rel.extra_rows {
+        let problem = Problem::new(format!(
+            "it has missed changes, and the target has {count} row(s) that may exist nowhere else"
+        ))
+        .hint("To delete every row, and copy the source's:")
+        .hint(command(subscription, "resync", name))
+        .hint("To keep those rows:")
+        .hint(command(subscription, "resync --keep", name));
+        return Some(Drift::new(name, &problem));
+    }
+    let suspicion = rel.suspicion.as_ref().filter(|it| it.finding.is_some() || it.is_certain())?;
+    let Finding { difference, remedy } = suspicion.finding.clone().unwrap_or_default();
+    let drift =
+        Drift::new(name, &Problem { hint: remedy, ..Problem::new(suspicion.cause()).detail(difference) });
+    let by_itself = "None is needed: pgbraid run compares the rows and repairs them.";
+    Some(if suspicion.needs_user() {
+        drift
+    } else {
+        Drift { remedy: by_itself.into(), repairing: true, ..drift }
+    })
+}
+
+fn of_structure(
+    both: &mut Connections<'_>,
+    subscription: &Subscription,
+    rels: &[SubscriptionRel],
+) -> Result<Vec<Drift>> {
+    let (source, mut target) = (places::all(both.source)?, places::all(both.target)?);
+    let unlogged: HashSet<u32> =
+        source.iter().filter(|place| place.is_unlogged).map(|place| place.oid).collect();
+    let followed = rels
+        .iter()
+        .filter(|rel| !rel.is_target_replaced && (rel.left.is_none() || unlogged.contains(&rel.table.oid)));
+    let keeps_removed = |rel: &SubscriptionRel| subscription.append || rel.table.is_partial();
+    let fed: Vec<Fed> = followed
+        .filter_map(|rel| {
+            Some(Fed { source: rel.table.oid, target: rel.target?, keeps_removed: keeps_removed(rel) })
+        })
+        .collect();
+    let others = rels::written_by_others(both.target, &subscription.name)?;
+    let written: HashSet<u32> = fed.iter().map(|fed| fed.target).chain(others).collect();
+    target.iter_mut().for_each(|place| place.is_subscribed = written.contains(&place.oid));
+
+    let found = misplaced(&source, &target, &fed, |name| subscription.has_accepted(name));
+    let renamed: Vec<_> = found.iter().filter_map(Misplaced::renaming).collect();
+    let (mut drift, on_target) = (Vec::new(), "Run this on the target:");
+    for found in found {
+        let (name, problem) = match found {
+            Misplaced::Missing { source } => {
+                let problem =
+                    Problem::new("its table on the target was dropped").hint("Create it there again.");
+                (&source.name, hints::for_missing_table(both, problem, source.oid))
+            }
+            Misplaced::Renamed { source, target } => {
+                let problem = Problem::new(format!("its table on the target is named {}", target.name));
+                // Tables that trade names have to be renamed together.
+                (
+                    &source.name,
+                    match renamed[0] {
+                        (first, _) if first == target => hints::with_statements(problem, renames(&renamed)),
+                        (_, first) => {
+                            problem.hint(format!("The statements for {first} rename this table too."))
+                        }
+                    },
+                )
+            }
+            Misplaced::Unlogged { source: Place { name, .. } } => {
+                let problem = Problem::new("it is unlogged on the source, so its changes are not sent")
+                    .hint("Run this on the source:")
+                    .run(format!("ALTER TABLE {name} SET LOGGED;"));
+                (name, or_accept(problem, subscription, name))
+            }
+            Misplaced::Unattached { source, target: Place { name, .. }, parent } => {
+                let problem = Problem::new(format!("it is a partition of {parent} only on the source"))
+                    .hint("Attach it on the target.");
+                let statement = hints::attachment(both.source, source.oid, name);
+                (
+                    name,
+                    or_accept(
+                        hints::with_statements(problem, statement.into_iter().collect()),
+                        subscription,
+                        name,
+                    ),
+                )
+            }
+            Misplaced::Undetached { target: Place { name, .. }, parent } => {
+                let problem = Problem::new(format!("it is a partition of {parent} only on the target"))
+                    .hint(on_target)
+                    .run(format!("ALTER TABLE {parent} DETACH PARTITION {name};"));
+                (name, or_accept(problem, subscription, name))
+            }
+            Misplaced::Leftover { target: Place { oid, name, .. }, parent } => {
+                if !target::may_have_rows(both.target, *oid, name, false)? {
+                    continue;
+                }
+                let problem =
+                    Problem::new(format!("{parent} has this partition and its rows only on the target"))
+                        .detail("The source may have detached or dropped it.")
+                        .hint("Run this on the target, and then drop the table if you do not need its rows:")
+                        .run(format!("ALTER TABLE {parent} DETACH PARTITION {name};"))
+                        .hint("If the target is meant to keep old partitions, from now on:")
+                        .hint(command(subscription, "accept", parent));
+                (name, problem)
+            }
+        };
+        drift.push(Drift::new(name, &problem));
+    }
+    Ok(drift)
+}

@@ -1,0 +1,86 @@
+//! Finds all that keeps the target from being a whole replica now. It changes nothing, and needs no daemon.
+
+use hashbrown::HashSet;
+use pgbraid_core::tablesync::{SubscriptionRel, SyncState, compare};
+use pgbraid_core::text::{TableName, list};
+use pgbraid_core::{Lsn, Problem};
+
+use super::{Look, report};
+use crate::catalog::publication;
+use crate::pg::{Connections, Kind, Result};
+use crate::source::own_publication::{self, selection_of};
+use crate::state::status::{self, Drift};
+use crate::state::{Subscription, rels};
+
+pub struct Survey {
+    /// The subscribed tables, with the changes that the daemon has yet to notice.
+    pub rels: Vec<SubscriptionRel>,
+    /// The tables that are or will be published, and that still need a copy or a tablesync.
+    pub uncopied: Vec<TableName>,
+    pub drift: Vec<Drift>,
+}
+
+impl Survey {
+    pub fn take(both: &mut Connections<'_>, subscription: &Subscription) -> Result<Self> {
+        let (mut uncopied, mut drift) = (Vec::new(), Vec::new());
+        if let Some(selection) = selection_of(subscription) {
+            let additions = own_publication::additions(both.source, &subscription.name, &selection)?;
+            drift = report::unpublished(subscription, &additions);
+            uncopied.extend(additions.tables.into_iter().map(|table| table.name));
+        }
+        if let Some(problem) = publication::find_missing(both.source, &subscription.publications)? {
+            return Err(Kind::Fatal.because(problem));
+        }
+        // The look comes first. If the daemon records a change meanwhile, the tables then have its suspicion.
+        let look = Look::take(both, subscription, false)?;
+        let published = publication::tables(both.source, &subscription.publications)?;
+        let mut rels = rels::load(both.target, &subscription.name)?;
+        look.add_to(&mut rels);
+
+        let changes = compare(&rels, &published, Lsn::default());
+        let due = changes.new.into_iter().chain(changes.again).map(|admission| admission.table);
+        uncopied.extend(due.chain(changes.postponed).map(|table| table.name));
+        uncopied.extend(
+            rels.iter().filter(|rel| rel.stage != SyncState::Ready).map(|rel| rel.table.name.clone()),
+        );
+        let oids: HashSet<u32> = published.iter().map(|table| table.oid).collect();
+        rels.iter_mut().for_each(|rel| rel.left = (!oids.contains(&rel.table.oid)).then(Lsn::default));
+        drift.extend(report::list(both, subscription, &rels)?);
+
+        // Only the daemon knows why it has not taken a table in.
+        if !uncopied.is_empty() {
+            let mut waiting: HashSet<&TableName> = uncopied.iter().collect();
+            drift.iter().for_each(|it| _ = waiting.remove(&it.table));
+            let reported = status::load(both.target, &subscription.name)?.unwrap_or_default().report.drift;
+            drift.extend(reported.into_iter().filter(|it| waiting.contains(&it.table) && !it.repairing));
+        }
+        Ok(Self { rels, uncopied, drift })
+    }
+
+    /// What is left to do before the target has all that the source committed before `lsn`, apart from applying it.
+    pub fn obstacle(&self, lsn: Lsn) -> Option<Problem> {
+        let is_suspected =
+            |rel: &&SubscriptionRel| rel.left.is_none() && rel.suspicion.is_some() && rel.compared < lsn;
+        let suspected: Vec<_> = self.rels.iter().filter(is_suspected).map(|rel| &rel.table.name).collect();
+        let mut reported = self.drift.iter().filter(|drift| !drift.repairing);
+        if let Some(first) = reported.next() {
+            let others = list(reported.map(|drift| &drift.table));
+            Some(first.problem().hint(if others.is_empty() {
+                others
+            } else {
+                format!("pgbraid status has more: {others}.")
+            }))
+        } else if !self.uncopied.is_empty() {
+            Some(Problem::new(format!("these tables are not copied yet: {}", list(&self.uncopied))))
+        } else {
+            let message =
+                format!("these tables were altered, and are not compared yet: {}", list(&suspected));
+            (!suspected.is_empty()).then(|| Problem::new(message))
+        }
+    }
+
+    /// Whether the only obstacle is one that a running daemon removes by comparing rows.
+    pub fn awaits_only_comparison(&self) -> bool {
+        self.uncopied.is_empty() && self.drift.iter().all(|drift| drift.repairing)
+    }
+}

@@ -1,0 +1,169 @@
+//! Writes the hints that need the definitions of tables. Without those, as when a table is locked, a problem keeps the
+//! plainer hint that it has.
+
+use pgbraid_core::Problem;
+use pgbraid_core::drift::SchemaChange;
+use pgbraid_core::protocol::Relation;
+use pgbraid_core::relation::{Misfit, SchemaMismatch};
+use pgbraid_core::schema::Definition;
+use pgbraid_core::tablesync::SubscriptionRel;
+use pgbraid_core::text::TableName;
+
+use crate::catalog::definition;
+use crate::pg::{Connections, Db, Result};
+
+const CREATION_NOTE: &str = "That leaves out foreign keys, triggers, policies and functions. pg_dump --schema-only and --copy-schema have those.";
+
+/// A source table that does not match its target table.
+#[derive(Debug, Clone)]
+pub struct Mismatched {
+    pub mismatch: SchemaMismatch,
+    pub relation: Relation,
+    /// The type of each of the relation's columns as SQL.
+    pub types: Vec<String>,
+}
+
+/// Replaces the problem's hints with these statements, if there are any.
+pub fn with_statements(problem: Problem, statements: Vec<String>) -> Problem {
+    if statements.is_empty() {
+        return problem;
+    }
+    statements
+        .into_iter()
+        .fold(Problem { hint: Vec::new(), ..problem }.hint("Run this on the target:"), Problem::run)
+}
+
+/// `rel` is the table's state, if it is subscribed.
+pub fn for_mismatch(
+    both: &mut Connections<'_>,
+    problem: Problem,
+    table: &Mismatched,
+    rel: Option<&SubscriptionRel>,
+) -> Problem {
+    match table.mismatch {
+        SchemaMismatch::MissingTable => for_missing_table(both, problem, table.relation.oid),
+        SchemaMismatch::MissingColumns(_) => {
+            with_statements(problem, column_additions(both, table, rel).unwrap_or_default())
+        }
+        _ => problem,
+    }
+}
+
+pub fn for_missing_table(both: &mut Connections<'_>, problem: Problem, source_oid: u32) -> Problem {
+    match creation(both, source_oid).unwrap_or_default() {
+        statements if statements.is_empty() => problem,
+        statements => with_statements(problem, statements).hint(CREATION_NOTE),
+    }
+}
+
+/// The statements that make the target table take the kind of row that it has refused.
+pub fn for_misfit(both: &mut Connections<'_>, rel: &SubscriptionRel, misfit: &Misfit) -> Vec<String> {
+    let statements = definitions(both, rel.table.oid, rel.target).and_then(|pair| match (pair, misfit) {
+        (None, _) => Ok(Vec::new()),
+        (Some((source, _)), Misfit::NoPartition) => missing_partitions(both, &source),
+        (Some((source, target)), _) => Ok(source.column_fixes(&target, misfit, changes(Some(rel)))),
+    });
+    statements.unwrap_or_default()
+}
+
+/// The statements that rename the enum labels which the source has renamed.
+pub fn label_renames(both: &mut Connections<'_>, rel: &SubscriptionRel) -> Result<Vec<String>> {
+    if !changes(Some(rel)).iter().any(|change| matches!(change, SchemaChange::LabelRenamed { .. })) {
+        return Ok(Vec::new());
+    }
+    let pair = definitions(both, rel.table.oid, rel.target)?;
+    Ok(pair.map(|(source, target)| source.label_fixes(&target, changes(Some(rel)))).unwrap_or_default())
+}
+
+/// The statement that makes the target's table a partition, as the source's table is.
+pub fn attachment(source: &mut Db, source_oid: u32, table: &TableName) -> Option<String> {
+    let (_, parent, bound) = definition::of(source, &[source_oid]).ok()?.pop()?.parent?;
+    Some(format!("ALTER TABLE {parent} ATTACH PARTITION {table} {bound};"))
+}
+
+fn changes(rel: Option<&SubscriptionRel>) -> &[SchemaChange] {
+    rel.and_then(|rel| rel.suspicion.as_ref()).map_or(&[], |suspicion| &suspicion.source)
+}
+
+fn definitions(
+    both: &mut Connections<'_>,
+    source: u32,
+    target: Option<u32>,
+) -> Result<Option<(Definition, Definition)>> {
+    Ok(definition::of(both.source, &[source])?
+        .pop()
+        .zip(definition::of(both.target, target.as_slice())?.pop()))
+}
+
+fn column_additions(
+    both: &mut Connections<'_>,
+    table: &Mismatched,
+    rel: Option<&SubscriptionRel>,
+) -> Result<Vec<String>> {
+    let Mismatched { relation, types, .. } = table;
+    let by_name = definition::find(both.target, &[&relation.name])?[0].map(|(oid, _)| oid);
+    let Some((source, target)) = definitions(both, relation.oid, rel.and_then(|rel| rel.target).or(by_name))?
+    else {
+        return Ok(Vec::new());
+    };
+    let sent: Vec<(&str, &str)> =
+        relation.columns.iter().zip(types).map(|(it, sql)| (&*it.name, &**sql)).collect();
+    let lacking = definition::lacking(both.target, std::slice::from_ref(&source))?;
+    Ok(source.column_additions(&target, &sent, changes(rel), &lacking))
+}
+
+/// Creates a table with its partitions, and with those of its parents that the target lacks.
+fn creation(both: &mut Connections<'_>, oid: u32) -> Result<Vec<String>> {
+    let mut tables = definition::of(both.source, &[oid])?;
+    let below: Vec<u32> = tables.iter().flat_map(|table| &table.partitions).map(|(oid, _)| *oid).collect();
+    tables.extend(definition::of(both.source, &below)?);
+    let mut is_attached = false;
+    while let Some((parent, name, _)) = tables.first().and_then(|first| first.parent.clone()) {
+        if let Some((_, is_partitioned)) = definition::find(both.target, &[&name])?[0] {
+            is_attached = is_partitioned;
+            break;
+        }
+        let Some(parent) = definition::of(both.source, &[parent])?.pop() else { break };
+        // A target that has the other partitions, and not their parent, keeps them as separate tables.
+        if absent_partitions(both.target, &parent)?.len() < parent.partitions.len() {
+            break;
+        }
+        tables.insert(0, parent);
+    }
+    create_all(both.target, &tables, is_attached)
+}
+
+fn missing_partitions(both: &mut Connections<'_>, root: &Definition) -> Result<Vec<String>> {
+    let absent = absent_partitions(both.target, root)?;
+    // If the target has none of several partitions, it is partitioned in its own way.
+    if absent.len() == root.partitions.len() && absent.len() > 1 {
+        return Ok(Vec::new());
+    }
+    create_all(both.target, &definition::of(both.source, &absent)?, true)
+}
+
+/// The OIDs of the source table's partitions whose names the target lacks.
+fn absent_partitions(target: &mut Db, table: &Definition) -> Result<Vec<u32>> {
+    let found = definition::find(target, &table.partitions.iter().map(|(_, name)| name).collect::<Vec<_>>())?;
+    Ok(table
+        .partitions
+        .iter()
+        .zip(found)
+        .filter(|(_, found)| found.is_none())
+        .map(|((oid, _), _)| *oid)
+        .collect())
+}
+
+/// Every table but the first is a partition. So is the first, with `is_attached`.
+fn create_all(target: &mut Db, tables: &[Definition], is_attached: bool) -> Result<Vec<String>> {
+    let lacking = definition::lacking(target, tables)?;
+    let mut statements = Vec::new();
+    for statement in
+        tables.iter().enumerate().flat_map(|(at, table)| table.creation(is_attached || at > 0, &lacking))
+    {
+        if !statements.contains(&statement) {
+            statements.push(statement);
+        }
+    }
+    Ok(statements)
+}
