@@ -21,6 +21,15 @@ groups:
           summary: "Subscription {{ $labels.subscription }} is blocked on {{ $labels.instance }}"
           description: "The daemon's log and pgbraid status give the error and its remedy."
 
+      - alert: PgbraidDrift
+        expr: pgbraid_drifted_tables > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $value }} table(s) of subscription {{ $labels.subscription }} differ from the source's"
+          description: "A change was made that the stream does not carry. pgbraid status names each table and its remedy."
+
       - alert: PgbraidLagging
         expr: pgbraid_lag_seconds > 60
         for: 5m

@@ -192,6 +192,10 @@ impl RestartState {
         }
     }
 
+    pub fn has_refusal(&self) -> bool {
+        self.suspect.is_some()
+    }
+
     pub fn use_text(&mut self) {
         self.needs_text = true;
     }

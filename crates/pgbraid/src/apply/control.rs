@@ -88,6 +88,9 @@ impl<'a> StreamControl<'a> {
             requests.acked_version = self.version;
         }
         drop(requests);
+        for (table, commit) in engine.take_truncated() {
+            self.shared.suspects().note_truncate(table, commit);
+        }
         let (gauges, mut stats) = (engine.gauges(now), self.shared.stats());
         stats.writers_reason = match self.tuning.sizes_pool {
             false => "that number is set",

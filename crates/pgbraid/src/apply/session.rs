@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use pgbraid_core::apply::read_ahead::QUEUED_READS;
 use pgbraid_core::apply::{DecodeOptions, Engine, Event, Limits, Start, StopReason, TableFilter};
 use pgbraid_core::protocol::{Format, Relation};
+use pgbraid_core::relation::Tolerance;
 use pgbraid_core::restart::{BlockCause, Next, PgoutputOptions, RestartState, StreamPlan, StreamRequest};
 use pgbraid_core::tablesync::{SubscriptionRel, SyncState, consistent_at};
 use pgbraid_core::text::printable;
@@ -85,7 +86,8 @@ pub struct StreamScope<'a> {
     pub stop_at: Option<Lsn>,
     /// Nothing that commits at or after this is applied.
     pub stop_before: Option<Lsn>,
-    /// As in [`DecodeOptions`].
+    /// These two are as in [`DecodeOptions`].
+    pub tolerances: HashMap<u32, Tolerance>,
     pub partitions: Option<HashSet<u32>>,
     /// Once one of these is raised, the stream ends at a transaction boundary.
     pub stop_soon: Vec<Interrupt>,
@@ -145,6 +147,11 @@ impl<'a> ApplySession<'a> {
             self.restart.blocked_at = Some(blocked.commit_lsn.unwrap_or_default());
         }
         Ok(())
+    }
+
+    /// Whether the target has refused a transaction, which the next stream is going to replay.
+    pub fn has_refusal(&self) -> bool {
+        self.restart.has_refusal()
     }
 
     pub fn is_blocked(&self) -> bool {
@@ -251,11 +258,7 @@ impl<'a> ApplySession<'a> {
             charset: both.source.charset,
             policy: subscription.policy(tuning, self.options.trusts_owners),
             tables: self.table_filters(scope),
-            tolerances: scope
-                .rels
-                .iter()
-                .filter_map(|rel| Some((rel.table.oid, rel.suspicion.as_ref()?.tolerance()?)))
-                .collect(),
+            tolerances: scope.tolerances.clone(),
             partitions: scope.partitions.clone(),
             refreshed_at: scope.refreshed_at,
             skip,

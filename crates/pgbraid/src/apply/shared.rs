@@ -5,6 +5,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use hashbrown::HashMap;
 use parking_lot::{Mutex, MutexGuard};
 use pgbraid_core::Lsn;
 use pgbraid_core::Problem;
@@ -63,13 +64,38 @@ pub struct SourceState {
     pub walsender: Option<i32>,
 }
 
-/// What the looks at the catalogs and the drift monitor tell each other.
+/// What the drift monitor and the other threads tell each other.
 #[derive(Default)]
 pub struct Suspects {
     /// A table waits for a comparison.
     pub is_comparison_due: bool,
     /// Raised when a suspicion has ended, or has been found to need the user. Each stream has its own.
     pub decided: Interrupt,
+    /// The last TRUNCATE that was applied to each target table.
+    truncates: HashMap<u32, AppliedTruncate>,
+}
+
+struct AppliedTruncate {
+    commit: Lsn,
+    /// When it was applied, and when the one before it was.
+    times: [Option<Instant>; 2],
+}
+
+impl Suspects {
+    pub(super) fn note_truncate(&mut self, table: u32, commit: Lsn) {
+        let previous = self.truncates.get(&table).and_then(|it| it.times[0]);
+        self.truncates.insert(table, AppliedTruncate { commit, times: [Some(Instant::now()), previous] });
+    }
+
+    /// Whether the target table was truncated twice within this time before now.
+    pub fn is_often_truncated(&self, table: u32, within: Duration) -> bool {
+        self.truncates.get(&table).and_then(|it| it.times[1]).is_some_and(|at| at.elapsed() < within)
+    }
+
+    /// Whether the target table was truncated by a transaction that committed at or after `lsn`.
+    pub fn is_truncated_since(&self, table: u32, lsn: Lsn) -> bool {
+        self.truncates.get(&table).is_some_and(|it| it.commit >= lsn)
+    }
 }
 
 /// What `status` and the metrics show.

@@ -17,7 +17,7 @@ use crate::tablesync::{CopyOptions, TableCopy};
 
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-/// Each pause is this many times as long as the check before it, which bounds the load with thousands of tables.
+/// The pauses are this many times as long as the checks, which bounds the load with thousands of tables.
 const PAUSE_FACTOR: u32 = 50;
 /// The catalogs are read in full this often even if their fingerprints have not changed, because a fingerprint does not
 /// cover everything. It leaves out roles, for example.
@@ -81,13 +81,13 @@ impl CatalogWatcher<'_> {
             }
             cache.invalidate_changed(&mut both, &subscription.publications)?;
 
+            let is_retried = left_out.iter().any(|table| table.repairing) || !refresh.deferred.is_empty();
             drift_report::publish(self.shared, &mut both, &subscription, &refresh, left_out)?;
-            // Some tables wait for time to pass, for a lock or for rows to be deleted, which no fingerprint shows.
+            // Some tables wait for time to pass, for a lock or for a role's attribute, which no fingerprint shows.
             let is_pending =
                 |rel: &SubscriptionRel| rel.left > subscription.progress || rel.stage != SyncState::Ready;
-            let is_settled = self.shared.stats().drift.is_empty()
-                && refresh.deferred.is_empty()
-                && !refresh.rels.iter().any(is_pending);
+            let is_settled =
+                !is_retried && self.mismatched.is_empty() && !refresh.rels.iter().any(is_pending);
             settled = is_settled.then_some((fingerprints, started));
             Ok(None)
         })

@@ -28,6 +28,8 @@ const POLL: Duration = Duration::from_millis(20);
 const FIRST_RECHECK: Duration = Duration::from_secs(2);
 const LONGEST_RECHECK: Duration = Duration::from_secs(600);
 const RECHECK_FACTOR: u32 = 20;
+/// If a table was truncated twice within this time, its next TRUNCATE is awaited for as long.
+const TRUNCATE_TIME: Duration = Duration::from_secs(2);
 /// The connections that read at once on each side.
 const WORKERS: usize = 2;
 
@@ -92,10 +94,14 @@ impl DriftMonitor<'_> {
             let blocked = state::blocked(&mut session.target_db, name)?;
             let is_blocked = blocked.iter().any(|it| it.slot == SlotKind::Apply && it.commit_lsn.is_some());
             if is_blocked || session.subscription.paused {
-                Ok(())
-            } else {
-                verify::suspects::examine(session, &matching)
+                return Ok(());
             }
+            let is_hot = |rel: &&SubscriptionRel| {
+                rel.target.is_some_and(|it| self.shared.suspects().is_often_truncated(it, TRUNCATE_TIME))
+            };
+            let (hot, others): (Vec<_>, Vec<_>) = matching.into_iter().partition(is_hot);
+            self.await_truncates(session, &hot)?;
+            verify::suspects::examine(session, &others)
         });
         let now = rels::load(&mut session.target_db, name)?;
         let standing =
@@ -107,6 +113,28 @@ impl DriftMonitor<'_> {
             self.shared.suspects().decided.raise();
         }
         outcome.map(|()| now.iter().any(|rel| rel.suspicion.is_some()))
+    }
+
+    /// A TRUNCATE empties both sides, so the next one ends a table's suspicion. A table that is truncated all the time
+    /// could hardly be read between two of them.
+    fn await_truncates(&self, session: &mut Session, suspects: &[&SubscriptionRel]) -> Result<()> {
+        if suspects.is_empty() {
+            return Ok(());
+        }
+        let (started, lsn) = (Instant::now(), server::mark(&mut session.source_db)?);
+        let is_emptied = |rel: &&&SubscriptionRel| {
+            rel.target.is_some_and(|it| self.shared.suspects().is_truncated_since(it, lsn))
+        };
+        let emptied = wait::until(self.interrupt, POLL, || {
+            let emptied: Vec<_> = suspects
+                .iter()
+                .filter(is_emptied)
+                .filter_map(|rel| Some((rel.table.oid, rel.suspicion.as_ref()?.id)))
+                .collect();
+            Ok((emptied.len() == suspects.len() || started.elapsed() > TRUNCATE_TIME).then_some(emptied))
+        })?;
+        self.shared.suspects().is_comparison_due |= emptied.len() < suspects.len();
+        suspicions::end(&mut session.target_db, &self.options.name, &emptied, lsn)
     }
 
     /// Decides what the catalogs can, and returns the tables whose rows have to be compared.

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use hashbrown::HashMap;
 use pgbraid_core::schema::Section;
-use pgbraid_core::tablesync::{SyncState, consistent_at};
+use pgbraid_core::tablesync::{SubscriptionRel, SyncState, consistent_at};
 
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
@@ -38,6 +39,9 @@ pub struct Supervisor<'a> {
     session: ApplySession<'a>,
     tablesync: Option<TableSyncWorker>,
     unseen: Unseen,
+    /// The target has refused a change since a suspicion was last decided. Until that happens, a change of the schema
+    /// that is often harmless does not make apply overlook anything.
+    has_refusal: bool,
 }
 
 impl<'a> Supervisor<'a> {
@@ -61,6 +65,7 @@ impl<'a> Supervisor<'a> {
             session,
             tablesync: None,
             unseen: Unseen::default(),
+            has_refusal: false,
         })
     }
 
@@ -117,15 +122,23 @@ impl<'a> Supervisor<'a> {
         self.finish_tablesync(both)?;
         self.shared.update_synchronous(both.source, &self.subscription.name)?;
         let decided = Interrupt::default();
-        self.shared.suspects().decided = decided.clone();
+        let was_decided = std::mem::replace(&mut self.shared.suspects().decided, decided.clone()).is_raised();
+        self.has_refusal = self.session.has_refusal() || (self.has_refusal && !was_decided);
         let refresh = self.refresh(both)?;
         if self.tablesync.is_none() {
             self.start_tablesync(both, &refresh)?;
         }
         let (subscription, consistent_at) = (&self.subscription, consistent_at(&refresh.rels));
         let is_comparing = refresh.rels.iter().any(|rel| awaits_comparison(rel) && Some(rel.compared) < goal);
+        let tolerance = |rel: &SubscriptionRel| {
+            Some((
+                rel.table.oid,
+                rel.suspicion.as_ref().filter(|it| it.is_certain() || self.has_refusal)?.tolerance()?,
+            ))
+        };
+        let tolerances: HashMap<_, _> = refresh.rels.iter().filter_map(tolerance).collect();
         // A stream that overlooks differences in a table has to end with the suspicion.
-        let awaits_decision = is_comparing || refresh.rels.iter().any(|rel| rel.suspicion.is_some());
+        let awaits_decision = is_comparing || !tolerances.is_empty();
         let stop_at = match &self.tablesync {
             Some(_) => None,
             None if !refresh.deferred.is_empty() => None,
@@ -150,6 +163,7 @@ impl<'a> Supervisor<'a> {
                 .collect(),
             deferred: &refresh.deferred,
             refreshed_at: self.unseen.skipped_before(self.is_synchronous(), refresh.refreshed_at),
+            tolerances,
             partitions: self.unseen.known_partitions(both.target, subscription)?,
             stop_at,
             stop_before: None,

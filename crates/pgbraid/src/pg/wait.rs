@@ -37,12 +37,14 @@ pub fn growing(shortest: Duration) -> impl Pauses {
     move |waited: Duration| (waited / 20).clamp(shortest, Duration::from_millis(50))
 }
 
-/// Pauses that are `factor` times as long as the check before them, which bounds the load of a check that can be slow.
+/// Pauses that are on average `factor` times as long as the checks, which bounds the load of a check that can be slow.
+/// A few slow checks after many quick ones are not followed by longer pauses.
 pub fn proportional(factor: u32, shortest: Duration, longest: Duration) -> impl Pauses {
-    let mut woke_at = Duration::ZERO;
+    let (mut woke_at, mut owed) = (Duration::ZERO, Duration::ZERO);
     move |waited: Duration| {
-        let pause = (factor * waited.saturating_sub(woke_at)).clamp(shortest, longest);
-        woke_at = waited + pause;
+        owed += factor * waited.saturating_sub(woke_at);
+        let pause = owed.saturating_sub(factor * shortest).clamp(shortest, longest);
+        (woke_at, owed) = (waited + pause, owed.saturating_sub(pause).min(factor * shortest));
         pause
     }
 }

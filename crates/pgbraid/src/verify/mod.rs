@@ -183,6 +183,8 @@ fn sums_are_equal(session: &Session, point: &SyncPoint, pairs: &[TablePair]) -> 
     let rows = |(pair, sums): (&TablePair, BucketSums)| {
         (sums.is_equal() && pair.read_error.get().is_none()).then_some(sums.rows[0])
     };
+    meter.finish_tables(pairs.len());
+    meter.finish();
     Ok(pairs.iter().zip(sums).map(rows).collect())
 }
 
@@ -232,7 +234,9 @@ fn compare(
     let conclude = |(pair, result): (&TablePair, TableResult)| match pair.read_error.get() {
         None => result,
         Some(ReadError::Failed(problem)) => TableResult::unknown(pair.name(), problem.clone()),
-        Some(ReadError::Outdated) => TableResult::unknown(pair.name(), outdated.clone()),
+        Some(ReadError::Outdated) => {
+            TableResult { is_outdated: true, ..TableResult::unknown(pair.name(), outdated.clone()) }
+        }
     };
     Ok(pairs.iter().zip(results).map(conclude).collect())
 }

@@ -28,6 +28,8 @@ pub struct TableResult {
     pub shown: Vec<(Difference, Vec<Option<String>>)>,
     /// Why the table could not be compared or repaired.
     pub problem: Option<Problem>,
+    /// Whether that is because the table was altered each time that it was to be read.
+    pub is_outdated: bool,
 }
 
 impl TableResult {

@@ -63,7 +63,7 @@ pub fn examine(session: &mut Session, suspects: &[&SubscriptionRel]) -> Result<(
         let both = &mut Connections { source: &mut session.source_db, target: &mut session.target_db };
         if ends_suspicion(suspicion, result.verdict, result.expectation) {
             suspicions::end(both.target, &name, &[(result.oid, suspicion.id)], lsn)?;
-        } else if result.verdict != Verdict::Behind {
+        } else if result.verdict != Verdict::Behind && !result.is_outdated {
             let finding = finding(both, &session.subscription, rel, &result, may_write);
             suspicions::set_finding(both.target, &name, result.oid, suspicion.id, &finding)?;
         }

@@ -9,7 +9,7 @@ use super::{Action, Counters, Engine, Finish, Job, JobEnd, JobStart};
 use crate::Lsn;
 use crate::apply::batch::{Batch, Transaction};
 use crate::apply::batch_size::SMALL_BATCH;
-use crate::apply::change::{Change, PreparedOutcome, Step, XactEnd};
+use crate::apply::change::{Change, Effect, PreparedOutcome, Step, XactEnd};
 use crate::apply::progress::{Passed, ProgressUpdate, Resume};
 use crate::protocol::Xid;
 use crate::relation::Table;
@@ -181,7 +181,13 @@ impl Engine {
 
     fn on_commit(&mut self, now: Duration) {
         let Some(LocalXact {
-            writer, contents, counts, keys, phase: Phase::Committing { last, update }, ..
+            writer,
+            contents,
+            mode,
+            counts,
+            keys,
+            phase: Phase::Committing { last, update },
+            ..
         }) = self.xacts.pop_front()
         else {
             unreachable!("the oldest transaction is committing");
@@ -198,6 +204,13 @@ impl Engine {
             flushes: u64::from(update.is_some_and(|update| update.durable)),
             ..counts
         };
+        // A TRUNCATE is a barrier, so most batches need not be searched.
+        let batch = contents.batch().filter(|_| is_commit && mode >= Mode::Exclusive);
+        for change in batch.into_iter().flat_map(|batch| &batch.changes) {
+            if let Effect::Truncate(truncate) = &change.effect {
+                self.truncated.extend(truncate.tables.iter().map(|table| (table.oid, change.commit)));
+            }
+        }
         self.prepared.acknowledge(last, keys);
         if let Contents::Spooled { xid, .. } = contents {
             self.receiver.streams.release(xid);

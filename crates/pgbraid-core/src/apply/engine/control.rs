@@ -67,6 +67,12 @@ impl Engine {
         self.receiver.prepared_at(lsn)
     }
 
+    /// The target tables that a TRUNCATE has emptied since the last call, each with the commit LSN of the last one. Those
+    /// of large and prepared transactions are left out.
+    pub fn take_truncated(&mut self) -> impl Iterator<Item = (u32, Lsn)> {
+        self.truncated.drain()
+    }
+
     pub fn counters(&self) -> Counters {
         let mut counters = self.counters;
         counters += self.receiver.counters;

@@ -24,6 +24,7 @@ use std::time::Duration;
 
 pub use counters::Counters;
 use flush::Flusher;
+use hashbrown::HashMap;
 use input::{BulkState, InputRate, LastRead};
 pub use input::{ReadEnd, Wait};
 pub use interface::{
@@ -86,6 +87,8 @@ pub struct Engine {
     lone_batches: u32,
     awaits_blockers: bool,
     prepared: PreparedXacts,
+    /// The target tables that were emptied by a TRUNCATE, each with its commit LSN, until the caller has taken them.
+    truncated: HashMap<u32, Lsn>,
     /// The last LSN that was confirmed to the source, and when.
     confirmed: Option<(DurableLsn, Duration)>,
     shutdown: Option<Shutdown>,
@@ -125,6 +128,7 @@ impl Engine {
             lone_batches: 0,
             awaits_blockers: false,
             prepared: PreparedXacts::new(&start.prepared),
+            truncated: HashMap::new(),
             confirmed: None,
             shutdown: None,
             actions: VecDeque::new(),

@@ -92,6 +92,6 @@ fn expect_working_remedy(f: &mut Fixture, phrase: &str) -> String {
     follow_remedy(f, &report).unwrap();
     f.wait();
     assert_replica(&f.source, &f.target);
-    assert_eq!(status(f)["drift"], serde_json::json!([]));
+    f.until("the list of drift to be empty", |f| status(f)["drift"] == serde_json::json!([]));
     report
 }

@@ -91,7 +91,5 @@ fn play(seed: u64) {
 
 #[test]
 fn three_nodes_end_with_the_last_write_to_each_key() {
-    let seeds = std::env::var("PGBRAID_GROUP_SEEDS").unwrap_or("0..1".into());
-    let (first, end) = seeds.split_once("..").expect("PGBRAID_GROUP_SEEDS looks like 0..100");
-    (first.parse().unwrap()..end.parse().unwrap()).for_each(play);
+    crate::support::seeds("PGBRAID_GROUP_SEEDS", 0..1).for_each(play);
 }
