@@ -19,8 +19,10 @@ pub struct Definition {
     pub partition_key: Option<String>,
     /// The OIDs and names of its partitions at every level, each after its parent.
     pub partitions: Vec<(u32, TableName)>,
-    /// The statements that add the constraints and indexes which it does not inherit, except for foreign keys.
+    /// The clauses of the valid constraints that it does not inherit, except for foreign keys.
     pub constraints: Vec<String>,
+    /// The statements that add its own indexes, and that give it its sequences.
+    pub additions: Vec<String>,
     /// The statements that give it its owner, its row security and its grants.
     pub access: Vec<String>,
     /// The roles that those name.
@@ -123,18 +125,21 @@ impl Definition {
             lacks.contains(&Prerequisite::Schema(schema.clone())).then(|| format!("CREATE SCHEMA {schema};")),
         );
         let body = match self.parent.as_ref().filter(|_| is_partition) {
-            Some((_, parent, bound)) => format!("PARTITION OF {parent} {bound}"),
+            Some((_, parent, bound)) if self.constraints.is_empty() => {
+                format!("PARTITION OF {parent} {bound}")
+            }
+            Some((_, parent, bound)) => {
+                format!("PARTITION OF {parent} ({}) {bound}", join(&self.constraints))
+            }
             None => {
                 statements.extend(self.columns.iter().flat_map(|column| column.prerequisites(lacks)));
-                format!(
-                    "({})",
-                    join(self.columns.iter().map(|it| it.clause(it.default.as_deref(), it.not_null)))
-                )
+                let columns = self.columns.iter().map(|it| it.clause(it.default.as_deref(), it.not_null));
+                format!("({})", join(columns.chain(self.constraints.iter().cloned())))
             }
         };
         let key = self.partition_key.iter().map(|key| format!(" PARTITION BY {key}")).collect::<String>();
         statements.push(format!("CREATE TABLE {name} {body}{key};"));
-        statements.extend(self.constraints.iter().chain(&self.access).cloned());
+        statements.extend(self.additions.iter().chain(&self.access).cloned());
         statements
     }
 

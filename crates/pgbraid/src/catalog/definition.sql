@@ -45,17 +45,17 @@ SELECT c.oid::int8, json_build_object('schema', n.nspname, 'table', c.relname) A
        ARRAY(SELECT json_build_array(p.oid::int8, ARRAY[nspname, p.relname])
              FROM unnest(below.oids) WITH ORDINALITY u(oid, place) JOIN pg_class p USING (oid)
              JOIN pg_namespace s ON s.oid = p.relnamespace WHERE p.relkind <> 'f' ORDER BY place) AS partitions,
-       ARRAY(SELECT format('ALTER TABLE %s ADD CONSTRAINT %I %s;', c.oid::regclass, conname, pg_get_constraintdef(oid))
+       ARRAY(SELECT format('CONSTRAINT %I %s', conname, pg_get_constraintdef(oid))
              FROM pg_constraint WHERE conrelid = c.oid AND contype IN ('p', 'u', 'x', 'c') AND conparentid = 0
-                                  AND (coninhcount = 0 OR NOT c.relispartition) ORDER BY contype DESC, oid)
-       || ARRAY(SELECT regexp_replace(pg_get_indexdef(indexrelid), '^(CREATE (?:UNIQUE )?INDEX (?:"[^"]*"|[^" ])+ ON) ONLY ', '\1 ') || ';'
+                                  AND (coninhcount = 0 OR NOT c.relispartition) AND convalidated ORDER BY contype DESC, oid) AS constraints,
+       ARRAY(SELECT regexp_replace(pg_get_indexdef(indexrelid), '^(CREATE (?:UNIQUE )?INDEX (?:"[^"]*"|[^" ])+ ON) ONLY ', '\1 ') || ';'
                 FROM pg_index JOIN pg_class x ON x.oid = indexrelid
                 WHERE indrelid = c.oid AND indisvalid AND NOT x.relispartition
                   AND NOT EXISTS (SELECT FROM pg_constraint WHERE (conrelid, conindid) = (c.oid, indexrelid)) ORDER BY x.oid)
        || ARRAY(SELECT format('ALTER SEQUENCE %s OWNED BY %s.%I;', s.oid::regclass, c.oid::regclass, attname)
                 FROM pg_depend JOIN pg_class s ON s.oid = objid AND s.relkind = 'S'
                 JOIN pg_attribute ON (attrelid, attnum) = (c.oid, refobjsubid)
-                WHERE (classid, refclassid, refobjid, deptype) = ('pg_class'::regclass, 'pg_class'::regclass, c.oid, 'a')) AS constraints,
+                WHERE (classid, refclassid, refobjid, deptype) = ('pg_class'::regclass, 'pg_class'::regclass, c.oid, 'a')) AS additions,
        -- The policies are left out. Without them row security lets no row through, so nobody gains access.
        array_remove(ARRAY[format('ALTER TABLE %s OWNER TO %s;', c.oid::regclass, c.relowner::regrole),
                           CASE WHEN c.relrowsecurity THEN format('ALTER TABLE %s ENABLE ROW LEVEL SECURITY;', c.oid::regclass) END], NULL)

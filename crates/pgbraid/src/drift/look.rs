@@ -4,6 +4,7 @@ use hashbrown::HashMap;
 use pgbraid_core::drift::{SchemaChange, Shape, Suspicion, source_changes, target_changes};
 use pgbraid_core::tablesync::{Published, SubscriptionRel};
 
+use crate::catalog::fingerprint;
 use crate::catalog::shapes::{self as catalog, HashedShape};
 use crate::pg::{Connections, Db, Result, Side};
 use crate::state::{Subscription, ownership, shapes, suspicions};
@@ -21,6 +22,13 @@ impl Baseline {
         let shapes =
             catalog::all(source, tables.into_iter().map(|table| table.oid), &subscription.publications)?;
         Ok(Self(shapes.into_iter().map(|it| (it.shape.oid, it)).collect()))
+    }
+
+    /// Like [`Self::read`], for all the tables of a new subscription.
+    pub fn read_all(source: &mut Db, subscription: &Subscription, tables: &[Published]) -> Result<Self> {
+        let fingerprint = shapes::as_fingerprint(fingerprint::of_shapes(source)?);
+        Self::read(source, subscription, tables)
+            .map(|Self(shapes)| Self([shapes, vec![fingerprint]].concat()))
     }
 
     /// Call it in the transaction that has added the tables.
@@ -55,9 +63,13 @@ impl SideLook {
         both: &mut Connections<'_>,
         subscription: &Subscription,
         side: Side,
+        stored: Option<i64>,
         tables: &[Watched],
     ) -> Result<Self> {
-        let known: Vec<(u32, i64)> = tables.iter().map(|it| (it.oid, it.hash.unwrap_or_default())).collect();
+        let now = fingerprint::of_shapes(if side == Side::Source { both.source } else { both.target })?;
+        let is_unchanged = stored == Some(now);
+        let due = tables.iter().filter(|it| !is_unchanged || it.hash.is_none());
+        let known: Vec<(u32, i64)> = due.map(|it| (it.oid, it.hash.unwrap_or_default())).collect();
         let changed = match side {
             Side::Source => catalog::changed(both.source, &known, &subscription.publications)?,
             Side::Target => catalog::changed(both.target, &known, &[])?,
@@ -73,6 +85,7 @@ impl SideLook {
         let compare: fn(&Shape, &Shape) -> _ =
             if side == Side::Source { source_changes } else { target_changes };
         let mut look = Self::default();
+        look.shapes.extend((!is_unchanged).then(|| shapes::as_fingerprint(now)));
         for HashedShape { hash, mut shape } in changed {
             let oid = by_oid[&shape.oid].source_oid;
             // A target that was restored from a dump has new OIDs, and its shapes start afresh.
@@ -95,6 +108,9 @@ impl Look {
         if subscription.peer.is_some() {
             return Ok(Self::default());
         }
+        // The daemon may record a look meanwhile, so these are read before the hashes that they vouch for.
+        let of_source = shapes::fingerprint(both.target, &subscription.name, Side::Source)?;
+        let of_target = shapes::fingerprint(both.target, &subscription.name, Side::Target)?;
         let known = shapes::known(both.target, &subscription.name)?;
         let watched = |source_oid, oid: Option<u32>, hash: Option<i64>| {
             Some(Watched { source_oid, oid: oid.filter(|_| adds_tables || hash.is_some())?, hash })
@@ -103,8 +119,8 @@ impl Look {
             known.iter().filter_map(|it| watched(it.source, Some(it.source), it.source_hash)).collect();
         let targets: Vec<_> =
             known.iter().filter_map(|it| watched(it.source, it.target, it.target_hash)).collect();
-        let source = SideLook::take(both, subscription, Side::Source, &sources)?;
-        Ok(Self { source, target: SideLook::take(both, subscription, Side::Target, &targets)? })
+        let source = SideLook::take(both, subscription, Side::Source, of_source, &sources)?;
+        Ok(Self { source, target: SideLook::take(both, subscription, Side::Target, of_target, &targets)? })
     }
 
     /// The source's new partitions of the tables that are published as their root.

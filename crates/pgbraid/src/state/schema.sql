@@ -147,7 +147,7 @@ CREATE TABLE pgbraid.member (
     PRIMARY KEY (subscription, source_oid)
 );
 
--- What each side's catalog said about a table at the last look.
+-- What each side's catalog said about a table at the last look. The row with the OID 0 has the catalog's fingerprint.
 CREATE TABLE pgbraid.shape (
     subscription text,
     source_oid bigint,

@@ -62,6 +62,17 @@ pub fn store(db: &mut Db, subscription: &str, side: Side, shapes: &[(u32, Hashed
     db.query(sql, &values).map(drop)
 }
 
+/// The fingerprint that the side's catalog had before its stored shapes were last found to be up to date.
+pub fn fingerprint(db: &mut Db, subscription: &str, side: Side) -> Result<Option<i64>> {
+    let sql = "SELECT max(hash) FROM pgbraid.shape WHERE subscription = $1 AND source_oid = 0 AND side = $2";
+    db.value(sql, &[subscription, &side.to_string()])
+}
+
+/// The entry for [`store`] that sets the fingerprint.
+pub fn as_fingerprint(hash: i64) -> (u32, HashedShape) {
+    (0, HashedShape { hash, shape: Shape::default() })
+}
+
 /// The source's partitions of the tables that are published as their root.
 pub fn partitions(db: &mut Db, subscription: &str) -> Result<HashSet<u32>> {
     let sql = "SELECT unnest(partitions) FROM pgbraid.shape WHERE subscription = $1 AND side = 'source'";

@@ -102,7 +102,7 @@ fn build(
         own_publication::add(both.source, name, additions)?;
     }
     let tables: Vec<Published> = publication::tables(both.source, &subscription.publications)?;
-    let baseline = Baseline::read(both.source, subscription, &tables)?;
+    let baseline = Baseline::read_all(both.source, subscription, &tables)?;
     let mut schema = match options.copy_schema {
         true => {
             SchemaPlan::of_database(&options.schema_copy(servers, subscription), both, &tables, interrupt)?

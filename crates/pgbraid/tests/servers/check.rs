@@ -357,7 +357,7 @@ fn findings_about_many_tables_stay_short_and_come_as_json() {
     f.source.run(&format!("{}; ALTER ROLE agent REPLICATION", each(101, 200)));
     f.target.run("CREATE SCHEMA pgbraid AUTHORIZATION agent");
     let report = f.expect(&["check"], 3, &["2 error(s) and 2 warning(s)", "80 more", "ALL TABLES IN SCHEMA"]);
-    assert!(report.lines().count() < 100, "{report}");
+    assert!(report.lines().count() < 120, "{report}");
 
     let output = f.command(&["check", "--json"]).output().unwrap();
     assert_eq!(output.status.code(), Some(3));

@@ -26,7 +26,8 @@ fn every_fault_is_listed_at_once_with_its_fix_and_nothing_is_changed() {
 
     f.source.run("COMMIT PREPARED 'undecided'");
     for sql in suggested_sql(&text).lines() {
-        let is_for_target = sql.contains("ADD COLUMN") || sql.contains("CREATE TABLE");
+        let is_for_target =
+            sql.contains("ADD COLUMN") || sql.contains("CREATE TABLE") || sql.contains("OWNER TO postgres");
         if is_for_target { &f.target } else { &f.source }.run(sql);
     }
     f.follow(&[]);
