@@ -175,7 +175,7 @@ fn value_changes(before: &Shape, now: &Shape) -> Vec<SchemaChange> {
     let is_rewritten = now.file.may_be_rewritten(before.file)
         || paired_partitions(before, now)
             .any(|(old, it)| old.is_some_and(|old| it.file.may_be_rewritten(old.file)));
-    for Column { number, name, version, type_oid, missing } in &now.columns {
+    for Column { number, name, version, type_oid, missing, .. } in &now.columns {
         let old = before.columns.iter().find(|old| old.number == *number);
         let was_taken = before.column(name).is_some_and(|it| it.number != *number)
             || before.former_columns.contains(name);
@@ -192,7 +192,12 @@ fn value_changes(before: &Shape, now: &Shape) -> Vec<SchemaChange> {
             None => Some(SchemaChange::ColumnAdded { name: name.clone(), missing: missing.clone() }),
             Some(old) if old.version == *version => None,
             // VACUUM FULL also gives the column a new version, when it clears the missing value.
-            Some(old) if is_rewritten && old.missing.is_some() && old.type_oid == *type_oid => {
+            Some(old)
+                if is_rewritten
+                    && old.missing.is_some()
+                    && now.file.toast == 0
+                    && old.type_oid == *type_oid =>
+            {
                 Some(SchemaChange::Rewritten)
             }
             Some(_) if is_rewritten => Some(SchemaChange::ColumnRewritten(name.clone())),

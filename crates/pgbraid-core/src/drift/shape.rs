@@ -41,6 +41,8 @@ pub(super) struct Column {
     pub(super) type_oid: u32,
     /// `attmissingval`: the value in the rows that are older than the column.
     pub(super) missing: Option<String>,
+    /// Whether a default of its own, or of its type, may have filled those rows in.
+    pub(super) may_have_default: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -88,7 +90,9 @@ impl Shape {
 
     /// Whether the table has a column of this name, with this value in the rows that are older than the column.
     pub fn fills_in(&self, name: &str, missing: Option<&str>) -> bool {
-        self.partitions.is_empty() && self.column(name).is_some_and(|it| it.missing.as_deref() == missing)
+        let agrees =
+            |it: &Column| it.missing.as_deref() == missing && (missing.is_some() || !it.may_have_default);
+        self.partitions.is_empty() && self.column(name).is_some_and(agrees)
     }
 
     pub(super) fn column(&self, name: &str) -> Option<&Column> {

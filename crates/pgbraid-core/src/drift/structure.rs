@@ -3,6 +3,8 @@
 //! The sides may be partitioned differently on purpose. So a parent counts only if both sides have a partitioned table
 //! of its name.
 
+use std::collections::BTreeSet;
+
 use hashbrown::{HashMap, HashSet};
 use serde::Deserialize;
 
@@ -95,7 +97,8 @@ impl<'a> Side<'a> {
     }
 }
 
-/// `is_accepted` says whether the user has accepted the differences of the table with this name, and of its partitions.
+/// `is_accepted` says whether the user has accepted the differences of the table with this name. That includes the
+/// partitions which only the target has.
 pub fn misplaced<'a>(
     source: &'a [Place],
     target: &'a [Place],
@@ -103,9 +106,7 @@ pub fn misplaced<'a>(
     is_accepted: impl Fn(&TableName) -> bool,
 ) -> Vec<Misplaced<'a>> {
     let (theirs, ours) = (Side::new(source), Side::new(target));
-    let is_meant = |side: &Side<'_>, place: &Place| {
-        is_accepted(&place.name) || side.ancestors(place).any(|ancestor| is_accepted(&ancestor.name))
-    };
+    let is_meant = |place: &Place| ours.ancestors(place).chain([place]).any(|it| is_accepted(&it.name));
     let (mut found, mut followed_parents) = (Vec::new(), HashSet::new());
     for (fed, &source) in fed.iter().filter_map(|fed| Some((fed, theirs.by_oid.get(&fed.source)?))) {
         let Some(&target) = ours.by_oid.get(&fed.target) else {
@@ -117,11 +118,12 @@ pub fn misplaced<'a>(
             |place: &&Place| theirs.partitions(&place.name) && !theirs.is_under(source, &place.name);
         if source.name != target.name {
             found.push(Misplaced::Renamed { source, target });
-        } else if is_meant(&theirs, source) || is_meant(&ours, target) {
+        } else if is_accepted(&source.name) {
             continue;
         } else if let Some(parent) = ours.ancestors(target).next()
             && ours.ancestors(target).any(|it| has_more(&it))
             && !fed.keeps_removed
+            && !is_meant(target)
         {
             found.push(Misplaced::Undetached { target, parent: &parent.name });
         } else if let Some(parent) = theirs.ancestors(source).find(lacks) {
@@ -133,7 +135,7 @@ pub fn misplaced<'a>(
     }
 
     let fed_sources: HashSet<u32> = fed.iter().map(|fed| fed.source).collect();
-    for source in source.iter().filter(|place| place.is_unlogged && !is_meant(&theirs, place)) {
+    for source in source.iter().filter(|place| place.is_unlogged && !is_accepted(&place.name)) {
         if theirs.ancestors(source).chain([source]).any(|place| fed_sources.contains(&place.oid)) {
             found.push(Misplaced::Unlogged { source });
         }
@@ -150,16 +152,20 @@ pub fn misplaced<'a>(
             (followed_parents.contains(&parent.name) || is_emptied(&parent.name))
                 && !theirs.by_name.get(&target.name).is_some_and(|it| theirs.is_under(it, &parent.name))
         };
-        if !is_written && ours.ancestors(target).any(lacks_it) && !is_meant(&ours, target) {
+        if !is_written && ours.ancestors(target).any(lacks_it) && !is_meant(target) {
             found.push(Misplaced::Leftover { target, parent: &parent.name });
         }
     }
     found
 }
 
-/// The statements that give the target's tables their new names. Each pair is a table and its new name.
-pub fn renames(tables: &[(&Place, &TableName)]) -> Vec<String> {
-    let mut statements = Vec::new();
+/// The statements that give the target's tables their new names. Each pair is a table and its new name. `all` are
+/// the target's tables.
+pub fn renames(tables: &[(&Place, &TableName)], all: &[Place]) -> Vec<String> {
+    let schemas: BTreeSet<&String> = tables.iter().map(|(_, wanted)| &wanted.schema).collect();
+    let unknown = schemas.into_iter().filter(|schema| all.iter().all(|place| place.name.schema != **schema));
+    let mut statements: Vec<String> =
+        unknown.map(|schema| format!("CREATE SCHEMA IF NOT EXISTS {};", ident(schema))).collect();
     let mut rename = |from: &TableName, to: &TableName| {
         if from.schema != to.schema {
             statements.push(format!("ALTER TABLE {from} SET SCHEMA {};", ident(&to.schema)));
@@ -170,11 +176,12 @@ pub fn renames(tables: &[(&Place, &TableName)]) -> Vec<String> {
         }
     };
     // A table whose name another one needs gives it up first.
-    let spare = |place: &Place| match tables.iter().any(|(_, wanted)| **wanted == place.name) {
+    let wanted: HashSet<&TableName> = tables.iter().map(|(_, wanted)| *wanted).collect();
+    let spare = |place: &Place| match wanted.contains(&place.name) {
         true => TableName::new(&place.name.schema, format!("pgbraid_renamed_{}", place.oid)),
         false => place.name.clone(),
     };
-    tables.iter().for_each(|(place, _)| rename(&place.name, &spare(place)));
+    all.iter().for_each(|place| rename(&place.name, &spare(place)));
     tables.iter().for_each(|(place, wanted)| rename(&spare(place), wanted));
     statements
 }
@@ -220,6 +227,6 @@ mod tests {
             r#"ALTER TABLE "s"."pgbraid_renamed_1" RENAME TO "b";"#,
             r#"ALTER TABLE "s"."pgbraid_renamed_2" RENAME TO "a";"#,
         ];
-        assert_eq!(renames(&[(&a, &b.name), (&b, &a.name)]), expected);
+        assert_eq!(renames(&[(&a, &b.name), (&b, &a.name)], &[a.clone(), b.clone()]), expected);
     }
 }

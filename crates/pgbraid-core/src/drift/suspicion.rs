@@ -25,6 +25,8 @@ pub struct Finding {
     pub difference: String,
     /// What the user has to do. It is empty while pgbraid repairs the table.
     pub remedy: Vec<String>,
+    /// Whether the catalogs alone show the difference. Checking for it again is then cheap.
+    pub is_of_definition: bool,
 }
 
 impl Suspicion {
@@ -74,16 +76,23 @@ impl Suspicion {
 
     /// How apply treats the table until it is repaired. A change on the target alone is the user's, and is no excuse.
     pub fn tolerance(&self) -> Option<Tolerance> {
-        (!self.source.is_empty()).then(|| Tolerance {
-            inserts_missing: self.source.contains(&SchemaChange::Joined),
-            altered_columns: self
-                .source
-                .iter()
-                .filter_map(SchemaChange::columns)
-                .flatten()
-                .cloned()
-                .collect(),
-        })
+        let altered_columns: Vec<_> =
+            self.source.iter().filter_map(SchemaChange::columns).flatten().cloned().collect();
+        // A row that seems missing after its values were altered is there, in its earlier version.
+        let inserts_missing = altered_columns.is_empty() || self.source.contains(&SchemaChange::Joined);
+        // The suspicion after a new column may end with no comparison, which would leave a skipped change unnoticed.
+        self.source
+            .iter()
+            .any(|change| !matches!(change, SchemaChange::ColumnAdded { .. }))
+            .then_some(Tolerance { inserts_missing, altered_columns })
+    }
+
+    /// Whether the source is known to have changed values without sending them. Otherwise a row with other values may be
+    /// one that somebody has changed on the target.
+    pub fn explains_changed_rows(&self) -> bool {
+        self.source
+            .iter()
+            .any(|change| change.is_certain() || matches!(change, SchemaChange::ColumnAdded { .. }))
     }
 
     /// Whether the rows that only the target has are exactly the earlier versions of the rows that it lacks. That is so

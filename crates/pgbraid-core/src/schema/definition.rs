@@ -15,6 +15,8 @@ pub struct Definition {
     pub columns: Vec<ColumnDefinition>,
     /// The OID and the name of the table that it is a partition of, and its bound.
     pub parent: Option<(u32, TableName, String)>,
+    /// The table on which its columns are altered: itself, or the root of its partition tree.
+    pub root: TableName,
     /// What follows `PARTITION BY`.
     pub partition_key: Option<String>,
     /// The OIDs and names of its partitions at every level, each after its parent.
@@ -74,21 +76,20 @@ impl ColumnDefinition {
         words.chain(not_null.then(|| "NOT NULL".into())).collect::<Vec<_>>().join(" ")
     }
 
-    /// The subcommands that add the column so that the older rows get the source's value, where the catalog has that.
-    fn additions(&self) -> Vec<String> {
+    /// The subcommand that adds the column so that the older rows get the source's value, where the catalog has that, and
+    /// the one that then gives it its real default.
+    fn addition(&self) -> (String, Option<String>) {
         let default = self.missing.as_deref().map(literal).or(self.default.clone());
         // Without a default, the source has filled the column in later, and the stream brings that.
         let not_null = self.not_null && (default.is_some() || self.generation.is_some());
         let later = match (&self.missing, &self.default) {
             (None, _) => None,
+            (Some(missing), Some(default)) if missing == default => None,
             (Some(_), None) => Some("DROP DEFAULT".into()),
             (Some(_), Some(default)) => Some(format!("SET DEFAULT {default}")),
         };
         let addition = format!("ADD COLUMN {}", self.clause(default.as_deref(), not_null));
-        [addition]
-            .into_iter()
-            .chain(later.map(|it| format!("ALTER COLUMN {} {it}", ident(&self.name))))
-            .collect()
+        (addition, later.map(|it| format!("ALTER COLUMN {} {it}", ident(&self.name))))
     }
 
     fn prerequisites(&self, lacks: Lacking<'_>) -> impl Iterator<Item = String> {
@@ -152,7 +153,7 @@ impl Definition {
         changes: &[SchemaChange],
         lacks: Lacking<'_>,
     ) -> Vec<String> {
-        let (table, mut statements) = (&target.name, Vec::new());
+        let (table, mut statements) = (&target.root, Vec::new());
         let mut names: Vec<&str> = target.columns.iter().map(|column| &*column.name).collect();
         let is_sent = |name: &str| sent.iter().any(|(sent, _)| *sent == name);
         for &(wanted, _) in sent {
@@ -168,23 +169,25 @@ impl Definition {
                 *name = wanted;
             }
         }
-        let mut additions = Vec::new();
+        let (mut additions, mut defaults) = (Vec::new(), Vec::new());
         for &(name, declared) in sent.iter().filter(|(name, _)| !names.contains(name)) {
             let gone =
                 ColumnDefinition { name: name.into(), declared: declared.into(), ..Default::default() };
             let column = self.column(name).unwrap_or(&gone);
             statements.extend(column.prerequisites(lacks));
-            additions.extend(column.additions());
+            let (addition, default) = column.addition();
+            additions.push(addition);
+            defaults.extend(default);
         }
-        statements
-            .extend((!additions.is_empty()).then(|| format!("ALTER TABLE {table} {};", join(additions))));
+        let commands = [additions, defaults].into_iter().filter(|commands| !commands.is_empty());
+        statements.extend(commands.map(|commands| format!("ALTER TABLE {table} {};", join(commands))));
         statements
     }
 
     /// Makes `target` take the kind of row that it has refused, as far as its columns differ from this table's.
     pub fn column_fixes(&self, target: &Self, misfit: &Misfit, changes: &[SchemaChange]) -> Vec<String> {
         let alter = |column: &ColumnDefinition, how: &str| {
-            format!("ALTER TABLE {} ALTER COLUMN {} {how};", target.name, ident(&column.name))
+            format!("ALTER TABLE {} ALTER COLUMN {} {how};", target.root, ident(&column.name))
         };
         let pairs = target.columns.iter().map(|ours| (ours, self.column(&ours.name)));
         match misfit {

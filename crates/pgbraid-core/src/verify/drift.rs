@@ -2,7 +2,7 @@
 
 use super::{Counts, Difference, Expectation, Verdict};
 use crate::drift::Suspicion;
-use crate::relation::Table;
+use crate::relation::{OnConflict, Table};
 
 /// Whether pgbraid repairs these differences without being asked. It does so only for a change on the source, and only
 /// if nothing shows that the target has rows of its own.
@@ -14,9 +14,15 @@ pub fn repairs_unasked(
 ) -> bool {
     let [extra, changed, missing] =
         [Difference::Extra, Difference::Changed, Difference::Missing].map(|it| counts[it]);
+    let may_overwrite = suspicion.explains_changed_rows()
+        && !suspicion.is_accepted
+        && table.on_conflict != OnConflict::TargetWins;
     !suspicion.source.is_empty()
+        && (changed == 0 || may_overwrite)
         && match expectation {
-            Expectation::Equal => extra == 0 || suspicion.explains_extra_rows(table, extra, missing),
+            Expectation::Equal => {
+                extra == 0 || (may_overwrite && suspicion.explains_extra_rows(table, extra, missing))
+            }
             // The repair leaves the extra rows alone.
             Expectation::KeepsDeleted | Expectation::Accepted => true,
             // A row with the same key may be another source's.

@@ -69,7 +69,7 @@ pub fn explain(
     ))
 }
 
-/// The statements that rename the target's tables, if several have other names than the source's. They may have traded.
+/// The statements that rename the target's tables, if that takes several. Tables may have traded names.
 fn joint_renames(both: &mut Connections<'_>, rels: &[SubscriptionRel]) -> Result<Vec<String>> {
     let (source, target) = (places::all(both.source)?, places::all(both.target)?);
     let fed = rels
@@ -77,5 +77,6 @@ fn joint_renames(both: &mut Connections<'_>, rels: &[SubscriptionRel]) -> Result
         .filter_map(|rel| Some(Fed { source: rel.table.oid, target: rel.target?, keeps_removed: true }));
     let found = misplaced(&source, &target, &fed.collect::<Vec<_>>(), |_| true);
     let renamed: Vec<_> = found.iter().filter_map(Misplaced::renaming).collect();
-    Ok(if renamed.len() > 1 { renames(&renamed) } else { Vec::new() })
+    let statements = renames(&renamed, &target);
+    Ok(if statements.len() > 1 { statements } else { Vec::new() })
 }

@@ -41,6 +41,8 @@ SELECT c.oid::int8, json_build_object('schema', n.nspname, 'table', c.relname) A
        (SELECT json_build_array(p.oid::int8, ARRAY[nspname, p.relname], pg_get_expr(c.relpartbound, c.oid))
         FROM pg_inherits JOIN pg_class p ON p.oid = inhparent JOIN pg_namespace s ON s.oid = p.relnamespace
         WHERE inhrelid = c.oid AND c.relispartition) AS parent,
+       (SELECT ARRAY[nspname, relname] FROM pg_class r JOIN pg_namespace s ON s.oid = relnamespace
+        WHERE r.oid = coalesce(pg_partition_root(c.oid), c.oid)) AS root,
        pg_get_partkeydef(c.oid) AS partition_key,
        ARRAY(SELECT json_build_array(p.oid::int8, ARRAY[nspname, p.relname])
              FROM unnest(below.oids) WITH ORDINALITY u(oid, place) JOIN pg_class p USING (oid)

@@ -3,7 +3,6 @@
 use pgbraid_core::drift::Place;
 use pgbraid_core::text::array;
 
-use super::expand;
 use crate::pg::{Db, Result};
 
 /// No table counts as subscribed.
@@ -21,6 +20,12 @@ pub fn all(db: &mut Db) -> Result<Vec<Place>> {
 /// for any table that exists and is among `awaited`, and for one of those that an open transaction is creating.
 pub fn expected_back(db: &mut Db, unpublished: &[u32], awaited: &[u32]) -> Result<Vec<u32>> {
     let sql = "SELECT oid::int8 FROM pg_class WHERE oid = ANY ($1::oid[]) AND (relpersistence = 'u' OR oid = ANY ($2::oid[]))
-               UNION SELECT relation::int8 FROM pg_locks WHERE relation = ANY ($2::oid[])";
-    db.column(&expand(sql, db), &[&array(unpublished), &array(awaited)])
+               UNION SELECT relation::int8 FROM pg_locks WHERE relation = ANY ($2::oid[])
+                     AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
+    db.column(sql, &[&array(unpublished), &array(awaited)])
+}
+
+/// Whether a transaction has a lock on the table, as one does that has written to it and is not visible yet.
+pub fn is_locked(db: &mut Db, oid: u32) -> Result<bool> {
+    Ok(!expected_back(db, &[], &[oid])?.is_empty())
 }

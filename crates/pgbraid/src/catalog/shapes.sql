@@ -8,7 +8,8 @@ FROM unnest($1::oid[], $2::int8[]) known(oid, known_hash),
 LATERAL (SELECT * FROM pg_class WHERE oid = known.oid OFFSET 0) c,
 LATERAL (SELECT ARRAY(SELECT oid::int8 FROM pg_publication_rel WHERE prrelid = c.oid ORDER BY 1) AS listings OFFSET 0) listed,
 LATERAL (
-    SELECT json_agg(json_build_array(attnum, attname, a.xmin::text::int8, atttypid::int8, array_to_string(attmissingval, ''))
+    SELECT json_agg(json_build_array(attnum, attname, a.xmin::text::int8, atttypid::int8, array_to_string(attmissingval, ''),
+                                     atthasdef OR attidentity <> '' OR atttypid >= 16384)
                     ORDER BY attnum) AS columns,
            bool_or(atttypid >= 16384) AS has_own_types
     FROM pg_attribute a WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped

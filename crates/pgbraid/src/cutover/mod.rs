@@ -31,7 +31,7 @@ use crate::catalog::fences::{self, Fence};
 use crate::options::Options;
 use crate::pg::{Connections, Db, Error, Kind, Result, SourceConnection, Target};
 use crate::source::{server, slot};
-use crate::state::{self, Phase, SlotKind, Subscription, ownership};
+use crate::state::{self, Phase, SlotKind, Subscription, ownership, suspicions};
 use crate::subscription::teardown;
 pub use abort::Abort;
 use abort::Pids;
@@ -102,6 +102,10 @@ pub fn explain_interruption(error: Error, stop: &Interrupt) -> Error {
     }
 }
 
+fn changed(what: String) -> Error {
+    Kind::Refused.because(Problem::new(what).hint("Run the cutover again."))
+}
+
 /// What has to be undone after an error.
 enum Undo {
     Nothing,
@@ -168,12 +172,22 @@ impl<'a> Cutover<'a> {
     /// them.
     fn switch(&mut self, plan: &mut Plan) -> Result<Option<Instant>> {
         let mut fence = self.prepare(plan)?;
+        // This may wait for a comparison, which is better done while the source takes writes.
+        if self.examine_again_if_changed(plan)? {
+            let both = &mut Connections { source: &mut self.source, target: &mut self.target };
+            drain::catch_up(both, &self.subscription, &self.deadline)?;
+        }
         let stopped = fence.close(&mut self.source, &self.deadline)?;
         // Write a marker to the source's WAL. Its commit follows those of all the application's writes, and flushes
         // them.
         let mark = server::mark(&mut self.source)?;
         self.recheck(plan, &fence)?;
         drain::wait_for_lsn(&mut self.target, &self.subscription, mark, &self.deadline)?;
+        // The last commits may have come through a partition that the catalog never showed.
+        if suspicions::exist(&mut self.target, &self.subscription.name)? {
+            let both = &mut Connections { source: &mut self.source, target: &mut self.target };
+            plan::require_whole(both, &self.subscription, &self.deadline)?;
+        }
         plan.sequences
             .set_on_target(&mut Connections { source: &mut self.source, target: &mut self.target })
             .map_err(|error| error.map(|problem| problem.detail("It was setting the sequences.")))?;
@@ -200,17 +214,23 @@ impl<'a> Cutover<'a> {
         drain::catch_up(both, subscription, deadline).map(|()| fence)
     }
 
+    /// Returns whether the catalogs had changed since the plan was made.
+    fn examine_again_if_changed(&mut self, plan: &mut Plan) -> Result<bool> {
+        let both = &mut Connections { source: &mut self.source, target: &mut self.target };
+        if plan::fingerprint(both, &self.subscription)? == plan.fingerprint {
+            return Ok(false);
+        }
+        let now = self.examine()?;
+        if now.tables != plan.tables {
+            return Err(changed("the published tables changed during the cutover".into()));
+        }
+        *plan = now;
+        Ok(true)
+    }
+
     /// The fence does not stop DDL, so the checks may be out of date.
     fn recheck(&mut self, plan: &mut Plan, fence: &Fence) -> Result<()> {
-        let changed = |what: String| Kind::Refused.because(Problem::new(what).hint("Run the cutover again."));
-        let both = &mut Connections { source: &mut self.source, target: &mut self.target };
-        if plan::fingerprint(both, &self.subscription)? != plan.fingerprint {
-            let now = self.examine()?;
-            if now.tables != plan.tables {
-                return Err(changed("the published tables changed during the cutover".into()));
-            }
-            *plan = now;
-        }
+        self.examine_again_if_changed(plan)?;
         let gaps = fence.gaps(&mut self.source, &plan.fenced)?;
         if !gaps.is_empty() {
             let names = list(gaps.iter().map(|table| &table.name));

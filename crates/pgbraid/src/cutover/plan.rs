@@ -83,7 +83,7 @@ pub fn examine(
 }
 
 /// Refuses a target that lacks tables or has drifted. It waits for the daemon to compare the tables that were altered.
-fn require_whole(
+pub fn require_whole(
     both: &mut Connections<'_>,
     subscription: &Subscription,
     interrupt: &Interrupt,

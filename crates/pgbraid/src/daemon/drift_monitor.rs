@@ -4,12 +4,12 @@
 
 use std::time::{Duration, Instant};
 
-use pgbraid_core::Problem;
 use pgbraid_core::drift::Finding;
 use pgbraid_core::tablesync::SubscriptionRel;
+use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
-use super::drift_report::{awaits_comparison, is_comparable};
+use super::drift_report::{is_comparable, is_examined};
 use crate::apply::SharedState;
 use crate::catalog::shapes;
 use crate::options::Options;
@@ -85,7 +85,7 @@ impl DriftMonitor<'_> {
         let session =
             &mut Session::open(source.clone(), target.clone(), name, options, self.interrupt.clone())?;
         let is_due = |rel: &SubscriptionRel| {
-            awaits_comparison(rel) || (includes_reported && is_comparable(rel) && rel.suspicion.is_some())
+            is_examined(rel) || (includes_reported && is_comparable(rel) && rel.suspicion.is_some())
         };
         let suspects: Vec<SubscriptionRel> =
             rels::load(&mut session.target_db, name)?.into_iter().filter(is_due).collect();
@@ -101,7 +101,8 @@ impl DriftMonitor<'_> {
             };
             let (hot, others): (Vec<_>, Vec<_>) = matching.into_iter().partition(is_hot);
             self.await_truncates(session, &hot)?;
-            verify::suspects::examine(session, &others)
+            let on_conflict = self.options.tuning.with(&session.subscription.settings).on_conflict;
+            verify::suspects::examine(session, &others, on_conflict)
         });
         let now = rels::load(&mut session.target_db, name)?;
         let standing =
@@ -146,7 +147,7 @@ impl DriftMonitor<'_> {
         let both = &mut Connections { source: &mut session.source_db, target: &mut session.target_db };
         let (copy, name) =
             (TableCopy::new(self.servers, &session.subscription, self.options.copy()), &self.options.name);
-        let lsn = server::current_lsn(both.source)?;
+
         let oids: Vec<u32> = suspects.iter().map(|rel| rel.table.oid).collect();
         let mut mismatched = Matches::of(&copy, both, &oids, &[])?.mismatched;
         let shapes = shapes::all(both.target, suspects.iter().filter_map(|rel| rel.target), &[])?;
@@ -164,9 +165,15 @@ impl DriftMonitor<'_> {
             };
             let shape = shapes.iter().find(|it| Some(it.shape.oid) == rel.target).map(|it| &it.shape);
             if !problem.hint.is_empty() {
-                let finding = Finding { difference: problem.message, remedy: problem.hint };
-                suspicions::set_finding(both.target, name, rel.table.oid, suspicion.id, &finding)?;
-            } else if shape
+                let finding =
+                    Finding { difference: problem.message, remedy: problem.hint, is_of_definition: true };
+                suspicions::set_finding(both.target, name, rel.table.oid, suspicion.id, Some(&finding))?;
+                continue;
+            }
+            if suspicion.finding.as_ref().is_some_and(|finding| finding.is_of_definition) {
+                suspicions::set_finding(both.target, name, rel.table.oid, suspicion.id, None)?;
+            }
+            if shape
                 .is_some_and(|it| suspicion.needs_no_comparison(|name, missing| it.fills_in(name, missing)))
             {
                 unchanged.push((rel.table.oid, suspicion.id));
@@ -174,6 +181,7 @@ impl DriftMonitor<'_> {
                 others.push(rel);
             }
         }
-        suspicions::end(both.target, name, &unchanged, lsn).map(|()| others)
+        // No row was compared, so this says nothing about a change that has not been noticed yet.
+        suspicions::end(both.target, name, &unchanged, Lsn::default()).map(|()| others)
     }
 }

@@ -26,6 +26,12 @@ pub fn awaits_comparison(rel: &SubscriptionRel) -> bool {
     is_comparable(rel) && rel.suspicion.as_ref().is_some_and(|suspicion| !suspicion.needs_user())
 }
 
+/// Whether the drift monitor examines the table after each look.
+pub fn is_examined(rel: &SubscriptionRel) -> bool {
+    let finding = rel.suspicion.as_ref().and_then(|suspicion| suspicion.finding.as_ref());
+    awaits_comparison(rel) || (is_comparable(rel) && finding.is_some_and(|finding| finding.is_of_definition))
+}
+
 /// `unpublished` are the tables that the subscription's own publication lacks.
 pub fn publish(
     shared: &SharedState,
@@ -45,7 +51,7 @@ pub fn publish(
     news.map(Drift::problem).take(MOST_WARNINGS).for_each(|problem: Problem| tracing::warn!("{problem}"));
 
     let mut suspects = shared.suspects();
-    suspects.is_comparison_due |= !subscription.schema_pending && refresh.rels.iter().any(awaits_comparison);
+    suspects.is_comparison_due |= !subscription.schema_pending && refresh.rels.iter().any(is_examined);
     // `verify` ends suspicions too.
     if refresh.rels.iter().all(|rel| rel.suspicion.is_none()) {
         suspects.decided.raise();

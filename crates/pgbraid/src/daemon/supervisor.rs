@@ -11,7 +11,7 @@ use pgbraid_pq::Interrupt;
 
 use super::catalog_watcher::CatalogWatcher;
 use super::drift_report::{self, awaits_comparison};
-use super::unseen::Unseen;
+use super::unseen::{NewTables, Unseen};
 use crate::apply::{ApplySession, SharedState, StreamScope};
 use crate::drift::Look;
 use crate::options::Options;
@@ -42,6 +42,8 @@ pub struct Supervisor<'a> {
     /// The target has refused a change since a suspicion was last decided. Until that happens, a change of the schema
     /// that is often harmless does not make apply overlook anything.
     has_refusal: bool,
+    /// The source's new partitions that `--copy-schema` has failed to create. They are tried again after a refusal.
+    uncreated: Vec<u32>,
 }
 
 impl<'a> Supervisor<'a> {
@@ -66,6 +68,7 @@ impl<'a> Supervisor<'a> {
             tablesync: None,
             unseen: Unseen::default(),
             has_refusal: false,
+            uncreated: Vec::new(),
         })
     }
 
@@ -315,11 +318,21 @@ impl<'a> Supervisor<'a> {
         refresh.record(&self.table_copy(), both, self.interrupt)?;
 
         let look = Look::take(both, &self.subscription, true)?;
-        self.create_tables(both, look.new_partitions())?;
+        let earlier = self.uncreated.iter().filter(|_| self.has_refusal);
+        let partitions: Vec<u32> = earlier.chain(look.new_partitions()).copied().collect();
+        let is_created = self.create_tables(both, &partitions)?;
+        match is_created {
+            true => self.uncreated.retain(|oid| !partitions.contains(oid)),
+            false => self.uncreated.extend(look.new_partitions().iter().filter(|_| self.options.copy_schema)),
+        }
         let mut has_changed = look.record(both.target, &self.subscription)?;
         if let Some(unknown) = self.session.unknown.take() {
-            has_changed |=
-                self.unseen.note(both.target, &self.subscription, &refresh, unknown, is_synchronous)?;
+            let on_missing = match (is_synchronous, self.options.copy_schema) {
+                (false, _) => NewTables::Skip,
+                (true, true) => NewTables::JoinIfPresent,
+                (true, false) => NewTables::JoinOrBlock,
+            };
+            has_changed |= self.unseen.note(both, &self.subscription, &refresh, unknown, on_missing)?;
         }
         if has_changed {
             refresh.rels = rels::load(both.target, &self.subscription.name)?;

@@ -6,14 +6,25 @@
 use hashbrown::HashSet;
 use pgbraid_core::Lsn;
 use pgbraid_core::drift::SchemaChange;
-use pgbraid_core::relation::Coverage;
+use pgbraid_core::relation::{Coverage, SchemaMismatch};
 use pgbraid_core::tablesync::Published;
 
 use crate::apply::Unknown;
-use crate::pg::{Db, Result};
+use crate::catalog::{definition, places, published};
+use crate::pg::{Connections, Db, Error, Kind, Result};
 use crate::state::{Subscription, ownership, shapes, suspicions};
 use crate::tablesync::in_stream;
 use crate::tablesync::refresh::PublicationRefresh;
+
+/// What becomes of a change to a table that the catalog does not show as published.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum NewTables {
+    /// No commit waits for pgbraid, so the table is gone.
+    Skip,
+    /// `--copy-schema` can create the table only after its commit, so that is confirmed if the target lacks it.
+    JoinIfPresent,
+    JoinOrBlock,
+}
 
 /// Losing this costs only another stream.
 #[derive(Default)]
@@ -31,11 +42,11 @@ impl Unseen {
     /// subscription's tables.
     pub fn note(
         &mut self,
-        target: &mut Db,
+        Connections { source, target }: &mut Connections<'_>,
         subscription: &Subscription,
         refresh: &PublicationRefresh,
         unknown: Unknown,
-        is_synchronous: bool,
+        new_tables: NewTables,
     ) -> Result<bool> {
         let name = &subscription.name;
         match unknown {
@@ -58,8 +69,22 @@ impl Unseen {
                 self.partitions.insert(partition);
                 Ok(true)
             }
-            Unknown::Table { relation, .. } if !is_synchronous || refresh.knows(relation.oid) => Ok(false),
+            Unknown::Table { relation, .. }
+                if new_tables == NewTables::Skip || refresh.knows(relation.oid) =>
+            {
+                Ok(false)
+            }
             Unknown::Table { relation, commit } => {
+                let is_missing = definition::find(target, &[&relation.name])?[0].is_none();
+                if is_missing
+                    && new_tables == NewTables::JoinOrBlock
+                    && places::is_locked(source, relation.oid)?
+                {
+                    let problem = SchemaMismatch::MissingTable
+                        .explain(&relation, &published::type_names(source, &relation)?, "")
+                        .detail("The source's transaction that has published it is waiting for this synchronous standby.");
+                    return Err(Error { commit: Some(commit), ..Kind::Blocked.because(problem) });
+                }
                 if !in_stream::is_possible(target, subscription, &refresh.rels, &relation.name)? {
                     // A table that is still unseen at its second transaction is gone, and may have many more.
                     self.skipped_before =

@@ -9,7 +9,7 @@ use pgbraid_core::text::{TableName, shell_word};
 use crate::catalog::{places, target};
 use crate::pg::{Connections, Result};
 use crate::schema::hints;
-use crate::source::own_publication::Additions;
+use crate::source::own_publication::{Additions, Keyless, selection_of};
 use crate::state::status::Drift;
 use crate::state::{Subscription, rels};
 
@@ -69,7 +69,7 @@ fn of_rows(subscription: &Subscription, rel: &SubscriptionRel) -> Option<Drift> 
         return Some(Drift::new(name, &problem));
     }
     let suspicion = rel.suspicion.as_ref().filter(|it| it.finding.is_some() || it.is_certain())?;
-    let Finding { difference, remedy } = suspicion.finding.clone().unwrap_or_default();
+    let Finding { difference, remedy, .. } = suspicion.finding.clone().unwrap_or_default();
     let drift =
         Drift::new(name, &Problem { hint: remedy, ..Problem::new(suspicion.cause()).detail(difference) });
     let by_itself = "None is needed: pgbraid run compares the rows and repairs them.";
@@ -78,6 +78,16 @@ fn of_rows(subscription: &Subscription, rel: &SubscriptionRel) -> Option<Drift> 
     } else {
         Drift { remedy: by_itself.into(), repairing: true, ..drift }
     })
+}
+
+/// The tables that were replicated until `--keyless exclude` took them out of the subscription's own publication.
+fn excluded(subscription: &Subscription, rels: &[SubscriptionRel], source: &[Place]) -> Vec<Drift> {
+    let excludes = selection_of(subscription).is_some_and(|it| it.keyless == Some(Keyless::Exclude));
+    let left: HashSet<u32> =
+        rels.iter().filter(|rel| excludes && rel.left.is_some()).map(|rel| rel.table.oid).collect();
+    let existing = source.iter().filter(|place| left.contains(&place.oid));
+    let keyless: Vec<TableName> = existing.map(|place| place.name.clone()).collect();
+    unpublished(subscription, &Additions { keyless, ..Additions::default() })
 }
 
 fn of_structure(
@@ -103,7 +113,7 @@ fn of_structure(
 
     let found = misplaced(&source, &target, &fed, |name| subscription.has_accepted(name));
     let renamed: Vec<_> = found.iter().filter_map(Misplaced::renaming).collect();
-    let (mut drift, on_target) = (Vec::new(), "Run this on the target:");
+    let mut drift = excluded(subscription, rels, &source);
     for found in found {
         let (name, problem) = match found {
             Misplaced::Missing { source } => {
@@ -111,13 +121,15 @@ fn of_structure(
                     Problem::new("its table on the target was dropped").hint("Create it there again.");
                 (&source.name, hints::for_missing_table(both, problem, source.oid))
             }
-            Misplaced::Renamed { source, target } => {
-                let problem = Problem::new(format!("its table on the target is named {}", target.name));
+            Misplaced::Renamed { source, target: ours } => {
+                let problem = Problem::new(format!("its table on the target is named {}", ours.name));
                 // Tables that trade names have to be renamed together.
                 (
                     &source.name,
                     match renamed[0] {
-                        (first, _) if first == target => hints::with_statements(problem, renames(&renamed)),
+                        (first, _) if first == ours => {
+                            hints::with_statements(problem, renames(&renamed, &target))
+                        }
                         (_, first) => {
                             problem.hint(format!("The statements for {first} rename this table too."))
                         }
@@ -145,7 +157,7 @@ fn of_structure(
             }
             Misplaced::Undetached { target: Place { name, .. }, parent } => {
                 let problem = Problem::new(format!("it is a partition of {parent} only on the target"))
-                    .hint(on_target)
+                    .hint("Run this on the target:")
                     .run(format!("ALTER TABLE {parent} DETACH PARTITION {name};"));
                 (name, or_accept(problem, subscription, name))
             }

@@ -42,10 +42,21 @@ pub fn end(db: &mut Db, subscription: &str, tables: &[(u32, u32)], lsn: Lsn) -> 
 }
 
 /// Stores what a comparison has found, unless the table's suspicion no longer has this id.
-pub fn set_finding(db: &mut Db, subscription: &str, oid: u32, id: u32, finding: &Finding) -> Result<()> {
+pub fn set_finding(
+    db: &mut Db,
+    subscription: &str,
+    oid: u32,
+    id: u32,
+    finding: Option<&Finding>,
+) -> Result<()> {
     let sql = "UPDATE pgbraid.member SET suspicion = jsonb_set(suspicion, '{finding}', $4)
-               WHERE subscription = $1 AND source_oid = $2 AND suspicion ->> 'id' = $3";
+               WHERE subscription = $1 AND source_oid = $2 AND suspicion ->> 'id' = $3 AND suspicion -> 'finding' <> $4";
     db.query(sql, &[subscription, &oid.to_string(), &id.to_string(), &json!(finding).to_string()]).map(drop)
+}
+
+pub fn exist(db: &mut Db, subscription: &str) -> Result<bool> {
+    let sql = "SELECT EXISTS (SELECT FROM pgbraid.member WHERE subscription = $1 AND suspicion IS NOT NULL AND left_lsn IS NULL)";
+    db.value(sql, &[subscription])
 }
 
 /// Has every suspected table compared again. The user may have repaired it while no daemon was running.

@@ -13,7 +13,7 @@ use super::{TableCopy, in_stream};
 use crate::catalog::{places, publication};
 use crate::drift::{self, Baseline};
 use crate::pg::{Connections, Db, Kind, Result, sqlstate};
-use crate::source::own_publication::Keyless;
+
 use crate::source::{continuity, own_publication, server, slot};
 use crate::state::status::Drift;
 use crate::state::{self, Phase, SlotKind, Subscription, ownership, rels, stamped};
@@ -194,15 +194,15 @@ fn keep_expected_back(
     rels: &[SubscriptionRel],
     changes: &mut RefreshPlan,
 ) -> Result<()> {
-    let readds =
-        own_publication::selection_of(subscription).is_some_and(|it| it.keyless != Some(Keyless::Exclude));
     let is_replaced = |rel: &SubscriptionRel| changes.new.iter().any(|new| new.table.name == rel.table.name);
     let gone = rels.iter().filter(|rel| {
         rel.stage == SyncState::Ready && changes.gone.contains(&rel.table.oid) && !is_replaced(rel)
     });
     let all: Vec<u32> = gone.clone().map(|rel| rel.table.oid).collect();
-    let awaited: Vec<u32> =
-        gone.filter(|rel| readds || rel.table.entries.is_empty()).map(|rel| rel.table.oid).collect();
+    let awaited: Vec<u32> = gone
+        .filter(|rel| subscription.own_publication || rel.table.entries.is_empty())
+        .map(|rel| rel.table.oid)
+        .collect();
     let kept = if all.is_empty() { all } else { places::expected_back(source, &all, &awaited)? };
     changes.gone.retain(|oid| !kept.contains(oid));
     Ok(())

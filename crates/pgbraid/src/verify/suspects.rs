@@ -4,7 +4,7 @@
 use hashbrown::HashMap;
 use pgbraid_core::Problem;
 use pgbraid_core::drift::{Finding, Suspicion};
-use pgbraid_core::relation::Misfit;
+use pgbraid_core::relation::{Misfit, OnConflict, Table};
 use pgbraid_core::tablesync::SubscriptionRel;
 use pgbraid_core::verify::{Counts, Difference, Verdict, ends_suspicion, repairs_unasked};
 
@@ -20,7 +20,7 @@ use crate::state::{Subscription, suspicions};
 /// A larger table is not read before the snapshots are aligned, because it would mostly have to be read again.
 const QUICK_BYTES: u64 = 256 << 20;
 
-pub fn examine(session: &mut Session, suspects: &[&SubscriptionRel]) -> Result<()> {
+pub fn examine(session: &mut Session, suspects: &[&SubscriptionRel], on_conflict: OnConflict) -> Result<()> {
     let mut suspects: HashMap<u32, (&SubscriptionRel, &Suspicion)> =
         suspects.iter().filter_map(|&rel| Some((rel.table.oid, (rel, rel.suspicion.as_ref()?)))).collect();
     let chosen = |suspects: &HashMap<u32, (&SubscriptionRel, _)>| -> Tables {
@@ -41,12 +41,13 @@ pub fn examine(session: &mut Session, suspects: &[&SubscriptionRel]) -> Result<(
     };
     let may_repair = |db: &mut Db, pair: &TablePair, counts: Counts| {
         let suspicion = suspects[&pair.oid()].1;
-        if !may_write || !repairs_unasked(suspicion, &pair.target, pair.expectation, counts) {
+        let table = Table { on_conflict, ..pair.target.clone() };
+        if !may_write || !repairs_unasked(suspicion, &table, pair.expectation, counts) {
             return Ok(false);
         }
         tracing::warn!("{}", Problem::new(format!("repairing {}: {}", pair.name(), suspicion.cause())));
-        let finding = Finding { difference: describe(counts), remedy: Vec::new() };
-        suspicions::set_finding(db, &name, pair.oid(), suspicion.id, &finding).map(|()| true)
+        let finding = Finding { difference: describe(counts), ..Finding::default() };
+        suspicions::set_finding(db, &name, pair.oid(), suspicion.id, Some(&finding)).map(|()| true)
     };
     let results = match super::compare_and_repair(session, Some(chosen(&suspects)), &may_repair) {
         Ok(report) => report.results,
@@ -65,7 +66,7 @@ pub fn examine(session: &mut Session, suspects: &[&SubscriptionRel]) -> Result<(
             suspicions::end(both.target, &name, &[(result.oid, suspicion.id)], lsn)?;
         } else if result.verdict != Verdict::Behind && !result.is_outdated {
             let finding = finding(both, &session.subscription, rel, &result, may_write);
-            suspicions::set_finding(both.target, &name, result.oid, suspicion.id, &finding)?;
+            suspicions::set_finding(both.target, &name, result.oid, suspicion.id, Some(&finding))?;
         }
         if result.verdict == Verdict::Repaired {
             tracing::info!("{}", Problem::new(format!("repaired {}: {}", result.name, result.repaired)));
@@ -114,17 +115,15 @@ fn finding(
                 .hint("If the target's rows are as they should be:")
                 .hint(command("accept"))
         }
-        (_, Some(cause)) if result.rows.is_none() => {
-            let problem = Problem::new(format!("Its rows cannot be compared: {}.", cause.message));
-            or_resync(Problem { hint: cause.hint.clone(), ..problem })
-        }
         (_, Some(cause)) => {
             tracing::warn!(
                 "{}",
                 Problem { message: format!("{}: {}", result.name, cause.message), ..cause.clone() }
             );
-            let problem =
-                Problem::new(format!("{} The target has refused their repair.", describe(result.counts)));
+            let problem = Problem::new(match result.rows {
+                None => "Its rows cannot be compared.".into(),
+                Some(_) => format!("{} The target has refused their repair.", describe(result.counts)),
+            });
             let fixes = [Misfit::NoPartition, Misfit::Value, Misfit::Null]
                 .iter()
                 .flat_map(|it| hints::for_misfit(both, rel, it));
@@ -146,5 +145,5 @@ fn finding(
             })
             .hint(command("accept")),
     };
-    Finding { difference: problem.message, remedy: problem.hint }
+    Finding { difference: problem.message, remedy: problem.hint, is_of_definition: false }
 }

@@ -107,10 +107,10 @@ fn a_rename_on_the_source_never_reaches_another_table_of_that_name() {
     f.source.run("INSERT INTO old VALUES (4)");
     let (_, error) = f.await_blocked("its table on the target is named");
     assert_eq!(f.target.rows("SELECT id FROM old"), ["99"]);
-    f.target.run("ALTER TABLE old RENAME TO mine");
+    let mine: String = f.target.value("SELECT 'pgbraid_renamed_' || 'old'::regclass::oid");
     f.target.script(&suggested_sql(&error));
     f.settle();
-    assert_eq!(f.target.count("mine"), 1);
+    assert_eq!(f.target.count(&mine), 1);
 }
 
 #[test]

@@ -8,11 +8,12 @@ const COLUMNS: &str = "SELECT table_name, column_name, udt_name, column_default,
 
 #[test]
 fn a_missing_column_gets_the_sources_definition_and_old_values() {
-    let mut f = subscribed(TABLE, OWN);
+    let mut f = subscribed(PARTITIONED, OWN);
     f.follow(&[]);
     for change in [
         "ADD paid bool NOT NULL DEFAULT true",
         "ADD seen timestamptz DEFAULT now()",
+        "ADD code text NOT NULL DEFAULT 'x'; ALTER TABLE t ALTER code DROP DEFAULT, ALTER code DROP NOT NULL",
         "ADD token uuid NOT NULL DEFAULT gen_random_uuid()",
         "ADD number serial",
         "ADD twice int GENERATED ALWAYS AS (v * 2) STORED, ADD tags text[] DEFAULT '{it''s, b}'",
@@ -22,6 +23,14 @@ fn a_missing_column_gets_the_sources_definition_and_old_values() {
         assert!(!report.contains("pgbraid skip"), "{report}");
     }
     f.assert_same(&COLUMNS.replace("ORDER BY", "AND column_name <> 'twice' ORDER BY"));
+}
+
+#[test]
+fn a_default_that_came_after_its_column_does_not_reach_the_older_rows() {
+    let mut f = subscribed(TABLE, OWN);
+    f.source.script("ALTER TABLE t ADD token uuid; ALTER TABLE t ALTER token SET DEFAULT gen_random_uuid();");
+    f.start(&[]);
+    expect_working_remedy(&mut f, "missing on the target");
 }
 
 #[test]
@@ -39,6 +48,7 @@ fn renames_get_rename_with_and_without_a_change_that_blocks() {
         ("ALTER TYPE e RENAME VALUE 'new' TO 'newer'; UPDATE t SET w = 1".into(), "RENAME VALUE"),
         (swap.to_owned(), "RENAME TO \"u\""),
         (format!("{swap}; UPDATE t SET w = 2"), "RENAME TO \"t\""),
+        ("CREATE SCHEMA other; ALTER TABLE u SET SCHEMA other".into(), "SET SCHEMA \"other\""),
     ] {
         f.source.run(&change);
         expect_working_remedy(&mut f, statement);

@@ -83,9 +83,16 @@ fn a_synchronous_commit_to_a_new_table_returns_when_the_target_has_it() {
         "CREATE TABLE b (id int PRIMARY KEY); CREATE TABLE c AS SELECT 1 AS id; INSERT INTO b VALUES (1)",
     );
     assert_eq!((f.target.count("b"), f.target.count("c")), (1, 1));
-    // Nothing could be done about a table that the target lacks and the source does not show, so its commit returns.
-    f.source.run("CREATE TABLE d (id int PRIMARY KEY); INSERT INTO d VALUES (1)");
-    expect_working_remedy(&mut f, "the table is missing");
+    let source = f.source.clone();
+    let waiting = std::thread::spawn(move || {
+        source.run("CREATE TABLE d (id int PRIMARY KEY); INSERT INTO d VALUES (1)")
+    });
+    let report = await_report(&mut f, "the table is missing");
+    assert!(!waiting.is_finished());
+    follow_remedy(&f, &report).unwrap();
+    waiting.join().unwrap();
+    assert_eq!(f.target.count("d"), 1);
+    f.settle();
 }
 
 #[test]

@@ -12,9 +12,8 @@ fn altered_values_are_repaired_without_the_user() {
     for change in [
         "ALTER TABLE t ALTER v TYPE int USING v * 100",
         swap,
-        &format!("{swap}; INSERT INTO t VALUES (4, 1, 2); {swap}"),
         "ALTER TABLE t DROP w; ALTER TABLE t ADD w int DEFAULT 7",
-        "ALTER TABLE t SET UNLOGGED; INSERT INTO t VALUES (5); ALTER TABLE t SET LOGGED; UPDATE t SET w = 0 WHERE id = 5",
+        "ALTER TABLE t SET UNLOGGED; INSERT INTO t VALUES (4), (5); ALTER TABLE t SET LOGGED; UPDATE t SET w = 0 WHERE id = 5",
         "ALTER TABLE t ALTER id TYPE int USING id + 1; UPDATE t SET w = 1 WHERE id = 6",
     ] {
         f.source.script(change);
@@ -121,6 +120,34 @@ fn rows_that_only_the_target_has_are_never_deleted_unasked() {
 }
 
 #[test]
+fn values_that_may_be_the_targets_own_are_never_overwritten_unasked() {
+    let swap = "ALTER TABLE t RENAME v TO x; ALTER TABLE t RENAME w TO v; ALTER TABLE t RENAME x TO w";
+    for (change, flags) in [
+        ("VACUUM FULL t", &[][..]),
+        (&format!("{swap}; INSERT INTO t VALUES (4, 1, 2); {swap}"), &[]),
+        ("ALTER TABLE t ALTER v TYPE int USING v + 1", &["--on-conflict=target-wins"]),
+    ] {
+        let mut f = subscribed(TABLE, ALL);
+        f.target.run("UPDATE t SET w = 99 WHERE id = 1");
+        f.source.script(change);
+        f.start(flags);
+        await_report(&mut f, " changed");
+        f.expect(&["accept", "t"], 0, &[]);
+        f.wait();
+        assert_eq!(f.target.count("t WHERE w = 99"), 1);
+    }
+}
+
+#[test]
+fn a_new_column_is_no_excuse_for_a_missing_row() {
+    let f = subscribed(TABLE, OWN);
+    f.target.run("DELETE FROM t WHERE id = 1");
+    f.on_both("ALTER TABLE t ADD x int");
+    f.source.run("UPDATE t SET v = 0");
+    f.expect(&["run", "--until-caught-up", "--exit-on-error"], 1, &["the row is missing"]);
+}
+
+#[test]
 fn rows_that_a_root_or_a_narrowed_publication_has_lost_are_reported() {
     let gone_again = "CREATE TABLE t3 PARTITION OF t FOR VALUES FROM (10) TO (20); INSERT INTO t VALUES (15); DROP TABLE t3";
     let narrowed = "ALTER PUBLICATION pub SET (publish = 'insert'); DELETE FROM t WHERE id = 3;
@@ -214,7 +241,7 @@ fn conflicts_block_again_after_a_repair() {
 
 #[test]
 fn updates_go_on_when_a_table_loses_its_key() {
-    for flags in [&["--keyless=full"][..], &[]] {
+    for flags in [&["--keyless=full"][..], &["--keyless=exclude"], &[]] {
         let mut f = Fixture::unpublished(TABLE);
         f.source.run(ROWS);
         f.follow(flags);
@@ -222,9 +249,11 @@ fn updates_go_on_when_a_table_loses_its_key() {
         f.source.run("ALTER TABLE t DROP CONSTRAINT t_pkey");
         f.until("an update to work", |f| f.source.attempt("UPDATE t SET v = 0").is_ok());
         f.expect(&["resume"], 0, &[]);
-        if flags.is_empty() {
+        if flags != ["--keyless=full"] {
             f.await_log("no longer published");
-            expect_working_remedy(&mut f, "no usable replica identity");
+            await_report(&mut f, "no usable replica identity");
+            f.expect(&["wait", "--timeout=300ms"], 5, &[]);
+            f.source.run("ALTER TABLE t ADD PRIMARY KEY (id)");
         }
         f.settle();
     }

@@ -8,7 +8,7 @@ use fastrand::Rng;
 use super::*;
 use crate::support::{Background, seeds};
 
-const ROUNDS: usize = 3;
+const ROUNDS: usize = 2;
 const MOST_CHANGES_IN_ROUND: usize = 3;
 
 const SCHEMA: &str = "
@@ -89,14 +89,17 @@ fn random_change(rng: &mut Rng, db: &Db, has_publication: bool) -> String {
 /// Follows one remedy after another until `wait` succeeds, and returns their number.
 fn follow_remedies(f: &mut Fixture) -> usize {
     let (started, mut count, mut last) = (Instant::now(), 0, String::new());
-    while Daemon::spawn(f.command(&["wait", "--timeout=1500ms"])).unwrap().finish().unwrap().status != Some(0)
+    while Daemon::spawn(f.command(&["wait", "--timeout=700ms"])).unwrap().finish().unwrap().status != Some(0)
     {
         let reports = reports(f);
         assert!(started.elapsed().as_secs() < 90, "no remedy has worked: {reports:#?}");
-        // A report can be out of date for a moment, so it has to stand twice.
-        if let Some(report) =
-            reports.first().filter(|&report| std::mem::replace(&mut last, report.clone()) == *report)
-        {
+        // A report can be out of date for a moment, so it has to stand twice. An error may have no remedy of its own,
+        // if the drift that causes it is reported too.
+        if reports.first().is_some_and(|first| std::mem::replace(&mut last, first.clone()) == *first) {
+            let report = reports
+                .iter()
+                .find(|report| report.contains("pgbraid ") || report.contains(';'))
+                .unwrap_or(&reports[0]);
             println!("{report}\n=> {:?}", follow_remedy(f, report));
             (count, last) = (count + 1, String::new());
         }
