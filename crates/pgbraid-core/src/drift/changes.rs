@@ -258,7 +258,7 @@ mod tests {
             name: name.into(),
             version: 1,
             type_oid: 23,
-            missing: None,
+            ..Column::default()
         };
         let columns = vec![column(1, "id"), column(2, "v")];
         Shape { file: File { node: 1, toast }, columns, listings: listings.into(), ..Shape::default() }
