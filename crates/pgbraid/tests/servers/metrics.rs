@@ -117,6 +117,16 @@ fn counters_lag_and_health_follow_a_block_and_its_end() {
 }
 
 #[test]
+fn a_table_counts_as_drifted_until_its_remedy_has_run() {
+    let (f, endpoint) = serving();
+    assert_eq!(endpoint.await_health(200, "streaming")["pgbraid_drifted_tables"], 0.0);
+    for (db, tables) in [(&f.source, 1.0), (&f.target, 0.0)] {
+        db.run("ALTER TABLE item RENAME note TO remark");
+        endpoint.await_samples("the drift to count", |now| now["pgbraid_drifted_tables"] == tables);
+    }
+}
+
+#[test]
 fn a_standby_is_healthy_and_has_no_lag_until_the_target_is_lost() {
     let (f, owner) = serving();
     let second = Daemon::spawn(f.command(&["run", "--metrics=0"])).unwrap();
