@@ -49,6 +49,8 @@ pub enum SchemaChange {
     Moved,
     /// The table joined the stream with no copy, so the target lacks its earlier rows.
     Joined,
+    /// On the target, `pgbraid accept --undo` was run.
+    NoLongerAccepted,
 }
 
 impl SchemaChange {
@@ -64,7 +66,18 @@ impl SchemaChange {
                 | Self::PartitionRewritten(_)
                 | Self::PublicationAltered
                 | Self::Moved
+                | Self::NoLongerAccepted
         )
+    }
+
+    /// The name of the column that the change may have added.
+    pub fn may_add_column(&self) -> Option<&str> {
+        match self {
+            Self::ColumnAdded { name, .. } | Self::ColumnReplaced(name) | Self::ColumnRewritten(name) => {
+                Some(name)
+            }
+            _ => None,
+        }
     }
 
     /// The columns whose values the change may have altered, if it has neither added nor removed a row.
@@ -90,7 +103,7 @@ impl fmt::Display for SchemaChange {
                 write!(f, "column {} was renamed to {}", ident(from), ident(to))
             }
             Self::ColumnReplaced(name) => write!(f, "the name {} was given to another column", ident(name)),
-            Self::ColumnRewritten(name) => write!(f, "column {} was rewritten", ident(name)),
+            Self::ColumnRewritten(name) => write!(f, "column {} was rewritten or added", ident(name)),
             Self::ColumnsAltered => f.write_str("columns were altered"),
             Self::LabelRenamed { type_name, from, to, .. } => {
                 write!(f, "label {} of {type_name} was renamed to {}", literal(from), literal(to))
@@ -107,6 +120,7 @@ impl fmt::Display for SchemaChange {
             Self::PublicationAltered => f.write_str("a publication was altered"),
             Self::Moved => f.write_str("the table may have been unpublished for a while"),
             Self::Joined => f.write_str("the table was newly published"),
+            Self::NoLongerAccepted => f.write_str("its differences are no longer accepted"),
         }
     }
 }

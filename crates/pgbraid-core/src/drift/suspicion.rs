@@ -101,7 +101,21 @@ impl Suspicion {
         let Some(columns) = self.source.iter().map(SchemaChange::columns).collect::<Option<Vec<_>>>() else {
             return false;
         };
-        let is_altered = |&at: &usize| columns.iter().any(|names| names.contains(&table.columns[at].name));
-        extra == missing && table.own_columns.is_empty() && table.merge_key().iter().any(is_altered)
+        extra == missing
+            && table.own_columns.is_empty()
+            && columns.into_iter().any(|it| identifies(table, it))
     }
+
+    /// Whether some rows that only the target has may be earlier versions of rows that it lacks.
+    pub fn may_have_altered_key(&self, table: &Table) -> bool {
+        self.source.iter().any(|change| match change {
+            SchemaChange::Rewritten | SchemaChange::ColumnsAltered | SchemaChange::TypeAltered => true,
+            other => other.columns().is_some_and(|columns| identifies(table, columns)),
+        })
+    }
+}
+
+/// Whether one of the columns is among those that identify the table's rows.
+fn identifies(table: &Table, columns: &[String]) -> bool {
+    table.merge_key().iter().any(|&at| columns.contains(&table.columns[at].name))
 }

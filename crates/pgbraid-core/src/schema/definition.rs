@@ -4,6 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::retype;
 use crate::drift::SchemaChange;
 use crate::relation::Misfit;
 use crate::text::{TableName, ident, join, literal};
@@ -57,6 +58,9 @@ pub struct TypeDefinition {
     pub labels: Vec<String>,
 }
 
+/// The name of an enum on the target, and its labels.
+pub type Enum = (String, Vec<String>);
+
 /// Something that a table's definition names, and that has to exist first.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase", tag = "kind", content = "name")]
@@ -107,12 +111,12 @@ impl Definition {
         self.columns.iter().find(|column| column.name == name)
     }
 
+    pub fn types(&self) -> impl Iterator<Item = &TypeDefinition> {
+        self.columns.iter().flat_map(|column| &column.types)
+    }
+
     pub fn prerequisites(&self) -> impl Iterator<Item = Prerequisite> {
-        let types = self
-            .columns
-            .iter()
-            .flat_map(|column| &column.types)
-            .map(|it| Prerequisite::Type(it.name.clone()));
+        let types = self.types().map(|it| Prerequisite::Type(it.name.clone()));
         let roles = self.roles.iter().cloned().map(Prerequisite::Role);
         types.chain(roles).chain([Prerequisite::Schema(ident(&self.name.schema))])
     }
@@ -142,6 +146,14 @@ impl Definition {
         statements.push(format!("CREATE TABLE {name} {body}{key};"));
         statements.extend(self.additions.iter().chain(&self.access).cloned());
         statements
+    }
+
+    /// The name and the type of each generated column that `changes` have added, and that is not among the `known`.
+    pub fn new_generated(&self, known: &Self, changes: &[SchemaChange]) -> Vec<(&str, &str)> {
+        let is_new = |name: &str| changes.iter().any(|change| change.may_add_column() == Some(name));
+        let generated = self.columns.iter().filter(|it| it.generation.is_some());
+        let lacking = generated.filter(|it| is_new(&it.name) && known.column(&it.name).is_none());
+        lacking.map(|it| (&*it.name, &*it.declared)).collect()
     }
 
     /// Gives `target` the columns that are `sent`, each of which is a name and a type. This is the source's table now,
@@ -185,7 +197,7 @@ impl Definition {
     }
 
     /// Makes `target` take the kind of row that it has refused, as far as its columns differ from this table's.
-    pub fn column_fixes(&self, target: &Self, misfit: &Misfit, changes: &[SchemaChange]) -> Vec<String> {
+    pub fn column_fixes(&self, target: &Self, misfit: &Misfit) -> Vec<String> {
         let alter = |column: &ColumnDefinition, how: &str| {
             format!("ALTER TABLE {} ALTER COLUMN {} {how};", target.root, ident(&column.name))
         };
@@ -199,36 +211,24 @@ impl Definition {
                 refusing.map(|(ours, _)| alter(ours, "DROP NOT NULL")).collect()
             }
             Misfit::Value => {
-                let mut statements = self.label_fixes(target, changes);
-                for (ours, theirs) in pairs.filter_map(|(ours, theirs)| Some((ours, theirs?))) {
-                    if ours.declared != theirs.declared && theirs.types.is_empty() {
-                        let base = theirs.declared.split(" COLLATE ").next().unwrap_or_default();
-                        // An explicit cast to a type with a length would cut the values.
-                        let cast = if base.contains('(') {
-                            String::new()
-                        } else {
-                            format!(" USING {}::text::{base}", ident(&ours.name))
-                        };
-                        statements.push(alter(ours, &format!("TYPE {}{cast}", theirs.declared)));
-                    }
-                }
-                statements
+                let both = pairs.filter_map(|(ours, theirs)| Some((ours, theirs?)));
+                both.filter(|(ours, theirs)| ours.declared != theirs.declared && theirs.types.is_empty())
+                    .map(|(ours, theirs)| retype(&ours.name, &ours.declared, &theirs.declared))
+                    .map(|subcommand| format!("ALTER TABLE {} {subcommand};", target.root))
+                    .collect()
             }
             Misfit::NoPartition => Vec::new(),
         }
     }
 
-    /// Gives the enums of `target` the labels that this table's have.
-    pub fn label_fixes(&self, target: &Self, changes: &[SchemaChange]) -> Vec<String> {
+    /// Gives the `target`'s enums the labels that this table's have.
+    pub fn label_fixes(&self, target: &[Enum], changes: &[SchemaChange]) -> Vec<String> {
         let mut statements = Vec::new();
-        let mut enums: Vec<&TypeDefinition> = self.columns.iter().flat_map(|column| &column.types).collect();
+        let mut enums: Vec<&TypeDefinition> = self.types().collect();
         enums.sort_by_key(|it| &it.name);
         enums.dedup();
         for TypeDefinition { name, labels, .. } in enums {
-            let Some(ours) = target.columns.iter().flat_map(|it| &it.types).find(|it| it.name == *name)
-            else {
-                continue;
-            };
+            let Some((_, ours)) = target.iter().find(|it| it.0 == *name) else { continue };
             let renames = changes.iter().filter_map(|change| match change {
                 SchemaChange::LabelRenamed { type_name, from, to, .. } if type_name == name => {
                     Some((&**from, &**to))
@@ -236,10 +236,8 @@ impl Definition {
                 _ => None,
             });
             // Going backwards, each label can be put before the one that follows it.
-            for (at, label) in
-                labels.iter().enumerate().rev().filter(|(_, label)| !ours.labels.contains(label))
-            {
-                let mut former = ours.labels.iter().filter(|old| !labels.contains(old));
+            for (at, label) in labels.iter().enumerate().rev().filter(|(_, label)| !ours.contains(label)) {
+                let mut former = ours.iter().filter(|old| !labels.contains(old));
                 let place =
                     labels.get(at + 1).map(|next| format!(" BEFORE {}", literal(next))).unwrap_or_default();
                 statements.push(match former.find(|old| newest_name(old, renames.clone()) == label) {

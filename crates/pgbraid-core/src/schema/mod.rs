@@ -6,13 +6,15 @@
 mod archive;
 mod closure;
 mod definition;
+mod retype;
 mod roles;
 mod steps;
 mod user_code;
 
 pub use archive::{ArchiveError, Entry, entries};
 pub use closure::needed_by;
-pub use definition::{Definition, Prerequisite};
+pub use definition::{Definition, Enum, Prerequisite};
+pub use retype::retype;
 pub use roles::{RolePlan, SourceRole, TargetRoles, plan_roles};
 pub use steps::{SchemaStep, Section, plan_steps};
 

@@ -37,6 +37,10 @@ impl Published {
         !before.sends.is_empty() && !self.sends.iter().all(was_sent)
     }
 
+    pub fn has_column_list(&self) -> bool {
+        self.sends.iter().any(|item| item.starts_with("columns "))
+    }
+
     /// Whether the publications leave out some kind of change, as for an archive that gets no deletes.
     pub fn is_partial(&self) -> bool {
         self.coverage != Coverage::Whole

@@ -23,7 +23,14 @@ pub fn repairs_unasked(
             Expectation::Equal => {
                 extra == 0 || (may_overwrite && suspicion.explains_extra_rows(table, extra, missing))
             }
-            // The repair leaves the extra rows alone.
+            // The repair leaves the extra rows alone, so it could add a row beside its earlier version.
+            _ if extra > 0
+                && missing > 0
+                && suspicion.may_have_altered_key(table)
+                && !suspicion.is_accepted =>
+            {
+                false
+            }
             Expectation::KeepsDeleted | Expectation::Accepted => true,
             // A row with the same key may be another source's.
             Expectation::Shared => changed == 0,

@@ -1,6 +1,6 @@
 //! Reads the definitions of tables for hints, on either server.
 
-use pgbraid_core::schema::{Definition, Prerequisite};
+use pgbraid_core::schema::{Definition, Enum, Prerequisite};
 use pgbraid_core::text::{TableName, array};
 
 use super::expand;
@@ -20,6 +20,13 @@ pub fn find(db: &mut Db, names: &[&TableName]) -> Result<Vec<Option<(u32, bool)>
                        WHERE (nspname, relname) = (wanted.schema, wanted.name))
                FROM unnest($1::name[], $2::name[]) wanted(schema, name)";
     db.column(sql, &[&array(names.iter().map(|it| &it.schema)), &array(names.iter().map(|it| &it.table))])
+}
+
+/// This database's enums that have the name of one of the table's types.
+pub fn enums(db: &mut Db, table: &Definition) -> Result<Vec<Enum>> {
+    let sql = "SELECT json_build_array(name, array_agg(enumlabel)) FROM (SELECT DISTINCT unnest($1::text[])) wanted(name)
+               JOIN pg_enum ON enumtypid = to_regtype(name) GROUP BY name";
+    db.column(sql, &[&array(table.types().map(|it| &it.name))])
 }
 
 /// Those prerequisites of the tables that this database lacks.

@@ -2,6 +2,7 @@
 
 use pgbraid_core::Problem;
 use pgbraid_core::relation::Strategy;
+use pgbraid_core::schema::retype;
 use pgbraid_core::text::ident;
 
 use super::findings::{grouped, merged};
@@ -60,14 +61,12 @@ fn mismatches(pair: &Pair<'_>, access: &TablePrivileges) -> Vec<(TypeMismatch, P
             ),
         };
         let (name, column) = (&table.name, ident(&ours.name));
-        let using =
-            if source.has_length() { String::new() } else { format!(" USING {column}::text::{wanted}") };
         let problem = Problem::new(format!(
             "column {column} of {name} {verdict} on the target: it is {declared} there, and {wanted} on the source"
         ))
         .detail(detail)
         .hint(format!("{hint} this on the target:"))
-        .run(format!("ALTER TABLE {name} ALTER COLUMN {column} TYPE {wanted}{using};"));
+        .run(format!("ALTER TABLE {name} {};", retype(&ours.name, declared, wanted)));
         Some((mismatch, problem))
     });
     each.collect()

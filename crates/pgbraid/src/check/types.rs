@@ -47,11 +47,6 @@ impl ColumnType<'_> {
             _ => Family::Other,
         }
     }
-
-    /// Whether an explicit cast to this type might truncate a value.
-    pub fn has_length(self) -> bool {
-        matches!(self.family(), Family::Text | Family::Array | Family::Other) && self.typmod != Some(-1)
-    }
 }
 
 /// Compares two types that differ.

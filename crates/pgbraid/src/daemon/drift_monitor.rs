@@ -4,9 +4,9 @@
 
 use std::time::{Duration, Instant};
 
+use pgbraid_core::Lsn;
 use pgbraid_core::drift::Finding;
 use pgbraid_core::tablesync::SubscriptionRel;
-use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
 use super::drift_report::{is_comparable, is_examined};
@@ -158,10 +158,7 @@ impl DriftMonitor<'_> {
                     table.improve_hint(both, Some(rel));
                     std::mem::take(&mut table.problem)
                 }
-                None => hints::with_statements(
-                    Problem::new("the target's type has the old label"),
-                    hints::label_renames(both, rel)?,
-                ),
+                None => hints::unsent_difference(both, rel)?.unwrap_or_default(),
             };
             let shape = shapes.iter().find(|it| Some(it.shape.oid) == rel.target).map(|it| &it.shape);
             if !problem.hint.is_empty() {

@@ -72,7 +72,7 @@ fn of_rows(subscription: &Subscription, rel: &SubscriptionRel) -> Option<Drift> 
     let Finding { difference, remedy, .. } = suspicion.finding.clone().unwrap_or_default();
     let drift =
         Drift::new(name, &Problem { hint: remedy, ..Problem::new(suspicion.cause()).detail(difference) });
-    let by_itself = "None is needed: pgbraid run compares the rows and repairs them.";
+    let by_itself = "You need do nothing: pgbraid run compares the rows and repairs them.";
     Some(if suspicion.needs_user() {
         drift
     } else {

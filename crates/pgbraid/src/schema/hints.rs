@@ -7,7 +7,7 @@ use pgbraid_core::protocol::Relation;
 use pgbraid_core::relation::{Misfit, SchemaMismatch};
 use pgbraid_core::schema::Definition;
 use pgbraid_core::tablesync::SubscriptionRel;
-use pgbraid_core::text::TableName;
+use pgbraid_core::text::{TableName, list};
 
 use crate::catalog::definition;
 use crate::pg::{Connections, Db, Result};
@@ -52,8 +52,23 @@ pub fn for_mismatch(
 pub fn for_missing_table(both: &mut Connections<'_>, problem: Problem, source_oid: u32) -> Problem {
     match creation(both, source_oid).unwrap_or_default() {
         statements if statements.is_empty() => problem,
-        statements => with_statements(problem, statements).hint(CREATION_NOTE),
+        statements => with_statements(problem, statements)
+            .hint(overlap_note(both, source_oid).ok().flatten().unwrap_or_default())
+            .hint(CREATION_NOTE),
     }
+}
+
+/// A partition that the source has removed may cover the bounds of a new one.
+fn overlap_note(both: &mut Connections<'_>, source_oid: u32) -> Result<Option<String>> {
+    let parent = definition::of(both.source, &[source_oid])?.pop().and_then(|table| table.parent);
+    let Some((oid, name, _)) = parent else { return Ok(None) };
+    let on_target = definition::find(both.target, &[&name])?[0].map(|(oid, _)| oid);
+    let Some((source, target)) = definitions(both, oid, on_target)? else { return Ok(None) };
+    let names = target.partitions.iter().map(|(_, name)| name);
+    let kept = list(names.filter(|&name| source.partitions.iter().all(|(_, it)| it != name)));
+    Ok((!kept.is_empty()).then(|| {
+        format!("If it overlaps a partition that only the target has, first run ALTER TABLE {name} DETACH PARTITION for that one: {kept}.")
+    }))
 }
 
 /// The statements that make the target table take the kind of row that it has refused.
@@ -61,18 +76,50 @@ pub fn for_misfit(both: &mut Connections<'_>, rel: &SubscriptionRel, misfit: &Mi
     let statements = definitions(both, rel.table.oid, rel.target).and_then(|pair| match (pair, misfit) {
         (None, _) => Ok(Vec::new()),
         (Some((source, _)), Misfit::NoPartition) => missing_partitions(both, &source),
-        (Some((source, target)), _) => Ok(source.column_fixes(&target, misfit, changes(Some(rel)))),
+        (Some((source, target)), Misfit::Null) => Ok(source.column_fixes(&target, misfit)),
+        (Some((source, target)), Misfit::Value) => {
+            Ok([label_fixes(both.target, &source, Some(rel))?, source.column_fixes(&target, misfit)].concat())
+        }
     });
     statements.unwrap_or_default()
 }
 
-/// The statements that rename the enum labels which the source has renamed.
-pub fn label_renames(both: &mut Connections<'_>, rel: &SubscriptionRel) -> Result<Vec<String>> {
-    if !changes(Some(rel)).iter().any(|change| matches!(change, SchemaChange::LabelRenamed { .. })) {
-        return Ok(Vec::new());
+/// What the target's definition lacks although the stream fits it: a renamed enum label, or a new generated column, which
+/// the source does not send.
+pub fn unsent_difference(both: &mut Connections<'_>, rel: &SubscriptionRel) -> Result<Option<Problem>> {
+    let changes = changes(Some(rel));
+    let has_renames = changes.iter().any(|change| matches!(change, SchemaChange::LabelRenamed { .. }));
+    if !has_renames && changes.iter().all(|change| change.may_add_column().is_none()) {
+        return Ok(None);
     }
-    let pair = definitions(both, rel.table.oid, rel.target)?;
-    Ok(pair.map(|(source, target)| source.label_fixes(&target, changes(Some(rel)))).unwrap_or_default())
+    let Some((source, target)) = definitions(both, rel.table.oid, rel.target)? else { return Ok(None) };
+    let labels = label_fixes(both.target, &source, Some(rel))?;
+    if has_renames && !labels.is_empty() {
+        return Ok(Some(with_statements(Problem::new("the target's type has the old label"), labels)));
+    }
+    let columns = new_generated(&source, &target, Some(rel));
+    if columns.is_empty() {
+        return Ok(None);
+    }
+    let lacking = definition::lacking(both.target, std::slice::from_ref(&source))?;
+    let statements = [labels, source.column_additions(&target, &columns, changes, &lacking)].concat();
+    Ok(Some(with_statements(Problem::new("a generated column is missing on the target"), statements)))
+}
+
+/// The target is not meant to have such a column if a column list leaves it out, or if the user has accepted that.
+fn new_generated<'a>(
+    source: &'a Definition,
+    target: &Definition,
+    rel: Option<&SubscriptionRel>,
+) -> Vec<(&'a str, &'a str)> {
+    let is_wanted = |rel: &&SubscriptionRel| {
+        !rel.table.has_column_list() && rel.suspicion.as_ref().is_some_and(|it| !it.is_accepted)
+    };
+    source.new_generated(target, changes(rel.filter(is_wanted)))
+}
+
+fn label_fixes(target: &mut Db, table: &Definition, rel: Option<&SubscriptionRel>) -> Result<Vec<String>> {
+    Ok(table.label_fixes(&definition::enums(target, table)?, changes(rel)))
 }
 
 /// The statement that makes the target's table a partition, as the source's table is.
@@ -106,10 +153,13 @@ fn column_additions(
     else {
         return Ok(Vec::new());
     };
-    let sent: Vec<(&str, &str)> =
+    let mut sent: Vec<(&str, &str)> =
         relation.columns.iter().zip(types).map(|(it, sql)| (&*it.name, &**sql)).collect();
     let lacking = definition::lacking(both.target, std::slice::from_ref(&source))?;
-    Ok(source.column_additions(&target, &sent, changes(rel), &lacking))
+    let is_unsent = |(name, _): &(&str, &str)| relation.columns.iter().all(|it| it.name != *name);
+    sent.extend(new_generated(&source, &target, rel).into_iter().filter(is_unsent));
+    let additions = source.column_additions(&target, &sent, changes(rel), &lacking);
+    Ok([label_fixes(both.target, &source, rel)?, additions].concat())
 }
 
 /// Creates a table with its partitions, and with those of its parents that the target lacks.
@@ -157,7 +207,8 @@ fn absent_partitions(target: &mut Db, table: &Definition) -> Result<Vec<u32>> {
 /// Every table but the first is a partition. So is the first, with `is_attached`.
 fn create_all(target: &mut Db, tables: &[Definition], is_attached: bool) -> Result<Vec<String>> {
     let lacking = definition::lacking(target, tables)?;
-    let mut statements = Vec::new();
+    // A default, a check or a bound may name a new label.
+    let mut statements = tables.first().map_or(Ok(Vec::new()), |first| label_fixes(target, first, None))?;
     for statement in
         tables.iter().enumerate().flat_map(|(at, table)| table.creation(is_attached || at > 0, &lacking))
     {

@@ -1,6 +1,6 @@
 //! `pgbraid accept`: records that some tables are meant to differ from the source's.
 
-use pgbraid_core::drift::Suspicion;
+use pgbraid_core::drift::{SchemaChange, Suspicion};
 use pgbraid_core::text::{Pattern, TableName};
 
 use super::resync::matching_names;
@@ -28,7 +28,11 @@ pub fn set(
     both.target.transaction(|db| {
         state::set_accepted(db, name, &chosen, is_accepted)?;
         suspicions::update(db, name, &oids, |_, known| {
-            Some(Suspicion { is_accepted, ..known?.with(fastrand::u32(..), Vec::new(), Vec::new()) })
+            let (known, changes) = match is_accepted {
+                true => (known?, Vec::new()),
+                false => (known.unwrap_or_default(), vec![SchemaChange::NoLongerAccepted]),
+            };
+            Some(Suspicion { is_accepted, ..known.with(fastrand::u32(..), Vec::new(), changes) })
         })
     })?;
     Ok(chosen)

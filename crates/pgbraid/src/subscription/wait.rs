@@ -32,6 +32,7 @@ pub fn until_caught_up(
         name,
         deadline,
         pending: "No server has answered.".into(),
+        needs_user: false,
         warnings: wait::LogOnce::default(),
     };
     let outcome = wait::retry(deadline, std::iter::repeat(RECONNECT_PAUSE), may_pass, || {
@@ -56,6 +57,8 @@ struct Waiter<'a> {
     deadline: &'a Interrupt,
     /// What is being waited for, for the message after a timeout.
     pending: String,
+    /// Whether the last survey has found drift with a remedy of its own.
+    needs_user: bool,
     warnings: wait::LogOnce,
 }
 
@@ -98,8 +101,10 @@ impl Waiter<'_> {
         subscription: &Subscription,
         since: Lsn,
     ) -> Result<bool> {
-        let Some(problem) = Survey::take(both, subscription)?.obstacle(since) else { return Ok(false) };
-        if !problem.hint.is_empty() && self.warnings.is_due(&problem) {
+        let obstacle = Survey::take(both, subscription)?.obstacle(since);
+        self.needs_user = obstacle.as_ref().is_some_and(|problem| !problem.hint.is_empty());
+        let Some(problem) = obstacle else { return Ok(false) };
+        if self.needs_user && self.warnings.is_due(&problem) {
             tracing::warn!("{problem}");
         }
         self.pending = problem.to_string();
@@ -172,6 +177,7 @@ impl Waiter<'_> {
                 .error
                 .lines()
                 .fold(problem.detail("It is blocked:"), |problem, line| problem.detail(format!("  {line}"))),
+            None if self.needs_user => problem,
             None => problem.hint("Check that pgbraid run is running, and read its log."),
         })
     }

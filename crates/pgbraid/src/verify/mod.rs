@@ -27,6 +27,7 @@ use pgbraid_core::verify::{BucketSums, Counts, Expectation, Verdict, ends_suspic
 use crate::drift::Survey;
 use crate::pg::{Connections, Db, Result, Side, sqlstate};
 use crate::report::meter::{Meter, Work};
+use crate::schema::hints;
 use crate::source::server;
 use crate::state::status::Drift;
 use crate::state::{rels, suspicions};
@@ -92,12 +93,14 @@ pub fn run(session: &mut Session, chosen: Option<Tables>) -> Result<Report> {
         ends_suspicion(suspicion, result.verdict, result.expectation).then_some((result.oid, suspicion.id))
     };
     let both = &mut Connections { source: &mut session.source_db, target: &mut session.target_db };
-    match suspicions::end(
-        both.target,
-        &name,
-        &report.results.iter().filter_map(ends).collect::<Vec<_>>(),
-        lsn,
-    ) {
+    let mut ended: Vec<(u32, u32)> = report.results.iter().filter_map(ends).collect();
+    // Equal rows say nothing about a label or a column that no row has.
+    for rel in stored.iter().filter(|rel| rel.suspicion.is_some()) {
+        if hints::unsent_difference(both, rel)?.is_some() {
+            ended.retain(|&(oid, _)| oid != rel.table.oid);
+        }
+    }
+    match suspicions::end(both.target, &name, &ended, lsn) {
         // The daemon then ends them.
         Err(error) if error.has_code(sqlstate::INSUFFICIENT_PRIVILEGE) => {}
         outcome => outcome?,

@@ -6,7 +6,7 @@ use pgbraid_core::Problem;
 use pgbraid_core::drift::{Finding, Suspicion};
 use pgbraid_core::relation::{Misfit, OnConflict, Table};
 use pgbraid_core::tablesync::SubscriptionRel;
-use pgbraid_core::verify::{Counts, Difference, Verdict, ends_suspicion, repairs_unasked};
+use pgbraid_core::verify::{Counts, Difference, Expectation, Verdict, ends_suspicion, repairs_unasked};
 
 use super::report::TableResult;
 use super::tables::TablePair;
@@ -135,6 +135,12 @@ fn finding(
         _ if !may_write => Problem::new(describe(result.counts))
             .hint("Fix them by hand. This lists them:")
             .hint(command("verify --table")),
+        _ if result.expectation != Some(Expectation::Equal) => Problem::new(describe(result.counts))
+            .hint("If extra rows are earlier versions of missing ones, first alter or delete them on the target.")
+            .hint("To add and update the source's rows, and keep every extra one:")
+            .hint(command("verify --repair --table"))
+            .hint("If the changed rows are meant:")
+            .hint(command("accept")),
         _ => Problem::new(describe(result.counts))
             .hint("To make the rows equal, which deletes the extra ones:")
             .hint(command("verify --repair --table"))

@@ -8,7 +8,8 @@ const COLUMNS: &str = "SELECT table_name, column_name, udt_name, column_default,
 
 #[test]
 fn a_missing_column_gets_the_sources_definition_and_old_values() {
-    let mut f = subscribed(PARTITIONED, OWN);
+    let mut f = subscribed(&format!("{PARTITIONED}; CREATE TYPE mood AS ENUM ('old')"), OWN);
+    f.source.run("ALTER TYPE mood ADD VALUE 'new'");
     f.follow(&[]);
     for change in [
         "ADD paid bool NOT NULL DEFAULT true",
@@ -16,13 +17,56 @@ fn a_missing_column_gets_the_sources_definition_and_old_values() {
         "ADD code text NOT NULL DEFAULT 'x'; ALTER TABLE t ALTER code DROP DEFAULT, ALTER code DROP NOT NULL",
         "ADD token uuid NOT NULL DEFAULT gen_random_uuid()",
         "ADD number serial",
+        "ADD mood mood NOT NULL DEFAULT 'new'",
         "ADD twice int GENERATED ALWAYS AS (v * 2) STORED, ADD tags text[] DEFAULT '{it''s, b}'",
     ] {
         f.source.run(&format!("ALTER TABLE t {change}; INSERT INTO t SELECT max(id) + 1 FROM t"));
         let report = expect_working_remedy(&mut f, "missing on the target");
         assert!(!report.contains("pgbraid skip"), "{report}");
     }
-    f.assert_same(&COLUMNS.replace("ORDER BY", "AND column_name <> 'twice' ORDER BY"));
+    f.assert_same(COLUMNS);
+}
+
+#[test]
+fn a_new_generated_column_is_reported_although_the_source_does_not_send_it() {
+    let mut f = subscribed(TABLE, ALL);
+    f.source.run("ALTER TABLE t ADD twice int GENERATED ALWAYS AS (v * 2) STORED");
+    f.start(&[]);
+    await_report(&mut f, "generated column");
+    f.expect(&["verify"], 3, &["generated column"]);
+    expect_working_remedy(&mut f, "generated column");
+    f.assert_same(COLUMNS);
+}
+
+#[test]
+fn a_column_takes_another_type_with_its_values() {
+    let f = Fixture::unpublished(TABLE);
+    for (from, value, to, expected) in [
+        ("numeric(10,2)", "3750", "bigint", "3750"),
+        ("boolean", "t", "bigint", "1"),
+        ("text", "1.5", "numeric(10,2)", "1.50"),
+        ("text", "{ab}", "character(2)[]", "{ab}"),
+        ("text", "101", "bit(3)", "101"),
+        ("integer", "7", "character varying(5) COLLATE \"C\"", "7"),
+        ("real[]", "{2}", "integer[]", "{2}"),
+        ("text", "10:00", "time(0) without time zone", "10:00:00"),
+    ] {
+        let subcommand = pgbraid_core::schema::retype("v", from, to);
+        f.target.run(&format!("CREATE TABLE u AS SELECT '{value}'::{from} AS v; ALTER TABLE u {subcommand}"));
+        assert_eq!(f.target.rows("SELECT v FROM u"), [expected], "{subcommand}");
+        f.target.run("DROP TABLE u");
+    }
+}
+
+#[test]
+fn a_new_partition_names_the_kept_one_that_it_may_overlap() {
+    let mut f = subscribed(PARTITIONED, OWN);
+    f.expect(&["accept", "t"], 0, &[]);
+    f.source.run("DROP TABLE t2; CREATE TABLE t3 PARTITION OF t FOR VALUES FROM (3) TO (5)");
+    f.start(&[]);
+    assert_says(&await_report(&mut f, "DETACH PARTITION"), &["\"t2\""]);
+    f.target.run("ALTER TABLE t DETACH PARTITION t2");
+    expect_working_remedy(&mut f, "the table is missing");
 }
 
 #[test]

@@ -116,7 +116,25 @@ fn rows_that_only_the_target_has_are_never_deleted_unasked() {
     assert_eq!(f.target.rows("SELECT id FROM t ORDER BY 1"), ["1", "2", "3", "4", "99"]);
     f.expect(&["verify"], 0, &["accepted"]);
     f.expect(&["accept", "--undo", "t"], 0, &[]);
+    f.expect(&["wait", "--timeout=300ms"], 5, &[]);
     f.expect(&["verify"], 3, &["1 extra"]);
+    expect_working_remedy(&mut f, "no longer accepted");
+}
+
+#[test]
+fn a_table_that_may_keep_extra_rows_gets_no_second_version_of_its_rows() {
+    let migration = "ALTER TABLE t ALTER id TYPE int USING id + 100";
+    for publication in [OWN, "FOR TABLE t WITH (publish = 'insert, update')"] {
+        let mut f = subscribed(TABLE, publication);
+        f.expect(&["accept", "t"], 0, &[]);
+        f.source.run(migration);
+        f.start(&[]);
+        await_report(&mut f, "earlier versions");
+        f.expect(&["verify"], 3, &["3 missing"]);
+        f.target.run(migration);
+        f.wait();
+        assert_replica(&f.source, &f.target);
+    }
 }
 
 #[test]
