@@ -212,7 +212,7 @@ fn value_changes(before: &Shape, now: &Shape) -> Vec<SchemaChange> {
                     && now.file.toast == 0
                     && old.type_oid == *type_oid =>
             {
-                Some(SchemaChange::Rewritten)
+                Some(SchemaChange::ColumnsAltered)
             }
             Some(_) if is_rewritten => Some(SchemaChange::ColumnRewritten(name.clone())),
             Some(old) if old.type_oid != *type_oid && !(is_text(old.type_oid) && is_text(*type_oid)) => {

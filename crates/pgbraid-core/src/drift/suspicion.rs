@@ -109,7 +109,7 @@ impl Suspicion {
     /// Whether some rows that only the target has may be earlier versions of rows that it lacks.
     pub fn may_have_altered_key(&self, table: &Table) -> bool {
         self.source.iter().any(|change| match change {
-            SchemaChange::Rewritten | SchemaChange::ColumnsAltered | SchemaChange::TypeAltered => true,
+            SchemaChange::ColumnsAltered | SchemaChange::TypeAltered => true,
             other => other.columns().is_some_and(|columns| identifies(table, columns)),
         })
     }

@@ -16,8 +16,7 @@ fn a_missing_column_gets_the_sources_definition_and_old_values() {
         "ADD seen timestamptz DEFAULT now()",
         "ADD code text NOT NULL DEFAULT 'x'; ALTER TABLE t ALTER code DROP DEFAULT, ALTER code DROP NOT NULL",
         "ADD token uuid NOT NULL DEFAULT gen_random_uuid()",
-        "ADD number serial",
-        "ADD mood mood NOT NULL DEFAULT 'new'",
+        "ADD number serial, ADD mood mood NOT NULL DEFAULT 'new'",
         "ADD twice int GENERATED ALWAYS AS (v * 2) STORED, ADD tags text[] DEFAULT '{it''s, b}'",
     ] {
         f.source.run(&format!("ALTER TABLE t {change}; INSERT INTO t SELECT max(id) + 1 FROM t"));
