@@ -148,11 +148,11 @@ impl Definition {
         statements
     }
 
-    /// The name and the type of each generated column that `changes` have added, and that is not among the `known`.
-    pub fn new_generated(&self, known: &Self, changes: &[SchemaChange]) -> Vec<(&str, &str)> {
+    /// The name and the type of each generated column that `changes` have added, and that `target` lacks.
+    pub fn new_generated(&self, target: &Self, changes: &[SchemaChange]) -> Vec<(&str, &str)> {
         let is_new = |name: &str| changes.iter().any(|change| change.may_add_column() == Some(name));
         let generated = self.columns.iter().filter(|it| it.generation.is_some());
-        let lacking = generated.filter(|it| is_new(&it.name) && known.column(&it.name).is_none());
+        let lacking = generated.filter(|it| is_new(&it.name) && target.column(&it.name).is_none());
         lacking.map(|it| (&*it.name, &*it.declared)).collect()
     }
 

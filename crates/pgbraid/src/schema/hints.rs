@@ -97,25 +97,14 @@ pub fn unsent_difference(both: &mut Connections<'_>, rel: &SubscriptionRel) -> R
     if has_renames && !labels.is_empty() {
         return Ok(Some(with_statements(Problem::new("the target's type has the old label"), labels)));
     }
-    let columns = new_generated(&source, &target, Some(rel));
-    if columns.is_empty() {
+    let columns = source.new_generated(&target, changes);
+    let is_meant = rel.table.has_column_list() || rel.suspicion.as_ref().is_some_and(|it| it.is_accepted);
+    if columns.is_empty() || is_meant {
         return Ok(None);
     }
     let lacking = definition::lacking(both.target, std::slice::from_ref(&source))?;
     let statements = [labels, source.column_additions(&target, &columns, changes, &lacking)].concat();
     Ok(Some(with_statements(Problem::new("a generated column is missing on the target"), statements)))
-}
-
-/// The target is not meant to have such a column if a column list leaves it out, or if the user has accepted that.
-fn new_generated<'a>(
-    source: &'a Definition,
-    target: &Definition,
-    rel: Option<&SubscriptionRel>,
-) -> Vec<(&'a str, &'a str)> {
-    let is_wanted = |rel: &&SubscriptionRel| {
-        !rel.table.has_column_list() && rel.suspicion.as_ref().is_some_and(|it| !it.is_accepted)
-    };
-    source.new_generated(target, changes(rel.filter(is_wanted)))
 }
 
 fn label_fixes(target: &mut Db, table: &Definition, rel: Option<&SubscriptionRel>) -> Result<Vec<String>> {
@@ -153,11 +142,9 @@ fn column_additions(
     else {
         return Ok(Vec::new());
     };
-    let mut sent: Vec<(&str, &str)> =
+    let sent: Vec<(&str, &str)> =
         relation.columns.iter().zip(types).map(|(it, sql)| (&*it.name, &**sql)).collect();
     let lacking = definition::lacking(both.target, std::slice::from_ref(&source))?;
-    let is_unsent = |(name, _): &(&str, &str)| relation.columns.iter().all(|it| it.name != *name);
-    sent.extend(new_generated(&source, &target, rel).into_iter().filter(is_unsent));
     let additions = source.column_additions(&target, &sent, changes(rel), &lacking);
     Ok([label_fixes(both.target, &source, rel)?, additions].concat())
 }

@@ -13,11 +13,11 @@ fn a_missing_column_gets_the_sources_definition_and_old_values() {
     f.follow(&[]);
     for change in [
         "ADD paid bool NOT NULL DEFAULT true",
-        "ADD seen timestamptz DEFAULT now()",
+        "ADD seen timestamptz DEFAULT now(), ADD tags text[] DEFAULT '{it''s, b}'",
         "ADD code text NOT NULL DEFAULT 'x'; ALTER TABLE t ALTER code DROP DEFAULT, ALTER code DROP NOT NULL",
         "ADD token uuid NOT NULL DEFAULT gen_random_uuid()",
         "ADD number serial, ADD mood mood NOT NULL DEFAULT 'new'",
-        "ADD twice int GENERATED ALWAYS AS (v * 2) STORED, ADD tags text[] DEFAULT '{it''s, b}'",
+        "ADD twice int GENERATED ALWAYS AS (v * 2) STORED",
     ] {
         f.source.run(&format!("ALTER TABLE t {change}; INSERT INTO t SELECT max(id) + 1 FROM t"));
         let report = expect_working_remedy(&mut f, "missing on the target");
