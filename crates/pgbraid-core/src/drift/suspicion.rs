@@ -32,7 +32,7 @@ pub struct Finding {
 impl Suspicion {
     /// The suspicion after more changes. The table has to be compared again.
     #[must_use]
-    pub fn with(mut self, id: u32, source: Vec<SchemaChange>, target: Vec<SchemaChange>) -> Self {
+    pub fn with(mut self, source: Vec<SchemaChange>, target: Vec<SchemaChange>) -> Self {
         self.is_accepted &= source.is_empty() && target.is_empty();
         for (known, more) in [(&mut self.source, source), (&mut self.target, target)] {
             for change in more {
@@ -40,7 +40,7 @@ impl Suspicion {
                 known.push(change);
             }
         }
-        Self { id, finding: None, ..self }
+        Self { finding: None, ..self }
     }
 
     fn changes(&self) -> impl Iterator<Item = &SchemaChange> {

@@ -107,6 +107,15 @@ impl ColumnDefinition {
 }
 
 impl Definition {
+    /// If the target's table is a partition in another way than this one, the statement that detaches it. With it comes
+    /// the one that attaches it again, if only its bound differs.
+    pub fn reattachment(&self, target: &Self) -> Option<(String, Option<String>)> {
+        let (name, (_, parent, bound)) = (&target.name, target.parent.as_ref()?);
+        let wanted = self.parent.as_ref().filter(|(_, it, _)| it == parent).map(|(_, _, bound)| bound);
+        let attach = wanted.map(|bound| format!("ALTER TABLE {parent} ATTACH PARTITION {name} {bound};"));
+        (wanted != Some(bound)).then(|| (format!("ALTER TABLE {parent} DETACH PARTITION {name};"), attach))
+    }
+
     fn column(&self, name: &str) -> Option<&ColumnDefinition> {
         self.columns.iter().find(|column| column.name == name)
     }

@@ -11,7 +11,7 @@ const BUDGET_BYTES: usize = 46 << 20;
 const LEAST_BYTES: usize = 12 << 20;
 /// Estimates of a backend's memory, measured on PostgreSQL 18. A statement's parse trees and plan grow with the length
 /// of its text.
-const BYTES_PER_TABLE: usize = 10 << 10;
+const BYTES_PER_TABLE: usize = 12 << 10;
 const BYTES_PER_CHARACTER: usize = 85;
 const LEAST_STATEMENT_BYTES: usize = 46 << 10;
 /// Once a statement for many rows has found no room, those for one row get only this part of the budget.

@@ -1,42 +1,37 @@
 //! Words the error for a transaction that cannot be applied, with the remedies that can work for it.
 
-use pgbraid_core::drift::{Fed, Misplaced, misplaced, renames};
+use pgbraid_core::apply::Failure;
 use pgbraid_core::relation::SchemaMismatch;
 use pgbraid_core::restart::BlockCause;
-use pgbraid_core::tablesync::SubscriptionRel;
-use pgbraid_core::text::shell_word;
 use pgbraid_core::{Lsn, Problem};
 
 use super::StreamScope;
-use crate::catalog::{places, published};
+use crate::catalog::published;
+use crate::drift;
 use crate::pg::{Connections, Result};
 use crate::schema::hints::{self, Mismatched};
+use crate::state::Subscription;
 
 /// Returns `None` for a new table, which the next refresh takes in.
 pub fn explain(
     both: &mut Connections<'_>,
-    name: &str,
+    subscription: &Subscription,
     scope: &StreamScope<'_>,
     commit: Option<Lsn>,
     cause: BlockCause,
 ) -> Result<Option<Problem>> {
     // Skipping is no use against a difference of the schemas, which blocks the table's next change too.
-    let (mut problem, may_skip) = match cause {
+    let (problem, may_skip) = match cause {
         BlockCause::Problem(problem) => (problem, true),
-        BlockCause::Refused(failure) => {
-            let rel = |target| scope.rels.iter().find(|rel| rel.target == Some(target));
-            let fixes = failure
-                .misfit
-                .and_then(|(target, misfit)| Some(hints::for_misfit(both, rel(target)?, &misfit)));
-            let fixes = fixes.unwrap_or_default();
-            let may_skip = fixes.is_empty();
-            (hints::with_statements(failure.problem, fixes), may_skip)
-        }
+        BlockCause::Refused(failure) => refusal(both, subscription, scope, *failure),
         BlockCause::Mismatch(relation, mismatch) => {
             let types = published::type_names(both.source, &relation)?;
             let mut problem = mismatch.explain(&relation, &types, &both.target.role()?);
             if matches!(mismatch, SchemaMismatch::Renamed(_)) {
-                problem = hints::with_statements(problem, joint_renames(both, scope.rels)?);
+                // Tables may have traded names.
+                let renames =
+                    Some(drift::all_renames(both, subscription, scope.rels)?).filter(|it| it.len() > 1);
+                problem = hints::with_statements(problem, renames.unwrap_or_default());
             }
             let rel = scope.rels.iter().find(|rel| rel.table.oid == relation.oid);
             let table = Mismatched { mismatch, relation: (*relation).clone(), types };
@@ -48,35 +43,42 @@ pub fn explain(
         },
         BlockCause::Malformed(error) => return Err(both.source.unexpected(error)),
     };
-    let is_named = |rel: &&SubscriptionRel| may_skip && problem.message.contains(&rel.table.name.to_string());
-    let drifted =
-        scope.rels.iter().filter(is_named).find_map(|rel| Some((&rel.table.name, rel.suspicion.as_ref()?)));
-    if let Some((table, suspicion)) = drifted {
-        let table = shell_word(&table.to_string());
-        problem = problem
-            .detail(format!("The table may have drifted: {}.", suspicion.cause()))
-            .hint(format!("To empty the table and copy it again: pgbraid resync --name {name} {table}"));
-    }
     let Some(commit) = commit else { return Ok(Some(problem)) };
-    let skip = format!("To leave the whole transaction out: pgbraid skip --name {name} --lsn {commit}");
+    let skip = format!(
+        "To leave the whole transaction out: pgbraid skip --name {} --lsn {commit}",
+        subscription.name
+    );
     Ok(Some(
         problem
             .detail(format!(
                 "The source sent it in the transaction committed at {commit}. Everything before that"
             ))
             .detail("transaction is applied, and the slot is keeping the rest.")
-            .hint(if may_skip && drifted.is_none() { skip } else { String::new() }),
+            .hint(if may_skip { skip } else { String::new() }),
     ))
 }
 
-/// The statements that rename the target's tables, if that takes several. Tables may have traded names.
-fn joint_renames(both: &mut Connections<'_>, rels: &[SubscriptionRel]) -> Result<Vec<String>> {
-    let (source, target) = (places::all(both.source)?, places::all(both.target)?);
-    let fed = rels
-        .iter()
-        .filter_map(|rel| Some(Fed { source: rel.table.oid, target: rel.target?, keeps_removed: true }));
-    let found = misplaced(&source, &target, &fed.collect::<Vec<_>>(), |_| true);
-    let renamed: Vec<_> = found.iter().filter_map(Misplaced::renaming).collect();
-    let statements = renames(&renamed, &target);
-    Ok(if statements.len() > 1 { statements } else { Vec::new() })
+/// Also returns whether the cause lies in this one transaction.
+fn refusal(
+    both: &mut Connections<'_>,
+    subscription: &Subscription,
+    scope: &StreamScope<'_>,
+    failure: Failure,
+) -> (Problem, bool) {
+    let Some(rel) = scope.rels.iter().find(|rel| rel.target.is_some() && rel.target == failure.table) else {
+        return (failure.problem, true);
+    };
+    let fixes = failure.misfit.map(|misfit| hints::for_misfit(both, rel, &misfit)).unwrap_or_default();
+    match &rel.suspicion {
+        _ if !fixes.is_empty() => (hints::with_statements(failure.problem, fixes), false),
+        Some(suspicion) => {
+            let problem = failure
+                .problem
+                .detail(format!("The table may have drifted: {}.", suspicion.cause()))
+                .hint("To empty the table and copy it again:")
+                .hint(drift::command(subscription, "resync", &rel.table.name));
+            (problem, false)
+        }
+        None => (failure.problem, true),
+    }
 }

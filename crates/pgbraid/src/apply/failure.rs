@@ -38,8 +38,16 @@ pub fn explain(db: &Db, diagnostic: &Diagnostic, subject: Option<Subject<'_>>) -
         matches!(diagnostic.code.as_str(), sqlstate::UNIQUE_VIOLATION | sqlstate::EXCLUSION_VIOLATION);
     let clash = table.filter(|_| clashes).map(Arc::clone);
     let transient = sqlstate::is_transient(&diagnostic.code);
-    let misfit = table.zip(misfit(diagnostic)).map(|(table, misfit)| (table.oid, misfit));
-    Box::new(Failure { commit, clash, misfit, transient, is_unpreparable: false, problem: *error.problem })
+    let (table, misfit) = (table.map(|table| table.oid), misfit(diagnostic));
+    Box::new(Failure {
+        commit,
+        table,
+        clash,
+        misfit,
+        transient,
+        is_unpreparable: false,
+        problem: *error.problem,
+    })
 }
 
 fn misfit(diagnostic: &Diagnostic) -> Option<Misfit> {

@@ -390,7 +390,7 @@ impl<'a> ApplySession<'a> {
                 if let (BlockCause::NewTable(relation), Some(commit)) = (&cause, commit) {
                     self.unknown = Some(Unknown::Table { relation: Arc::clone(relation), commit });
                 }
-                if let Some(problem) = blocks::explain(both, &subscription.name, scope, commit, cause)? {
+                if let Some(problem) = blocks::explain(both, subscription, scope, commit, cause)? {
                     return Err(Error { commit, ..Kind::Blocked.because(problem) });
                 }
             }

@@ -302,6 +302,18 @@ impl<'a> Supervisor<'a> {
             return Err(error);
         }
         let unpublished = extend_publication(&self.subscription, both.source)?;
+        let mut refresh = self.refresh_tables(both)?;
+        if self.look(both)? | self.note_unknown(both, &refresh)? {
+            refresh.rels = rels::load(both.target, &self.subscription.name)?;
+        }
+        self.subscription.refresh(both.target)?;
+        if self.subscription.phase == Phase::Following {
+            drift_report::publish(self.shared, both, &self.subscription, &refresh, unpublished)?;
+        }
+        Ok(refresh)
+    }
+
+    fn refresh_tables(&mut self, both: &mut Connections<'_>) -> Result<PublicationRefresh> {
         rels::bind_by_name(both.target, &self.subscription.name)?;
         let is_synchronous = self.is_synchronous();
         let mut refresh = PublicationRefresh::compute(&self.table_copy(), both, is_synchronous)?;
@@ -315,8 +327,11 @@ impl<'a> Supervisor<'a> {
             self.subscription.refresh(both.target)?;
             refresh = PublicationRefresh::compute(&self.table_copy(), both, is_synchronous)?;
         }
-        refresh.record(&self.table_copy(), both, self.interrupt)?;
+        refresh.record(&self.table_copy(), both, self.interrupt).map(|()| refresh)
+    }
 
+    /// Records the changes of the catalogs, and creates new partitions. Returns whether a table has changed.
+    fn look(&mut self, both: &mut Connections<'_>) -> Result<bool> {
         let look = Look::take(both, &self.subscription, true)?;
         let earlier = self.uncreated.iter().filter(|_| self.has_refusal);
         let partitions: Vec<u32> = earlier.chain(look.new_partitions()).copied().collect();
@@ -325,23 +340,18 @@ impl<'a> Supervisor<'a> {
             true => self.uncreated.retain(|oid| !partitions.contains(oid)),
             false => self.uncreated.extend(look.new_partitions().iter().filter(|_| self.options.copy_schema)),
         }
-        let mut has_changed = look.record(both.target, &self.subscription)?;
-        if let Some(unknown) = self.session.unknown.take() {
-            let on_missing = match (is_synchronous, self.options.copy_schema) {
-                (false, _) => NewTables::Skip,
-                (true, true) => NewTables::JoinIfPresent,
-                (true, false) => NewTables::JoinOrBlock,
-            };
-            has_changed |= self.unseen.note(both, &self.subscription, &refresh, unknown, on_missing)?;
-        }
-        if has_changed {
-            refresh.rels = rels::load(both.target, &self.subscription.name)?;
-        }
-        self.subscription.refresh(both.target)?;
-        if self.subscription.phase == Phase::Following {
-            drift_report::publish(self.shared, both, &self.subscription, &refresh, unpublished)?;
-        }
-        Ok(refresh)
+        look.record(both.target, &self.subscription)
+    }
+
+    /// Deals with the table or partition that has ended the last stream. Returns whether that has changed a table.
+    fn note_unknown(&mut self, both: &mut Connections<'_>, refresh: &PublicationRefresh) -> Result<bool> {
+        let Some(unknown) = self.session.unknown.take() else { return Ok(false) };
+        let on_missing = match (self.is_synchronous(), self.options.copy_schema) {
+            (false, _) => NewTables::Skip,
+            (true, true) => NewTables::JoinIfPresent,
+            (true, false) => NewTables::JoinOrBlock,
+        };
+        self.unseen.note(both, &self.subscription, refresh, unknown, on_missing)
     }
 
     /// Under `--copy-schema`, creates these tables of the source on the target. Returns whether it has done so.

@@ -58,13 +58,7 @@ impl Unseen {
             Unknown::Partition { root, partition } => {
                 target.transaction(|db| {
                     ownership::assert_owner(db, subscription)?;
-                    suspicions::update(db, name, &[root], |_, known| {
-                        Some(known.unwrap_or_default().with(
-                            fastrand::u32(..),
-                            vec![SchemaChange::PartitionUnseen],
-                            Vec::new(),
-                        ))
-                    })
+                    suspicions::add(db, name, &[root], &SchemaChange::PartitionUnseen)
                 })?;
                 self.partitions.insert(partition);
                 Ok(true)

@@ -136,7 +136,7 @@ impl Look {
         }
         let (source, target) = (source.unwrap_or_default(), target.unwrap_or_default());
         let known = if source.is_empty() && target.is_empty() { known? } else { known.unwrap_or_default() };
-        Some(known.with(fastrand::u32(..), source, target))
+        Some(known.with(source, target))
     }
 
     /// Adds the changes to tables that were loaded from the state after this look.

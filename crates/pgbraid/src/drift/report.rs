@@ -90,30 +90,62 @@ fn excluded(subscription: &Subscription, rels: &[SubscriptionRel], source: &[Pla
     unpublished(subscription, &Additions { keyless, ..Additions::default() })
 }
 
+/// All tables of both sides, and which of them feed which.
+struct Places {
+    source: Vec<Place>,
+    target: Vec<Place>,
+    fed: Vec<Fed>,
+}
+
+impl Places {
+    fn read(
+        both: &mut Connections<'_>,
+        subscription: &Subscription,
+        rels: &[SubscriptionRel],
+    ) -> Result<Self> {
+        let (source, mut target) = (places::all(both.source)?, places::all(both.target)?);
+        let unlogged: HashSet<u32> =
+            source.iter().filter(|place| place.is_unlogged).map(|place| place.oid).collect();
+        let followed = rels.iter().filter(|rel| {
+            !rel.is_target_replaced && (rel.left.is_none() || unlogged.contains(&rel.table.oid))
+        });
+        let keeps_removed = |rel: &SubscriptionRel| subscription.append || rel.table.is_partial();
+        let fed: Vec<Fed> = followed
+            .filter_map(|rel| {
+                Some(Fed { source: rel.table.oid, target: rel.target?, keeps_removed: keeps_removed(rel) })
+            })
+            .collect();
+        let others = rels::written_by_others(both.target, &subscription.name)?;
+        let written: HashSet<u32> = fed.iter().map(|fed| fed.target).chain(others).collect();
+        target.iter_mut().for_each(|place| place.is_subscribed = written.contains(&place.oid));
+        Ok(Self { source, target, fed })
+    }
+
+    fn misplaced(&self, subscription: &Subscription) -> Vec<Misplaced<'_>> {
+        misplaced(&self.source, &self.target, &self.fed, |name| subscription.has_accepted(name))
+    }
+}
+
+/// The statements that give all the target's tables the source's names.
+pub fn all_renames(
+    both: &mut Connections<'_>,
+    subscription: &Subscription,
+    rels: &[SubscriptionRel],
+) -> Result<Vec<String>> {
+    let places = Places::read(both, subscription, rels)?;
+    let renamed: Vec<_> = places.misplaced(subscription).iter().filter_map(Misplaced::renaming).collect();
+    Ok(renames(&renamed, &places.target))
+}
+
 fn of_structure(
     both: &mut Connections<'_>,
     subscription: &Subscription,
     rels: &[SubscriptionRel],
 ) -> Result<Vec<Drift>> {
-    let (source, mut target) = (places::all(both.source)?, places::all(both.target)?);
-    let unlogged: HashSet<u32> =
-        source.iter().filter(|place| place.is_unlogged).map(|place| place.oid).collect();
-    let followed = rels
-        .iter()
-        .filter(|rel| !rel.is_target_replaced && (rel.left.is_none() || unlogged.contains(&rel.table.oid)));
-    let keeps_removed = |rel: &SubscriptionRel| subscription.append || rel.table.is_partial();
-    let fed: Vec<Fed> = followed
-        .filter_map(|rel| {
-            Some(Fed { source: rel.table.oid, target: rel.target?, keeps_removed: keeps_removed(rel) })
-        })
-        .collect();
-    let others = rels::written_by_others(both.target, &subscription.name)?;
-    let written: HashSet<u32> = fed.iter().map(|fed| fed.target).chain(others).collect();
-    target.iter_mut().for_each(|place| place.is_subscribed = written.contains(&place.oid));
-
-    let found = misplaced(&source, &target, &fed, |name| subscription.has_accepted(name));
+    let places = Places::read(both, subscription, rels)?;
+    let found = places.misplaced(subscription);
     let renamed: Vec<_> = found.iter().filter_map(Misplaced::renaming).collect();
-    let mut drift = excluded(subscription, rels, &source);
+    let mut drift = excluded(subscription, rels, &places.source);
     for found in found {
         let (name, problem) = match found {
             Misplaced::Missing { source } => {
@@ -128,7 +160,7 @@ fn of_structure(
                     &source.name,
                     match renamed[0] {
                         (first, _) if first == ours => {
-                            hints::with_statements(problem, renames(&renamed, &target))
+                            hints::with_statements(problem, renames(&renamed, &places.target))
                         }
                         (_, first) => {
                             problem.hint(format!("The statements for {first} rename this table too."))

@@ -1,6 +1,7 @@
 //! Writes the hints that need the definitions of tables. Without those, as when a table is locked, a problem keeps the
 //! plainer hint that it has.
 
+use hashbrown::HashMap;
 use pgbraid_core::Problem;
 use pgbraid_core::drift::SchemaChange;
 use pgbraid_core::protocol::Relation;
@@ -75,7 +76,10 @@ fn overlap_note(both: &mut Connections<'_>, source_oid: u32) -> Result<Option<St
 pub fn for_misfit(both: &mut Connections<'_>, rel: &SubscriptionRel, misfit: &Misfit) -> Vec<String> {
     let statements = definitions(both, rel.table.oid, rel.target).and_then(|pair| match (pair, misfit) {
         (None, _) => Ok(Vec::new()),
-        (Some((source, _)), Misfit::NoPartition) => missing_partitions(both, &source),
+        (Some((source, target)), Misfit::NoPartition) => {
+            let absent = missing_partitions(both, &source)?;
+            Ok([reattachments(both, source, target)?, absent].concat())
+        }
         (Some((source, target)), Misfit::Null) => Ok(source.column_fixes(&target, misfit)),
         (Some((source, target)), Misfit::Value) => {
             Ok([label_fixes(both.target, &source, Some(rel))?, source.column_fixes(&target, misfit)].concat())
@@ -168,6 +172,29 @@ fn creation(both: &mut Connections<'_>, oid: u32) -> Result<Vec<String>> {
         tables.insert(0, parent);
     }
     create_all(both.target, &tables, is_attached)
+}
+
+/// Gives the source's bounds to the table, to its partitions and to its parents.
+fn reattachments(both: &mut Connections<'_>, source: Definition, target: Definition) -> Result<Vec<String>> {
+    let oids = |table: &Definition| table.partitions.iter().map(|(oid, _)| *oid).collect::<Vec<_>>();
+    let (theirs, ours) =
+        (definition::of(both.source, &oids(&source))?, definition::of(both.target, &oids(&target))?);
+    let by_name: HashMap<&TableName, &Definition> = ours.iter().map(|table| (&table.name, table)).collect();
+    let below = theirs.iter().filter_map(|table| table.reattachment(by_name.get(&table.name)?));
+    let mut pairs: Vec<_> = below.filter(|(_, attach)| attach.is_some()).collect();
+    let mut level = Some((source, target));
+    while let Some((source, target)) = level {
+        pairs.extend(source.reattachment(&target));
+        level = match (source.parent, target.parent) {
+            (Some((theirs, name, _)), Some((ours, same, _))) if name == same => {
+                definitions(both, theirs, Some(ours))?
+            }
+            _ => None,
+        };
+    }
+    // A new bound may overlap another partition's old one.
+    let (detaches, attaches): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
+    Ok(detaches.into_iter().chain(attaches.into_iter().flatten()).collect())
 }
 
 fn missing_partitions(both: &mut Connections<'_>, root: &Definition) -> Result<Vec<String>> {

@@ -2,13 +2,13 @@
 
 use hashbrown::HashMap;
 use pgbraid_core::Lsn;
-use pgbraid_core::drift::{Finding, Suspicion};
+use pgbraid_core::drift::{Finding, SchemaChange, Suspicion};
 use pgbraid_core::text::array;
 use serde_json::json;
 
 use crate::pg::{Db, Result};
 
-/// Replaces the suspicion of each of these tables by what `change` makes of it. Call it in a transaction.
+/// Replaces the suspicion of each of these tables by what `change` makes of it, with a new id. Call it in a transaction.
 pub fn update(
     db: &mut Db,
     subscription: &str,
@@ -21,12 +21,21 @@ pub fn update(
     let sql = "SELECT json_build_array(source_oid, suspicion) FROM pgbraid.member
                WHERE subscription = $1 AND source_oid = ANY ($2::int8[]) FOR UPDATE";
     let stored: Vec<(u32, Option<Suspicion>)> = db.column(sql, &[subscription, &array(oids)])?;
-    let changed: HashMap<u32, Suspicion> =
-        stored.into_iter().filter_map(|(oid, it)| Some((oid, change(oid, it)?))).collect();
+    let changed: HashMap<u32, Suspicion> = stored
+        .into_iter()
+        .filter_map(|(oid, it)| Some((oid, Suspicion { id: fastrand::u32(..), ..change(oid, it)? })))
+        .collect();
     let sql = "UPDATE pgbraid.member SET suspicion = g.suspicion FROM unnest($2::int8[], $3::jsonb[]) g(oid, suspicion)
                WHERE subscription = $1 AND source_oid = g.oid";
     db.query(sql, &[subscription, &array(changed.keys()), &array(changed.values().map(|it| json!(it)))])
         .map(drop)
+}
+
+/// Adds a change on the source to the suspicion of each of these tables. Call it in a transaction.
+pub fn add(db: &mut Db, subscription: &str, oids: &[u32], change: &SchemaChange) -> Result<()> {
+    update(db, subscription, oids, |_, known| {
+        Some(known.unwrap_or_default().with(vec![change.clone()], Vec::new()))
+    })
 }
 
 /// Records that the tables were equal at `lsn`. Each comes with the id of the suspicion that this ends.

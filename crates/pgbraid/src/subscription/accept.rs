@@ -32,7 +32,7 @@ pub fn set(
                 true => (known?, Vec::new()),
                 false => (known.unwrap_or_default(), vec![SchemaChange::NoLongerAccepted]),
             };
-            Some(Suspicion { is_accepted, ..known.with(fastrand::u32(..), Vec::new(), changes) })
+            Some(Suspicion { is_accepted, ..known.with(Vec::new(), changes) })
         })
     })?;
     Ok(chosen)

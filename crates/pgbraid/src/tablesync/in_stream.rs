@@ -4,7 +4,7 @@
 //! the table could not be held until it is copied. Instead its changes are applied at once, and the drift monitor adds
 //! its earlier rows.
 
-use pgbraid_core::drift::{SchemaChange, Suspicion};
+use pgbraid_core::drift::SchemaChange;
 use pgbraid_core::tablesync::{Published, SubscriptionRel};
 use pgbraid_core::text::TableName;
 
@@ -37,7 +37,5 @@ pub fn admit(db: &mut Db, subscription: &Subscription, tables: &[Published]) -> 
     }
     rels::admit_copied(db, &subscription.name, tables, subscription.progress.unwrap_or_default())?;
     let oids: Vec<u32> = tables.iter().map(|table| table.oid).collect();
-    suspicions::update(db, &subscription.name, &oids, |_, _| {
-        Some(Suspicion::default().with(fastrand::u32(..), vec![SchemaChange::Joined], Vec::new()))
-    })
+    suspicions::add(db, &subscription.name, &oids, &SchemaChange::Joined)
 }

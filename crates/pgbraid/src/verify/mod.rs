@@ -20,7 +20,6 @@ use std::collections::BTreeMap;
 
 use hashbrown::HashMap;
 use pgbraid_core::Problem;
-use pgbraid_core::drift::Suspicion;
 use pgbraid_core::text::TableName;
 use pgbraid_core::verify::{BucketSums, Counts, Expectation, Verdict, ends_suspicion};
 
@@ -86,18 +85,18 @@ pub fn run(session: &mut Session, chosen: Option<Tables>) -> Result<Report> {
     let (lsn, name) = (server::current_lsn(both.source)?, session.subscription.name.clone());
     let stored = rels::load(both.target, &name)?;
     let mut report = compare_and_repair(session, chosen.clone(), &|_, _, _| Ok(true))?;
-    let suspicions: HashMap<u32, &Suspicion> =
-        stored.iter().filter_map(|rel| Some((rel.table.oid, rel.suspicion.as_ref()?))).collect();
-    let ends = |result: &TableResult| {
-        let suspicion = suspicions.get(&result.oid)?;
-        ends_suspicion(suspicion, result.verdict, result.expectation).then_some((result.oid, suspicion.id))
-    };
+    let outcomes: HashMap<u32, _> =
+        report.results.iter().map(|it| (it.oid, (it.verdict, it.expectation))).collect();
     let both = &mut Connections { source: &mut session.source_db, target: &mut session.target_db };
-    let mut ended: Vec<(u32, u32)> = report.results.iter().filter_map(ends).collect();
-    // Equal rows say nothing about a label or a column that no row has.
-    for rel in stored.iter().filter(|rel| rel.suspicion.is_some()) {
-        if hints::unsent_difference(both, rel)?.is_some() {
-            ended.retain(|&(oid, _)| oid != rel.table.oid);
+    let mut ended = Vec::new();
+    for rel in &stored {
+        // Equal rows say nothing about a label or a column that no row has.
+        if let (Some(suspicion), Some(&(verdict, expectation))) =
+            (&rel.suspicion, outcomes.get(&rel.table.oid))
+            && ends_suspicion(suspicion, verdict, expectation)
+            && hints::unsent_difference(both, rel)?.is_none()
+        {
+            ended.push((rel.table.oid, suspicion.id));
         }
     }
     match suspicions::end(both.target, &name, &ended, lsn) {
@@ -177,12 +176,14 @@ impl<'a> Scan<'a> {
     }
 }
 
+fn start_meter(pairs: &[TablePair]) -> Meter {
+    Meter::start(Work::Comparison, pairs.iter().map(TablePair::bytes).sum(), pairs.len())
+}
+
 /// For each table whose sums are equal under the snapshots, its number of rows.
 fn sums_are_equal(session: &Session, point: &SyncPoint, pairs: &[TablePair]) -> Result<Vec<Option<u64>>> {
-    let meter = Meter::start(Work::Comparison, pairs.iter().map(TablePair::bytes).sum(), pairs.len());
-    let all: Vec<&TablePair> = pairs.iter().collect();
-    let sums =
-        sums::take(&Scan::new(session, point, pairs, &meter), &all, vec![BucketSums::default(); all.len()])?;
+    let meter = start_meter(pairs);
+    let sums = sums::of_all(&Scan::new(session, point, pairs, &meter))?;
     let rows = |(pair, sums): (&TablePair, BucketSums)| {
         (sums.is_equal() && pair.read_error.get().is_none()).then_some(sums.rows[0])
     };
@@ -198,10 +199,9 @@ fn compare(
     pairs: &[TablePair],
     worklist: Option<&Worklist>,
 ) -> Result<Vec<TableResult>> {
-    let meter = Meter::start(Work::Comparison, pairs.iter().map(TablePair::bytes).sum(), pairs.len());
+    let meter = start_meter(pairs);
     let scan = Scan::new(session, point, pairs, &meter);
-    let all: Vec<&TablePair> = pairs.iter().collect();
-    let sums = sums::take(&scan, &all, vec![BucketSums::default(); all.len()])?;
+    let sums = sums::of_all(&scan)?;
     let mut results: Vec<TableResult> = (pairs.iter().zip(&sums))
         .map(|(pair, sums)| TableResult {
             key: pair.comparison.key.clone(),
@@ -211,24 +211,25 @@ fn compare(
         })
         .collect();
 
-    let differing: Vec<usize> = (0..all.len()).filter(|&at| !sums[at].is_equal()).collect();
+    let differing: Vec<usize> = (0..pairs.len()).filter(|&at| !sums[at].is_equal()).collect();
     let is_judged =
-        |&at: &usize| all[at].expectation != Expectation::Nothing && all[at].read_error.get().is_none();
+        |&at: &usize| pairs[at].expectation != Expectation::Nothing && pairs[at].read_error.get().is_none();
     let judged: Vec<usize> = differing.iter().copied().filter(is_judged).collect();
-    meter.finish_tables(all.len() - judged.len());
+    meter.finish_tables(pairs.len() - judged.len());
     for group in judged.chunks(TABLES_AT_ONCE) {
         let (large, finer): (Vec<usize>, Vec<BucketSums>) =
             group.iter().filter_map(|&at| Some((at, sums[at].finer()?))).unzip();
-        meter.extend(large.iter().chain(group).map(|&at| all[at].bytes()).sum());
-        let finer = sums::take(&scan, &large.iter().map(|&at| all[at]).collect::<Vec<_>>(), finer)?;
+        meter.extend(large.iter().chain(group).map(|&at| pairs[at].bytes()).sum());
+        let finer = sums::take(&scan, &large.iter().map(|&at| &pairs[at]).collect::<Vec<_>>(), finer)?;
         let finest = |at: usize| large.binary_search(&at).map_or(&sums[at], |place| &finer[place]);
-        let tasks: Vec<_> = group.iter().map(|&at| (all[at], finest(at).differing())).collect();
+        let tasks: Vec<_> = group.iter().map(|&at| (&pairs[at], finest(at).differing())).collect();
         for (&at, listed) in group.iter().zip(list::differences(&scan, &tasks, worklist)?) {
             (results[at].counts, results[at].shown) = (listed.counts, listed.shown);
         }
     }
     for at in differing {
-        results[at].verdict = all[at].expectation.judge(results[at].counts, point.is_behind(all[at].oid()));
+        results[at].verdict =
+            pairs[at].expectation.judge(results[at].counts, point.is_behind(pairs[at].oid()));
     }
     meter.finish();
 

@@ -11,6 +11,10 @@ use crate::pg::{Db, Kind, Result, Side, thread_pool};
 use crate::privilege;
 use crate::source::rows::LeafRows;
 
+pub fn of_all(scan: &Scan<'_>) -> Result<Vec<BucketSums>> {
+    take(scan, &scan.pairs.iter().collect::<Vec<_>>(), vec![BucketSums::default(); scan.pairs.len()])
+}
+
 /// Adds each table's rows on both sides to its entry in `totals`.
 pub fn take(scan: &Scan<'_>, pairs: &[&TablePair], totals: Vec<BucketSums>) -> Result<Vec<BucketSums>> {
     let totals: Vec<Mutex<BucketSums>> = totals.into_iter().map(Mutex::new).collect();

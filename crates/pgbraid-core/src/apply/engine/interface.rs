@@ -187,8 +187,10 @@ pub struct Failure {
     pub commit: Option<Lsn>,
     /// The table, if a unique or exclusion index refused a row.
     pub clash: Option<Arc<Table>>,
-    /// The OID of the target table and how it is at fault, if its definition may lag behind the source's.
-    pub misfit: Option<(u32, Misfit)>,
+    /// The OID of the target table that has refused the change.
+    pub table: Option<u32>,
+    /// How that table is at fault, if its definition may lag behind the source's.
+    pub misfit: Option<Misfit>,
     /// Whether the failure may pass without anyone's help, like a deadlock.
     pub transient: bool,
     /// Whether only `PREPARE TRANSACTION` was refused.

@@ -141,3 +141,21 @@ fn a_missing_table_gets_its_types_constraints_owner_and_grants() {
     f.assert_same("SELECT relname, relowner::regrole, relrowsecurity FROM pg_class WHERE relname LIKE 'a b%' ORDER BY 1");
     f.assert_same("SELECT column_name, privilege_type FROM information_schema.column_privileges WHERE grantee = 'hint_reader' ORDER BY 1, 2");
 }
+
+#[test]
+fn a_row_outside_a_partitions_old_bounds_gets_the_sources_bounds() {
+    let detach = "ALTER TABLE t DETACH PARTITION t2";
+    let reattach = format!("{detach}; ALTER TABLE t ATTACH PARTITION t2 FOR VALUES FROM (3) TO (99)");
+    for (publication, change, statement) in [
+        (ALL, detach, "DETACH PARTITION"),
+        (ALL, &reattach, "FROM (3) TO (99)"),
+        (VIA_ROOT, &reattach, "FROM (3) TO (99)"),
+    ] {
+        let mut f = subscribed(PARTITIONED, publication);
+        f.source.run(&format!("{change}; INSERT INTO t2 VALUES (50)"));
+        f.start(&[]);
+        let report = await_report(&mut f, "cannot insert");
+        assert!(report.contains(statement) && !report.contains("pgbraid skip"), "{report}");
+        expect_working_remedy(&mut f, "cannot insert");
+    }
+}
