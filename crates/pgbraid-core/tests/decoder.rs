@@ -45,7 +45,7 @@ fn describe(relation: &Relation) -> Event {
     };
     Event::Described(
         relation.oid,
-        Box::new(Description { target: Some(target), details: Default::default(), name }),
+        Box::new(Description { target: Some(target), name, ..Description::default() }),
     )
 }
 
@@ -62,6 +62,8 @@ fn accepted(messages: &[Vec<u8>]) -> usize {
         partitions: None,
         refreshed_at: Lsn(0),
         skip: None,
+        ddl: None,
+        altered_types: Vec::new(),
     };
     let start = Start {
         options,

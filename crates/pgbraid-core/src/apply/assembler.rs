@@ -10,7 +10,8 @@ use bytes::{Bytes, BytesMut};
 use hashbrown::{HashMap, HashSet};
 
 use super::change::{Change, Effect, Row, Skipped, Truncate, describe_key, operation};
-use crate::protocol::{Cell, DecodeError, Format, Message, RawTuple, Relation, Xid};
+use crate::ddl::{self, AlteredType, current_row};
+use crate::protocol::{Cell, DecodeError, Format, Message, RawTuple, Relation, Tuple, Xid};
 use crate::relation::{
     Coverage, Locator, Policy, SchemaMismatch, SourceDetails, SourceTable, Table, TargetTable, Tolerance,
     bind, types,
@@ -32,6 +33,8 @@ pub struct Description {
     pub details: SourceDetails,
     /// The table's newest name on the source.
     pub name: TableName,
+    /// Whether its changes are applied, after DDL may have changed that. `None` means that they are not.
+    pub filter: Option<TableFilter>,
 }
 
 /// A question to a server, about something that the stream does not say.
@@ -85,6 +88,10 @@ pub struct DecodeOptions {
     pub refreshed_at: Lsn,
     /// The commit LSN of a transaction to record and not apply. Recording its keys needs text format.
     pub skip: Option<Lsn>,
+    /// Set if the stream follows the schema.
+    pub ddl: Option<ddl::Reader>,
+    /// The changes of types that a transaction may have begun before. Bulk input must be off if there are any.
+    pub altered_types: Vec<AlteredType>,
 }
 
 /// Why the current transaction cannot be assembled.
@@ -97,6 +104,10 @@ pub enum DecodeStop {
         root: u32,
         partition: u32,
     },
+    /// The transaction changes the schema, and is still running or only prepared.
+    UncommittedDdl,
+    /// The transaction has written to this table under an earlier definition of a type.
+    Outdated(u32),
     NeedsText(TableName),
     SchemaMismatch(Arc<Relation>, SchemaMismatch),
     /// The source left out something that the change cannot be applied without.
@@ -123,16 +134,15 @@ pub struct XactScope {
     pub floor: Lsn,
     /// Whether the transaction has a marker, which means that someone waits for the flushed LSN to pass it.
     pub is_marked: bool,
+    /// The transaction's ID, if it has committed.
+    committed_xid: Option<Xid>,
     recorded: usize,
 }
 
 impl XactScope {
-    pub fn committed(commit: Lsn) -> Self {
-        Self { commit: Some(commit), ..Self::default() }
-    }
-
-    pub fn at(self, time: i64) -> Self {
-        Self { time, ..self }
+    /// The scope of a transaction that arrives whole: at its commit, or at its PREPARE.
+    pub fn whole(commit: Lsn, time: i64, committed_xid: Option<Xid>) -> Self {
+        Self { commit: Some(commit), time, committed_xid, ..Self::default() }
     }
 }
 
@@ -158,6 +168,10 @@ pub struct Assembler {
     /// The unknown table whose Relation message came last. If a change to another table follows, it is that one's
     /// partition.
     announced: Option<u32>,
+    /// DDL has made [`DecodeOptions::tables`] out of date, so a table's filter comes with its description.
+    asks_filters: bool,
+    /// Where the current message's change was written.
+    pub(super) written_at: Lsn,
     block: BytesMut,
     /// The current message, if it is too large to be copied.
     pub(super) huge_message: Bytes,
@@ -176,6 +190,8 @@ impl Assembler {
             bindings: 0,
             is_rebound: false,
             announced: None,
+            asks_filters: false,
+            written_at: Lsn::default(),
             block,
             huge_message: Bytes::new(),
         }
@@ -201,6 +217,16 @@ impl Assembler {
         self.bound_to.iter().filter(|(_, source)| **source == oid).map(|(target, _)| *target).collect()
     }
 
+    /// Drops all bindings and filters. Call it only in a transaction that no other overlaps.
+    pub(super) fn forget_schema(&mut self) {
+        self.options.tables.clear();
+        self.bound_to.clear();
+        self.asks_filters = true;
+        for known in self.relations.values_mut().filter(|known| known.relation.name.schema != STATE_SCHEMA) {
+            (known.filter, known.bound) = (None, None);
+        }
+    }
+
     /// Takes a message that is not the start or end of a transaction, and returns its change if it has one.
     ///
     /// Without a scope, changes are skipped, and only Relation and Type messages are processed.
@@ -222,7 +248,12 @@ impl Assembler {
             (Message::Truncate { relations, restart_identity }, Some(scope)) => {
                 (self.truncate(&relations, restart_identity, scope)?, scope.commit)
             }
-            (Message::Logical { prefix }, Some(scope)) => {
+            (Message::Logical { lsn, prefix, content }, Some(scope))
+                if prefix == ddl::MESSAGE_PREFIX.as_bytes() =>
+            {
+                (self.ddl(lsn, content, scope)?, scope.commit)
+            }
+            (Message::Logical { prefix, .. }, Some(scope)) => {
                 scope.is_marked |= prefix == MARKER_PREFIX.as_bytes();
                 return Ok(None);
             }
@@ -278,6 +309,59 @@ impl Assembler {
         }
     }
 
+    fn ddl(&mut self, lsn: Lsn, content: &[u8], scope: &mut XactScope) -> Result<Option<Effect>, DecodeStop> {
+        let Some(reader) = &mut self.options.ddl else { return Ok(None) };
+        let Some((xid, commit)) = scope.committed_xid.zip(scope.commit) else {
+            return if reader.is_sealed(content) { Err(DecodeStop::UncommittedDdl) } else { Ok(None) };
+        };
+        let ddl = match reader.read(content, lsn, xid, commit, self.options.charset) {
+            Ok(Some(ddl)) => ddl,
+            Err(problem) if !self.skips(scope) => return Err(DecodeStop::Incomplete(problem)),
+            _ => return Ok(None),
+        };
+        if self.skips(scope) {
+            let table =
+                ddl.tables.first().map_or_else(|| TableName::new(STATE_SCHEMA, "ddl"), |it| it.name.clone());
+            return Ok(skipped(scope, table, "ddl", ddl.shown));
+        }
+        self.forget_schema();
+        Ok(Some(Effect::Ddl(Arc::new(ddl))))
+    }
+
+    /// Makes sure that the table has a filter, if DDL may have created or dropped it.
+    fn learn_filter(&mut self, oid: u32, scope: &XactScope) -> Result<(), NotTaken> {
+        if self.asks_filters
+            && let Some(known) = self.relations.get_mut(&oid).filter(|known| known.filter.is_none())
+        {
+            let lookup = || Lookup::Relation { relation: Arc::clone(&known.relation), commit: scope.commit };
+            let description = self.descriptions.get(&oid).ok_or_else(|| NotTaken::Needs(lookup()))?;
+            let filter = description.filter.unwrap_or(TableFilter::Ignored);
+            self.options.tables.insert(oid, *known.filter.insert(filter));
+        }
+        Ok(())
+    }
+
+    /// Gives a row the labels that its enums have at its commit.
+    fn bring_up_to_date(
+        &self,
+        oid: u32,
+        table: &Table,
+        tuples: [&mut Option<Tuple>; 2],
+        scope: &XactScope,
+    ) -> Result<(), DecodeStop> {
+        let is_later = |it: &&AlteredType| {
+            self.written_at < it.commit
+                && scope.commit.is_none_or(|commit| commit > it.commit)
+                && it.tables.contains(&oid)
+        };
+        let later: Vec<&AlteredType> = self.options.altered_types.iter().filter(is_later).collect();
+        for tuple in tuples.into_iter().flatten().filter(|_| !later.is_empty()) {
+            *tuple = current_row(tuple, table, &later, |text| self.options.charset.encode(text))
+                .or(Err(DecodeStop::Outdated(oid)))?;
+        }
+        Ok(())
+    }
+
     /// The table, if the transaction's changes to it are wanted.
     fn wanted(&self, oid: u32, scope: &mut XactScope) -> Result<Option<&SourceRelation>, DecodeStop> {
         let known = self
@@ -305,7 +389,7 @@ impl Assembler {
         if let Some(table) = bound {
             return Ok(Arc::clone(table));
         }
-        let Some(Description { target, details, name }) = self.descriptions.get(&oid) else {
+        let Some(Description { target, details, name, .. }) = self.descriptions.get(&oid) else {
             let lookup = Lookup::Relation { relation: Arc::clone(relation), commit: scope.commit };
             return Err(NotTaken::Needs(lookup));
         };
@@ -340,6 +424,7 @@ impl Assembler {
         insert: bool,
         scope: &mut XactScope,
     ) -> Result<Option<Effect>, NotTaken> {
+        self.learn_filter(oid, scope)?;
         let Some(SourceRelation { relation, bound, .. }) = self.wanted(oid, scope)? else { return Ok(None) };
         if old.iter().chain(&new).any(|tuple| tuple.width != relation.columns.len()) {
             return Err(DecodeError::Inconsistent("a row does not have its table's number of columns").into());
@@ -361,7 +446,11 @@ impl Assembler {
             return Err(DecodeStop::Incomplete(lacks_old_row(&table)).into());
         }
         let partial = new.is_some_and(|new| new.partial);
-        let [old, mut new] = [old, new].map(|tuple| Some(tuple?.keep(&mut self.block, &self.huge_message)));
+        let [mut old, mut new] =
+            [old, new].map(|tuple| Some(tuple?.keep(&mut self.block, &self.huge_message)));
+        if !self.options.altered_types.is_empty() {
+            self.bring_up_to_date(oid, &table, [&mut old, &mut new], scope)?;
+        }
         if partial && let Some(new) = &mut new {
             if insert || (table.stamps.is_some() && !table.full) {
                 return Err(DecodeStop::Incomplete(lacks_value(&table)).into());
@@ -385,6 +474,7 @@ impl Assembler {
     ) -> Result<Option<Effect>, NotTaken> {
         let (mut tables, mut names) = (Vec::new(), Vec::new());
         for &oid in oids {
+            self.learn_filter(oid, scope)?;
             let Some(known) = self.wanted(oid, scope)? else { continue };
             names.push(known.relation.name.clone());
             if !self.skips(scope) {

@@ -29,6 +29,8 @@ pub struct Transaction {
     pub alone: bool,
     /// Whether the source may have rolled back every change that it streamed for the transaction.
     pub may_be_empty: bool,
+    /// Whether it changes the schema. It is then applied in segments, like a large one.
+    pub has_ddl: bool,
     /// Whether some of its changes have been taken as a segment.
     is_begun: bool,
     changes: usize,
@@ -75,7 +77,8 @@ impl ReceivedQueue {
         let size = change.size();
         open.changes += 1;
         open.bytes += size;
-        open.alone |= matches!(&change.effect, Effect::Row(table, _) if table.commits_alone);
+        open.has_ddl |= matches!(change.effect, Effect::Ddl(_));
+        open.alone |= open.has_ddl || matches!(&change.effect, Effect::Row(table, _) if table.commits_alone);
         self.bytes += size;
         self.changes.push_back(change);
     }
@@ -110,6 +113,7 @@ impl ReceivedQueue {
         let (prepared, changes) = (&self.whole[at], end - self.whole[at].changes..end);
         if prepared.spooled.is_some()
             || prepared.is_begun
+            || self.whole.range(at..).any(|later| later.has_ddl)
             || self.changes.range(changes.clone()).any(|it| it.barrier)
         {
             return None;
@@ -123,6 +127,10 @@ impl ReceivedQueue {
             self.changes.truncate(self.changes.len() - open.changes);
             self.bytes -= open.bytes;
         }
+    }
+
+    pub fn has_changes(&self) -> bool {
+        !self.changes.is_empty()
     }
 
     pub fn bytes(&self) -> usize {
@@ -139,10 +147,11 @@ impl ReceivedQueue {
         (self.changes.len() - changes, self.bytes - bytes)
     }
 
-    /// The commit LSN of the first transaction, if that holds more than `max_bytes`.
-    pub fn oversized(&self, max_bytes: usize) -> Option<Lsn> {
+    /// The commit LSN of the first transaction, if that holds more than `max_bytes` or changes the schema.
+    pub fn needs_segments(&self, max_bytes: usize) -> Option<Lsn> {
         let first = self.first().or(self.open.as_ref())?;
-        (first.bytes > max_bytes && !matches!(first.close, XactEnd::Finish(..))).then_some(first.commit)
+        ((first.bytes > max_bytes || first.has_ddl) && !matches!(first.close, XactEnd::Finish(..)))
+            .then_some(first.commit)
     }
 
     /// Takes the first transaction, and those after it that fit the limits and that `joins` accepts.
@@ -168,10 +177,14 @@ impl ReceivedQueue {
         batch
     }
 
-    /// Takes about `max_bytes` of the first transaction, or all the rest. Returns `None` if too little has arrived.
-    pub fn segment(&mut self, max_bytes: usize) -> Option<Segment> {
+    /// Takes about `max_bytes` of the first transaction, or all the rest. Returns `None` if too little has arrived,
+    /// unless the input `is_waiting` for what has.
+    pub fn segment(&mut self, max_bytes: usize, is_waiting: bool) -> Option<Segment> {
         let is_whole = !self.whole.is_empty();
-        let first = self.whole.front_mut().or(self.open.as_mut().filter(|open| open.bytes >= max_bytes))?;
+        let first = self
+            .whole
+            .front_mut()
+            .or(self.open.as_mut().filter(|open| is_waiting || open.bytes >= max_bytes))?;
         let mut segment = Segment { changes: Vec::new(), bytes: 0, last_of: None };
         while segment.changes.len() < first.changes && segment.bytes < max_bytes {
             let change = self.changes.pop_front()?;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use crate::Lsn;
+use crate::ddl::Ddl;
 use crate::protocol::{Cell, Tuple, Xid};
 use crate::relation::{Strategy, Table};
 use crate::text::{Charset, TableName, excerpt, join};
@@ -50,7 +51,7 @@ pub struct Truncate {
 #[derive(Debug, PartialEq, Eq)]
 pub struct Skipped {
     pub table: TableName,
-    /// `insert`, `update`, `delete` or `truncate`.
+    /// `insert`, `update`, `delete`, `truncate` or `ddl`.
     pub operation: &'static str,
     /// The key, as text for `pgbraid.conflict`.
     pub key: String,
@@ -61,6 +62,7 @@ pub enum Effect {
     Row(Arc<Table>, Row),
     Truncate(Arc<Truncate>),
     Skipped(Arc<Skipped>),
+    Ddl(Arc<Ddl>),
 }
 
 impl Effect {
@@ -113,6 +115,7 @@ impl Change {
                 Effect::Row(_, row) => length(row.keyed()),
                 Effect::Truncate(truncate) => truncate.tables.len() * 8,
                 Effect::Skipped(skipped) => skipped.key.len() + OVERHEAD,
+                Effect::Ddl(ddl) => ddl.bytes,
             }
     }
 }
@@ -152,7 +155,7 @@ impl Step {
         own.into_iter().chain(changes.iter().flat_map(|change| match &change.effect {
             Effect::Row(table, _) => std::slice::from_ref(table),
             Effect::Truncate(truncate) => &truncate.tables,
-            Effect::Skipped(_) => &[],
+            Effect::Skipped(_) | Effect::Ddl(_) => &[],
         }))
     }
 

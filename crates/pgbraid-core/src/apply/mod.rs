@@ -41,6 +41,10 @@
 //! 9. **A prepared transaction cannot move the progress row.** The next commit does that for it, so prepared
 //!    transactions can overlap (`two_phase`).
 //!
+//! 10. **A transaction adds a column, and then writes to it.** Its rows cannot be bound before the command has run, and
+//!     only its own writer sees the result. So a transaction with DDL goes through one writer in segments, and that
+//!     writer describes its tables. The lookups of later transactions wait for its commit (`receiver`).
+//!
 //! # Positions
 //!
 //! As in `pg_stat_replication`, every transaction that commits before the *received* LSN has arrived, before the

@@ -32,6 +32,11 @@ impl Sequence {
         if self.increment > 0 { self.min } else { self.max }
     }
 
+    /// The state that no other is behind.
+    pub fn unused(&self) -> SequenceState {
+        SequenceState { last_value: self.start(), is_called: false }
+    }
+
     /// A sort key that grows as the sequence gives out values.
     fn reach(&self, state: SequenceState) -> (i128, bool) {
         (i128::from(state.last_value) * i128::from(self.increment.signum()), state.is_called)

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::ddl::{ColumnFacts, TableFacts};
+
 /// The query catalog/shapes.sql gives each of these structs as an array of its fields, in this order.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shape {
@@ -86,6 +88,29 @@ impl Shape {
         let earlier = before.former_columns.iter().chain(before.columns.iter().map(|column| &column.name));
         self.former_columns = earlier.filter(|name| self.column(name).is_none()).cloned().collect();
         self
+    }
+
+    /// The shape after a command that the target has followed. A look then finds only what no command explains.
+    #[must_use]
+    pub fn after_ddl(self, table: &TableFacts) -> Self {
+        let file = File { node: table.file.0, toast: table.file.1 };
+        let is_explained =
+            table.is_created || table.rewrite_reason.is_some() || !file.may_be_rewritten(self.file);
+        let column = |it: &ColumnFacts| Column {
+            number: it.number,
+            name: it.name.clone(),
+            version: it.version,
+            type_oid: it.type_oid,
+            missing: it.missing.clone(),
+            may_have_default: true,
+        };
+        Self {
+            oid: table.oid,
+            file: if is_explained { file } else { self.file },
+            columns: table.columns.iter().map(column).collect(),
+            publications: self.publications,
+            ..Self::default()
+        }
     }
 
     /// Whether the table has a column of this name, with this value in the rows that are older than the column.

@@ -5,10 +5,11 @@ use crate::Lsn;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Frame<'a> {
-    /// XLogData with a `pgoutput` message. The LSN in its header can go backwards, so it is left out.
+    /// XLogData with a `pgoutput` message. `lsn` is where its change was written. That can go backwards, so it is no
+    /// measure of progress.
     ///
     /// `sent_at` is the source's clock, in microseconds since 2000.
-    Data { sent_at: i64, message: &'a [u8] },
+    Data { lsn: Lsn, sent_at: i64, message: &'a [u8] },
     /// The source has processed its WAL up to `lsn`, and has sent every transaction that commits before that.
     Keepalive { lsn: Lsn, wants_reply: bool },
 }
@@ -19,8 +20,8 @@ impl<'a> Frame<'a> {
         let mut reader = Reader(bytes);
         match reader.u8("frame type")? {
             b'w' => {
-                reader.take(16, "LSNs")?;
-                Ok(Self::Data { sent_at: reader.i64("send time")?, message: reader.0 })
+                let (lsn, _) = (reader.lsn("LSN")?, reader.lsn("end of WAL")?);
+                Ok(Self::Data { lsn, sent_at: reader.i64("send time")?, message: reader.0 })
             }
             b'k' => {
                 let lsn = reader.lsn("LSN")?;

@@ -47,7 +47,7 @@ pub struct CommitInfo {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Message<'a> {
     /// A committed transaction starts. Its commit record starts at `commit`. The time is in microseconds since 2000.
-    Begin { commit: Lsn, committed_at: i64 },
+    Begin { commit: Lsn, committed_at: i64, xid: Xid },
     /// The commit record ends at `end`. A stream that starts there does not get the transaction again.
     Commit { end: Lsn },
     /// Describes the table for all its later changes.
@@ -59,7 +59,7 @@ pub enum Message<'a> {
     /// All the tables that one statement has emptied.
     Truncate { relations: Vec<u32>, restart_identity: bool },
     /// The output of `pg_logical_emit_message`.
-    Logical { prefix: &'a [u8] },
+    Logical { lsn: Lsn, prefix: &'a [u8], content: &'a [u8] },
     /// The transaction was itself replicated from elsewhere.
     Origin,
     /// Starts a chunk of a transaction that is still running. The messages in a chunk carry an [`Xid`].
@@ -97,9 +97,11 @@ impl<'a> Message<'a> {
 
     fn body(kind: u8, mut reader: Reader<'a>, charset: Charset) -> Result<Self, DecodeError> {
         Ok(match kind {
-            b'B' => {
-                Self::Begin { commit: reader.lsn("commit LSN")?, committed_at: reader.i64("commit time")? }
-            }
+            b'B' => Self::Begin {
+                commit: reader.lsn("commit LSN")?,
+                committed_at: reader.i64("commit time")?,
+                xid: reader.u32("transaction")?,
+            },
             b'C' => {
                 reader.take(9, "commit LSN")?;
                 Self::Commit { end: reader.lsn("end LSN")? }
@@ -117,8 +119,9 @@ impl<'a> Message<'a> {
                 Self::Truncate { relations, restart_identity: options & 2 != 0 }
             }
             b'M' => {
-                reader.take(9, "message LSN")?;
-                Self::Logical { prefix: reader.string("message prefix")? }
+                reader.u8("flags")?;
+                let (lsn, prefix) = (reader.lsn("message LSN")?, reader.string("message prefix")?);
+                Self::Logical { lsn, prefix, content: reader.counted("message content")? }
             }
             b'O' => Self::Origin,
             b'S' => {

@@ -9,6 +9,7 @@ use super::conversion::{Conversion, Leaf, ValueCheck, conversion};
 use super::mismatch::SchemaMismatch;
 use super::table::{Locator, OnConflict, OnMissing, Strategy, Table};
 use super::types::{self, FIRST_LOCAL_OID};
+use crate::Problem;
 use crate::protocol::{Format, Identity, Relation, RelationColumn};
 use crate::text::TableName;
 
@@ -140,6 +141,28 @@ pub fn bind(
         },
         on_missing: policy.on_missing.unwrap_or(default_on_missing),
     })
+}
+
+/// Binds a target table for rows in text format that have these of its columns, in its own types.
+pub fn bind_alike<'a>(
+    target: &TargetTable,
+    names: impl Iterator<Item = &'a str>,
+    policy: Policy,
+) -> Result<Table, Problem> {
+    let column = |name: &str| {
+        let ours = target.columns.iter().find(|ours| ours.name == name);
+        let (type_oid, typmod) = ours.map_or((0, -1), |ours| (ours.base_oid, ours.typmod));
+        RelationColumn { name: name.into(), key: false, type_oid, typmod }
+    };
+    let (name, columns) = (&target.name, names.map(column).collect());
+    let relation = &Relation { oid: 0, name: name.clone(), identity: Identity::Key, columns };
+    let details = &SourceDetails::mirroring(relation, target);
+    let source = SourceTable { relation, base_type: &|oid| oid, details, name, coverage: Coverage::Whole };
+    let table = bind(0, &source, Some(target), policy).map_err(|mismatch| Problem {
+        hint: Vec::new(),
+        ..mismatch.explain(relation, &vec![String::new(); relation.columns.len()], "pgbraid's role")
+    })?;
+    Ok(Table { format: Format::Text, ..table })
 }
 
 fn require_usable(source: &SourceTable<'_>, target: &TargetTable) -> Result<(), SchemaMismatch> {

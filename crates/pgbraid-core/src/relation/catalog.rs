@@ -4,6 +4,8 @@ use serde::Deserialize;
 
 use super::access::Exposure;
 use super::conversion::Leaf;
+use super::types::FIRST_LOCAL_OID;
+use crate::protocol::{Relation, RelationColumn};
 use crate::text::TableName;
 
 /// What the source's catalog says about a table, and the stream does not.
@@ -12,6 +14,27 @@ pub struct SourceDetails {
     pub generated: Vec<String>,
     pub has_column_list: bool,
     pub types: Vec<SourceType>,
+}
+
+impl SourceDetails {
+    /// The details under `--follow-schema`. The source's catalog may be ahead of the stream, and the target's is not.
+    pub fn mirroring(relation: &Relation, target: &TargetTable) -> Self {
+        let of = |sent: &RelationColumn| {
+            let ours = target
+                .columns
+                .iter()
+                .find(|ours| ours.name == sent.name && sent.type_oid >= FIRST_LOCAL_OID)?;
+            let built_in = || vec![Leaf::built_in(ours.base_oid, ours.typmod, &ours.stored_type)];
+            let leaves = if ours.leaves.is_empty() { built_in() } else { ours.leaves.clone() };
+            Some(SourceType { oid: sent.type_oid, typmod: sent.typmod, leaves })
+        };
+        let generated = target.columns.iter().filter(|ours| ours.generated).map(|ours| ours.name.clone());
+        Self {
+            generated: generated.collect(),
+            has_column_list: false,
+            types: relation.columns.iter().filter_map(of).collect(),
+        }
+    }
 }
 
 /// A type that is not built in, as a column of the source has it.

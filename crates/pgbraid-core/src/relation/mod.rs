@@ -12,7 +12,7 @@ mod table;
 pub mod types;
 
 pub use access::{Access, Denial, Exposure, Restriction, Role, Use};
-pub use bind::{Policy, SourceTable, bind, needs_details};
+pub use bind::{Policy, SourceTable, bind, bind_alike, needs_details};
 pub use catalog::{Coverage, Index, IndexKey, SourceDetails, TargetColumn, TargetTable, Trigger};
 pub use conversion::{Leaf, ValueCheck};
 pub use mismatch::{Misfit, SchemaMismatch};

@@ -73,6 +73,8 @@ pub enum Next {
     Retry(Problem),
     /// Look at the partitions of `root` again, and then start it at once.
     Look { root: u32, partition: u32 },
+    /// Have this source table copied again, and then start it at once.
+    Copy(u32),
     /// A person has to fix something. Without a commit LSN, the cause is not in one transaction.
     Block { commit: Option<Lsn>, cause: BlockCause },
 }
@@ -100,6 +102,7 @@ pub struct RestartState {
     aborted_prepare: Option<Lsn>,
     no_streaming_until: Lsn,
     no_two_phase_until: Lsn,
+    no_tablesync_until: Lsn,
 }
 
 impl RestartState {
@@ -135,7 +138,12 @@ impl RestartState {
             },
             skip,
             replay_through: self.suspect,
-            stop_at: past_trouble.chain(request.stop_at).chain(streaming_from).chain(two_phase_from).min(),
+            stop_at: past_trouble
+                .chain(request.stop_at)
+                .chain(streaming_from)
+                .chain(two_phase_from)
+                .chain(ahead(self.no_tablesync_until))
+                .min(),
         }
     }
 
@@ -153,6 +161,10 @@ impl RestartState {
                 if failure.transient =>
             {
                 Next::Retry(failure.problem)
+            }
+            StopReason::Refused { commit, failure, .. } if failure.awaits_tablesync => {
+                self.no_tablesync_until = commit.next();
+                Next::Restart
             }
             StopReason::ProgressRefused(failure) => {
                 Next::Block { commit: None, cause: BlockCause::Problem(failure.problem) }
@@ -172,6 +184,12 @@ impl RestartState {
                     Next::RestartInText(table)
                 }
                 DecodeStop::NewPartition { root, partition } => Next::Look { root, partition },
+                DecodeStop::UncommittedDdl => Next::Resend {
+                    commit,
+                    cause: "it is prepared, and changes the schema".into(),
+                    without_two_phase: true,
+                },
+                DecodeStop::Outdated(table) => Next::Copy(table),
                 DecodeStop::QueryFailed => Next::Restart,
                 DecodeStop::NewTable(relation) => block(commit, BlockCause::NewTable(relation)),
                 DecodeStop::SchemaMismatch(relation, mismatch) => {
@@ -190,6 +208,11 @@ impl RestartState {
         if without_two_phase {
             self.no_two_phase_until = lsn;
         }
+    }
+
+    /// Whether tables may be copied beside a stream that starts at this LSN.
+    pub fn allows_tablesync(&self, start: Lsn) -> bool {
+        start >= self.no_tablesync_until
     }
 
     pub fn has_refusal(&self) -> bool {

@@ -106,9 +106,12 @@ pub fn plan_steps(mut entries: Vec<Entry>, tables: impl IntoIterator<Item = Stri
     let is_of_database =
         |entry: &Entry| ANNOTATIONS.contains(&&*entry.kind) && entry.name.starts_with("DATABASE ");
     let fence = format!(" EXECUTE FUNCTION pgbraid.{FENCE_PREFIX}");
-    let is_fence = |entry: &Entry| entry.kind == "TRIGGER" && entry.create.contains(&fence);
-    entries
-        .retain(|entry| !NOT_OBJECTS.contains(&&*entry.kind) && !is_of_database(entry) && !is_fence(entry));
+    let is_own = |entry: &Entry| match &*entry.kind {
+        "TRIGGER" => entry.create.contains(&fence),
+        "EVENT TRIGGER" => entry.create.contains(" EXECUTE FUNCTION pgbraid."),
+        _ => false,
+    };
+    entries.retain(|entry| !NOT_OBJECTS.contains(&&*entry.kind) && !is_of_database(entry) && !is_own(entry));
     let run_code = steps_that_run_code(&entries);
     entries.sort_by_key(rank);
 

@@ -14,6 +14,9 @@ const STAGED: &str = "pg_temp.pgbraid_staged";
 /// Starts a COPY of [`as_arrays`] into the temporary table.
 pub const COPY_STAGED: &str = "COPY pg_temp.pgbraid_staged FROM STDIN";
 
+/// Drops the temporary table, whose name would hide a user's table from a later command in the transaction.
+pub const DROP_STAGED: &str = "DROP TABLE pg_temp.pgbraid_staged";
+
 /// Creates the temporary table for one transaction. Fill it before any code of the table's owner runs.
 ///
 /// Each row is one array, because a row of several hundred text columns does not fit a page.

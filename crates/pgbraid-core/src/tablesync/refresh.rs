@@ -11,6 +11,7 @@ use hashbrown::{HashMap, HashSet};
 use serde::Deserialize;
 
 use crate::Lsn;
+use crate::apply::TableFilter;
 use crate::drift::Suspicion;
 use crate::relation::Coverage;
 use crate::text::TableName;
@@ -229,6 +230,14 @@ pub fn compare(rels: &[SubscriptionRel], published: &[Published], progress: Lsn)
 }
 
 impl SubscriptionRel {
+    /// What a stream does with the table's changes, if it applies the tables in the state `applied`.
+    pub fn filter(&self, applied: SyncState) -> TableFilter {
+        match self.stage == applied {
+            true => TableFilter::Applied { start: self.start, coverage: self.table.coverage },
+            false => TableFilter::Ignored,
+        }
+    }
+
     /// The next copy into this table's target table.
     fn readmission(&self, table: Published) -> Admission {
         let is_untouched = self.copy == Some(CopyMode::Fresh) && self.loads.is_empty();

@@ -2,8 +2,11 @@
 
 use pgbraid_core::Lsn;
 use pgbraid_core::apply::{DecodeOptions, Description, Event, Start, TableFilter};
+use pgbraid_core::ddl::{Key, Reader};
 use pgbraid_core::protocol::{Cell, Format, Relation, Tuple};
-use pgbraid_core::relation::{Index, IndexKey, TargetColumn, TargetTable, Trigger};
+use pgbraid_core::relation::{
+    Exposure, Index, IndexKey, Table, TargetColumn, TargetTable, Trigger, bind_alike,
+};
 use pgbraid_core::text::Charset;
 
 /// A key, a value that is unique in one table, and a value that may be TOASTed.
@@ -35,8 +38,39 @@ pub fn is_deleted_later(table: usize, key: u32) -> bool {
     table == PLAIN && key % 7 == 3
 }
 
-/// The answer to a lookup of the table.
-pub fn describe(Relation { oid, name, .. }: &Relation, stamped: bool) -> Event {
+/// A command is modelled as a row with this key in [`INSERT_ONLY`], so the promises about rows cover it. The number of
+/// those rows is the schema's version.
+pub const COMMAND_KEY: u32 = 888_888;
+
+fn key() -> Key {
+    Key { inner: vec![1], outer: vec![2] }
+}
+
+/// The message of the command with this number, in the transaction `xid`.
+pub fn command(number: u32, xid: u32) -> Vec<u8> {
+    let body = format!(
+        r#"{{"xid": {xid}, "tag": "ALTER TABLE", "number": 1, "caller": {{"role": "", "settings": {{}}}}, "session_role": "",
+             "is_superuser": false, "is_nested": false, "text": "ALTER TABLE t SET LOGGED", "bodies": [], "contents": {{}}}}"#
+    );
+    let content = [&key().seal(body.as_bytes()), body.as_bytes()].concat();
+    [
+        b"M\x01",
+        &u64::from(number).to_be_bytes()[..],
+        b"pgbraid ddl\0",
+        &(content.len() as u32).to_be_bytes(),
+        &content,
+    ]
+    .concat()
+}
+
+/// The table that [`COMMAND_KEY`] is in.
+pub fn commands_table() -> Table {
+    let target = TargetTable { oid: INSERT_ONLY as u32, kind: "r".into(), ..Default::default() };
+    bind_alike(&target, std::iter::empty(), Default::default()).unwrap()
+}
+
+/// The answer to a lookup of the table. Its fingerprint is the schema's version.
+pub fn describe(Relation { oid, name, .. }: &Relation, stamped: bool, version: i64) -> Event {
     let table = *oid as usize;
     let column =
         |name: &str| TargetColumn { name: name.into(), base_oid: INT4, typmod: -1, ..Default::default() };
@@ -59,9 +93,11 @@ pub fn describe(Relation { oid, name, .. }: &Relation, stamped: bool) -> Event {
         indexes,
         triggers,
         stamped,
+        exposure: Exposure { fingerprint: version, ..Default::default() },
         ..Default::default()
     };
-    Event::Described(oid, Box::new(Description { target: Some(target), ..Default::default() }))
+    let filter = Some(TableFilter::Applied { start: Lsn(0), coverage: Default::default() });
+    Event::Described(oid, Box::new(Description { target: Some(target), filter, ..Default::default() }))
 }
 
 /// The start of a first stream.
@@ -78,6 +114,8 @@ pub fn start(lsn: Lsn) -> Start {
         partitions: None,
         refreshed_at: Lsn(0),
         skip: None,
+        ddl: Some(Reader::new(key(), Lsn(0))),
+        altered_types: Vec::new(),
     };
     Start {
         options,

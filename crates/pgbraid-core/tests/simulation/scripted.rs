@@ -84,7 +84,9 @@ impl Script {
                 &Action::Run { writer, job: Job { batch_id, end: JobEnd::Flush, .. } } => {
                     Some(Event::Finished { writer, batch_id, outcome: Ok(Duration::ZERO) })
                 }
-                Action::LookUp(Lookup::Relation { relation, .. }) => Some(schema::describe(relation, false)),
+                Action::LookUp(Lookup::Relation { relation, .. }) => {
+                    Some(schema::describe(relation, false, 0))
+                }
                 _ => None,
             };
             answer.into_iter().for_each(|event| self.engine.handle(event, self.now));

@@ -6,7 +6,8 @@ use pgbraid_core::Lsn;
 use pgbraid_core::protocol::{Cell, Xid};
 
 use crate::schema::{
-    FULL, INSERT_ONLY, PLAIN, POISON, Row, SECOND_UNIQUE, State, TABLES, TRIGGERED, clash, tuple,
+    COMMAND_KEY, FULL, INSERT_ONLY, PLAIN, POISON, Row, SECOND_UNIQUE, State, TABLES, TRIGGERED, clash,
+    command, tuple,
 };
 
 /// No ordinary change makes a key this large.
@@ -60,6 +61,7 @@ pub struct Profile {
     pub has_quiet_runs: bool,
     /// Only what a group allows: tables with a primary key, whole rows, and no TRUNCATE.
     pub is_group: bool,
+    pub has_ddl: bool,
 }
 
 /// A prepared transaction: its place in the history, and the rows that it has removed and added.
@@ -75,13 +77,15 @@ struct Author<'a> {
     tables: Vec<usize>,
     entries: Vec<Entry>,
     last_xid: Xid,
+    /// The transaction, and the subtransaction that is writing.
+    top: Xid,
     part: Xid,
     rolled_back: HashSet<Xid>,
 }
 
 impl History {
     pub fn generate(rng: &mut Rng, length: usize, profile: Profile) -> Self {
-        let Profile { is_poisoned, is_varied, has_quiet_runs, is_group } = profile;
+        let Profile { is_poisoned, is_varied, has_quiet_runs, is_group, .. } = profile;
         let mut tables: Vec<usize> =
             (0..TABLES).filter(|&table| rng.u8(..if table == TRIGGERED { 6 } else { 2 }) == 0).collect();
         tables.retain(|&table| !is_group || table <= SECOND_UNIQUE);
@@ -98,6 +102,7 @@ impl History {
             tables,
             entries,
             last_xid: 2,
+            top: 0,
             part: 0,
             rolled_back,
         };
@@ -107,6 +112,7 @@ impl History {
         for number in 0..length {
             author.entries.clear();
             let mut xid = author.enter();
+            author.top = xid;
             // One transaction's end is often the next one's commit LSN.
             let commit = Lsn(end.0 + author.rng.u64(..2) * 40);
             let kind = match author.rng.u8(..if is_varied && poison_at != Some(number) { 20 } else { 1 }) {
@@ -176,8 +182,20 @@ impl Author<'_> {
     fn work(&mut self, depth: u8) {
         let is_large = self.rng.u8(..if depth > 0 { 15 } else { 60 }) == 0;
         for _ in 0..self.rng.usize(..if is_large { 300 >> depth.min(2) } else { 6 }) {
-            if depth > 0 && self.rng.u8(..25) == 0 { self.savepoint(depth - 1) } else { self.change() }
+            if depth > 0 && self.rng.u8(..25) == 0 {
+                self.savepoint(depth - 1)
+            } else {
+                self.change()
+            }
+            self.maybe_command();
         }
+    }
+
+    fn maybe_command(&mut self) -> Option<Row> {
+        let number = (self.profile.has_ddl && self.rng.u8(..40) == 0).then(|| self.rng.u32(..))?;
+        self.entries.push(Entry::Change(INSERT_ONLY, self.part, command(number, self.top)));
+        self.state[INSERT_ONLY].push([COMMAND_KEY, number, 0]);
+        Some([COMMAND_KEY, number, 0])
     }
 
     fn savepoint(&mut self, depth: u8) {
@@ -211,6 +229,11 @@ impl Author<'_> {
             self.write(table, place, Some([RESERVED + 100 * number as u32 + count, 0, 0]));
             removed.extend(old.map(|old| (table, old)));
             added.extend(self.state[table].pop().map(|new| (table, new)));
+            added.extend(
+                self.maybe_command()
+                    .and_then(|_| self.state[INSERT_ONLY].pop())
+                    .map(|row| (INSERT_ONLY, row)),
+            );
         }
         self.undecided.push(Undecided(number, removed, added));
         Kind::Prepare
@@ -234,6 +257,7 @@ impl Author<'_> {
             // A truncate would remove the poison from the target.
             (0, _)
                 if (table != PLAIN || !self.profile.is_poisoned)
+                    && (table != INSERT_ONLY || !self.profile.has_ddl)
                     && !self.profile.is_group
                     && self.undecided.is_empty() =>
             {

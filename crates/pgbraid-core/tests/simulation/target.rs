@@ -6,10 +6,10 @@ use std::sync::Arc;
 use fastrand::Rng;
 use pgbraid_core::Lsn;
 use pgbraid_core::apply::{Effect, Step, Verb};
-use pgbraid_core::protocol::{Cell, Tuple, Xid};
+use pgbraid_core::protocol::{Cell, Format, Tuple, Xid};
 use pgbraid_core::relation::Table;
 
-use crate::schema::{FULL, Row, State, clash, is_deleted_later};
+use crate::schema::{COMMAND_KEY, FULL, Row, State, clash, commands_table, is_deleted_later};
 use crate::wire::commit_time;
 
 #[derive(Debug, Clone)]
@@ -92,6 +92,11 @@ pub fn operations(steps: &[Step], rng: &mut Rng) -> VecDeque<Operation> {
                     works(row).into_iter().for_each(|work| add(table, Some(change.commit), work))
                 }
                 Effect::Truncate(truncate) => add(&truncate.tables[0], Some(change.commit), Work::Truncate),
+                Effect::Ddl(ddl) => {
+                    let row = [COMMAND_KEY.into(), ddl.lsn.0, 0].map(|value| value.to_string());
+                    let row = Tuple::new(row.iter().map(|value| Cell::Value(value.as_bytes())), Format::Text);
+                    add(&Arc::new(commands_table()), Some(change.commit), Work::Insert(row))
+                }
                 Effect::Skipped(_) => unreachable!("nothing is skipped"),
             }),
             Step::Merge { table, writes, rewrite } => {
@@ -159,6 +164,14 @@ impl Target {
             .for_each(|it| state[it.table].push(it.row));
         state.iter_mut().for_each(|rows| rows.sort());
         state
+    }
+
+    /// The number of commands that this writer sees, or that any other session does.
+    pub fn schema_version(&self, writer: Option<usize>) -> i64 {
+        let is_visible = |it: &&Version| {
+            it.row[0] == COMMAND_KEY && (it.inserted_by.is_none() || it.inserted_by == writer)
+        };
+        self.versions.iter().filter(is_visible).count() as i64
     }
 
     pub fn apply_alone(&mut self, steps: &[Step], rng: &mut Rng) -> bool {

@@ -146,7 +146,8 @@ impl Wire<'_> {
                 self.data(&[&if is_prepared {
                     seal(b"b", content)
                 } else {
-                    [b"B", &commit[..], &commit_time(at.commit).to_be_bytes(), &[0; 4]].concat()
+                    [b"B", &commit[..], &commit_time(at.commit).to_be_bytes(), &content.xid.to_be_bytes()]
+                        .concat()
                 }]);
                 for (table, message) in self.history.kept(content) {
                     // Like a real one, it may put a keepalive inside a transaction.

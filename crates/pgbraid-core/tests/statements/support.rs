@@ -222,6 +222,7 @@ pub fn sent(step: &Step, resolves: bool, answers: &[&[i32]]) -> Vec<Sent> {
     let owned = |values: Vec<Value<'_>>| values.into_iter().map(|value| value.bytes.map(Vec::from)).collect();
     let Ok(()) = encode::<Infallible>(step, resolves, &mut |statement, _| {
         let (summary, sql, values) = match statement {
+            Statement::Ddl(_) => unreachable!("DDL is not encoded"),
             Statement::Shaped { table, shape, values } => {
                 let mut summary = format!("{:?} {}", shape.verb, if shape.many { "many" } else { "one" });
                 for (name, columns) in [("sets", &shape.sets), ("keeps", &shape.keeps)] {

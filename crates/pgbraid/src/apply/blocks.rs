@@ -1,18 +1,24 @@
 //! Words the error for a transaction that cannot be applied, with the remedies that can work for it.
 
 use pgbraid_core::apply::Failure;
+use pgbraid_core::ddl::Ddl;
 use pgbraid_core::relation::SchemaMismatch;
 use pgbraid_core::restart::BlockCause;
+use pgbraid_core::text::ident;
 use pgbraid_core::{Lsn, Problem};
 
 use super::StreamScope;
 use crate::catalog::published;
 use crate::drift;
-use crate::pg::{Connections, Result};
+use crate::pg::{Connections, Kind, Result};
+use crate::schema;
 use crate::schema::hints::{self, Mismatched};
 use crate::state::Subscription;
 
-/// Returns `None` for a new table, which the next refresh takes in.
+/// How much of a statement an error shows.
+const SHOWN_CHARACTERS: usize = 4000;
+
+/// Returns `None` if the next stream can get past it: a new table joins at the next refresh, and a role is created here.
 pub fn explain(
     both: &mut Connections<'_>,
     subscription: &Subscription,
@@ -23,7 +29,17 @@ pub fn explain(
     // Skipping is no use against a difference of the schemas, which blocks the table's next change too.
     let (problem, may_skip) = match cause {
         BlockCause::Problem(problem) => (problem, true),
-        BlockCause::Refused(failure) => refusal(both, subscription, scope, *failure),
+        BlockCause::Refused(failure) => match failure.ddl.clone() {
+            None => refusal(both, subscription, scope, *failure),
+            Some(ddl) => match schema::add_roles(both, subscription, &ddl, &failure.problem.message) {
+                Ok(true) => return Ok(None),
+                Ok(false) => (refused_ddl(subscription, &ddl, failure.problem), false),
+                Err(error) if error.kind == Kind::Transient || error.kind == Kind::Interrupted => {
+                    return Err(error);
+                }
+                Err(error) => (refused_ddl(subscription, &ddl, *error.problem), false),
+            },
+        },
         BlockCause::Mismatch(relation, mismatch) => {
             let types = published::type_names(both.source, &relation)?;
             let mut problem = mismatch.explain(&relation, &types, &both.target.role()?);
@@ -56,6 +72,24 @@ pub fn explain(
             .detail("transaction is applied, and the slot is keeping the rest.")
             .hint(if may_skip { skip } else { String::new() }),
     ))
+}
+
+fn refused_ddl(subscription: &Subscription, ddl: &Ddl, cause: Problem) -> Problem {
+    let problem = Problem { message: format!("cannot follow {}: {}", ddl.tag, cause.message), ..cause }
+        .detail(format!("Role {} ran this on the source:", ident(&ddl.role)));
+    let statement: String = ddl.shown.chars().take(SHOWN_CHARACTERS).collect();
+    let problem = statement
+        .lines()
+        .fold(problem, |problem, line| problem.detail(format!("  {}", line.replace('\t', " "))));
+    let fix = if ddl.statements.is_ok() {
+        "Fix the target so that the statement can run. pgbraid tries again by itself."
+    } else {
+        ""
+    };
+    problem
+        .hint(fix)
+        .hint("To make the change by hand or do without it, and keep the rest of its transaction:")
+        .hint(format!("  pgbraid skip --name {} --command {}", subscription.name, ddl.lsn))
 }
 
 /// Also returns whether the cause lies in this one transaction.

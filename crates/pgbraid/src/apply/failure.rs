@@ -2,17 +2,19 @@
 
 use std::sync::Arc;
 
-use pgbraid_core::Problem;
 use pgbraid_core::apply::{Effect, Failure, Row, describe_key};
+use pgbraid_core::ddl::Ddl;
 use pgbraid_core::protocol::Format;
 use pgbraid_core::relation::{Misfit, OnMissing, Table};
 use pgbraid_core::statement::{ALTERED, CLOCK_AHEAD, LOSSY_VALUE, MISCOUNT, Subject};
 use pgbraid_core::text::{ident, list};
+use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Diagnostic;
 
-use crate::pg::{Db, sqlstate};
-
-pub const WIDEN_HINT: &str = "Give the column the source's type on the target. pgbraid check prints the SQL.";
+use super::pipeline::JobError;
+use crate::ddl::Stopped;
+use crate::load::WIDEN_HINT;
+use crate::pg::{Db, Kind, sqlstate};
 
 /// `subject` is `None` for a statement that is about the whole transaction, such as COMMIT.
 pub fn explain(db: &Db, diagnostic: &Diagnostic, subject: Option<Subject<'_>>) -> Box<Failure> {
@@ -30,6 +32,7 @@ pub fn explain(db: &Db, diagnostic: &Diagnostic, subject: Option<Subject<'_>>) -
                 let tables = list(truncate.tables.iter().map(|table| &table.name));
                 (None, error.context(format!("cannot truncate {tables}")))
             }
+            Effect::Ddl(ddl) => (None, error.context(format!("cannot run {}", ddl.tag))),
             Effect::Skipped(_) => (None, error.context("cannot record a skipped change")),
         },
     };
@@ -45,9 +48,23 @@ pub fn explain(db: &Db, diagnostic: &Diagnostic, subject: Option<Subject<'_>>) -
         clash,
         misfit,
         transient,
-        is_unpreparable: false,
         problem: *error.problem,
+        ..Failure::default()
     })
+}
+
+/// The end of a job whose command has not run.
+pub fn of_ddl(ddl: &Arc<Ddl>, commit: Lsn, stopped: Stopped) -> JobError {
+    let failure = Failure { commit: Some(commit), ddl: Some(Arc::clone(ddl)), ..Failure::default() };
+    JobError::Refused(Box::new(match stopped {
+        Stopped::AwaitsTablesync => Failure { awaits_tablesync: true, ..failure },
+        Stopped::Failed(error) if error.kind != Kind::Blocked && error.code.is_none() => {
+            return JobError::Broken(error);
+        }
+        Stopped::Failed(error) => {
+            Failure { transient: error.kind == Kind::Transient, problem: *error.problem, ..failure }
+        }
+    }))
 }
 
 fn misfit(diagnostic: &Diagnostic) -> Option<Misfit> {

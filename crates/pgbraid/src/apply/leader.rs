@@ -101,6 +101,10 @@ impl Leader<'_, '_> {
                 .send(deadlock_check::Request::FindBlockers { writer, batch_id })
                 .unwrap_or_default(),
             Action::LookUp(lookup) => self.lookups.send(Request::LookUp(lookup)).unwrap_or_default(),
+            Action::ForgetSchema => {
+                self.writers.forget_schema();
+                self.lookups.send(Request::ForgetSchema).unwrap_or_default()
+            }
             Action::Pad(lsn) => self.lookups.send(Request::Pad(lsn)).unwrap_or_default(),
             Action::CloseSourceConnections => {
                 self.stop_watching.raise();

@@ -11,10 +11,10 @@ use std::time::Duration;
 use crossbeam_channel::Receiver;
 use hashbrown::{HashMap, HashSet};
 use pgbraid_core::Lsn;
-use pgbraid_core::apply::{Event, Lookup};
+use pgbraid_core::apply::{Description, Event, Lookup};
 use pgbraid_core::protocol::Relation;
-use pgbraid_core::relation::{TargetTable, needs_details};
-use pgbraid_core::tablesync::SubscriptionRel;
+use pgbraid_core::relation::{SourceDetails, TargetTable, needs_details};
+use pgbraid_core::tablesync::{SubscriptionRel, SyncState};
 
 use super::events::EventQueue;
 use super::relation_cache::RelationCache;
@@ -22,6 +22,7 @@ use crate::catalog::published;
 use crate::catalog::target::{self, Wanted};
 use crate::pg::{Connections, READ_TIMEOUT, Result};
 use crate::source::server;
+use crate::state::{Subscription, rels};
 
 /// This many more tables in one query cost about as much as another query.
 const TABLES_PER_QUERY: usize = 40;
@@ -36,6 +37,7 @@ const SHORTEST_BACKLOG_BYTES: u64 = 256 << 10;
 pub enum Request {
     LookUp(Lookup),
     Pad(Lsn),
+    ForgetSchema,
     CloseSource,
 }
 
@@ -43,8 +45,12 @@ pub enum Request {
 pub struct Lookups<'a> {
     both: Connections<'a>,
     cache: &'a RelationCache<'a>,
-    publications: &'a [String],
-    rels: HashMap<u32, Wanted<'a>>,
+    subscription: &'a Subscription,
+    rels: HashMap<u32, SubscriptionRel>,
+    /// DDL has committed since `rels` was read.
+    is_outdated: bool,
+    /// Whether the next lookup is the stream's first, which describes a few other tables too.
+    is_eager: bool,
     /// The tables that the engine has not asked for.
     unasked: HashSet<u32>,
     /// The queries for one table since reading ahead was last considered.
@@ -57,15 +63,28 @@ impl<'a> Lookups<'a> {
     pub fn new(
         both: Connections<'a>,
         cache: &'a RelationCache<'a>,
-        rels: &'a [SubscriptionRel],
-        publications: &'a [String],
+        rels: &[SubscriptionRel],
+        subscription: &'a Subscription,
     ) -> Self {
-        let rels: HashMap<_, _> = rels
-            .iter()
-            .map(|rel| (rel.table.oid, Wanted { oid: rel.target, name: &rel.table.name }))
-            .collect();
-        let unasked = rels.keys().copied().collect();
-        Self { both, cache, publications, rels, unasked, queries: 0, described_all_at: Lsn::default() }
+        let (unasked, described_all_at) = Default::default();
+        let mut lookups = Self {
+            both,
+            cache,
+            subscription,
+            rels: HashMap::new(),
+            is_outdated: false,
+            is_eager: true,
+            unasked,
+            queries: 0,
+            described_all_at,
+        };
+        lookups.start_with(rels.to_vec());
+        lookups
+    }
+
+    fn start_with(&mut self, rels: Vec<SubscriptionRel>) {
+        self.rels = rels.into_iter().map(|rel| (rel.table.oid, rel)).collect();
+        (self.unasked, self.described_all_at) = (self.rels.keys().copied().collect(), Lsn::default());
     }
 
     pub fn serve(mut self, requests: Receiver<Request>, events: &EventQueue) -> Result<()> {
@@ -76,6 +95,10 @@ impl<'a> Lookups<'a> {
                     events.post_event(Event::RolledBack(server::rolled_back(self.both.source, &subxids)?))
                 }
                 Request::Pad(lsn) => server::pad(self.both.source, lsn)?,
+                Request::ForgetSchema => {
+                    self.cache.clear();
+                    self.is_outdated = true;
+                }
                 Request::CloseSource => self.both.source.disconnect(),
             }
         }
@@ -83,18 +106,27 @@ impl<'a> Lookups<'a> {
     }
 
     fn describe(&mut self, relation: &Relation, commit: Option<Lsn>) -> Result<()> {
-        let oid = relation.oid;
-        let wanted = self.rels.get(&oid).copied().unwrap_or(Wanted { oid: None, name: &relation.name });
-        let target = self.find_target(oid, wanted, commit)?;
-        let details = match &target {
-            Some(target) if needs_details(relation, target) => Some(
-                published::details(self.both.source, &[oid], self.publications)?
-                    .remove(&oid)
-                    .unwrap_or_default(),
-            ),
-            _ => None,
+        let Subscription { name, publications, follows_schema, .. } = self.subscription;
+        if std::mem::take(&mut self.is_outdated) {
+            let rels = rels::load(self.both.target, name)?;
+            self.start_with(rels);
+            // Most tables will not come up before the next command.
+            self.is_eager = false;
+        }
+        let (oid, rel) = (relation.oid, self.rels.get(&relation.oid));
+        let name = rel.map_or(&relation.name, |rel| &rel.table.name).clone();
+        let (filter, target) = (rel.map(|rel| rel.filter(SyncState::Ready)), rel.and_then(|rel| rel.target));
+        let target = self.find_target(oid, Wanted { oid: target, name: &name }, commit)?;
+        let detailed = target.as_ref().filter(|target| needs_details(relation, target));
+        let are_from_source = detailed.is_some() && !follows_schema;
+        let details = match detailed {
+            Some(target) if *follows_schema => SourceDetails::mirroring(relation, target),
+            Some(_) => {
+                published::details(self.both.source, &[oid], publications)?.remove(&oid).unwrap_or_default()
+            }
+            None => SourceDetails::default(),
         };
-        self.cache.answer(oid, wanted.name.clone(), target, details);
+        self.cache.answer(oid, Description { target, details, name, filter }, are_from_source);
         Ok(())
     }
 
@@ -108,7 +140,8 @@ impl<'a> Lookups<'a> {
             commit.is_some_and(|commit| commit < this.described_all_at) && this.unasked.contains(&oid)
         };
         if let Some(commit) = commit.filter(|_| !is_ahead(self)) {
-            let is_first = self.unasked.len() == self.rels.len() && self.rels.len() <= FEW_TABLES;
+            let is_first =
+                self.is_eager && self.unasked.len() == self.rels.len() && self.rels.len() <= FEW_TABLES;
             self.queries += 1;
             if self.unasked.len() > 1
                 && (is_first || self.queries >= FEWEST_QUERIES + self.unasked.len() / TABLES_PER_QUERY)
@@ -125,8 +158,10 @@ impl<'a> Lookups<'a> {
     fn describe_all(&mut self, commit: Lsn) -> Result<()> {
         let source_lsn = server::current_lsn(self.both.source)?;
         if source_lsn.0 >= commit.0 + SHORTEST_BACKLOG_BYTES {
-            let (oids, wanted): (Vec<u32>, Vec<_>) =
-                self.unasked.iter().map(|oid| (*oid, self.rels[oid])).unzip();
+            let wanted = |rel: &'_ SubscriptionRel| (rel.table.oid, (rel.target, rel.table.name.clone()));
+            let (oids, tables): (Vec<u32>, Vec<_>) =
+                self.unasked.iter().map(|oid| wanted(&self.rels[oid])).unzip();
+            let wanted: Vec<_> = tables.iter().map(|(oid, name)| Wanted { oid: *oid, name }).collect();
             for (oid, table) in oids.into_iter().zip(self.read(&wanted)?) {
                 self.cache.set_unasked(oid, table);
             }

@@ -88,6 +88,7 @@ pub struct SessionState {
     statements: HashMap<StatementKey, CString>,
     budget: CacheBudget,
     last_number: u64,
+    schema_version: u64,
     /// The roles whose functions (see privilege/as_owner.sql) the session has created and committed.
     enabled_roles: HashSet<u32>,
     pub transaction: TransactionState,
@@ -284,6 +285,7 @@ impl<'db, 'job> Pipeline<'db, 'job> {
                 self.act_as(&role, purpose)?;
                 self.plain(&format!("SELECT FROM {}", role.call(&literal(&sql), "NULL", false)), purpose)
             }
+            Statement::Ddl(_) => unreachable!("the writer runs DDL itself"),
             Statement::Skipped(texts) => {
                 let values = texts.map(|text| Value {
                     format: Format::Text,
@@ -369,6 +371,22 @@ impl<'db, 'job> Pipeline<'db, 'job> {
     pub fn fire_deferred_triggers(&mut self) -> Result<(), JobError> {
         let Some(owner) = &self.session.transaction.owner else { return Ok(()) };
         self.plain(&owner.fire_deferred_triggers(), Purpose::Commit)
+    }
+
+    /// Waits for every answer, and lends out the connection. No owner's deferred trigger is left in its transaction.
+    pub fn connection(&mut self) -> Result<&mut Db, JobError> {
+        self.fire_deferred_triggers()?;
+        self.sync().map(|()| &mut *self.db)
+    }
+
+    /// Drops the prepared statements if DDL has committed since they were made, because no binding uses them any more.
+    pub fn follow_schema_version(&mut self, version: u64) -> Result<(), JobError> {
+        if std::mem::replace(&mut self.session.schema_version, version) == version {
+            return Ok(());
+        }
+        self.session.statements.clear();
+        self.session.budget = CacheBudget::default();
+        self.plain("DEALLOCATE ALL", Purpose::Control)
     }
 
     /// A rollback to a savepoint gives up the locks that were taken after it.

@@ -7,7 +7,7 @@ use hashbrown::HashMap;
 use parking_lot::Mutex;
 use pgbraid_core::apply::{Description, Event};
 use pgbraid_core::relation::{SourceDetails, TargetTable};
-use pgbraid_core::text::{TableName, printable};
+use pgbraid_core::text::printable;
 
 use super::events::EventQueue;
 use crate::catalog::published;
@@ -33,23 +33,21 @@ impl<'a> RelationCache<'a> {
     }
 
     /// Gives the engine a description. That happens under the lock, so its invalidation cannot reach the engine first.
-    pub(super) fn answer(
-        &self,
-        oid: u32,
-        name: TableName,
-        target: Option<TargetTable>,
-        details: Option<SourceDetails>,
-    ) {
+    ///
+    /// The description's details are watched too, if they `are_from_source`.
+    pub(super) fn answer(&self, oid: u32, description: Description, are_from_source: bool) {
+        let (target, details) = (&description.target, are_from_source.then(|| description.details.clone()));
         let mut entries = self.entries.lock();
         // The watcher compares only the newest description, so a change that this lookup has found is reported here.
         if entries.remove(&oid).is_some_and(|earlier| Some(&earlier.target) != target.as_ref()) {
             self.events.post_event(Event::Invalidated(oid));
         }
-        entries.extend(target.clone().map(|target| (oid, Entry { target, details: details.clone() })));
-        self.events.post_event(Event::Described(
-            oid,
-            Box::new(Description { target, details: details.unwrap_or_default(), name }),
-        ));
+        entries.extend(target.clone().map(|target| (oid, Entry { target, details })));
+        self.events.post_event(Event::Described(oid, Box::new(description)));
+    }
+
+    pub(super) fn clear(&self) {
+        self.entries.lock().clear();
     }
 
     /// Watches a table that was described before the engine asked for it. `None` means that the target has no such
@@ -86,7 +84,10 @@ impl<'a> RelationCache<'a> {
                 _ => continue,
             };
             let mut entries = self.entries.lock();
-            entries.remove(oid);
+            // DDL of the source's has changed the table, and has emptied the cache.
+            if entries.remove(oid).is_none() {
+                continue;
+            }
             self.events.post_event(Event::Invalidated(*oid));
             tracing::info!("{} has changed on the {side}", printable(&entry.target.name.to_string()));
         }

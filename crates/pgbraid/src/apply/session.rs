@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use crossbeam_channel::{bounded, unbounded};
 use hashbrown::{HashMap, HashSet};
@@ -11,7 +12,7 @@ use pgbraid_core::apply::{DecodeOptions, Engine, Event, Limits, Start, StopReaso
 use pgbraid_core::protocol::{Format, Relation};
 use pgbraid_core::relation::Tolerance;
 use pgbraid_core::restart::{BlockCause, Next, PgoutputOptions, RestartState, StreamPlan, StreamRequest};
-use pgbraid_core::tablesync::{SubscriptionRel, SyncState, consistent_at};
+use pgbraid_core::tablesync::{Published, SubscriptionRel, SyncState, consistent_at};
 use pgbraid_core::text::printable;
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
@@ -26,6 +27,8 @@ use super::writer::WriterContext;
 use super::writer_pool::{PoolShared, WriterPool};
 use super::{RelationCache, SharedState, blocks, bulk_decoding, deadlock_check, spool, two_phase};
 
+use crate::ddl::Replay;
+use crate::ddl::switch::Following;
 use crate::pg::{Connections, Db, Error, Kind, Result, Servers, sqlstate};
 use crate::source::stream::Stream;
 use crate::source::{continuity, server};
@@ -92,12 +95,22 @@ pub struct StreamScope<'a> {
     /// Once one of these is raised, the stream ends at a transaction boundary.
     pub stop_soon: Vec<Interrupt>,
     pub watcher: Option<Watcher<'a>>,
+    /// Whether a tablesync runs beside the stream.
+    pub has_tablesync: bool,
 }
 
 /// What has ended a stream, because the stream's scope did not know of it.
 pub enum Unknown {
-    Table { relation: Arc<Relation>, commit: Lsn },
-    Partition { root: u32, partition: u32 },
+    Table {
+        relation: Arc<Relation>,
+        commit: Lsn,
+    },
+    Partition {
+        root: u32,
+        partition: u32,
+    },
+    /// A transaction has written to this table under an earlier definition of a type.
+    Definition(u32),
 }
 
 pub struct ApplySession<'a> {
@@ -117,6 +130,9 @@ struct Started {
     epoch: ProgressEpoch,
     pgoutput: PgoutputOptions,
     limits: Limits,
+    options: ApplyOptions,
+    /// How the publications hold a new table, if the stream follows the schema.
+    published: Option<Published>,
 }
 
 impl<'a> ApplySession<'a> {
@@ -152,6 +168,10 @@ impl<'a> ApplySession<'a> {
     /// Whether the target has refused a transaction, which the next stream is going to replay.
     pub fn has_refusal(&self) -> bool {
         self.restart.has_refusal()
+    }
+
+    pub fn allows_tablesync(&self, progress: Lsn) -> bool {
+        self.restart.allows_tablesync(progress)
     }
 
     pub fn is_blocked(&self) -> bool {
@@ -221,6 +241,19 @@ impl<'a> ApplySession<'a> {
         self.lift_block(subscription, both.target, scope, epoch.lsn)?;
         stream_start.terminate_earlier(both.source, &epoch)?;
 
+        let following =
+            (is_apply && subscription.follows_schema).then(|| Following::read(both, subscription));
+        let (ddl, altered_types, published) = match following.transpose()? {
+            Some(Following { reader, altered_types, published }) => {
+                (Some(reader), altered_types, Some(published))
+            }
+            None => Default::default(),
+        };
+        // Bulk input does not say where a row was written.
+        let options = ApplyOptions {
+            decodes_in_bulk: self.options.decodes_in_bulk && altered_types.is_empty(),
+            ..self.options.clone()
+        };
         let out_of_order =
             if is_apply { out_of_order::load(both.target, &subscription.name)? } else { Vec::new() };
         let request = StreamRequest {
@@ -253,7 +286,7 @@ impl<'a> ApplySession<'a> {
             self.has_logged_start = true;
         }
 
-        let options = DecodeOptions {
+        let decoding = DecodeOptions {
             format: pgoutput.format,
             charset: both.source.charset,
             policy: subscription.policy(tuning, self.options.trusts_owners),
@@ -262,10 +295,12 @@ impl<'a> ApplySession<'a> {
             partitions: scope.partitions.clone(),
             refreshed_at: scope.refreshed_at,
             skip,
+            ddl,
+            altered_types,
         };
-        let limits = self.options.limits(tuning, self.slot, pgoutput, subscription.is_local_only);
+        let limits = options.limits(tuning, self.slot, pgoutput, subscription.is_local_only);
         let start = Start {
-            options,
+            options: decoding,
             lsn: epoch.lsn,
             allowed: epoch.allowed,
             resume: epoch.resume,
@@ -277,15 +312,12 @@ impl<'a> ApplySession<'a> {
             Engine::new(limits, start, Box::new(spool::Files::new(self.options.spool_dir.clone())));
         stop_at.into_iter().for_each(|lsn| engine.stop_at(lsn));
         scope.stop_before.into_iter().for_each(|lsn| engine.stop_before(lsn));
-        Ok((Started { stream, epoch, pgoutput, limits }, engine))
+        Ok((Started { stream, epoch, pgoutput, limits, options, published }, engine))
     }
 
     fn table_filters(&self, scope: &StreamScope<'_>) -> HashMap<u32, TableFilter> {
         let applied = if self.slot == SlotKind::Apply { SyncState::Ready } else { SyncState::Joining };
-        let rels = scope.rels.iter().map(|rel| match rel.stage == applied {
-            true => (rel.table.oid, TableFilter::Applied { start: rel.start, coverage: rel.table.coverage }),
-            false => (rel.table.oid, TableFilter::Ignored),
-        });
+        let rels = scope.rels.iter().map(|rel| (rel.table.oid, rel.filter(applied)));
         let deferred = scope.deferred.iter().map(|&oid| (oid, TableFilter::Ignored));
         rels.chain(deferred)
             .chain(scope.mismatched.keys().map(|&oid| (oid, TableFilter::Mismatched)))
@@ -298,21 +330,39 @@ impl<'a> ApplySession<'a> {
         subscription: &Subscription,
         both: &mut Connections<'_>,
         scope: &StreamScope<'_>,
-        Started { stream, epoch, pgoutput, limits }: Started,
+        Started { stream, epoch, pgoutput, limits, options, published }: Started,
         engine: &mut Engine,
     ) -> Result<StopReason> {
         self.shared.update_synchronous(both.source, &subscription.name)?;
         let (target, progress_row, (reads, read_tasks)) =
             (&self.servers.target, &Mutex::default(), bounded(QUEUED_READS));
-        let context =
-            WriterContext { target, subscription, slot: self.slot, epoch, progress_row, reads: &reads };
+        let replay = published.map(|published| Replay {
+            subscription,
+            policy: subscription.policy(options.tuning, options.trusts_owners),
+            published,
+            has_tablesync: scope.has_tablesync,
+            needs_copy: Interrupt::default(),
+        });
+        let stop_soon: Vec<Interrupt> =
+            scope.stop_soon.iter().chain(replay.iter().map(|it| &it.needs_copy)).cloned().collect();
+        let (replay, schema_version) = (replay.as_ref(), &AtomicU64::default());
+        let context = WriterContext {
+            target,
+            subscription,
+            slot: self.slot,
+            epoch,
+            progress_row,
+            reads: &reads,
+            replay,
+            schema_version,
+        };
         let pool = &PoolShared::new(context, read_tasks, self.interrupt)?;
         let (events, stop_watching) = (&pool.events, &pool.stream_over.child());
         let cache = &RelationCache::new(events);
         let both = Connections { source: both.source, target: both.target };
-        let lookup_server = Lookups::new(both, cache, scope.rels, &subscription.publications);
+        let lookup_server = Lookups::new(both, cache, scope.rels, subscription);
         let control =
-            StreamControl::new(self.shared, &self.options, subscription, self.slot, pgoutput, stream.pid());
+            StreamControl::new(self.shared, &options, subscription, self.slot, pgoutput, stream.pid());
         let request = bulk_decoding::BulkRequest {
             slot: &subscription.slot,
             publications: &subscription.publications,
@@ -354,7 +404,7 @@ impl<'a> ApplySession<'a> {
                 lookups,
                 deadlock_checks,
                 events,
-                stop_soon: &scope.stop_soon,
+                stop_soon: &stop_soon,
                 stop_watching,
                 interrupt: self.interrupt,
             };
@@ -386,6 +436,7 @@ impl<'a> ApplySession<'a> {
             }
             Next::Retry(problem) => return Err(Kind::Transient.because(problem)),
             Next::Look { root, partition } => self.unknown = Some(Unknown::Partition { root, partition }),
+            Next::Copy(table) => self.unknown = Some(Unknown::Definition(table)),
             Next::Block { commit, cause } => {
                 if let (BlockCause::NewTable(relation), Some(commit)) = (&cause, commit) {
                     self.unknown = Some(Unknown::Table { relation: Arc::clone(relation), commit });

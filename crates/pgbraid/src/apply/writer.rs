@@ -1,21 +1,26 @@
 //! A writer: one connection to the target, which runs the engine's jobs.
 
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::Sender;
 use parking_lot::Mutex;
-use pgbraid_core::Problem;
 use pgbraid_core::apply::read_ahead::{ReadTask, is_worth_reading_ahead};
-use pgbraid_core::apply::{Failure, Job, JobEnd, JobStart, MANY_STEPS, MAX_RECORDED, Step};
-use pgbraid_core::statement::{encode, encode_as_arrays};
+use pgbraid_core::apply::{Description, Failure, Job, JobEnd, JobStart, MANY_STEPS, MAX_RECORDED, Step};
+use pgbraid_core::ddl::Ddl;
+use pgbraid_core::protocol::Relation;
+use pgbraid_core::statement::{Statement, Subject, encode, encode_as_arrays};
 use pgbraid_core::text::literal;
+use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
 use super::commit::{self, Commit, ProgressRow};
 use super::pipeline::{InFlight, JobError, Pipeline, Purpose, SessionState};
 use super::read_ahead;
-use crate::pg::{Db, Result, Span, Target, use_own_formats};
+use crate::ddl::{self, Replay};
+use crate::pg::{Db, Error, Result, Span, Target, use_own_formats};
 use crate::state::ownership::{self, ProgressEpoch};
 use crate::state::{SlotKind, Subscription, origin};
 
@@ -30,6 +35,14 @@ const PLANNER_SETTINGS: [(&str, &str); 7] = [
     ("max_parallel_workers_per_gather", "0"),
 ];
 
+/// DDL needs the usual plans, to check a foreign key or to fill a materialized view.
+fn with_usual_plans<T, E: From<Error>>(
+    db: &mut Db,
+    work: impl FnOnce(&mut Db) -> Result<T, E>,
+) -> Result<T, E> {
+    db.with_settings(&PLANNER_SETTINGS.map(|(name, _)| (name, None)), work)
+}
+
 /// In a group the application writes the same rows. In a deadlock with it, the writer must be the one that fails.
 const SHORT_LOCK_TIMEOUT: &str = "SELECT set_config('lock_timeout', (setting::int / 4 + 1)::text, false) FROM pg_settings WHERE name = 'deadlock_timeout'";
 
@@ -43,6 +56,10 @@ pub struct WriterContext<'a> {
     pub progress_row: &'a Mutex<ProgressRow>,
     /// The queue from which idle writers take rows to read ahead.
     pub reads: &'a Sender<ReadTask>,
+    /// Set if the stream follows the schema.
+    pub replay: Option<&'a Replay<'a>>,
+    /// Raised after each transaction with DDL.
+    pub schema_version: &'a AtomicU64,
 }
 
 /// What has become of a job that was sent inline.
@@ -157,6 +174,11 @@ impl<'a> Writer<'a> {
         }
     }
 
+    /// Describes a table as the open transaction sees it.
+    pub fn describe(&mut self, relation: &Relation) -> Result<Description> {
+        with_usual_plans(&mut self.db, |db| ddl::describe(db, &self.context.subscription.name, relation))
+    }
+
     /// The number of conflicts and skipped changes that the writer has committed since the last call.
     pub fn take_recorded(&mut self) -> u64 {
         if self.is_open { 0 } else { std::mem::take(&mut self.recorded) as u64 }
@@ -244,13 +266,22 @@ impl<'a> Writer<'a> {
         if let Some(number) = job.savepoint {
             pipeline.plain(&format!("SAVEPOINT s{number}"), Purpose::Control)?;
         }
+        if !job.steps.is_empty() {
+            pipeline.follow_schema_version(self.context.schema_version.load(Ordering::Relaxed))?;
+        }
         for step in &job.steps {
+            let emit = &mut |statement: Statement<'_>, subject| match (statement, subject) {
+                (Statement::Ddl(ddl), Subject::Change(change)) => {
+                    run_ddl(&mut pipeline, &self.context, ddl, change.commit)
+                }
+                (statement, subject) => pipeline.apply(statement, subject),
+            };
             if job.steps.len() >= MANY_STEPS && !job.resolves {
-                encode_as_arrays(step, &mut |statement, subject| pipeline.apply(statement, subject))?;
+                encode_as_arrays(step, emit)?;
             } else if job.reads_ahead && is_worth_reading_ahead(step) {
                 read_ahead::send(&mut pipeline, step, self.context.reads, &mut self.slow_at)?;
             } else {
-                encode(step, job.resolves, &mut |statement, subject| pipeline.apply(statement, subject))?;
+                encode(step, job.resolves, emit)?;
             }
         }
         if job.resolves && self.context.subscription.peer.is_none() {
@@ -284,6 +315,17 @@ impl<'a> Writer<'a> {
         commit.iter().try_for_each(|commit| commit.commit_prepared(&mut pipeline))?;
         Ok(pipeline)
     }
+}
+
+fn run_ddl(
+    pipeline: &mut Pipeline<'_, '_>,
+    context: &WriterContext<'_>,
+    ddl: &Arc<Ddl>,
+    commit: Lsn,
+) -> Result<(), JobError> {
+    let replay = context.replay.expect("only a stream that follows the schema has DDL");
+    let outcome = with_usual_plans(pipeline.connection()?, |db| replay.run(db, ddl, commit));
+    outcome.map_err(|stopped| super::failure::of_ddl(ddl, commit, stopped))
 }
 
 fn failure(problem: Problem, transient: bool) -> Box<Failure> {

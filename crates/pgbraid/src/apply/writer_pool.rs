@@ -135,7 +135,14 @@ impl<'a> PoolShared<'a> {
         cancel: &Interrupt,
     ) -> Result<()> {
         let (batch_id, outcome) = match command {
-            WriterCommand::Run(job) => (job.batch_id, writer.run(&job)?),
+            WriterCommand::Run(job) => {
+                let outcome = writer.run(&job)?;
+                if let Some(relation) = job.describes.filter(|_| outcome.is_ok()) {
+                    self.events
+                        .post_quietly(Event::Described(relation.oid, Box::new(writer.describe(&relation)?)));
+                }
+                (job.batch_id, outcome)
+            }
             WriterCommand::RunAgain(job) => {
                 (job.batch_id, writer.roll_back().and_then(|()| writer.run(&job))?)
             }
@@ -186,6 +193,11 @@ impl<'scope, 'env> WriterPool<'scope, 'env> {
             handle.commands.send(WriterCommand::Run(job)).ok();
         }
         Ok(())
+    }
+
+    /// Has each writer drop its prepared statements before its next changes.
+    pub fn forget_schema(&self) {
+        self.shared.context.schema_version.fetch_add(1, Ordering::Relaxed);
     }
 
     /// The socket on which the answer to an inline job will come.

@@ -12,6 +12,23 @@ pub fn tables(db: &mut Db, publications: &[String]) -> Result<Vec<Published>> {
     db.rows(&expand(include_str!("publication_tables.sql"), db), &[&array(publications)])
 }
 
+/// How the publications hold any table, if each sends every change of all tables under the table's own name.
+pub fn of_all_tables(db: &mut Db, publications: &[String]) -> Result<Option<Published>> {
+    let sql = "SELECT 0 AS oid, ARRAY['', ''] AS name, array_agg(oid::int8 ORDER BY oid) AS entries, 'whole' AS coverage,
+                      array_remove(ARRAY['columns', 'delete', CASE WHEN bool_or(to_jsonb(p) ->> 'pubgencols' = 's') THEN 'generated' END,
+                                         'insert', 'truncate', 'update'], NULL) AS sends
+               FROM pg_publication p WHERE pubname = ANY ($1::name[])
+               HAVING bool_and(puballtables AND pubinsert AND pubupdate AND pubdelete AND pubtruncate AND NOT pubviaroot)";
+    db.row(sql, &[&array(publications)])
+}
+
+/// The problem of publications that [`of_all_tables`] does not accept.
+pub fn partial_problem() -> Problem {
+    Problem::new("--follow-schema needs a publication FOR ALL TABLES, with every kind of change and without publish_via_partition_root")
+        .detail("A command can name any table, and moves or checks the rows that each table has.")
+        .hint("Use such a publication, or leave --publication out of a new subscription, or leave --follow-schema out.")
+}
+
 pub fn exists(db: &mut Db, name: &str) -> Result<bool> {
     db.value("SELECT EXISTS (SELECT FROM pg_publication WHERE pubname = $1)", &[name])
 }

@@ -12,9 +12,13 @@ WITH RECURSIVE candidate AS (
     SELECT l.relid, i.inhparent
     FROM lineage l JOIN pg_inherits i ON i.inhrelid = l.ancestor JOIN pg_class c ON c.oid = i.inhrelid AND c.relispartition
 ), chosen AS (
-    SELECT *, to_jsonb(p) ->> 'pubgencols' = 's' AS generated FROM pg_publication p WHERE pubname = ANY ($1::name[])
+    SELECT *, to_jsonb(p) ->> 'pubgencols' = 's' AS generated,
+           obj_description(oid, 'pg_publication') LIKE 'Kept by pgbraid %' IS TRUE AS is_own
+    FROM pg_publication p WHERE pubname = ANY ($1::name[])
 ), entry(relid, pubid, entry, filter, list) AS (
     SELECT c.oid, p.oid, p.oid, NULL, NULL::int2[] FROM candidate c, chosen p WHERE p.puballtables
+        -- pgbraid's own publication is not meant to hold the tables of extensions, which their scripts fill.
+        AND NOT (p.is_own AND EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_class'::regclass, c.oid, 'e') OFFSET 0))
     UNION ALL
     SELECT l.relid, r.prpubid, r.oid, CASE WHEN l.relid = l.ancestor THEN regexp_replace({filter}::text, ':location -?\d+', '', 'g') END,
            CASE WHEN l.relid = l.ancestor THEN {list} END

@@ -2,17 +2,18 @@
 
 use hashbrown::HashSet;
 use pgbraid_core::Problem;
-use pgbraid_core::text::{TableName, ident};
+use pgbraid_core::text::{TableName, ident, list};
 use pgbraid_pq::Interrupt;
 
 use super::findings::{with_fix, with_full_identity};
 use super::{
-    Case, CheckedDb, Chosen, Existing, Findings, Stored, capacity, columns, mismatches, servers, state,
+    Case, CheckedDb, Chosen, Existing, Findings, Stored, capacity, columns, follow_schema, mismatches,
+    servers, state,
 };
 use crate::catalog::published::{self, PublishedRelation};
 use crate::options::Options;
 use crate::pg::{Db, Result, Side, Target};
-use crate::source::own_publication::{self, Selection};
+use crate::source::own_publication::{self, Keyless, Selection};
 use crate::source::server;
 use crate::state::{Subscription, install, rels};
 
@@ -60,12 +61,29 @@ pub fn reverse_subscription(
             findings.record_error(servers::identify(options, source, interrupt));
         }
         capacity::check_replication(&case, has_slot, source.db, findings)?;
-        if !source.account.may_create {
+        if options.follow_schema {
+            follow_schema::check(options, None, source, findings)?;
+        } else if !source.account.may_create {
             let problem =
                 Problem::new(format!("role {} may not create a publication", ident(&source.account.role)));
             findings.refuse(with_fix(problem, Side::Source, [source.account.grant_create()]));
         }
-        let mut all = own_publication::additions(source.db, "", &Selection::default())?;
+        let selection =
+            Selection { keyless: options.follow_schema.then_some(Keyless::Full), ..Selection::default() };
+        let mut all = own_publication::additions(source.db, "", &selection)?;
+        let others = all
+            .tables
+            .iter()
+            .map(|table| &table.name)
+            .chain(&all.keyless)
+            .filter(|name| !leaves.contains(name));
+        let others = list(others.filter(|_| options.follow_schema));
+        findings.refuse((!others.is_empty()).then(|| {
+            Problem::new(format!(
+                "it follows the schema, and so takes all tables, but only its source has {others}"
+            ))
+            .hint("Drop or move those tables, or leave --reverse out.")
+        }));
         all.tables.retain(|table| leaves.contains(&table.name));
         all.keyless.retain(|name| leaves.contains(name));
         all.could_be_full.retain(|name| leaves.contains(name));

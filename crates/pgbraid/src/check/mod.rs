@@ -8,6 +8,7 @@ mod capacity;
 mod columns;
 mod existing;
 mod findings;
+mod follow_schema;
 mod for_cutover;
 mod loops;
 mod mismatches;
@@ -37,6 +38,7 @@ use crate::source::{self, server};
 use existing::Existing;
 pub use existing::require_same_choices;
 pub use findings::{Findings, merged, with_fix, with_statements};
+pub use follow_schema::before_following;
 pub use for_cutover::{matching_tables, reverse_subscription};
 use publication::Chosen;
 pub use role::{Account, CheckedDb, ownership_statements};
@@ -232,6 +234,14 @@ fn examine(
             // An existing subscription needs `pg_dump` only for tables that are published later.
             Err(error) if case.existing().is_some() => findings.warn(*error.problem),
             outcome => drop(findings.record_error(outcome)),
+        }
+    }
+    if options.follow_schema {
+        let existing = case.existing().map(|it| &it.subscription);
+        findings.require(|findings| follow_schema::check(options, existing, source, findings));
+        if let Some(target) = &mut target {
+            let both = &mut Connections { source: source.db, target: target.db };
+            findings.check_or_warn("the roles", |findings| follow_schema::check_roles(both, findings));
         }
     }
     findings.check_or_warn("what is not replicated", |findings| unreplicated::check(source.db, findings));

@@ -51,7 +51,7 @@ pub fn check(
     };
     let account = &source.account;
 
-    let unowned = those(&|leaf| !leaf.is_owned && added.contains(&leaf.oid));
+    let unowned = those(&|leaf| !leaf.is_owned && added.contains(&leaf.oid) && !case.options.follow_schema);
     if !unowned.is_empty() {
         let (role, tables) = (ident(&account.role), names(&unowned));
         let statements = super::ownership_statements(source.db, &tables)?;

@@ -7,6 +7,8 @@ use pgbraid_pq::Interrupt;
 use super::common::{Common, Consent, say};
 use crate::catalog::fences;
 use crate::cutover::reverse;
+use crate::ddl::capture::Triggers;
+use crate::ddl::sequences;
 use crate::pg::{Connections, Db, Kind, Result, Side};
 use crate::source::{server, slot};
 use crate::state::{self, Phase, Subscription};
@@ -56,11 +58,12 @@ pub fn run(args: &Args) -> Result<()> {
     reverse::discard(target, &subscription, interrupt)?;
     match &mut source {
         Some(source) if args.keep_slot => {
-            let lsn = drop::keep_slot(&mut Connections { source, target }, &subscription, interrupt)?;
+            let lsn = drop::keep_slot(&mut Connections { source, target }, &mut subscription, interrupt)?;
             let slot = &subscription.slot;
             say(format!("Slot \"{slot}\" is at {lsn}, and keeps WAL until something reads or drops it."));
         }
-        Some(source) => teardown::clear_source(source, &subscription, interrupt)?,
+        Some(source) => teardown::clear_source(source, &subscription, Triggers::Remove, interrupt)?,
+        None if subscription.follows_schema => sequences::pass_rows(target, &subscription, false)?,
         None => {}
     }
     drop::finish(target, &subscription)?;

@@ -1,6 +1,6 @@
-//! `pgbraid generate`: writes shell completions, man pages or the command reference.
+//! `pgbraid generate`: writes shell completions, man pages, the command reference or an administrator's SQL.
 //!
-//! All output comes from clap's definition of the commands. It does not depend on the environment or the terminal, so
+//! The first three come from clap's definition of the commands. The output does not depend on the environment or the terminal, so
 //! the same binary always writes the same bytes.
 
 use std::fmt::{self, Write as _};
@@ -13,6 +13,7 @@ use clap_complete::Shell;
 use pgbraid_core::Problem;
 
 use super::config::choices;
+use crate::ddl::capture;
 use crate::pg::{Kind, Result};
 
 #[derive(clap::Subcommand)]
@@ -30,6 +31,12 @@ pub enum What {
     },
     /// Print the command reference as Markdown
     Reference,
+    /// Print the SQL with which an administrator prepares a source for --follow-schema
+    FollowSchema {
+        /// The role that pgbraid connects to the source as
+        #[arg(long, value_name = "NAME")]
+        role: String,
+    },
 }
 
 pub fn run(what: &What, mut cli: Command) -> Result<()> {
@@ -43,6 +50,9 @@ pub fn run(what: &What, mut cli: Command) -> Result<()> {
             let problem = Problem::new(format!("cannot write man pages to {}: {error}", folder.display()));
             Kind::Usage.because(problem.hint("Name a folder that this user can write to."))
         }),
+        What::FollowSchema { role } => {
+            print(format!("BEGIN;\n{}COMMIT;\n", capture::script(role)).as_bytes())
+        }
         What::Reference => print(reference(&documented(cli)).expect("a string takes any text").as_bytes()),
     }
 }

@@ -40,6 +40,10 @@ pub struct Args {
     #[arg(long, help_heading = "Tables", conflicts_with = "publication")]
     keyless: Option<Keyless>,
 
+    /// Run the source's schema changes on the target, and move its sequences; installs event triggers on the source
+    #[arg(long, help_heading = "Tables")]
+    follow_schema: bool,
+
     /// Skip the initial copy; ignored once the subscription exists
     #[arg(long, help_heading = "Start")]
     no_copy: bool,
@@ -188,7 +192,9 @@ impl Args {
             let problem = Problem::new("--commit-order relaxed does not go with --two-phase");
             return Err(Kind::Usage.because(problem.hint("Leave one of them out.")));
         }
-        let Self { common, keyless, streaming, spool_limit, on_conflict, on_missing, .. } = self;
+        let keyless =
+            self.keyless.or((self.follow_schema && self.publication.is_empty()).then_some(Keyless::Full));
+        let Self { common, streaming, spool_limit, on_conflict, on_missing, .. } = self;
         let mut options = Options {
             create: CreateOptions {
                 publications: self.publication,
@@ -202,6 +208,7 @@ impl Args {
             },
             tuning: Tuning { streaming, spool_limit, on_conflict, on_missing, ..Tuning::default() },
             copy_schema: self.copy_schema,
+            follow_schema: self.follow_schema,
             keep_indexes: self.keep_indexes,
             spool_dir: self.spool_dir.unwrap_or_else(spool::default_folder),
             two_phase: self.two_phase,

@@ -1,4 +1,4 @@
-//! The arguments and output of `pgbraid skip`, which skips the transaction that blocks replication.
+//! The arguments and output of `pgbraid skip`, which skips the transaction or the command that blocks replication.
 
 use pgbraid_core::Lsn;
 
@@ -11,17 +11,27 @@ pub struct Args {
     #[command(flatten)]
     common: Common,
     /// The transaction's commit LSN, as the error prints it
-    #[arg(long)]
-    lsn: Lsn,
+    #[arg(long, required_unless_present = "command")]
+    lsn: Option<Lsn>,
+    /// Skip only the schema change with this LSN, and keep the rest of its transaction
+    #[arg(long, value_name = "LSN", conflicts_with = "lsn")]
+    command: Option<Lsn>,
     /// Accepted for scripts; naming the LSN is the confirmation
     #[arg(long, short, hide = true)]
     yes: bool,
 }
 
-pub fn run(Args { common, lsn, .. }: &Args) -> Result<()> {
-    requests::skip(&mut common.connect(Side::Target, "skip")?, &common.name, *lsn)?;
-    say(format!(
-        "pgbraid run will skip the transaction committed at {lsn}, and list its changes in pgbraid.conflict."
-    ));
+pub fn run(Args { common, lsn, command, .. }: &Args) -> Result<()> {
+    let target = &mut common.connect(Side::Target, "skip")?;
+    if let Some(lsn) = *lsn {
+        requests::skip(target, &common.name, lsn)?;
+        say(format!(
+            "pgbraid run will skip the transaction committed at {lsn}, and list its changes in pgbraid.conflict."
+        ));
+    }
+    if let Some(lsn) = *command {
+        requests::skip_command(target, &common.name, lsn)?;
+        say(format!("pgbraid run will skip the command at {lsn}, and list it in pgbraid.conflict."));
+    }
     Ok(())
 }

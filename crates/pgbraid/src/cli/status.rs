@@ -9,7 +9,7 @@ use pgbraid_pq::Interrupt;
 
 use super::common::Common;
 use crate::pg::{Kind, Result, Side};
-use crate::subscription::status::{CutoverStage, Status, StatusReader};
+use crate::subscription::status::{CutoverStage, IndexBuild, Status, StatusReader};
 
 const WATCH_EVERY: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
@@ -101,6 +101,16 @@ fn describe(status: &Status) -> String {
         if !names.is_empty() {
             line(label, &names);
         }
+    }
+    if status.follows_schema {
+        line(
+            "Schema",
+            &format!("followed, {} command(s) so far", status.counters.get("ddl_commands").unwrap_or(&0)),
+        );
+    }
+    if let Some(IndexBuild { table, phase, percent, seconds }) = &status.index_build {
+        let percent = percent.map(|percent| format!(", {percent}%")).unwrap_or_default();
+        line("Index build", &format!("on {table}, for {seconds:.0} s: {phase}{percent}"));
     }
     if !status.left_out.is_empty() {
         let objects = list(status.left_out.iter().map(|step| &step.object));

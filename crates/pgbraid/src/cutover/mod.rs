@@ -28,6 +28,7 @@ use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
 use crate::catalog::fences::{self, Fence};
+use crate::ddl::capture::Triggers;
 use crate::options::Options;
 use crate::pg::{Connections, Db, Error, Kind, Result, SourceConnection, Target};
 use crate::source::{server, slot};
@@ -319,7 +320,7 @@ impl<'a> Cutover<'a> {
             if let Some(pid) = slot::find(source, &subscription.slot)?.and_then(|slot| slot.active_pid) {
                 slot::terminate_reader(source, &subscription.slot, pid, name, deadline)?;
             }
-            teardown::clear_source(source, subscription, deadline)?;
+            teardown::clear_source(source, subscription, Triggers::Remove, deadline)?;
             if let Some(start) = start {
                 let describe = || Reverse::describe(&mut Connections { source, target }, subscription);
                 self.reverse.take().map_or_else(describe, Ok)?.store(source, subscription, start)?;

@@ -67,7 +67,9 @@ pub fn examine(
         })
         .unwrap_or_default();
     let sequences = findings
-        .require(|findings| Sequences::examine(source, target, &fenced, findings))
+        .require(|findings| {
+            Sequences::examine(source, target, &fenced, subscription.follows_schema, findings)
+        })
         .unwrap_or_default();
     let partial = Partial::find(&tables, &relations, &fenced);
     if let Some(options) = &request.reverse {

@@ -17,17 +17,32 @@ use super::fence;
 use super::omissions::Partial;
 use crate::catalog::{expand, fences, publication};
 use crate::check::{self, Findings};
+use crate::ddl::capture::{self, Triggers};
+use crate::ddl::switch;
 use crate::drift::Baseline;
 use crate::options::Options;
 use crate::pg::{Connections, Db, Kind, Result};
 use crate::source::own_publication::{self, Selection};
 use crate::source::slot;
 use crate::source::snapshot::Snapshot;
+use crate::state::ddl::DdlState;
 use crate::state::{self, Phase, SlotKind, Subscription, origin, rels};
 
 /// The name contains the token, so it differs from the old slot's even if both databases are in one cluster.
 pub fn slot_name(forward: &Subscription) -> String {
     format!("pgbraid_reverse_{}", successor(&forward.token))
+}
+
+/// The reverse subscription, apart from its source and its choice of tables.
+fn outline(forward: &Subscription) -> Subscription {
+    Subscription {
+        token: successor(&forward.token),
+        slot: slot_name(forward),
+        publications: vec![forward.name.clone()],
+        own_publication: true,
+        is_local_only: false,
+        ..forward.clone()
+    }
 }
 
 /// Checks that both sides hold the same rows and columns, and that the subscription's name is free in the other
@@ -93,6 +108,7 @@ pub fn check_as_subscription(
     let leaves = family.iter().filter(|table| table.is_published).map(|table| &table.name).collect();
     let has_slot = slot::find(target, &slot_name(forward))?.is_some();
     let options = &mut options.clone();
+    options.follow_schema = forward.follows_schema;
     options.create.known_slots = vec![forward.slot.clone()];
     let back = check::reverse_subscription(options, target, oids, &leaves, has_slot, interrupt);
     let explain = |problem: Problem| {
@@ -124,8 +140,12 @@ pub fn prepare(
         return Ok(());
     }
     discard(target, forward, interrupt)?;
-    own_publication::create(target, name, &successor(&forward.token))?;
-    own_publication::add_as_roots(target, name, &wanted)?;
+    if forward.follows_schema {
+        capture::subscribe(target, &outline(forward))?;
+    } else {
+        own_publication::create(target, name, &successor(&forward.token))?;
+        own_publication::add_as_roots(target, name, &wanted)?;
+    }
     let doing = "It was creating a slot on the target, which waits for that server's open transactions.";
     let snapshot = Snapshot::take(&options.source, interrupt).map_err(|error| match error.kind {
         Kind::Interrupted => error.map(|problem| problem.detail(doing)),
@@ -137,6 +157,10 @@ pub fn prepare(
 /// Removes what [`prepare`] has made.
 pub fn discard(target: &mut Db, forward: &Subscription, interrupt: &Interrupt) -> Result<()> {
     slot::remove(target, &slot_name(forward), interrupt)?;
+    if forward.follows_schema && own_publication::is_ours(target, &forward.name, &successor(&forward.token))?
+    {
+        capture::unsubscribe(target, &outline(forward), Triggers::KeepForRetry)?;
+    }
     own_publication::remove(target, &forward.name, &successor(&forward.token))
 }
 
@@ -157,6 +181,7 @@ pub struct Reverse {
     subscription: Subscription,
     tables: Vec<Published>,
     baseline: Baseline,
+    ddl: Option<DdlState>,
 }
 
 impl Reverse {
@@ -169,25 +194,19 @@ impl Reverse {
         };
         let selection = Selection::stored(&tables, &forward.excluded_tables, None);
         let others = own_publication::additions(both.target, &forward.name, &selection)?;
-        let others = patterns(others.tables.iter().map(|table| &table.name).chain(&others.keyless));
+        let others = others.tables.iter().map(|table| &table.name).chain(&others.keyless);
+        let others = patterns(others.filter(|_| !forward.follows_schema));
         let sql = "SELECT system_identifier::text AS system, oid::int8 AS database,
                           ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int8 AS timeline
                    FROM pg_control_system(), pg_database WHERE datname = current_database()";
         let source: SourceIdentity =
             both.target.row(sql, &[])?.ok_or_else(|| both.target.unexpected("no row"))?;
-        let subscription = Subscription {
-            token: successor(&forward.token),
-            slot: slot_name(forward),
-            publications: vec![forward.name.clone()],
-            own_publication: true,
-            tables,
-            excluded_tables: [forward.excluded_tables.clone(), others].concat(),
-            source,
-            is_local_only: false,
-            ..forward.clone()
-        };
+        let excluded_tables = [forward.excluded_tables.clone(), others].concat();
+        let subscription = Subscription { tables, excluded_tables, source, ..outline(forward) };
+        let ddl =
+            forward.follows_schema.then(|| switch::initial_state(both.target, Lsn::default())).transpose()?;
         let tables = publication::tables(both.target, &subscription.publications)?;
-        Ok(Self { baseline: Baseline::read(both.target, &subscription, &tables)?, tables, subscription })
+        Ok(Self { baseline: Baseline::read(both.target, &subscription, &tables)?, tables, subscription, ddl })
     }
 
     /// Lets the reverse subscription through the fence, and stores its state in the source. The state of an earlier
@@ -211,6 +230,7 @@ impl Reverse {
             state::insert_progress(db, name, SlotKind::Apply, start)?;
             rels::admit_copied(db, name, &self.tables, Lsn::default())?;
             self.baseline.store(db, name)?;
+            self.ddl.iter().try_for_each(|it| state::ddl::store(db, name, it))?;
             state::set_phase(db, name, Phase::Following)
         })
     }

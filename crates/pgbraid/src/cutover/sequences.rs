@@ -35,6 +35,8 @@ pub struct Sequences {
     /// The sequences that the target lacks and does not need: they fill no column, or only columns of partitioned
     /// tables that the target lacks too.
     pub missing: Vec<TableName>,
+    /// Whether pgbraid has been moving the target's sequences. One that is ahead then has not given out those values.
+    were_followed: bool,
 }
 
 impl Sequences {
@@ -42,6 +44,7 @@ impl Sequences {
         source: &mut CheckedDb<'_>,
         target: &mut CheckedDb<'_>,
         tables: &[FencedTable],
+        were_followed: bool,
         findings: &mut Findings,
     ) -> Result<Self> {
         let sql = include_str!("sequences.sql");
@@ -72,7 +75,7 @@ impl Sequences {
         let is_allowed = check_privileges(&source.account, Side::Source, &matched, findings)
             & check_privileges(&target.account, Side::Target, &theirs, findings);
         let owned = |all: Vec<&SequenceRow>| all.into_iter().map(|found| found.sequence.clone()).collect();
-        let sequences = Self { pairs, source: owned(matched), target: owned(theirs), missing };
+        let sequences = Self { pairs, source: owned(matched), target: owned(theirs), missing, were_followed };
         let sooner =
             |&(from, to): &(usize, usize)| ends_sooner(&sequences.source[from], &sequences.target[to]);
         let both = &mut Connections { source: source.db, target: target.db };
@@ -86,6 +89,9 @@ impl Sequences {
     fn moves(&self, both: &mut Connections<'_>) -> Result<Vec<(&TableName, SequenceState)>> {
         let (ours, before) = (states(both.source, &self.source)?, states(both.target, &self.target)?);
         let (mut after, mut problems) = (before.clone(), Vec::new());
+        for &(_, to) in self.pairs.iter().filter(|_| self.were_followed) {
+            after[to] = self.target[to].unused();
+        }
         for &(from, to) in &self.pairs {
             match continued(&self.source[from], ours[from], &self.target[to], after[to]) {
                 Ok(state) => after[to] = state,

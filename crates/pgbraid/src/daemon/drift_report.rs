@@ -5,7 +5,6 @@ use pgbraid_core::tablesync::{SubscriptionRel, SyncState};
 
 use crate::apply::SharedState;
 use crate::drift;
-use crate::pg::{Connections, Result};
 use crate::state::Subscription;
 use crate::state::status::Drift;
 use crate::tablesync::refresh::PublicationRefresh;
@@ -32,16 +31,14 @@ pub fn is_examined(rel: &SubscriptionRel) -> bool {
     awaits_comparison(rel) || (is_comparable(rel) && finding.is_some_and(|finding| finding.is_of_definition))
 }
 
-/// `unpublished` are the tables that the subscription's own publication lacks.
+/// `found` is the drift that the catalogs show.
 pub fn publish(
     shared: &SharedState,
-    both: &mut Connections<'_>,
     subscription: &Subscription,
     refresh: &PublicationRefresh,
-    unpublished: Vec<Drift>,
-) -> Result<()> {
-    let mut all = drift::list(both, subscription, &refresh.rels)?;
-    all.extend(unpublished);
+    found: Vec<Drift>,
+) {
+    let mut all = drift::with_rows(subscription, &refresh.rels, found);
     all.extend(refresh.mismatched.iter().map(|table| {
         let detail = "It is newly published. Its first change will block replication.";
         Drift::new(&table.name, &table.problem.clone().detail(detail))
@@ -56,5 +53,4 @@ pub fn publish(
     if refresh.rels.iter().all(|rel| rel.suspicion.is_none()) {
         suspects.decided.raise();
     }
-    Ok(())
 }

@@ -9,6 +9,7 @@ mod drift_monitor;
 mod drift_report;
 mod lease;
 pub mod metrics;
+mod sequence_monitor;
 mod source_monitor;
 mod supervisor;
 mod unseen;
@@ -23,6 +24,7 @@ use supervisor::Supervisor;
 
 use crate::apply::{Role, SharedState, two_phase};
 use crate::check;
+use crate::ddl::{sequences, switch};
 use crate::options::Options;
 use crate::pg::{Connections, Db, Kind, Result, Servers, SourceConnection, Target, sqlstate};
 use crate::source::{continuity, server};
@@ -106,6 +108,16 @@ impl Daemon<'_> {
                 end_on_failure(source_monitor::watch(&options.source, &options.name, shared, interrupt))
             });
             scope.spawn(|| end_on_failure(drift_monitor::watch(options, &servers, shared, interrupt)));
+            if options.follow_schema {
+                scope.spawn(|| {
+                    end_on_failure(sequence_monitor::watch(
+                        &servers,
+                        options.trusts_owners,
+                        shared,
+                        interrupt,
+                    ))
+                });
+            }
             let outcome = self.run_while_active(&servers, source, &mut control, interrupt);
             interrupt.raise();
             outcome
@@ -175,7 +187,15 @@ impl Daemon<'_> {
                 Ok(is_done)
             });
             match outcome {
-                Ok(true) => return Ok(()),
+                Ok(true) => {
+                    let source = idle_source.as_mut().filter(|_| options.follow_schema);
+                    return source.map_or(Ok(()), |source| {
+                        sequences::follow(
+                            &mut Connections { source, target: control },
+                            &supervisor.subscription,
+                        )
+                    });
+                }
                 Ok(false) if supervisor.is_blocked() => {}
                 Ok(false) => self.retry.reset(),
                 Err(error) if ownership::assert_owner(control, &supervisor.subscription).is_err() => {
@@ -222,6 +242,10 @@ fn take_over_or_create(
     }
     if let Some(keyless) = options.create.selection.keyless {
         state::set_keyless(both.target, name, keyless.word())?;
+    }
+    if options.follow_schema && !subscription.follows_schema {
+        check::before_following(options, &subscription, both)?;
+        switch::on(both, &mut subscription)?;
     }
     Ok((subscription, None))
 }

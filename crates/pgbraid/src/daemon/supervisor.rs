@@ -3,17 +3,20 @@
 use std::time::Duration;
 
 use hashbrown::HashMap;
+use parking_lot::Mutex;
 use pgbraid_core::schema::Section;
 use pgbraid_core::tablesync::{SubscriptionRel, SyncState, consistent_at};
 
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
-use super::catalog_watcher::CatalogWatcher;
+use super::catalog_watcher::{CatalogWatcher, LevelTables};
 use super::drift_report::{self, awaits_comparison};
 use super::unseen::{NewTables, Unseen};
-use crate::apply::{ApplySession, SharedState, StreamScope};
-use crate::drift::Look;
+use crate::apply::{ApplySession, SharedState, StreamScope, Unknown};
+use crate::ddl::capture;
+use crate::ddl::switch::{self, Following};
+use crate::drift::{self, Look};
 use crate::options::Options;
 use crate::pg::{Connections, Db, Error, Kind, Result, Servers, wait};
 use crate::schema;
@@ -44,6 +47,9 @@ pub struct Supervisor<'a> {
     has_refusal: bool,
     /// The source's new partitions that `--copy-schema` has failed to create. They are tried again after a refusal.
     uncreated: Vec<u32>,
+    level: Mutex<Option<LevelTables>>,
+    /// Where the subscription stops following the schema, if the option was left out.
+    follows_until: Option<Lsn>,
 }
 
 impl<'a> Supervisor<'a> {
@@ -69,6 +75,8 @@ impl<'a> Supervisor<'a> {
             unseen: Unseen::default(),
             has_refusal: false,
             uncreated: Vec::new(),
+            level: Mutex::default(),
+            follows_until: None,
         })
     }
 
@@ -127,11 +135,27 @@ impl<'a> Supervisor<'a> {
         let decided = Interrupt::default();
         let was_decided = std::mem::replace(&mut self.shared.suspects().decided, decided.clone()).is_raised();
         self.has_refusal = self.session.has_refusal() || (self.has_refusal && !was_decided);
+        self.stop_following_if_due(both)?;
         let refresh = self.refresh(both)?;
-        if self.tablesync.is_none() {
+        let (consistent_at, progress) =
+            (consistent_at(&refresh.rels), self.subscription.progress.unwrap_or_default());
+        if !self.session.allows_tablesync(progress) {
+            self.end_tablesync(both.target)?;
+        }
+        // A command may need any object of the schema, so none runs before that is whole.
+        let awaits_schema =
+            self.subscription.follows_schema && self.subscription.schema_pending && self.tablesync.is_none();
+        if awaits_schema && progress >= consistent_at {
+            tablesync::allow_foreign_keys(&self.table_copy(), both, &refresh.rels)?;
+            return self.build_schema(both.target, Section::Analyze).map(|()| false);
+        }
+        if self.tablesync.is_none() && !awaits_schema && self.session.allows_tablesync(progress) {
             self.start_tablesync(both, &refresh)?;
         }
-        let (subscription, consistent_at) = (&self.subscription, consistent_at(&refresh.rels));
+        let subscription = &self.subscription;
+        let is_level_awaited =
+            subscription.follows_schema && self.level.lock().as_ref().map(|it| it.lsn) < goal;
+        let is_copying = refresh.rels.iter().any(|rel| rel.stage != SyncState::Ready);
         let is_comparing = refresh.rels.iter().any(|rel| awaits_comparison(rel) && Some(rel.compared) < goal);
         let tolerance = |rel: &SubscriptionRel| {
             Some((
@@ -143,7 +167,10 @@ impl<'a> Supervisor<'a> {
         // A stream that overlooks differences in a table has to end with the suspicion.
         let awaits_decision = is_comparing || !tolerances.is_empty();
         let stop_at = match &self.tablesync {
+            _ if awaits_schema => Some(consistent_at),
+            _ if self.follows_until.is_some() => self.follows_until,
             Some(_) => None,
+            None if is_copying || is_level_awaited => None,
             None if !refresh.deferred.is_empty() => None,
             // Foreign keys can be created once all tables show the same moment.
             None if subscription.schema_pending => Some(consistent_at),
@@ -156,6 +183,8 @@ impl<'a> Supervisor<'a> {
             shared: self.shared,
             options: self.options.copy(),
             mismatched: refresh.mismatched_oids(),
+            level: &self.level,
+            is_level_awaited,
         };
         let scope = StreamScope {
             rels: &refresh.rels,
@@ -165,11 +194,15 @@ impl<'a> Supervisor<'a> {
                 .map(|table| (table.source_oid, table.problem.clone()))
                 .collect(),
             deferred: &refresh.deferred,
-            refreshed_at: self.unseen.skipped_before(self.is_synchronous(), refresh.refreshed_at),
+            // Under `--follow-schema`, the rows of CREATE TABLE AS come before its command.
+            refreshed_at: self
+                .unseen
+                .skipped_before(self.is_synchronous() && !subscription.follows_schema, refresh.refreshed_at),
             tolerances,
             partitions: self.unseen.known_partitions(both.target, subscription)?,
             stop_at,
-            stop_before: None,
+            stop_before: awaits_schema.then_some(consistent_at),
+            has_tablesync: self.tablesync.is_some(),
             stop_soon: self
                 .tablesync
                 .iter()
@@ -179,7 +212,12 @@ impl<'a> Supervisor<'a> {
             watcher: Some(&|cache, interrupt| watcher.watch(cache, interrupt)),
         };
         let reached = self.session.stream(subscription, both, &scope)?;
-        if stop_at.is_none_or(|stop| reached < stop) {
+        // A command may have left a table to be copied.
+        let is_interim = subscription.follows_schema
+            && (awaits_schema
+                || self.follows_until.is_some()
+                || !rels::are_all_ready(both.target, &subscription.name)?);
+        if is_interim || stop_at.is_none_or(|stop| reached < stop) {
             return Ok(false);
         }
         if subscription.schema_pending {
@@ -188,6 +226,30 @@ impl<'a> Supervisor<'a> {
         let drift = self.shared.stats().drift.iter().find(|drift| !drift.repairing).map(Drift::problem);
         let problem = refresh.mismatched.first().map(|table| table.problem.clone()).or(drift);
         problem.map_or(Ok(self.session.unknown.is_none()), |problem| Err(Kind::Blocked.because(problem)))
+    }
+
+    /// Switches `--follow-schema` off if the option was left out, once the commands from before then are applied.
+    fn stop_following_if_due(&mut self, both: &mut Connections<'_>) -> Result<()> {
+        if self.options.follow_schema || !self.subscription.follows_schema {
+            return Ok(());
+        }
+        let end = self.follows_until.map_or_else(|| server::mark(both.source), Ok)?;
+        self.follows_until = Some(end);
+        match Following::read(both, &self.subscription) {
+            Ok(_) if self.subscription.progress < Some(end) => return Ok(()),
+            Err(error) if error.kind != Kind::Blocked => return Err(error),
+            _ => self.end_tablesync(both.target)?,
+        }
+        switch::off(both, &mut self.subscription)?;
+        self.follows_until = None;
+        tracing::warn!("no longer following the schema, because pgbraid was started without --follow-schema");
+        Ok(())
+    }
+
+    fn end_tablesync(&mut self, target: &mut Db) -> Result<()> {
+        self.tablesync = None;
+        ownership::terminate_copy_workers(target, &self.subscription)?;
+        self.subscription.refresh(target)
     }
 
     /// The links of a group never take a table in without its stamps.
@@ -232,23 +294,52 @@ impl<'a> Supervisor<'a> {
             .hint("Take it out of synchronous_standby_names until pgbraid wait returns.");
             tracing::warn!("{problem}");
         }
-        let mut waiting = rels::oids_in_state(&rels, SyncState::Waiting);
-        if !waiting.is_empty() {
-            if first_snapshot.is_none() {
-                waiting = tablesync::prepare_copy(&self.table_copy(), both, self.interrupt)?;
-            }
-            let take = || Snapshot::take(&self.servers.source, self.interrupt).map(CopyStart::at);
-            let start = first_snapshot.map_or_else(take, Ok)?;
-            continuity::require_history(both.target, &self.subscription, &rels, &start.snapshot.source)?;
-            state::unblock(both.target, name, SlotKind::Apply)?;
-            tablesync::copy(&self.table_copy(), both, &start, &waiting, SyncState::Ready, self.interrupt)?;
+        if rels.iter().any(|rel| rel.stage == SyncState::Waiting) {
+            self.copy_waiting(both, &rels, first_snapshot)?;
         }
         self.subscription.refresh(both.target)?;
+        tablesync::undo_loads(&self.table_copy(), both.target)?;
         self.build_schema(both.target, Section::Attachments)?;
         both.target.transaction(|db| {
             ownership::assert_owner(db, &self.subscription)?;
             state::set_phase(db, name, Phase::Following)
         })
+    }
+
+    /// If commands have come since the first snapshot, the tables are left waiting. A later snapshot fits the target's
+    /// schema only when the stream has brought those, so a tablesync copies them.
+    fn copy_waiting(
+        &self,
+        both: &mut Connections<'_>,
+        rels: &[SubscriptionRel],
+        first: Option<CopyStart>,
+    ) -> Result<()> {
+        let (subscription, copy) = (&self.subscription, &self.table_copy());
+        let has_commands = |both: &mut Connections<'_>| {
+            Ok::<_, Error>(
+                subscription.follows_schema
+                    && capture::position(both.source)?
+                        != state::ddl::load(both.target, &subscription.name)?.position,
+            )
+        };
+        let (start, waiting) = match first {
+            Some(start) => (start, rels::oids_in_state(rels, SyncState::Waiting)),
+            None if has_commands(both)? => return Ok(()),
+            None => {
+                let waiting = tablesync::prepare_copy(copy, both, self.interrupt)?;
+                let start = CopyStart::at(Snapshot::take(&self.servers.source, self.interrupt)?);
+                if has_commands(both)? {
+                    return Ok(());
+                }
+                (start, waiting)
+            }
+        };
+        continuity::require_history(both.target, subscription, rels, &start.snapshot.source)?;
+        state::unblock(both.target, &subscription.name, SlotKind::Apply)?;
+        match tablesync::copy(copy, both, &start, &waiting, SyncState::Ready, self.interrupt) {
+            Err(error) if error.kind == Kind::Blocked && has_commands(both)? => Ok(()),
+            outcome => outcome,
+        }
     }
 
     fn table_sync(&self) -> TableSync {
@@ -303,31 +394,48 @@ impl<'a> Supervisor<'a> {
         }
         let unpublished = extend_publication(&self.subscription, both.source)?;
         let mut refresh = self.refresh_tables(both)?;
-        if self.look(both)? | self.note_unknown(both, &refresh)? {
+        // Under `--follow-schema` only the catalog watcher can look, because that needs a running stream.
+        let looks = !self.subscription.follows_schema;
+        if (looks && self.look(both)?) | self.note_unknown(both, &refresh)? {
             refresh.rels = rels::load(both.target, &self.subscription.name)?;
         }
         self.subscription.refresh(both.target)?;
-        if self.subscription.phase == Phase::Following {
-            drift_report::publish(self.shared, both, &self.subscription, &refresh, unpublished)?;
+        if looks && self.subscription.phase == Phase::Following {
+            let found = [drift::of_structure(both, &self.subscription, &refresh.rels)?, unpublished].concat();
+            drift_report::publish(self.shared, &self.subscription, &refresh, found);
         }
         Ok(refresh)
     }
 
     fn refresh_tables(&mut self, both: &mut Connections<'_>) -> Result<PublicationRefresh> {
         rels::bind_by_name(both.target, &self.subscription.name)?;
-        let is_synchronous = self.is_synchronous();
-        let mut refresh = PublicationRefresh::compute(&self.table_copy(), both, is_synchronous)?;
+        let mut refresh = self.compare_tables(both)?;
         let missing = refresh.mismatched.iter().filter(|table| table.is_missing());
         if self.create_tables(both, &missing.map(|table| table.source_oid).collect::<Vec<_>>())? {
-            refresh = PublicationRefresh::compute(&self.table_copy(), both, is_synchronous)?;
+            refresh = self.compare_tables(both)?;
         }
         if refresh.disturbs_tablesync() {
-            self.tablesync = None;
-            ownership::terminate_copy_workers(both.target, &self.subscription)?;
-            self.subscription.refresh(both.target)?;
-            refresh = PublicationRefresh::compute(&self.table_copy(), both, is_synchronous)?;
+            self.end_tablesync(both.target)?;
+            refresh = self.compare_tables(both)?;
         }
         refresh.record(&self.table_copy(), both, self.interrupt).map(|()| refresh)
+    }
+
+    fn compare_tables(&self, both: &mut Connections<'_>) -> Result<PublicationRefresh> {
+        let (copy, name) = (&self.table_copy(), &self.subscription.name);
+        if !self.subscription.follows_schema {
+            return PublicationRefresh::compute(copy, both, self.is_synchronous());
+        }
+        let last_ddl = state::ddl::load(both.target, name)?.last_commit;
+        let published = match self.level.lock().as_ref().filter(|level| level.last_ddl == last_ddl) {
+            Some(level) => level.published.clone(),
+            None => rels::load(both.target, name)?
+                .into_iter()
+                .filter(|rel| rel.left.is_none())
+                .map(|rel| rel.table)
+                .collect(),
+        };
+        PublicationRefresh::of(copy, both, &published, self.is_synchronous())
     }
 
     /// Records the changes of the catalogs, and creates new partitions. Returns whether a table has changed.
@@ -346,6 +454,9 @@ impl<'a> Supervisor<'a> {
     /// Deals with the table or partition that has ended the last stream. Returns whether that has changed a table.
     fn note_unknown(&mut self, both: &mut Connections<'_>, refresh: &PublicationRefresh) -> Result<bool> {
         let Some(unknown) = self.session.unknown.take() else { return Ok(false) };
+        if matches!(unknown, Unknown::Definition(_)) {
+            self.tablesync = None;
+        }
         let on_missing = match (self.is_synchronous(), self.options.copy_schema) {
             (false, _) => NewTables::Skip,
             (true, true) => NewTables::JoinIfPresent,

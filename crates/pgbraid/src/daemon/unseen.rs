@@ -12,7 +12,7 @@ use pgbraid_core::tablesync::Published;
 use crate::apply::Unknown;
 use crate::catalog::{definition, places, published};
 use crate::pg::{Connections, Db, Error, Kind, Result};
-use crate::state::{Subscription, ownership, shapes, suspicions};
+use crate::state::{Subscription, ownership, rels, shapes, suspicions};
 use crate::tablesync::in_stream;
 use crate::tablesync::refresh::PublicationRefresh;
 
@@ -62,6 +62,13 @@ impl Unseen {
                 })?;
                 self.partitions.insert(partition);
                 Ok(true)
+            }
+            Unknown::Definition(table) => {
+                tracing::warn!(
+                    "a type was altered while a transaction wrote its values, so their table is copied again"
+                );
+                ownership::terminate_copy_workers(target, subscription)?;
+                rels::mark_outdated(target, name, &[table]).map(|()| true)
             }
             Unknown::Table { relation, .. }
                 if new_tables == NewTables::Skip || refresh.knows(relation.oid) =>

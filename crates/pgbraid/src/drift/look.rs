@@ -146,17 +146,19 @@ impl Look {
 
     /// Stores the new shapes together with the suspicions. Returns whether a table has changed.
     pub fn record(&self, target: &mut Db, subscription: &Subscription) -> Result<bool> {
-        let (name, changed) =
-            (&subscription.name, self.source.changes.keys().chain(self.target.changes.keys()));
-        let changed: Vec<u32> = changed.copied().collect();
         if !self.source.shapes.is_empty() || !self.target.shapes.is_empty() {
-            target.transaction(|db| {
-                ownership::assert_owner(db, subscription)?;
-                shapes::store(db, name, Side::Source, &self.source.shapes)?;
-                shapes::store(db, name, Side::Target, &self.target.shapes)?;
-                suspicions::update(db, name, &changed, |oid, known| self.suspicion(oid, known))
-            })?;
+            target.transaction(|db| self.store(db, subscription))?;
         }
-        Ok(!changed.is_empty())
+        Ok(!self.source.changes.is_empty() || !self.target.changes.is_empty())
+    }
+
+    /// Like [`Self::record`], in the caller's transaction.
+    pub fn store(&self, db: &mut Db, subscription: &Subscription) -> Result<()> {
+        let changed: Vec<u32> =
+            self.source.changes.keys().chain(self.target.changes.keys()).copied().collect();
+        ownership::assert_owner(db, subscription)?;
+        shapes::store(db, &subscription.name, Side::Source, &self.source.shapes)?;
+        shapes::store(db, &subscription.name, Side::Target, &self.target.shapes)?;
+        suspicions::update(db, &subscription.name, &changed, |oid, known| self.suspicion(oid, known))
     }
 }

@@ -2,11 +2,13 @@
 
 use hashbrown::HashSet;
 use pgbraid_core::Problem;
+use pgbraid_core::apply::STATE_SCHEMA;
 use pgbraid_core::drift::{Fed, Finding, Misplaced, Place, misplaced, renames};
 use pgbraid_core::tablesync::SubscriptionRel;
 use pgbraid_core::text::{TableName, shell_word};
 
 use crate::catalog::{places, target};
+use crate::ddl::capture;
 use crate::pg::{Connections, Result};
 use crate::schema::hints;
 use crate::source::own_publication::{Additions, Keyless, selection_of};
@@ -39,20 +41,19 @@ pub fn unpublished(subscription: &Subscription, additions: &Additions) -> Vec<Dr
     additions.keyless.iter().filter(|name| !subscription.has_accepted(name)).map(each).collect()
 }
 
-/// The drift of the subscribed tables. One that is no longer published must have `left` set.
-pub fn list(
-    both: &mut Connections<'_>,
-    subscription: &Subscription,
-    rels: &[SubscriptionRel],
-) -> Result<Vec<Drift>> {
-    if subscription.peer.is_some() || subscription.schema_pending {
-        return Ok(Vec::new());
+/// Adds the drift of the tables' rows to that [`of_structure`].
+pub fn with_rows(subscription: &Subscription, rels: &[SubscriptionRel], mut drift: Vec<Drift>) -> Vec<Drift> {
+    if !has_drift(subscription) {
+        return drift;
     }
-    let mut drift = of_structure(both, subscription, rels)?;
     let listed: HashSet<TableName> = drift.iter().map(|it| it.table.clone()).collect();
     let of_rows = rels.iter().filter(|rel| rel.left.is_none()).filter_map(|rel| of_rows(subscription, rel));
     drift.extend(of_rows.filter(|it| !listed.contains(&it.table)));
-    Ok(drift)
+    drift
+}
+
+fn has_drift(subscription: &Subscription) -> bool {
+    subscription.peer.is_none() && !subscription.schema_pending
 }
 
 /// A change that is often harmless is not listed until a comparison has found a difference.
@@ -137,15 +138,24 @@ pub fn all_renames(
     Ok(renames(&renamed, &places.target))
 }
 
-fn of_structure(
+/// The drift that the catalogs show. A table that is no longer published must have `left` set.
+pub fn of_structure(
     both: &mut Connections<'_>,
     subscription: &Subscription,
     rels: &[SubscriptionRel],
 ) -> Result<Vec<Drift>> {
+    if !has_drift(subscription) {
+        return Ok(Vec::new());
+    }
     let places = Places::read(both, subscription, rels)?;
     let found = places.misplaced(subscription);
     let renamed: Vec<_> = found.iter().filter_map(Misplaced::renaming).collect();
     let mut drift = excluded(subscription, rels, &places.source);
+    if subscription.follows_schema
+        && let Some(problem) = capture::check_triggers(both.source)?
+    {
+        drift.push(Drift::new(&TableName::new(STATE_SCHEMA, "ddl"), &problem));
+    }
     for found in found {
         let (name, problem) = match found {
             Misplaced::Missing { source } => {

@@ -1,4 +1,6 @@
-//! Finds all that keeps the target from being a whole replica now. It changes nothing, and needs no daemon.
+//! Finds all that keeps the target from being a whole replica now. It changes no table, and needs no daemon.
+
+use std::time::Duration;
 
 use hashbrown::HashSet;
 use pgbraid_core::tablesync::{SubscriptionRel, SyncState, compare};
@@ -7,6 +9,7 @@ use pgbraid_core::{Lsn, Problem};
 
 use super::{Look, report};
 use crate::catalog::publication;
+use crate::ddl::level::{Reading, Standing};
 use crate::pg::{Connections, Kind, Result};
 use crate::source::own_publication::{self, selection_of};
 use crate::state::status::{self, Drift};
@@ -18,10 +21,41 @@ pub struct Survey {
     /// The tables that are or will be published, and that still need a copy or a tablesync.
     pub uncopied: Vec<TableName>,
     pub drift: Vec<Drift>,
+    /// Whether what it has found may come from schema changes that are still in the stream.
+    is_provisional: bool,
 }
+
+/// How long a survey waits for the target to apply the schema changes that it may have seen, and how often.
+const PATIENCE: Duration = Duration::from_millis(700);
+const ATTEMPTS: usize = 3;
+const PROVISIONAL: &str = "the source's schema may have changes that are still in the stream";
 
 impl Survey {
     pub fn take(both: &mut Connections<'_>, subscription: &Subscription) -> Result<Self> {
+        let mut survey = Self::read(both, subscription)?;
+        let is_clean = survey.drift.is_empty() && survey.obstacle(Lsn(u64::MAX)).is_none();
+        if !subscription.follows_schema || is_clean {
+            return Ok(survey);
+        }
+        let is_copying = survey.rels.iter().any(|rel| rel.stage != SyncState::Ready);
+        for _ in (0..ATTEMPTS).filter(|_| !is_copying) {
+            let reading = Reading::take(both, subscription, |both| Self::read(both, subscription))?;
+            match reading.standing(both.target, subscription, PATIENCE)? {
+                Standing::Level => return Ok(reading.value),
+                Standing::Ahead => break,
+                Standing::Outdated => {}
+            }
+        }
+        // A remedy that the user runs by hand would make the command fail when it arrives.
+        let reported = status::load(both.target, &subscription.name)?.unwrap_or_default().report.drift;
+        let unsure = Problem::new(PROVISIONAL).hint("Run pgbraid wait.");
+        for drift in survey.drift.iter_mut().filter(|drift| !reported.contains(drift)) {
+            *drift = Drift { repairing: true, ..Drift::new(&drift.table, &unsure) };
+        }
+        Ok(Self { is_provisional: !is_copying, ..survey })
+    }
+
+    fn read(both: &mut Connections<'_>, subscription: &Subscription) -> Result<Self> {
         let (mut uncopied, mut drift) = (Vec::new(), Vec::new());
         if let Some(selection) = selection_of(subscription) {
             let additions = own_publication::additions(both.source, &subscription.name, &selection)?;
@@ -45,7 +79,11 @@ impl Survey {
         );
         let oids: HashSet<u32> = published.iter().map(|table| table.oid).collect();
         rels.iter_mut().for_each(|rel| rel.left = (!oids.contains(&rel.table.oid)).then(Lsn::default));
-        drift.extend(report::list(both, subscription, &rels)?);
+        drift.extend(report::with_rows(
+            subscription,
+            &rels,
+            report::of_structure(both, subscription, &rels)?,
+        ));
 
         // Only the daemon knows why it has not taken a table in.
         if !uncopied.is_empty() {
@@ -54,7 +92,7 @@ impl Survey {
             let reported = status::load(both.target, &subscription.name)?.unwrap_or_default().report.drift;
             drift.extend(reported.into_iter().filter(|it| waiting.contains(&it.table) && !it.repairing));
         }
-        Ok(Self { rels, uncopied, drift })
+        Ok(Self { rels, uncopied, drift, is_provisional: false })
     }
 
     /// What is left to do before the target has all that the source committed before `lsn`, apart from applying it.
@@ -70,6 +108,8 @@ impl Survey {
             } else {
                 format!("pgbraid status has more: {others}.")
             }))
+        } else if self.is_provisional {
+            Some(Problem::new(PROVISIONAL))
         } else if !self.uncopied.is_empty() {
             Some(Problem::new(format!("these tables are not copied yet: {}", list(&self.uncopied))))
         } else {
@@ -81,6 +121,6 @@ impl Survey {
 
     /// Whether the only obstacle is one that a running daemon removes by comparing rows.
     pub fn awaits_only_comparison(&self) -> bool {
-        self.uncopied.is_empty() && self.drift.iter().all(|drift| drift.repairing)
+        (self.is_provisional || self.uncopied.is_empty()) && self.drift.iter().all(|drift| drift.repairing)
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use pgbraid_core::Problem;
-use pgbraid_core::text::{Charset, excerpt, join, literal};
+use pgbraid_core::text::{Charset, array, excerpt, join, literal};
 use pgbraid_pq::{Connection, Diagnostic, Params, Rows};
 use serde::de::DeserializeOwned;
 
@@ -49,6 +49,54 @@ impl Db {
             format!("pg_catalog.set_config('{name}', {}, false)", literal(value))
         };
         self.execute(&format!("SELECT {}", join(settings.iter().map(each)))).map(drop)
+    }
+
+    /// Runs `work` under other settings, where `None` stands for the default. Call it in a transaction.
+    pub fn with_settings<T, E: From<Error>>(
+        &mut self,
+        settings: &[(&str, Option<&str>)],
+        work: impl FnOnce(&mut Self) -> Result<T, E>,
+    ) -> Result<T, E> {
+        self.keeping_settings(&settings.iter().map(|(name, _)| *name).collect::<Vec<_>>(), |db| {
+            db.set_locally(settings.iter().copied())?;
+            work(db)
+        })
+    }
+
+    /// Runs `work`, and then gives these settings the values that they had. Call it in a transaction.
+    pub fn keeping_settings<T, E: From<Error>>(
+        &mut self,
+        names: &[&str],
+        work: impl FnOnce(&mut Self) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let before: Vec<String> =
+            self.column("SELECT current_setting(unnest($1::text[]))", &[&array(names)])?;
+        let value = work(self)?;
+        self.set_locally(names.iter().copied().zip(before.iter().map(|it| Some(&**it))))?;
+        Ok(value)
+    }
+
+    fn set_locally<'a>(&mut self, settings: impl Iterator<Item = (&'a str, Option<&'a str>)>) -> Result<()> {
+        let each = |(name, value): (&str, Option<&str>)| {
+            format!(
+                "pg_catalog.set_config({}, {}, true)",
+                literal(name),
+                value.map_or("NULL".into(), literal)
+            )
+        };
+        self.execute(&format!("SELECT {}", join(settings.map(each)))).map(drop)
+    }
+
+    /// Runs `work` in a savepoint. If the server refuses it, rolls back and returns the refusal as the inner error.
+    pub fn attempt<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<Result<T>> {
+        self.execute("SAVEPOINT step")?;
+        match work(self) {
+            Ok(value) => self.execute("RELEASE step").map(|_| Ok(value)),
+            Err(error) if error.kind == Kind::Blocked => {
+                self.execute("ROLLBACK TO step; RELEASE step").map(|_| Err(error))
+            }
+            Err(error) => Err(error),
+        }
     }
 
     /// Runs statements without parameters.

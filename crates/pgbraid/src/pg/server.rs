@@ -37,7 +37,7 @@ const DEFAULT_OPTIONS: [(&str, &str); 4] = [
 pub const SEARCH_PATH: &str = "pg_catalog, pg_temp";
 
 /// Set in every session. `search_path` must stay first, because privilege/as_owner.sql restores it by that index.
-pub const PINNED_SETTINGS: [(&str, &str); 24] = [
+pub const PINNED_SETTINGS: [(&str, &str); 25] = [
     ("search_path", SEARCH_PATH),
     ("DateStyle", "ISO, MDY"),
     ("IntervalStyle", "postgres"),
@@ -58,6 +58,8 @@ pub const PINNED_SETTINGS: [(&str, &str); 24] = [
     ("idle_session_timeout", "0"),
     ("client_min_messages", "warning"),
     ("jit", "off"),
+    // The event triggers of `--follow-schema` leave out pgbraid's own DDL, such as that of a fence.
+    ("pgbraid.capture", "off"),
     // With keepalives, the server frees the locks and slots of a daemon whose machine has gone.
     ("tcp_keepalives_idle", "15"),
     ("tcp_keepalives_interval", "5"),

@@ -6,6 +6,7 @@ pub const CONNECTION_REJECTED: &str = "08004";
 pub const CONNECTION_FAILURE: &str = "08006";
 pub const INVALID_PARAMETER_VALUE: &str = "22023";
 pub const NOT_NULL_VIOLATION: &str = "23502";
+pub const FOREIGN_KEY_VIOLATION: &str = "23503";
 pub const UNIQUE_VIOLATION: &str = "23505";
 pub const CHECK_VIOLATION: &str = "23514";
 pub const EXCLUSION_VIOLATION: &str = "23P01";
@@ -30,6 +31,7 @@ pub const OBJECT_NOT_IN_PREREQUISITE_STATE: &str = "55000";
 pub const OBJECT_IN_USE: &str = "55006";
 pub const LOCK_NOT_AVAILABLE: &str = "55P03";
 pub const ADMIN_SHUTDOWN: &str = "57P01";
+pub const INTERNAL_ERROR: &str = "XX000";
 
 /// Whether an error may pass without anyone's help: a lost connection, a deadlock, a shutdown or a busy object.
 pub fn is_transient(code: &str) -> bool {

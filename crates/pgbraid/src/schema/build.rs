@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use hashbrown::HashSet;
 use pgbraid_core::Problem;
+use pgbraid_core::ddl::Ddl;
 use pgbraid_core::schema::{RolePlan, SchemaStep, Section, needed_by, plan_steps};
 use pgbraid_core::tablesync::Published;
 use pgbraid_core::text::ident;
@@ -124,6 +125,24 @@ pub fn add_tables(
         postponed.into_iter().try_for_each(|step| builder.run(db, step).map(drop))?;
         ownership::assert_owner(db, schema.subscription)
     })
+}
+
+/// Creates the missing roles that a command may need. `error` is the message with which it has failed. Returns whether
+/// there were any.
+pub fn add_roles(
+    both: &mut Connections<'_>,
+    subscription: &Subscription,
+    ddl: &Ddl,
+    error: &str,
+) -> Result<bool> {
+    let mut plan = SchemaPlan { roles: roles::plan_for(both, ddl, error)?, steps: Vec::new() };
+    if plan.roles.created.is_empty() {
+        return Ok(false);
+    }
+    both.target.transaction(|db| {
+        ownership::assert_owner(db, subscription).and_then(|()| plan.store(db, &subscription.name))
+    })?;
+    Ok(true)
 }
 
 fn describe(section: Section) -> &'static str {

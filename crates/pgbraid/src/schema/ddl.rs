@@ -36,14 +36,16 @@ pub enum Outcome {
 pub fn run(db: &mut Db, step: &SchemaStep, trusts_owners: bool) -> Result<Outcome> {
     let is_among = |error: &Error, codes: &[&str]| codes.iter().any(|code| error.has_code(code));
     // `pg_dump` has written its money constants under this locale.
-    db.execute("SET LOCAL lc_monetary = 'C'; SET LOCAL check_function_bodies = off")?;
-    let error = match attempt(db, |db| create(db, step, trusts_owners))? {
+    db.execute(
+        "SET LOCAL lc_monetary = 'C'; SET LOCAL check_function_bodies = off; SET LOCAL pgbraid.capture = on",
+    )?;
+    let error = match db.attempt(|db| create(db, step, trusts_owners))? {
         // A set-aside step is the only record of the user's index. An object with its name may be something else.
         Err(error) if step.section != Section::SetAside => error,
         outcome => return outcome,
     };
     if step.optional {
-        attempt(db, |db| grant(db, &step.access_sql))?.ok();
+        db.attempt(|db| grant(db, &step.access_sql))?.ok();
     } else if is_among(&error, &EXISTS) {
         return Ok(Outcome::Existed);
     }
@@ -53,18 +55,6 @@ pub fn run(db: &mut Db, step: &SchemaStep, trusts_owners: bool) -> Result<Outcom
         || (step.section != Section::Indexes && is_among(&error, &LACKS))
         || (step.lends_privileges && error.has_code(sqlstate::INSUFFICIENT_PRIVILEGE));
     if is_left_out { Ok(Outcome::LeftOut(*error.problem)) } else { Err(error) }
-}
-
-/// Runs `work` in a savepoint. If the server refuses it, rolls back and returns the refusal as the inner error.
-fn attempt<T>(db: &mut Db, work: impl FnOnce(&mut Db) -> Result<T>) -> Result<Result<T>> {
-    db.execute("SAVEPOINT step")?;
-    match work(db) {
-        Ok(value) => db.execute("RELEASE step").map(|_| Ok(value)),
-        Err(error) if error.kind == Kind::Blocked => {
-            db.execute("ROLLBACK TO step; RELEASE step").map(|_| Err(error))
-        }
-        Err(error) => Err(error),
-    }
 }
 
 fn create(db: &mut Db, step: &SchemaStep, trusts_owners: bool) -> Result<Outcome> {
@@ -80,9 +70,9 @@ fn create(db: &mut Db, step: &SchemaStep, trusts_owners: bool) -> Result<Outcome
         return Ok(Outcome::Created);
     }
     // Only a superuser may give an object to a role that could not have created it.
-    let given = match attempt(db, |db| db.execute(&step.owner_sql))? {
+    let given = match db.attempt(|db| db.execute(&step.owner_sql))? {
         Err(error) if error.has_code(sqlstate::INSUFFICIENT_PRIVILEGE) => {
-            attempt(db, |db| with_create_privilege(db, step, |db| db.execute(&step.owner_sql)))?
+            db.attempt(|db| with_create_privilege(db, step, |db| db.execute(&step.owner_sql)))?
         }
         outcome => outcome,
     };

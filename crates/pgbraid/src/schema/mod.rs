@@ -8,4 +8,4 @@ pub mod hints;
 pub mod roles;
 pub mod steps;
 
-pub use build::{SchemaCopy, SchemaPlan, add_tables, build};
+pub use build::{SchemaCopy, SchemaPlan, add_roles, add_tables, build};

@@ -1,10 +1,11 @@
 //! Creates the roles that a copied schema needs on the target, and checks that tables can be given to their owners.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use pgbraid_core::Problem;
+use pgbraid_core::ddl::Ddl;
 use pgbraid_core::relation::Restriction;
-use pgbraid_core::schema::{RolePlan, SchemaStep, plan_roles};
+use pgbraid_core::schema::{RolePlan, SchemaStep, SourceRole, plan_roles};
 use pgbraid_core::text::{array, ident, list, printable};
 
 use crate::catalog::roles;
@@ -13,14 +14,33 @@ use crate::privilege;
 
 /// Fails, with the SQL to run, if pgbraid's role may not create the roles. `tables` are OIDs on the source.
 pub fn plan(both: &mut Connections<'_>, tables: &[u32]) -> Result<RolePlan> {
-    let source = roles::of_source(both.source, tables)?;
-    let target = roles::of_target(both.target)?;
-    let plan = plan_roles(&source, &target);
+    allowed_plan(&roles::of_source(both.source, tables)?, both.target, "--copy-schema")
+}
+
+/// Like [`plan`], for the role that ran a command and for any that its error names.
+pub fn plan_for(both: &mut Connections<'_>, ddl: &Ddl, error: &str) -> Result<RolePlan> {
+    let mut source = roles::of_source(both.source, &[])?;
+    source.values_mut().for_each(|role| role.is_named = false);
+    // The source may have dropped a role since. An error in English still says that the name is a role's.
+    let is_role = |name: &&String| {
+        error.contains(&format!("role \"{name}\" does not exist"))
+            || (source.contains_key(*name) && error.contains(*name))
+    };
+    for name in ddl.names.iter().filter(is_role).chain([&ddl.role]).cloned().collect::<Vec<_>>() {
+        let role = source.entry(name).or_insert(SourceRole { inherits: true, ..SourceRole::default() });
+        (role.is_named, role.is_owner) = (true, true);
+    }
+    allowed_plan(&source, both.target, "it")
+}
+
+fn allowed_plan(source: &BTreeMap<String, SourceRole>, db: &mut Db, what: &str) -> Result<RolePlan> {
+    let target = roles::of_target(db)?;
+    let plan = plan_roles(source, &target);
     if plan.is_allowed {
         return Ok(plan);
     }
     let problem = Problem::new(format!(
-        "--copy-schema needs role {} on the target, and role {} may not create that with its memberships",
+        "{what} needs role {} on the target, and role {} may not create that with its memberships",
         names(&plan),
         ident(&target.own)
     ))

@@ -48,10 +48,11 @@ impl Selection {
     }
 }
 
-/// Which tables the subscription's own publication is to hold, if it has one.
+/// Which tables the subscription's own publication is to list. Under `--follow-schema` it holds all, and lists none.
 pub fn selection_of(subscription: &Subscription) -> Option<Selection> {
     let Subscription { own_publication, tables, excluded_tables, keyless, .. } = subscription;
-    own_publication.then(|| Selection::stored(tables, excluded_tables, keyless.as_deref()))
+    (*own_publication && !subscription.follows_schema)
+        .then(|| Selection::stored(tables, excluded_tables, keyless.as_deref()))
 }
 
 /// The selected tables that the publication does not hold yet.
@@ -109,7 +110,7 @@ pub fn sends_generated(db: &Db) -> bool {
     db.version() >= 180_000
 }
 
-fn comment(token: &str) -> String {
+pub fn comment(token: &str) -> String {
     format!("Kept by pgbraid for subscription {token}")
 }
 

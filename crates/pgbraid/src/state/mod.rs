@@ -2,6 +2,7 @@
 
 mod blocked;
 pub mod control;
+pub mod ddl;
 pub mod downstream;
 pub mod install;
 mod migrate;

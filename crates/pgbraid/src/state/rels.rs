@@ -18,6 +18,18 @@ const SAME_NAMED_TARGET: &str = "(SELECT c.oid FROM pg_class c JOIN pg_namespace
       AND (c.oid = m.target OR c.oid NOT IN (SELECT target::oid FROM pgbraid.member WHERE subscription = $1 AND target IS NOT NULL)))";
 
 pub fn load(db: &mut Db, subscription: &str) -> Result<Vec<SubscriptionRel>> {
+    load_where(db, "true", &[subscription])
+}
+
+/// Those of the tables that are subscribed.
+pub fn load_some(db: &mut Db, subscription: &str, oids: &[u32]) -> Result<Vec<SubscriptionRel>> {
+    if oids.is_empty() {
+        return Ok(Vec::new());
+    }
+    load_where(db, "source_oid = ANY ($2::int8[])", &[subscription, &array(oids)])
+}
+
+fn load_where(db: &mut Db, condition: &str, values: &[&str]) -> Result<Vec<SubscriptionRel>> {
     let sql = format!(
         "SELECT json_build_object('oid', source_oid, 'name', json_build_object('schema', schema_name, 'table', table_name), 'entries', entries, 'sends', sends,
                   'coverage', CASE WHEN uneven_filters THEN 'uneven_filters' WHEN partial THEN 'partial' ELSE 'whole' END) AS table,
@@ -25,9 +37,9 @@ pub fn load(db: &mut Db, subscription: &str) -> Result<Vec<SubscriptionRel>> {
                 suspicion, compared_lsn AS compared,
                 CASE WHEN target IS NULL OR EXISTS (SELECT FROM pg_class WHERE oid = target) THEN false
                      ELSE {SAME_NAMED_TARGET} IS NOT NULL END AS is_target_replaced
-         FROM pgbraid.member m WHERE subscription = $1 ORDER BY source_oid"
+         FROM pgbraid.member m WHERE subscription = $1 AND {condition} ORDER BY source_oid"
     );
-    db.rows(&sql, &[subscription])
+    db.rows(&sql, values)
 }
 
 /// Runs a statement that reads `tables` from [`TABLE_ARRAYS`]. `more` is the parameters from `$9` on.
@@ -72,10 +84,15 @@ pub fn admit(db: &mut Db, subscription: &str, admissions: &[Admission]) -> Resul
 
 /// Adds tables that the target holds already, as they were at `start`.
 pub fn admit_copied(db: &mut Db, subscription: &str, tables: &[Published], start: Lsn) -> Result<()> {
+    admit_ready(db, subscription, tables, start)?;
+    bind_by_name(db, subscription)
+}
+
+/// Like [`admit_copied`], for a caller that binds the tables itself.
+pub fn admit_ready(db: &mut Db, subscription: &str, tables: &[Published], start: Lsn) -> Result<()> {
     admit(db, subscription, &tables.iter().cloned().map(Admission::fresh).collect::<Vec<_>>())?;
     let oids: Vec<u32> = tables.iter().map(|table| table.oid).collect();
-    advance(db, subscription, &oids, SyncState::Ready, start)?;
-    bind_by_name(db, subscription)
+    advance(db, subscription, &oids, SyncState::Ready, start)
 }
 
 /// Binds each table that needs no copy, and has no target yet, to the target table of the same name.
@@ -125,6 +142,24 @@ pub fn mark_left(db: &mut Db, subscription: &str, oids: &[u32], lsn: Lsn) -> Res
 pub fn mark_outdated(db: &mut Db, subscription: &str, oids: &[u32]) -> Result<()> {
     let head = "UPDATE pgbraid.member SET stage = 'waiting', copy = coalesce(copy, 'merge')";
     change_rows(db, head, subscription, oids, &[])
+}
+
+/// Records that the tables are empty, and wait for a copy.
+pub fn mark_emptied(db: &mut Db, subscription: &str, oids: &[u32]) -> Result<()> {
+    let head = "UPDATE pgbraid.member SET stage = 'waiting', copy = 'fresh', loads = '{}', extra_rows = NULL, suspicion = NULL";
+    change_rows(db, head, subscription, oids, &[])
+}
+
+/// Gives the subscribed tables the names that their target tables have now.
+pub fn take_target_names(db: &mut Db, subscription: &str) -> Result<()> {
+    let sql = "UPDATE pgbraid.member SET schema_name = nspname, table_name = relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+               WHERE subscription = $1 AND c.oid = target AND (schema_name, table_name) <> (nspname::text, relname::text)";
+    db.query(sql, &[subscription]).map(drop)
+}
+
+/// Call it before a publication is replaced by another with no gap. The next refresh then copies no table again.
+pub fn forget_entries(db: &mut Db, subscription: &str) -> Result<()> {
+    db.query("UPDATE pgbraid.member SET entries = '{}' WHERE subscription = $1", &[subscription]).map(drop)
 }
 
 /// Records that the tablesync slot applies the tables' changes from `start` until their copy is made.
@@ -188,6 +223,12 @@ pub fn written_by_others(db: &mut Db, subscription: &str) -> Result<Vec<u32>> {
     let sql = "SELECT target::oid::int8 FROM pgbraid.member WHERE subscription <> $1 AND target IS NOT NULL
                UNION SELECT srrelid::int8 FROM pg_subscription_rel";
     db.column(sql, &[subscription])
+}
+
+/// Whether every table is ready, and none was copied after this LSN.
+pub fn are_all_at(db: &mut Db, subscription: &str, lsn: Lsn) -> Result<bool> {
+    let sql = "SELECT NOT EXISTS (SELECT FROM pgbraid.member WHERE subscription = $1 AND (stage <> 'ready' OR start_lsn > $2))";
+    db.value(sql, &[subscription, &lsn.to_string()])
 }
 
 pub fn are_all_ready(db: &mut Db, subscription: &str) -> Result<bool> {

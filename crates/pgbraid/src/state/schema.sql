@@ -158,6 +158,24 @@ CREATE TABLE pgbraid.shape (
     PRIMARY KEY (subscription, source_oid, side)
 );
 
+-- A row for each subscription that has --follow-schema. A transaction with DDL locks it until its commit.
+CREATE TABLE pgbraid.ddl (
+    subscription text PRIMARY KEY,
+    -- The commands that commit from here on are followed.
+    since pg_lsn NOT NULL,
+    -- The fingerprint of the source's key.
+    key bigint NOT NULL,
+    -- The value of the source's pgbraid.ddl_position before the first copy's snapshot.
+    position bigint NOT NULL,
+    -- The last transaction with DDL that was applied, and its ID on the source.
+    last_commit pg_lsn NOT NULL DEFAULT '0/0',
+    last_xid bigint,
+    -- The LSNs of the commands that the user has said to skip.
+    skipped pg_lsn[] NOT NULL DEFAULT '{}',
+    -- The changes of types that a transaction on the source may have begun before.
+    altered_types jsonb NOT NULL DEFAULT '[]'
+);
+
 -- The objects that are still to be created: the schema under --copy-schema, or indexes that were dropped for the copy.
 CREATE TABLE pgbraid.schema_step (
     subscription text,

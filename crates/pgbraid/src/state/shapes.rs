@@ -62,6 +62,12 @@ pub fn store(db: &mut Db, subscription: &str, side: Side, shapes: &[(u32, Hashed
     db.query(sql, &values).map(drop)
 }
 
+/// Deletes the target's shapes of these tables, and both fingerprints. The next look reads them afresh.
+pub fn forget_targets(db: &mut Db, subscription: &str, oids: &[u32]) -> Result<()> {
+    let sql = "DELETE FROM pgbraid.shape WHERE subscription = $1 AND source_oid = ANY (0::int8 || $2::int8[]) AND (source_oid = 0 OR side = 'target')";
+    db.query(sql, &[subscription, &array(oids)]).map(drop)
+}
+
 /// The fingerprint that the side's catalog had before its stored shapes were last found to be up to date.
 pub fn fingerprint(db: &mut Db, subscription: &str, side: Side) -> Result<Option<i64>> {
     let sql = "SELECT max(hash) FROM pgbraid.shape WHERE subscription = $1 AND source_oid = 0 AND side = $2";

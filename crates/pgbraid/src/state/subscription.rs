@@ -66,6 +66,7 @@ pub struct Subscription {
     pub out_of_order_end: Option<Lsn>,
     /// Whether `pgbraid.schema_step` has objects left to create.
     pub schema_pending: bool,
+    pub follows_schema: bool,
 }
 
 impl Subscription {
@@ -126,7 +127,8 @@ pub fn load(db: &mut Db, name: &str) -> Result<Option<Subscription>> {
                       (SELECT lsn FROM pgbraid.progress WHERE subscription = s.name AND lane = 'main') AS progress,
                       (SELECT lsn FROM pgbraid.progress WHERE subscription = s.name AND lane = 'helper') AS tablesync_progress,
                       (SELECT max(end_lsn) FROM pgbraid.overtaken WHERE subscription = s.name) AS overtaken_to,
-                      EXISTS (SELECT FROM pgbraid.schema_step WHERE subscription = s.name AND left_out IS NULL) AS schema_pending
+                      EXISTS (SELECT FROM pgbraid.schema_step WHERE subscription = s.name AND left_out IS NULL) AS schema_pending,
+                      EXISTS (SELECT FROM pgbraid.ddl WHERE subscription = s.name) AS follows_schema
                FROM pgbraid.subscription s WHERE name = $1";
     db.row(sql, &[name])
 }
@@ -172,7 +174,12 @@ pub fn insert(db: &mut Db, new: &Subscription) -> Result<()> {
         &new.is_local_only.to_string(),
         new.peer.as_deref().unwrap_or_default(),
     ];
-    db.query(sql, &values).map(drop)
+    db.query(sql, &values)?;
+    if new.follows_schema {
+        super::ddl::store(db, &new.name, &super::ddl::DdlState::default())
+    } else {
+        Ok(())
+    }
 }
 
 pub fn set_phase(db: &mut Db, name: &str, phase: Phase) -> Result<()> {
@@ -248,6 +255,7 @@ pub fn remove(db: &mut Db, name: &str) -> Result<()> {
         "schema_step",
         "member",
         "shape",
+        "ddl",
         "blocked",
         "progress",
     ];

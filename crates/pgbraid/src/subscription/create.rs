@@ -4,6 +4,8 @@
 //! can recognize what this one created on the source: the publication by a token in its comment, and the slot by the
 //! LSN that was recorded just before the slot was created.
 
+use std::time::Duration;
+
 use pgbraid_core::Lsn;
 use pgbraid_core::restart::SourceIdentity;
 use pgbraid_core::tablesync::{Admission, Published};
@@ -14,9 +16,11 @@ use super::{adopt, teardown};
 use crate::catalog::candidates::Candidate;
 use crate::catalog::publication;
 use crate::check::{self, CheckedPlan};
+use crate::ddl::capture::{self, Triggers};
+use crate::ddl::switch;
 use crate::drift::Baseline;
 use crate::options::Options;
-use crate::pg::{Connections, Result, Servers};
+use crate::pg::{Connections, Result, Servers, wait};
 use crate::schema::SchemaPlan;
 use crate::source::own_publication;
 use crate::source::slot;
@@ -55,6 +59,7 @@ pub fn blank(options: &Options, source: SourceIdentity) -> Subscription {
         tablesync_progress: None,
         out_of_order_end: None,
         schema_pending: false,
+        follows_schema: options.follow_schema,
     }
 }
 
@@ -68,7 +73,12 @@ pub fn create(
         check::before_creating(options, &servers.target, both, interrupt)?;
     let subscription = Subscription { is_local_only, ..blank(options, now.identity) };
     if let Some(adoption) = adoption {
-        return adopt::adopt(&subscription, both, adoption).map(|()| (subscription, None));
+        let mut subscription = Subscription { follows_schema: false, ..subscription };
+        adopt::adopt(&subscription, both, adoption)?;
+        if options.follow_schema {
+            switch::on(both, &mut subscription)?;
+        }
+        return Ok((subscription, None));
     }
     both.target.transaction(|db| state::insert(db, &subscription))?;
     match build(options, servers, &subscription, both, &additions, interrupt) {
@@ -97,19 +107,23 @@ fn build(
     interrupt: &Interrupt,
 ) -> Result<Snapshot> {
     let name = &subscription.name;
-    if subscription.own_publication {
-        own_publication::create(both.source, name, &subscription.token)?;
-        own_publication::add(both.source, name, additions)?;
-    }
-    let tables: Vec<Published> = publication::tables(both.source, &subscription.publications)?;
-    let baseline = Baseline::read_all(both.source, subscription, &tables)?;
-    let mut schema = match options.copy_schema {
-        true => {
-            SchemaPlan::of_database(&options.schema_copy(servers, subscription), both, &tables, interrupt)?
-        }
-        false => SchemaPlan::default(),
+    let plan_schema = |both: &mut Connections<'_>, tables: &[Published]| match options.copy_schema {
+        true => SchemaPlan::of_database(&options.schema_copy(servers, subscription), both, tables, interrupt),
+        false => Ok(SchemaPlan::default()),
     };
-    let snapshot = Snapshot::take(&options.source, interrupt)?;
+    let Start { snapshot, tables, baseline, mut schema } = if subscription.follows_schema {
+        capture::subscribe(both.source, subscription)?;
+        start_between_commands(options, subscription, both, plan_schema, interrupt)?
+    } else {
+        if subscription.own_publication {
+            own_publication::create(both.source, name, &subscription.token)?;
+            own_publication::add(both.source, name, additions)?;
+        }
+        let tables = publication::tables(both.source, &subscription.publications)?;
+        let (baseline, schema) =
+            (Baseline::read_all(both.source, subscription, &tables)?, plan_schema(both, &tables)?);
+        Start { snapshot: Snapshot::take(&options.source, interrupt)?, tables, baseline, schema }
+    };
     state::insert_progress(both.target, name, SlotKind::Apply, snapshot.lsn)?;
     slot::copy(both.source, &snapshot.slot, &subscription.slot)?;
     both.target.transaction(|db| {
@@ -128,8 +142,43 @@ fn build(
     Ok(snapshot)
 }
 
+/// The source where a subscription starts.
+struct Start {
+    snapshot: Snapshot,
+    tables: Vec<Published>,
+    baseline: Baseline,
+    schema: SchemaPlan,
+}
+
+/// The stream brings exactly the commands after the snapshot, so the schema has to be the snapshot's. `pg_dump` reads
+/// parts of it from the newest catalog, and is run again if a command has come meanwhile.
+fn start_between_commands(
+    options: &Options,
+    subscription: &Subscription,
+    both: &mut Connections<'_>,
+    plan_schema: impl Fn(&mut Connections<'_>, &[Published]) -> Result<SchemaPlan>,
+    interrupt: &Interrupt,
+) -> Result<Start> {
+    let mut notice = wait::WaitNotice::start();
+    wait::until(interrupt, wait::growing(Duration::ZERO), || {
+        let state = switch::initial_state(both.source, Lsn::default())?;
+        let snapshot = Snapshot::take(&options.source, interrupt)?;
+        snapshot.import(both.source)?;
+        let tables = publication::tables(both.source, &subscription.publications)?;
+        let baseline = Baseline::read_all(both.source, subscription, &tables)?;
+        both.source.execute("ROLLBACK")?;
+        let schema = plan_schema(both, &tables);
+        if options.copy_schema && capture::position(both.source)? != state.position {
+            notice.waiting_for("the source's schema to stay unchanged for as long as pg_dump takes");
+            return Ok(None);
+        }
+        state::ddl::store(both.target, &subscription.name, &state)?;
+        Ok(Some(Start { snapshot, tables, baseline, schema: schema? }))
+    })
+}
+
 /// Removes a subscription whose creation did not finish.
 pub fn undo(subscription: &Subscription, both: &mut Connections<'_>, interrupt: &Interrupt) -> Result<()> {
-    teardown::clear_source(both.source, subscription, interrupt)?;
+    teardown::clear_source(both.source, subscription, Triggers::KeepForRetry, interrupt)?;
     teardown::clear_target(both.target, &subscription.name)
 }

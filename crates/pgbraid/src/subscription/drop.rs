@@ -9,6 +9,7 @@ use pgbraid_pq::Interrupt;
 
 use super::teardown;
 use crate::apply::two_phase;
+use crate::ddl::switch;
 use crate::pg::{Connections, Db, Error, Kind, Lock, Result, is_one_cluster, wait};
 use crate::source::{server, slot};
 use crate::state::{Phase, SlotKind, Subscription, out_of_order, ownership, prepared, rels};
@@ -74,7 +75,11 @@ pub fn begin(source: Option<&mut Db>, target: &mut Db, subscription: &mut Subscr
 /// Moves the slot to the target's LSN for another subscriber, and returns that LSN.
 ///
 /// One LSN describes the target only if every table has been applied up to it, and none beyond it.
-pub fn keep_slot(both: &mut Connections<'_>, subscription: &Subscription, stop: &Interrupt) -> Result<Lsn> {
+pub fn keep_slot(
+    both: &mut Connections<'_>,
+    subscription: &mut Subscription,
+    stop: &Interrupt,
+) -> Result<Lsn> {
     let refusal =
         |cause: String| Problem::new(format!("cannot hand slot \"{}\" over: {cause}", subscription.slot));
     let not_ready = || {
@@ -100,6 +105,9 @@ pub fn keep_slot(both: &mut Connections<'_>, subscription: &Subscription, stop: 
     let lsn = slot.and_then(|slot| slot.confirmed).unwrap_or_default().max(progress.lsn);
     slot::remove(both.source, &subscription.slot_of(SlotKind::TableSync), stop)?;
     slot::advance(both.source, &subscription.slot, lsn, stop)?;
+    if subscription.follows_schema {
+        switch::off(both, subscription)?;
+    }
     Ok(lsn)
 }
 

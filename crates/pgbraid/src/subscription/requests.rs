@@ -88,3 +88,16 @@ pub fn skip(target: &mut Db, name: &str, lsn: Lsn) -> Result<()> {
         None => problem.detail("No transaction blocks it."),
     }))
 }
+
+/// Asks the daemon to skip the schema change whose message is at `lsn`, which must be the one that blocks it.
+pub fn skip_command(target: &mut Db, name: &str, lsn: Lsn) -> Result<()> {
+    state::require(target, name)?;
+    let is_named = |line: &str| line.ends_with(&format!(" --command {lsn}"));
+    if state::blocked(target, name)?.iter().any(|blocked| blocked.error.lines().any(is_named)) {
+        return state::ddl::skip(target, name, lsn);
+    }
+    let problem =
+        Problem::new(format!("cannot skip {lsn}: no command with that LSN blocks subscription \"{name}\""));
+    Err(Kind::Refused
+        .because(problem.hint("pgbraid status shows what blocks it, with the command that skips that.")))
+}

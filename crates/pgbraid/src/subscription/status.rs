@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use pgbraid_core::Lsn;
 use pgbraid_core::cutover::Gate;
 use pgbraid_pq::Interrupt;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::catalog::fences;
 use crate::drift::Survey;
@@ -41,6 +41,9 @@ pub struct Status {
     pub drift: Vec<DriftStatus>,
     pub demoted_tables: Vec<String>,
     pub left_out: Vec<LeftOut>,
+    pub follows_schema: bool,
+    /// The index that a schema change is building on the target.
+    pub index_build: Option<IndexBuild>,
     pub open_streams: usize,
     pub spooled_bytes: u64,
     pub prepared_transactions: usize,
@@ -54,6 +57,27 @@ pub struct DriftStatus {
     pub cause: String,
     pub remedy: String,
     pub repairing: bool,
+}
+
+/// A row of `pg_stat_progress_create_index`.
+#[derive(Serialize, Deserialize)]
+pub struct IndexBuild {
+    /// The table's name, or its OID if the same transaction has created it.
+    pub table: String,
+    pub phase: String,
+    /// How much of that phase is done, if the server counts it.
+    pub percent: Option<u8>,
+    pub seconds: f64,
+}
+
+fn index_build(target: &mut Db, name: &str) -> Result<Option<IndexBuild>> {
+    let sql = "SELECT relid::regclass::text AS table, phase, round(extract(epoch FROM now() - query_start), 1) AS seconds,
+                      CASE WHEN tuples_total > 0 THEN least(100, 100 * tuples_done / tuples_total)
+                           WHEN blocks_total > 0 THEN least(100, 100 * blocks_done / blocks_total) END AS percent
+               FROM pg_stat_progress_create_index JOIN pg_stat_activity a USING (pid)
+               WHERE a.datname = current_database() AND relid IS NOT NULL
+                 AND application_name = left('pgbraid writer ' || split_part(application_name, ' ', 3) || ' ' || $1, 63)";
+    target.row(sql, &[name])
 }
 
 #[derive(Serialize)]
@@ -120,7 +144,9 @@ impl StatusReader {
         is_running: bool,
         reported: Vec<Drift>,
     ) -> Vec<Drift> {
+        // Under `--follow-schema` a survey may write a marker, and wait for it.
         let needs_survey = subscription.phase == Phase::Following
+            && !subscription.follows_schema
             && (!is_running || subscription.paused || !reported.is_empty());
         let source = self.source_db.as_mut().filter(|_| needs_survey);
         let survey =
@@ -209,6 +235,12 @@ impl StatusReader {
                 .collect(),
             demoted_tables: report.demoted_tables,
             left_out: steps::left_out(target, name)?,
+            follows_schema: subscription.follows_schema,
+            index_build: subscription
+                .follows_schema
+                .then(|| index_build(target, name))
+                .transpose()?
+                .flatten(),
             open_streams: report.open_streams,
             spooled_bytes: report.spooled_bytes,
             prepared_transactions: report.prepared_transactions,

@@ -2,12 +2,18 @@
 
 use pgbraid_pq::Interrupt;
 
+use crate::ddl::capture::{self, Triggers};
 use crate::pg::{Db, Result};
 use crate::source::{own_publication, slot};
 use crate::state::{self, Phase, SlotKind, Subscription, install, origin};
 
-/// Drops the subscription's slots, and its publication if pgbraid created that.
-pub fn clear_source(source: &mut Db, subscription: &Subscription, interrupt: &Interrupt) -> Result<()> {
+/// Drops the subscription's slots, its publication if pgbraid created that, and its event triggers.
+pub fn clear_source(
+    source: &mut Db,
+    subscription: &Subscription,
+    triggers: Triggers,
+    interrupt: &Interrupt,
+) -> Result<()> {
     slot::remove(source, &subscription.slot_of(SlotKind::TableSync), interrupt)?;
     slot::remove(source, &subscription.spare_slot(), interrupt)?;
     // Until creation has finished, a slot of that name is ours only if it is at the LSN that we recorded.
@@ -18,6 +24,9 @@ pub fn clear_source(source: &mut Db, subscription: &Subscription, interrupt: &In
     });
     if is_ours {
         slot::remove(source, &subscription.slot, interrupt)?;
+    }
+    if subscription.follows_schema {
+        capture::unsubscribe(source, subscription, triggers)?;
     }
     if subscription.own_publication {
         own_publication::remove(source, &subscription.name, &subscription.token)?;

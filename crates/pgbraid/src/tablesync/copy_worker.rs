@@ -13,10 +13,11 @@ use pgbraid_core::text::{TableName, ident, join, printable};
 use pgbraid_core::verify::output;
 use pgbraid_pq::Interrupt;
 
+use super::TableCopy;
 use super::matching::{MatchedTable, resync_command};
 use super::plan::{CopyPlan, PlannedTable, extra_rows_problem};
-use super::{TableCopy, load};
 use crate::catalog::partitions::LeafTable;
+use crate::load;
 use crate::pg::{Db, Kind, Result, Span, sqlstate, thread_pool, use_own_formats};
 use crate::privilege;
 use crate::privilege::scan::Scanner;
@@ -173,12 +174,10 @@ impl CopyJob<'_> {
             let Some(access) = self.scanner.access(source, selection.leaf.scanned())? else {
                 return Ok(false);
             };
-            // COPY has no syntax for rows of which the source sends no column.
             if names.is_empty() {
                 let count: u64 = source
                     .value(&privilege::select(&access, &selection.query("count(*)"), &["int8"]), &[])?;
-                let sql = format!("INSERT INTO {} SELECT FROM generate_series(1, {count})", table.name);
-                return load::execute(target, table, &sql).map(|()| true);
+                return load::insert_blank(target, table, count).map(|()| true);
             }
             let mut columns = names;
             if access.role().is_some() {
@@ -233,8 +232,7 @@ impl CopyJob<'_> {
 
 /// Whether COPY cannot write the table's rows by itself.
 fn is_staged(MatchedTable { table, mode, .. }: &MatchedTable) -> bool {
-    let needs_sql = mode.merges() || table.access.role().is_some() || !table.checks.is_empty();
-    needs_sql && table.stored().next().is_some()
+    (mode.merges() || !load::takes_copy(table)) && table.stored().next().is_some()
 }
 
 /// A connection that writes rows for the copy.

@@ -5,10 +5,11 @@ mod copy;
 mod copy_worker;
 pub mod in_stream;
 pub mod indexes;
-pub mod load;
 pub mod matching;
 mod plan;
 pub mod refresh;
+mod unfinished;
 pub mod worker;
 
 pub use copy::{CopyOptions, CopyStart, TableCopy, copy, prepare_copy};
+pub use unfinished::{allow_foreign_keys, undo_loads};

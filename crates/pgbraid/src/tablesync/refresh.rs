@@ -37,16 +37,26 @@ pub struct PublicationRefresh {
 
 impl PublicationRefresh {
     pub fn compute(copy: &TableCopy<'_>, both: &mut Connections<'_>, is_synchronous: bool) -> Result<Self> {
-        let subscription = copy.subscription;
         let refreshed_at = server::current_lsn(both.source)?;
-        let published = publication::tables(both.source, &subscription.publications)?;
+        let published = publication::tables(both.source, &copy.subscription.publications)?;
+        Ok(Self { refreshed_at, ..Self::of(copy, both, &published, is_synchronous)? })
+    }
+
+    /// Like [`Self::compute`], for tables that were read at no known LSN.
+    pub fn of(
+        copy: &TableCopy<'_>,
+        both: &mut Connections<'_>,
+        published: &[Published],
+        is_synchronous: bool,
+    ) -> Result<Self> {
+        let (subscription, refreshed_at) = (copy.subscription, Lsn(u64::MAX));
         // Without its publication every table would seem to have left.
         continuity::require_publications(both.source, subscription)?;
         let mut rels = rels::load(both.target, copy.name())?;
         // In a group, keep the table's state: it is the only record that the other node still has the rows which this
         // node has dropped.
         rels.iter_mut().for_each(|rel| rel.is_target_replaced &= subscription.peer.is_none());
-        let mut changes = compare(&rels, &published, subscription.progress.unwrap_or_default());
+        let mut changes = compare(&rels, published, subscription.progress.unwrap_or_default());
         let stamped = subscription.peer.as_ref().map(|_| stamped::all(both.source)).transpose()?;
         // A link never copies. A table starts again, empty, when the source has taken it into the group again.
         if stamped.is_some() {

@@ -14,6 +14,7 @@ use pgbraid_pq::Interrupt;
 
 use super::{CopyOptions, CopyStart, TableCopy};
 use crate::apply::{ApplyOptions, ApplySession, SharedState, StreamScope};
+use crate::ddl::level;
 use crate::pg::{Connections, Error, Kind, Result, Servers};
 use crate::source::snapshot::Snapshot;
 use crate::source::{continuity, server, slot};
@@ -84,8 +85,13 @@ impl TableSync {
             let outcome = self.servers.target.connect(&purpose, interrupt).and_then(|mut db| {
                 ownership::mark_control_session(&mut db, &name)?;
                 let source = &mut self.servers.source.connect(&purpose, interrupt)?;
-                self.attempt(subscription, Connections { source, target: target.insert(db) }, interrupt)
-                    .copy_and_catch_up()
+                let mut attempt =
+                    self.attempt(subscription, Connections { source, target: target.insert(db) }, interrupt);
+                match attempt.copy_and_catch_up() {
+                    // The cause may be a command for one of the tables, which ends this thread when it arrives.
+                    Err(error) if error.kind == Kind::Blocked => attempt.await_commands().and(Err(error)),
+                    outcome => outcome,
+                }
             });
             match outcome {
                 Ok(()) => return Ok(()),
@@ -132,7 +138,18 @@ impl Attempt<'_> {
         Ok(self.subscription.tablesync_progress)
     }
 
+    /// Under `--follow-schema`, nothing may be copied or applied that is newer than the target's schema.
+    fn await_commands(&mut self) -> Result<()> {
+        level::await_commands(&mut self.both, self.subscription, self.interrupt)
+    }
+
+    /// Like [`Self::catch_up`], to an LSN that the apply slot has reached.
+    fn catch_up_with_schema(&mut self, goal: Lsn) -> Result<Lsn> {
+        self.catch_up(goal, self.subscription.follows_schema.then_some(goal))
+    }
+
     fn copy_and_catch_up(&mut self) -> Result<()> {
+        self.await_commands()?;
         ownership::terminate_copy_workers(self.both.target, self.subscription)?;
         self.discard_slot_with_gap()?;
         if self.rels()?.iter().any(|rel| rel.copy.is_some()) {
@@ -154,7 +171,8 @@ impl Attempt<'_> {
         let mut last_time = Duration::MAX;
         loop {
             let (started, goal) = (Instant::now(), server::mark(self.both.source)?);
-            let (reached, slot_name) = (self.catch_up(goal, None)?, self.slot_name());
+            level::await_apply(self.both.target, self.subscription, goal, self.interrupt)?;
+            let (reached, slot_name) = (self.catch_up_with_schema(goal)?, self.slot_name());
             slot::advance(self.both.source, &slot_name, reached, self.interrupt)?;
             // If the rounds get no shorter, more of them would not bring the slot closer.
             let time = started.elapsed();
@@ -186,6 +204,7 @@ impl Attempt<'_> {
         let (copy, name) = (TableCopy::new(&sync.servers, subscription, sync.copy), &subscription.name);
         let waiting = super::prepare_copy(&copy, &mut self.both, self.interrupt)?;
         let snapshot = Snapshot::take(&sync.servers.source, self.interrupt)?;
+        self.await_commands()?;
         let (rels, slot_name) = (self.rels()?, self.slot_name());
         continuity::require_history(self.both.target, subscription, &rels, &snapshot.source)?;
         if subscription.tablesync_progress.is_none() {
@@ -251,7 +270,7 @@ impl Attempt<'_> {
 
         let joined = rels::oids_in_state(&self.rels()?, SyncState::Joining);
         self.session.load_block(self.both.target, &name)?;
-        let reached = self.catch_up(goal, None)?;
+        let reached = self.catch_up_with_schema(goal)?;
         self.finish(&joined, reached)?;
         tracing::info!("{} table(s) joined the stream at {reached}", joined.len());
         Ok(())

@@ -26,12 +26,12 @@ use super::session::Session;
 use super::tables::TablePair;
 use super::worklist::{Part, Worklist};
 use crate::catalog::target::{self, Wanted};
+use crate::load;
 use crate::pg::wait::WaitNotice;
 use crate::pg::{Db, Error, Kind, Result, Side, Span, sqlstate, use_own_formats, wait};
 use crate::privilege;
 use crate::privilege::scan::{Scanned, Scanner};
 use crate::source::snapshot;
-use crate::tablesync::load;
 
 /// No new transaction is begun once apply has been held for this long.
 const LONGEST_HOLD: Duration = Duration::from_millis(200);

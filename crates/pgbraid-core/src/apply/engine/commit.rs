@@ -40,13 +40,15 @@ impl Engine {
                 let last = batch.transactions.last().cloned().unwrap_or_default();
                 (Job { steps: std::mem::take(&mut oldest.tail), ..Job::default() }, Some(last))
             }
-            Contents::Large(_) if unanswered < SEGMENTS_PER_WRITER => {
-                let segment = self.receiver.queue.segment(self.limits.batch_bytes / 2)?;
+            &Contents::Large(commit) if unanswered < SEGMENTS_PER_WRITER => {
+                let is_waiting = self.receiver.awaits_writer(commit);
+                let segment = self.receiver.queue.segment(self.limits.batch_bytes / 2, is_waiting)?;
                 oldest.counts.changes += segment.changes.len() as u64;
-                (
-                    Job { steps: self.segment_steps(segment.changes, mode, now), ..Job::default() },
-                    segment.last_of,
-                )
+                let is_ddl = |change: &&Change| matches!(change.effect, Effect::Ddl(_));
+                oldest.counts.ddl_commands += segment.changes.iter().filter(is_ddl).count() as u64;
+                let describes = is_waiting.then(|| self.receiver.take_lookup_for_writer()).flatten();
+                let steps = self.segment_steps(segment.changes, mode, now);
+                (Job { steps, describes, ..Job::default() }, segment.last_of)
             }
             Contents::Spooled { batch, xid, .. } if unanswered < SEGMENTS_PER_WRITER => {
                 let transaction = batch.transactions[0].clone();
@@ -198,7 +200,7 @@ impl Engine {
         self.counters += Counters {
             transactions: committed,
             batches: committed.min(1),
-            large: u64::from(!matches!(contents, Contents::Batch(_))),
+            large: u64::from(!matches!(contents, Contents::Batch(_)) && !last.has_ddl),
             prepared: u64::from(matches!(last.close, XactEnd::Prepare(..))),
             idle_writes: u64::from(transactions == 0),
             flushes: u64::from(update.is_some_and(|update| update.durable)),
@@ -211,6 +213,7 @@ impl Engine {
                 self.truncated.extend(truncate.tables.iter().map(|table| (table.oid, change.commit)));
             }
         }
+        self.actions.extend(last.has_ddl.then_some(Action::ForgetSchema));
         self.prepared.acknowledge(last, keys);
         if let Contents::Spooled { xid, .. } = contents {
             self.receiver.streams.release(xid);

@@ -81,4 +81,6 @@ counters! {
     bulk_messages,
     /// Rows that idle writers read into the target's cache, ahead of a large transaction.
     read_ahead,
+    /// Schema changes followed under --follow-schema.
+    ddl_commands,
 }

@@ -101,9 +101,9 @@ impl Engine {
         Some((xact, Vec::new()))
     }
 
-    /// The commit LSN of the next transaction to apply, if it is too large for a batch. It may still be arriving.
+    /// The commit LSN of the next transaction to apply, if it cannot be in a batch. It may still be arriving.
     pub(super) fn large_due(&self) -> Option<Lsn> {
-        self.receiver.queue.oversized(self.limits.batch_bytes).filter(|&commit| self.is_due(commit))
+        self.receiver.queue.needs_segments(self.limits.batch_bytes).filter(|&commit| self.is_due(commit))
     }
 
     /// Whether all batches have ended. Locks that a rollback has yet to release could make a replay fail for no reason.

@@ -9,7 +9,8 @@ use crate::apply::change::{Step, XactEnd};
 use crate::apply::pool_size::{Activity, SizeReason};
 use crate::apply::progress::{DurableLsn, ProgressUpdate, Resume};
 use crate::apply::schedule::BatchId;
-use crate::protocol::Xid;
+use crate::ddl::Ddl;
+use crate::protocol::{Relation, Xid};
 use crate::relation::{Misfit, Table};
 use crate::text::TableName;
 use crate::{Lsn, Problem};
@@ -127,6 +128,9 @@ pub struct Job {
     pub resolves: bool,
     /// Whether idle writers should read the rows into the target's cache, if the steps are large and wait for its disk.
     pub reads_ahead: bool,
+    /// A table to describe after the steps, because only this transaction sees its own DDL. The answer is
+    /// [`Event::Described`].
+    pub describes: Option<Arc<Relation>>,
     pub end: JobEnd,
 }
 
@@ -195,6 +199,10 @@ pub struct Failure {
     pub transient: bool,
     /// Whether only `PREPARE TRANSACTION` was refused.
     pub is_unpreparable: bool,
+    /// The command, if DDL has failed.
+    pub ddl: Option<Arc<Ddl>>,
+    /// Whether that command can run only while no table is being copied.
+    pub awaits_tablesync: bool,
     pub problem: Problem,
 }
 
@@ -261,6 +269,8 @@ pub enum Action {
     },
     /// Ask a server for something that the stream does not say. Input waits for the answer.
     LookUp(Lookup),
+    /// DDL has committed, so forget all prepared statements and descriptions.
+    ForgetSchema,
     /// Tell the source that it may discard the WAL before this LSN.
     Confirm(DurableLsn),
     /// Have the source write WAL past this LSN, where an allowance ends.

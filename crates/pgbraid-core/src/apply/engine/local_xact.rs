@@ -24,7 +24,8 @@ pub(super) enum Contents {
         /// Some of it was applied before its turn, which may be the cause of a failure.
         was_speculative: bool,
     },
-    /// The transaction with this commit LSN, which fits neither memory nor the spool. Its segments are not kept.
+    /// The transaction with this commit LSN, which fits neither memory nor the spool, or changes the schema. Its
+    /// segments are not kept.
     Large(Lsn),
 }
 

@@ -204,7 +204,7 @@ impl Engine {
     fn decide(&mut self, now: Duration) -> Option<Action> {
         self.confirm(now)
             .or_else(|| self.follow_shutdown(now))
-            .or_else(|| self.receiver.take_lookup().map(Action::LookUp))
+            .or_else(|| self.receiver.take_lookup(self.progress.applied()).map(Action::LookUp))
             .or_else(|| self.close_walsender())
             .or_else(|| self.roll_back_abandoned())
             .or_else(|| self.continue_oldest(now))

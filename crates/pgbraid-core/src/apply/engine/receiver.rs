@@ -29,7 +29,7 @@ use crate::apply::bulk::BulkItem;
 use crate::apply::change::{Change, Effect, PreparedOutcome, Skipped, XactEnd};
 use crate::apply::progress::Commit;
 use crate::apply::streamed::{Spool, StreamOutcome, StreamedXacts};
-use crate::protocol::{CommitInfo, DecodeError, Frame, Message, Xid};
+use crate::protocol::{CommitInfo, DecodeError, Frame, Message, Relation, Xid};
 use crate::text::TableName;
 
 /// A transaction that is sent more than this many microseconds after its commit is *late*: the source has a backlog.
@@ -107,6 +107,8 @@ pub(super) struct Receiver {
     commit_time: i64,
     /// The messages in chunks since the last commit.
     streamed_messages: usize,
+    /// The commit LSN of the last transaction with DDL.
+    last_ddl: Option<Lsn>,
     stop_at: Option<Lsn>,
     stop_before: Option<Lsn>,
 }
@@ -140,6 +142,7 @@ impl Receiver {
             applied_out_of_order: start.out_of_order,
             commit_time: 0,
             streamed_messages: 0,
+            last_ddl: None,
             stop_at: None,
             stop_before: None,
         }
@@ -191,7 +194,10 @@ impl Receiver {
     pub(super) fn receive(&mut self, frame: &[u8]) {
         self.count(frame);
         match Frame::decode(frame) {
-            Ok(Frame::Data { sent_at, message }) => self.take(message, sent_at),
+            Ok(Frame::Data { lsn, sent_at, message }) => {
+                self.assembler.written_at = lsn;
+                self.take(message, sent_at)
+            }
             Ok(Frame::Keepalive { lsn, wants_reply }) => {
                 self.reach(lsn);
                 // A source that is shutting down asks until all that it has sent is confirmed.
@@ -239,8 +245,25 @@ impl Receiver {
         self.suspended.is_some()
     }
 
-    pub(super) fn take_lookup(&mut self) -> Option<Lookup> {
-        self.suspended.as_mut()?.unsent.take().filter(|_| self.end.is_none())
+    /// A lookup waits until the target has committed all the DDL before it.
+    pub(super) fn take_lookup(&mut self, applied: Lsn) -> Option<Lookup> {
+        let is_due = self.last_ddl.is_none_or(|commit| commit < applied);
+        self.suspended.as_mut()?.unsent.take_if(|_| is_due).filter(|_| self.end.is_none())
+    }
+
+    /// Whether a lookup comes after DDL in the transaction with this commit LSN, so that only its writer can answer.
+    pub(super) fn awaits_writer(&self, commit: Lsn) -> bool {
+        let unsent = self.suspended.as_ref().and_then(|it| it.unsent.as_ref());
+        self.last_ddl == Some(commit)
+            && matches!(unsent, Some(Lookup::Relation { commit: Some(of), .. }) if *of == commit)
+    }
+
+    /// The table of that lookup, once the writer has every change before it.
+    pub(super) fn take_lookup_for_writer(&mut self) -> Option<Arc<Relation>> {
+        match self.suspended.as_mut()?.unsent.take_if(|_| !self.queue.has_changes())? {
+            Lookup::Relation { relation, .. } => Some(relation),
+            Lookup::RolledBack(_) => unreachable!("a transaction with DDL is not streamed"),
+        }
     }
 
     pub(super) fn on_description(&mut self, oid: u32, description: Description) {
@@ -350,6 +373,14 @@ impl Receiver {
             open => {
                 let scope = if let Some(Open::Whole(_, scope)) = open { scope.as_mut() } else { None };
                 if let Some(change) = self.assembler.feed(message, scope)? {
+                    if let Effect::Ddl(ddl) = &change.effect {
+                        self.last_ddl = Some(change.commit);
+                        self.streams.discard_running("the schema has changed while it ran");
+                        // The next stream knows of the change, and so can read the rows that were written before it.
+                        if ddl.type_change.is_some() {
+                            self.stop_at(Lsn::default());
+                        }
+                    }
                     self.queue.push(change);
                 }
                 return Ok(());
@@ -364,10 +395,15 @@ impl Receiver {
                 DecodeStop::NewTable(_)
                 | DecodeStop::NewPartition { .. }
                 | DecodeStop::SchemaMismatch(..)
+                | DecodeStop::Outdated(_)
                 | DecodeStop::Incomplete(_),
             )) => self
                 .streams
                 .discard_chunk(xid, "the target could not take one of its changes when it arrived".into()),
+            // The message of a command has the top-level XID, so the abort of its savepoint would not name it.
+            Err(NotTaken::Stop(DecodeStop::UncommittedDdl)) => {
+                self.streams.discard_chunk(xid, "it changes the schema".into())
+            }
             Err(other) => return Err(other),
         }
         Ok(())
@@ -385,8 +421,14 @@ impl Receiver {
             {
                 self.reach(commit)
             }
-            (Message::Begin { commit, committed_at }, None) => self.begin(commit, committed_at),
+            (Message::Begin { commit, committed_at, xid }, None) => {
+                self.begin(commit, committed_at, Some(xid))
+            }
             (Message::Commit { end }, Some(Open::Whole(commit, scope))) => {
+                // The catalog watcher does not know the descriptions that came from a writer.
+                if self.last_ddl == Some(commit) {
+                    self.assembler.forget_schema();
+                }
                 self.enqueue(commit..end, XactEnd::Commit, scope.is_some_and(|scope| scope.is_marked))
             }
 
@@ -405,7 +447,7 @@ impl Receiver {
             }
             (Message::BeginPrepare(info), None) => {
                 self.pending_prepares.push_back((info.at, info.xid));
-                self.begin(info.at, info.time)
+                self.begin(info.at, info.time, None)
             }
             (Message::Prepare { .. }, Some(Open::PreparedBeforeTwoPhase(xid))) => self.streams.flush(xid),
             (Message::Prepare { info, gid }, Some(Open::Whole(..))) => {
@@ -427,8 +469,8 @@ impl Receiver {
         Ok(())
     }
 
-    fn begin(&mut self, commit: Lsn, time: i64) {
-        let scope = (!self.is_duplicate(commit)).then(|| XactScope::committed(commit).at(time));
+    fn begin(&mut self, commit: Lsn, time: i64, committed_xid: Option<Xid>) {
+        let scope = (!self.is_duplicate(commit)).then(|| XactScope::whole(commit, time, committed_xid));
         self.open = Some(Open::Whole(commit, scope));
         self.commit_time = time;
         self.late_transactions += 1;

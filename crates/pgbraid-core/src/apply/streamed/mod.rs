@@ -212,6 +212,12 @@ impl StreamedXacts {
         self.discard(xid, cause);
     }
 
+    pub(crate) fn discard_running(&mut self, cause: &str) {
+        let running: Vec<Xid> =
+            self.all.iter().filter(|(_, it)| it.follows.is_none()).map(|(xid, _)| *xid).collect();
+        running.into_iter().for_each(|xid| self.discard(xid, cause.into()));
+    }
+
     /// Whether a transaction that is still running has changes for the target table with this OID.
     pub(crate) fn is_running_on(&self, target_oid: u32) -> bool {
         self.all.values().any(|stream| stream.follows.is_none() && stream.file.uses(target_oid))

@@ -15,6 +15,7 @@ use self::array::Array;
 pub use self::array::text_array;
 use super::{Command, ConflictQuery, Field, Resolution, Shape};
 use crate::apply::{Change, Effect, Row, Step, Verb, sort_by_key};
+use crate::ddl::Ddl;
 use crate::protocol::{Cell, Format};
 use crate::relation::{Locator, OnConflict, OnMissing, Strategy, Table};
 use crate::statement;
@@ -64,6 +65,8 @@ pub enum Statement<'a> {
     Skipped([String; 4]),
     /// A TRUNCATE, or one of the locks and guards around it.
     Plain(Command),
+    /// A command of the source's, which takes several round trips.
+    Ddl(&'a Arc<Ddl>),
 }
 
 /// Like [`encode`] outside a replay, but a single row gets the statement for many. Over many tables that halves the
@@ -126,6 +129,7 @@ fn one_change<E>(change: &Change, resolves: bool, emit: &mut Emit<'_, E>) -> Res
         Effect::Truncate(truncate) => {
             return statement::truncate(truncate).into_iter().map(Statement::Plain).try_for_each(emit);
         }
+        Effect::Ddl(ddl) => return emit(Statement::Ddl(ddl)),
         Effect::Skipped(skipped) => {
             let (commit, table, key) =
                 (change.commit.to_string(), skipped.table.to_string(), printable(&skipped.key));

@@ -34,7 +34,8 @@ const MOST_WRITERS: usize = 8;
 const START: Lsn = Lsn(100);
 
 /// The paths that the seeds must take, beside those that the engine counts.
-pub const PATHS: [&str; 23] = [
+pub const PATHS: [&str; 24] = [
+    "description by a writer",
     "restart before the record of a PREPARE",
     "restart before the record of a COMMIT PREPARED",
     "huge message",
@@ -150,7 +151,13 @@ impl<'a> World<'a> {
         let history = History::generate(
             &mut rng,
             length,
-            Profile { is_poisoned, is_varied, has_quiet_runs: is_paced, is_group },
+            Profile {
+                is_poisoned,
+                is_varied,
+                has_quiet_runs: is_paced,
+                is_group,
+                has_ddl: !is_group && seed.is_multiple_of(4),
+            },
         );
         let wants_two_phase = rng.bool();
         let writers = [1, 2, 4, 8][rng.usize(..4)];
@@ -461,7 +468,7 @@ impl<'a> World<'a> {
                 self.tally.count("bulk cancelled", true);
             }
             Action::CloseWalsender => self.tally.count("huge message", true),
-            Action::CloseSourceConnections => {}
+            Action::CloseSourceConnections | Action::ForgetSchema => {}
             Action::Stop(reason) => return Some(reason),
         }
         None
@@ -485,7 +492,7 @@ impl<'a> World<'a> {
         match session.lookups.pop_front() {
             Some(_) if self.rng.u8(..100) == 0 => session.handle(Event::QueryFailed),
             Some(Lookup::Relation { relation, .. }) => {
-                session.handle(schema::describe(&relation, self.is_group))
+                session.handle(schema::describe(&relation, self.is_group, self.target.schema_version(None)))
             }
             Some(Lookup::RolledBack(mut subxids)) => {
                 subxids.retain(|subxid| self.history.rolled_back.contains(subxid));

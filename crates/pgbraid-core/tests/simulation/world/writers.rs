@@ -7,6 +7,7 @@ use std::time::Duration;
 use pgbraid_core::apply::{BatchId, Blocker, Event, Failure, Job, JobEnd, JobStart};
 
 use super::{Session, World};
+use crate::schema::describe;
 use crate::target::{Operation, PREPARED, Snag};
 
 #[allow(clippy::large_enum_variant)]
@@ -21,6 +22,8 @@ pub struct Writer {
     pub is_open: bool,
     pub is_refused: bool,
     has_committed: bool,
+    /// Whether its transaction has used a binding from another version of the schema.
+    is_outdated: bool,
     waits_for: Option<usize>,
     /// Answers that the engine has not seen yet.
     pub answers: VecDeque<Event>,
@@ -67,7 +70,8 @@ impl World<'_> {
             Some(Command::Run(job, operations)) => {
                 match std::mem::take(&mut job.start) {
                     JobStart::Begin | JobStart::BeginInline => {
-                        assert!(!writer.is_open, "a transaction begins inside another")
+                        assert!(!writer.is_open, "a transaction begins inside another");
+                        writer.is_outdated = false;
                     }
                     JobStart::RollBackTo(savepoint) => {
                         self.target.return_to(number, savepoint);
@@ -82,7 +86,11 @@ impl World<'_> {
                     .for_each(|savepoint| self.target.set_savepoint(number, savepoint));
                 match operations.front().map(|operation| (self.target.perform(number, operation), operation))
                 {
-                    Some((Ok(()), _)) => return drop(operations.pop_front()),
+                    Some((Ok(()), Operation { table, .. })) => {
+                        writer.is_outdated |=
+                            table.id != 0 && table.fingerprint != self.target.schema_version(Some(number));
+                        return drop(operations.pop_front());
+                    }
                     Some((Err(Snag::WaitsFor(holder)), _)) if !is_deadlocked && !is_cancelled => {
                         return writer.waits_for = Some(holder);
                     }
@@ -95,7 +103,16 @@ impl World<'_> {
                 }
             }
         };
-        writer.commands.pop_front();
+        if let Some(Command::Run(Job { describes: Some(relation), .. }, _)) = writer.commands.pop_front()
+            && end.is_some()
+        {
+            writer.answers.push_back(describe(&relation, false, self.target.schema_version(Some(number))));
+            self.tally.count("description by a writer", true);
+        }
+        assert!(
+            !writer.is_outdated || matches!(end, None | Some(JobEnd::StayOpen)),
+            "a change was bound to another schema"
+        );
         writer.answers.push_back(Event::Finished { writer: number, batch_id, outcome });
         writer.is_open = end == Some(JobEnd::StayOpen);
         match end {

@@ -71,12 +71,22 @@ CREATE TABLE pgbraid.shape (
     shape json NOT NULL,
     PRIMARY KEY (subscription, source_oid, side)
 );
--- The roles that were granted the state need the new table too.
+CREATE TABLE pgbraid.ddl (
+    subscription text PRIMARY KEY,
+    since pg_lsn NOT NULL,
+    key bigint NOT NULL,
+    position bigint NOT NULL,
+    last_commit pg_lsn NOT NULL DEFAULT '0/0',
+    last_xid bigint,
+    skipped pg_lsn[] NOT NULL DEFAULT '{}',
+    altered_types jsonb NOT NULL DEFAULT '[]'
+);
+-- The roles that were granted the state need the new tables too.
 DO $$
 DECLARE command text;
 BEGIN
     FOR command IN
-        SELECT format('GRANT %s ON pgbraid.shape TO %s', privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
+        SELECT format('GRANT %s ON pgbraid.shape, pgbraid.ddl TO %s', privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
         FROM pg_class, aclexplode(relacl) WHERE oid = 'pgbraid.member'::regclass AND grantee <> relowner
     LOOP
         EXECUTE command;

@@ -8,9 +8,10 @@ use pgbraid_core::statement::{self, Command, staging};
 use pgbraid_core::tablesync::Differences;
 use pgbraid_core::text::{array, literal};
 
-use crate::apply::failure::WIDEN_HINT;
 use crate::pg::{Db, Result};
 use crate::privilege;
+
+pub const WIDEN_HINT: &str = "Give the column the source's type on the target. pgbraid check prints the SQL.";
 
 /// Passes a COPY's input, a buffer at a time, to the function that it is given.
 pub type Producer<'a> = &'a mut dyn FnMut(&mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>;
@@ -29,6 +30,22 @@ pub fn guarded<T>(db: &mut Db, table: &Table, work: impl FnOnce(&mut Db) -> Resu
 /// Runs a [`guarded`] statement as the role that the table requires.
 pub fn execute(db: &mut Db, table: &Table, sql: &str) -> Result<()> {
     guarded(db, table, |db| privilege::execute(db, &table.access, sql))
+}
+
+/// Whether COPY can write the table's rows by itself.
+pub fn takes_copy(table: &Table) -> bool {
+    table.access.role().is_none() && table.checks.is_empty()
+}
+
+/// Inserts rows of which the source sends no column. COPY has no syntax for those.
+pub fn insert_blank(db: &mut Db, table: &Table, count: u64) -> Result<()> {
+    execute(db, table, &format!("INSERT INTO {} SELECT FROM generate_series(1, {count})", table.name))
+}
+
+pub fn count(db: &mut Db, table: &Table) -> Result<u64> {
+    let sql =
+        privilege::select(&table.access, &format!("SELECT count(*) FROM {}", table.own_rows()), &["int8"]);
+    guarded(db, table, |db| db.value(&sql, &[]))
 }
 
 /// Blocks all other writers of the table, and waits for prepared transactions that have written to it.

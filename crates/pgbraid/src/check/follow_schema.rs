@@ -1,0 +1,156 @@
+//! Checks what `--follow-schema` needs, and refuses the choices with which it could not be right.
+
+use pgbraid_core::Problem;
+use pgbraid_core::text::{array, ident, list};
+
+use super::{CheckedDb, Findings, with_fix};
+use crate::catalog::publication;
+use crate::ddl::capture::{self, Presence};
+use crate::options::Options;
+use crate::pg::{Connections, Db, Result, Side};
+use crate::source::own_publication::{self, Keyless, Selection};
+use crate::state::Subscription;
+
+/// The roles that managed services let install event triggers.
+const PROVIDER_ADMINS: &str =
+    "{rds_superuser, cloudsqlsuperuser, azure_pg_admin, neon_superuser, supabase_privileged_role}";
+
+/// Logs every finding about switching the option on for an existing subscription, and fails if one is an error.
+pub fn before_following(
+    options: &Options,
+    subscription: &Subscription,
+    both: &mut Connections<'_>,
+) -> Result<()> {
+    let mut findings = Findings::default();
+    check(options, Some(subscription), &mut CheckedDb::of(both.source)?, &mut findings)?;
+    check_roles(both, &mut findings)?;
+    findings.enforce()
+}
+
+pub fn check(
+    options: &Options,
+    existing: Option<&Subscription>,
+    source: &mut CheckedDb<'_>,
+    findings: &mut Findings,
+) -> Result<()> {
+    let create = &options.create;
+    let (publications, selection, append) = match existing {
+        None => (&create.publications[..], create.selection.clone(), create.append),
+        Some(it) => {
+            let publications = if it.own_publication { &[][..] } else { &it.publications };
+            (
+                publications,
+                Selection::stored(
+                    &it.tables,
+                    &it.excluded_tables,
+                    create.selection.keyless.map(Keyless::word),
+                ),
+                it.append,
+            )
+        }
+    };
+    let choices = [
+        ("--table", !selection.tables.is_empty()),
+        ("--exclude-table", !selection.excluded.is_empty()),
+        ("--keyless exclude", selection.keyless == Some(Keyless::Exclude)),
+        ("--append", append),
+        ("a group", existing.is_some_and(|it| it.peer.is_some())),
+    ];
+    for (choice, _) in choices.into_iter().filter(|(_, is_chosen)| *is_chosen) {
+        let problem = Problem::new(format!("--follow-schema does not go with {choice}"))
+            .detail("A command can name any table, and can replace its rows. So the target needs all tables, with only the source's rows.");
+        findings.refuse(
+            problem.hint("Leave one of them out. For a subscription that exists, that is --follow-schema."),
+        );
+    }
+    if publications.is_empty() {
+        let selection = Selection { keyless: Some(Keyless::Full), ..Selection::default() };
+        let keyless = own_publication::additions(source.db, "", &selection)?.keyless;
+        findings.refuse((!keyless.is_empty() && existing.is_some()).then(|| {
+            Problem::new(format!(
+                "these tables have virtual columns and no key, so they cannot be published: {}",
+                list(&keyless)
+            ))
+            .hint("Give each a primary key.")
+        }));
+    } else if publication::find_missing(source.db, publications)?.is_none()
+        && publication::of_all_tables(source.db, publications)?.is_none()
+    {
+        findings.refuse(publication::partial_problem());
+    }
+    check_triggers(source, findings)
+}
+
+fn check_triggers(source: &mut CheckedDb<'_>, findings: &mut Findings) -> Result<()> {
+    let role = &source.account.role;
+    match capture::presence(source.db)? {
+        Presence::Usable => findings.warn(capture::check_triggers(source.db)?),
+        Presence::Denied => {
+            let problem = Problem::new(format!(
+                "role {} may not use the event triggers that are installed on the source",
+                ident(role)
+            ));
+            findings.refuse(with_fix(problem, Side::Source, capture::grants(role)));
+        }
+        Presence::Absent => {
+            let sql = "SELECT NOT pg_is_in_recovery() AND (current_setting('is_superuser')::bool
+                         OR EXISTS (SELECT FROM pg_roles WHERE rolname = ANY ($1::name[]) AND pg_has_role(oid, 'MEMBER')))";
+            if !source.db.value::<bool>(sql, &[PROVIDER_ADMINS])? {
+                let problem = Problem::new(format!("--follow-schema needs event triggers on the source, and role {} cannot install them there", ident(role)))
+                    .detail("That is needed once. Afterwards pgbraid needs no superuser.");
+                findings.refuse(capture::needs_administrator(problem, "source", role));
+            }
+        }
+    }
+    let sql = "SELECT quote_ident(rolname) FROM pg_roles WHERE rolcanlogin AND NOT rolsuper AND rolname <> current_user
+                 AND pg_has_role(oid, 'pg_read_all_data', 'MEMBER') ORDER BY 1";
+    let readers: Vec<String> = source.db.column(sql, &[])?;
+    findings.warn((!readers.is_empty()).then(|| {
+        Problem::new(format!(
+            "these roles have pg_read_all_data, and so can read the key that seals schema changes: {}",
+            list(&readers)
+        ))
+        .detail(
+            "With the key, a role can have the target run a statement as any role that pgbraid may act as.",
+        )
+        .hint("Unless you trust them with that, grant them SELECT on the tables that they need instead.")
+    }));
+    Ok(())
+}
+
+/// A command runs as the role that ran it on the source, and sequences are read and set by pgbraid's.
+pub fn check_roles(both: &mut Connections<'_>, findings: &mut Findings) -> Result<()> {
+    let sql = "SELECT DISTINCT pg_get_userbyid(relowner) FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+               WHERE c.oid >= 16384 AND relpersistence <> 't' AND nspname <> 'pgbraid' AND relkind IN ('r', 'p')";
+    let owners: Vec<String> = both.source.column(sql, &[])?;
+    let sql = "SELECT quote_ident(rolname) FROM pg_roles WHERE rolname = ANY ($1::name[]) AND NOT pg_has_role(oid, 'USAGE') ORDER BY 1";
+    let foreign: Vec<String> = both.target.column(sql, &[&array(owners)])?;
+    if !foreign.is_empty() {
+        let role = ident(&both.target.role()?);
+        let problem = Problem::new(format!(
+            "role {role} cannot act as {} on the target, so their schema changes will block",
+            list(&foreign)
+        ));
+        findings.warn(with_fix(
+            problem,
+            Side::Target,
+            foreign.iter().map(|owner| format!("GRANT {owner} TO {role};")),
+        ));
+    }
+    findings.warn(closed_sequences(both.source, Side::Source, "SELECT")?);
+    for privilege in ["SELECT", "UPDATE"] {
+        findings.warn(closed_sequences(both.target, Side::Target, privilege)?);
+    }
+    Ok(())
+}
+
+fn closed_sequences(db: &mut Db, side: Side, privilege: &str) -> Result<Option<Problem>> {
+    let sql = "SELECT DISTINCT quote_ident(nspname) FROM pg_sequence JOIN pg_class c ON c.oid = seqrelid JOIN pg_namespace n ON n.oid = relnamespace
+               WHERE relpersistence <> 't' AND nspname <> 'pgbraid' AND NOT has_table_privilege(seqrelid, $1) ORDER BY 1";
+    let (schemas, role): (Vec<String>, _) = (db.column(sql, &[privilege])?, ident(&db.role()?));
+    let problem = Problem::new(format!(
+        "role {role} lacks {privilege} on some of the {side}'s sequences, so their values are not followed"
+    ));
+    let grant = |schema| format!("GRANT {privilege} ON ALL SEQUENCES IN SCHEMA {schema} TO {role};");
+    Ok((!schemas.is_empty()).then(|| with_fix(problem, side, schemas.iter().map(grant))))
+}

@@ -1,0 +1,412 @@
+//! Runs one command in a writer's open transaction, and brings the rows and the state in line with it.
+//!
+//! A table that is being copied is not at the command's place in the stream. If the command involves such a table, its
+//! copy starts again afterwards. So a finished copy has never overlapped with a command for its table.
+
+use hashbrown::HashMap;
+use pgbraid_core::ddl::{
+    AlteredType, Ddl, LabelRename, Refill, Statements, TableFacts, TargetRows, TypeChange,
+};
+use pgbraid_core::drift::SchemaChange;
+use pgbraid_core::relation::Policy;
+use pgbraid_core::tablesync::{Published, SubscriptionRel, SyncState};
+use pgbraid_core::text::{ident, list, literal, printable};
+use pgbraid_core::{Lsn, Problem};
+use pgbraid_pq::Interrupt;
+
+use super::execute::Executor;
+use super::tables::{self, Columns};
+use crate::catalog::shapes::HashedShape;
+use crate::catalog::target::{self, Wanted};
+use crate::load;
+use crate::pg::{Db, Error, Kind, Result, Side, sqlstate};
+use crate::state::{self, Subscription, rels, shapes, suspicions};
+
+/// What the commands of one stream share.
+pub struct Replay<'a> {
+    pub subscription: &'a Subscription,
+    pub policy: Policy,
+    /// How the publications hold a new table.
+    pub published: Published,
+    /// Whether a tablesync runs beside the stream.
+    pub has_tablesync: bool,
+    /// Raised when a table waits for a copy, which needs a new stream.
+    pub needs_copy: Interrupt,
+}
+
+/// Why a command has not run.
+pub enum Stopped {
+    /// It changes which tables are being copied, so the tablesync has to end first.
+    AwaitsTablesync,
+    Failed(Error),
+}
+
+impl From<Error> for Stopped {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+/// A table that the command has created or altered.
+struct Altered<'a> {
+    facts: &'a TableFacts,
+    rel: Option<&'a SubscriptionRel>,
+    /// The target's table before the command.
+    before: Option<Columns>,
+    refill: Refill,
+}
+
+/// When the tables that get other rows are emptied.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Emptying {
+    /// That saves the target the rewrite, and a default or a conversion cannot fail or have an effect.
+    Before,
+    /// The command checks a foreign key to one of them.
+    After,
+}
+
+struct Run<'a> {
+    replay: &'a Replay<'a>,
+    ddl: &'a Ddl,
+    commit: Lsn,
+    name: &'a str,
+    tables: Vec<Altered<'a>>,
+}
+
+impl Replay<'_> {
+    pub fn run(&self, db: &mut Db, ddl: &Ddl, commit: Lsn) -> Result<(), Stopped> {
+        let name = &self.subscription.name;
+        let is_skipped = state::ddl::note_command(db, name, ddl, commit)?;
+        let oids =
+            ddl.tables.iter().map(|table| table.oid).chain(ddl.involved.iter().chain(&ddl.dropped).copied());
+        let rels = rels::load_some(db, name, &oids.collect::<Vec<_>>())?;
+        let is_copying = |rel: &&SubscriptionRel| rel.stage != SyncState::Ready || rel.start > commit;
+        if self.has_tablesync && rels.iter().any(|rel| is_copying(&rel)) {
+            return Err(Stopped::AwaitsTablesync);
+        }
+        let mut run = Run { replay: self, ddl, commit, name, tables: Vec::new() };
+        run.examine(db, &rels)?;
+        for rel in rels.iter().filter(is_copying) {
+            run.copy_again(db, rel)?;
+        }
+        if self.has_tablesync && run.tables.iter().any(|table| table.refill == Refill::Copy) {
+            return Err(Stopped::AwaitsTablesync);
+        }
+        let after = if is_skipped { run.skip(db)? } else { run.follow(db)? };
+        Ok(run.record(db, &after, is_skipped)?)
+    }
+}
+
+impl<'a> Run<'a> {
+    /// Decides how each table gets its rows.
+    fn examine(&mut self, db: &mut Db, rels: &'a [SubscriptionRel]) -> Result<()> {
+        let by_oid: HashMap<u32, &SubscriptionRel> = rels.iter().map(|rel| (rel.table.oid, rel)).collect();
+        let wanted = |facts: &'a TableFacts| {
+            by_oid.get(&facts.oid).map_or(Wanted { oid: None, name: &facts.name }, |rel| Wanted {
+                oid: rel.target,
+                name: &rel.table.name,
+            })
+        };
+        let before = tables::columns(db, &self.ddl.tables.iter().map(wanted).collect::<Vec<_>>())?;
+        for (facts, before) in self.ddl.tables.iter().zip(before) {
+            let mut table =
+                Altered { facts, rel: by_oid.get(&facts.oid).copied(), before, refill: Refill::None };
+            let is_copying =
+                table.rel.is_some_and(|rel| rel.stage != SyncState::Ready || rel.start > self.commit);
+            if !is_copying {
+                table.refill = self.ddl.refill(facts, self.target_rows(db, &table)?);
+            }
+            self.tables.push(table);
+        }
+        Ok(())
+    }
+
+    fn target_rows(&self, db: &mut Db, table: &Altered<'_>) -> Result<TargetRows> {
+        let Some(before) = table.before.as_ref().filter(|_| self.ddl.may_empty(table.facts)) else {
+            return Ok(TargetRows::default());
+        };
+        let target = target::describe(db, &[Wanted { oid: Some(before.oid), name: &table.facts.name }])?
+            .pop()
+            .flatten();
+        let Some(target) = target.filter(|target| !target.unlogged) else { return Ok(TargetRows::default()) };
+        let has_own_data = !target.triggers.is_empty() || self.has_own_data(table.facts.oid, Some(table));
+        Ok(TargetRows {
+            has_own_data,
+            count: Some(load::count(db, &*tables::bind_whole(&target, self.replay.policy)?)?),
+        })
+    }
+
+    /// A column that the source lacks after the command counts as the target's own, unless the command names it.
+    fn has_own_data(&self, rel: u32, table: Option<&Altered<'_>>) -> bool {
+        let Some(Altered { facts, before, .. }) = table.or(self.tables.iter().find(|it| it.facts.oid == rel))
+        else {
+            return false;
+        };
+        let is_own = |name: &String| facts.column(name).is_none() && !self.ddl.names.contains(name);
+        self.replay.subscription.has_accepted(&facts.name)
+            || before.iter().flat_map(|it| &it.columns).any(|it| is_own(&it.name))
+    }
+
+    fn copy_again(&self, db: &mut Db, rel: &SubscriptionRel) -> Result<()> {
+        let Replay { subscription, policy, needs_copy, .. } = self.replay;
+        let has_own_data =
+            subscription.has_accepted(&rel.table.name) || self.has_own_data(rel.table.oid, None);
+        needs_copy.raise();
+        tables::empty_for_copy(db, subscription, *policy, rel, has_own_data)
+    }
+
+    fn refilled(&self) -> impl Iterator<Item = &Altered<'a>> {
+        self.tables.iter().filter(|table| matches!(table.refill, Refill::Load | Refill::Copy))
+    }
+
+    /// Runs the command, and returns the target's tables after it.
+    fn follow(&self, db: &mut Db) -> Result<Vec<Option<Columns>>, Stopped> {
+        let statements =
+            self.ddl.statements.as_ref().map_err(|cause| Kind::Blocked.because(Problem::new(cause)))?;
+        let executor = &Executor::new(db, self.ddl, self.replay.policy.trust_table_owners)?;
+        let empties = self.refilled().any(|table| !table.facts.is_created);
+        let may_lack_rows = !self.tables.is_empty() && !rels::are_all_at(db, self.name, self.commit)?;
+        if !empties && !may_lack_rows {
+            return Ok(self.execute(db, executor, statements, Emptying::Before)?);
+        }
+        let is_violation = |outcome: &Result<_>| {
+            outcome.as_ref().is_err_and(|error| error.has_code(sqlstate::FOREIGN_KEY_VIOLATION))
+        };
+        let mut outcome = db.attempt(|db| self.execute(db, executor, statements, Emptying::Before))?;
+        if is_violation(&outcome) && empties {
+            outcome = db.attempt(|db| self.execute(db, executor, statements, Emptying::After))?;
+        }
+        if !is_violation(&outcome) || !may_lack_rows {
+            return Ok(outcome?);
+        } else if self.replay.has_tablesync {
+            return Err(Stopped::AwaitsTablesync);
+        }
+        // A foreign key refers to a table that waits for its rows. It holds once the referring tables wait too.
+        for rel in rels::load_some(db, self.name, &self.ddl.involved)? {
+            self.copy_again(db, &rel)?;
+        }
+        Ok(self.execute(db, executor, statements, Emptying::Before)?)
+    }
+
+    fn execute(
+        &self,
+        db: &mut Db,
+        executor: &Executor<'_>,
+        statements: &Statements,
+        emptying: Emptying,
+    ) -> Result<Vec<Option<Columns>>> {
+        let enum_name =
+            if let Some(TypeChange::Label(name)) = &self.ddl.type_change { Some(name) } else { None };
+        let labels = enum_name.map(|name| tables::labels(db, name)).transpose()?;
+        if emptying == Emptying::Before {
+            self.empty(db)?;
+        }
+        let written = tables::rows_written(db, self.name)?;
+        executor.run(db, statements)?;
+        if tables::rows_written(db, self.name)?
+            .iter()
+            .any(|(table, count)| *count > written.get(table).copied().unwrap_or(0))
+        {
+            let problem = Problem::new(
+                "it has written rows on the target, and the stream brings the source's too",
+            )
+            .detail(
+                "A function in a default, a materialized view or an extension's script may write to a table.",
+            );
+            return Err(Kind::Blocked.because(problem));
+        }
+        let after = self.columns_after(db)?;
+        for (table, after) in self.tables.iter().zip(&after) {
+            self.check_columns(db, executor, table, after.as_ref())?;
+        }
+        if emptying == Emptying::After {
+            self.empty(db)?;
+        }
+        self.load(db, &after)?;
+        if self.ddl.type_change.is_some() {
+            let now = enum_name.map(|name| tables::labels(db, name)).transpose()?;
+            let renamed =
+                labels.into_iter().flatten().zip(now.into_iter().flatten()).find(|(old, new)| old != new);
+            let rename = renamed.map(|((type_oid, from), (_, to))| LabelRename { type_oid, from, to });
+            let tables = self.ddl.tables.iter().map(|table| table.oid).collect();
+            state::ddl::add_altered_type(
+                db,
+                self.name,
+                &AlteredType { commit: self.commit, tables, rename },
+            )?;
+        }
+        Ok(after)
+    }
+
+    /// The user may have run the command by hand, so the tables that it has filled are compared.
+    fn skip(&mut self, db: &mut Db) -> Result<Vec<Option<Columns>>> {
+        let sql = "SELECT pgbraid.record($1, $2, 'ddl', 'command-skipped', $3)";
+        let table = self.ddl.tables.first().map(|table| table.name.to_string()).unwrap_or_default();
+        db.query(sql, &[&self.commit.to_string(), &table, &printable(&self.ddl.shown)])?;
+        tracing::warn!("skipped the command at {}: {}", self.ddl.lsn, self.ddl.tag);
+        for table in
+            self.tables.iter_mut().filter(|table| table.refill != Refill::None || table.facts.is_created)
+        {
+            table.refill = Refill::Compare;
+        }
+        self.columns_after(db)
+    }
+
+    fn columns_after(&self, db: &mut Db) -> Result<Vec<Option<Columns>>> {
+        let wanted = self
+            .tables
+            .iter()
+            .map(|it| Wanted { oid: it.rel.and_then(|rel| rel.target), name: &it.facts.name });
+        tables::columns(db, &wanted.collect::<Vec<_>>())
+    }
+
+    fn empty(&self, db: &mut Db) -> Result<()> {
+        let existing = self.refilled().filter(|table| !table.facts.is_created);
+        let wanted: Vec<_> = existing
+            .filter_map(|it| Some(Wanted { oid: Some(it.before.as_ref()?.oid), name: &it.facts.name }))
+            .collect();
+        for mut target in target::describe(db, &wanted)?.into_iter().flatten() {
+            target.unlogged = false;
+            load::clear(db, &tables::bind_whole(&target, self.replay.policy)?)?;
+        }
+        Ok(())
+    }
+
+    fn load(&self, db: &mut Db, after: &[Option<Columns>]) -> Result<()> {
+        let loaded = self.tables.iter().zip(after).filter(|(table, _)| table.refill == Refill::Load);
+        let loaded: Vec<_> =
+            loaded.filter(|(table, _)| self.ddl.contents[&table.facts.oid].count > 0).collect();
+        let wanted = loaded
+            .iter()
+            .map(|(table, after)| Wanted { oid: after.as_ref().map(|it| it.oid), name: &table.facts.name });
+        for (target, (table, _)) in
+            target::describe(db, &wanted.collect::<Vec<_>>())?.iter().flatten().zip(&loaded)
+        {
+            tables::load(db, target, table.facts, &self.ddl.contents[&table.facts.oid], self.replay.policy)?;
+        }
+        Ok(())
+    }
+
+    /// Fails if the command has had another result on the target, and gives a new column the source's value.
+    fn check_columns(
+        &self,
+        db: &mut Db,
+        executor: &Executor<'_>,
+        table: &Altered<'_>,
+        after: Option<&Columns>,
+    ) -> Result<()> {
+        let Altered { facts, rel, before, .. } = table;
+        let differs = |what: String| Err(Kind::Blocked.because(Problem::new(format!("after it, {what}"))));
+        let Some(after) = after else {
+            let is_needed = rel.is_some() || facts.is_created;
+            return if is_needed {
+                differs(format!("the target has no table {}", facts.name))
+            } else {
+                Ok(())
+            };
+        };
+        for theirs in facts.columns.iter().filter(|column| column.is_recent) {
+            let name = ident(&theirs.name);
+            let Some(ours) = after.columns.iter().find(|ours| ours.name == theirs.name) else {
+                return differs(format!("{} has no column {name} on the target", facts.name));
+            };
+            let old = before.iter().flat_map(|it| &it.columns).find(|old| old.number == ours.number);
+            // The target may have had another type on purpose.
+            if ours.type_name != theirs.type_name && old.is_none_or(|old| old.type_name != ours.type_name) {
+                return differs(format!(
+                    "column {name} of {} is {} on the target, and not {}",
+                    facts.name, ours.type_name, theirs.type_name
+                ));
+            }
+            let is_new =
+                rel.is_some() && before.as_ref().is_some_and(|before| ours.number > before.last_number);
+            if is_new && !theirs.is_generated && !self.ddl.has_filled(facts) && ours.missing != theirs.missing
+            {
+                let value = theirs.missing.as_deref().map_or("NULL".into(), literal);
+                executor.run_under(
+                    db,
+                    &format!("UPDATE ONLY {} SET {name} = {value}", facts.name),
+                    &[("lc_monetary", "C")],
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Updates the subscription's tables, and their shapes for drift detection.
+    fn record(&self, db: &mut Db, after: &[Option<Columns>], is_skipped: bool) -> Result<()> {
+        let (name, template) = (self.name, &self.replay.published);
+        let unlogged = self.tables.iter().filter(|table| !table.facts.is_logged).map(|table| table.facts.oid);
+        rels::remove(db, name, &unlogged.chain(self.ddl.dropped.iter().copied()).collect::<Vec<_>>())?;
+        let is_replicated =
+            |it: &Altered<'_>| it.rel.is_some() || it.facts.is_created || self.ddl.has_filled(it.facts);
+        let tables = self
+            .tables
+            .iter()
+            .zip(after)
+            .filter(|(table, _)| table.facts.is_published() && is_replicated(table));
+        let (tables, targets): (Vec<&Altered<'_>>, Vec<u32>) =
+            tables.filter_map(|(table, after)| Some((table, after.as_ref()?.oid))).unzip();
+        let oids = |holds: &dyn Fn(&Altered<'_>) -> bool| -> Vec<u32> {
+            tables.iter().filter(|it| holds(it)).map(|it| it.facts.oid).collect()
+        };
+        if !tables.is_empty() {
+            let published = |it: &&Altered<'_>| Published {
+                oid: it.facts.oid,
+                name: it.facts.name.clone(),
+                ..it.rel.map_or(template, |rel| &rel.table).clone()
+            };
+            let (new, known): (Vec<_>, Vec<_>) =
+                tables.iter().copied().partition(|table| table.rel.is_none());
+            rels::admit_ready(db, name, &new.iter().map(published).collect::<Vec<_>>(), Lsn::default())?;
+            let renamed = known.iter().filter(|it| it.rel.is_some_and(|rel| rel.table.name != it.facts.name));
+            rels::refresh(db, name, &renamed.map(published).collect::<Vec<_>>())?;
+            let all = oids(&|_| true);
+            rels::bind(db, name, &all, &targets)?;
+            let mut stored = shapes::load(db, name, Side::Source, &all)?;
+            let followed = tables.iter().filter(|table| !is_skipped || table.rel.is_none()).map(
+                |Altered { facts, .. }| {
+                    (
+                        facts.oid,
+                        HashedShape {
+                            hash: 0,
+                            shape: stored.remove(&facts.oid).unwrap_or_default().after_ddl(facts),
+                        },
+                    )
+                },
+            );
+            shapes::store(db, name, Side::Source, &followed.collect::<Vec<_>>())?;
+            shapes::forget_targets(db, name, &all)?;
+        } else if self.ddl.tag == "ALTER SCHEMA" {
+            rels::take_target_names(db, name)?;
+        }
+
+        let copied = oids(&|table| table.refill == Refill::Copy);
+        rels::mark_emptied(db, name, &copied)?;
+        if !copied.is_empty() {
+            self.replay.needs_copy.raise();
+            let names = list(
+                tables.iter().filter(|table| table.refill == Refill::Copy).map(|table| &table.facts.name),
+            );
+            tracing::info!(
+                "too large to come with its {}, and so to be copied: {}",
+                self.ddl.tag,
+                printable(&names)
+            );
+        }
+        for table in tables.iter().filter(|table| table.refill == Refill::Compare) {
+            let columns = table.facts.columns.iter().filter(|column| column.is_recent && table.rel.is_some());
+            let changes = columns.map(|column| SchemaChange::ColumnRewritten(column.name.clone()));
+            for change in changes.chain(table.rel.is_none().then_some(SchemaChange::Joined)) {
+                suspicions::add(db, name, &[table.facts.oid], &change)?;
+            }
+        }
+        // The identity is of no use to apply. It keeps the two schemas equal, so an error is no reason to block.
+        for (table, is_full) in self.ddl.identities.iter().filter(|_| !is_skipped) {
+            let identity = if *is_full { "FULL" } else { "DEFAULT" };
+            db.attempt(|db| db.execute(&format!("ALTER TABLE ONLY {table} REPLICA IDENTITY {identity}")))?
+                .ok();
+        }
+        Ok(())
+    }
+}
