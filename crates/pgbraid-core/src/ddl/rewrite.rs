@@ -78,6 +78,11 @@ pub(super) fn statements(
             generated.push(format!("{tag} IF EXISTS {}{cascade}", join(&facts.dropped.named)));
             return Ok(Statements { original: None, generated });
         }
+        // The object may have gone with a temporary one, and so never have reached the target.
+        ("DROP", kind) if kind != "OWNED" && find(tokens, "IF EXISTS").is_none() => {
+            let word = find(tokens, kind.rsplit(' ').next().unwrap_or(kind)).map(|at| tokens[at].end());
+            edits.extend(word.map(|end| (end..end, " IF EXISTS ".into())));
+        }
         ("GRANT" | "REVOKE", _) => match lasting_objects(text, tokens, &facts.temporary) {
             Some((_, objects)) if objects.is_empty() => return Ok(Statements::default()),
             edit => edits.extend(edit),
@@ -269,6 +274,7 @@ mod tests {
             ("ALTER TABLE", "ALTER TABLE t OWNER TO SESSION_USER", "ALTER TABLE t OWNER TO \"Ann\""),
             ("GRANT", "GRANT ALL ON TABLE cart, s.cart, t TO r", "GRANT ALL ON TABLE s.cart, t TO r"),
             ("GRANT", "GRANT ALL ON SCHEMA cart TO r", "GRANT ALL ON SCHEMA cart TO r"),
+            ("DROP OPERATOR CLASS", "drop operator class c USING btree", "drop operator class IF EXISTS c USING btree"),
             ("REVOKE", "REVOKE ALL ON FUNCTION pg_temp.f(int, int) FROM r", ""),
         ] {
             assert_eq!(rewritten(tag, text).concat(), expected);

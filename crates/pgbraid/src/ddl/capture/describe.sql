@@ -1,7 +1,22 @@
 -- Whether an object is temporary or pgbraid's own, or belongs to this server alone.
 CREATE FUNCTION pgbraid.ddl_is_local(kind text, schema_name text, identity text) RETURNS bool LANGUAGE sql IMMUTABLE
 RETURN coalesce(lower(kind) ~ '^(publication|subscription|large object)' OR schema_name ~ '^(pg_temp(_\d+)?|pgbraid)$'
-                OR identity ~ '^pgbraid$| on (pg_temp(_\d+)?|pgbraid)\.', false);
+                OR identity ~ '^pgbraid$| on pgbraid\.|(^|[ (,])pg_temp(_\d+)?\.', false);
+
+-- Whether an object, such as a function or a statistics object, goes with a temporary one when the session ends.
+CREATE FUNCTION pgbraid.ddl_needs_temporary(class oid, object oid) RETURNS bool LANGUAGE plpgsql AS $$
+BEGIN
+  IF pg_my_temp_schema() = 0 OR class = 'pg_class'::regclass THEN
+    RETURN false;
+  END IF;
+  RETURN EXISTS (
+    WITH RECURSIVE needed(classid, objid) AS (
+      SELECT class, object
+      UNION
+      SELECT refclassid, refobjid FROM needed, LATERAL (
+        SELECT * FROM pg_depend d WHERE (d.classid, d.objid, d.objsubid) = (needed.classid, needed.objid, 0) OFFSET 0) d)
+    SELECT FROM needed WHERE (classid, objid) = ('pg_namespace'::regclass, pg_my_temp_schema()));
+END $$;
 
 -- What the target needs to know about these tables. It reads only catalogs, and never a table's rows.
 CREATE FUNCTION pgbraid.ddl_tables(tables oid[], created oid[], rewritten jsonb) RETURNS json[] LANGUAGE plpgsql AS $$
@@ -45,9 +60,7 @@ BEGIN
   FROM pg_event_trigger_ddl_commands()
   LEFT JOIN LATERAL (SELECT oid, reltype FROM pg_class WHERE classid = tableoid AND oid = objid LIMIT 1) c ON true
   LEFT JOIN LATERAL (SELECT indrelid FROM pg_index WHERE indexrelid = c.oid LIMIT 1) i ON true
-  WHERE NOT pgbraid.ddl_is_local(object_type, schema_name, object_identity)
-    AND (SELECT relpersistence FROM pg_statistic_ext s JOIN pg_class t ON t.oid = stxrelid
-         WHERE s.tableoid = classid AND s.oid = objid) IS DISTINCT FROM 't';
+  WHERE NOT pgbraid.ddl_is_local(object_type, schema_name, object_identity) AND NOT pgbraid.ddl_needs_temporary(classid, objid);
   IF tag = 'REINDEX' OR NOT (is_lasting OR tag = 'DROP OWNED' OR jsonb_array_length(notes -> 'dropped' -> 'named') > 0 IS TRUE) THEN
     RETURN NULL;
   END IF;
