@@ -24,7 +24,7 @@ pub struct Options {
     pub explicit: Vec<&'static str>,
     pub trusts_owners: bool,
     pub copy_schema: bool,
-    pub follow_schema: bool,
+    pub follow_schema: FollowSchema,
     pub keep_indexes: bool,
     pub spool_dir: PathBuf,
     pub two_phase: bool,
@@ -33,6 +33,21 @@ pub struct Options {
     pub decodes_in_bulk: bool,
     pub until_caught_up: bool,
     pub exit_on_error: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum FollowSchema {
+    /// A new subscription does not follow it.
+    AsStored,
+    On,
+    Off,
+}
+
+impl FollowSchema {
+    /// The choice of a subscription that exists, unless this overrides it.
+    pub fn or_as(self, subscription: &Subscription) -> Self {
+        if self == Self::AsStored && subscription.follows_schema { Self::On } else { self }
+    }
 }
 
 /// The options that define a subscription when it is created.
@@ -65,7 +80,7 @@ impl Options {
             explicit: Vec::new(),
             trusts_owners: false,
             copy_schema: false,
-            follow_schema: false,
+            follow_schema: FollowSchema::AsStored,
             keep_indexes: false,
             spool_dir: spool::default_folder(),
             two_phase: false,
@@ -74,6 +89,10 @@ impl Options {
             until_caught_up: false,
             exit_on_error: false,
         }
+    }
+
+    pub fn follows_schema(&self) -> bool {
+        self.follow_schema == FollowSchema::On
     }
 
     /// How tables would be bound under these options alone.

@@ -15,6 +15,10 @@ const APPLICATION_OWNS: &str = "
     ALTER TABLE pgbench_accounts OWNER TO app; ALTER TABLE pgbench_branches OWNER TO app;
     ALTER TABLE pgbench_tellers OWNER TO app; ALTER TABLE pgbench_history OWNER TO app";
 
+/// `--follow-schema` needs a publication of all tables. Only the source has one to replace.
+const PUBLISH_ALL: &str = "
+    DO $$ BEGIN DROP PUBLICATION bench; CREATE PUBLICATION bench FOR ALL TABLES; EXCEPTION WHEN undefined_object THEN END $$";
+
 pub fn workloads() -> Vec<Workload> {
     let order = |name, script, backlog: Backlog| Workload {
         contenders: &[Pgbraid, Flag("--commit-order=relaxed")],
@@ -29,6 +33,11 @@ pub fn workloads() -> Vec<Workload> {
             contenders: &[Pgbraid, Flag("--trust-table-owners")],
             ..Backlog { extra_sql: Some(APPLICATION_OWNS), ..LOOPED_TPC_B }
                 .workload("catch-up-owned", "TPC-B transactions, on tables of an application's role")
+        },
+        Workload {
+            contenders: &[Pgbraid, Flag("--follow-schema")],
+            ..Backlog { extra_sql: Some(PUBLISH_ALL), ..LOOPED_TPC_B }
+                .workload("catch-up-follow-schema", "TPC-B transactions, with and without --follow-schema")
         },
         order("order-cached", "TPC-B", COUNTED),
         order("order-slow-disk", "simple-update", SIMPLE_UPDATE.on_slow_disk()),

@@ -274,7 +274,11 @@ mod tests {
             ("ALTER TABLE", "ALTER TABLE t OWNER TO SESSION_USER", "ALTER TABLE t OWNER TO \"Ann\""),
             ("GRANT", "GRANT ALL ON TABLE cart, s.cart, t TO r", "GRANT ALL ON TABLE s.cart, t TO r"),
             ("GRANT", "GRANT ALL ON SCHEMA cart TO r", "GRANT ALL ON SCHEMA cart TO r"),
-            ("DROP OPERATOR CLASS", "drop operator class c USING btree", "drop operator class IF EXISTS c USING btree"),
+            (
+                "DROP OPERATOR CLASS",
+                "drop operator class c USING btree",
+                "drop operator class IF EXISTS c USING btree",
+            ),
             ("REVOKE", "REVOKE ALL ON FUNCTION pg_temp.f(int, int) FROM r", ""),
         ] {
             assert_eq!(rewritten(tag, text).concat(), expected);

@@ -61,7 +61,7 @@ pub fn reverse_subscription(
             findings.record_error(servers::identify(options, source, interrupt));
         }
         capacity::check_replication(&case, has_slot, source.db, findings)?;
-        if options.follow_schema {
+        if options.follows_schema() {
             follow_schema::check(options, None, source, findings)?;
         } else if !source.account.may_create {
             let problem =
@@ -69,7 +69,7 @@ pub fn reverse_subscription(
             findings.refuse(with_fix(problem, Side::Source, [source.account.grant_create()]));
         }
         let selection =
-            Selection { keyless: options.follow_schema.then_some(Keyless::Full), ..Selection::default() };
+            Selection { keyless: options.follows_schema().then_some(Keyless::Full), ..Selection::default() };
         let mut all = own_publication::additions(source.db, "", &selection)?;
         let others = all
             .tables
@@ -77,7 +77,7 @@ pub fn reverse_subscription(
             .map(|table| &table.name)
             .chain(&all.keyless)
             .filter(|name| !leaves.contains(name));
-        let others = list(others.filter(|_| options.follow_schema));
+        let others = list(others.filter(|_| options.follows_schema()));
         findings.refuse((!others.is_empty()).then(|| {
             Problem::new(format!(
                 "it follows the schema, and so takes all tables, but only its source has {others}"

@@ -145,6 +145,7 @@ pub fn inspect(mut options: Options) -> Findings {
         let mut settings = existing.subscription.settings.clone();
         settings.retain(|key, _| !options.explicit.contains(&key.as_str()));
         options.tuning = options.tuning.with(&settings);
+        options.follow_schema = options.follow_schema.or_as(&existing.subscription);
     }
     let is_local_only = match (&mut target, &stored) {
         (Some(target), Stored::New) => findings.record_error(loops::is_local_only(&options, target.db)),
@@ -236,7 +237,7 @@ fn examine(
             outcome => drop(findings.record_error(outcome)),
         }
     }
-    if options.follow_schema {
+    if options.follows_schema() {
         let existing = case.existing().map(|it| &it.subscription);
         findings.require(|findings| follow_schema::check(options, existing, source, findings));
         if let Some(target) = &mut target {

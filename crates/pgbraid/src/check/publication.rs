@@ -63,7 +63,7 @@ fn check_own(case: &Case<'_>, source: &mut CheckedDb<'_>, findings: &mut Finding
                 .hint("Pass it as --publication to use it, or choose another --name."),
         );
     }
-    if !account.may_create && !options.follow_schema {
+    if !account.may_create && !options.follows_schema() {
         let problem = Problem::new(format!(
             "cannot create a publication: role {} lacks CREATE on the source's database",
             ident(&account.role)

@@ -51,7 +51,8 @@ pub fn check(
     };
     let account = &source.account;
 
-    let unowned = those(&|leaf| !leaf.is_owned && added.contains(&leaf.oid) && !case.options.follow_schema);
+    let unowned =
+        those(&|leaf| !leaf.is_owned && added.contains(&leaf.oid) && !case.options.follows_schema());
     if !unowned.is_empty() {
         let (role, tables) = (ident(&account.role), names(&unowned));
         let statements = super::ownership_statements(source.db, &tables)?;

@@ -14,7 +14,7 @@ use pgbraid_pq::Interrupt;
 use super::common::{Common, LONGEST_SLOT_NAME, slot_name};
 use crate::apply::{SharedState, spool};
 use crate::daemon::{self, metrics};
-use crate::options::{CreateOptions, Options};
+use crate::options::{CreateOptions, FollowSchema, Options};
 use crate::pg::{Kind, Result, Side};
 use crate::report::log::LogFormat;
 use crate::source::own_publication::{Keyless, Selection};
@@ -43,6 +43,9 @@ pub struct Args {
     /// Run the source's schema changes on the target, and move its sequences; installs event triggers on the source
     #[arg(long, help_heading = "Tables")]
     follow_schema: bool,
+    /// Switch --follow-schema off again, and remove the event triggers
+    #[arg(long, help_heading = "Tables", conflicts_with = "follow_schema")]
+    no_follow_schema: bool,
 
     /// Skip the initial copy; ignored once the subscription exists
     #[arg(long, help_heading = "Start")]
@@ -208,7 +211,11 @@ impl Args {
             },
             tuning: Tuning { streaming, spool_limit, on_conflict, on_missing, ..Tuning::default() },
             copy_schema: self.copy_schema,
-            follow_schema: self.follow_schema,
+            follow_schema: match (self.follow_schema, self.no_follow_schema) {
+                (true, _) => FollowSchema::On,
+                (_, true) => FollowSchema::Off,
+                _ => FollowSchema::AsStored,
+            },
             keep_indexes: self.keep_indexes,
             spool_dir: self.spool_dir.unwrap_or_else(spool::default_folder),
             two_phase: self.two_phase,

@@ -108,7 +108,7 @@ pub fn check_as_subscription(
     let leaves = family.iter().filter(|table| table.is_published).map(|table| &table.name).collect();
     let has_slot = slot::find(target, &slot_name(forward))?.is_some();
     let options = &mut options.clone();
-    options.follow_schema = forward.follows_schema;
+    options.follow_schema = options.follow_schema.or_as(forward);
     options.create.known_slots = vec![forward.slot.clone()];
     let back = check::reverse_subscription(options, target, oids, &leaves, has_slot, interrupt);
     let explain = |problem: Problem| {

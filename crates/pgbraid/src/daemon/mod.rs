@@ -25,7 +25,7 @@ use supervisor::Supervisor;
 use crate::apply::{Role, SharedState, two_phase};
 use crate::check;
 use crate::ddl::{sequences, switch};
-use crate::options::Options;
+use crate::options::{FollowSchema, Options};
 use crate::pg::{Connections, Db, Kind, Result, Servers, SourceConnection, Target, sqlstate};
 use crate::source::{continuity, server};
 use crate::state::retry::Retry;
@@ -108,16 +108,9 @@ impl Daemon<'_> {
                 end_on_failure(source_monitor::watch(&options.source, &options.name, shared, interrupt))
             });
             scope.spawn(|| end_on_failure(drift_monitor::watch(options, &servers, shared, interrupt)));
-            if options.follow_schema {
-                scope.spawn(|| {
-                    end_on_failure(sequence_monitor::watch(
-                        &servers,
-                        options.trusts_owners,
-                        shared,
-                        interrupt,
-                    ))
-                });
-            }
+            scope.spawn(|| {
+                end_on_failure(sequence_monitor::watch(&servers, options.trusts_owners, shared, interrupt))
+            });
             let outcome = self.run_while_active(&servers, source, &mut control, interrupt);
             interrupt.raise();
             outcome
@@ -169,7 +162,8 @@ impl Daemon<'_> {
         continuity::require_live(&subscription)?;
         suspicions::forget_findings(control, &options.name)?;
         self.shared.stats().writers = options.tuning.with(&subscription.settings).writers;
-        self.shared.set_role(Role::Active(Arc::new(subscription.clone())));
+        let follows_schema = subscription.follows_schema && options.follow_schema != FollowSchema::Off;
+        self.shared.set_role(Role::Active(Arc::new(Subscription { follows_schema, ..subscription.clone() })));
 
         let mut supervisor =
             Supervisor::new(subscription, options, servers, self.shared, control, interrupt)?;
@@ -188,7 +182,7 @@ impl Daemon<'_> {
             });
             match outcome {
                 Ok(true) => {
-                    let source = idle_source.as_mut().filter(|_| options.follow_schema);
+                    let source = idle_source.as_mut().filter(|_| supervisor.subscription.follows_schema);
                     return source.map_or(Ok(()), |source| {
                         sequences::follow(
                             &mut Connections { source, target: control },
@@ -243,7 +237,7 @@ fn take_over_or_create(
     if let Some(keyless) = options.create.selection.keyless {
         state::set_keyless(both.target, name, keyless.word())?;
     }
-    if options.follow_schema && !subscription.follows_schema {
+    if options.follows_schema() && !subscription.follows_schema {
         check::before_following(options, &subscription, both)?;
         switch::on(both, &mut subscription)?;
     }

@@ -27,7 +27,9 @@ pub fn watch(
             (shared.stats().condition.clone(), shared.source().is_shutting_down);
         // A smart shutdown of the source waits for this connection.
         source.take_if(|_| condition.is_paused || is_shutting_down);
-        let Some(subscription) = shared.owned().filter(|_| !condition.is_paused) else { return Ok(None) };
+        let Some(subscription) = shared.owned().filter(|it| it.follows_schema && !condition.is_paused) else {
+            return Ok(None);
+        };
         let purpose = format!("sequences {}", subscription.name);
         let outcome =
             connected(&mut target, servers.target.server(), &purpose, interrupt).and_then(|target| {

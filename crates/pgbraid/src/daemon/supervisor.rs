@@ -17,7 +17,7 @@ use crate::apply::{ApplySession, SharedState, StreamScope, Unknown};
 use crate::ddl::capture;
 use crate::ddl::switch::{self, Following};
 use crate::drift::{self, Look};
-use crate::options::Options;
+use crate::options::{FollowSchema, Options};
 use crate::pg::{Connections, Db, Error, Kind, Result, Servers, wait};
 use crate::schema;
 use crate::source::snapshot::Snapshot;
@@ -48,7 +48,7 @@ pub struct Supervisor<'a> {
     /// The source's new partitions that `--copy-schema` has failed to create. They are tried again after a refusal.
     uncreated: Vec<u32>,
     level: Mutex<Option<LevelTables>>,
-    /// Where the subscription stops following the schema, if the option was left out.
+    /// Where the subscription stops following the schema, under `--no-follow-schema`.
     follows_until: Option<Lsn>,
 }
 
@@ -228,9 +228,9 @@ impl<'a> Supervisor<'a> {
         problem.map_or(Ok(self.session.unknown.is_none()), |problem| Err(Kind::Blocked.because(problem)))
     }
 
-    /// Switches `--follow-schema` off if the option was left out, once the commands from before then are applied.
+    /// Carries out `--no-follow-schema`, once the commands from before then are applied.
     fn stop_following_if_due(&mut self, both: &mut Connections<'_>) -> Result<()> {
-        if self.options.follow_schema || !self.subscription.follows_schema {
+        if self.options.follow_schema != FollowSchema::Off || !self.subscription.follows_schema {
             return Ok(());
         }
         let end = self.follows_until.map_or_else(|| server::mark(both.source), Ok)?;
@@ -242,7 +242,7 @@ impl<'a> Supervisor<'a> {
         }
         switch::off(both, &mut self.subscription)?;
         self.follows_until = None;
-        tracing::warn!("no longer following the schema, because pgbraid was started without --follow-schema");
+        tracing::info!("no longer following the schema");
         Ok(())
     }
 

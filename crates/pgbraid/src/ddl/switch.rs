@@ -80,7 +80,7 @@ impl Following {
     /// Call it while no writer is running.
     pub fn read(both: &mut Connections<'_>, subscription: &Subscription) -> Result<Self> {
         let name = &subscription.name;
-        let way_out = "Compare pg_dump --schema-only of both sides. Then start pgbraid once without --follow-schema, and again with it.";
+        let way_out = "Compare pg_dump --schema-only of both sides. Then run pgbraid once with --no-follow-schema, and again with --follow-schema.";
         let DdlState { since, key, mut altered_types, .. } = ddl::load(both.target, name)?;
         let key = capture::key(both.source)?.filter(|it| it.fingerprint() == key).ok_or_else(|| {
             let problem = Problem::new(

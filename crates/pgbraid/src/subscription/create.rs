@@ -59,7 +59,7 @@ pub fn blank(options: &Options, source: SourceIdentity) -> Subscription {
         tablesync_progress: None,
         out_of_order_end: None,
         schema_pending: false,
-        follows_schema: options.follow_schema,
+        follows_schema: options.follows_schema(),
     }
 }
 
@@ -75,7 +75,7 @@ pub fn create(
     if let Some(adoption) = adoption {
         let mut subscription = Subscription { follows_schema: false, ..subscription };
         adopt::adopt(&subscription, both, adoption)?;
-        if options.follow_schema {
+        if options.follows_schema() {
             switch::on(both, &mut subscription)?;
         }
         return Ok((subscription, None));

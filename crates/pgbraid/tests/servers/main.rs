@@ -18,6 +18,7 @@ mod demo;
 mod differential;
 mod drift;
 mod durability;
+mod follow_schema;
 mod gaps;
 mod group;
 mod indexes;

@@ -1,0 +1,89 @@
+//! Under `--follow-schema`, the target gets the source's commands, and keeps the source's rows.
+
+mod blocks;
+mod commands;
+mod django;
+mod large;
+mod lifecycle;
+mod privileges;
+mod seeded;
+
+use crate::support::{Db, Fixture};
+
+const TABLE: &str = "CREATE TABLE t (id int PRIMARY KEY, v int)";
+const ROWS: &str = "INSERT INTO t SELECT i, i FROM generate_series(1, 3) i";
+/// Before version 15, `public` had this grant and another owner.
+const PUBLIC: &str = "ALTER SCHEMA public OWNER TO postgres; GRANT ALL ON SCHEMA public TO PUBLIC";
+
+/// Two databases with this schema, for a subscription that follows it and has its own publication.
+#[track_caller]
+fn fixture(schema: &str) -> Fixture {
+    let mut f = Fixture::unpublished(&format!("{PUBLIC}; {schema}"));
+    f.flags.push("--follow-schema".into());
+    f
+}
+
+/// A running subscription with three rows in `t`.
+#[track_caller]
+fn following() -> Fixture {
+    let mut f = fixture(TABLE);
+    f.source.run(ROWS);
+    f.follow(&[]);
+    f
+}
+
+/// A table with more pages than a command sends, although it has few rows.
+fn large_table(name: &str) -> String {
+    format!(
+        "CREATE TABLE {name} (id int PRIMARY KEY, v int, pad text DEFAULT repeat('x', 500)) WITH (fillfactor = 10)"
+    )
+}
+
+fn large_rows(name: &str) -> String {
+    format!("INSERT INTO {name} SELECT i, i FROM generate_series(1, 1200) i")
+}
+
+/// The statements of `pg_dump --schema-only`, without pgbraid's own objects.
+fn dump(db: &Db, newer: &Db) -> Vec<String> {
+    let mut command = newer.installation.command("pg_dump");
+    command.args(["--schema-only", "--no-publications", "--exclude-schema=pgbraid", &db.conninfo()]);
+    let text = pgbraid_sandbox::run(&mut command).unwrap();
+    let is_compared =
+        |block: &&str| !block.trim_start().starts_with(['-', '\\']) && !block.contains("pgbraid");
+    text.split("\n\n").filter(is_compared).map(|block| block.trim().to_owned()).collect()
+}
+
+/// Only from version 18 on do NOT NULL constraints have names.
+fn without_not_null_names(statement: &str) -> String {
+    let words: Vec<&str> = statement.split(' ').collect();
+    let starts_name = |at: usize| matches!(words[at..], ["CONSTRAINT", _, "NOT", ..]);
+    let kept = (0..words.len()).filter(|&at| !starts_name(at) && (at == 0 || !starts_name(at - 1)));
+    kept.map(|at| words[at]).collect::<Vec<_>>().join(" ")
+}
+
+/// Compares the schemas and the rows.
+#[track_caller]
+fn assert_alike(f: &Fixture) {
+    let newer = if f.source.version() > f.target.version() { &f.source } else { &f.target };
+    let [source, target] = [&f.source, &f.target].map(|db| match f.source.version() == f.target.version() {
+        true => dump(db, newer),
+        false => dump(db, newer).iter().map(|it| without_not_null_names(it)).collect(),
+    });
+    let only = |ours: &[String], theirs: &[String]| {
+        ours.iter().filter(|it| !theirs.contains(it)).cloned().collect::<Vec<_>>().join("\n")
+    };
+    assert!(
+        source == target,
+        "only the source has:\n{}\nonly the target has:\n{}",
+        only(&source, &target),
+        only(&target, &source)
+    );
+    f.assert_equal(&[]);
+}
+
+/// Waits until the daemon has caught up, and compares the schemas and the rows.
+#[track_caller]
+fn settle(f: &mut Fixture) {
+    f.wait();
+    assert_alike(f);
+}
