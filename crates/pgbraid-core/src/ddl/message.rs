@@ -76,7 +76,6 @@ pub(super) struct Facts {
     pub involved: Vec<u32>,
     pub types: Vec<String>,
     pub dropped: Dropped,
-    pub identities: Vec<(String, bool)>,
     /// The temporary relations that hide any others of their names.
     pub temporary: Vec<String>,
 }

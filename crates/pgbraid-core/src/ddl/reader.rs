@@ -35,8 +35,6 @@ pub struct Ddl {
     pub contents: BTreeMap<u32, Contents>,
     /// Whether its rewrite gives the same rows on any server.
     pub computes_same_rows: bool,
-    /// The tables whose replica identity the trigger has changed, as SQL, and whether it is now FULL.
-    pub identities: Vec<(String, bool)>,
     pub type_change: Option<TypeChange>,
     /// The length of its message.
     pub bytes: usize,
@@ -142,7 +140,6 @@ impl Reader {
             involved: facts.involved,
             dropped: facts.dropped.tables,
             contents,
-            identities: facts.identities,
             bytes: content.len(),
             tag,
         }))

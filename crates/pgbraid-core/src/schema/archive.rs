@@ -32,6 +32,17 @@ pub struct Entry {
     pub owner: String,
 }
 
+impl Entry {
+    /// Has a table created with the default replica identity.
+    pub fn reset_identity(&mut self) {
+        let ending = " REPLICA IDENTITY FULL;\n";
+        let Some(end) = self.create.rfind(ending) else { return };
+        if let Some(start) = self.create[..end].rfind("\nALTER TABLE ONLY ") {
+            self.create.replace_range(start..end + ending.len(), "");
+        }
+    }
+}
+
 struct Cursor<'a> {
     rest: &'a [u8],
     int_size: usize,

@@ -195,7 +195,7 @@ impl<'a> ApplySession<'a> {
         scope: &StreamScope<'_>,
     ) -> Result<Lsn> {
         let (started, mut engine) = self.start(subscription, both, scope)?;
-        let format = started.pgoutput.format;
+        let PgoutputOptions { format, streaming, .. } = started.pgoutput;
         match self.run(subscription, both, scope, started, &mut engine) {
             Ok(reason) => match self.after_stop(subscription, both, scope, reason) {
                 Err(error @ Error { commit: Some(lsn), .. }) => match engine.prepared_at(lsn) {
@@ -212,6 +212,15 @@ impl<'a> ApplySession<'a> {
             Err(error) if error.has_code(sqlstate::UNDEFINED_FUNCTION) && format == Format::Binary => {
                 tracing::info!("switching to text format: {}", printable(&error.problem.message));
                 self.restart.use_text();
+            }
+            // The source can fail to decode a running transaction that has rolled DDL back to a savepoint. It decodes
+            // the same transaction at its commit.
+            Err(error) if error.has_code(sqlstate::INTERNAL_ERROR) && streaming => {
+                tracing::warn!(
+                    "reading the backlog again, in whole transactions: {}",
+                    printable(&error.problem.message)
+                );
+                self.restart.resend_until(server::mark(both.source)?, false);
             }
             Err(error) if error.kind == Kind::Fatal && error.code.is_some() => {
                 return Err(error.map(|problem| continuity::start_over(problem, &subscription.name)));

@@ -58,3 +58,11 @@ pub fn without_identity(db: &mut Db, publication: &str) -> Result<Vec<WithoutIde
                  AND CASE c.relreplident WHEN 'f' THEN has_virtual_column ELSE NOT {has_identity_index} END";
     db.rows(&expand(sql, db), &[publication])
 }
+
+/// The tables that have `REPLICA IDENTITY FULL` only because pgbraid has published them. A type marks each.
+pub fn with_added_identity(db: &mut Db) -> Result<Vec<TableName>> {
+    let sql = "SELECT n.nspname AS schema, relname AS table FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+               JOIN pg_type ON (typname, typnamespace) = (('keyless_' || c.oid)::name, to_regnamespace('pgbraid'))
+               WHERE relreplident = 'f'";
+    db.rows(sql, &[])
+}

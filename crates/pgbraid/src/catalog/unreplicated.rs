@@ -16,7 +16,7 @@ pub fn find(source: &mut Db) -> Result<Unreplicated> {
     let sql = "WITH unsent AS (
                    SELECT c.oid, c.relkind, json_build_object('schema', n.nspname, 'table', c.relname) AS name
                    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-                   WHERE c.relkind = 'm' OR (c.relkind = 'r' AND c.relpersistence = 'u')
+                   WHERE n.nspname <> 'pgbraid' AND (c.relkind = 'm' OR (c.relkind = 'r' AND c.relpersistence = 'u'))
                )
                SELECT ARRAY(SELECT name FROM unsent WHERE relkind = 'r' ORDER BY oid) AS unlogged,
                       ARRAY(SELECT name FROM unsent WHERE relkind = 'm' ORDER BY oid) AS materialized,

@@ -68,8 +68,8 @@ pub fn reverse_subscription(
                 Problem::new(format!("role {} may not create a publication", ident(&source.account.role)));
             findings.refuse(with_fix(problem, Side::Source, [source.account.grant_create()]));
         }
-        let selection =
-            Selection { keyless: options.follows_schema().then_some(Keyless::Full), ..Selection::default() };
+        let takes_full = options.follows_schema() || options.create.selection.keyless == Some(Keyless::Full);
+        let selection = Selection { keyless: takes_full.then_some(Keyless::Full), ..Selection::default() };
         let mut all = own_publication::additions(source.db, "", &selection)?;
         let others = all
             .tables

@@ -6,6 +6,7 @@
 //!
 //! In this file, "source" and "target" are always those of the old direction.
 
+use hashbrown::HashSet;
 use pgbraid_core::cutover::{Gate, patterns, successor};
 use pgbraid_core::restart::SourceIdentity;
 use pgbraid_core::tablesync::Published;
@@ -22,9 +23,9 @@ use crate::ddl::switch;
 use crate::drift::Baseline;
 use crate::options::Options;
 use crate::pg::{Connections, Db, Kind, Result};
-use crate::source::own_publication::{self, Selection};
-use crate::source::slot;
+use crate::source::own_publication::{self, Keyless, Selection};
 use crate::source::snapshot::Snapshot;
+use crate::source::{identity, slot};
 use crate::state::ddl::DdlState;
 use crate::state::{self, Phase, SlotKind, Subscription, origin, rels};
 
@@ -100,15 +101,13 @@ pub fn check_as_subscription(
     findings: &mut Findings,
     interrupt: &Interrupt,
 ) -> Result<()> {
-    let sql = "SELECT c.oid::int8 FROM unnest($1::name[], $2::name[]) wanted(schema, name)
-               JOIN pg_namespace n ON n.nspname = schema JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = name";
-    let (schemas, names) = (tables.iter().map(|it| &it.name.schema), tables.iter().map(|it| &it.name.table));
-    let oids: Vec<u32> = target.column(sql, &[&array(schemas), &array(names)])?;
+    let oids = published_oids(target, tables)?;
     let family = fence::tables(target, &oids)?;
     let leaves = family.iter().filter(|table| table.is_published).map(|table| &table.name).collect();
     let has_slot = slot::find(target, &slot_name(forward))?.is_some();
     let options = &mut options.clone();
     options.follow_schema = options.follow_schema.or_as(forward);
+    options.create.selection.keyless = Selection::stored(&[], &[], forward.keyless.as_deref()).keyless;
     options.create.known_slots = vec![forward.slot.clone()];
     let back = check::reverse_subscription(options, target, oids, &leaves, has_slot, interrupt);
     let explain = |problem: Problem| {
@@ -144,6 +143,9 @@ pub fn prepare(
         capture::subscribe(target, &outline(forward))?;
     } else {
         own_publication::create(target, name, &successor(&forward.token))?;
+        for table in identities_to_add(target, forward, tables)? {
+            identity::set_full(target, &table)?;
+        }
         own_publication::add_as_roots(target, name, &wanted)?;
     }
     let doing = "It was creating a slot on the target, which waits for that server's open transactions.";
@@ -161,7 +163,32 @@ pub fn discard(target: &mut Db, forward: &Subscription, interrupt: &Interrupt) -
     {
         capture::unsubscribe(target, &outline(forward), Triggers::KeepForRetry)?;
     }
-    own_publication::remove(target, &forward.name, &successor(&forward.token))
+    own_publication::remove(target, &forward.name, &successor(&forward.token))?;
+    identity::restore(target)
+}
+
+/// The target's tables that need `REPLICA IDENTITY FULL` to be published, if the user has allowed that.
+fn identities_to_add(
+    target: &mut Db,
+    forward: &Subscription,
+    tables: &[Published],
+) -> Result<Vec<TableName>> {
+    if forward.keyless.as_deref() != Some(Keyless::Full.word()) {
+        return Ok(Vec::new());
+    }
+    let oids = published_oids(target, tables)?;
+    let family = fence::tables(target, &oids)?;
+    let leaves: HashSet<&TableName> = family.iter().filter(|it| it.is_published).map(|it| &it.name).collect();
+    let keyless = own_publication::additions(target, "", &Selection::default())?.could_be_full;
+    Ok(keyless.into_iter().filter(|name| leaves.contains(name)).collect())
+}
+
+/// The OIDs of the target's tables that have these names.
+fn published_oids(target: &mut Db, tables: &[Published]) -> Result<Vec<u32>> {
+    let sql = "SELECT c.oid::int8 FROM unnest($1::name[], $2::name[]) wanted(schema, name)
+               JOIN pg_namespace n ON n.nspname = schema JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = name";
+    let (schemas, names) = (tables.iter().map(|it| &it.name.schema), tables.iter().map(|it| &it.name.table));
+    target.column(sql, &[&array(schemas), &array(names)])
 }
 
 pub fn require_prepared(target: &mut Db, forward: &Subscription) -> Result<()> {

@@ -80,7 +80,8 @@ struct Filler {
 pub fn pass_rows(target: &mut Db, subscription: &Subscription, trusts_owners: bool) -> Result<()> {
     let sql = "SELECT DISTINCT seqrelid::regclass::text AS sequence, seqincrement > 0 AS is_ascending, target::oid::int8 AS oid,
                       ARRAY[schema_name, table_name] AS table, attname AS column
-               FROM pgbraid.member, LATERAL (SELECT target::oid UNION SELECT relid FROM pg_partition_ancestors(target)) family(oid), LATERAL (
+               FROM pgbraid.member CROSS JOIN LATERAL (SELECT target::oid UNION SELECT relid FROM pg_partition_ancestors(target)) family(oid)
+               CROSS JOIN LATERAL (
                  SELECT objid, refobjsubid FROM pg_depend
                  WHERE (classid, refclassid, refobjid) = ('pg_class'::regclass, classid, family.oid) AND deptype = 'i'
                  UNION

@@ -6,11 +6,13 @@ use std::os::unix::ffi::OsStringExt;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
+use hashbrown::HashSet;
 use pgbraid_core::Problem;
 use pgbraid_core::schema::{self, Entry};
 use pgbraid_core::text::TableName;
 use pgbraid_pq::{Interrupt, SplitConninfo};
 
+use crate::catalog::candidates;
 use crate::pg::{Db, Error, Kind, Result, Server, wait};
 
 const PROGRAM: &str = "pg_dump";
@@ -72,7 +74,7 @@ pub fn require_program(db: &Db) -> Result<()> {
     }
 }
 
-pub fn schema(source: &Server, db: &Db, scope: &Scope<'_>, interrupt: &Interrupt) -> Result<Vec<Entry>> {
+pub fn schema(source: &Server, db: &mut Db, scope: &Scope<'_>, interrupt: &Interrupt) -> Result<Vec<Entry>> {
     let failed = |cause: String| Kind::Blocked.because(Problem::new(format!("{PROGRAM} failed: {cause}")));
     let options = format!("{} {SETTINGS}", db.connection.option("options"));
     let SplitConninfo { public, secrets } = source.for_program(&[("options", &options)]);
@@ -89,7 +91,12 @@ pub fn schema(source: &Server, db: &Db, scope: &Scope<'_>, interrupt: &Interrupt
     );
     let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
     let archive = finish(child.map_err(|error| failed(error.to_string()))?, interrupt)?.map_err(failed)?;
-    schema::entries(&archive, db.charset).map_err(|error| failed(error.to_string()))
+    let mut entries = schema::entries(&archive, db.charset).map_err(|error| failed(error.to_string()))?;
+    let keyless: HashSet<TableName> = candidates::with_added_identity(db)?.into_iter().collect();
+    let is_keyless =
+        |it: &&mut Entry| it.kind == "TABLE" && keyless.contains(&TableName::new(&it.schema, &it.name));
+    entries.iter_mut().filter(is_keyless).for_each(Entry::reset_identity);
+    Ok(entries)
 }
 
 /// Waits for the child. Returns its output if it succeeds, and the start of its error message if it fails.

@@ -2,6 +2,7 @@
 
 pub mod continuity;
 
+pub mod identity;
 pub mod own_publication;
 pub mod rows;
 pub mod server;

@@ -6,6 +6,7 @@
 use pgbraid_core::Problem;
 use pgbraid_core::text::{Pattern, TableName, ident, join, list, literal};
 
+use super::identity;
 use crate::catalog::candidates::{self, Candidate, WithoutIdentity};
 use crate::pg::{Db, Result, sqlstate};
 use crate::state::Subscription;
@@ -13,7 +14,7 @@ use crate::state::Subscription;
 /// The most tables that one transaction adds. Each needs an entry in the server's lock table.
 const TABLES_AT_ONCE: usize = 50;
 /// While a request for a lock waits, the application's statements queue behind it.
-const LOCK_TIMEOUT: &str = "SET LOCAL lock_timeout = '1s'";
+pub(super) const LOCK_TIMEOUT: &str = "SET LOCAL lock_timeout = '1s'";
 
 /// What to do with a table that has no replica identity.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -124,7 +125,7 @@ pub fn create(db: &mut Db, name: &str, token: &str) -> Result<()> {
 
 pub fn add(db: &mut Db, name: &str, tables: &[Candidate]) -> Result<()> {
     for table in tables.iter().filter(|table| !table.has_identity && !table.is_full) {
-        db.execute(&format!("{LOCK_TIMEOUT}; ALTER TABLE ONLY {} REPLICA IDENTITY FULL", table.name))
+        identity::set_full(db, &table.name)
             .map_err(|error| error.context(format!("cannot set the replica identity of {}", table.name)))?;
     }
     for tables in tables.chunks(TABLES_AT_ONCE) {
@@ -144,18 +145,17 @@ pub fn restore_updates(db: &mut Db, subscription: &Subscription) -> Result<()> {
     let mut first_error = None;
     for WithoutIdentity { name, has_virtual_column } in candidates::without_identity(db, &subscription.name)?
     {
-        let (sql, outcome) = match selection.keyless == Some(Keyless::Full) && !has_virtual_column {
-            true => {
-                (format!("ALTER TABLE ONLY {name} REPLICA IDENTITY FULL"), "it now has REPLICA IDENTITY FULL")
+        let (result, outcome) = match selection.keyless == Some(Keyless::Full) && !has_virtual_column {
+            true => (identity::set_full(db, &name), "it now has REPLICA IDENTITY FULL"),
+            false => {
+                let sql = format!("ALTER PUBLICATION {} DROP TABLE ONLY {name}", ident(&subscription.name));
+                let outcome = "it is taken out of the publication, so that the application can update it";
+                (db.execute(&format!("{LOCK_TIMEOUT}; {sql}")).map(drop), outcome)
             }
-            false => (
-                format!("ALTER PUBLICATION {} DROP TABLE ONLY {name}", ident(&subscription.name)),
-                "it is taken out of the publication, so that the application can update it",
-            ),
         };
         let lost = format!("{name} has lost its replica identity");
-        match db.execute(&format!("{LOCK_TIMEOUT}; {sql}")) {
-            Ok(_) => tracing::warn!("{}", Problem::new(format!("{lost}; {outcome}"))),
+        match result {
+            Ok(()) => tracing::warn!("{}", Problem::new(format!("{lost}; {outcome}"))),
             Err(error) if error.code.is_none() => return Err(error),
             Err(error) => drop(
                 first_error.get_or_insert(error.context(format!("{lost}, so the source refuses updates"))),

@@ -4,10 +4,11 @@ use pgbraid_pq::Interrupt;
 
 use crate::ddl::capture::{self, Triggers};
 use crate::pg::{Db, Result};
-use crate::source::{own_publication, slot};
+use crate::source::{identity, own_publication, slot};
 use crate::state::{self, Phase, SlotKind, Subscription, install, origin};
 
-/// Drops the subscription's slots, its publication if pgbraid created that, and its event triggers.
+/// Drops the subscription's slots, its publication if pgbraid created that, and its event triggers. It puts back
+/// the replica identities that pgbraid has changed.
 pub fn clear_source(
     source: &mut Db,
     subscription: &Subscription,
@@ -30,6 +31,7 @@ pub fn clear_source(
     }
     if subscription.own_publication {
         own_publication::remove(source, &subscription.name, &subscription.token)?;
+        identity::restore(source)?;
     }
     Ok(())
 }

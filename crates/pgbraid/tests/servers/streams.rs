@@ -317,3 +317,20 @@ fn two_subscriptions_whose_streams_hold_each_other_up_both_go_on() {
     b.wait();
     assert_eq!(a.target.count("item"), 6002);
 }
+
+#[test]
+fn a_transaction_that_the_source_fails_to_stream_is_read_at_its_commit() {
+    let mut f = Fixture::new("CREATE TABLE t (id int PRIMARY KEY, v int)");
+    f.catch_up(&[]);
+    f.target.run("ALTER TABLE t ADD w int");
+    let rows = |from: u32| format!("INSERT INTO t SELECT i, i FROM generate_series({from}, {from} + 2999) i");
+    f.source.run(&format!(
+        "BEGIN; {}; ALTER TABLE t ADD w int; SAVEPOINT s; ALTER TABLE t DROP w; {}; ROLLBACK TO s; {};
+         ALTER TABLE t ALTER w SET DEFAULT 1; COMMIT",
+        rows(0),
+        rows(10_000),
+        rows(20_000)
+    ));
+    f.follow(&["--exit-on-error"]);
+    f.assert_equal(&[]);
+}

@@ -50,7 +50,6 @@ DECLARE
   types oid[];
   involved oid[];
   altered oid[];
-  identities json[];
   marker regtype;
 BEGIN
   SELECT count(*) > 0, array_agg(coalesce(i.indrelid, c.oid)) FILTER (WHERE c.oid > 0 AND tag ~ 'TABLE|CREATE INDEX|SELECT INTO|CREATE SCHEMA'),
@@ -82,7 +81,7 @@ BEGIN
       AND (oid = ANY (named) OR age(xmin) <= 0 OR EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND age(xmin) <= 0))
     UNION SELECT jsonb_array_elements_text(notes -> 'dropped' -> 'altered')::oid);
 
-  identities := pgbraid.ddl_keep_identity(CASE WHEN tag LIKE '% EXTENSION'
+  PERFORM pgbraid.ddl_keep_identity(CASE WHEN tag LIKE '% EXTENSION'
     THEN ARRAY(SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass AND deptype = 'e' AND age(xmin) <= 0)
     WHEN types IS NULL THEN altered || CASE WHEN command ~* 'primary\s+key' THEN involved END END, command);
   FOR marker IN SELECT it FROM jsonb_array_elements_text(notes -> 'dropped' -> 'tables') oid, to_regtype('pgbraid.keyless_' || oid) it
@@ -91,7 +90,7 @@ BEGIN
   END LOOP;
   RETURN json_build_object(
     'tables', pgbraid.ddl_tables(altered, coalesce(created, '{}'), notes -> 'rewritten'), 'involved', involved::int8[],
-    'types', coalesce(types::regtype[]::text[], '{}'), 'dropped', coalesce(notes -> 'dropped', '{}'), 'identities', identities,
+    'types', coalesce(types::regtype[]::text[], '{}'), 'dropped', coalesce(notes -> 'dropped', '{}'),
     'temporary', CASE WHEN pg_my_temp_schema() = 0 OR tag !~ '^(GRANT|REVOKE|CREATE TABLE)$' THEN '{}' ELSE ARRAY(
       SELECT (SELECT relname FROM pg_class WHERE oid = objid AND pg_table_is_visible(oid)) FROM pg_depend
       WHERE (refclassid, refobjid, classid) = ('pg_namespace'::regclass, pg_my_temp_schema(), 'pg_class'::regclass) EXCEPT SELECT NULL) END);

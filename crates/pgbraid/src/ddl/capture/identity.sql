@@ -1,11 +1,9 @@
 -- A published table with no replica identity refuses UPDATE and DELETE. So each of these tables has REPLICA IDENTITY
 -- FULL for as long as it has no primary key. An empty type marks the tables where that was not the user's choice.
--- Returns the tables that it has altered, each with its new identity.
-CREATE FUNCTION pgbraid.ddl_keep_identity(tables oid[], command text) RETURNS json[] LANGUAGE plpgsql AS $$
+CREATE FUNCTION pgbraid.ddl_keep_identity(tables oid[], command text) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   it record;
   wanted text;
-  altered json[] := '{}';
 BEGIN
   FOR it IN
     SELECT c.oid::regclass AS name, relreplident AS identity, marker, to_regtype(marker) IS NOT NULL AS is_marked,
@@ -31,10 +29,8 @@ BEGIN
     END IF;
     IF wanted IS NOT NULL THEN
       EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY %s', it.name, wanted);
-      altered := altered || json_build_array(it.name::text, wanted = 'FULL');
     END IF;
   END LOOP;
-  RETURN altered;
 END $$;
 
 -- Does that for the tables that no trigger has seen.

@@ -53,8 +53,11 @@ BEGIN
     WHERE relreplident = 'f' AND to_regtype('pgbraid.keyless_' || c.oid) IS NOT NULL
       AND (nspname, relname) NOT IN (SELECT schemaname, tablename FROM pg_publication_tables)
     UNION ALL
+    -- A subscription that goes on without the triggers puts its tables' identities back later.
     SELECT 'DROP TYPE ' || string_agg(oid::regtype::text, ', ') FROM pg_type
-    WHERE typnamespace = 'pgbraid'::regnamespace AND typname ~ '^keyless_\d+$' HAVING count(*) > 0
+    WHERE typnamespace = 'pgbraid'::regnamespace AND typname ~ '^keyless_\d+$' AND typname NOT IN (
+      SELECT 'keyless_' || prrelid FROM pg_publication_rel WHERE starts_with(obj_description(prpubid, 'pg_publication'), {label}))
+    HAVING count(*) > 0
     UNION ALL
     SELECT 'DROP FUNCTION ' || string_agg(oid::regprocedure::text, ', ') FROM pg_proc
     WHERE pronamespace = 'pgbraid'::regnamespace AND starts_with(proname, 'ddl_')

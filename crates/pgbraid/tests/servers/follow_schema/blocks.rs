@@ -28,10 +28,13 @@ fn skipping_a_command_keeps_the_rest_of_its_transaction() {
     f.target.run("CREATE INDEX by_hand ON t (v)");
     f.source.run("INSERT INTO t VALUES (4); CREATE INDEX by_hand ON t (v); ALTER TABLE t ADD w int; UPDATE t SET w = 1");
     let (_, error) = f.await_blocked("already exists");
-    f.expect(&["skip", "--command", "0/1", "--yes"], 1, &[command_lsn(&error)]);
+    f.expect(&["skip", "--command", "0/1", "--yes"], 1, &["no command with that LSN blocks"]);
     f.expect(&["skip", "--command", command_lsn(&error), "--yes"], 0, &[]);
     settle(&mut f);
-    f.expect(&["conflicts"], 0, &["command-skipped", "CREATE INDEX by_hand"]);
+    assert_eq!(
+        f.target.rows("SELECT resolution, key FROM pgbraid.conflict"),
+        ["command-skipped|CREATE INDEX by_hand ON t (v)"]
+    );
 }
 
 #[test]

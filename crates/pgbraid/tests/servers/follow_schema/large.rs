@@ -51,10 +51,8 @@ fn a_rewrite_keeps_what_exists_only_on_the_target() {
     f.follow(&[]);
     f.target.run("ALTER TABLE t ADD ours text; UPDATE t SET ours = 'kept'; INSERT INTO u VALUES (99, 99)");
     f.source.run("ALTER TABLE t ADD r float DEFAULT random(); ALTER TABLE u ALTER v TYPE bigint");
-    f.until("the difference to be reported", |f| {
-        status(f)["drift"].as_array().unwrap().iter().any(|drift| drift["repairing"] == false)
-    });
-    f.expect_wait_timeout(&[r#""public"."t""#]);
+    f.wait();
+    f.assert_equal(&["u"]);
     assert_eq!([f.target.count("t WHERE ours = 'kept'"), f.target.count("u")], [3, 4]);
 }
 

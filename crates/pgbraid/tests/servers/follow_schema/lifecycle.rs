@@ -24,6 +24,10 @@ fn the_last_drop_leaves_the_source_as_it_was() {
     f.source.run("ALTER TABLE t ADD w int; INSERT INTO log VALUES (1); UPDATE log SET n = 2");
     other.settle();
     assert_eq!(target.count("pg_event_trigger"), 0);
+    assert_eq!(
+        target.rows("SELECT relname FROM pg_class WHERE relreplident = 'f' AND relnamespace = 2200"),
+        ["chosen"]
+    );
     other.stop();
     other.expect(&["drop", "--yes"], 0, &[]);
     f.source.run("ALTER TABLE t DROP w");
@@ -50,6 +54,9 @@ fn it_is_switched_on_and_off_for_an_existing_subscription() {
         f.follow(&["--no-follow-schema"]);
         f.source.until("SELECT count(*) = 0 FROM pg_event_trigger");
         f.source.run("UPDATE log SET n = 3; DELETE FROM t WHERE id = 1");
+        if has_publication {
+            f.target.run("ALTER TABLE log REPLICA IDENTITY FULL");
+        }
         settle(&mut f);
         f.source.run("CREATE INDEX ON t (v)");
         f.wait();
@@ -57,6 +64,13 @@ fn it_is_switched_on_and_off_for_an_existing_subscription() {
             (status(&f)["follows_schema"].as_bool(), f.target.count("pg_indexes WHERE tablename = 't'")),
             (Some(false), 1)
         );
+        f.stop();
+        f.expect(&["drop", "--yes"], 0, &[]);
+        assert_eq!(
+            f.source.holds("SELECT relreplident = 'f' FROM pg_class WHERE relname = 'log'"),
+            has_publication
+        );
+        assert_eq!(f.source.count("pg_namespace WHERE nspname = 'pgbraid'"), 0);
     }
 }
 

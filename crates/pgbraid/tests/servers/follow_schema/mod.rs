@@ -43,13 +43,20 @@ fn large_rows(name: &str) -> String {
     format!("INSERT INTO {name} SELECT i, i FROM generate_series(1, 1200) i")
 }
 
-/// The statements of `pg_dump --schema-only`, without pgbraid's own objects.
+/// The statements of `pg_dump --schema-only`, without what pgbraid has added.
 fn dump(db: &Db, newer: &Db) -> Vec<String> {
     let mut command = newer.installation.command("pg_dump");
     command.args(["--schema-only", "--no-publications", "--exclude-schema=pgbraid", &db.conninfo()]);
     let text = pgbraid_sandbox::run(&mut command).unwrap();
-    let is_compared =
-        |block: &&str| !block.trim_start().starts_with(['-', '\\']) && !block.contains("pgbraid");
+    let added = db.rows(
+        "SELECT format('ALTER TABLE ONLY %s.%I REPLICA IDENTITY FULL;', relnamespace::regnamespace, relname)
+         FROM pg_class c JOIN pg_type ON typname = 'keyless_' || c.oid",
+    );
+    let is_compared = |block: &&str| {
+        !block.trim_start().starts_with(['-', '\\'])
+            && !block.contains("pgbraid")
+            && !added.contains(&block.trim().into())
+    };
     text.split("\n\n").filter(is_compared).map(|block| block.trim().to_owned()).collect()
 }
 

@@ -71,8 +71,8 @@ fn after_an_administrator_has_run_the_script_no_superuser_is_needed() {
     let app = login(&f.source, "app");
     f.target.run("CREATE ROLE app");
     f.on_both(&format!("GRANT app TO agent; SET LOCAL ROLE app; {TABLE}"));
-    for verb in ["check", "run"] {
-        f.expect(&[verb], 1, &["pgbraid generate follow-schema --role agent"]);
+    for (verb, status) in [("check", 3), ("run", 1)] {
+        f.expect(&[verb], status, &["pgbraid generate follow-schema --role 'agent'"]);
     }
     let mut generate = Command::new(&f.subscriber.program);
     f.source.script(

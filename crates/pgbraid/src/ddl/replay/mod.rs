@@ -3,24 +3,24 @@
 //! A table that is being copied is not at the command's place in the stream. If the command involves such a table, its
 //! copy starts again afterwards. So a finished copy has never overlapped with a command for its table.
 
+mod record;
+
 use hashbrown::HashMap;
 use pgbraid_core::ddl::{
     AlteredType, Ddl, LabelRename, Refill, Statements, TableFacts, TargetRows, TypeChange,
 };
-use pgbraid_core::drift::SchemaChange;
 use pgbraid_core::relation::Policy;
 use pgbraid_core::tablesync::{Published, SubscriptionRel, SyncState};
-use pgbraid_core::text::{ident, list, literal, printable};
+use pgbraid_core::text::{ident, literal, printable};
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
 use super::execute::Executor;
 use super::tables::{self, Columns};
-use crate::catalog::shapes::HashedShape;
 use crate::catalog::target::{self, Wanted};
 use crate::load;
-use crate::pg::{Db, Error, Kind, Result, Side, sqlstate};
-use crate::state::{self, Subscription, rels, shapes, suspicions};
+use crate::pg::{Db, Error, Kind, Result, sqlstate};
+use crate::state::{self, Subscription, rels};
 
 /// What the commands of one stream share.
 pub struct Replay<'a> {
@@ -329,83 +329,6 @@ impl<'a> Run<'a> {
                     &[("lc_monetary", "C")],
                 )?;
             }
-        }
-        Ok(())
-    }
-
-    /// Updates the subscription's tables, and their shapes for drift detection.
-    fn record(&self, db: &mut Db, after: &[Option<Columns>], is_skipped: bool) -> Result<()> {
-        let (name, template) = (self.name, &self.replay.published);
-        let unlogged = self.tables.iter().filter(|table| !table.facts.is_logged).map(|table| table.facts.oid);
-        rels::remove(db, name, &unlogged.chain(self.ddl.dropped.iter().copied()).collect::<Vec<_>>())?;
-        let is_replicated =
-            |it: &Altered<'_>| it.rel.is_some() || it.facts.is_created || self.ddl.has_filled(it.facts);
-        let tables = self
-            .tables
-            .iter()
-            .zip(after)
-            .filter(|(table, _)| table.facts.is_published() && is_replicated(table));
-        let (tables, targets): (Vec<&Altered<'_>>, Vec<u32>) =
-            tables.filter_map(|(table, after)| Some((table, after.as_ref()?.oid))).unzip();
-        let oids = |holds: &dyn Fn(&Altered<'_>) -> bool| -> Vec<u32> {
-            tables.iter().filter(|it| holds(it)).map(|it| it.facts.oid).collect()
-        };
-        if !tables.is_empty() {
-            let published = |it: &&Altered<'_>| Published {
-                oid: it.facts.oid,
-                name: it.facts.name.clone(),
-                ..it.rel.map_or(template, |rel| &rel.table).clone()
-            };
-            let (new, known): (Vec<_>, Vec<_>) =
-                tables.iter().copied().partition(|table| table.rel.is_none());
-            rels::admit_ready(db, name, &new.iter().map(published).collect::<Vec<_>>(), Lsn::default())?;
-            let renamed = known.iter().filter(|it| it.rel.is_some_and(|rel| rel.table.name != it.facts.name));
-            rels::refresh(db, name, &renamed.map(published).collect::<Vec<_>>())?;
-            let all = oids(&|_| true);
-            rels::bind(db, name, &all, &targets)?;
-            let mut stored = shapes::load(db, name, Side::Source, &all)?;
-            let followed = tables.iter().filter(|table| !is_skipped || table.rel.is_none()).map(
-                |Altered { facts, .. }| {
-                    (
-                        facts.oid,
-                        HashedShape {
-                            hash: 0,
-                            shape: stored.remove(&facts.oid).unwrap_or_default().after_ddl(facts),
-                        },
-                    )
-                },
-            );
-            shapes::store(db, name, Side::Source, &followed.collect::<Vec<_>>())?;
-            shapes::forget_targets(db, name, &all)?;
-        } else if self.ddl.tag == "ALTER SCHEMA" {
-            rels::take_target_names(db, name)?;
-        }
-
-        let copied = oids(&|table| table.refill == Refill::Copy);
-        rels::mark_emptied(db, name, &copied)?;
-        if !copied.is_empty() {
-            self.replay.needs_copy.raise();
-            let names = list(
-                tables.iter().filter(|table| table.refill == Refill::Copy).map(|table| &table.facts.name),
-            );
-            tracing::info!(
-                "too large to come with its {}, and so to be copied: {}",
-                self.ddl.tag,
-                printable(&names)
-            );
-        }
-        for table in tables.iter().filter(|table| table.refill == Refill::Compare) {
-            let columns = table.facts.columns.iter().filter(|column| column.is_recent && table.rel.is_some());
-            let changes = columns.map(|column| SchemaChange::ColumnRewritten(column.name.clone()));
-            for change in changes.chain(table.rel.is_none().then_some(SchemaChange::Joined)) {
-                suspicions::add(db, name, &[table.facts.oid], &change)?;
-            }
-        }
-        // The identity is of no use to apply. It keeps the two schemas equal, so an error is no reason to block.
-        for (table, is_full) in self.ddl.identities.iter().filter(|_| !is_skipped) {
-            let identity = if *is_full { "FULL" } else { "DEFAULT" };
-            db.attempt(|db| db.execute(&format!("ALTER TABLE ONLY {table} REPLICA IDENTITY {identity}")))?
-                .ok();
         }
         Ok(())
     }

@@ -1,0 +1,69 @@
+//! Gives `REPLICA IDENTITY FULL` to published tables that have no key, and puts their identity back afterwards.
+//!
+//! An empty type `pgbraid.keyless_OID` marks each such table. It is created in the same transaction, and any role can
+//! see it. The event triggers of `--follow-schema` use the same marks.
+
+use pgbraid_core::Problem;
+use pgbraid_core::text::{TableName, literal};
+use serde::Deserialize;
+
+use super::own_publication::{self, LOCK_TIMEOUT};
+use crate::pg::{Db, Result};
+use crate::state::install;
+
+/// A role that may not create the mark still sets the identity, which then stays.
+pub fn set_full(db: &mut Db, table: &TableName) -> Result<()> {
+    let block = format!(
+        "BEGIN
+           CREATE SCHEMA IF NOT EXISTS pgbraid;
+           EXECUTE coalesce((SELECT format('CREATE TYPE pgbraid.keyless_%s AS ENUM ()', oid) FROM pg_class
+                             WHERE oid = {}::regclass AND relreplident IN ('d', 'i')), '');
+         EXCEPTION WHEN insufficient_privilege OR duplicate_object OR unique_violation THEN NULL;
+         END",
+        literal(&table.to_string())
+    );
+    db.execute(&format!(
+        "{LOCK_TIMEOUT}; DO {}; ALTER TABLE ONLY {table} REPLICA IDENTITY FULL",
+        literal(&block)
+    ))
+    .map(drop)
+}
+
+#[derive(Deserialize)]
+struct Mark {
+    name: String,
+    /// The table, if its identity is to be put back. One that the user has published since needs it for good.
+    table: Option<TableName>,
+}
+
+/// Puts back the identities that no publication of pgbraid needs any more. A failure is only logged.
+pub fn restore(db: &mut Db) -> Result<()> {
+    let sql = "SELECT t.oid::regtype::text AS name, CASE WHEN relreplident = 'f' AND published IS NULL THEN ARRAY[nspname, relname] END AS table
+               FROM pg_type t LEFT JOIN pg_class c ON c.oid = substring(typname FROM '^keyless_(\\d+)$')::oid LEFT JOIN pg_namespace n ON n.oid = relnamespace
+               LEFT JOIN (SELECT schemaname, tablename, bool_or(starts_with(obj_description(oid, 'pg_publication'), $1) IS TRUE)
+                          FROM pg_publication_tables JOIN pg_publication USING (pubname) GROUP BY 1, 2) published(schema, name, is_ours)
+                 ON (schema, published.name) = (nspname, relname)
+               WHERE typnamespace = to_regnamespace('pgbraid') AND typname ~ '^keyless_\\d+$' AND is_ours IS NOT TRUE
+                 AND NOT pg_is_in_recovery() AND NOT EXISTS (SELECT FROM pg_event_trigger WHERE starts_with(evtname, '!pgbraid'))";
+    let marks: Vec<Mark> = db.rows(sql, &[&own_publication::comment("")])?;
+    for Mark { name, table } in &marks {
+        let reset = table.as_ref().map(|table| format!("ALTER TABLE ONLY {table} REPLICA IDENTITY DEFAULT;"));
+        match db
+            .execute(&format!("{LOCK_TIMEOUT}; {} DROP TYPE {name}", reset.as_deref().unwrap_or_default()))
+        {
+            Err(error) if error.code.is_some() => {
+                let problem = Problem {
+                    hint: Vec::new(),
+                    ..*error.context("cannot put a replica identity back").problem
+                };
+                let problem = problem.hint(format!("Run this on the {}:", db.side()));
+                tracing::warn!(
+                    "{}",
+                    reset.into_iter().chain([format!("DROP TYPE {name};")]).fold(problem, Problem::run)
+                );
+            }
+            outcome => drop(outcome?),
+        }
+    }
+    if marks.is_empty() { Ok(()) } else { db.transaction(install::remove_if_empty) }
+}
