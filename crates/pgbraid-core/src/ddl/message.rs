@@ -76,6 +76,8 @@ pub(super) struct Facts {
     pub involved: Vec<u32>,
     pub types: Vec<String>,
     pub dropped: Dropped,
+    /// The name of the index that `CREATE INDEX` has made.
+    pub index: Option<String>,
     /// The temporary relations that hide any others of their names.
     pub temporary: Vec<String>,
 }
@@ -85,6 +87,8 @@ pub(super) struct Facts {
 pub(super) struct Dropped {
     /// The lasting objects that the command names, as SQL.
     pub named: Vec<String>,
+    /// Those, and all that went with them.
+    pub all: Vec<String>,
     pub tables: Vec<u32>,
 }
 

@@ -1,6 +1,6 @@
 //! Makes a command for the target from each message that has the right seal.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::lexer::{Kind, Lexer, Token, find};
 use super::message::{Contents, Key, Message, TableFacts};
@@ -32,12 +32,31 @@ pub struct Ddl {
     /// The tables whose rows it may have checked, as for a unique index.
     pub involved: Vec<u32>,
     pub dropped: Vec<u32>,
+    /// Every object that it has dropped, as `pg_identify_object` names it but without quotes.
+    dropped_names: BTreeSet<String>,
+    /// If it fills a materialized view, the statement that leaves the view unpopulated.
+    pub without_data: Option<String>,
+    /// Whether it makes a trigger fire for replicated rows.
+    pub enables_for_replicas: bool,
     pub contents: BTreeMap<u32, Contents>,
     /// Whether its rewrite gives the same rows on any server.
     pub computes_same_rows: bool,
     pub type_change: Option<TypeChange>,
     /// The length of its message.
     pub bytes: usize,
+}
+
+impl Ddl {
+    /// Whether it has dropped this object on the source. Versions differ in which names they quote.
+    pub fn has_dropped(&self, identity: &str) -> bool {
+        self.dropped_names.contains(&identity.replace('"', ""))
+    }
+
+    /// Whether any role with the privileges for it gets the same result: it makes nothing that the role would own, and
+    /// runs no code as that role.
+    pub fn ignores_role(&self) -> bool {
+        matches!(&*self.tag, "GRANT" | "REVOKE" | "COMMENT" | "CREATE INDEX") || self.tag.starts_with("DROP ")
+    }
 }
 
 /// A change of a type that alters how its values are written, and that does not wait for writers.
@@ -125,7 +144,11 @@ impl Reader {
             Some(_) if has("ADD ATTRIBUTE") || has("DROP ATTRIBUTE") => Some(TypeChange::Attributes),
             _ => None,
         };
+        let original = statements.as_ref().ok().and_then(|it| it.original.as_deref());
         Ok(Some(Ddl {
+            without_data: original.and_then(|sql| rewrite::without_data(&tag, sql, lexer)),
+            dropped_names: facts.dropped.all.iter().map(|name| name.replace('"', "")).collect(),
+            enables_for_replicas: has("ENABLE ALWAYS TRIGGER"),
             lsn,
             xid,
             role: caller.role,

@@ -16,6 +16,8 @@ pub enum Refill {
     Load,
     /// The table is emptied, and waits for a copy.
     Copy,
+    /// The table is emptied, because it is unlogged from now on and its rows would go stale.
+    Empty,
     /// The table may hold data of its own. The command runs on its rows, and drift detection then compares them.
     Compare,
 }
@@ -27,6 +29,8 @@ pub struct TargetRows {
     pub has_own_data: bool,
     /// Its number of rows, if it is replicated.
     pub count: Option<u64>,
+    /// Whether it has a `NOT VALID` check, which may refuse old rows. Only a copy sets that aside.
+    pub has_unvalidated_check: bool,
 }
 
 impl Ddl {
@@ -39,7 +43,8 @@ impl Ddl {
     /// Whether [`Self::refill`] depends on the target's rows. Counting those takes a scan.
     pub fn may_empty(&self, table: &TableFacts) -> bool {
         let has_rows = self.contents.get(&table.oid).is_some_and(|contents| contents.rows.is_some());
-        self.has_filled(table) && !table.is_created && (has_rows || !self.computes_same_rows)
+        is_set_unlogged(table)
+            || (self.has_filled(table) && !table.is_created && (has_rows || !self.computes_same_rows))
     }
 
     pub fn refill(&self, table: &TableFacts, target: TargetRows) -> Refill {
@@ -48,13 +53,18 @@ impl Ddl {
         let is_replica = !target.has_own_data
             && target.count.is_none_or(|count| contents.is_some_and(|it| it.count == count));
         match contents.and_then(|contents| contents.rows.as_ref()) {
+            _ if is_set_unlogged(table) && is_replica => Refill::Empty,
             _ if !self.has_filled(table) => Refill::None,
-            Some(_) if is_replica => Refill::Load,
+            Some(_) if is_replica && !target.has_unvalidated_check => Refill::Load,
             _ if self.computes_same_rows && !table.is_created => Refill::None,
             _ if is_replica => Refill::Copy,
             _ => Refill::Compare,
         }
     }
+}
+
+fn is_set_unlogged(table: &TableFacts) -> bool {
+    !table.is_logged && table.rewrite_reason.is_some_and(|reason| reason & FOR_PERSISTENCE != 0)
 }
 
 /// Whether the statement only casts columns or computes generated ones.
@@ -63,7 +73,7 @@ pub(super) fn computes_same_rows(tokens: &[Token<'_>], tables: &[TableFacts]) ->
     let is_repeatable = |subcommand: &[Token<'_>]| match (added_column(subcommand), find(subcommand, "TYPE"))
     {
         // A rewrite stores the value of any new default in the rows, and the catalog then lacks it.
-        (Some(column), _) => find(column, "STORED").is_some(),
+        (Some(column), _) => find(column, "GENERATED ALWAYS AS (").is_some(),
         (None, Some(at)) => {
             find(&subcommand[at..], "USING").is_none_or(|using| is_cast(&subcommand[at + using + 1..]))
         }
@@ -109,6 +119,7 @@ mod tests {
             ("ALTER v TYPE float USING random()", 4, false),
             ("ALTER v TYPE bigint, ADD at date DEFAULT now()", 4, false),
             ("ADD n serial", 2, false),
+            ("ADD stored float DEFAULT random()", 2, false),
             ("SET LOGGED", 1, false),
         ] {
             let text = format!("ALTER TABLE t {subcommands}");

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::lexer::{Kind, Token, find, span, split_at_commas};
+use super::lexer::{Kind, Lexer, Token, find, span, split_at_commas};
 use super::message::{ColumnFacts, Facts, TableFacts};
 use crate::text::{ident, join, literal};
 
@@ -87,7 +87,15 @@ pub(super) fn statements(
             Some((_, objects)) if objects.is_empty() => return Ok(Statements::default()),
             edit => edits.extend(edit),
         },
-        ("CREATE", "INDEX") => edits.extend(find(tokens, "INDEX CONCURRENTLY").map(|at| remove(at + 1))),
+        ("CREATE", "INDEX") => {
+            edits.extend(find(tokens, "INDEX CONCURRENTLY").map(|at| remove(at + 1)));
+            // The target would choose another name, if a failed build has taken the first one on the source.
+            let nameless =
+                find(tokens, "INDEX ON").or(find(tokens, "CONCURRENTLY ON")).map(|at| tokens[at + 1].start);
+            edits.extend(
+                nameless.zip(facts.index.as_ref()).map(|(at, name)| (at..at, format!("{} ", ident(name)))),
+            );
+        }
         ("REFRESH", _) => edits.extend(find(tokens, "VIEW CONCURRENTLY").map(|at| remove(at + 1))),
         ("CREATE", "TABLE") => {
             let is_temporary = |it: &&[Token<'_>]| {
@@ -122,6 +130,18 @@ pub(super) fn statements(
     };
     edits.extend(tokens.windows(2).filter(is_role).map(|pair| (span(&pair[1..]), ident(session_role))));
     Ok(Statements { original: Some(replace(text, edits)), generated })
+}
+
+/// The statement for a materialized view, such that its query does not run. `None` if it would not run anyway.
+pub(super) fn without_data(tag: &str, statement: &str, lexer: Lexer) -> Option<String> {
+    let tokens: Vec<Token<'_>> = lexer.tokens(statement).collect();
+    let end = match &tokens[..] {
+        _ if !matches!(tag, "CREATE MATERIALIZED VIEW" | "REFRESH MATERIALIZED VIEW") => return None,
+        [.., with, no, data] if with.is("WITH") && no.is("NO") && data.is("DATA") => return None,
+        [.., with, data] if with.is("WITH") && data.is("DATA") => with.start,
+        _ => span(&tokens).end,
+    };
+    Some(format!("{} WITH NO DATA", &statement[..end]))
 }
 
 /// Whether the name at the start of the tokens is that of a temporary object, or of one of pgbraid's own.
@@ -225,7 +245,6 @@ fn default_restoration(table: &TableFacts, name: &str) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::lexer::Lexer;
     use super::*;
     use crate::text::TableName;
 

@@ -120,7 +120,7 @@ if moved == *name { problem } else { problem.run(rename) }
                 "pgbraid may not set session_replication_role, and the table needs it".into(),
             )
             .detail(format!("Without it these would not behave as under a subscription: {}.", list(names)))
-            .hint("On PostgreSQL 14 connect as a superuser. On 15 and later, run this on the target as one:")
+            .hint("On PostgreSQL 14, ALTER ROLE … SET session_replication_role = replica does it. On 15 and later, run this on the target:")
             .run(format!("GRANT SET ON PARAMETER session_replication_role TO {};", ident(role))),
             Self::Unstamped => problem("it has not been taken into the group on the target".into())
                 .hint("pgbraid group check says why. It needs the same primary key on every node, and its pgbraid triggers."),

@@ -16,7 +16,7 @@ pub use closure::needed_by;
 pub use definition::{Definition, Enum, Prerequisite};
 pub use retype::retype;
 pub use roles::{RolePlan, SourceRole, TargetRoles, plan_roles};
-pub use steps::{SchemaStep, Section, plan_steps};
+pub use steps::{SchemaStep, Section, plan_steps, refresh};
 
 /// The prefix of the name of a fence's trigger function, in the schema `pgbraid`.
 pub const FENCE_PREFIX: &str = "fence_";

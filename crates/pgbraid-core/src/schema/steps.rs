@@ -54,6 +54,8 @@ pub enum Section {
     ForeignKeys,
     /// Triggers, rules, policies, comments and privileges.
     Rest,
+    /// Fills materialized views, once every table has its rows.
+    Views,
     Analyze,
 }
 
@@ -99,6 +101,33 @@ pub struct SchemaStep {
     /// For a step that attaches a partition, the id of the step that creates the parent. It is not stored.
     #[serde(skip)]
     pub attaches_to: Option<u32>,
+}
+
+impl SchemaStep {
+    /// Fills a materialized view, unless it is gone or populated by then. `oid` is an expression for its OID.
+    pub fn filling(name: &str, oid: &str) -> Self {
+        let block = format!(
+            "DECLARE view regclass := (SELECT oid FROM pg_class WHERE oid = {oid} AND NOT relispopulated);
+             BEGIN IF view IS NOT NULL THEN EXECUTE format({}, view); END IF; END",
+            literal(&refresh("%s"))
+        );
+        Self {
+            section: Section::Views,
+            object: format!("rows of {name}"),
+            sql: format!("DO {};", literal(&block)),
+            optional: true,
+            is_trusted: true,
+            ..Self::default()
+        }
+    }
+}
+
+/// Refreshes a materialized view under the database's own settings. The server runs its query as its owner.
+pub fn refresh(view: &str) -> String {
+    format!(
+        "SET LOCAL search_path TO DEFAULT; SET LOCAL TimeZone TO DEFAULT; SET LOCAL row_security = on; REFRESH MATERIALIZED VIEW {view};
+         SET LOCAL search_path = pg_catalog, pg_temp; SET LOCAL row_security = off"
+    )
 }
 
 /// The steps for a dump's entries, and one to analyze each of `tables`, which are quoted names.

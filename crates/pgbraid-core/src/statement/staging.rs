@@ -30,6 +30,14 @@ pub fn create_staging(table: &Table) -> String {
     )
 }
 
+/// Fills the temporary table with the table's own rows. `query` turns a query for text values into one that may run.
+pub fn stage_own_rows(table: &Table, query: impl FnOnce(&str, usize) -> String) -> String {
+    let values: Vec<String> = table.stored().map(|at| ident(&table.columns[at].name)).collect();
+    let outputs = values.iter().map(|name| format!("CASE num_nulls({name}) WHEN 0 THEN concat({name}) END"));
+    let rows = query(&format!("SELECT {} FROM {}", join(outputs), table.own_rows()), values.len());
+    format!("INSERT INTO {STAGED} SELECT ARRAY[{}] FROM ({rows}) own({0})", join(&values))
+}
+
 /// Rewrites whole rows in COPY's text format, so that each is one array of its values.
 pub fn as_arrays(rows: &[u8]) -> Vec<u8> {
     let mut out = Vec::with_capacity(rows.len() + rows.len() / 2);

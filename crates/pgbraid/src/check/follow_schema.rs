@@ -103,11 +103,13 @@ fn check_triggers(source: &mut CheckedDb<'_>, findings: &mut Findings) -> Result
         }
     }
     let sql = "SELECT quote_ident(rolname) FROM pg_roles WHERE rolcanlogin AND NOT rolsuper AND rolname <> current_user
-                 AND pg_has_role(oid, 'pg_read_all_data', 'MEMBER') ORDER BY 1";
+                 AND (pg_has_role(oid, 'pg_read_all_data', 'MEMBER') OR EXISTS (
+                   SELECT FROM pg_class c WHERE (relnamespace, relname) = (to_regnamespace('pgbraid'), 'ddl_key')
+                     AND has_any_column_privilege(pg_roles.oid, c.oid, 'SELECT') AND NOT rolreplication)) ORDER BY 1";
     let readers: Vec<String> = source.db.column(sql, &[])?;
     findings.warn((!readers.is_empty()).then(|| {
         Problem::new(format!(
-            "these roles have pg_read_all_data, and so can read the key that seals schema changes: {}",
+            "these roles can read the key that seals schema changes, by a grant or by pg_read_all_data: {}",
             list(&readers)
         ))
         .detail(
@@ -123,19 +125,19 @@ pub fn check_roles(both: &mut Connections<'_>, findings: &mut Findings) -> Resul
     let sql = "SELECT DISTINCT pg_get_userbyid(relowner) FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
                WHERE c.oid >= 16384 AND relpersistence <> 't' AND nspname <> 'pgbraid' AND relkind IN ('r', 'p')";
     let owners: Vec<String> = both.source.column(sql, &[])?;
-    let sql = "SELECT quote_ident(rolname) FROM pg_roles WHERE rolname = ANY ($1::name[]) AND NOT pg_has_role(oid, 'USAGE') ORDER BY 1";
-    let foreign: Vec<String> = both.target.column(sql, &[&array(owners)])?;
-    if !foreign.is_empty() {
-        let role = ident(&both.target.role()?);
-        let problem = Problem::new(format!(
-            "role {role} cannot act as {} on the target, so their schema changes will block",
-            list(&foreign)
-        ));
-        findings.warn(with_fix(
-            problem,
-            Side::Target,
-            foreign.iter().map(|owner| format!("GRANT {owner} TO {role};")),
-        ));
+    let sides = [
+        (Side::Source, &mut *both.source, "their later tables and sequences cannot be read"),
+        (Side::Target, &mut *both.target, "their schema changes will block"),
+    ];
+    for (side, db, outcome) in sides {
+        let sql = "SELECT quote_ident(rolname) FROM pg_roles WHERE rolname = ANY ($1::name[]) AND NOT pg_has_role(oid, 'USAGE')
+                     AND NOT rolsuper AND ($2 OR NOT pg_has_role('pg_read_all_data', 'USAGE')) ORDER BY 1";
+        let foreign: Vec<String> = db.column(sql, &[&array(&owners), &(side == Side::Target).to_string()])?;
+        let role = ident(&db.role()?);
+        let problem =
+            Problem::new(format!("role {role} cannot act as {} on the {side}, so {outcome}", list(&foreign)));
+        let grants = foreign.iter().map(|owner| format!("GRANT {owner} TO {role};"));
+        findings.warn((!foreign.is_empty()).then(|| with_fix(problem, side, grants)));
     }
     findings.warn(closed_sequences(both.source, Side::Source, "SELECT")?);
     for privilege in ["SELECT", "UPDATE"] {

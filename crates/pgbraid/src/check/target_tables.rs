@@ -90,7 +90,7 @@ pub fn check_creation(
         findings.warn(
             Problem::new("pgbraid may not set session_replication_role on the target")
                 .detail(format!("These tables will block once they have their foreign keys and triggers: {}.", list(affected)))
-                .hint("On PostgreSQL 14 connect as a superuser. On 15 and later, run this on the target as one:")
+                .hint("On PostgreSQL 14, ALTER ROLE … SET session_replication_role = replica does it. On 15 and later, run this on the target:")
                 .run(account.grant("SET", "PARAMETER session_replication_role")),
         );
     }

@@ -183,12 +183,13 @@ impl Daemon<'_> {
             match outcome {
                 Ok(true) => {
                     let source = idle_source.as_mut().filter(|_| supervisor.subscription.follows_schema);
-                    return source.map_or(Ok(()), |source| {
+                    if let Some(source) = source {
                         sequences::follow(
                             &mut Connections { source, target: control },
                             &supervisor.subscription,
-                        )
-                    });
+                        )?;
+                    }
+                    return Ok(());
                 }
                 Ok(false) if supervisor.is_blocked() => {}
                 Ok(false) => self.retry.reset(),

@@ -35,15 +35,17 @@ pub fn watch(
             connected(&mut target, servers.target.server(), &purpose, interrupt).and_then(|target| {
                 match connected(&mut source, &servers.source, &purpose, interrupt) {
                     Ok(source) => sequences::follow(&mut Connections { source, target }, &subscription),
-                    Err(_) if passed_at.replace(condition.applied) == Some(condition.applied) => Ok(()),
-                    Err(_) => sequences::pass_rows(target, &subscription, trusts_owners),
+                    Err(_) if passed_at.replace(condition.applied) == Some(condition.applied) => Ok(None),
+                    Err(_) => sequences::pass_rows(target, &subscription, trusts_owners).map(|()| None),
                 }
             });
-        if let Err(error) = outcome {
+        let warning = outcome.unwrap_or_else(|error| {
             (source, target) = (None, None);
-            if error.kind == Kind::Blocked && warnings.is_due(&error.problem) {
-                tracing::warn!("{}", error.context("cannot move the target's sequences").problem);
-            }
+            (error.kind == Kind::Blocked)
+                .then(|| *error.context("cannot move the target's sequences").problem)
+        });
+        if let Some(problem) = warning.filter(|problem| warnings.is_due(problem)) {
+            tracing::warn!("{problem}");
         }
         Ok(None)
     })

@@ -19,7 +19,7 @@ use crate::ddl::switch::{self, Following};
 use crate::drift::{self, Look};
 use crate::options::{FollowSchema, Options};
 use crate::pg::{Connections, Db, Error, Kind, Result, Servers, wait};
-use crate::schema;
+use crate::schema::{self, steps};
 use crate::source::snapshot::Snapshot;
 use crate::source::{continuity, own_publication, server, slot};
 use crate::state::status::Drift;
@@ -143,11 +143,15 @@ impl<'a> Supervisor<'a> {
             self.end_tablesync(both.target)?;
         }
         // A command may need any object of the schema, so none runs before that is whole.
-        let awaits_schema =
-            self.subscription.follows_schema && self.subscription.schema_pending && self.tablesync.is_none();
+        let awaits_schema = self.subscription.follows_schema
+            && self.subscription.schema_pending
+            && self.tablesync.is_none()
+            && steps::pending(both.target, &self.subscription.name)?
+                .iter()
+                .any(|step| step.section <= Section::Rest);
         if awaits_schema && progress >= consistent_at {
             tablesync::allow_foreign_keys(&self.table_copy(), both, &refresh.rels)?;
-            return self.build_schema(both.target, Section::Analyze).map(|()| false);
+            return self.build_schema(both.target, Section::Rest).map(|()| false);
         }
         if self.tablesync.is_none() && !awaits_schema && self.session.allows_tablesync(progress) {
             self.start_tablesync(both, &refresh)?;
@@ -212,11 +216,13 @@ impl<'a> Supervisor<'a> {
             watcher: Some(&|cache, interrupt| watcher.watch(cache, interrupt)),
         };
         let reached = self.session.stream(subscription, both, &scope)?;
-        // A command may have left a table to be copied.
+        // A command may have left a table to be copied, or a view to be filled.
         let is_interim = subscription.follows_schema
             && (awaits_schema
                 || self.follows_until.is_some()
-                || !rels::are_all_ready(both.target, &subscription.name)?);
+                || !rels::are_all_ready(both.target, &subscription.name)?
+                || state::require(both.target, &subscription.name)?.schema_pending
+                    != subscription.schema_pending);
         if is_interim || stop_at.is_none_or(|stop| reached < stop) {
             return Ok(false);
         }

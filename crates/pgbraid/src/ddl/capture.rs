@@ -42,8 +42,9 @@ fn enabling(name: &str) -> String {
 pub fn grants(role: &str) -> [String; 3] {
     [
         "USAGE, CREATE ON SCHEMA pgbraid",
-        "SELECT ON pgbraid.ddl_key, pgbraid.ddl_position",
         "EXECUTE ON FUNCTION pgbraid.ddl_subscribe, pgbraid.ddl_unsubscribe, pgbraid.ddl_restore_updates",
+        // The triggers take this grant back from a role that lacks the one above.
+        "SELECT ON pgbraid.ddl_key",
     ]
     .map(|privileges| format!("GRANT {privileges} TO {};", ident(role)))
 }

@@ -5,13 +5,15 @@ use pgbraid_core::ddl::{Ddl, Statements};
 use pgbraid_core::relation::{Access, Denial, Restriction};
 use pgbraid_core::text::{ident, join, literal};
 
-use crate::pg::{Db, Kind, Result};
+use crate::pg::{Db, Kind, Result, SEARCH_PATH_HINT};
 use crate::privilege::{self, RoleAccess};
 
 pub struct Executor<'a> {
     ddl: &'a Ddl,
     /// How the role is kept from becoming pgbraid's. With [`Access::Trusted`], `SET ROLE` is enough.
     access: Access,
+    /// The role that runs the command, or `None` for pgbraid's own.
+    role: Option<&'a str>,
 }
 
 impl<'a> Executor<'a> {
@@ -28,7 +30,22 @@ impl<'a> Executor<'a> {
         }
         let access = match obstacle {
             None if !is_trusted => Access::AsOwner(role),
-            Some(obstacle) if obstacle == Restriction::NotMember || !(is_trusted || trusts_owners) => {
+            // The source's superuser could have run the command as pgbraid's role there.
+            Some(Restriction::NotMember) if ddl.is_superuser && ddl.ignores_role() => {
+                return Ok(Self { ddl, access: Access::Trusted, role: None });
+            }
+            Some(Restriction::NotMember) => {
+                let problem = Problem::new(format!("pgbraid cannot act as role {name}"));
+                return Err(Kind::Blocked.because(match ddl.is_superuser {
+                    true => problem.hint(
+                        "That is a superuser. Have one run the statement on the target, and then skip it.",
+                    ),
+                    false => problem
+                        .hint("Run this on the target:")
+                        .run(format!("GRANT {name} TO {};", ident(&db.role()?))),
+                }));
+            }
+            Some(obstacle) if !(is_trusted || trusts_owners) => {
                 let denial = Denial { owner: role, code: vec!["the command".into()], obstacle };
                 let hint = denial.explain(String::new(), db.side(), &db.role()?).hint;
                 return Err(Kind::Blocked.because(Problem {
@@ -38,7 +55,7 @@ impl<'a> Executor<'a> {
             }
             _ => Access::Trusted,
         };
-        Ok(Self { ddl, access })
+        Ok(Self { ddl, access, role: Some(&ddl.role) })
     }
 
     pub fn run(&self, db: &mut Db, statements: &Statements) -> Result<()> {
@@ -64,13 +81,22 @@ impl<'a> Executor<'a> {
                 literal(sql)
             ))
         );
-        let sql = match self.access.role() {
-            Some(role) => format!("SELECT {}", role.call(&literal(&block), "NULL", false)),
-            None => format!("SET LOCAL ROLE {}; {block}", ident(&self.ddl.role)),
+        let sql = match (self.access.role(), self.role) {
+            (Some(role), _) => format!("SELECT {}", role.call(&literal(&block), "NULL", false)),
+            (None, Some(role)) => format!("SET LOCAL ROLE {}; {block}", ident(role)),
+            (None, None) => block,
         };
         privilege::enable(db, [&self.access])?;
         let names: Vec<&str> = settings.iter().map(|(name, _)| *name).chain(["role"]).collect();
-        db.keeping_settings(&names, |db| db.execute(&sql))?;
+        let outcome = db.keeping_settings(&names, |db| match self.role {
+            Some(_) => db.execute(&sql).map(drop),
+            None => db.execute_grants(&sql),
+        });
+        // The block counts as a function, but it has the source's search_path.
+        outcome.map_err(|mut error| {
+            error.problem.hint.retain(|line| line != SEARCH_PATH_HINT);
+            error
+        })?;
         privilege::fire_deferred_triggers(db, &self.access)
     }
 }

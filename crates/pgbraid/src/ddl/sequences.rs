@@ -1,8 +1,9 @@
 //! Moves the target's sequences forward to the source's values, which the stream does not carry.
 
 use hashbrown::HashMap;
+use pgbraid_core::Problem;
 use pgbraid_core::relation::{Access, Use};
-use pgbraid_core::text::{TableName, array, ident};
+use pgbraid_core::text::{TableName, array, ident, list};
 use serde::Deserialize;
 
 use crate::pg::{Connections, Db, Result, sqlstate};
@@ -15,18 +16,25 @@ const AT_ONCE: usize = 200;
 /// choosing the migration.
 const SHORT_TRANSACTION: &str = "SET LOCAL lock_timeout = '20ms'; SET LOCAL synchronous_commit = off";
 
-/// Each sequence goes by its name as SQL.
-pub fn follow(both: &mut Connections<'_>, subscription: &Subscription) -> Result<()> {
-    let sql = "SELECT seqrelid::int8 FROM pg_sequence JOIN pg_class c ON c.oid = seqrelid JOIN pg_namespace n ON n.oid = relnamespace
-               WHERE relpersistence <> 't' AND (relpersistence = 'p' OR NOT pg_is_in_recovery()) AND nspname <> 'pgbraid'
-                 AND has_table_privilege(seqrelid, 'SELECT') ORDER BY 1";
+/// Each sequence goes by its name as SQL. Returns a warning if the role may not read some.
+pub fn follow(both: &mut Connections<'_>, subscription: &Subscription) -> Result<Option<Problem>> {
+    let sql = "SELECT json_build_array(seqrelid::int8, CASE WHEN NOT has_table_privilege(seqrelid, 'SELECT') THEN seqrelid::regclass::text END)
+               FROM pg_sequence JOIN pg_class c ON c.oid = seqrelid JOIN pg_namespace n ON n.oid = relnamespace
+               WHERE relpersistence <> 't' AND (relpersistence = 'p' OR NOT pg_is_in_recovery()) AND nspname <> 'pgbraid' ORDER BY seqrelid";
+    let sequences: Vec<(u32, Option<String>)> = both.source.column(sql, &[])?;
+    let readable: Vec<u32> =
+        sequences.iter().filter(|(_, closed)| closed.is_none()).map(|(oid, _)| *oid).collect();
     let read = "SELECT json_build_array(oid::regclass::text, value) FROM unnest($1::oid[]) oid, pg_sequence_last_value(oid) value 
                 WHERE value IS NOT NULL AND oid::regclass::text ~ '\\.'";
-    for oids in both.source.column::<u32>(sql, &[])?.chunks(AT_ONCE) {
+    for oids in readable.chunks(AT_ONCE) {
         let values = briefly(both.source, |db| db.column(read, &[&array(oids)]))?;
         move_forward(both.target, subscription, &values)?;
     }
-    Ok(())
+    let closed = list(sequences.iter().filter_map(|(_, name)| name.as_ref()));
+    let problem = Problem::new(format!(
+        "the values of these sequences are not followed, because they cannot be read: {closed}"
+    ));
+    Ok((!closed.is_empty()).then(|| problem.hint("pgbraid check prints the grants.")))
 }
 
 /// Gives the default value if a sequence is locked or has just been dropped.

@@ -5,7 +5,7 @@ use pgbraid_core::tablesync::Published;
 use pgbraid_core::text::ident;
 use pgbraid_core::{Lsn, Problem};
 
-use super::capture::{self, Triggers};
+use super::capture::{self, Presence, Triggers};
 use crate::catalog::publication;
 use crate::pg::{Connections, Db, Kind, Result};
 use crate::source::own_publication::{self, Keyless, Selection};
@@ -68,6 +68,22 @@ pub fn off(both: &mut Connections<'_>, subscription: &mut Subscription) -> Resul
     subscription.refresh(both.target)
 }
 
+fn lost_key() -> Problem {
+    Problem::new("cannot follow the schema: the source's pgbraid.ddl_key is gone, unreadable or has changed")
+        .detail("Without it, a command in the stream cannot be told from a forged one.")
+        .hint("Compare the schemas with pgbraid verify --schema. Then run pgbraid once with --no-follow-schema, and again with --follow-schema.")
+}
+
+/// The problem, if the source's commands are no longer sealed with the key that the subscription has started with.
+pub fn check_key(both: &mut Connections<'_>, subscription: &Subscription) -> Result<Option<Problem>> {
+    // A role that may only read the state cannot tell.
+    if capture::presence(both.source)? == Presence::Denied {
+        return Ok(None);
+    }
+    let stored = ddl::load(both.target, &subscription.name)?.key;
+    Ok(capture::key(both.source)?.is_none_or(|key| key.fingerprint() != stored).then(lost_key))
+}
+
 /// What a stream needs to follow the schema.
 pub struct Following {
     pub reader: Reader,
@@ -80,15 +96,9 @@ impl Following {
     /// Call it while no writer is running.
     pub fn read(both: &mut Connections<'_>, subscription: &Subscription) -> Result<Self> {
         let name = &subscription.name;
-        let way_out = "Compare pg_dump --schema-only of both sides. Then run pgbraid once with --no-follow-schema, and again with --follow-schema.";
         let DdlState { since, key, mut altered_types, .. } = ddl::load(both.target, name)?;
-        let key = capture::key(both.source)?.filter(|it| it.fingerprint() == key).ok_or_else(|| {
-            let problem = Problem::new(
-                "cannot follow the schema: the source's pgbraid.ddl_key is gone, unreadable or has changed",
-            )
-            .detail("Without it, a command in the stream cannot be told from a forged one.");
-            Kind::Blocked.because(problem.hint(way_out))
-        })?;
+        let key = capture::key(both.source)?.filter(|it| it.fingerprint() == key);
+        let key = key.ok_or_else(|| Kind::Blocked.because(lost_key()))?;
         let published = publication::of_all_tables(both.source, &subscription.publications)?;
         let published = published.ok_or_else(|| Kind::Blocked.because(publication::partial_problem()))?;
         if !altered_types.is_empty() {

@@ -7,15 +7,18 @@ use pgbraid_core::apply::Description;
 use pgbraid_core::ddl::{Contents, TableFacts};
 use pgbraid_core::protocol::Relation;
 use pgbraid_core::relation::{Policy, SourceDetails, Table, TargetTable, bind_alike};
+use pgbraid_core::schema::SchemaStep;
 use pgbraid_core::statement::staging;
 use pgbraid_core::tablesync::{CopyMode, SubscriptionRel, SyncState};
 use pgbraid_core::text::array;
 use serde::Deserialize;
 
 use crate::catalog::target::{self, Wanted};
-use crate::load;
+use crate::catalog::unvalidated;
 use crate::pg::{Db, Kind, Result};
+use crate::schema::steps;
 use crate::state::{Subscription, rels};
+use crate::{load, privilege};
 
 /// The rows that go into one write of a COPY.
 const ROWS_AT_ONCE: usize = 1000;
@@ -88,6 +91,53 @@ pub fn load(
             db.execute(staging::DROP_STAGED).map(drop)
         }
     })
+}
+
+/// Takes a table's rows out, and keeps them in a temporary table with this number. Returns their columns.
+pub fn set_rows_aside(
+    db: &mut Db,
+    target: &TargetTable,
+    policy: Policy,
+    number: usize,
+) -> Result<Vec<String>> {
+    let table = bind_whole(target, policy)?;
+    let query = |sql: &str, width| privilege::select(&table.access, sql, &vec!["text"; width]);
+    db.execute(&staging::create_staging(&table))?;
+    load::guarded(db, &table, |db| db.execute(&staging::stage_own_rows(&table, query)))?;
+    db.execute(&format!("ALTER TABLE pg_temp.pgbraid_staged RENAME TO pgbraid_aside_{number}"))?;
+    load::clear(db, &table)?;
+    Ok(table.stored().map(|at| table.columns[at].name.clone()).collect())
+}
+
+/// Undoes [`set_rows_aside`].
+pub fn put_rows_back(
+    db: &mut Db,
+    target: &TargetTable,
+    columns: &[String],
+    policy: Policy,
+    number: usize,
+) -> Result<()> {
+    let table = bind_alike(target, columns.iter().map(String::as_str), policy)
+        .map_err(|it| Kind::Blocked.because(it))?;
+    db.execute(&format!("ALTER TABLE pg_temp.pgbraid_aside_{number} RENAME TO pgbraid_staged"))?;
+    load::insert_staged(db, &table)?;
+    db.execute(staging::DROP_STAGED).map(drop)
+}
+
+/// Whether a table, or a domain of its columns, has a `NOT VALID` check.
+pub fn has_unvalidated_check(db: &mut Db, table: u32) -> Result<bool> {
+    let names = unvalidated::names(db)?;
+    Ok(!names.is_empty() && !unvalidated::on_tables(db, &[table], &names)?.is_empty())
+}
+
+/// Has the materialized view that this transaction has left unpopulated filled once every table has its rows.
+pub fn fill_view_later(db: &mut Db, subscription: &str) -> Result<()> {
+    let sql = "SELECT json_build_array(oid::regclass::text, oid::text) FROM pg_class WHERE relkind = 'm' AND NOT relispopulated
+                 AND oid IN (SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND mode = 'AccessExclusiveLock') ORDER BY oid";
+    let views: Vec<(String, String)> = db.column(sql, &[])?;
+    let step =
+        |((name, oid), id): (&(String, String), u32)| SchemaStep { id, ..SchemaStep::filling(name, oid) };
+    steps::store(db, subscription, &views.iter().zip(1..).map(step).collect::<Vec<_>>()).map(drop)
 }
 
 /// What is compared with a command's facts.

@@ -8,7 +8,7 @@ use pgbraid_core::tablesync::SubscriptionRel;
 use pgbraid_core::text::{TableName, shell_word};
 
 use crate::catalog::{places, target};
-use crate::ddl::capture;
+use crate::ddl::{capture, switch};
 use crate::pg::{Connections, Result};
 use crate::schema::hints;
 use crate::source::own_publication::{Additions, Keyless, selection_of};
@@ -152,7 +152,8 @@ pub fn of_structure(
     let renamed: Vec<_> = found.iter().filter_map(Misplaced::renaming).collect();
     let mut drift = excluded(subscription, rels, &places.source);
     if subscription.follows_schema
-        && let Some(problem) = capture::check_triggers(both.source)?
+        && let Some(problem) =
+            capture::check_triggers(both.source)?.or(switch::check_key(both, subscription)?)
     {
         drift.push(Drift::new(&TableName::new(STATE_SCHEMA, "ddl"), &problem));
     }

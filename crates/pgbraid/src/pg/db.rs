@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 
 use super::{Error, Kind, Result, sqlstate};
 
-const SEARCH_PATH_HINT: &str = "As under a built-in subscription, functions run without your search_path. \
+pub const SEARCH_PATH_HINT: &str = "As under a built-in subscription, functions run without your search_path. \
     If one names that object without its schema, give it a path with ALTER FUNCTION … SET search_path.";
 
 /// A connection that converts between Rust strings and the client encoding.
@@ -102,6 +102,18 @@ impl Db {
     /// Runs statements without parameters.
     pub fn execute(&mut self, sql: &str) -> Result<Rows> {
         self.connection.execute(self.charset.encode(sql)).map_err(|error| self.error(error))
+    }
+
+    /// Like [`Self::execute`], but fails where the server only warns that it has not granted or revoked something.
+    pub fn execute_grants(&mut self, sql: &str) -> Result<()> {
+        if sql.is_empty() {
+            return Ok(());
+        }
+        self.connection.take_notices();
+        self.execute(sql)?;
+        let codes = [sqlstate::PRIVILEGE_NOT_REVOKED, sqlstate::PRIVILEGE_NOT_GRANTED];
+        let warning = self.connection.take_notices().into_iter().find(|it| codes.contains(&it.code.as_str()));
+        warning.map_or(Ok(()), |warning| Err(self.server_error(&warning)))
     }
 
     pub fn query(&mut self, sql: &str, values: &[&str]) -> Result<Rows> {

@@ -9,7 +9,7 @@ mod target;
 pub mod thread_pool;
 pub mod wait;
 
-pub use db::{Connections, Db};
+pub use db::{Connections, Db, SEARCH_PATH_HINT};
 pub use error::{Error, Kind, Result};
 pub use lock::Lock;
 pub use server::{PINNED_SETTINGS, READ_TIMEOUT, SEARCH_PATH, Server, Side};

@@ -153,6 +153,7 @@ fn describe(section: Section) -> &'static str {
         Section::Attachments => "indexes of partitions",
         Section::ForeignKeys => "foreign keys",
         Section::Rest => "triggers, comments and privileges",
+        Section::Views => "the rows of materialized views",
         Section::Analyze => "statistics",
     }
 }

@@ -20,8 +20,6 @@ const EXISTS: [&str; 6] = [
 /// A table, type or function that the object needs does not exist.
 const LACKS: [&str; 3] =
     [sqlstate::UNDEFINED_TABLE, sqlstate::UNDEFINED_OBJECT, sqlstate::UNDEFINED_FUNCTION];
-/// The warnings with which a `REVOKE` or a `GRANT` does nothing.
-const NOT_GRANTED: [&str; 2] = [sqlstate::PRIVILEGE_NOT_REVOKED, sqlstate::PRIVILEGE_NOT_GRANTED];
 
 pub enum Outcome {
     Created,
@@ -45,7 +43,7 @@ pub fn run(db: &mut Db, step: &SchemaStep, trusts_owners: bool) -> Result<Outcom
         outcome => return outcome,
     };
     if step.optional {
-        db.attempt(|db| grant(db, &step.access_sql))?.ok();
+        db.attempt(|db| db.execute_grants(&step.access_sql))?.ok();
     } else if is_among(&error, &EXISTS) {
         return Ok(Outcome::Existed);
     }
@@ -62,10 +60,10 @@ fn create(db: &mut Db, step: &SchemaStep, trusts_owners: bool) -> Result<Outcome
     let owner = if runs_as_owner { privilege::role_access(db, &step.owner)? } else { None };
     match owner.filter(|owner| !owner.is_trusted) {
         Some(owner) => create_as(db, step, owner)?,
-        None => grant(db, &step.sql)?,
+        None => db.execute_grants(&step.sql)?,
     }
     revoke_default_privileges(db, step)?;
-    grant(db, &step.access_sql)?;
+    db.execute_grants(&step.access_sql)?;
     if step.owner_sql.is_empty() {
         return Ok(Outcome::Created);
     }
@@ -87,7 +85,9 @@ fn create(db: &mut Db, step: &SchemaStep, trusts_owners: bool) -> Result<Outcome
 fn create_as(db: &mut Db, step: &SchemaStep, RoleAccess { role, obstacle, .. }: RoleAccess) -> Result<()> {
     match obstacle {
         // These tables still belong to pgbraid's role. They have no code, and no other role can add any.
-        Some(Restriction::NotMember) if step.section == Section::ForeignKeys => return grant(db, &step.sql),
+        Some(Restriction::NotMember) if step.section == Section::ForeignKeys => {
+            return db.execute_grants(&step.sql);
+        }
         Some(obstacle) => {
             let denial =
                 Denial { owner: role, code: vec!["its expressions and their types".into()], obstacle };
@@ -129,18 +129,6 @@ fn with_create_privilege<T>(
     db.execute(&format!("REVOKE {privileges} FROM {owner}")).map(|_| value)
 }
 
-/// Runs statements, and fails where the server only warns that it has not granted or revoked something.
-fn grant(db: &mut Db, sql: &str) -> Result<()> {
-    if sql.is_empty() {
-        return Ok(());
-    }
-    db.connection.take_notices();
-    db.execute(sql)?;
-    let warning =
-        db.connection.take_notices().into_iter().find(|notice| NOT_GRANTED.contains(&notice.code.as_str()));
-    warning.map_or(Ok(()), |warning| Err(db.server_error(&warning)))
-}
-
 /// Revokes what the target's default privileges have granted on the new object. The dump has the source's grants.
 fn revoke_default_privileges(db: &mut Db, step: &SchemaStep) -> Result<()> {
     let kind = match step.grantable.split(' ').next() {
@@ -157,5 +145,5 @@ fn revoke_default_privileges(db: &mut Db, step: &SchemaStep) -> Result<()> {
     if grantees.is_empty() {
         return Ok(());
     }
-    grant(db, &format!("REVOKE ALL ON {} FROM {}", step.grantable, join(grantees)))
+    db.execute_grants(&format!("REVOKE ALL ON {} FROM {}", step.grantable, join(grantees)))
 }

@@ -44,8 +44,9 @@ pub fn find_reader(db: &mut Db, own_slots: &[String]) -> Result<Option<Problem>>
 
 /// A warning, if a built-in subscription that is created later would receive the state's tables.
 pub fn find_publication(db: &mut Db) -> Result<Option<Problem>> {
-    let names: Vec<String> =
-        db.column("SELECT quote_ident(pubname) FROM pg_publication WHERE puballtables ORDER BY 1", &[])?;
+    let sql = "SELECT quote_ident(pubname) FROM pg_publication
+               WHERE puballtables AND starts_with(obj_description(oid, 'pg_publication'), 'Kept by pgbraid ') IS NOT TRUE ORDER BY 1";
+    let names: Vec<String> = db.column(sql, &[])?;
     if names.is_empty() {
         return Ok(None);
     }

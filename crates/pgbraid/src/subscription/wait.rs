@@ -145,7 +145,7 @@ impl Waiter<'_> {
         })
     }
 
-    /// Returns whether all tables were still ready when the target reached `goal`.
+    /// Returns whether all tables and the schema were still ready when the target reached `goal`.
     fn wait_for_lsn(
         &mut self,
         both: &mut Connections<'_>,
@@ -158,7 +158,10 @@ impl Waiter<'_> {
             wait::growing(Duration::from_millis(1)),
             || match state::progress(both.target, subscription)? {
                 None => Ok(Some(false)),
-                Some(applied) if applied >= goal => rels::are_all_ready(both.target, self.name).map(Some),
+                Some(applied) if applied >= goal => Ok(Some(
+                    rels::are_all_ready(both.target, self.name)?
+                        && !state::require(both.target, self.name)?.schema_pending,
+                )),
                 Some(applied) => {
                     self.pending = format!("The target is at {applied}, and has to reach {goal}.{paused}");
                     Ok(None)

@@ -8,6 +8,7 @@ DECLARE
   entries text[] := '{}';
   tables oid[];
   relation regclass;
+  is_logged bool;
   row_count bigint;
   lines text;
 BEGIN
@@ -15,8 +16,10 @@ BEGIN
     tables := CASE WHEN starts_with(tg_tag, 'ALTER')
       THEN ARRAY(SELECT jsonb_object_keys(nullif(substr(current_setting('pgbraid.notes', true), 65), '')::jsonb -> 'rewritten')::oid)
       ELSE ARRAY(SELECT objid FROM pg_event_trigger_ddl_commands() WHERE object_type = 'table') END;
-    FOR relation IN SELECT oid FROM pg_class WHERE oid = ANY (tables) AND relkind = 'r' AND relpersistence = 'p' ORDER BY oid LOOP
-      IF pg_table_size(relation) > room THEN
+    -- For a table that has just been set unlogged, the count shows whether the target has rows of its own.
+    FOR relation, is_logged IN SELECT oid, relpersistence = 'p' FROM pg_class WHERE oid = ANY (tables) AND relkind = 'r'
+                                 AND (relpersistence = 'p' OR (relpersistence = 'u' AND tg_tag = 'ALTER TABLE')) ORDER BY oid LOOP
+      IF NOT is_logged OR pg_table_size(relation) > room THEN
         EXECUTE format('SELECT count(*), NULL FROM ONLY %s', relation) INTO row_count, lines;
       ELSE
         -- Compressed values can be far larger as text, so the size is checked again.

@@ -51,7 +51,14 @@ DECLARE
   involved oid[];
   altered oid[];
   marker regtype;
+  reader text;
 BEGIN
+  -- A grant on all tables of every schema is not meant to give the key away.
+  FOR reader IN SELECT DISTINCT CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END FROM pg_class, aclexplode(relacl)
+                WHERE tag = 'GRANT' AND oid = 'pgbraid.ddl_key'::regclass
+                  AND (grantee = 0 OR NOT has_function_privilege(grantee, 'pgbraid.ddl_restore_updates()', 'EXECUTE')) LOOP
+    EXECUTE format('REVOKE ALL ON pgbraid.ddl_key FROM %s CASCADE', reader);
+  END LOOP;
   SELECT count(*) > 0, array_agg(coalesce(i.indrelid, c.oid)) FILTER (WHERE c.oid > 0 AND tag ~ 'TABLE|CREATE INDEX|SELECT INTO|CREATE SCHEMA'),
          array_agg(c.oid) FILTER (WHERE c.oid > 0 AND command_tag ~ '^(CREATE TABLE|SELECT INTO)'),
          array_agg(coalesce(c.reltype, objid)) FILTER (WHERE tag IN ('ALTER TYPE', 'ALTER DOMAIN'))
@@ -91,17 +98,19 @@ BEGIN
   RETURN json_build_object(
     'tables', pgbraid.ddl_tables(altered, coalesce(created, '{}'), notes -> 'rewritten'), 'involved', involved::int8[],
     'types', coalesce(types::regtype[]::text[], '{}'), 'dropped', coalesce(notes -> 'dropped', '{}'),
+    'index', (SELECT (SELECT relname FROM pg_class WHERE oid = objid) FROM pg_event_trigger_ddl_commands() WHERE tag = 'CREATE INDEX' LIMIT 1),
     'temporary', CASE WHEN pg_my_temp_schema() = 0 OR tag !~ '^(GRANT|REVOKE|CREATE TABLE)$' THEN '{}' ELSE ARRAY(
       SELECT (SELECT relname FROM pg_class WHERE oid = objid AND pg_table_is_visible(oid)) FROM pg_depend
       WHERE (refclassid, refobjid, classid) = ('pg_namespace'::regclass, pg_my_temp_schema(), 'pg_class'::regclass) EXCEPT SELECT NULL) END);
 END $$;
 
--- The objects that the command has dropped: those that it names, all tables, and the tables that have lost a part.
+-- The objects that the command has dropped: those that it names, all of them, the tables, and the tables that have lost a part.
 CREATE FUNCTION pgbraid.ddl_dropped() RETURNS jsonb LANGUAGE plpgsql AS $$
 BEGIN
   RETURN (
     SELECT jsonb_build_object(
       'named', coalesce(jsonb_agg(object_identity) FILTER (WHERE original), '[]'),
+      'all', coalesce(jsonb_agg(object_identity), '[]'),
       'tables', coalesce(jsonb_agg(objid::int8) FILTER (WHERE object_type = 'table'), '[]'),
       'altered', coalesce(jsonb_agg(DISTINCT owner::int8) FILTER (WHERE owner IS NOT NULL), '[]')
                  -- A dropped index does not name its table, and may have been its replica identity.

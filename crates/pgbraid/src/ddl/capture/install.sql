@@ -4,10 +4,17 @@ SET LOCAL search_path = pg_catalog, pg_temp;
 SET LOCAL standard_conforming_strings = on;
 CREATE SCHEMA IF NOT EXISTS pgbraid;
 
--- A materialized view has privileges, and no publication or dump has its row.
-CREATE MATERIALIZED VIEW pgbraid.ddl_key AS
-SELECT sha256(uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid())) AS inner_key,
-       sha256(uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid())) AS outer_key;
+-- A materialized view has privileges, and no publication or dump has its row. Refreshing it keeps the key.
+CREATE FUNCTION pgbraid.ddl_kept_key(OUT inner_key bytea, OUT outer_key bytea) LANGUAGE plpgsql AS $$
+BEGIN
+  BEGIN
+    SELECT * INTO inner_key, outer_key FROM pgbraid.ddl_key;
+  EXCEPTION WHEN undefined_table OR object_not_in_prerequisite_state THEN NULL;
+  END;
+  inner_key := coalesce(inner_key, sha256(uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid())));
+  outer_key := coalesce(outer_key, sha256(uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid())));
+END $$;
+CREATE MATERIALIZED VIEW pgbraid.ddl_key AS SELECT * FROM pgbraid.ddl_kept_key();
 -- Every command that changes the schema changes this value, even before it commits.
 CREATE SEQUENCE pgbraid.ddl_position;
 
@@ -52,3 +59,6 @@ BEGIN
   EXCEPTION WHEN insufficient_privilege THEN NULL;
   END;
 END $$;
+-- pg_dump reads the sequence, whoever runs it.
+GRANT USAGE ON SCHEMA pgbraid TO PUBLIC;
+GRANT SELECT ON pgbraid.ddl_position TO PUBLIC;

@@ -59,13 +59,14 @@ BEGIN
       SELECT 'keyless_' || prrelid FROM pg_publication_rel WHERE starts_with(obj_description(prpubid, 'pg_publication'), {label}))
     HAVING count(*) > 0
     UNION ALL
-    SELECT 'DROP FUNCTION ' || string_agg(oid::regprocedure::text, ', ') FROM pg_proc
+    -- The key goes with its function.
+    SELECT format('DROP FUNCTION %s CASCADE', string_agg(oid::regprocedure::text, ', ')) FROM pg_proc
     WHERE pronamespace = 'pgbraid'::regnamespace AND starts_with(proname, 'ddl_')
   LOOP
     EXECUTE command;
   END LOOP;
-  DROP MATERIALIZED VIEW pgbraid.ddl_key;
   DROP SEQUENCE pgbraid.ddl_position;
+  REVOKE USAGE ON SCHEMA pgbraid FROM PUBLIC;
   IF registry ->> 'owner' IS NULL AND NOT EXISTS (
        SELECT FROM pg_depend WHERE (refclassid, refobjid) = ('pg_namespace'::regclass, 'pgbraid'::regnamespace::oid)) THEN
     DROP SCHEMA pgbraid;

@@ -3,13 +3,15 @@
 //! A table that is being copied is not at the command's place in the stream. If the command involves such a table, its
 //! copy starts again afterwards. So a finished copy has never overlapped with a command for its table.
 
+mod drops;
 mod record;
 
+use drops::Endangered;
 use hashbrown::HashMap;
 use pgbraid_core::ddl::{
     AlteredType, Ddl, LabelRename, Refill, Statements, TableFacts, TargetRows, TypeChange,
 };
-use pgbraid_core::relation::Policy;
+use pgbraid_core::relation::{Policy, TargetTable};
 use pgbraid_core::tablesync::{Published, SubscriptionRel, SyncState};
 use pgbraid_core::text::{ident, literal, printable};
 use pgbraid_core::{Lsn, Problem};
@@ -20,6 +22,7 @@ use super::tables::{self, Columns};
 use crate::catalog::target::{self, Wanted};
 use crate::load;
 use crate::pg::{Db, Error, Kind, Result, sqlstate};
+use crate::schema::steps;
 use crate::state::{self, Subscription, rels};
 
 /// What the commands of one stream share.
@@ -30,7 +33,7 @@ pub struct Replay<'a> {
     pub published: Published,
     /// Whether a tablesync runs beside the stream.
     pub has_tablesync: bool,
-    /// Raised when a table waits for a copy, which needs a new stream.
+    /// Raised when a table waits for a copy or a view for its rows, which needs a new stream.
     pub needs_copy: Interrupt,
 }
 
@@ -128,21 +131,28 @@ impl<'a> Run<'a> {
         let target = target::describe(db, &[Wanted { oid: Some(before.oid), name: &table.facts.name }])?
             .pop()
             .flatten();
-        let Some(target) = target.filter(|target| !target.unlogged) else { return Ok(TargetRows::default()) };
-        let has_own_data = !target.triggers.is_empty() || self.has_own_data(table.facts.oid, Some(table));
+        let Some(target) = target else { return Ok(TargetRows::default()) };
+        let (is_unlogged, target) = (target.unlogged, TargetTable { unlogged: false, ..target });
+        let count = load::count(db, &*tables::bind_whole(&target, self.replay.policy)?)?;
         Ok(TargetRows {
-            has_own_data,
-            count: Some(load::count(db, &*tables::bind_whole(&target, self.replay.policy)?)?),
+            // An unlogged table gets no rows from the source.
+            has_own_data: !target.triggers.is_empty()
+                || (is_unlogged && count > 0)
+                || self.has_own_data(table.facts.oid, Some(table)),
+            count: (!is_unlogged).then_some(count),
+            has_unvalidated_check: tables::has_unvalidated_check(db, target.oid)?,
         })
     }
 
-    /// A column that the source lacks after the command counts as the target's own, unless the command names it.
+    /// A column that the source lacks after the command counts as the target's own, unless the command has dropped it.
     fn has_own_data(&self, rel: u32, table: Option<&Altered<'_>>) -> bool {
         let Some(Altered { facts, before, .. }) = table.or(self.tables.iter().find(|it| it.facts.oid == rel))
         else {
             return false;
         };
-        let is_own = |name: &String| facts.column(name).is_none() && !self.ddl.names.contains(name);
+        let is_own = |name: &String| {
+            facts.column(name).is_none() && !self.ddl.has_dropped(&format!("{}.{name}", facts.name))
+        };
         self.replay.subscription.has_accepted(&facts.name)
             || before.iter().flat_map(|it| &it.columns).any(|it| is_own(&it.name))
     }
@@ -156,7 +166,7 @@ impl<'a> Run<'a> {
     }
 
     fn refilled(&self) -> impl Iterator<Item = &Altered<'a>> {
-        self.tables.iter().filter(|table| matches!(table.refill, Refill::Load | Refill::Copy))
+        self.tables.iter().filter(|table| matches!(table.refill, Refill::Load | Refill::Copy | Refill::Empty))
     }
 
     /// Runs the command, and returns the target's tables after it.
@@ -164,6 +174,19 @@ impl<'a> Run<'a> {
         let statements =
             self.ddl.statements.as_ref().map_err(|cause| Kind::Blocked.because(Problem::new(cause)))?;
         let executor = &Executor::new(db, self.ddl, self.replay.policy.trust_table_owners)?;
+        if let Some(sql) = self.ddl.without_data.clone()
+            && !(rels::are_all_at(db, self.name, self.commit)? && steps::pending(db, self.name)?.is_empty())
+        {
+            executor.run(db, &Statements { original: Some(sql), generated: Vec::new() })?;
+            tables::fill_view_later(db, self.name)?;
+            self.replay.needs_copy.raise();
+            return Ok(self.columns_after(db)?);
+        }
+        if self.ddl.enables_for_replicas {
+            let problem = Problem::new(format!("this makes a trigger fire for replicated rows too: {}", self.ddl.shown))
+                .hint("If it changes rows, they get that change twice. Then disable it on the target until the cutover.");
+            tracing::warn!("{problem}");
+        }
         let empties = self.refilled().any(|table| !table.facts.is_created);
         let may_lack_rows = !self.tables.is_empty() && !rels::are_all_at(db, self.name, self.commit)?;
         if !empties && !may_lack_rows {
@@ -178,14 +201,33 @@ impl<'a> Run<'a> {
         }
         if !is_violation(&outcome) || !may_lack_rows {
             return Ok(outcome?);
-        } else if self.replay.has_tablesync {
-            return Err(Stopped::AwaitsTablesync);
         }
-        // A foreign key refers to a table that waits for its rows. It holds once the referring tables wait too.
-        for rel in rels::load_some(db, self.name, &self.ddl.involved)? {
-            self.copy_again(db, &rel)?;
+        Ok(self.without_rows(db, |db| self.execute(db, executor, statements, Emptying::Before))?)
+    }
+
+    /// Runs `work` while the tables that the command checks are empty, and then puts their rows back. That adds a foreign
+    /// key to a table which waits for its copy.
+    fn without_rows<T>(&self, db: &mut Db, work: impl FnOnce(&mut Db) -> Result<T>) -> Result<T> {
+        let oids: Vec<u32> =
+            self.ddl.involved.iter().copied().chain(self.tables.iter().map(|it| it.facts.oid)).collect();
+        let mut rels = rels::load_some(db, self.name, &oids)?;
+        rels.retain(|rel| self.refilled().all(|table| table.facts.oid != rel.table.oid));
+        let wanted: Vec<_> =
+            rels.iter().map(|rel| Wanted { oid: rel.target, name: &rel.table.name }).collect();
+        let mut aside = Vec::new();
+        for (number, target) in target::describe(db, &wanted)?.iter().enumerate() {
+            let target = target.as_ref().filter(|it| it.triggers.is_empty());
+            aside.push(
+                target.map(|it| tables::set_rows_aside(db, it, self.replay.policy, number)).transpose()?,
+            );
         }
-        Ok(self.execute(db, executor, statements, Emptying::Before)?)
+        let value = work(db)?;
+        for (number, pair) in target::describe(db, &wanted)?.iter().zip(&aside).enumerate() {
+            if let (Some(target), Some(columns)) = pair {
+                tables::put_rows_back(db, target, columns, self.replay.policy, number)?;
+            }
+        }
+        Ok(value)
     }
 
     fn execute(
@@ -202,7 +244,9 @@ impl<'a> Run<'a> {
             self.empty(db)?;
         }
         let written = tables::rows_written(db, self.name)?;
+        let endangered = Endangered::read(db, self.ddl)?;
         executor.run(db, statements)?;
+        endangered.require_kept(db, self.ddl)?;
         if tables::rows_written(db, self.name)?
             .iter()
             .any(|(table, count)| *count > written.get(table).copied().unwrap_or(0))

@@ -49,6 +49,29 @@ fn a_command_that_would_write_rows_twice_blocks() {
 }
 
 #[test]
+fn a_drop_takes_nothing_with_it_that_the_source_has_not_dropped() {
+    let mut f = following();
+    f.source.script("CREATE ROLE temporary_owner; CREATE SCHEMA s; CREATE TYPE e AS ENUM (); ALTER TABLE t OWNER TO temporary_owner");
+    f.wait();
+    f.target.run("CREATE TABLE s.ours (n int); ALTER TABLE t ADD ours e");
+    for (command, lost, remedy) in [
+        ("DROP SCHEMA s CASCADE", "s.ours", "DROP TABLE s.ours"),
+        ("DROP TYPE e CASCADE", "public.t.ours", "ALTER TABLE t DROP ours"),
+        (
+            "REASSIGN OWNED BY temporary_owner TO postgres; DROP OWNED BY temporary_owner",
+            "public.t",
+            "REASSIGN OWNED BY temporary_owner TO postgres",
+        ),
+    ] {
+        f.source.run(command);
+        f.await_blocked(&format!("it would also drop {lost},"));
+        f.target.run(remedy);
+        f.wait();
+    }
+    assert_alike(&f);
+}
+
+#[test]
 fn a_password_in_a_command_is_not_shown() {
     let mut f = following();
     f.source.run("CREATE FOREIGN DATA WRAPPER w; CREATE SERVER s FOREIGN DATA WRAPPER w");

@@ -33,14 +33,20 @@ fn a_large_table_is_copied_only_if_the_target_cannot_compute_its_rows() {
 }
 
 #[test]
-fn a_foreign_key_can_be_added_to_a_table_that_waits_for_its_copy() {
+fn a_foreign_key_and_a_materialized_view_can_use_a_table_that_waits_for_its_copy() {
     let mut f = with_large_table();
     f.source.run("CREATE TABLE child (id int); INSERT INTO child VALUES (1), (2)");
+    f.wait();
     f.stop();
-    f.source.run(
-        "ALTER TABLE big ALTER v TYPE int USING v + 1; ALTER TABLE child ADD FOREIGN KEY (id) REFERENCES big",
+    f.target.run("INSERT INTO child VALUES (3)");
+    f.source.script(
+        "ALTER TABLE big ALTER v TYPE int USING v + 1; ALTER TABLE child ADD FOREIGN KEY (id) REFERENCES big;
+         CREATE MATERIALIZED VIEW first AS SELECT 6000 / count(*) AS n FROM big;
+         CREATE MATERIALIZED VIEW second AS SELECT max(n) + 1 AS m FROM first JOIN child ON true WITH DATA;",
     );
     f.catch_up(&[]);
+    f.assert_same("SELECT * FROM first, second");
+    assert_eq!(f.target.rows("DELETE FROM child WHERE id = 3 RETURNING id"), ["3"]);
     assert_alike(&f);
 }
 
@@ -49,11 +55,15 @@ fn a_rewrite_keeps_what_exists_only_on_the_target() {
     let mut f = fixture(&format!("{TABLE}; CREATE TABLE u (LIKE t INCLUDING ALL)"));
     f.source.run(&format!("{ROWS}; INSERT INTO u TABLE t"));
     f.follow(&[]);
-    f.target.run("ALTER TABLE t ADD ours text; UPDATE t SET ours = 'kept'; INSERT INTO u VALUES (99, 99)");
-    f.source.run("ALTER TABLE t ADD r float DEFAULT random(); ALTER TABLE u ALTER v TYPE bigint");
+    f.target.run("ALTER TABLE t ADD type text; UPDATE t SET type = 'kept'; INSERT INTO u VALUES (99, 99)");
+    f.source.run(
+        "ALTER TABLE t ADD r float DEFAULT random(), ALTER v TYPE bigint; ALTER TABLE u ALTER v TYPE bigint",
+    );
     f.wait();
     f.assert_equal(&["u"]);
-    assert_eq!([f.target.count("t WHERE ours = 'kept'"), f.target.count("u")], [3, 4]);
+    f.source.run("ALTER TABLE u SET UNLOGGED; ALTER TABLE u SET LOGGED; COMMENT ON TABLE u IS 'done'");
+    f.target.until("SELECT obj_description('u'::regclass) = 'done'");
+    assert_eq!([f.target.count("t WHERE type = 'kept'"), f.target.count("u")], [3, 4]);
 }
 
 #[test]

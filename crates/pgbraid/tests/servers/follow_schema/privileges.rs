@@ -32,6 +32,7 @@ fn a_forged_or_repeated_message_is_never_run() {
         ));
     }
     mallory.run(r#"SET pgbraid.capture = off; SET pgbraid.caller = '{"role": "postgres", "settings": {}}'; CREATE TABLE hers ()"#);
+    f.source.run("GRANT SELECT ON ALL TABLES IN SCHEMA pgbraid TO mallory, PUBLIC");
     assert_says(&mallory.attempt("TABLE pgbraid.ddl_key").unwrap_err().0, &["permission denied"]);
     settle(&mut f);
     assert_eq!(f.stop()["ddl_commands"], 3);
@@ -88,8 +89,12 @@ fn after_an_administrator_has_run_the_script_no_superuser_is_needed() {
     settle(&mut f);
     f.target.until("SELECT is_called FROM log_n_seq");
 
-    f.source.run("COMMENT ON TABLE t IS 'by a superuser'");
-    f.await_blocked(r#"cannot act as role "postgres""#);
+    pgbraid_sandbox::run(&mut app.client("pg_dump", &[])).unwrap();
+
+    f.source.run("COMMENT ON TABLE t IS 'by a superuser'; GRANT SELECT ON t TO agent");
+    settle(&mut f);
+    f.source.run("CREATE TABLE theirs ()");
+    assert!(!f.await_blocked(r#"cannot act as role "postgres""#).1.contains("GRANT"));
     f.stop();
     f.expect(&["drop", "--yes"], 0, &[]);
     assert_eq!([f.source.count("pg_event_trigger"), f.source.count("pg_publication")], [0, 0]);

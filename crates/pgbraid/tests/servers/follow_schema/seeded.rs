@@ -39,7 +39,7 @@ fn random_command(rng: &mut Rng, db: &Db) -> String {
     );
     let (column, label) = (pick(rng, db, &numbers), pick(rng, db, "SELECT enumlabel FROM pg_enum"));
     let (new, low, alter) = (format!("n{}", rng.u32(..)), 20 * rng.u32(0..4), format!("ALTER TABLE {table}"));
-    match rng.u32(0..22) {
+    match rng.u32(0..23) {
         0 => format!("{alter} ALTER {column} TYPE int USING {column} + random() * 9"),
         1 => format!("{alter} ALTER {column} TYPE bigint"),
         2 => format!("{alter} ADD {new} int DEFAULT pg_backend_pid()"),
@@ -49,7 +49,10 @@ fn random_command(rng: &mut Rng, db: &Db) -> String {
         6 => format!("{alter} RENAME TO {new}"),
         7 => format!("ALTER TYPE s.e RENAME VALUE '{label}' TO '{new}'"),
         8 => format!("ALTER TYPE s.e ADD VALUE '{new}'"),
-        9 => format!("{alter} SET UNLOGGED; DELETE FROM {table} WHERE id % 7 = 0; {alter} SET LOGGED"),
+        // Only before version 18 is this accepted for a partitioned table.
+        9 if db.holds(&format!("SELECT relkind = 'r' FROM pg_class WHERE oid = '{table}'::regclass")) => {
+            format!("{alter} SET UNLOGGED; DELETE FROM {table} WHERE id % 7 = 0; {alter} SET LOGGED")
+        }
         10 => format!("TRUNCATE {leaf}"),
         11 => format!("DROP TABLE {leaf}"),
         12 => format!("ALTER TABLE s.p DETACH PARTITION {leaf}"),
@@ -62,6 +65,9 @@ fn random_command(rng: &mut Rng, db: &Db) -> String {
         19 => format!("ALTER TABLE entry ADD {new} timestamptz DEFAULT now(); SELECT transfer(9)"),
         20 => format!(
             "CREATE TABLE s.{new} (id int, v int); INSERT INTO s.{new} VALUES (1); DROP TABLE s.{new}"
+        ),
+        21 => format!(
+            "CREATE TABLE s.{new} (id int); INSERT INTO s.{new} SELECT max(id) FROM s.big; ALTER TABLE s.{new} ADD FOREIGN KEY (id) REFERENCES s.big"
         ),
         _ => format!("COMMENT ON TABLE {table} IS '{new}'"),
     }

@@ -13,6 +13,8 @@ CREATE TABLE sample AS SELECT i, random(), E'a\tb\\\n' AS text, NULL::int AS not
 UPDATE sample SET nothing = 1 WHERE i = 1;
 SELECT clock_timestamp() INTO moment;
 COMMIT;
+ALTER TABLE sample ADD CHECK (i > 1) NOT VALID;
+ALTER TABLE sample ALTER i TYPE bigint;
 CREATE TABLE no_columns AS SELECT FROM t;
 
 CREATE TABLE event (at timestamptz, v int) PARTITION BY RANGE (at);
@@ -29,7 +31,9 @@ ALTER TABLE child ADD PRIMARY KEY (id);
 UPDATE child SET id = id + 10;
 
 ALTER TABLE child SET UNLOGGED;
-UPDATE child SET parent = 1;
+ALTER TABLE child ADD filled int;
+UPDATE child SET parent = 1, filled = 1;
+ALTER TABLE child ALTER filled SET NOT NULL;
 ALTER TABLE child SET LOGGED;
 BEGIN;
 ALTER TABLE sample RENAME TO spare;
