@@ -14,6 +14,14 @@ pub fn check_conninfo(conninfo: &str) -> bool {
     is_database_name || parse(conninfo).is_some()
 }
 
+/// The database that a connection string names, itself or through `PGDATABASE`.
+pub fn database_of(conninfo: &str) -> Option<String> {
+    let Some(options) = parse(conninfo) else { return Some(conninfo.into()) };
+    let given = |name: &str| options.iter().find(|(key, _)| key == name).map(|(_, value)| value.clone());
+    // A service file would come before the environment.
+    given("dbname").or_else(|| std::env::var("PGDATABASE").ok().filter(|_| given("service").is_none()))
+}
+
 /// A connection string with its secrets taken out. It does not implement `Debug`, which would print them.
 pub struct SplitConninfo {
     pub public: String,

@@ -16,7 +16,7 @@ mod pipeline;
 mod rows;
 
 pub use connection::Connection;
-pub use conninfo::{SECRET_OPTIONS, SplitConninfo, check_conninfo};
+pub use conninfo::{SECRET_OPTIONS, SplitConninfo, check_conninfo, database_of};
 pub use copy::{CopyData, CopyRead};
 pub use error::{Diagnostic, Error};
 pub use interrupt::{Interrupt, Interrupted};

@@ -21,6 +21,7 @@ mod source;
 mod state;
 mod subscription;
 mod tablesync;
+mod unsent;
 mod verify;
 
 use std::process::ExitCode;

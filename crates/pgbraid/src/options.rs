@@ -24,6 +24,8 @@ pub struct Options {
     pub explicit: Vec<&'static str>,
     pub trusts_owners: bool,
     pub copy_schema: bool,
+    /// Whether the command is `clone`, which creates the target's database and roles, or else leaves them as they are.
+    pub is_clone: bool,
     pub follow_schema: FollowSchema,
     pub keep_indexes: bool,
     pub spool_dir: PathBuf,
@@ -80,6 +82,7 @@ impl Options {
             explicit: Vec::new(),
             trusts_owners: false,
             copy_schema: false,
+            is_clone: false,
             follow_schema: FollowSchema::AsStored,
             keep_indexes: false,
             spool_dir: spool::default_folder(),
@@ -114,6 +117,12 @@ impl Options {
 
     pub fn schema_copy<'a>(&self, servers: &'a Servers, subscription: &'a Subscription) -> SchemaCopy<'a> {
         let workers = self.tuning.with(&subscription.settings).copy_workers;
-        SchemaCopy { servers, subscription, workers, trusts_owners: self.trusts_owners }
+        SchemaCopy {
+            servers,
+            subscription,
+            workers,
+            trusts_owners: self.trusts_owners,
+            alters_database: !self.is_clone,
+        }
     }
 }

@@ -7,7 +7,7 @@ use regex_lite::Regex;
 
 const CORE: &str =
     "text protocol relation ddl apply statement restart drift schema tablesync verify cutover group";
-const BINARY: &str = "report pg privilege catalog load state source schema ddl drift apply tablesync options check subscription verify daemon cutover group cli";
+const BINARY: &str = "report pg privilege catalog load state source schema ddl drift apply tablesync unsent options check subscription verify daemon cutover group cli";
 
 fn sources(path: &Path) -> Vec<PathBuf> {
     match fs::read_dir(path) {

@@ -12,7 +12,7 @@
 //! | Renaming a label does not wait for writers, whose rows then arrive with the old one | `late_rows` |
 
 mod late_rows;
-mod lexer;
+pub(crate) mod lexer;
 mod message;
 mod reader;
 mod refill;

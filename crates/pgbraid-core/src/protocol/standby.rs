@@ -21,6 +21,12 @@ pub fn is_named(setting: &str, name: &str) -> bool {
     is_found
 }
 
+/// How many standbys have to confirm a commit.
+pub fn required(setting: &str) -> usize {
+    let method = setting.split_once('(').map_or("", |(method, _)| method);
+    method.split_whitespace().find_map(|word| word.parse().ok()).unwrap_or(1)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

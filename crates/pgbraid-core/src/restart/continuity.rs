@@ -8,7 +8,7 @@ use crate::Lsn;
 use crate::apply::Commit;
 
 /// Which source a subscription follows.
-#[derive(Debug, Clone, PartialEq, Eq, serde::Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, serde::Deserialize)]
 pub struct SourceIdentity {
     pub system: String,
     /// The database's OID, which a rename keeps.

@@ -20,6 +20,8 @@ pub struct Entry {
     pub id: u32,
     /// The ids of the entries that this one depends on.
     pub dependencies: Vec<u32>,
+    /// The OIDs of its catalog and of the object, or zeros.
+    pub object: (u32, u32),
     pub schema: String,
     /// Such as `TABLE` or `FK CONSTRAINT`.
     pub kind: String,
@@ -29,6 +31,8 @@ pub struct Entry {
     pub create: String,
     pub drop: String,
     pub access_method: String,
+    /// Only the archives of versions in which a partitioned table can have an access method say this.
+    pub is_partitioned: bool,
     pub owner: String,
 }
 
@@ -94,16 +98,16 @@ fn contents(cursor: &mut Cursor<'_>, minor: u8, offset_size: usize, charset: Cha
     let mut entries = Vec::new();
     for _ in 0..cursor.int()? {
         let mut entry = Entry { id: cursor.int()?.try_into().ok()?, ..Entry::default() };
-        // Skip whether the entry has rows, its catalog and its OID.
-        cursor.skip(1, 2)?;
+        // Skip whether the entry has rows.
+        cursor.skip(1, 0)?;
+        entry.object = (text(cursor)?.parse().ok()?, text(cursor)?.parse().ok()?);
         (entry.name, entry.kind) = (text(cursor)?, text(cursor)?);
         entry.is_post_data = cursor.int()? == POST_DATA;
         (entry.create, entry.drop) = (text(cursor)?, text(cursor)?);
         // Skip the COPY statement and the tablespace.
         (_, entry.schema, _, entry.access_method) =
             (text(cursor)?, text(cursor)?, text(cursor)?, text(cursor)?);
-        // Skip the relkind.
-        cursor.skip(usize::from(minor >= 16), 0)?;
+        entry.is_partitioned = minor >= 16 && cursor.int()? == i64::from(b'p');
         entry.owner = text(cursor)?;
         // Skip the WITH OIDS flag.
         cursor.skip(0, 1)?;

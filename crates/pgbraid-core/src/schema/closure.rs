@@ -70,3 +70,26 @@ pub fn needed_by(
     entries.retain(|entry| needed.contains(&entry.id));
     entries
 }
+
+/// Leaves out the entries for these objects, each given by its catalog and its OID, and those that depend on them.
+/// Returns what it has left out, but for parts and annotations.
+///
+/// A policy stays, although it will fail, because the table's grants have to wait for it.
+pub fn without(entries: &mut Vec<Entry>, objects: &HashSet<(u32, u32)>) -> Vec<String> {
+    let (mut gone, mut names) = (HashSet::new(), Vec::new());
+    entries.retain(|entry| {
+        let is_dependent =
+            objects.contains(&entry.object) || entry.dependencies.iter().any(|id| gone.contains(id));
+        let stays = !is_dependent || matches!(&*entry.kind, "POLICY" | "TABLE");
+        if !stays {
+            gone.insert(entry.id);
+            let is_worth_naming = matches!(
+                &*entry.kind,
+                "VIEW" | "MATERIALIZED VIEW" | "FUNCTION" | "FK CONSTRAINT" | "RULE" | "TRIGGER"
+            );
+            names.extend(is_worth_naming.then(|| format!("{} {}", entry.kind.to_lowercase(), entry.name)));
+        }
+        stays
+    });
+    names
+}

@@ -58,7 +58,7 @@ pub struct RolePlan {
     /// Whether pgbraid's role may run `statements`.
     pub is_allowed: bool,
     /// Memberships in roles with powers on the target. They are granted only if the user confirms them.
-    withheld: Vec<SchemaStep>,
+    pub withheld: Vec<SchemaStep>,
     /// The roles that have powers on the target which they lack on the source.
     stronger: BTreeSet<String>,
 }
@@ -127,7 +127,7 @@ pub fn plan_roles(source: &BTreeMap<String, SourceRole>, target: &TargetRoles) -
                 continue;
             }
             let options = MembershipOptions { admin: options.admin && !is_own, ..options };
-            let sql = grant(group, member, options, target.has_options);
+            let sql = grant(group, member, options, role.inherits, target.has_options);
             match target.roles.get(group) {
                 Some(group_there) if group_there.has_our_privileges || !group_there.powers.is_empty() => {
                     plan.withheld.push(SchemaStep {
@@ -155,10 +155,18 @@ pub fn plan_roles(source: &BTreeMap<String, SourceRole>, target: &TargetRoles) -
     RolePlan { created, stronger, ..plan }
 }
 
-fn grant(group: &str, member: &str, options: MembershipOptions, has_options: bool) -> String {
+fn grant(
+    group: &str,
+    member: &str,
+    options: MembershipOptions,
+    member_inherits: bool,
+    has_options: bool,
+) -> String {
     let MembershipOptions { admin, inherit, set } = options;
     let options = match has_options {
-        true if admin || !inherit || !set => format!(" WITH ADMIN {admin}, INHERIT {inherit}, SET {set}"),
+        true if admin || !inherit || !set || !member_inherits => {
+            format!(" WITH ADMIN {admin}, INHERIT {inherit}, SET {set}")
+        }
         false if admin => " WITH ADMIN OPTION".into(),
         _ => String::new(),
     };

@@ -13,7 +13,7 @@ const NOT_OBJECTS: [&str; 5] = ["ENCODING", "STDSTRINGS", "SEARCHPATH", "DATABAS
 /// Entries that only annotate an object, and may name a role or provider that the target lacks.
 const ANNOTATIONS: [&str; 4] = ["COMMENT", "ACL", "DEFAULT ACL", "SECURITY LABEL"];
 /// Kinds for which `DROP kind name` has a matching `ALTER kind name OWNER TO`.
-const OWNED: [&str; 21] = [
+const OWNED: [&str; 23] = [
     "AGGREGATE",
     "COLLATION",
     "CONVERSION",
@@ -26,10 +26,12 @@ const OWNED: [&str; 21] = [
     "OPERATOR",
     "OPERATOR CLASS",
     "OPERATOR FAMILY",
+    "PROCEDURAL LANGUAGE",
     "PROCEDURE",
     "SCHEMA",
     "SEQUENCE",
     "SERVER",
+    "STATISTICS",
     "TABLE",
     "TEXT SEARCH CONFIGURATION",
     "TEXT SEARCH DICTIONARY",
@@ -104,6 +106,11 @@ pub struct SchemaStep {
 }
 
 impl SchemaStep {
+    /// A step that the rows can do without.
+    pub fn optional(section: Section, object: String, sql: String) -> Self {
+        Self { section, object, sql, optional: true, is_trusted: true, ..Self::default() }
+    }
+
     /// Fills a materialized view, unless it is gone or populated by then. `oid` is an expression for its OID.
     pub fn filling(name: &str, oid: &str) -> Self {
         let block = format!(
@@ -111,14 +118,7 @@ impl SchemaStep {
              BEGIN IF view IS NOT NULL THEN EXECUTE format({}, view); END IF; END",
             literal(&refresh("%s"))
         );
-        Self {
-            section: Section::Views,
-            object: format!("rows of {name}"),
-            sql: format!("DO {};", literal(&block)),
-            optional: true,
-            is_trusted: true,
-            ..Self::default()
-        }
+        Self::optional(Section::Views, format!("rows of {name}"), format!("DO {};", literal(&block)))
     }
 }
 
@@ -130,8 +130,8 @@ pub fn refresh(view: &str) -> String {
     )
 }
 
-/// The steps for a dump's entries, and one to analyze each of `tables`, which are quoted names.
-pub fn plan_steps(mut entries: Vec<Entry>, tables: impl IntoIterator<Item = String>) -> Vec<SchemaStep> {
+/// The steps for a dump's entries, and then those in `more`.
+pub fn plan_steps(mut entries: Vec<Entry>, more: impl IntoIterator<Item = SchemaStep>) -> Vec<SchemaStep> {
     let is_of_database =
         |entry: &Entry| ANNOTATIONS.contains(&&*entry.kind) && entry.name.starts_with("DATABASE ");
     let fence = format!(" EXECUTE FUNCTION pgbraid.{FENCE_PREFIX}");
@@ -142,12 +142,13 @@ pub fn plan_steps(mut entries: Vec<Entry>, tables: impl IntoIterator<Item = Stri
     };
     entries.retain(|entry| !NOT_OBJECTS.contains(&&*entry.kind) && !is_of_database(entry) && !is_own(entry));
     let run_code = steps_that_run_code(&entries);
+    let sections = sections(&entries);
     entries.sort_by_key(rank);
 
     let places: HashMap<u32, usize> = entries.iter().enumerate().map(|(at, entry)| (entry.id, at)).collect();
 
     let mut steps: Vec<SchemaStep> =
-        entries.iter().zip(1..).map(|(entry, id)| step(entry, id, &run_code)).collect();
+        entries.iter().zip(1..).map(|(entry, id)| step(entry, id, sections[&entry.id], &run_code)).collect();
     let wholes = wholes(&entries);
     for (entry, step) in entries.iter().zip(&mut steps) {
         let step_id = |id: &u32| places.get(id).map(|&at| at as u32 + 1);
@@ -177,17 +178,29 @@ pub fn plan_steps(mut entries: Vec<Entry>, tables: impl IntoIterator<Item = Stri
             }
         }
     }
-    let analyses = tables.into_iter().zip(steps.len() as u32 + 1..).map(|(table, id)| SchemaStep {
-        id,
-        section: Section::Analyze,
-        object: format!("statistics of {table}"),
-        sql: format!("ANALYZE {table};"),
-        optional: true,
-        is_trusted: true,
-        ..SchemaStep::default()
-    });
-    steps.extend(analyses);
+    let ids = steps.len() as u32 + 1..;
+    steps.extend(more.into_iter().zip(ids).map(|(step, id)| SchemaStep { id, ..step }));
     steps
+}
+
+/// The section of each entry, by its id. `entries` are in the dump's order.
+fn sections(entries: &[Entry]) -> HashMap<u32, Section> {
+    let mut sections = HashMap::new();
+    for entry in entries {
+        let own = match &*entry.kind {
+            "ACL" if !opens_rows(entry) => Section::Tables,
+            kind if ANNOTATIONS.contains(&kind) => Section::Rest,
+            _ if !entry.is_post_data => Section::Tables,
+            "INDEX" | "CONSTRAINT" => Section::Indexes,
+            "INDEX ATTACH" => Section::Attachments,
+            "FK CONSTRAINT" => Section::ForeignKeys,
+            _ => Section::Rest,
+        };
+        // A view that groups by a key waits for that key, and so do its indexes and grants. `Rest` keeps the dump's order.
+        let waits = entry.dependencies.iter().any(|id| sections.get(id) > Some(&own));
+        sections.insert(entry.id, if waits { Section::Rest } else { own });
+    }
+    sections
 }
 
 /// Whether an ACL, a policy, a rule or row security belongs to `object`, on which it depends.
@@ -248,23 +261,17 @@ fn public_revokes(acl: &str) -> String {
     revokes.collect()
 }
 
-fn step(entry: &Entry, id: u32, run_code: &HashSet<u32>) -> SchemaStep {
+fn step(entry: &Entry, id: u32, section: Section, run_code: &HashSet<u32>) -> SchemaStep {
     let (kind, optional) = (&*entry.kind, ANNOTATIONS.contains(&&*entry.kind));
-    let section = match kind {
-        "ACL" if !opens_rows(entry) => Section::Tables,
-        _ if optional => Section::Rest,
-        _ if !entry.is_post_data => Section::Tables,
-        "INDEX" | "CONSTRAINT" => Section::Indexes,
-        "INDEX ATTACH" => Section::Attachments,
-        "FK CONSTRAINT" => Section::ForeignKeys,
-        _ => Section::Rest,
-    };
     let named = entry.drop.strip_prefix("DROP ").map(|name| name.trim_end().trim_end_matches(';'));
     let named = named.map(|name| name.strip_suffix(" CASCADE").unwrap_or(name));
     let has_owner = OWNED.contains(&kind) && !entry.owner.is_empty();
     let relation = format!("{}.{}", ident(&entry.schema), ident(&entry.name));
     let sql = match &*entry.access_method {
         "" => entry.create.clone(),
+        method if entry.is_partitioned => {
+            format!("{}ALTER TABLE {relation} SET ACCESS METHOD {};", entry.create, ident(method))
+        }
         method => format!("SET LOCAL default_table_access_method = {};\n{}", literal(method), entry.create),
     };
     SchemaStep {

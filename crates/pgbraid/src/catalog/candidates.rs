@@ -33,11 +33,20 @@ impl Candidate {
 }
 
 pub fn all(db: &mut Db, publication: &str) -> Result<Vec<Candidate>> {
+    with_persistence(db, publication, "p")
+}
+
+/// The tables that could be published if they were logged.
+pub fn unlogged(db: &mut Db) -> Result<Vec<Candidate>> {
+    with_persistence(db, "", "u")
+}
+
+fn with_persistence(db: &mut Db, publication: &str, persistence: &str) -> Result<Vec<Candidate>> {
     let path: Vec<String> = db.transaction(|db| {
         db.execute("SET LOCAL search_path TO DEFAULT")?;
         db.column("SELECT pg_catalog.unnest(pg_catalog.current_schemas(false))", &[])
     })?;
-    db.rows(&expand(include_str!("candidates.sql"), db), &[publication, &array(path)])
+    db.rows(&expand(include_str!("candidates.sql"), db), &[publication, &array(path), persistence])
 }
 
 /// A published table on which the source refuses UPDATE and DELETE.

@@ -1,4 +1,4 @@
--- The tables that could be published, and whether publication $1 holds each. $2 is the search path.
+-- The tables that could be published, and whether publication $1 holds each. $2 is the search path, and $3 their persistence.
 SELECT c.oid::int8, json_build_object('schema', n.nspname, 'table', c.relname) AS name,
        (SELECT json_agg(json_build_object(
                    'name', json_build_object('schema', an.nspname, 'table', a.relname),
@@ -16,7 +16,7 @@ SELECT c.oid::int8, json_build_object('schema', n.nspname, 'table', c.relname) A
                WHERE r.prrelid = ANY (c.oid || ARRAY(SELECT relid::oid FROM pg_partition_ancestors(c.oid)))
                  AND p.pubname = $1) AS is_published
 FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-WHERE c.oid >= 16384 AND c.relkind = 'r' AND c.relpersistence = 'p'
+WHERE c.oid >= 16384 AND c.relkind = 'r' AND c.relpersistence = $3::"char"
   AND n.nspname NOT IN ('pgbraid', 'information_schema')
   AND NOT EXISTS (SELECT FROM pg_depend d WHERE d.classid = 'pg_class'::regclass AND d.objid = c.oid
                   AND d.deptype = 'e')

@@ -34,6 +34,20 @@ const TYPE_PARTS: &str = "
         ) inside(oid) WHERE inside.oid >= 16384)
     SELECT oid, max(depth) AS depth FROM part WHERE oid >= 16384 GROUP BY oid";
 
+/// Other tables do not count as dependents, and nor does a sequence that one of them uses.
+const DEPENDENTS: &str = "
+    dependent(classid, objid) AS (
+        SELECT 'pg_class'::regclass::oid, unnest($1::oid[])
+        UNION
+        SELECT next.* FROM dependent it, LATERAL (
+            SELECT classid, objid FROM pg_depend d WHERE (refclassid, refobjid) = (it.classid, it.objid) AND NOT EXISTS (
+                SELECT FROM pg_class WHERE (tableoid, oid) = (d.classid, d.objid) AND (relkind IN ('r', 'p') OR relkind = 'S' AND EXISTS (
+                    SELECT FROM pg_depend JOIN pg_attrdef a ON (a.tableoid, a.oid) = (classid, objid)
+                    WHERE (refclassid, refobjid) = (d.classid, d.objid) AND adrelid <> ALL ($1::oid[]))))
+            UNION ALL
+            SELECT 'pg_class'::regclass, ev_class FROM pg_rewrite WHERE (tableoid, oid) = (it.classid, it.objid) AND ev_type = '1'
+        ) next)";
+
 const NO_SCHEMAS: &str = "(SELECT 0::oid AS oid, 0::oid AS pnpubid, 0::oid AS pnnspid WHERE false)";
 
 /// Fills in the placeholders of a catalog query.
@@ -41,6 +55,7 @@ const NO_SCHEMAS: &str = "(SELECT 0::oid AS oid, 0::oid AS pnpubid, 0::oid AS pn
 /// | Placeholder | Stands for |
 /// |---|---|
 /// | `{tree}` | See [`TREE`] |
+/// | `{dependents}` | Defines `dependent(classid, objid)`: the tables in `$1`, and all that cannot exist without them |
 /// | `{has_identity_index}` | Whether an index is the replica identity of the table `c` |
 /// | `{is_identity_index}`, `{is_leaf_identity_index}` | Whether `i` is that index of the table `c`, or of `leaf` |
 /// | `{has_other_identity}` | Whether changes to `leaf` would lack columns of the replica identity of its root `c` |
@@ -56,6 +71,7 @@ pub fn expand(sql: &str, db: &Db) -> String {
         false => [NO_SCHEMAS, "NULL", "NULL::int2[]"],
     };
     sql.replace("{tree}", TREE)
+        .replace("{dependents}", DEPENDENTS)
         .replace("{type_parts}", TYPE_PARTS)
         .replace("{has_other_identity}", HAS_OTHER_IDENTITY)
         .replace("{has_identity_index}", HAS_IDENTITY_INDEX)

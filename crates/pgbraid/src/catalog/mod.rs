@@ -3,6 +3,7 @@
 pub mod builtin;
 pub mod candidates;
 pub mod connections;
+pub mod database;
 pub mod definition;
 pub mod fences;
 pub mod fingerprint;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use pgbraid_core::schema::{SourceRole, TargetRoles};
+use pgbraid_core::schema::{RoleDetails, SourceRole, TargetRoles};
 use pgbraid_core::text::array;
 
 use super::expand;
@@ -19,4 +19,12 @@ pub fn of_source(db: &mut Db, tables: &[u32]) -> Result<BTreeMap<String, SourceR
 pub fn of_target(db: &mut Db) -> Result<TargetRoles> {
     let sql = include_str!("target_roles.sql").replace("{powers}", POWERS);
     db.row(&sql, &[])?.ok_or_else(|| db.unexpected("no row"))
+}
+
+pub fn details(db: &mut Db) -> Result<BTreeMap<String, RoleDetails>> {
+    let password = match db.value("SELECT has_column_privilege('pg_authid', 'rolpassword', 'SELECT')", &[])? {
+        true => "(SELECT rolpassword FROM pg_authid WHERE oid = r.oid)",
+        false => "NULL",
+    };
+    db.value(&include_str!("role_details.sql").replace("{password}", password), &[])
 }

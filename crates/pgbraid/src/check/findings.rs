@@ -53,6 +53,24 @@ impl Findings {
         }
     }
 
+    /// Adds to each finding where the side is that it is to be fixed on, unless it says so already.
+    pub fn locate(&mut self, side: Side, address: &str) {
+        let errors = self.errors.iter_mut().map(|error| &mut *error.problem);
+        for problem in errors.chain(&mut self.warnings) {
+            let names = |text: &String, side: Side| text.contains(&format!("the {side}"));
+            let hints_name =
+                |side| problem.hint.iter().any(|line| !line.starts_with(' ') && names(line, side));
+            let is_about = match [Side::Source, Side::Target].into_iter().any(hints_name) {
+                true => hints_name(side),
+                false => names(&problem.message, side),
+            };
+            let start = format!("Here, the {side} is ");
+            if is_about && !problem.detail.iter().any(|line| line.starts_with(&start)) {
+                problem.detail.push(format!("{start}on {address}."));
+            }
+        }
+    }
+
     /// Logs the findings. The last error is returned instead, with the exit status of the most serious one.
     ///
     /// If all errors are transient, nothing is logged, since the checks will run again.

@@ -6,13 +6,13 @@ use pgbraid_core::text::{array, ident, list};
 use super::{CheckedDb, Findings, with_fix};
 use crate::catalog::publication;
 use crate::ddl::capture::{self, Presence};
-use crate::options::Options;
+use crate::options::{FollowSchema, Options};
 use crate::pg::{Connections, Db, Result, Side};
 use crate::source::own_publication::{self, Keyless, Selection};
 use crate::state::Subscription;
 
 /// The roles that managed services let install event triggers.
-const PROVIDER_ADMINS: &str =
+pub(super) const PROVIDER_ADMINS: &str =
     "{rds_superuser, cloudsqlsuperuser, azure_pg_admin, neon_superuser, supabase_privileged_role}";
 
 /// Logs every finding about switching the option on for an existing subscription, and fails if one is an error.
@@ -25,6 +25,23 @@ pub fn before_following(
     check(options, Some(subscription), &mut CheckedDb::of(both.source)?, &mut findings)?;
     check_roles(both, &mut findings)?;
     findings.enforce()
+}
+
+/// Has `pgbraid clone` follow the schema unless the user has chosen, or else returns why it cannot.
+pub fn choose_following(options: &mut Options, source: &mut Db) -> Result<Option<Problem>> {
+    if options.follow_schema != FollowSchema::AsStored {
+        return Ok(None);
+    }
+    let mut findings = Findings::default();
+    check(options, None, &mut CheckedDb::of(source)?, &mut findings)?;
+    let Some(cause) = findings.errors.into_iter().next() else {
+        options.follow_schema = FollowSchema::On;
+        return Ok(None);
+    };
+    let problem = *cause.context("schema changes will be noticed, and not followed").problem;
+    Ok(Some(
+        problem.hint("To follow them once that is done, start pgbraid clone again with --follow-schema."),
+    ))
 }
 
 pub fn check(

@@ -28,7 +28,7 @@ pub fn matching_tables(
 ) -> Result<Vec<PublishedRelation>> {
     let existing = Existing::new(subscription.clone(), rels::load(target.db, &subscription.name)?);
     let stored = Stored::Exists(Box::new(existing));
-    let case = Case { options, is_local_only: false, stored, is_replica: true };
+    let case = Case::new(options, stored, true);
     let relations = published::relations(source.db, tables, &subscription.publications, false)?;
     mismatches::check_source_faults(&relations, findings);
     let mut matched = mismatches::check(&case, &relations, source.db, target, findings)?;
@@ -46,12 +46,13 @@ pub fn reverse_subscription(
     has_slot: bool,
     interrupt: &Interrupt,
 ) -> Findings {
-    let mut findings = Findings::default();
+    let (mut findings, mut old_address) = (Findings::default(), "the old server".to_owned());
     findings.require(|findings| {
         let purpose = format!("check {}", options.name);
         let (Target { is_replica, .. }, mut old) =
             Target::open(&options.target.with_encoding_of(new), None, &purpose, interrupt)?;
-        let case = Case { options, is_local_only: false, stored: Stored::New, is_replica };
+        let case = Case::new(options, Stored::New, is_replica);
+        old_address = old.address();
         let (source, target) = (&mut CheckedDb::of(new)?, &mut CheckedDb::of(&mut old)?);
         if !options.trusts_owners {
             findings.record_error(install::require_trusted_owner(target.db));
@@ -95,5 +96,7 @@ pub fn reverse_subscription(
         let chosen = Chosen { publications: Vec::new(), additions: all.tables, oids: tables };
         super::examine_tables(&case, &chosen, source, Some(target), findings)
     });
+    findings.locate(Side::Source, &new.address());
+    findings.locate(Side::Target, &old_address);
     findings
 }

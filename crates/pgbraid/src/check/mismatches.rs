@@ -6,6 +6,8 @@ use hashbrown::HashMap;
 use pgbraid_core::protocol::Relation;
 use pgbraid_core::relation::{SchemaMismatch, Table, TargetColumn, TargetTable};
 
+use pgbraid_core::text::list;
+
 use super::findings::{SHOWN, grouped, merged};
 use super::{Case, CheckedDb, Findings};
 use crate::catalog::privileges::{self, TablePrivileges};
@@ -65,7 +67,7 @@ pub fn check<'a>(
         .map(|PublishedRelation { relation, .. }| Wanted { oid: bound(relation.oid), name: &relation.name });
     let described = target::describe(target.db, &wanted.collect::<Vec<_>>())?;
     let is_pending = case.existing().is_some_and(|existing| existing.subscription.schema_pending);
-    let (mut matched, mut faults) = (Matched::default(), Vec::new());
+    let (mut matched, mut faults, mut needing_replica_role) = (Matched::default(), Vec::new(), Vec::new());
     for (published, mut description) in relations.iter().zip(described) {
         if description.is_none() && (case.options.copy_schema || is_pending) {
             matched.to_create.push(published);
@@ -78,7 +80,9 @@ pub fn check<'a>(
                 Err(mismatch) => mismatch,
             };
             let mut problem = mismatch.explain(&published.relation, &published.types, &target.account.role);
-            if faults.iter().filter(|(kind, _)| *kind == discriminant(&mismatch)).nth(SHOWN).is_none() {
+            if !matches!(mismatch, SchemaMismatch::NeedsReplicaRole(_))
+                && faults.iter().filter(|(kind, _)| *kind == discriminant(&mismatch)).nth(SHOWN).is_none()
+            {
                 let rel = case
                     .existing()
                     .and_then(|it| it.rels.iter().find(|rel| rel.table.oid == published.relation.oid));
@@ -90,12 +94,21 @@ pub fn check<'a>(
                 problem =
                     hints::for_mismatch(&mut Connections { source, target: target.db }, problem, &table, rel);
             }
-            faults.push((discriminant(&mismatch), problem));
+            match mismatch {
+                SchemaMismatch::NeedsReplicaRole(_) => {
+                    needing_replica_role.push((&published.relation.name, problem))
+                }
+                _ => faults.push((discriminant(&mismatch), problem)),
+            }
             if !description.as_mut().is_some_and(|it| assume_fixed(mismatch, &published.relation, it)) {
                 break;
             }
         }
     }
+    // One setting is the cause for all of them.
+    let others = list(needing_replica_role.iter().skip(1).map(|(name, _)| name));
+    let also = if others.is_empty() { others } else { format!("These tables need it too: {others}.") };
+    findings.refuse(needing_replica_role.into_iter().next().map(|(_, problem)| problem.detail(also)));
     for (kind, problems) in grouped(faults) {
         let is_missing = kind == discriminant(&SchemaMismatch::MissingTable);
         let hint = if is_missing { "Or pass --copy-schema to have all missing tables created." } else { "" };

@@ -6,10 +6,13 @@
 
 mod capacity;
 mod columns;
+mod creation;
 mod existing;
 mod findings;
 mod follow_schema;
 mod for_cutover;
+mod functions;
+mod locales;
 mod loops;
 mod mismatches;
 pub mod origins;
@@ -37,10 +40,11 @@ use crate::source::own_publication;
 use crate::source::{self, server};
 use existing::Existing;
 pub use existing::require_same_choices;
-pub use findings::{Findings, merged, with_fix, with_statements};
-pub use follow_schema::before_following;
+pub use findings::{Findings, SHOWN, merged, with_fix, with_statements};
+pub use follow_schema::{before_following, choose_following};
 pub use for_cutover::{matching_tables, reverse_subscription};
 use publication::Chosen;
+pub use publication::chosen_tables;
 pub use role::{Account, CheckedDb, ownership_statements};
 pub use slot::Adoption;
 
@@ -75,9 +79,24 @@ struct Case<'a> {
     is_replica: bool,
     /// Whether the subscription has `--origin none`, or takes over from a built-in one that has `origin = none`.
     is_local_only: bool,
+    /// The target's database, if `clone` has yet to create it.
+    missing_database: Option<String>,
+    /// Whether the schema may be tried on the target, in a transaction that is rolled back.
+    tries_schema: bool,
 }
 
-impl Case<'_> {
+impl<'a> Case<'a> {
+    fn new(options: &'a Options, stored: Stored, is_replica: bool) -> Self {
+        Self {
+            options,
+            stored,
+            is_replica,
+            is_local_only: false,
+            missing_database: None,
+            tries_schema: false,
+        }
+    }
+
     fn existing(&self) -> Option<&Existing> {
         if let Stored::Exists(existing) = &self.stored { Some(existing) } else { None }
     }
@@ -114,7 +133,7 @@ pub fn before_creating(
     interrupt: &Interrupt,
 ) -> Result<CheckedPlan> {
     let is_local_only = loops::is_local_only(options, both.target)?;
-    let case = Case { options, stored: Stored::New, is_replica: target.is_replica, is_local_only };
+    let case = Case { is_local_only, ..Case::new(options, Stored::New, target.is_replica) };
     let (source, mut target) = (CheckedDb::of(both.source)?, CheckedDb::of(both.target)?);
     let mut findings = Findings::default();
     findings.require(|findings| state::check_access(options, &mut target, findings));
@@ -123,23 +142,48 @@ pub fn before_creating(
     Ok(plan.expect("only an error cuts the checks short"))
 }
 
-/// Checks a subscription that may or may not exist, over read-only connections of its own.
-pub fn inspect(mut options: Options) -> Findings {
+/// Fails if a check of `clone` finds an error. The warnings are left to the checks before the subscription is created.
+pub fn before_cloning(options: &Options) -> Result<()> {
+    Findings { warnings: Vec::new(), ..inspect_with(options.clone(), false) }.enforce()
+}
+
+/// Checks a subscription that may or may not exist, over connections of its own that commit nothing.
+pub fn inspect(options: Options) -> Findings {
+    inspect_with(options, true)
+}
+
+fn inspect_with(mut options: Options, tries_schema: bool) -> Findings {
     let (mut findings, interrupt) = (Findings::default(), Interrupt::default());
     let purpose = format!("check {}", options.name);
     let mut source = findings.record_error(options.source.connect(&purpose, &interrupt).and_then(read_only));
-    let server =
-        source.as_ref().map_or_else(|| options.target.clone(), |db| options.target.with_encoding_of(db));
+    let missing = options
+        .is_clone
+        .then(|| options.target.connect_if_exists(&purpose, &interrupt).ok()?.err())
+        .flatten();
+    let server = match (&missing, &source) {
+        (Some(missing), _) => missing.server.clone(),
+        (None, Some(db)) => options.target.with_encoding_of(db),
+        (None, None) => options.target.clone(),
+    };
+    let missing_database = missing.map(|it| it.name);
     let opened = Target::open(&server, None, &purpose, &interrupt)
         .and_then(|(target, db)| Ok((target.is_replica, read_only(db)?)));
     let (is_replica, mut target) = findings.record_error(opened).unzip();
+    let addresses = [(Side::Source, &source), (Side::Target, &target)]
+        .map(|(side, db)| Some((side, db.as_ref()?.address())));
 
-    let source = source.as_mut().and_then(|db| findings.record_error(CheckedDb::of(db)));
+    let mut source = source.as_mut().and_then(|db| findings.record_error(CheckedDb::of(db)));
     let mut target = target.as_mut().and_then(|db| findings.record_error(CheckedDb::of(db)));
-    let stored = target
-        .as_mut()
-        .and_then(|target| findings.require(|findings| state::read(&options, target, findings)))
-        .unwrap_or(Stored::Unknown);
+    let stored = match (&mut target, &missing_database) {
+        (_, Some(_)) => Some(Stored::New),
+        (Some(target), None) => findings.require(|findings| state::read(&options, target, findings)),
+        (None, None) => None,
+    };
+    let stored = stored.unwrap_or(Stored::Unknown);
+    if let (Some(source), Stored::New, true) = (&mut source, &stored, options.is_clone) {
+        let problem = findings.record_error(choose_following(&mut options, source.db));
+        findings.warn(problem.flatten());
+    }
     if let Stored::Exists(existing) = &stored {
         // Apply the settings that `pgbraid set` has stored, as `run` would.
         let mut settings = existing.subscription.settings.clone();
@@ -152,8 +196,14 @@ pub fn inspect(mut options: Options) -> Findings {
         _ => options.create.is_local_only,
     };
     let is_local_only = is_local_only.unwrap_or(false);
-    let case = Case { options: &options, stored, is_replica: is_replica.unwrap_or(true), is_local_only };
+    let case = Case {
+        is_local_only,
+        missing_database,
+        tries_schema,
+        ..Case::new(&options, stored, is_replica.unwrap_or(true))
+    };
     examine(&case, source, target, &mut findings, &interrupt);
+    addresses.into_iter().flatten().for_each(|(side, address)| findings.locate(side, &address));
     findings
 }
 
@@ -186,6 +236,8 @@ fn examine(
         });
     }
     let source = &mut source?;
+    // Another database of the target's server tells only what that server can create.
+    let mut server = target.take_if(|_| case.missing_database.is_some());
     if let Some(other) = &mut target {
         let both = &mut Connections { source: source.db, target: other.db };
         if options.two_phase {
@@ -245,8 +297,19 @@ fn examine(
             findings.check_or_warn("the roles", |findings| follow_schema::check_roles(both, findings));
         }
     }
-    findings.check_or_warn("what is not replicated", |findings| unreplicated::check(source.db, findings));
+    findings.check_or_warn("what is not replicated", |findings| {
+        unreplicated::check(source.db, options.follows_schema(), findings)
+    });
     let chosen = findings.require(|findings| publication::choose(case, source, findings))?;
+    if let Some(target) = server.as_mut().or(target.as_mut()) {
+        examine_database(
+            case,
+            &chosen.oids,
+            &mut Connections { source: source.db, target: target.db },
+            findings,
+            interrupt,
+        );
+    }
     let matched =
         findings.require(|findings| examine_tables(case, &chosen, source, target.as_mut(), findings));
     let may_loop = case.is_new() && !case.is_local_only && options.create.is_local_only.is_none();
@@ -261,6 +324,34 @@ fn examine(
         adoption,
         is_local_only: case.is_local_only,
     })
+}
+
+/// Checks the target's database as a whole. `tables` are the OIDs of the published tables.
+fn examine_database(
+    case: &Case<'_>,
+    tables: &[u32],
+    both: &mut Connections<'_>,
+    findings: &mut Findings,
+    interrupt: &Interrupt,
+) {
+    findings.check_or_warn("the locales", |findings| locales::check(case, tables, both, findings));
+    if let Some(name) = &case.missing_database {
+        findings.require(|findings| creation::check_database(both.target, name, findings));
+        target_tables::check_roles(case, tables, &[], both, findings);
+    }
+    if !(case.options.copy_schema && case.is_new()) {
+        return;
+    }
+    findings
+        .check_or_warn("the extensions", |findings| creation::check_extensions(case, tables, both, findings));
+    findings.check_or_warn("the source's functions", |findings| {
+        functions::check(both.source, Side::Source, tables, findings)
+    });
+    if case.tries_schema && findings.errors.is_empty() {
+        findings.check_or_warn("the schema on the target", |findings| {
+            creation::try_schema(case, tables, both, findings, interrupt)
+        });
+    }
 }
 
 /// Returns [`CheckedPlan::matched`].
@@ -295,6 +386,10 @@ fn examine_tables(
     findings.check_or_warn("the target's tables", |_| matched.read_privileges(target.db));
     target_tables::check_privileges(case, &matched, &target.account, findings);
     columns::check(case, &matched, findings);
+    let tables: Vec<u32> = matched.pairs.iter().map(|pair| pair.table.oid).collect();
+    findings.check_or_warn("the target's functions", |findings| {
+        functions::check(target.db, Side::Target, &tables, findings)
+    });
     if case.is_new() && !case.options.create.no_copy && !case.options.create.append {
         target_tables::check_empty(&matched, target.db, findings)?;
     }

@@ -1,13 +1,14 @@
 //! Finds the tables that the subscription covers, and checks that its publications exist or can be created.
 
 use pgbraid_core::Problem;
-use pgbraid_core::text::{ident, list};
+use pgbraid_core::text::{TableName, ident, list};
 
 use super::findings::{with_fix, with_full_identity};
 use super::{Case, CheckedDb, Findings};
 use crate::catalog::candidates::Candidate;
 use crate::catalog::publication;
-use crate::pg::{Kind, Result, Side};
+use crate::options::Options;
+use crate::pg::{Db, Kind, Result, Side};
 use crate::source::continuity;
 use crate::source::own_publication::{self, Additions, selection_of};
 
@@ -52,6 +53,17 @@ pub fn choose(case: &Case<'_>, source: &mut CheckedDb<'_>, findings: &mut Findin
         findings.warn(problem.hint("Check the database in --source, and --publication or --table."));
     }
     Ok(chosen)
+}
+
+/// The tables that a new subscription would have, each with its OID.
+pub fn chosen_tables(options: &Options, source: &mut Db) -> Result<Vec<(u32, TableName)>> {
+    Ok(match &options.create.publications[..] {
+        [] => {
+            let additions = own_publication::additions(source, "", &options.create.selection)?;
+            additions.tables.into_iter().map(|it| (it.oid, it.name)).collect()
+        }
+        names => publication::tables(source, names)?.into_iter().map(|it| (it.oid, it.name)).collect(),
+    })
 }
 
 /// Checks that the subscription's own publication can be created, and returns its tables.

@@ -107,7 +107,7 @@ pub fn check_roles(
     findings: &mut Findings,
 ) {
     let plan = findings.record_error(roles::plan(both, tables)).unwrap_or_default();
-    if !plan.created.is_empty() {
+    if !plan.created.is_empty() && !case.options.is_clone {
         findings.warn(
             Problem::new(format!("--copy-schema creates role {} on the target", roles::names(&plan)))
                 .detail("Each gets the source's memberships, and is NOLOGIN with no password.")

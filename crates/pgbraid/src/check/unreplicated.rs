@@ -7,19 +7,20 @@ use super::findings::{Findings, with_statements};
 use crate::catalog::{unreplicated, unvalidated};
 use crate::pg::{Db, Result};
 
-pub fn check(source: &mut Db, findings: &mut Findings) -> Result<()> {
+pub fn check(source: &mut Db, follows_schema: bool, findings: &mut Findings) -> Result<()> {
     let omitted = unreplicated::find(source)?;
     if !omitted.unlogged.is_empty() {
         findings.warn(with_statements(
             Problem::new(format!("unlogged tables are not replicated: {}", list(&omitted.unlogged)))
-                .hint("For those that should be, run this on the source. It locks and rewrites them:"),
+                .detail("pgbraid cutover copies their rows.")
+                .hint("For those that should follow all along, run this on the source. It locks and rewrites them:"),
             omitted.unlogged.iter().map(|table| format!("ALTER TABLE {table} SET LOGGED;")),
         ));
     }
-    if !omitted.materialized.is_empty() {
+    if !omitted.materialized.is_empty() && !follows_schema {
         findings.warn(
             Problem::new(format!("materialized views are not replicated: {}", list(&omitted.materialized)))
-                .hint("Refresh them on the target once pgbraid wait returns, and whenever the source's are."),
+                .hint("Refresh them on the target once pgbraid wait returns, and whenever the source's are. pgbraid cutover does that too."),
         );
     }
     let (domains, removals): (Vec<String>, Vec<String>) =
@@ -31,7 +32,7 @@ pub fn check(source: &mut Db, findings: &mut Findings) -> Result<()> {
         findings.warn(with_statements(problem, removals));
     }
     if omitted.has_large_objects {
-        let hint = "Copy them with pg_dump when writes have stopped, or keep such data in bytea columns.";
+        let hint = "pgbraid cutover copies them.";
         findings.warn(Problem::new("large objects are not replicated, and the source has some").hint(hint));
     }
     Ok(())

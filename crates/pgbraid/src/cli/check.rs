@@ -9,11 +9,13 @@ use serde_json::{Value, json};
 
 use super::run;
 use crate::check::{self, Findings};
-use crate::pg::{Kind, Result};
+use crate::cutover::reverse;
+use crate::options::Options;
+use crate::pg::{Kind, Result, Side};
 
 #[derive(clap::Args)]
 #[group(skip)]
-pub struct Args<Run: clap::Args = run::Args> {
+pub struct Args<Run: clap::Args = Subject> {
     #[command(flatten)]
     pub run: Run,
     /// Print one JSON object on one line
@@ -21,8 +23,37 @@ pub struct Args<Run: clap::Args = run::Args> {
     pub json: bool,
 }
 
-pub fn run(args: Args, matches: &ArgMatches) -> Result<()> {
-    report(check::inspect(args.run.options(matches)?), args.json)
+#[derive(clap::Args)]
+pub struct Subject {
+    /// Check for pgbraid clone, whose target may lack the database
+    #[arg(long)]
+    clone: bool,
+    /// Also check what cutover --reverse will need
+    #[arg(long)]
+    reverse: bool,
+    #[command(flatten)]
+    run: run::Args,
+}
+
+pub fn run(Args { run: Subject { clone, reverse, run }, json }: Args, matches: &ArgMatches) -> Result<()> {
+    let (new, old) = (
+        run.common.server_as(Side::Target, Side::Source)?,
+        run.common.server_as(Side::Source, Side::Target)?,
+    );
+    let mut options = run.options(matches)?;
+    if clone {
+        super::clone::choose(&mut options);
+    }
+    let mut findings = check::inspect(options.clone());
+    if reverse {
+        let mut back =
+            Options { trusts_owners: options.trusts_owners, ..Options::new(&options.name, new, old) };
+        (back.create.no_copy, back.create.publishes_state) = (true, options.create.publishes_state);
+        let back = reverse::check_ahead(&options, back);
+        back.errors.into_iter().for_each(|error| _ = findings.record_error(Err::<(), _>(error)));
+        findings.warnings.extend(back.warnings);
+    }
+    report(findings, json)
 }
 
 /// Prints the findings, and fails if one is an error.

@@ -1,7 +1,7 @@
 //! `--config`: turns a file's keys into the flags that the command line lacks.
 //!
 //! One file can serve every command, and each command takes the keys that it has flags for. But the keys of `run` go
-//! only to `run` and `check`, because `--table` and `--append` mean other things in other commands.
+//! only to `run`, `clone` and `check`, because `--table` and `--append` mean other things in other commands.
 
 use std::ffi::OsString;
 use std::io::Read;
@@ -16,7 +16,7 @@ use toml::de::{DeTable, DeValue};
 
 const LARGEST_FILE: u64 = 1 << 20;
 const EVERYWHERE: [&str; 3] = ["source", "target", "name"];
-const TAKE_RUN_OPTIONS: [&str; 2] = ["run", "check"];
+const TAKE_RUN_OPTIONS: [&str; 3] = ["run", "clone", "check"];
 
 fn flags(command: &Command) -> Vec<&Arg> {
     let own = command.get_arguments().filter(|flag| flag.get_long().is_some_and(|name| name != "config"));

@@ -1,13 +1,13 @@
 //! The arguments and output of `pgbraid cutover`.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use pgbraid_core::Problem;
-use pgbraid_core::text::{parse_duration, shell_word};
+use pgbraid_core::text::{list, parse_duration, shell_word};
 use pgbraid_pq::Interrupt;
 
 use super::common::{Common, Consent, say};
-use crate::cutover::{self, Abort, Plan, Request, explain_interruption};
+use crate::cutover::{self, Abort, Hooks, Plan, Request, Takeover, Waiver, explain_interruption};
 use crate::options::Options;
 use crate::pg::{Kind, Result, Server, Side};
 
@@ -18,13 +18,19 @@ pub struct Args {
     /// Prepare a subscription in the other direction, so that a second cutover is the rollback
     #[arg(long)]
     reverse: bool,
-    /// As for run, on the reverse subscription
-    #[arg(long, requires = "reverse")]
+    /// Make every check and comparison, print the plan, and change nothing; exit status 3 if the cutover would be refused
+    #[arg(long, conflicts_with = "abort")]
+    dry_run: bool,
+    /// Go on in spite of these kinds of obstacle; --yes waives none
+    #[arg(long, value_name = "KIND", value_delimiter = ',', ignore_case = true)]
+    waive: Vec<Waiver>,
+    /// As for run: in the comparison, the copies and the reverse subscription
+    #[arg(long)]
     trust_table_owners: bool,
     /// As for run, on the reverse subscription
     #[arg(long, requires = "reverse")]
     publish_state: bool,
-    /// Take the cutover back, with exit status 5, if the target has not taken over after this long
+    /// Take the cutover back, with exit status 5, if it waits for this long; comparing and copying do not count
     #[arg(long, value_name = "DURATION", default_value = "1min", value_parser = parse_duration)]
     timeout: Duration,
     /// Lift the fence of a cutover that was killed, or of one whose subscription has been dropped
@@ -32,11 +38,14 @@ pub struct Args {
     abort: bool,
     #[command(flatten)]
     consent: Consent,
+    #[command(flatten)]
+    hooks: Hooks,
 }
 
-pub fn run(args: &Args, stop: &Interrupt) -> Result<()> {
+pub fn run(mut args: Args, stop: &Interrupt) -> Result<()> {
+    let (hooks, args) = (std::mem::take(&mut args.hooks), &args);
     if args.abort {
-        return abort(args, stop).map_err(|error| explain_interruption(error, stop));
+        return abort(args, &hooks, stop).map_err(|error| explain_interruption(error, stop));
     }
     let common = &args.common;
     // Only the daemon's own options decide whether it trusts the table owners, so that is not checked here.
@@ -52,7 +61,11 @@ pub fn run(args: &Args, stop: &Interrupt) -> Result<()> {
         let what = format!("stop writes to {count} table(s) on the source, and hand over to the target");
         args.consent.obtain_unless(&what, stop)
     };
-    let request = Request { forward, reverse, timeout: args.timeout };
+    let (timeout, waived, trusts_owners) = (args.timeout, args.waive.clone(), args.trust_table_owners);
+    let request = Request { forward, reverse, timeout, waived, trusts_owners, hooks };
+    if args.dry_run {
+        return dry_run(&request, stop);
+    }
     let confirm = (!args.consent.yes).then_some(confirm);
     let has_reverse = cutover::run(&request, stop, confirm, say_taken_over)?;
     say(
@@ -80,7 +93,31 @@ fn options(args: &Args, source: Server, target: Server, trusts_owners: bool) -> 
     options
 }
 
-fn say_taken_over(plan: Option<&Plan>, stopped: Option<Instant>) {
+fn dry_run(request: &Request, stop: &Interrupt) -> Result<()> {
+    let Some((plan, findings)) = cutover::dry_run(request, stop)? else {
+        say("The target has taken over already. Without --dry-run, the command finishes what is left.");
+        return Ok(());
+    };
+    let unless = |waiver, step: String| (!request.waived.contains(&waiver)).then_some(step);
+    let unsent = list(plan.unsent.iter().map(|pair| pair.name()));
+    let steps = [
+        unless(Waiver::Rows, format!("compare the rows of {} table(s)", plan.tables.len())),
+        unless(Waiver::LargeObjects, "copy any large objects".into()),
+        (!unsent.is_empty()).then(|| format!("copy the rows of {unsent}")),
+        unless(Waiver::MaterializedViews, "refresh the materialized views that differ".into()),
+        Some("analyze the tables whose statistics are old".into()),
+        request.reverse.as_ref().map(|_| "prepare the reverse subscription".into()),
+        Some(format!("stop writes to {} table(s), and apply the last commits", plan.fenced.len())),
+        Some(format!("set {} sequence(s), and hand over to the target", plan.sequences.target.len())),
+    ];
+    say("The cutover would:");
+    steps.into_iter().flatten().for_each(|step| say(format!("  {step}")));
+    plan.omissions.iter().for_each(|line| say(format!("Not replicated: {line}")));
+    say("");
+    super::check::report(findings, false)
+}
+
+fn say_taken_over(Takeover { plan, stopped, large_objects }: Takeover<'_>) {
     let pause = match stopped {
         Some(since) => format!("Writes were stopped for {:.3} s.", since.elapsed().as_secs_f64()),
         None => "An earlier attempt had stopped writes.".into(),
@@ -89,11 +126,17 @@ fn say_taken_over(plan: Option<&Plan>, stopped: Option<Instant>) {
     if let Some(plan) = plan {
         let (tables, sequences) = (plan.tables.len(), plan.sequences.target.len());
         say(format!("It has every commit to {tables} table(s), and {sequences} sequence(s)."));
+        if large_objects + plan.unsent.len() > 0 {
+            say(format!(
+                "It also has {large_objects} large object(s), and the rows of {} table(s) outside the stream.",
+                plan.unsent.len()
+            ));
+        }
         plan.omissions.iter().for_each(|line| say(format!("Not replicated: {line}")));
     }
 }
 
-fn abort(args: &Args, stop: &Interrupt) -> Result<()> {
+fn abort(args: &Args, hooks: &Hooks, stop: &Interrupt) -> Result<()> {
     let (name, interrupt) = (&args.common.name, &stop.with_timeout(args.timeout));
     let (source, target) = (&args.common.server(Side::Source)?, args.common.server(Side::Target));
     let consequence = format!(
@@ -105,6 +148,9 @@ fn abort(args: &Args, stop: &Interrupt) -> Result<()> {
         true => "The fence is lifted: the source takes writes again.",
         false => "No fence of this subscription stops writes on the source.",
     });
+    if !lifted.fences.is_empty() {
+        cutover::report_failure(hooks);
+    }
     let hint = "Some triggers are left, and let all writes through. Run it again later.";
     lifted.remove_triggers(interrupt).map_err(|error| error.map(|problem| problem.hint(hint)))?;
     if !lifted.fences.is_empty() {

@@ -2,6 +2,7 @@
 
 mod accept;
 mod check;
+mod clone;
 mod common;
 mod config;
 mod cutover;
@@ -44,6 +45,8 @@ const EXIT_STATUS: &str = "Exit status: 0 done; 1 failed; 2 wrong usage; 3 check
 
 #[derive(Subcommand)]
 enum Command {
+    /// Create the target's database and roles, copy the schema and the rows, and follow both
+    Clone(Box<run::Args>),
     /// Create the subscription if it is new, copy the tables, and follow the source
     Run(Box<run::Args>),
     /// List every problem on either server that would stop run, and change nothing
@@ -68,8 +71,8 @@ enum Command {
     Schema(schema::Args),
     /// Compare the tables' contents while both sides are live
     Verify(verify::Args),
-    /// Stop writes on the source, drain, move the sequences, and hand over to the target
-    Cutover(cutover::Args),
+    /// Compare both sides, stop writes on the source, copy the rest, and hand over to the target
+    Cutover(Box<cutover::Args>),
     /// Remove the subscription's slot, own publication and state, and leave the data
     Drop(drop::Args),
     /// Keep several nodes that all take writes equal
@@ -95,7 +98,7 @@ pub fn main() -> ExitCode {
         Err(help) => help.exit(),
     };
     log::start(match &command {
-        Command::Run(args) => Some(args.daemon.log_format),
+        Command::Run(args) | Command::Clone(args) => Some(args.daemon.log_format),
         Command::Group(group::Command::Run(args)) => Some(args.daemon.log_format),
         _ => None,
     });
@@ -123,6 +126,7 @@ fn without_secrets(text: &str) -> String {
 fn dispatch(command: Command, matches: &ArgMatches) -> Result<()> {
     match command {
         Command::Run(args) => run::run(*args, matches, &on_signal()?),
+        Command::Clone(args) => clone::run(*args, matches, &on_signal()?),
         Command::Check(args) => check::run(*args, matches),
         Command::Status(args) => status::run(&args, &on_signal()?),
         Command::Set(args) => set::run(&args),
@@ -134,7 +138,7 @@ fn dispatch(command: Command, matches: &ArgMatches) -> Result<()> {
         Command::Accept(args) => accept::run(&args),
         Command::Schema(args) => schema::run(&args),
         Command::Verify(args) => verify::run(&args, &on_signal()?),
-        Command::Cutover(args) => cutover::run(&args, &on_signal()?),
+        Command::Cutover(args) => cutover::run(*args, &on_signal()?),
         Command::Drop(args) => drop::run(&args),
         Command::Group(command) => group::dispatch(command, matches),
         Command::Demo(args) => demo::run(&args, &on_signal()?),

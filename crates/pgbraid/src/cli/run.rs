@@ -25,7 +25,7 @@ use crate::state::settings::{
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    common: Common,
+    pub common: Common,
 
     /// Existing publications to follow [default: it creates its own]
     #[arg(long, help_heading = "Tables", value_name = "A,B", value_delimiter = ',', value_parser = NonEmptyStringValueParser::new())]
@@ -228,10 +228,15 @@ impl Args {
 }
 
 pub fn run(args: Args, matches: &ArgMatches, stop: &Interrupt) -> Result<()> {
-    let (address, shared) = (args.daemon.metrics, SharedState::default());
-    let options = args.options(matches)?;
+    let address = args.daemon.metrics;
+    serve(&args.options(matches)?, address, stop)
+}
+
+/// Runs the daemon, with its metrics at `address`.
+pub(super) fn serve(options: &Options, address: Option<SocketAddr>, stop: &Interrupt) -> Result<()> {
+    let shared = SharedState::default();
     if let Some(address) = address {
         metrics::serve(address, vec![(options.name.clone(), shared.clone())])?;
     }
-    daemon::run(&options, &shared, stop)
+    daemon::run(options, &shared, stop)
 }

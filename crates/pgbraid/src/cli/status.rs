@@ -157,7 +157,9 @@ fn describe_cutover(stage: CutoverStage) -> &'static str {
             "its fence is open; if none is running, pgbraid cutover --abort removes that"
         }
         CutoverStage::Fenced => "the source refuses writes; if none is running, run it again or with --abort",
-        CutoverStage::Switched => "the target has taken over; if none is running, run it again to finish",
+        CutoverStage::Switched => {
+            "the target has taken over, but after a rollback both sides may refuse writes; if none is running, run it again to finish"
+        }
         CutoverStage::Finished => "finished: the target has taken over",
     }
 }

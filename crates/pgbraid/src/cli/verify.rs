@@ -3,13 +3,17 @@
 use std::time::Duration;
 
 use pgbraid_core::Problem;
+use pgbraid_core::schema::Difference;
 use pgbraid_core::text::{Pattern, parse_duration, printable_json};
 use pgbraid_pq::Interrupt;
+use serde_json::json;
 
 use super::common::{Common, say};
-use crate::pg::{Kind, Result, Side};
-use crate::state::rels;
+use crate::catalog::{publication, unreplicated};
+use crate::pg::{Connections, Error, Kind, Result, Side, SourceConnection, Target};
+use crate::source::server;
 use crate::state::settings::connections;
+use crate::state::{self, rels};
 use crate::subscription::resync::matching;
 use crate::verify::{self, Report, Session, Tables, VerifyOptions};
 
@@ -23,6 +27,9 @@ pub struct Args {
     /// Insert, update and delete rows on the target until it equals the source
     #[arg(long)]
     repair: bool,
+    /// Compare the schemas, and not the rows
+    #[arg(long, conflicts_with_all = ["table", "repair"])]
+    schema: bool,
     /// Run the code on each table as pgbraid's role, and not as the table's owner
     #[arg(long)]
     trust_table_owners: bool,
@@ -41,7 +48,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, signalled: &Interrupt) -> Result<()> {
-    let report = compare(args, signalled.with_timeout(args.timeout)).map_err(|error| {
+    let explain = |error: Error| {
         let error = match error.kind {
             Kind::Interrupted if !signalled.is_raised() => Kind::TimedOut.because(Problem::new("timed out")),
             Kind::Interrupted | Kind::Transient => error,
@@ -49,7 +56,14 @@ pub fn run(args: &Args, signalled: &Interrupt) -> Result<()> {
         };
         let outcome = if args.repair { "Rows that were repaired stay so." } else { "Nothing was changed." };
         error.context("verify did not finish").map(|problem| problem.detail(outcome))
-    })?;
+    };
+    if args.schema {
+        return report_schema(
+            &compare_schemas(args, &signalled.with_timeout(args.timeout)).map_err(explain)?,
+            args,
+        );
+    }
+    let report = compare(args, signalled.with_timeout(args.timeout)).map_err(explain)?;
     if args.json {
         say(printable_json(&report.json()));
     } else {
@@ -61,7 +75,7 @@ pub fn run(args: &Args, signalled: &Interrupt) -> Result<()> {
 fn compare(args: &Args, stop: Interrupt) -> Result<Report> {
     let &Args { ref common, repair, trust_table_owners, workers, show, .. } = args;
     let (source, target) = (common.server(Side::Source)?, common.server(Side::Target)?);
-    let options = VerifyOptions { repair, trust_table_owners, workers, show };
+    let options = VerifyOptions { repair, trust_table_owners, workers, show, patience: None };
     let session = &mut Session::open(source, target, &common.name, options, stop)?;
     let rels = rels::load(&mut session.target_db, &common.name)?;
     let chosen: Tables = matching(&rels, &args.table)?.iter().map(|it| (it.oid, it.name.clone())).collect();
@@ -69,4 +83,47 @@ fn compare(args: &Args, stop: Interrupt) -> Result<Report> {
         session.begin_repair()?;
     }
     verify::run(session, Some(chosen).filter(|chosen| !chosen.is_empty()))
+}
+
+fn compare_schemas(Args { common, .. }: &Args, stop: &Interrupt) -> Result<Vec<Difference>> {
+    let (server, purpose) = (&common.server(Side::Source)?, format!("verify {}", common.name));
+    let source = &mut server.connect(&purpose, stop)?;
+    let (_, mut target) = Target::open(
+        &common.server(Side::Target)?,
+        Some(SourceConnection { server, db: source }),
+        &purpose,
+        stop,
+    )?;
+    let subscription = state::require(&mut target, &common.name)?;
+    server::require_same(source, &subscription.source, &common.name)?;
+    let published: Vec<u32> =
+        publication::tables(source, &subscription.publications)?.iter().map(|it| it.oid).collect();
+    let unpublished: Vec<u32> =
+        unreplicated::unpublished(source, &published)?.iter().map(|it| it.0).collect();
+    verify::schema::compare(
+        &mut Connections { source, target: &mut target },
+        &subscription,
+        &unpublished,
+        stop,
+    )
+}
+
+fn report_schema(differences: &[Difference], args: &Args) -> Result<()> {
+    if args.json {
+        let each = |it: &Difference| {
+            let kind = if it.found.is_some() { "changed" } else { "missing" };
+            json!({ "object": it.fact.subject, "difference": kind, "sql": it.fix() })
+        };
+        let (verdict, all) = (
+            if differences.is_empty() { "equal" } else { "differs" },
+            Vec::from_iter(differences.iter().map(each)),
+        );
+        say(printable_json(&json!({ "name": args.common.name, "verdict": verdict, "differences": all })));
+    } else if differences.is_empty() {
+        say("The target has all of the source's schema.");
+    } else {
+        differences.iter().for_each(|it| say(format!("On the target, {it}.")));
+    }
+    verify::schema::problem(differences)
+        .map_or(Ok(()), |it| Err(Kind::Faults.because(Problem { detail: Vec::new(), ..it })))
 }

@@ -18,7 +18,7 @@ use serde::Deserialize;
 use super::locks::{self, LockHolders};
 use crate::catalog::expand;
 use crate::catalog::fences::{Fence, LABEL, find};
-use crate::pg::{Db, Lock, Result};
+use crate::pg::{Db, Lock, Result, sqlstate};
 use crate::state::Subscription;
 use crate::state::install::{self, Objects};
 
@@ -105,6 +105,54 @@ impl Fence {
         find(db, name, token)?.ok_or_else(|| db.unexpected("no fence"))
     }
 
+    /// Has the fence put on the tables that are made later: on all of them if `is_whole`, and otherwise on new
+    /// partitions. It does nothing if the role may not create the event trigger for that.
+    pub fn guard_later_tables(&self, db: &mut Db, is_whole: bool) -> Result<()> {
+        let body = include_str!("fence_later.sql")
+            .replace("{is_whole}", &is_whole.to_string())
+            .replace("{lock}", &Lock::Fence(&self.token).key())
+            .replace("{gate}", &literal(&self.sequence().to_string()))
+            .replace("{function}", &literal(&self.function().to_string()))
+            .replace("{trigger}", &literal(&self.trigger()));
+        let (function, trigger) = (self.later_function(), ident(&self.trigger()));
+        let sql = format!(
+            "{NO_FLUSH}; DROP FUNCTION IF EXISTS {function} CASCADE;
+             CREATE FUNCTION {function}() RETURNS event_trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS {};
+             CREATE EVENT TRIGGER {trigger} ON ddl_command_end
+             WHEN TAG IN ('CREATE TABLE', 'CREATE TABLE AS', 'SELECT INTO', 'CREATE SCHEMA', 'ALTER TABLE') EXECUTE FUNCTION {function}();
+             ALTER EVENT TRIGGER {trigger} ENABLE ALWAYS",
+            literal(&body)
+        );
+        match db.execute(&sql) {
+            Err(error) if error.has_code(sqlstate::INSUFFICIENT_PRIVILEGE) => Ok(()),
+            outcome => outcome.map(drop),
+        }
+    }
+
+    /// Without the event trigger, a row trigger on each partitioned table does that for later partitions, which inherit
+    /// it. It locks all partitions at once, so call it only when the fence is closed.
+    pub fn guard_later_partitions(&self, db: &mut Db, give_up: &Interrupt) -> Result<()> {
+        let sql = "SELECT json_build_array(c.oid::int8, ARRAY[nspname, relname]) FROM pg_trigger JOIN pg_class c ON c.oid = tgrelid
+                   JOIN pg_namespace n ON n.oid = relnamespace WHERE tgname = $1 AND relkind = 'p' AND NOT relispartition
+                     AND NOT EXISTS (SELECT FROM pg_event_trigger WHERE evtname = $1)
+                     AND NOT EXISTS (SELECT FROM pg_trigger WHERE (tgrelid, tgname) = (c.oid, ($1 || '_rows')::name))
+                     -- A partition that is left behind has to keep taking writes.
+                     AND NOT EXISTS (SELECT FROM pg_partition_tree(c.oid) WHERE relid NOT IN (SELECT tgrelid FROM pg_trigger WHERE tgname = $1))";
+        let (trigger, function) = (ident(&format!("{}_rows", self.trigger())), self.function());
+        for (oid, name) in db.column::<(u32, TableName)>(sql, &[&self.trigger()])? {
+            let sql = format!(
+                "CREATE TRIGGER {trigger} AFTER INSERT OR UPDATE OR DELETE ON {name} FOR EACH ROW EXECUTE FUNCTION {function}();
+                 ALTER TABLE {name} ENABLE ALWAYS TRIGGER {trigger}"
+            );
+            locks::execute(db, &sql, LockHolders::Writers(oid, &name), give_up)?;
+        }
+        Ok(())
+    }
+
+    fn later_function(&self) -> TableName {
+        TableName::new("pgbraid", format!("{FENCE_PREFIX}{}_later", self.token))
+    }
+
     fn sequence(&self) -> TableName {
         TableName::new("pgbraid", format!("gate_{}", self.token))
     }
@@ -183,11 +231,12 @@ impl Fence {
     /// Removes an open fence. Dropping a trigger needs an exclusive lock on its table, so readers can delay this.
     pub fn remove(&self, db: &mut Db, give_up: &Interrupt) -> Result<()> {
         assert_eq!(self.gate, Gate::Open, "a fence is opened at once, and not table by table");
-        let sql = "SELECT json_build_array(c.oid::int8, ARRAY[n.nspname, c.relname])
+        db.execute(&format!("{NO_FLUSH}; DROP FUNCTION IF EXISTS {} CASCADE", self.later_function()))?;
+        let sql = "SELECT json_build_array(c.oid::int8, ARRAY[n.nspname, c.relname], tgname)
                    FROM pg_trigger JOIN pg_class c ON c.oid = tgrelid JOIN pg_namespace n ON n.oid = c.relnamespace
-                   WHERE tgname = $1 ORDER BY c.oid";
-        for (oid, name) in db.column::<(u32, TableName)>(sql, &[&self.trigger()])? {
-            let sql = format!("{NO_FLUSH}; DROP TRIGGER IF EXISTS {} ON {name}", ident(&self.trigger()));
+                   WHERE starts_with(tgname, $1) AND tgparentid = 0 ORDER BY c.oid";
+        for (oid, name, trigger) in db.column::<(u32, TableName, String)>(sql, &[&self.trigger()])? {
+            let sql = format!("{NO_FLUSH}; DROP TRIGGER IF EXISTS {} ON {name}", ident(&trigger));
             locks::execute(db, &sql, LockHolders::Users(oid, &name), give_up)?;
         }
         let gate = self.sequence();

@@ -27,6 +27,8 @@ pub enum LockHolders<'a> {
     Users(u32, &'a TableName),
     /// The transactions that share the fence's advisory lock.
     Fence(Lock<'a>),
+    /// The transactions that have opened a large object, and have written something.
+    LargeObjects,
 }
 
 impl LockHolders<'_> {
@@ -38,6 +40,9 @@ impl LockHolders<'_> {
             }
             Self::Users(oid, _) => format!("relation = {oid}"),
             Self::Fence(lock) => lock.condition(),
+            Self::LargeObjects => "relation = 'pg_largeobject'::regclass AND mode = 'RowExclusiveLock'
+                 AND virtualtransaction IN (SELECT virtualtransaction FROM pg_locks WHERE locktype = 'transactionid' AND granted)"
+                .into(),
         };
         format!(
             "FROM pg_locks WHERE granted AND {lock}
@@ -49,6 +54,7 @@ impl LockHolders<'_> {
         match self {
             Self::Writers(_, name) => format!("has written to {name}"),
             Self::Users(_, name) => format!("uses {name}"),
+            Self::LargeObjects => "may have written a large object".into(),
             Self::Fence(_) => "has written to a published table".into(),
         }
     }
@@ -70,6 +76,13 @@ pub fn execute(db: &mut Db, sql: &str, blockers: LockHolders<'_>, give_up: &Inte
         outcome.map(|_| started)
     })
     .map_err(|error| error.map(|problem| problem.detail(&waiting_for)))
+}
+
+/// Waits for the end of the transactions that hold the lock now.
+pub fn wait(db: &mut Db, holders: LockHolders<'_>, give_up: &Interrupt) -> Result<()> {
+    let mut waiting_for = String::new();
+    wait_for_end(db, holders, &mut waiting_for, give_up)
+        .map_err(|error| error.map(|problem| problem.detail(&waiting_for)))
 }
 
 /// Waits for the end of the transactions that hold the lock now, without requesting it. Names them in `detail`.

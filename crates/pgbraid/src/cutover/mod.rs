@@ -2,8 +2,9 @@
 //!
 //! | Step | Writes | After a failure |
 //! |---|---|---|
-//! | Check, put an open fence on the tables, prepare the reverse subscription, catch up | go to the source | all is undone |
-//! | Close the fence, check again, apply the last commits, set the sequences | are stopped | all is undone |
+//! | Check, compare the schemas and the rows, copy what the stream lacks | go to the source | nothing has to be undone |
+//! | Put an open fence on the tables, prepare the reverse subscription, catch up | go to the source | all is undone |
+//! | Close the fence, check again, apply the last commits, copy the rest, set the sequences | are stopped | all is undone |
 //! | **Commit point:** the subscription's phase becomes `switched` | | |
 //! | Open the target's own fence, drop the old slot, store the reverse subscription | go to the target | the next run finishes |
 //!
@@ -12,13 +13,18 @@
 //! is finished by running it again.
 
 mod abort;
+mod carry;
 mod drain;
 mod fence;
+mod hooks;
 mod locks;
+mod obstacles;
 mod omissions;
 mod plan;
+mod proof;
 pub mod reverse;
 mod sequences;
+mod waiver;
 
 use std::time::{Duration, Instant};
 
@@ -28,38 +34,83 @@ use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
 use crate::catalog::fences::{self, Fence};
+use crate::check::Findings;
 use crate::ddl::capture::Triggers;
 use crate::options::Options;
-use crate::pg::{Connections, Db, Error, Kind, Result, SourceConnection, Target};
+use crate::pg::{Connections, Db, Error, Kind, Result, SourceConnection, Target, sqlstate};
 use crate::source::{server, slot};
-use crate::state::{self, Phase, SlotKind, Subscription, ownership, suspicions};
+use crate::state::{self, Phase, SlotKind, Subscription, install, ownership, suspicions};
 use crate::subscription::teardown;
 pub use abort::Abort;
 use abort::Pids;
+use carry::Carry;
+pub use hooks::{Hooks, Moment};
 pub use plan::Plan;
 use reverse::Reverse;
+pub use waiver::Waiver;
 
 /// The time limit for undoing or finishing a cutover. Neither a signal nor `--timeout` interrupts those.
 const GRACE: Duration = Duration::from_secs(30);
 /// The time limit for dropping the triggers of an open fence, except under `--abort`.
 const DROP_TRIGGERS_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// A step that takes longer than this leaves enough time for the source to change, so its result is brought up to date.
+const LONG_STEP: Duration = Duration::from_secs(1);
+
 pub struct Request {
     pub forward: Options,
     /// The options of the reverse subscription, under `--reverse`.
     pub reverse: Option<Options>,
     pub timeout: Duration,
+    pub waived: Vec<Waiver>,
+    /// Whether the code on tables runs as pgbraid's role while rows are compared and copied.
+    pub trusts_owners: bool,
+    pub hooks: Hooks,
+}
+
+impl Request {
+    fn waives(&self, waiver: Waiver) -> bool {
+        self.waived.contains(&waiver)
+    }
+}
+
+/// What the user is told once the target takes writes.
+pub struct Takeover<'a> {
+    /// This and `stopped` are `None` if an earlier attempt took that step.
+    pub plan: Option<&'a Plan>,
+    /// When writes were stopped.
+    pub stopped: Option<Instant>,
+    pub large_objects: usize,
+}
+
+/// Makes every check and comparison, and changes nothing. Returns `None` if the subscription is cut over already.
+pub fn dry_run(request: &Request, stop: &Interrupt) -> Result<Option<(Plan, Findings)>> {
+    let attempt = || {
+        let mut cutover = Cutover::open(request, stop)?;
+        if cutover.subscription.phase.is_cut_over() {
+            return Ok(None);
+        }
+        let (plan, mut findings) = cutover.inspect()?;
+        if cutover.subscription.phase == Phase::Following {
+            cutover.set_deadline(stop.clone());
+            findings.errors.extend(cutover.compare(&plan));
+        }
+        match findings.errors.iter().position(|error| error.kind == Kind::Interrupted) {
+            Some(at) => Err(findings.errors.swap_remove(at)),
+            None => Ok(Some((plan, findings))),
+        }
+    };
+    attempt().map_err(|error| explain_interruption(error, stop))
 }
 
 /// Runs a cutover, or finishes one that was interrupted. Returns whether there is a reverse subscription.
 ///
-/// `confirm` asks the user. `on_takeover` is called as soon as the target accepts writes, with the plan and the time at
-/// which writes were stopped. Either is `None` if an earlier attempt took that step.
+/// `confirm` asks the user. `on_takeover` is called as soon as the target accepts writes.
 pub fn run(
     request: &Request,
     stop: &Interrupt,
     confirm: Option<impl FnOnce(&Plan) -> Result<()>>,
-    on_takeover: impl FnOnce(Option<&Plan>, Option<Instant>),
+    on_takeover: impl FnOnce(Takeover<'_>),
 ) -> Result<bool> {
     let mut cutover = Cutover::open(request, stop).map_err(|error| explain_interruption(error, stop))?;
     let Subscription { ref name, phase, .. } = cutover.subscription;
@@ -69,7 +120,8 @@ pub fn run(
         state::set_phase(&mut cutover.target, name, phase).map_err(unfinished)?;
         (None, None)
     } else {
-        let mut plan = match cutover.examine() {
+        let examined = cutover.inspect().and_then(|(plan, findings)| findings.enforce().map(|()| plan));
+        let mut plan = match examined {
             Ok(plan) => plan,
             Err(error) => return Err(cutover.undo(error)),
         };
@@ -77,14 +129,28 @@ pub fn run(
             confirm(&plan)?;
             cutover.set_deadline(stop.with_timeout(request.timeout));
         }
-        match cutover.switch(&mut plan) {
+        match cutover.make_equal(&mut plan).and_then(|()| cutover.switch(&mut plan)) {
             Ok(stopped) => (Some(plan), stopped),
             Err(error) => return Err(cutover.undo(error)),
         }
     };
     cutover.allow_writes_on_target().map_err(unfinished)?;
-    on_takeover(plan.as_ref(), stopped);
+    on_takeover(Takeover { plan: plan.as_ref(), stopped, large_objects: cutover.carry.large_object_count });
+    if phase != Phase::Retired {
+        request
+            .hooks
+            .run(Moment::Takeover, &Interrupt::default().with_timeout(request.timeout))
+            .map_err(unfinished)?;
+        cutover.set_deadline(Interrupt::default().with_timeout(GRACE));
+    }
     cutover.finish().map_err(unfinished)
+}
+
+/// Runs the user's command for a source that takes writes again. Its failure is only logged.
+pub fn report_failure(hooks: &Hooks) {
+    if let Err(error) = hooks.run(Moment::Failure, &Interrupt::default().with_timeout(GRACE)) {
+        tracing::warn!("{}", error.problem);
+    }
 }
 
 /// Exit status 5 says that the cutover was undone, so no error after the commit point may have it.
@@ -107,6 +173,13 @@ fn changed(what: String) -> Error {
     Kind::Refused.because(Problem::new(what).hint("Run the cutover again."))
 }
 
+/// Whether the application has event triggers that fire for this session.
+fn has_event_triggers(source: &mut Db) -> Result<bool> {
+    let sql = "SELECT EXISTS (SELECT FROM pg_event_trigger WHERE NOT starts_with(evtfoid::regproc::text, 'pgbraid.')
+                                AND evtenabled IN ('A', CASE current_setting('session_replication_role') WHEN 'replica' THEN 'R' ELSE 'O' END::\"char\"))";
+    source.value(sql, &[])
+}
+
 /// What has to be undone after an error.
 enum Undo {
     Nothing,
@@ -125,6 +198,9 @@ struct Cutover<'a> {
     subscription: Subscription,
     undo: Undo,
     reverse: Option<Reverse>,
+    carry: Carry<'a>,
+    /// Whether an earlier attempt has left the fence closed.
+    is_resumed: bool,
 }
 
 impl<'a> Cutover<'a> {
@@ -155,7 +231,27 @@ impl<'a> Cutover<'a> {
             return Err(Kind::Refused.because(problem));
         }
         let undo = if fence.is_some() { Undo::Fence } else { Undo::Nothing };
-        Ok(Self { request, stop, deadline, source, target, subscription, undo, reverse: None })
+        let is_resumed = fence.is_some_and(|fence| fence.gate != Gate::Open);
+        // The application's event triggers are not meant for pgbraid's DDL, and the fence would refuse what they write.
+        match source.set(&[("session_replication_role", "replica")]) {
+            Err(error) if error.has_code(sqlstate::INSUFFICIENT_PRIVILEGE) => {}
+            outcome => outcome?,
+        }
+        // In a rollback, this lets the copies through the target's own fence.
+        target.set(&[("pgbraid.subscription", name)])?;
+        let carry = Carry::new(request, &mut target)?;
+        Ok(Self {
+            request,
+            stop,
+            deadline,
+            source,
+            target,
+            subscription,
+            undo,
+            reverse: None,
+            carry,
+            is_resumed,
+        })
     }
 
     fn set_deadline(&mut self, deadline: Interrupt) {
@@ -164,9 +260,54 @@ impl<'a> Cutover<'a> {
         self.deadline = deadline;
     }
 
-    fn examine(&mut self) -> Result<Plan> {
+    fn inspect(&mut self) -> Result<(Plan, Findings)> {
         let both = &mut Connections { source: &mut self.source, target: &mut self.target };
         plan::examine(self.request, &self.subscription, both, &self.deadline)
+    }
+
+    /// Makes the plan again. Its warnings have been logged before.
+    fn examine_again(&mut self) -> Result<Plan> {
+        let (plan, findings) = self.inspect()?;
+        Findings { warnings: Vec::new(), ..findings }.enforce().map(|()| plan)
+    }
+
+    /// An error for each difference of the data that the cutover may not overwrite.
+    fn compare(&mut self, plan: &Plan) -> Vec<Error> {
+        let both = &mut Connections { source: &mut self.source, target: &mut self.target };
+        let mut errors = self.carry.obstacles(both, &plan.unsent);
+        errors.extend(proof::require_equal_rows(self.request, self.stop).err());
+        errors
+    }
+
+    /// Compares the rows, and copies what the stream lacks. That takes as long as the data needs, so the timeout starts
+    /// again afterwards. An attempt that has closed the fence has done all that, and writes must not wait for it.
+    fn make_equal(&mut self, plan: &mut Plan) -> Result<()> {
+        if self.is_resumed {
+            return Ok(());
+        }
+        let both = &mut Connections { source: &mut self.source, target: &mut self.target };
+        drain::catch_up(both, &self.subscription, &self.deadline)?;
+        let started = Instant::now();
+        self.set_deadline(self.stop.clone());
+        let mut errors = self.compare(plan);
+        if let Some(at) = errors.iter().position(|error| error.kind == Kind::Interrupted) {
+            return Err(errors.swap_remove(at));
+        }
+        Findings { errors, warnings: Vec::new() }.enforce()?;
+        let (both, copying) =
+            (&mut Connections { source: &mut self.source, target: &mut self.target }, Instant::now());
+        self.carry.copy(both, &plan.unsent)?;
+        self.carry.compute(both)?;
+        if copying.elapsed() > LONG_STEP {
+            self.carry.copy(both, &plan.unsent)?;
+        }
+        let is_outdated =
+            started.elapsed() > LONG_STEP || plan::fingerprint(both, &self.subscription)? != plan.fingerprint;
+        self.set_deadline(self.stop.with_timeout(self.request.timeout));
+        if is_outdated {
+            *plan = self.examine_again()?;
+        }
+        Ok(())
     }
 
     /// Runs the steps up to and including the commit point. Returns when writes were stopped, if this attempt stopped
@@ -178,7 +319,10 @@ impl<'a> Cutover<'a> {
             let both = &mut Connections { source: &mut self.source, target: &mut self.target };
             drain::catch_up(both, &self.subscription, &self.deadline)?;
         }
+        self.request.hooks.run(Moment::BeforeStop, &self.deadline)?;
         let stopped = fence.close(&mut self.source, &self.deadline)?;
+        self.request.hooks.run(Moment::Stop, &self.deadline)?;
+        self.carry.wait_for_writers(&mut self.source, &self.deadline)?;
         // Write a marker to the source's WAL. Its commit follows those of all the application's writes, and flushes
         // them.
         let mark = server::mark(&mut self.source)?;
@@ -187,8 +331,10 @@ impl<'a> Cutover<'a> {
         // The last commits may have come through a partition that the catalog never showed.
         if suspicions::exist(&mut self.target, &self.subscription.name)? {
             let both = &mut Connections { source: &mut self.source, target: &mut self.target };
-            plan::require_whole(both, &self.subscription, &self.deadline)?;
+            plan::require_whole(self.request, both, &self.subscription, &self.deadline)?;
         }
+        self.carry
+            .copy(&mut Connections { source: &mut self.source, target: &mut self.target }, &plan.unsent)?;
         plan.sequences
             .set_on_target(&mut Connections { source: &mut self.source, target: &mut self.target })
             .map_err(|error| error.map(|problem| problem.detail("It was setting the sequences.")))?;
@@ -208,9 +354,14 @@ impl<'a> Cutover<'a> {
                 reverse::prepare(options, subscription, &plan.tables, both.target, deadline)
                     .map_err(|error| error.context("cannot prepare the reverse subscription"))?;
                 self.reverse = Some(Reverse::describe(both, subscription)?);
+                // The reverse subscription's state could not be created behind the fence.
+                if has_event_triggers(both.source)? {
+                    both.source.transaction(install::ensure)?;
+                }
             }
             None => reverse::discard(both.target, subscription, deadline)?,
         }
+        fence.guard_later_tables(both.source, plan.is_whole)?;
         fence.extend(both.source, &plan.fenced, deadline)?;
         drain::catch_up(both, subscription, deadline).map(|()| fence)
     }
@@ -221,7 +372,7 @@ impl<'a> Cutover<'a> {
         if plan::fingerprint(both, &self.subscription)? == plan.fingerprint {
             return Ok(false);
         }
-        let now = self.examine()?;
+        let now = self.examine_again()?;
         if now.tables != plan.tables {
             return Err(changed("the published tables changed during the cutover".into()));
         }
@@ -265,7 +416,10 @@ impl<'a> Cutover<'a> {
     fn undo(self, error: Error) -> Error {
         let error = explain_interruption(error, self.stop);
         match self.undo {
-            Undo::Nothing => error,
+            Undo::Nothing => {
+                report_failure(&self.request.hooks);
+                error
+            }
             Undo::Fence => self.lift_fence(error),
             Undo::Unknown => Error { kind: Kind::Refused, ..error }.map(|problem| {
                 problem
@@ -283,6 +437,7 @@ impl<'a> Cutover<'a> {
         let abort = Abort { name, source, target: Ok(target.clone()), former, interrupt };
         match abort.lift(|| Err(ownership::superseded())) {
             Ok(mut lifted) => {
+                report_failure(&self.request.hooks);
                 let removed = lifted.remove_triggers(&interrupt.with_timeout(DROP_TRIGGERS_TIMEOUT));
                 let rest = "Some of the fence's triggers are left, and let all writes through. --abort removes them.";
                 error.map(|problem| {
@@ -320,14 +475,34 @@ impl<'a> Cutover<'a> {
             if let Some(pid) = slot::find(source, &subscription.slot)?.and_then(|slot| slot.active_pid) {
                 slot::terminate_reader(source, &subscription.slot, pid, name, deadline)?;
             }
-            teardown::clear_source(source, subscription, Triggers::Remove, deadline)?;
+            match teardown::clear_source(source, subscription, Triggers::Remove, deadline) {
+                Err(error) if error.has_code(sqlstate::READ_ONLY_SQL_TRANSACTION) => {
+                    let problem = Problem::new("the source keeps pgbraid's publication, because an event trigger there writes to a fenced table")
+                        .hint(format!("It does no harm. To remove it, disable that trigger and run DROP PUBLICATION {name}."));
+                    tracing::warn!("{problem}");
+                }
+                outcome => outcome?,
+            }
+            if let Some(fence) = fences::find(source, name, &subscription.token)?
+                && let Err(error) =
+                    fence.guard_later_partitions(source, &deadline.with_timeout(DROP_TRIGGERS_TIMEOUT))
+            {
+                tracing::warn!(
+                    "{}",
+                    error.context("the fence is not on partitions that are made later").problem
+                );
+            }
             if let Some(start) = start {
                 let describe = || Reverse::describe(&mut Connections { source, target }, subscription);
-                self.reverse.take().map_or_else(describe, Ok)?.store(source, subscription, start)?;
+                self.reverse.take().map_or_else(describe, Ok)?.store(
+                    &mut Connections { source, target },
+                    subscription,
+                    start,
+                )?;
             }
             state::set_phase(target, name, Phase::Retired)?;
         }
-        if let Some(problem) = plan::synchronous(source, name)? {
+        if let Some(problem) = obstacles::synchronous(source, name)? {
             tracing::warn!("{problem}");
         }
         if let Some(fence) = self.former_fence()?

@@ -2,11 +2,15 @@
 
 use hashbrown::HashMap;
 use pgbraid_core::tablesync::Published;
-use pgbraid_core::text::{TableName, array, list};
+use pgbraid_core::text::{TableName, list};
 
+use super::carry::waiver_for;
 use super::fence::FencedTable;
+use super::{Request, Waiver};
 use crate::catalog::published::PublishedRelation;
+use crate::catalog::unreplicated;
 use crate::pg::{Db, Result};
+use crate::unsent::tables::{Pair, UnsentTable};
 
 /// The published tables of which the target gets only some rows, some columns, or some kinds of change.
 pub struct Partial<'a> {
@@ -30,31 +34,39 @@ impl<'a> Partial<'a> {
     }
 }
 
-pub fn describe(
-    source: &mut Db,
-    fenced: &[FencedTable],
+/// One line for each kind that has any names.
+pub fn lines<const KINDS: usize>(kinds: [(&str, String); KINDS]) -> Vec<String> {
+    let found = kinds.into_iter().filter(|(_, names)| !names.is_empty());
+    found.map(|(kind, names)| format!("{kind}: {names}")).collect()
+}
+
+/// What the subscription leaves behind. `unlogged` are the unlogged tables that the target lacks.
+pub fn left_behind(
+    unpublished: &[(u32, TableName)],
     partial: &Partial<'_>,
-    sequences: &[TableName],
-) -> Result<Vec<String>> {
-    let sql = "SELECT n.nspname AS schema, c.relname AS table FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-               WHERE c.oid IN (SELECT oid FROM pg_class WHERE oid >= 16384 AND relkind = 'r' AND relpersistence = 'p'
-                               EXCEPT SELECT unnest($1::oid[])
-                               EXCEPT SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass AND deptype = 'e')
-                 AND n.nspname NOT IN ('pgbraid', 'information_schema')
-               ORDER BY c.oid";
-    let published = array(fenced.iter().filter(|table| table.is_published).map(|table| table.oid));
-    let (unpublished, omitted) =
-        (source.rows::<TableName>(sql, &[&published])?, crate::catalog::unreplicated::find(source)?);
-    let kinds = [
-        ("unpublished tables", list(&unpublished)),
+    unlogged: &[UnsentTable],
+) -> Vec<String> {
+    lines([
+        ("unpublished tables", list(unpublished.iter().map(|(_, name)| name))),
         ("rows outside the row filter of", list(&partial.rows)),
         ("columns outside the column list of", list(&partial.columns)),
         ("kinds of change outside the publish list of", list(&partial.changes)),
-        ("unlogged tables", list(&omitted.unlogged)),
-        ("materialized views, which need a refresh", list(&omitted.materialized)),
-        ("sequences that the target lacks", list(sequences)),
-    ];
-    let found = kinds.into_iter().filter(|(_, names)| !names.is_empty());
-    let lines = found.map(|(kind, names)| format!("{kind}: {names}"));
-    Ok(lines.chain(omitted.has_large_objects.then(|| "large objects".into())).collect())
+        ("unlogged tables that the target lacks", list(unlogged.iter().map(|it| &it.relation.name))),
+    ])
+}
+
+/// What the user has told the cutover not to copy. `tables` are the waived tables.
+pub fn waived(source: &mut Db, request: &Request, tables: &[Pair]) -> Result<Vec<String>> {
+    let omitted = unreplicated::find(source)?;
+    let of = |waiver| list(tables.iter().filter(|pair| waiver_for(pair) == waiver).map(Pair::name));
+    let views = omitted.materialized.iter().filter(|_| request.waives(Waiver::MaterializedViews));
+    let mut found = lines([
+        ("unlogged tables", of(Waiver::UnloggedTables)),
+        ("rows in the tables of extensions", of(Waiver::ExtensionTables)),
+        ("materialized views, which need a refresh", list(views)),
+    ]);
+    found.extend(
+        (omitted.has_large_objects && request.waives(Waiver::LargeObjects)).then(|| "large objects".into()),
+    );
+    Ok(found)
 }

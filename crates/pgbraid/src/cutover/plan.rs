@@ -1,33 +1,38 @@
 //! Checks everything that would prevent a cutover, and makes its plan.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use pgbraid_core::Problem;
 use pgbraid_core::tablesync::Published;
-use pgbraid_core::text::{TableName, array, ident, list};
+use pgbraid_core::text::{TableName, list};
 use pgbraid_pq::Interrupt;
 
+use super::carry::waiver_for;
 use super::fence::{self, FencedTable};
 use super::omissions::{self, Partial};
 use super::sequences::Sequences;
-use super::{Request, drain, reverse};
+use super::{Request, Waiver, drain, obstacles, reverse};
 use crate::catalog::fingerprint::of_definitions;
-use crate::catalog::publication;
-use crate::check::{self, CheckedDb, Findings, with_fix, with_statements};
+use crate::catalog::{publication, unreplicated};
+use crate::check::{self, CheckedDb, Findings};
 use crate::drift::Survey;
-use crate::pg::{Connections, Db, Kind, Result, Side, sqlstate, wait};
+use crate::pg::{Connections, Db, Kind, Result, Side, wait};
 use crate::schema::steps;
-use crate::source::{continuity, server, slot};
+use crate::source::server;
 use crate::state::{Phase, Subscription};
-
-/// A prepared transaction that is about to be committed is gone within this time.
-const PREPARED_TIME: Duration = Duration::from_secs(1);
+use crate::unsent::large_objects;
+use crate::unsent::tables::{self as unsent, Pair};
+use crate::verify;
 
 const SURVEY_PAUSE: Duration = Duration::from_millis(20);
 
 pub struct Plan {
     pub tables: Vec<Published>,
     pub fenced: Vec<FencedTable>,
+    /// Whether no table is left behind, so that the fence is for later tables too.
+    pub is_whole: bool,
+    /// The tables whose rows the cutover copies.
+    pub unsent: Vec<Pair>,
     pub sequences: Sequences,
     /// What the target will not have, with one line for each kind of object.
     pub omissions: Vec<String>,
@@ -39,28 +44,68 @@ pub fn fingerprint(both: &mut Connections<'_>, subscription: &Subscription) -> R
     Ok([of_definitions(both.source, &subscription.publications)?, of_definitions(both.target, &[])?])
 }
 
-/// Logs every finding, and fails if one is an error.
+/// Adds an error with the way past it, or only a warning if the user has taken that way.
+fn refuse_unless_waived(
+    request: &Request,
+    waiver: Waiver,
+    problem: Option<Problem>,
+    findings: &mut Findings,
+) {
+    match request.waives(waiver) {
+        true => findings.warn(problem),
+        false => findings.refuse(problem.map(|problem| waiver.offer(problem))),
+    }
+}
+
+/// The plan can be carried out only if no finding is an error.
 pub fn examine(
     request: &Request,
     subscription: &Subscription,
     both: &mut Connections<'_>,
     interrupt: &Interrupt,
-) -> Result<Plan> {
+) -> Result<(Plan, Findings)> {
     let (fingerprint, mut findings) = (fingerprint(both, subscription)?, Findings::default());
     let name = &subscription.name;
     findings.refuse(drain::obstacle(both.target, name)?);
-    findings.record_error(require_whole(both, subscription, interrupt));
-    findings.record_error(require_no_prepared(both.source, interrupt));
-    findings.require(|findings| check_slot(both.source, subscription, findings));
+    findings.record_error(require_whole(request, both, subscription, interrupt));
+    let is_applying = findings.errors.is_empty();
+    findings.record_error(obstacles::require_no_prepared(both.source, interrupt));
+    findings.require(|findings| obstacles::check_slot(both.source, subscription, findings));
     findings.refuse(fence::other_on_target(both.target, subscription)?);
-    findings.warn(synchronous(both.source, name)?);
+    match obstacles::synchronous(both.source, name)? {
+        Some(problem) if obstacles::would_hang(both.source, name)? => {
+            refuse_unless_waived(request, Waiver::SynchronousStandby, Some(problem), &mut findings)
+        }
+        problem => findings.warn(problem),
+    }
+    findings.warn(obstacles::other_readers(both.source, subscription)?);
+    findings.warn(obstacles::lost_logins(both)?);
     findings.warn(steps::reminder(both.target, name)?);
 
     let tables = publication::tables(both.source, &subscription.publications)?;
     let oids: Vec<u32> = tables.iter().map(|table| table.oid).collect();
-    let fenced = fence::tables(both.source, &oids)?;
+    let (pairs, mut lacking) = unsent::find(both, &oids)?;
+    lacking.retain(|table| table.script.is_none());
+    let (waived, unsent): (Vec<Pair>, Vec<Pair>) =
+        pairs.into_iter().partition(|pair| request.waives(waiver_for(pair)));
+    let unpublished = unreplicated::unpublished(both.source, &oids)?;
+    let behind: Vec<u32> =
+        unpublished.iter().map(|it| it.0).chain(lacking.iter().map(|it| it.relation.oid)).collect();
+    // While commands are stuck in the stream, the schemas would differ for that reason alone.
+    if is_applying || !subscription.follows_schema {
+        let differences =
+            findings.record_error(verify::schema::compare(both, subscription, &behind, interrupt));
+        refuse_unless_waived(
+            request,
+            Waiver::Schema,
+            verify::schema::problem(&differences.unwrap_or_default()),
+            &mut findings,
+        );
+    }
+
+    let fenced = fenced_tables(both.source, &oids, &unsent)?;
     let (source, target) = (&mut CheckedDb::of(both.source)?, &mut CheckedDb::of(both.target)?);
-    findings.require(|findings| check_fence(source, &fenced, findings));
+    findings.require(|findings| obstacles::check_fence(source, &fenced, findings));
     let relations = findings
         .require(|findings| {
             check::matching_tables(&request.forward, subscription, &oids, source, target, findings)
@@ -72,20 +117,63 @@ pub fn examine(
         })
         .unwrap_or_default();
     let partial = Partial::find(&tables, &relations, &fenced);
+    let mut omissions = omissions::left_behind(&unpublished, &partial, &lacking);
+    if !omissions.is_empty() && !request.waives(Waiver::LeftBehind) {
+        let problem = omissions
+            .iter()
+            .fold(Problem::new("the cutover would leave data behind on the source"), |problem, line| {
+                problem.detail(format!("Not replicated: {line}."))
+            });
+        findings.refuse(Waiver::LeftBehind.offer(problem.hint("Have them published and copied first.")));
+    }
+    omissions.extend(omissions::waived(source.db, request, &waived)?);
+    omissions.extend(omissions::lines([("sequences that the target lacks", list(&sequences.missing))]));
+    if !request.waives(Waiver::LargeObjects) {
+        findings.warn(slow_large_objects(source)?);
+    }
+    findings.locate(Side::Source, &source.db.address());
+    findings.locate(Side::Target, &target.db.address());
     if let Some(options) = &request.reverse {
         let both = &mut Connections { source: source.db, target: target.db };
+        let names: Vec<&TableName> = tables.iter().map(|table| &table.name).collect();
         findings.require(|findings| {
             reverse::check_possible(subscription, &partial, both, findings)?;
-            reverse::check_as_subscription(options, subscription, &tables, both.target, findings, interrupt)
+            reverse::check_as_subscription(options, subscription, &names, both.target, findings, interrupt)
         });
     }
-    findings.enforce()?;
-    let omissions = omissions::describe(source.db, &fenced, &partial, &sequences.missing)?;
-    Ok(Plan { tables, fenced, sequences, omissions, fingerprint })
+    let is_whole = behind.is_empty();
+    Ok((Plan { tables, fenced, is_whole, unsent, sequences, omissions, fingerprint }, findings))
+}
+
+/// An extension's table often belongs to a superuser. It is then copied without being fenced.
+fn fenced_tables(source: &mut Db, published: &[u32], unsent: &[Pair]) -> Result<Vec<FencedTable>> {
+    let mut fenced = fence::tables(source, published)?;
+    let of_extension =
+        |oid| unsent.iter().any(|pair| pair.source.relation.oid == oid && pair.source.script.is_some());
+    for mut table in
+        fence::tables(source, &unsent.iter().map(|pair| pair.source.relation.oid).collect::<Vec<_>>())?
+    {
+        if fenced.iter().all(|known| known.oid != table.oid) && (table.is_owned || !of_extension(table.oid)) {
+            table.is_published = false;
+            fenced.push(table);
+        }
+    }
+    Ok(fenced)
+}
+
+fn slow_large_objects(source: &mut CheckedDb<'_>) -> Result<Option<Problem>> {
+    let is_slow =
+        unreplicated::find(source.db)?.has_large_objects && !large_objects::finds_changes(source.db)?;
+    let problem = Problem::new("every large object has to be read again while writes are stopped")
+        .detail("Only pg_largeobject shows which of them have changed.");
+    Ok(is_slow.then(|| {
+        check::with_fix(problem, Side::Source, [source.account.grant("SELECT", "pg_catalog.pg_largeobject")])
+    }))
 }
 
 /// Refuses a target that lacks tables or has drifted. It waits for the daemon to compare the tables that were altered.
 pub fn require_whole(
+    request: &Request,
     both: &mut Connections<'_>,
     subscription: &Subscription,
     interrupt: &Interrupt,
@@ -100,99 +188,17 @@ pub fn require_whole(
     }
     let (lsn, mut notice) = (server::mark(both.source)?, wait::WaitNotice::start());
     wait::until(interrupt, wait::proportional(1, SURVEY_PAUSE, Duration::MAX), || {
-        let survey = Survey::take(both, subscription)?;
+        let mut survey = Survey::take(both, subscription)?;
+        if request.waives(Waiver::Drift) {
+            survey.drift.clear();
+            survey.rels.iter_mut().for_each(|rel| rel.suspicion = None);
+        }
         let Some(problem) = survey.obstacle(lsn) else { return Ok(Some(())) };
         if !survey.awaits_only_comparison() || drain::obstacle(both.target, &subscription.name)?.is_some() {
-            return Err(refusal(problem));
+            let has_drift = survey.drift.iter().any(|drift| !drift.repairing);
+            return Err(refusal(if has_drift { Waiver::Drift.offer(problem) } else { problem }));
         }
         notice.waiting_for(format_args!("the daemon: {}", problem.message));
         Ok(None)
     })
-}
-
-/// The fence would wait for a prepared transaction that has written, and its coordinator would not find it on the
-/// target.
-fn require_no_prepared(source: &mut Db, interrupt: &Interrupt) -> Result<()> {
-    let sql = "SELECT quote_literal(gid) FROM pg_prepared_xacts WHERE database = current_database() ORDER BY prepared";
-    let (mut remaining, started) = (wait::Remaining::new(), Instant::now());
-    let names = wait::until(interrupt, PREPARED_TIME / 20, || {
-        let names: &[String] = remaining.among(&source.column(sql, &[])?);
-        Ok((names.is_empty() || started.elapsed() >= PREPARED_TIME).then(|| names.to_vec()))
-    })?;
-    let problem = Problem::new(format!("the source has prepared transactions: {}", list(&names)))
-        .hint("End each with COMMIT PREPARED or ROLLBACK PREPARED, as its coordinator decides.");
-    if names.is_empty() { Ok(()) } else { Err(Kind::Refused.because(problem)) }
-}
-
-fn check_slot(source: &mut Db, subscription: &Subscription, findings: &mut Findings) -> Result<()> {
-    let name = &subscription.slot;
-    if slot::find(source, name)?.is_none() && server::has_standbys(source)? {
-        let message =
-            format!("slot \"{name}\" is not on this server, so pgbraid must be reading from a standby");
-        findings
-            .warn(Problem::new(message).hint("Drop it there after the cutover, or it keeps WAL for ever."));
-        return Ok(());
-    }
-    continuity::require_usable(source, subscription)?;
-    // No slot has this name. The error tells whether the role may drop slots, which the cutover does at its end.
-    match source.execute("SELECT pg_drop_replication_slot('')") {
-        Err(error) if error.has_code(sqlstate::INSUFFICIENT_PRIVILEGE) => {
-            let role = ident(&source.role()?);
-            let problem = Problem::new(format!("role {role} may not drop slot \"{name}\""));
-            findings.refuse(with_fix(problem, Side::Source, [format!("ALTER ROLE {role} REPLICATION;")]));
-        }
-        Err(error) if error.has_code(sqlstate::UNDEFINED_OBJECT) => {}
-        outcome => drop(outcome?),
-    }
-    Ok(())
-}
-
-/// The warning for a source whose commits wait for the subscription.
-pub fn synchronous(source: &mut Db, name: &str) -> Result<Option<Problem>> {
-    Ok(server::waits_for(source, name)?.then(|| {
-        Problem::new(format!("synchronous_standby_names on the source names subscription \"{name}\""))
-            .detail("Once it is cut over, commits in every database of that server hang unless another")
-            .detail("standby confirms them. So do those of the reverse subscription.")
-            .hint("Take it out of that setting. The cutover loses no commit without it.")
-    }))
-}
-
-fn check_fence(source: &mut CheckedDb<'_>, fenced: &[FencedTable], findings: &mut Findings) -> Result<()> {
-    let (account, role) = (&source.account, ident(&source.account.role));
-    if account.is_on_standby {
-        let problem = Problem::new("the source is a standby, where writes cannot be stopped");
-        findings.refuse(problem.hint("Point --source at its primary."));
-    }
-    let those = |holds: fn(&FencedTable) -> bool| -> Vec<&TableName> {
-        fenced.iter().filter(|table| holds(table)).map(|table| &table.name).collect()
-    };
-    findings.refuse(account.lacks_on_schemas(Side::Source, "USAGE", &those(|table| !table.may_reach)));
-    let unowned = those(|table| !table.is_owned);
-    let statements = check::ownership_statements(source.db, &unowned)?;
-    if !unowned.is_empty() {
-        let message = format!("role {role} must own the tables to stop writes to them: {}", list(&unowned));
-        findings.refuse(with_statements(Problem::new(message).hint("Run this on the source:"), statements));
-    }
-
-    let sql = "SELECT has_schema_privilege(oid, 'USAGE') AND has_schema_privilege(oid, 'CREATE')
-               FROM pg_namespace WHERE nspname = 'pgbraid'";
-    let fix = match source.db.column::<bool>(sql, &[])?[..] {
-        [] if !account.may_create => Some(format!("CREATE SCHEMA pgbraid AUTHORIZATION {role};")),
-        [false] => Some(account.grant("USAGE, CREATE", "SCHEMA pgbraid")),
-        _ => None,
-    };
-    let problem = Problem::new(format!("role {role} cannot create the fence in the source's schema pgbraid"));
-    findings.refuse(fix.map(|fix| with_fix(problem, Side::Source, [fix])));
-
-    let sql = "SELECT DISTINCT subname FROM pg_subscription s JOIN pg_subscription_rel ON srsubid = s.oid
-               WHERE subenabled AND srrelid = ANY ($1::oid[])";
-    let feeders: Vec<String> = source.db.column(sql, &[&array(fenced.iter().map(|table| table.oid))])?;
-    findings.refuse((!feeders.is_empty()).then(|| {
-        let names = || feeders.iter().map(|name| ident(name));
-        let problem =
-            Problem::new(format!("built-in subscriptions write to the source's tables: {}", list(names())))
-                .detail("Their workers fire no statement triggers, so the fence would not stop them.");
-        with_fix(problem, Side::Source, names().map(|name| format!("ALTER SUBSCRIPTION {name} DISABLE;")))
-    }));
-    Ok(())
 }

@@ -14,20 +14,21 @@ use pgbraid_core::text::{TableName, array, ident, list};
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
-use super::fence;
 use super::omissions::Partial;
-use crate::catalog::{expand, fences, publication};
-use crate::check::{self, Findings};
+use super::{fence, obstacles};
+use crate::catalog::{database, expand, fences, publication};
+use crate::check::{self, CheckedDb, Findings};
 use crate::ddl::capture::{self, Triggers};
 use crate::ddl::switch;
 use crate::drift::Baseline;
 use crate::options::Options;
-use crate::pg::{Connections, Db, Kind, Result};
+use crate::pg::{Connections, Db, Kind, Result, Side};
 use crate::source::own_publication::{self, Keyless, Selection};
 use crate::source::snapshot::Snapshot;
 use crate::source::{identity, slot};
 use crate::state::ddl::DdlState;
-use crate::state::{self, Phase, SlotKind, Subscription, origin, rels};
+use crate::state::{self, Phase, SlotKind, Subscription, carried, install, origin, rels};
+use crate::subscription::create;
 
 /// The name contains the token, so it differs from the old slot's even if both databases are in one cluster.
 pub fn slot_name(forward: &Subscription) -> String {
@@ -96,12 +97,12 @@ pub fn check_possible(
 pub fn check_as_subscription(
     options: &Options,
     forward: &Subscription,
-    tables: &[Published],
+    tables: &[&TableName],
     target: &mut Db,
     findings: &mut Findings,
     interrupt: &Interrupt,
 ) -> Result<()> {
-    let oids = published_oids(target, tables)?;
+    let oids = database::oids(target, tables.iter().copied())?;
     let family = fence::tables(target, &oids)?;
     let leaves = family.iter().filter(|table| table.is_published).map(|table| &table.name).collect();
     let has_slot = slot::find(target, &slot_name(forward))?.is_some();
@@ -117,6 +118,49 @@ pub fn check_as_subscription(
     findings.warnings.extend(back.warnings.into_iter().map(explain));
     findings.errors.extend(back.errors.into_iter().map(|error| error.map(explain)));
     Ok(())
+}
+
+/// The checks of `check --reverse`, which need no subscription yet. `back` has the options of the reverse subscription.
+pub fn check_ahead(forward: &Options, mut back: Options) -> Findings {
+    let (mut findings, interrupt) = (Findings::default(), &Interrupt::default());
+    findings.require(|findings| {
+        let purpose = format!("check {}", forward.name);
+        let source = &mut forward.source.connect(&purpose, interrupt)?;
+        let target = &mut back.source.connect_if_exists(&purpose, interrupt)?.unwrap_or_else(|missing| {
+            back.source = missing.server;
+            missing.db
+        });
+        let is_current = install::version(target)? == Some(install::VERSION);
+        let stored = if is_current { state::load(target, &forward.name)? } else { None };
+        let mut forward = forward.clone();
+        if forward.is_clone && stored.is_none() {
+            check::choose_following(&mut forward, source)?;
+        }
+        let subscription = stored.unwrap_or_else(|| create::blank(&forward, SourceIdentity::default()));
+        if !subscription.own_publication {
+            forward.create.publications.clone_from(&subscription.publications);
+        }
+        forward.create.selection = Selection::stored(
+            &subscription.tables,
+            &subscription.excluded_tables,
+            subscription.keyless.as_deref(),
+        );
+        let (oids, names): (Vec<u32>, Vec<TableName>) =
+            check::chosen_tables(&forward, source)?.into_iter().unzip();
+        check_as_subscription(
+            &back,
+            &subscription,
+            &names.iter().collect::<Vec<_>>(),
+            target,
+            findings,
+            interrupt,
+        )?;
+        let fenced = fence::tables(source, &oids)?;
+        obstacles::check_fence(&mut CheckedDb::of(source)?, &fenced, findings)?;
+        findings.locate(Side::Source, &source.address());
+        Ok(())
+    });
+    findings
 }
 
 /// Creates the publication and the slot, unless an earlier attempt has done so.
@@ -176,19 +220,11 @@ fn identities_to_add(
     if forward.keyless.as_deref() != Some(Keyless::Full.word()) {
         return Ok(Vec::new());
     }
-    let oids = published_oids(target, tables)?;
+    let oids = database::oids(target, tables.iter().map(|table| &table.name))?;
     let family = fence::tables(target, &oids)?;
     let leaves: HashSet<&TableName> = family.iter().filter(|it| it.is_published).map(|it| &it.name).collect();
     let keyless = own_publication::additions(target, "", &Selection::default())?.could_be_full;
     Ok(keyless.into_iter().filter(|name| leaves.contains(name)).collect())
-}
-
-/// The OIDs of the target's tables that have these names.
-fn published_oids(target: &mut Db, tables: &[Published]) -> Result<Vec<u32>> {
-    let sql = "SELECT c.oid::int8 FROM unnest($1::name[], $2::name[]) wanted(schema, name)
-               JOIN pg_namespace n ON n.nspname = schema JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = name";
-    let (schemas, names) = (tables.iter().map(|it| &it.name.schema), tables.iter().map(|it| &it.name.table));
-    target.column(sql, &[&array(schemas), &array(names)])
 }
 
 pub fn require_prepared(target: &mut Db, forward: &Subscription) -> Result<()> {
@@ -238,8 +274,15 @@ impl Reverse {
 
     /// Lets the reverse subscription through the fence, and stores its state in the source. The state of an earlier
     /// subscription of this name that was cut over is replaced.
-    pub fn store(&self, source: &mut Db, forward: &Subscription, start: Lsn) -> Result<()> {
+    pub fn store(
+        &self,
+        Connections { source, target }: &mut Connections<'_>,
+        forward: &Subscription,
+        start: Lsn,
+    ) -> Result<()> {
         let name = &forward.name;
+        // What the cutover has copied is the same on both sides, so a rollback may overwrite it.
+        let copied = carried::load(target, name)?;
         if let Some(mut fence) =
             fences::find(source, name, &forward.token)?.filter(|it| it.gate == Gate::Sealed)
         {
@@ -257,6 +300,7 @@ impl Reverse {
             state::insert_progress(db, name, SlotKind::Apply, start)?;
             rels::admit_copied(db, name, &self.tables, Lsn::default())?;
             self.baseline.store(db, name)?;
+            carried::add(db, name, &copied)?;
             self.ddl.iter().try_for_each(|it| state::ddl::store(db, name, it))?;
             state::set_phase(db, name, Phase::Following)
         })

@@ -80,8 +80,13 @@ impl DriftMonitor<'_> {
     /// Returns whether a table is still suspected.
     fn examine(&self, includes_reported: bool) -> Result<bool> {
         let Options { name, source, target, trusts_owners, .. } = self.options;
-        let options =
-            VerifyOptions { repair: true, trust_table_owners: *trusts_owners, workers: WORKERS, show: 0 };
+        let options = VerifyOptions {
+            repair: true,
+            trust_table_owners: *trusts_owners,
+            workers: WORKERS,
+            show: 0,
+            patience: None,
+        };
         let session =
             &mut Session::open(source.clone(), target.clone(), name, options, self.interrupt.clone())?;
         let is_due = |rel: &SubscriptionRel| {

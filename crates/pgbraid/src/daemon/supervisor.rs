@@ -27,6 +27,7 @@ use crate::state::{self, Phase, SlotKind, Subscription, ownership, rels};
 use crate::tablesync::refresh::{PublicationRefresh, extend_publication};
 use crate::tablesync::worker::{TableSync, TableSyncWorker};
 use crate::tablesync::{self, CopyStart, TableCopy};
+use crate::unsent;
 
 /// How often a paused daemon looks for the request to resume.
 const PAUSED_POLL: Duration = Duration::from_millis(20);
@@ -290,6 +291,10 @@ impl<'a> Supervisor<'a> {
         // The first snapshot cannot be used for a table that a refresh adds, which may have been published later.
         let rels =
             if first_snapshot.is_some() { rels::load(both.target, name)? } else { self.refresh(both)?.rels };
+        if self.options.copy_schema {
+            let published: Vec<u32> = rels.iter().map(|rel| rel.table.oid).collect();
+            unsent::tables::copy_extension_rows(both, name, &published, self.options.policy())?;
+        }
         if server::waits_for(both.source, name)? {
             let problem = Problem::new(
                 "the source names this subscription as a synchronous standby, which it cannot be yet",

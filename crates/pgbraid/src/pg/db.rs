@@ -32,6 +32,14 @@ impl Db {
         self.side
     }
 
+    /// Where the server is, for a message.
+    pub fn address(&self) -> String {
+        let [host, port] = ["host", "port"].map(|keyword| self.connection.option(keyword));
+        let host =
+            Some(host).filter(|it| !it.is_empty()).unwrap_or_else(|| self.connection.option("hostaddr"));
+        format!("{}, port {port}", if host.is_empty() { "this machine" } else { &host })
+    }
+
     pub fn role(&mut self) -> Result<String> {
         self.value("SELECT current_user", &[])
     }

@@ -27,6 +27,8 @@ pub enum Lock<'a> {
     Origins,
     /// Held while a schema's privileges are changed, which two transactions cannot do at once.
     SchemaGrant,
+    /// Held while `clone` creates roles and a database.
+    Clone,
 }
 
 impl Lock<'_> {
@@ -43,6 +45,7 @@ impl Lock<'_> {
             Self::StateSchema => "schema".into(),
             Self::Origins => "origins".into(),
             Self::SchemaGrant => "grant".into(),
+            Self::Clone => "clone".into(),
         };
         format!("hashtextextended({}, 0)", literal(&format!("pgbraid {name}")))
     }

@@ -99,6 +99,8 @@ pub struct Server {
     /// The server's name in messages, which is also the name of its command-line option.
     side: &'static str,
     conninfo: String,
+    /// The database to connect to in place of the connection string's.
+    database: Option<&'static str>,
     /// The client encoding; by default the server's own.
     encoding: Option<String>,
     /// A pooler in front of the server has been seen to give each client a backend of its own.
@@ -109,6 +111,14 @@ pub struct Server {
     formats: Arc<Mutex<Options>>,
 }
 
+/// A database that does not exist, and a way to its server.
+pub struct MissingDatabase {
+    pub name: String,
+    /// The same server, with another database.
+    pub server: Server,
+    pub db: Db,
+}
+
 impl Server {
     pub fn new(side: Side, conninfo: String) -> Self {
         Self { side: side.word(), ..Self::node(conninfo) }
@@ -117,7 +127,7 @@ impl Server {
     /// A node of a group, which is both a source and a target.
     pub fn node(conninfo: String) -> Self {
         let (keeps_sessions, hosts, formats) = Default::default();
-        Self { side: "node", conninfo, encoding: None, keeps_sessions, hosts, formats }
+        Self { side: "node", conninfo, database: None, encoding: None, keeps_sessions, hosts, formats }
     }
 
     /// Gives these settings to every later connection, from this value or a clone of it.
@@ -138,6 +148,33 @@ impl Server {
     /// Opens a connection whose `application_name` is `pgbraid <purpose>`.
     pub fn connect(&self, purpose: &str, interrupt: &Interrupt) -> Result<Db> {
         self.open(&[("application_name", &format!("pgbraid {purpose}")), ("replication", "false")], interrupt)
+    }
+
+    /// Like [`Self::connect`], but gives the inner error if the server lets the role in and lacks the database.
+    pub fn connect_if_exists(
+        &self,
+        purpose: &str,
+        interrupt: &Interrupt,
+    ) -> Result<Result<Db, MissingDatabase>> {
+        let (error, name) = match (self.connect(purpose, interrupt), pgbraid_pq::database_of(&self.conninfo))
+        {
+            (Err(error), Some(name)) if error.has_code(sqlstate::CONNECTION_REJECTED) => (error, name),
+            (outcome, _) => return outcome.map(Ok),
+        };
+        // As for createdb, these are the databases that a server can be expected to have.
+        for database in ["postgres", "template1"] {
+            let server = Self { database: Some(database), encoding: None, ..self.clone() };
+            if let Ok(mut db) = server.connect(purpose, interrupt) {
+                return match db
+                    .value("SELECT EXISTS (SELECT FROM pg_database WHERE datname = $1::name)", &[&name])?
+                {
+                    // It may have been created just now.
+                    true => self.connect(purpose, interrupt).map(Ok),
+                    false => Ok(Err(MissingDatabase { name, server, db })),
+                };
+            }
+        }
+        Err(error)
     }
 
     /// Opens a logical replication connection. It takes only statements without parameters.
@@ -167,7 +204,8 @@ impl Server {
     fn connect_to_host(&self, overrides: &[(&str, &str)], interrupt: &Interrupt) -> Result<Connection> {
         let hosts = self.hosts().clone();
         let open = |more: &[(&str, &str)]| {
-            let overrides = [&borrowed(&hosts)[..], overrides, more].concat();
+            let database = self.database.map(|name| ("dbname", name));
+            let overrides = [&borrowed(&hosts)[..], overrides, more, database.as_slice()].concat();
             Connection::open(&self.conninfo, &DEFAULT_OPTIONS, &overrides, interrupt)
                 .map_err(|error| connect_error(self.side, &error))
         };

@@ -94,7 +94,7 @@ impl Scanner {
 ///
 /// The planner inlines the SQL functions in these expressions once, and keeps the result. Under pgbraid's path, a
 /// function that calls another without naming its schema would fail every query.
-pub(super) fn load_expressions(db: &mut Db, access: &Access, rows: &str) -> Result<()> {
+pub fn load_expressions(db: &mut Db, access: &Access, rows: &str) -> Result<()> {
     let sql = format!(
         "SET LOCAL search_path TO DEFAULT; EXPLAIN SELECT FROM {rows}; SET LOCAL search_path = {SEARCH_PATH}"
     );

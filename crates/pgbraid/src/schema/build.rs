@@ -13,7 +13,9 @@ use pgbraid_pq::Interrupt;
 
 use super::ddl::Outcome;
 use super::dump::{self, Scope};
+use super::whole::plan_database;
 use super::{roles, steps};
+use crate::source::own_publication::selection_of;
 
 use crate::catalog::{partitions, privileges};
 use crate::pg::{Connections, Db, Error, Result, Servers, sqlstate, thread_pool, wait};
@@ -24,6 +26,8 @@ pub struct SchemaCopy<'a> {
     pub subscription: &'a Subscription,
     pub workers: usize,
     pub trusts_owners: bool,
+    /// Whether an empty target gets the settings and grants of the source's database.
+    pub alters_database: bool,
 }
 
 /// The roles and objects to create on the target.
@@ -42,11 +46,24 @@ impl SchemaPlan {
         interrupt: &Interrupt,
     ) -> Result<Self> {
         let oids: Vec<u32> = tables.iter().map(|table| table.oid).collect();
-        let unrelated = partitions::unrelated_tables(both.source, &oids)?;
-        let entries =
-            dump::schema(&schema.servers.source, both.source, &Scope::Without(&unrelated), interrupt)?;
-        let steps = plan_steps(entries, tables.iter().map(|table| table.name.to_string()));
-        Ok(Self { roles: roles::plan(both, &oids)?, steps })
+        let steps = plan_database(
+            &schema.servers.source,
+            both,
+            &oids,
+            selection_of(schema.subscription),
+            schema.alters_database,
+            interrupt,
+        )?;
+        let analysis = |name| {
+            SchemaStep::optional(
+                Section::Analyze,
+                format!("statistics of {name}"),
+                format!("ANALYZE {name};"),
+            )
+        };
+        let ids = steps.len() as u32 + 1..;
+        let analyses = tables.iter().zip(ids).map(|(table, id)| SchemaStep { id, ..analysis(&table.name) });
+        Ok(Self { roles: roles::plan(both, &oids)?, steps: steps.into_iter().chain(analyses).collect() })
     }
 
     /// Creates the roles and stores the steps. Returns the last id of the earlier steps. Call it in a transaction.

@@ -7,5 +7,7 @@ pub mod dump;
 pub mod hints;
 pub mod roles;
 pub mod steps;
+pub mod trial;
+mod whole;
 
 pub use build::{SchemaCopy, SchemaPlan, add_roles, add_tables, build};

@@ -33,7 +33,8 @@ pub fn plan_for(both: &mut Connections<'_>, ddl: &Ddl, error: &str) -> Result<Ro
     allowed_plan(&source, both.target, "it")
 }
 
-fn allowed_plan(source: &BTreeMap<String, SourceRole>, db: &mut Db, what: &str) -> Result<RolePlan> {
+/// `what` is the subject of the error's first sentence.
+pub fn allowed_plan(source: &BTreeMap<String, SourceRole>, db: &mut Db, what: &str) -> Result<RolePlan> {
     let target = roles::of_target(db)?;
     let plan = plan_roles(source, &target);
     if plan.is_allowed {

@@ -41,6 +41,11 @@ pub struct Selection {
 }
 
 impl Selection {
+    pub fn has(&self, table: &Candidate) -> bool {
+        let any = |patterns: &[Pattern]| patterns.iter().any(|pattern| table.matches(pattern));
+        (self.tables.is_empty() || any(&self.tables)) && !any(&self.excluded)
+    }
+
     /// Parses the stored form. Its patterns were checked before they were stored.
     pub fn stored(tables: &[String], excluded: &[String], keyless: Option<&str>) -> Self {
         let parse = |texts: &[String]| texts.iter().filter_map(|text| text.parse().ok()).collect();
@@ -86,10 +91,7 @@ pub fn additions(db: &mut Db, publication: &str, selection: &Selection) -> Resul
     let unmatched = unmatched.map(|pattern| pattern.as_str().into()).collect();
     let mut additions = Additions { unmatched, ..Additions::default() };
     for table in candidates {
-        let any = |patterns: &[Pattern]| patterns.iter().any(|pattern| table.matches(pattern));
-        let is_selected =
-            (selection.tables.is_empty() || any(&selection.tables)) && !any(&selection.excluded);
-        if table.is_published || !is_selected {
+        if table.is_published || !selection.has(&table) {
             continue;
         }
         let takes_full =

@@ -104,7 +104,7 @@ DECLARE
 BEGIN
   FOR name, definition, relation IN
     SELECT function, event || ' ON %2$s FOR EACH ' || level, c.oid
-    FROM (VALUES ('refuse_writer', 'INSERT OR UPDATE OR DELETE', 'STATEMENT', '{version, subscription, member, shape, ddl, schema_step, node, stamped}'),
+    FROM (VALUES ('refuse_writer', 'INSERT OR UPDATE OR DELETE', 'STATEMENT', '{version, subscription, member, shape, ddl, carried, schema_step, node, stamped}'),
                  ('refuse_filter', 'INSERT OR UPDATE', 'ROW', '{member}'),
                  -- The daemon stores its report every few seconds, so a new grant cannot show older values for long.
                  ('hide_values', 'INSERT', 'STATEMENT', '{blocked, conflict, status}')) wanted(function, event, level, tables)

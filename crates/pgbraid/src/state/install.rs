@@ -137,7 +137,7 @@ pub fn remove_if_unused(db: &mut Db) -> Result<()> {
         "DROP TABLE pgbraid.version, pgbraid.subscription, pgbraid.progress, pgbraid.blocked, pgbraid.member,
                                pgbraid.schema_step, pgbraid.conflict, pgbraid.prepared, pgbraid.witness,
                                pgbraid.status, pgbraid.overtaken,
-                               pgbraid.shape, pgbraid.ddl;
+                               pgbraid.shape, pgbraid.ddl, pgbraid.carried;
                     DROP FUNCTION pgbraid.miscount, pgbraid.record, pgbraid.refuse_value, pgbraid.fingerprint,
                                   pgbraid.require_unchanged, pgbraid.refuse_writer, pgbraid.refuse_filter, pgbraid.hide_values;
                     DROP SCHEMA pgbraid";

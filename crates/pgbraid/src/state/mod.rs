@@ -1,6 +1,7 @@
 //! The state: the schema `pgbraid` on the target, where every subscription is stored. schema.sql has its tables.
 
 mod blocked;
+pub mod carried;
 pub mod control;
 pub mod ddl;
 pub mod downstream;

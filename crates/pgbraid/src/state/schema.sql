@@ -176,6 +176,14 @@ CREATE TABLE pgbraid.ddl (
     altered_types jsonb NOT NULL DEFAULT '[]'
 );
 
+-- The large objects, by OID, and the tables, by quoted name, that pgbraid has filled outside the stream. Only these may
+-- be overwritten or deleted.
+CREATE TABLE pgbraid.carried (
+    subscription text,
+    object text COLLATE "C",
+    PRIMARY KEY (subscription, object)
+);
+
 -- The objects that are still to be created: the schema under --copy-schema, or indexes that were dropped for the copy.
 CREATE TABLE pgbraid.schema_step (
     subscription text,

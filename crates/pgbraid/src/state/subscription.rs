@@ -256,6 +256,7 @@ pub fn remove(db: &mut Db, name: &str) -> Result<()> {
         "member",
         "shape",
         "ddl",
+        "carried",
         "blocked",
         "progress",
     ];

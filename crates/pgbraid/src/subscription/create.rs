@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use pgbraid_core::Lsn;
 use pgbraid_core::restart::SourceIdentity;
-use pgbraid_core::tablesync::{Admission, Published};
+use pgbraid_core::tablesync::{Admission, CopyMode, Published};
 use pgbraid_core::text::Pattern;
 use pgbraid_pq::Interrupt;
 
 use super::{adopt, teardown};
 use crate::catalog::candidates::Candidate;
-use crate::catalog::publication;
+use crate::catalog::{database, publication};
 use crate::check::{self, CheckedPlan};
 use crate::ddl::capture::{self, Triggers};
 use crate::ddl::switch;
@@ -126,13 +126,17 @@ fn build(
     };
     state::insert_progress(both.target, name, SlotKind::Apply, snapshot.lsn)?;
     slot::copy(both.source, &snapshot.slot, &subscription.slot)?;
+    let oids: Vec<u32> = tables.iter().filter(|_| options.copy_schema).map(|table| table.oid).collect();
+    let prefilled = database::filled_by_extensions(both.source, both.target, &oids)?;
+    let admission = |table: &Published| match prefilled.contains(&table.oid) {
+        true => Admission { mode: CopyMode::Replace, ..Admission::fresh(table.clone()) },
+        false => Admission::fresh(table.clone()),
+    };
     both.target.transaction(|db| {
         ownership::assert_owner(db, subscription)?;
         match options.create.no_copy {
             true => rels::admit_copied(db, name, &tables, Lsn::default())?,
-            false => {
-                rels::admit(db, name, &tables.iter().cloned().map(Admission::fresh).collect::<Vec<_>>())?
-            }
+            false => rels::admit(db, name, &tables.iter().map(admission).collect::<Vec<_>>())?,
         }
         baseline.store(db, name)?;
         schema.store(db, name)?;

@@ -4,6 +4,7 @@
 
 pub mod accept;
 mod adopt;
+pub mod clone;
 pub mod create;
 pub mod drop;
 pub mod requests;

@@ -66,7 +66,19 @@ impl Waiter<'_> {
     fn connect_and_wait(&mut self, source: &Server, target: &Server) -> Result<Subscription> {
         let purpose = format!("wait {}", self.name);
         let source = &mut source.connect(&purpose, self.deadline)?;
-        let target = &mut target.with_encoding_of(source).connect(&purpose, self.deadline)?;
+        let target = &mut match target.with_encoding_of(source).connect_if_exists(&purpose, self.deadline)? {
+            Ok(db) => db,
+            Err(missing) => {
+                let problem = Problem::new(format!(
+                    "the target has no database \"{}\"; pgbraid clone creates it",
+                    missing.name
+                ));
+                if self.warnings.is_due(&problem) {
+                    tracing::info!("{problem}");
+                }
+                return Err(Kind::Transient.because(problem));
+            }
+        };
         let both = &mut Connections { source, target };
         let (mut first_goal, mut needs_survey) = (None, true);
         loop {

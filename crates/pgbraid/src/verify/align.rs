@@ -141,6 +141,18 @@ fn wait_for_small_lag(session: &mut Session) -> Result<()> {
 
 /// Takes the snapshots. Apply is held at their LSN until [`release`].
 pub fn take(session: &mut Session) -> Result<SyncPoint> {
+    let stop = session.connector.stop.clone();
+    session.connector.stop = stop.with_timeout(session.connector.options.patience);
+    let point = take_before_stop(session);
+    session.connector.stop = stop.clone();
+    let mut point = point?;
+    [&mut point.source, &mut point.target]
+        .into_iter()
+        .for_each(|it| it.db.connection.interrupt_on(stop.clone()));
+    Ok(point)
+}
+
+fn take_before_stop(session: &mut Session) -> Result<SyncPoint> {
     let (mut failures, mut notice) = (0, WaitNotice::start());
     let point = wait::until(&session.connector.stop.clone(), SLOW_POLL, || {
         wait_for_small_lag(session)?;

@@ -9,6 +9,7 @@ mod list;
 mod reader;
 mod repair;
 mod report;
+pub mod schema;
 mod session;
 mod sums;
 pub mod suspects;
@@ -56,6 +57,8 @@ pub struct VerifyOptions {
     pub workers: usize,
     /// How many rows of each kind are kept for the report, for each table.
     pub show: usize,
+    /// How long it waits for a moment at which both sides can be read.
+    pub patience: Option<std::time::Duration>,
 }
 
 /// What is known of a table from all comparisons so far.
@@ -109,6 +112,11 @@ pub fn run(session: &mut Session, chosen: Option<Tables>) -> Result<Report> {
     let drift = Survey::take(both, &session.subscription)?.drift;
     drift.into_iter().filter(is_chosen).for_each(|drift| report.add_drift(&drift));
     Ok(report)
+}
+
+/// Compares the rows of all published tables, and nothing else.
+pub fn rows(session: &mut Session) -> Result<Report> {
+    compare_and_repair(session, None, &|_, _, _| Ok(false))
 }
 
 /// Says whether to repair a table that has these differences. The connection is to the target.

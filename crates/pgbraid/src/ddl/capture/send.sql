@@ -42,8 +42,8 @@ BEGIN
   GET DIAGNOSTICS context = PG_CONTEXT;
   -- No error may reach the application. If nothing can be sent, drift detection still notices changed rows.
   BEGIN
-    -- pgbraid's own sessions switch the capture off.
-    IF current_setting('pgbraid.capture', true) = 'off' AND (
+    -- pgbraid's own sessions switch the capture off. A cutover's fence belongs to this server alone.
+    IF context ~ '\nPL/pgSQL function pgbraid\.fence_\w+_later\(\) line' OR current_setting('pgbraid.capture', true) = 'off' AND (
          SELECT rolreplication OR has_function_privilege(oid, 'pgbraid.ddl_restore_updates()', 'EXECUTE') FROM pg_roles WHERE rolname = session_user) THEN
       RETURN;
     END IF;

@@ -81,12 +81,17 @@ CREATE TABLE pgbraid.ddl (
     skipped pg_lsn[] NOT NULL DEFAULT '{}',
     altered_types jsonb NOT NULL DEFAULT '[]'
 );
+CREATE TABLE pgbraid.carried (
+    subscription text,
+    object text COLLATE "C",
+    PRIMARY KEY (subscription, object)
+);
 -- The roles that were granted the state need the new tables too.
 DO $$
 DECLARE command text;
 BEGIN
     FOR command IN
-        SELECT format('GRANT %s ON pgbraid.shape, pgbraid.ddl TO %s', privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
+        SELECT format('GRANT %s ON pgbraid.shape, pgbraid.ddl, pgbraid.carried TO %s', privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
         FROM pg_class, aclexplode(relacl) WHERE oid = 'pgbraid.member'::regclass AND grantee <> relowner
     LOOP
         EXECUTE command;

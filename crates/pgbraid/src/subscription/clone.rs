@@ -1,0 +1,164 @@
+//! The start of `pgbraid clone`: the target's roles and database. All the rest is `pgbraid run`.
+//!
+//! A role or a database that the target has already is never changed. The roles are created in one transaction, and the
+//! database under another name until it is complete, so whatever exists under its name was not left half made.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use pgbraid_core::Problem;
+use pgbraid_core::schema::{Database, RoleDetails, RolePlan, differences, name_users};
+use pgbraid_core::text::{ident, list, printable};
+use pgbraid_pq::Interrupt;
+
+use crate::catalog::{database, roles};
+use crate::check::{self, with_fix};
+use crate::options::Options;
+use crate::pg::{Db, Kind, Lock, MissingDatabase, Result, Side, wait};
+use crate::schema::roles::allowed_plan;
+use crate::state::{self, Phase};
+
+const LOCK_POLL: Duration = Duration::from_millis(50);
+
+/// Does nothing if the subscription exists. Otherwise it also decides whether the schema is followed.
+pub fn prepare(options: &mut Options, interrupt: &Interrupt) -> Result<()> {
+    let purpose = format!("clone {}", options.name);
+    let (mut target, missing) = match options.target.connect_if_exists(&purpose, interrupt)? {
+        Ok(db) => (db, None),
+        Err(MissingDatabase { name, db, .. }) => (db, Some(name)),
+    };
+    if missing.is_none()
+        && state::load(&mut target, &options.name)?.is_some_and(|it| it.phase != Phase::Creating)
+    {
+        return Ok(());
+    }
+    let source = &mut options.source.connect(&purpose, interrupt)?;
+    if let Some(problem) = check::choose_following(options, source)? {
+        tracing::warn!("{problem}");
+    }
+    check::before_cloning(options)?;
+    wait::until(interrupt, LOCK_POLL, || Ok(Lock::Clone.try_take(&mut target)?.then_some(())))?;
+    let wanted = database::properties(source)?;
+    create_roles(options, source, &mut target, &wanted.owner)?;
+    match missing {
+        Some(name) => create_database(&mut target, &wanted, &name),
+        None => report_database(&wanted, &database::properties(&mut target)?),
+    }
+}
+
+fn create_roles(options: &Options, source: &mut Db, target: &mut Db, owner: &str) -> Result<()> {
+    let tables = check::chosen_tables(options, source)?;
+    let (mut wanted, details) = (
+        roles::of_source(source, &tables.iter().map(|it| it.0).collect::<Vec<_>>())?,
+        roles::details(source)?,
+    );
+    name_users(&mut wanted, &details, owner);
+    let (plan, present) = (allowed_plan(&wanted, target, "pgbraid clone")?, roles::details(target)?);
+    if !plan.created.is_empty() {
+        target
+            .transaction(|db| complete_roles(db, &plan, &details))
+            .map_err(|error| error.context("cannot create roles"))?;
+    }
+
+    let (own, memberships) = (target.role()?, roles::of_source(target, &[])?);
+    let kept =
+        wanted.iter().filter(|(name, role)| role.is_named && **name != own && !name.starts_with("pg_"));
+    let mut problem =
+        Problem::new("the target has roles that differ from the source's, and they are left as they are");
+    for (name, role, found) in kept.filter_map(|(name, role)| Some((name, role, present.get(name)?))) {
+        let groups = role.member_of.keys().filter(|group| !memberships[name].member_of.contains_key(*group));
+        let all = details[name]
+            .differences(found)
+            .into_iter()
+            .chain(groups.map(|it| format!("is no member of {}", ident(it))));
+        let all = all.collect::<Vec<_>>().join("; ");
+        problem = problem.detail(if all.is_empty() { all } else { format!("{} {all}.", ident(name)) });
+    }
+    if !problem.detail.is_empty() {
+        tracing::warn!("{problem}");
+    }
+    let is_left = |(name, it): &(&String, &RoleDetails)| {
+        it.attributes.contains("LOGIN") && !present.contains_key(*name) && !plan.created.contains(*name)
+    };
+    let others = list(details.iter().filter(is_left).map(|(name, _)| ident(name)));
+    if !others.is_empty() {
+        tracing::info!(
+            "not creating these roles, which have no part in the database: {}",
+            printable(&others)
+        );
+    }
+    Ok(())
+}
+
+/// Creates the roles. A privilege over the whole server is given only if that has no database for it to reach.
+fn complete_roles(db: &mut Db, plan: &RolePlan, details: &BTreeMap<String, RoleDetails>) -> Result<()> {
+    let sql = "SELECT NOT EXISTS (SELECT FROM pg_database WHERE NOT datistemplate AND datname NOT IN ('postgres', current_database()))";
+    let is_unshared = db.value::<bool>(sql, &[])? && database::is_empty(db)?;
+    db.execute(&plan.statements.concat())?;
+    let memberships = plan.withheld.iter().map(|step| (step.sql.clone(), true, false));
+    let completions = plan.created.iter().flat_map(|name| details[name].completions(name));
+    let (mut undone, mut lacks_password) = (Vec::new(), false);
+    for (sql, is_server_wide, is_secret) in
+        completions.map(|it| (it.sql, it.is_server_wide, it.is_secret)).chain(memberships)
+    {
+        if (is_server_wide && !is_unshared) || db.attempt(|db| db.execute(&sql))?.is_err() {
+            if is_secret { lacks_password = true } else { undone.push(sql) }
+        }
+    }
+    tracing::info!(
+        "created role {} on the target",
+        printable(&list(plan.created.iter().map(|name| ident(name))))
+    );
+    if !undone.is_empty() {
+        let problem = Problem::new("the new roles lack some of what they have on the source")
+            .detail("The target has refused it, or it would reach the target's other databases.");
+        tracing::warn!(
+            "{}",
+            with_fix(problem.hint("If they need it, a superuser can add it."), Side::Target, undone)
+        );
+    }
+    let is_locked_out = |name: &&String| details[*name].lacks_password() || lacks_password;
+    let names = list(plan.created.iter().filter(is_locked_out).map(|name| ident(name)));
+    if !names.is_empty() {
+        let problem = Problem::new(format!("these new roles may have no password: {names}"))
+            .detail("They have none on the source, or pgbraid's role may not read or set it.");
+        tracing::warn!("{}", problem.hint("Set each with \\password in psql, before the cutover."));
+    }
+    Ok(())
+}
+
+/// `db` is connected to another database of the target's server.
+fn create_database(db: &mut Db, wanted: &Database, name: &str) -> Result<()> {
+    let sql = "SELECT 'pgbraid_clone_' || to_hex(hashtextextended($1, 0)) WHERE NOT EXISTS (SELECT FROM pg_database WHERE datname = $1::name)";
+    let Some(unfinished) = db.column::<String>(sql, &[name])?.pop() else { return Ok(()) };
+    db.execute(&format!("DROP DATABASE IF EXISTS {unfinished}"))?;
+    db.execute(&wanted.creation(&unfinished)).map_err(|error| {
+        let hint = "Fix that, or create the database yourself and run pgbraid clone again.";
+        let error = error
+            .context(format!("cannot create database \"{name}\" with locale {}", wanted.locale.describe()));
+        if error.kind == Kind::Blocked { Kind::Refused.because(error.problem.hint(hint)) } else { error }
+    })?;
+    for fact in wanted.facts(&unfinished) {
+        match db.execute_grants(&fact.fix) {
+            Err(error) if error.kind == Kind::Blocked => {
+                tracing::warn!("{}", error.context(format!("left out the {}", fact.subject)).problem)
+            }
+            outcome => outcome?,
+        }
+    }
+    db.execute(&format!("ALTER DATABASE {unfinished} RENAME TO {}", ident(name)))?;
+    tracing::info!("created database \"{}\" on the target", printable(name));
+    Ok(())
+}
+
+fn report_database(wanted: &Database, found: &Database) -> Result<()> {
+    let differences = differences(&wanted.facts(&found.name), &found.facts(&found.name));
+    if !differences.is_empty() {
+        let problem = Problem::new("the target's database differs from the source's, and is left as it is");
+        let problem =
+            differences.iter().fold(problem, |problem, it| problem.detail(format!("On the target, {it}.")));
+        let fixes: Vec<String> = differences.iter().filter_map(|it| it.fix()).collect();
+        tracing::warn!("{}", if fixes.is_empty() { problem } else { with_fix(problem, Side::Target, fixes) });
+    }
+    Ok(())
+}

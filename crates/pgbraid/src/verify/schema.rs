@@ -1,0 +1,63 @@
+//! Compares the two schemas, for `verify --schema` and before a cutover.
+
+use pgbraid_core::Problem;
+use pgbraid_core::schema::{Difference, Fact, differences};
+use pgbraid_pq::Interrupt;
+
+use crate::catalog::database;
+use crate::check::{SHOWN, with_fix};
+use crate::ddl::{capture, level};
+use crate::pg::{Connections, Db, Result, Side, sqlstate, wait};
+use crate::state::Subscription;
+
+/// How often the comparison is made while the source's schema keeps changing under it.
+const ATTEMPTS: usize = 5;
+
+/// What the target lacks or has otherwise, apart from the source's tables in `without` and what depends on them.
+pub fn compare(
+    both: &mut Connections<'_>,
+    subscription: &Subscription,
+    without: &[u32],
+    interrupt: &Interrupt,
+) -> Result<Vec<Difference>> {
+    let name = database::properties(both.target)?.name;
+    let read = |db: &mut Db, without: &[u32]| -> Result<Vec<Fact>> {
+        // An object that is dropped meanwhile fails the query.
+        let is_race = |error: &crate::pg::Error| {
+            error.has_code(sqlstate::INTERNAL_ERROR) || error.has_code(sqlstate::UNDEFINED_TABLE)
+        };
+        let pauses = std::iter::repeat_n(std::time::Duration::ZERO, ATTEMPTS);
+        let objects = wait::retry(interrupt, pauses, is_race, || database::facts(db, without))?;
+        Ok([database::properties(db)?.facts(&name), objects].concat())
+    };
+    let position =
+        |source: &mut Db| subscription.follows_schema.then(|| capture::position(source)).transpose();
+    let mut found = Vec::new();
+    for _ in 0..ATTEMPTS {
+        let (before, wanted) = (position(both.source)?, read(both.source, without)?);
+        level::await_commands(both, subscription, interrupt)?;
+        found = differences(&wanted, &read(both.target, &[])?);
+        found.retain(|difference| !difference.fact.is_optional);
+        if found.is_empty() || (position(both.source)? == before && read(both.source, without)? == wanted) {
+            break;
+        }
+    }
+    Ok(found)
+}
+
+/// One problem for all the differences, with the statements that are known to fix them.
+pub fn problem(differences: &[Difference]) -> Option<Problem> {
+    let problem = Problem::new(format!(
+        "the target's schema differs from the source's in {} place(s)",
+        differences.len()
+    ));
+    let shown = &differences[..differences.len().min(SHOWN)];
+    let problem = shown.iter().fold(problem, |problem, it| problem.detail(format!("On the target, {it}.")));
+    let more = differences.len() > SHOWN;
+    let problem = problem.detail(if more { "pgbraid verify --schema lists them all." } else { "" });
+    let fixes: Vec<String> = shown.iter().filter_map(Difference::fix).collect();
+    let rest =
+        if fixes.len() < shown.len() { "pg_dump --schema-only shows the source's definitions." } else { "" };
+    let problem = if fixes.is_empty() { problem } else { with_fix(problem, Side::Target, fixes) };
+    (!differences.is_empty()).then(|| problem.hint(rest))
+}
