@@ -62,7 +62,7 @@ pub fn growth(large: &Outcome, earlier: &[Outcome]) -> Option<String> {
     Some(format!("{time:.2}x the time of {name}, and {memory:.2}x its peak memory"))
 }
 
-/// Describes the contenders that have no column: pgbraid's variants, and pglogical.
+/// Describes the contenders that have no column: pgbraid's variants, and other programs.
 fn further_contenders(outcome: &Outcome) -> impl Iterator<Item = String> {
     let contenders: BTreeSet<_> = outcome.laps.iter().map(|lap| lap.contender).collect();
     let further = contenders.into_iter().filter(|one| ![Pgbraid, Builtin, BuiltinUnstreamed].contains(one));
@@ -71,7 +71,7 @@ fn further_contenders(outcome: &Outcome) -> impl Iterator<Item = String> {
         let verdict = match contender {
             Contender::Flag(_) => ratios(&ours, &theirs)
                 .map(|ratio| format!(", so the default costs {:+.1}%", 100.0 * (ratio.median - 1.0))),
-            Contender::Pglogical => {
+            Contender::Pglogical | Contender::Program(_) => {
                 ratios(&theirs, &ours).map(|ratio| format!(", {:.2}x pgbraid's time", ratio.median))
             }
             _ => None,

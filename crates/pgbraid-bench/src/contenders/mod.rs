@@ -35,6 +35,8 @@ pub enum Contender {
     /// `CREATE SUBSCRIPTION` with `streaming = off`.
     BuiltinUnstreamed,
     Pglogical,
+    /// A program that only copies, by its name.
+    Program(&'static str),
 }
 
 impl Contender {
@@ -53,6 +55,7 @@ impl fmt::Display for Contender {
             Self::Builtin => f.write_str("builtin"),
             Self::BuiltinUnstreamed => f.write_str("builtin_unstreamed"),
             Self::Pglogical => f.write_str("pglogical"),
+            Self::Program(name) => f.write_str(name),
         }
     }
 }

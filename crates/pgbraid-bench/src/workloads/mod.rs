@@ -6,6 +6,7 @@
 
 mod backlog;
 mod catch_up;
+mod clone;
 mod copy;
 mod cutover;
 mod empty;
@@ -73,6 +74,7 @@ pub fn all() -> Vec<Workload> {
         synchronous::workloads,
         empty::workloads,
         verify::workloads,
+        clone::workloads,
         cutover::workloads,
     ];
     families.into_iter().flat_map(|family| family()).collect()

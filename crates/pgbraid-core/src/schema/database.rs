@@ -2,12 +2,15 @@
 
 use serde::Deserialize;
 
-use super::Fact;
+use super::{Fact, differences};
 use crate::text::{ident, join, literal};
 
 /// The settings whose values are lists of names. Each name has to be written as a string of its own.
 const NAME_LISTS: [&str; 4] =
     ["search_path", "temp_tablespaces", "local_preload_libraries", "session_preload_libraries"];
+
+/// What every role may do with a new database.
+const PUBLIC_PRIVILEGES: [&str; 2] = ["CONNECT", "TEMPORARY"];
 
 #[derive(Debug, Clone, Default, Deserialize)]
 pub struct Database {
@@ -90,6 +93,13 @@ impl Database {
         format!("CREATE DATABASE {} TEMPLATE template0 OWNER {}{options}", ident(name), ident(&self.owner))
     }
 
+    /// What the database lacks after [`Self::creation`].
+    pub fn completion(&self, name: &str) -> Vec<Fact> {
+        let grants = PUBLIC_PRIVILEGES.map(|privilege| (None, privilege.into(), false)).into();
+        let new = Self { connection_limit: -1, comment: None, settings: Vec::new(), grants, ..self.clone() };
+        differences(&self.facts(name), &new.facts(name)).into_iter().map(|it| it.fact).collect()
+    }
+
     /// The statements in the facts are for the database with this name.
     pub fn facts(&self, name: &str) -> Vec<Fact> {
         let database = format!("DATABASE {}", ident(name));
@@ -119,7 +129,7 @@ impl Database {
             );
             facts.push(fact(&format!("grant of {privilege} to {to}"), "", fix, is_ours(role)));
         }
-        for privilege in ["CONNECT", "TEMPORARY"] {
+        for privilege in PUBLIC_PRIVILEGES {
             if !self.grants.iter().any(|(role, it, _)| role.is_none() && it == privilege) {
                 let fix = format!("REVOKE {privilege} ON {database} FROM PUBLIC;");
                 facts.push(fact(&format!("revocation of {privilege} from PUBLIC"), "", fix, false));

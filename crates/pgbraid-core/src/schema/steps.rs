@@ -113,21 +113,14 @@ impl SchemaStep {
 
     /// Fills a materialized view, unless it is gone or populated by then. `oid` is an expression for its OID.
     pub fn filling(name: &str, oid: &str) -> Self {
-        let block = format!(
-            "DECLARE view regclass := (SELECT oid FROM pg_class WHERE oid = {oid} AND NOT relispopulated);
-             BEGIN IF view IS NOT NULL THEN EXECUTE format({}, view); END IF; END",
-            literal(&refresh("%s"))
-        );
-        Self::optional(Section::Views, format!("rows of {name}"), format!("DO {};", literal(&block)))
+        let view = format!("SELECT oid FROM pg_class WHERE oid = {oid} AND NOT relispopulated");
+        Self::optional(Section::Views, format!("rows of {name}"), refresh(&view))
     }
 }
 
-/// Refreshes a materialized view under the database's own settings. The server runs its query as its owner.
+/// Refreshes the materialized view whose OID this query gives, if it gives one.
 pub fn refresh(view: &str) -> String {
-    format!(
-        "SET LOCAL search_path TO DEFAULT; SET LOCAL TimeZone TO DEFAULT; SET LOCAL row_security = on; REFRESH MATERIALIZED VIEW {view};
-         SET LOCAL search_path = pg_catalog, pg_temp; SET LOCAL row_security = off"
-    )
+    format!("DO {};", literal(&include_str!("refresh.sql").replace("{query}", view)))
 }
 
 /// The steps for a dump's entries, and then those in `more`.

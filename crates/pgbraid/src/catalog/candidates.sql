@@ -8,7 +8,10 @@ SELECT c.oid::int8, json_build_object('schema', n.nspname, 'table', c.relname) A
                        ORDER BY array_position($2::name[], s.nspname) LIMIT 1)))
         FROM pg_class a JOIN pg_namespace an ON an.oid = a.relnamespace
         WHERE a.oid = ANY (c.oid || ARRAY(SELECT relid::oid FROM pg_partition_ancestors(c.oid)))) AS aliases,
-       {has_identity_index} AS has_identity,
+       -- Before version 18 a generated column is not sent, so a key that has one cannot identify rows.
+       {has_identity_index} AND NOT (c.relreplident = 'd' AND current_setting('server_version_num')::int < 180000 AND EXISTS (
+           SELECT FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY (indkey[0:indnkeyatts - 1])
+           WHERE indrelid = c.oid AND indisprimary AND attgenerated <> '')) AS has_identity,
        c.relreplident = 'f' AS is_full,
        EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v' AND NOT attisdropped)
            AS has_virtual_column,

@@ -58,7 +58,8 @@ WITH RECURSIVE {dependents}, object(classid, objid, relation, owner, acl, acl_ki
            CASE acl_kind WHEN 'r' THEN 'TABLE' WHEN 'f' THEN 'ROUTINE' WHEN 'S' THEN 'FOREIGN SERVER' ELSE upper(replace(type, '-', ' ')) END AS grantable,
            -- A new database's schema public has another owner and grant before version 15.
            (type, identity) = ('schema', 'public') AND (owner = 'pg_database_owner'::regrole
-             OR (owner = 10 AND current_setting('server_version_num')::int < 150000)) AS is_stock
+             OR (owner = 10 AND current_setting('server_version_num')::int < 150000)) AS is_stock,
+           type = 'sequence' AND EXISTS (SELECT FROM pg_depend d WHERE (d.classid, d.objid, deptype) = (o.classid, o.objid, 'a')) AS fills_column
     FROM object o, pg_identify_object(classid, objid, 0)
     WHERE NOT EXISTS (SELECT FROM implied i WHERE (i.classid, i.objid) = (o.classid, o.objid))
       AND NOT EXISTS (SELECT FROM implied i WHERE (i.classid, i.objid) = ('pg_class'::regclass::oid, o.relation))
@@ -75,14 +76,13 @@ WITH RECURSIVE {dependents}, object(classid, objid, relation, owner, acl, acl_ki
     FROM attribute, aclexplode(attacl) WHERE grantee <> owner
 )
 -- A sequence that fills a column may have another name. The cutover finds it by that column.
-SELECT subject, definition, part_of,
-       type = 'sequence' AND objid IN (SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass AND deptype = 'a') AS is_optional,
+SELECT subject, definition, part_of, fills_column AS is_optional,
        CASE type WHEN 'index' THEN definition || ';'
                  WHEN 'table constraint' THEN format('ALTER TABLE %s ADD CONSTRAINT %I %s;', relation::regclass,
                                                      (SELECT conname FROM pg_constraint WHERE oid = objid), pg_get_constraintdef(objid)) ELSE '' END AS fix
 FROM kept
 UNION ALL
-SELECT 'owner of ' || subject, owner::regrole::text, subject, is_stock,
+SELECT 'owner of ' || subject, owner::regrole::text, subject, is_stock OR fills_column,
        format('ALTER %s %s OWNER TO %s;', upper(replace(replace(type, ' object', ''), '-', ' ')), identity, owner::regrole)
 FROM kept WHERE owner IS NOT NULL
 UNION ALL

@@ -34,7 +34,7 @@ pub struct PublishedRelation {
     /// Whether updates or deletes are sent, for which the target has to find rows.
     pub finds_rows: bool,
     lists_differ: bool,
-    key_is_unsent: bool,
+    pub key_is_unsent: bool,
     /// Partitions whose changes would lack columns of the table's replica identity.
     odd_partitions: Vec<String>,
 }

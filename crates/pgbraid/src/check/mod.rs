@@ -26,7 +26,7 @@ mod target_tables;
 mod types;
 mod unreplicated;
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use pgbraid_core::Problem;
 use pgbraid_core::restart::{ORIGIN_FILTER, SourceNow};
 use pgbraid_pq::Interrupt;
@@ -366,8 +366,12 @@ fn examine_tables(
         return Ok(HashMap::new());
     }
     let generated = case.has_own_publication() && own_publication::sends_generated(source.db);
-    let relations = published::relations(source.db, &chosen.oids, &chosen.publications, generated)
+    let mut relations = published::relations(source.db, &chosen.oids, &chosen.publications, generated)
         .map_err(|error| error.context("cannot describe the source's tables"))?;
+    // These tables are going to have REPLICA IDENTITY FULL.
+    let keyless: HashSet<u32> =
+        chosen.additions.iter().filter(|it| !it.has_identity).map(|it| it.oid).collect();
+    relations.iter_mut().for_each(|it| it.key_is_unsent &= !keyless.contains(&it.relation.oid));
     mismatches::check_source_faults(&relations, findings);
     let leaves = findings.check_or_warn("the source's tables", |findings| {
         source_tables::check(case, chosen, &relations, source, findings)

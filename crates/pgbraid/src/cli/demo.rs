@@ -1,4 +1,4 @@
-//! `pgbraid demo`: replicates pgbench between two temporary servers, and prints the rates and the lag.
+//! `pgbraid demo`: clones pgbench's database between two temporary servers under load, migrates it, and cuts over.
 
 use std::time::{Duration, Instant};
 
@@ -10,8 +10,8 @@ use pgbraid_sandbox::{Cluster, Daemon, Database, Installation, Subscriber, diges
 use super::common::say;
 use crate::pg::{Kind, Result};
 
-/// `--keyless` is needed because `pgbench_history` has no primary key.
-const FLAGS: [&str; 3] = ["--copy-schema", "--keyless", "full"];
+const DATABASE: &str = "shop";
+const MIGRATION: &str = "ALTER TABLE pgbench_tellers ADD badge uuid DEFAULT gen_random_uuid()";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,14 +35,15 @@ fn show(args: &Args, stop: &Interrupt) -> pgbraid_sandbox::Result {
     say(format!("Starting two throwaway PostgreSQL {} servers on loopback.", installation.version));
     let servers = [Cluster::new(&installation, &[])?, Cluster::new(&installation, &[])?];
     go_on(Duration::ZERO)?;
-    let [source, target] = servers.each_ref().map(Cluster::admin);
+    servers[0].admin().run(&format!("CREATE DATABASE {DATABASE}"))?;
+    let [source, target] = servers.each_ref().map(|server| server.database(DATABASE));
     say("Filling the source with pgbench's tables.");
     pgbraid_sandbox::run(&mut source.client("pgbench", &["--initialize", "--scale=5", "--quiet"]))?;
     go_on(Duration::ZERO)?;
 
-    say(format!("Running: pgbraid run --source SOURCE --target TARGET {}", FLAGS.join(" ")));
+    say("Running: pgbraid clone --source SOURCE --target TARGET");
     let subscriber = Subscriber { program: std::env::current_exe()?, source, target, name: "demo".into() };
-    let mut daemon = subscriber.start(&FLAGS)?;
+    let mut daemon = Daemon::spawn(subscriber.command(&["clone"]))?;
     let mut catch_up = || {
         let mut wait = Daemon::spawn(subscriber.command(&["wait", "--timeout", "5min"]))?;
         while !wait.has_exited()? && !daemon.has_exited()? {
@@ -62,24 +63,32 @@ fn show(args: &Args, stop: &Interrupt) -> pgbraid_sandbox::Result {
     )?;
     say(format!("{:>12} {:>12} {:>12} {:>10}", "source tx/s", "target tx/s", "lag in tx", "lag in WAL"));
     let mut before = Reading::take(&subscriber.source, &subscriber.target)?;
+    let mut is_migrated = false;
     while !pgbench.has_exited()? {
         go_on(Duration::from_secs(1))?;
         let now = Reading::take(&subscriber.source, &subscriber.target)?;
         say(now.since(&before));
         before = now;
+        if !std::mem::replace(&mut is_migrated, true) {
+            subscriber.source.run(MIGRATION)?;
+            say(format!("Ran on the source: {MIGRATION}"));
+        }
     }
     let pgbench = pgbench.finish()?;
     if pgbench.status != Some(0) {
         return Err(pgbraid_sandbox::Error(format!("pgbench failed: {}", pgbench.text)));
     }
     catch_up()?;
+    say("Running: pgbraid cutover --source SOURCE --target TARGET --yes");
+    let said = subscriber.succeed(&["cutover", "--yes"])?;
+    said.lines().filter(|line| line.starts_with("The target") || line.starts_with("It has")).for_each(say);
     for digest in digests(&subscriber.source, &subscriber.target, &[])? {
         if !digest.is_equal {
             return Err(pgbraid_sandbox::Error(format!("{} differs between the servers", digest.table)));
         }
         say(format!("{:<18} {:>7} rows, equal on both servers", digest.table, digest.rows[0]));
     }
-    daemon.stop().map(drop)
+    daemon.finish().map(drop)
 }
 
 struct Reading {

@@ -78,7 +78,7 @@ enum Command {
     /// Keep several nodes that all take writes equal
     #[command(subcommand)]
     Group(group::Command),
-    /// Replicate pgbench between two throwaway servers
+    /// Clone, migrate and cut over pgbench between two throwaway servers
     Demo(demo::Args),
     /// Write shell completions, man pages or the command reference
     #[command(subcommand)]

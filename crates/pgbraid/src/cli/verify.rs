@@ -9,7 +9,6 @@ use pgbraid_pq::Interrupt;
 use serde_json::json;
 
 use super::common::{Common, say};
-use crate::catalog::{publication, unreplicated};
 use crate::pg::{Connections, Error, Kind, Result, Side, SourceConnection, Target};
 use crate::source::server;
 use crate::state::settings::connections;
@@ -96,16 +95,7 @@ fn compare_schemas(Args { common, .. }: &Args, stop: &Interrupt) -> Result<Vec<D
     )?;
     let subscription = state::require(&mut target, &common.name)?;
     server::require_same(source, &subscription.source, &common.name)?;
-    let published: Vec<u32> =
-        publication::tables(source, &subscription.publications)?.iter().map(|it| it.oid).collect();
-    let unpublished: Vec<u32> =
-        unreplicated::unpublished(source, &published)?.iter().map(|it| it.0).collect();
-    verify::schema::compare(
-        &mut Connections { source, target: &mut target },
-        &subscription,
-        &unpublished,
-        stop,
-    )
+    verify::schema::compare(&mut Connections { source, target: &mut target }, &subscription, &[], stop)
 }
 
 fn report_schema(differences: &[Difference], args: &Args) -> Result<()> {

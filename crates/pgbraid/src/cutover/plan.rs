@@ -89,12 +89,11 @@ pub fn examine(
     let (waived, unsent): (Vec<Pair>, Vec<Pair>) =
         pairs.into_iter().partition(|pair| request.waives(waiver_for(pair)));
     let unpublished = unreplicated::unpublished(both.source, &oids)?;
-    let behind: Vec<u32> =
-        unpublished.iter().map(|it| it.0).chain(lacking.iter().map(|it| it.relation.oid)).collect();
+    let absent: Vec<u32> = lacking.iter().map(|it| it.relation.oid).collect();
     // While commands are stuck in the stream, the schemas would differ for that reason alone.
     if is_applying || !subscription.follows_schema {
         let differences =
-            findings.record_error(verify::schema::compare(both, subscription, &behind, interrupt));
+            findings.record_error(verify::schema::compare(both, subscription, &absent, interrupt));
         refuse_unless_waived(
             request,
             Waiver::Schema,
@@ -141,7 +140,7 @@ pub fn examine(
             reverse::check_as_subscription(options, subscription, &names, both.target, findings, interrupt)
         });
     }
-    let is_whole = behind.is_empty();
+    let is_whole = unpublished.is_empty() && absent.is_empty();
     Ok((Plan { tables, fenced, is_whole, unsent, sequences, omissions, fingerprint }, findings))
 }
 

@@ -100,7 +100,7 @@ pub struct Server {
     side: &'static str,
     conninfo: String,
     /// The database to connect to in place of the connection string's.
-    database: Option<&'static str>,
+    database: Option<String>,
     /// The client encoding; by default the server's own.
     encoding: Option<String>,
     /// A pooler in front of the server has been seen to give each client a backend of its own.
@@ -140,6 +140,11 @@ impl Server {
         Self { encoding: Some(source.connection.reported(c"server_encoding")), ..self.clone() }
     }
 
+    /// The same server, with another of its databases.
+    pub fn in_database(&self, name: &str) -> Self {
+        Self { database: Some(name.into()), encoding: None, ..self.clone() }
+    }
+
     /// The connection string with these options added, for a program such as pg_dump.
     pub fn for_program(&self, options: &[(&str, &str)]) -> SplitConninfo {
         SplitConninfo::new(&self.conninfo, &[&borrowed(&self.hosts())[..], options].concat())
@@ -163,7 +168,7 @@ impl Server {
         };
         // As for createdb, these are the databases that a server can be expected to have.
         for database in ["postgres", "template1"] {
-            let server = Self { database: Some(database), encoding: None, ..self.clone() };
+            let server = self.in_database(database);
             if let Ok(mut db) = server.connect(purpose, interrupt) {
                 return match db
                     .value("SELECT EXISTS (SELECT FROM pg_database WHERE datname = $1::name)", &[&name])?
@@ -204,7 +209,7 @@ impl Server {
     fn connect_to_host(&self, overrides: &[(&str, &str)], interrupt: &Interrupt) -> Result<Connection> {
         let hosts = self.hosts().clone();
         let open = |more: &[(&str, &str)]| {
-            let database = self.database.map(|name| ("dbname", name));
+            let database = self.database.as_deref().map(|name| ("dbname", name));
             let overrides = [&borrowed(&hosts)[..], overrides, more, database.as_slice()].concat();
             Connection::open(&self.conninfo, &DEFAULT_OPTIONS, &overrides, interrupt)
                 .map_err(|error| connect_error(self.side, &error))

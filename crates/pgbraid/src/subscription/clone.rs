@@ -41,7 +41,7 @@ pub fn prepare(options: &mut Options, interrupt: &Interrupt) -> Result<()> {
     let wanted = database::properties(source)?;
     create_roles(options, source, &mut target, &wanted.owner)?;
     match missing {
-        Some(name) => create_database(&mut target, &wanted, &name),
+        Some(name) => create_database(options, &mut target, &wanted, &name, interrupt),
         None => report_database(&wanted, &database::properties(&mut target)?),
     }
 }
@@ -128,7 +128,13 @@ fn complete_roles(db: &mut Db, plan: &RolePlan, details: &BTreeMap<String, RoleD
 }
 
 /// `db` is connected to another database of the target's server.
-fn create_database(db: &mut Db, wanted: &Database, name: &str) -> Result<()> {
+fn create_database(
+    options: &Options,
+    db: &mut Db,
+    wanted: &Database,
+    name: &str,
+    interrupt: &Interrupt,
+) -> Result<()> {
     let sql = "SELECT 'pgbraid_clone_' || to_hex(hashtextextended($1, 0)) WHERE NOT EXISTS (SELECT FROM pg_database WHERE datname = $1::name)";
     let Some(unfinished) = db.column::<String>(sql, &[name])?.pop() else { return Ok(()) };
     db.execute(&format!("DROP DATABASE IF EXISTS {unfinished}"))?;
@@ -138,14 +144,18 @@ fn create_database(db: &mut Db, wanted: &Database, name: &str) -> Result<()> {
             .context(format!("cannot create database \"{name}\" with locale {}", wanted.locale.describe()));
         if error.kind == Kind::Blocked { Kind::Refused.because(error.problem.hint(hint)) } else { error }
     })?;
-    for fact in wanted.facts(&unfinished) {
-        match db.execute_grants(&fact.fix) {
+    // A setting is stored in the encoding of the session's database.
+    let mut inside =
+        options.target.in_database(&unfinished).connect(&format!("clone {}", options.name), interrupt)?;
+    for fact in wanted.completion(&unfinished) {
+        match inside.execute_grants(&fact.fix) {
             Err(error) if error.kind == Kind::Blocked => {
                 tracing::warn!("{}", error.context(format!("left out the {}", fact.subject)).problem)
             }
             outcome => outcome?,
         }
     }
+    drop(inside);
     db.execute(&format!("ALTER DATABASE {unfinished} RENAME TO {}", ident(name)))?;
     tracing::info!("created database \"{}\" on the target", printable(name));
     Ok(())

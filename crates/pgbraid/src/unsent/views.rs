@@ -28,9 +28,9 @@ fn views(db: &mut Db) -> Result<Vec<View>> {
     db.rows(sql, &[])
 }
 
-/// Refreshes each view that is populated on the source, unless the target's has the same rows. Returns their number.
-pub fn refresh_differing(both: &mut Connections<'_>, trusts_owners: bool) -> Result<usize> {
-    let (ours, mut count) = (views(both.source)?, 0);
+/// Refreshes each view that is populated on the source, unless the target's has the same rows.
+pub fn refresh_differing(both: &mut Connections<'_>, trusts_owners: bool) -> Result<()> {
+    let ours = views(both.source)?;
     for theirs in views(both.target)? {
         let name = &theirs.relation.name;
         let Some(ours) = ours.iter().find(|it| it.relation.name == *name && it.is_populated) else {
@@ -48,12 +48,11 @@ pub fn refresh_differing(both: &mut Connections<'_>, trusts_owners: bool) -> Res
         if !is_equal {
             tracing::info!("refreshing {}", printable(&name.to_string()));
             both.target
-                .execute(&refresh(&name.to_string()))
+                .execute(&refresh(&format!("SELECT {}", theirs.relation.oid)))
                 .map_err(|error| error.context(format!("cannot refresh {name}")))?;
-            count += 1;
         }
     }
-    Ok(count)
+    Ok(())
 }
 
 /// Analyzes the relations that have no statistics, or have changed by a tenth since. A failure is only logged.

@@ -1,32 +1,55 @@
 //! Compares the two schemas, for `verify --schema` and before a cutover.
 
+use std::time::Duration;
+
+use hashbrown::HashSet;
 use pgbraid_core::Problem;
 use pgbraid_core::schema::{Difference, Fact, differences};
+use pgbraid_core::text::TableName;
 use pgbraid_pq::Interrupt;
 
-use crate::catalog::database;
+use crate::catalog::{candidates, database, partitions, publication, unreplicated};
 use crate::check::{SHOWN, with_fix};
 use crate::ddl::{capture, level};
-use crate::pg::{Connections, Db, Result, Side, sqlstate, wait};
+use crate::pg::{Connections, Db, Error, Result, Side, sqlstate, wait};
+use crate::source::own_publication::selection_of;
 use crate::state::Subscription;
 
 /// How often the comparison is made while the source's schema keeps changing under it.
 const ATTEMPTS: usize = 5;
 
-/// What the target lacks or has otherwise, apart from the source's tables in `without` and what depends on them.
+/// What the target lacks or has otherwise. It may lack the unpublished tables, the source's tables in `absent`, and what
+/// depends on those. A table that is published as a whole may have other partitions.
 pub fn compare(
     both: &mut Connections<'_>,
     subscription: &Subscription,
-    without: &[u32],
+    absent: &[u32],
     interrupt: &Interrupt,
 ) -> Result<Vec<Difference>> {
+    let published = publication::tables(both.source, &subscription.publications)?;
+    let oids: Vec<u32> = published.iter().map(|table| table.oid).collect();
+    let mut partitions = partitions::with_partitions(both.source, &oids)?;
+    let on_target = database::oids(both.target, &partitions)?;
+    let shared = partitions::with_partitions(both.target, &on_target)?;
+    let shared: HashSet<&TableName> =
+        shared.iter().chain(published.iter().map(|table| &table.name)).collect();
+    partitions.retain(|name| !shared.contains(name));
+    let unpublished = unreplicated::unpublished(both.source, &oids)?.into_iter().map(|(oid, _)| oid);
+    let mut without =
+        [absent, &database::oids(both.source, &partitions)?, &unpublished.collect::<Vec<_>>()].concat();
+    if let Some(selection) = selection_of(subscription) {
+        without.extend(
+            candidates::unlogged(both.source)?.iter().filter(|it| !selection.has(it)).map(|it| it.oid),
+        );
+    }
+    let without = &without;
     let name = database::properties(both.target)?.name;
     let read = |db: &mut Db, without: &[u32]| -> Result<Vec<Fact>> {
         // An object that is dropped meanwhile fails the query.
-        let is_race = |error: &crate::pg::Error| {
+        let is_race = |error: &Error| {
             error.has_code(sqlstate::INTERNAL_ERROR) || error.has_code(sqlstate::UNDEFINED_TABLE)
         };
-        let pauses = std::iter::repeat_n(std::time::Duration::ZERO, ATTEMPTS);
+        let pauses = std::iter::repeat_n(Duration::ZERO, ATTEMPTS);
         let objects = wait::retry(interrupt, pauses, is_race, || database::facts(db, without))?;
         Ok([database::properties(db)?.facts(&name), objects].concat())
     };

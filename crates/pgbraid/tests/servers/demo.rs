@@ -40,7 +40,7 @@ fn the_demo_shows_rates_and_ends_with_equal_tables() {
     let (demo, folder) = start("1s");
     let outcome = demo.finish().unwrap();
     assert_eq!(outcome.status, Some(0), "{}", outcome.text);
-    assert_says(&outcome.text, &["target tx/s", "lag in WAL"]);
+    assert_says(&outcome.text, &["target tx/s", "lag in WAL", "ADD badge", "The target has taken over"]);
     assert_eq!(outcome.text.matches("equal on both servers").count(), 4, "{}", outcome.text);
     assert_nothing_is_left(&folder);
 }
@@ -48,7 +48,7 @@ fn the_demo_shows_rates_and_ends_with_equal_tables() {
 #[test]
 fn an_interrupted_demo_leaves_nothing() {
     let (demo, folder) = start("10min");
-    until("the demo to start pgbraid", || demo.log().contains("Running: pgbraid run"));
+    until("the demo to start pgbraid", || demo.log().contains("Running: pgbraid clone"));
     assert!(processes(&folder) > 2);
     demo.signal(Signal::INT).unwrap();
     assert_says(&demo.finish().unwrap().text, &["Interrupted"]);

@@ -7,6 +7,7 @@
 mod availability;
 mod bulk;
 mod check;
+mod clone;
 mod commands;
 mod config;
 mod conflicts;

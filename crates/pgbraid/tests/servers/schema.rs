@@ -162,6 +162,7 @@ fn a_schema_with_odd_names_passes_between_encodings() {
     f.source.run(&format!("ALTER DATABASE {} SET standard_conforming_strings = off", f.source.name));
     f.catch_up(&["--copy-schema", r#"--table="Größe.*""#]);
     f.assert_equal(&[r#""Größe.x""#]);
+    f.on_both("SET standard_conforming_strings = on");
     f.assert_same("SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE adrelid::regclass::text NOT LIKE 'pgbraid.%'");
     assert_eq!(f.target.count("pg_tables WHERE schemaname = 'public'"), 1);
 }

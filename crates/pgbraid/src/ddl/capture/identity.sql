@@ -10,7 +10,10 @@ BEGIN
            coalesce(has_key, false) AS has_key, coalesce(CASE relreplident WHEN 'd' THEN has_key WHEN 'i' THEN has_index END, false) AS has_identity
     FROM pg_class c, format('pgbraid.keyless_%s', c.oid) marker,
          LATERAL (SELECT bool_or(indisprimary), bool_or(indisreplident) FROM pg_index
-                  WHERE indrelid = c.oid AND indimmediate AND indisvalid) indexes(has_key, has_index)
+                  WHERE indrelid = c.oid AND indimmediate AND indisvalid
+                    -- Before version 18 a generated column is not sent.
+                    AND NOT (indisprimary AND current_setting('server_version_num')::int < 180000 AND EXISTS (
+                      SELECT FROM pg_attribute WHERE attrelid = c.oid AND attnum = ANY (indkey[0:indnkeyatts - 1]) AND attgenerated <> ''))) indexes(has_key, has_index)
     WHERE c.oid = ANY (tables) AND c.oid >= 16384 AND relkind = 'r' AND relpersistence = 'p'
   LOOP
     wanted := NULL;
@@ -38,7 +41,8 @@ CREATE FUNCTION pgbraid.ddl_restore_updates() RETURNS void LANGUAGE plpgsql SECU
 SET search_path = pg_catalog, pg_temp SET lock_timeout = '1s' AS $$
 BEGIN
   PERFORM pgbraid.ddl_keep_identity(ARRAY(
-    SELECT oid FROM pg_class c WHERE oid >= 16384 AND relkind = 'r' AND relreplident <> 'f' AND NOT EXISTS (
+    SELECT oid FROM pg_class c WHERE oid >= 16384 AND relkind = 'r' AND relreplident <> 'f' AND (NOT EXISTS (
       SELECT FROM pg_index WHERE indrelid = c.oid AND indimmediate AND indisvalid
-        AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END)), ''::text);
+        AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END)
+      OR oid IN (SELECT attrelid FROM pg_attribute WHERE attrelid >= 16384 AND attgenerated <> ''))), ''::text);
 END $$;

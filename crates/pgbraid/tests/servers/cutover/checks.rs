@@ -34,6 +34,8 @@ fn every_fault_is_listed_at_once_with_its_fix_and_nothing_is_changed() {
     f.expect(&["pause"], 0, &[]);
     f.expect(&["cutover", "--yes"], 1, &["is paused"]);
     f.expect(&["resume"], 0, &[]);
+    f.target.run("CREATE ROLE agent");
+    f.target.script(&suggested_sql(&f.expect(&["cutover"], 1, &["owner of table public.sale"])));
     f.expect(&["cutover"], 2, &["Pass --yes"]);
     assert_eq!(f.source.count(TRIGGERS), 0);
     cut_over(&mut f, &[]);

@@ -24,7 +24,7 @@ fn every_way_to_change_a_published_row_is_stopped_and_nothing_else() {
     f.publish(&format!("FOR TABLE {odd}, middle, child WITH (publish_via_partition_root)"));
     f.follow(&[]);
     let old = f.source.begin("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; TABLE leaf");
-    let text = cut_over(&mut f, &[]);
+    let text = cut_over(&mut f, &["--waive=schema,left-behind,unlogged-tables,large-objects"]);
     assert_says(
         &text,
         &[
@@ -61,7 +61,8 @@ fn every_way_to_change_a_published_row_is_stopped_and_nothing_else() {
             "MERGE INTO root USING (VALUES (2)) v(id) ON false WHEN NOT MATCHED THEN INSERT VALUES (v.id)",
         );
     }
-    f.source.run("INSERT INTO customer VALUES (2); TABLE leaf FOR UPDATE; SELECT nextval('counter')");
+    f.source.run("CREATE TABLE unrelated (id int); INSERT INTO unrelated VALUES (1); DROP TABLE unrelated");
+    f.source.run("INSERT INTO cache VALUES (1); INSERT INTO customer VALUES (2); TABLE leaf FOR UPDATE; SELECT nextval('counter')");
     f.assert_equal(&["customer"]);
 }
 
@@ -97,7 +98,7 @@ fn writers_that_lock_tables_in_either_order_meet_no_error_but_the_fence() {
         move || db.attempt(&sql).inspect_err(|error| assert_says(&error.0, &["has stopped writes"])).is_ok()
     }));
     writers.await_more(50);
-    assert_says(&cut_over(&mut f, &[]), &["synchronous_standby_names"]);
+    assert_says(&cut_over(&mut f, &["--waive=synchronous-standby"]), &["synchronous_standby_names"]);
     drop(writers);
     f.assert_equal(&[]);
 }
@@ -120,7 +121,7 @@ fn no_table_stays_locked_while_another_is_waited_for() {
     f.on_both(&tables);
     f.follow(&["--no-copy"]);
     let obstacle = f.source.begin("INSERT INTO t59 DEFAULT VALUES");
-    let cutover = begin_cutover(&f, &[]);
+    let cutover = begin_cutover(&f, &["--waive=rows"]);
     f.source.until(&format!("SELECT count(*) = 59 FROM {TRIGGERS}"));
     assert_eq!(f.source.count("pg_locks WHERE mode = 'ShareRowExclusiveLock' AND granted"), 0);
     obstacle.run("COMMIT");
@@ -145,4 +146,54 @@ fn an_autovacuum_that_would_outlast_the_timeout_makes_way() {
     f.source.until("SELECT count(*) > 0 FROM pg_stat_progress_vacuum WHERE relid = 'sale'::regclass");
     cut_over(&mut f, &[]);
     f.assert_equal(&[]);
+}
+
+#[test]
+fn tables_and_partitions_that_are_made_later_are_fenced_too() {
+    let parted = "CREATE TABLE p (id int PRIMARY KEY) PARTITION BY LIST (id); CREATE TABLE p1 PARTITION OF p FOR VALUES IN (1)";
+    for is_superuser in [true, false] {
+        let mut f = Fixture::with_databases("", "");
+        if is_superuser {
+            f.on_both(parted);
+        } else {
+            f = crate::privileges::as_agent(f);
+            f.source.run(&format!("GRANT CREATE ON DATABASE {} TO agent", f.source.name));
+            f.on_both(&format!("GRANT CREATE ON SCHEMA public TO agent; SET LOCAL ROLE agent; {parted}"));
+        }
+        f.follow(&[]);
+        cut_over(&mut f, &[]);
+        f.source.script(
+            "CREATE TABLE p2 PARTITION OF p FOR VALUES IN (2); CREATE TABLE p3 (LIKE p); ALTER TABLE p ATTACH PARTITION p3 FOR VALUES IN (3);
+             CREATE TABLE later (id int); CREATE TEMP TABLE scratch (id int); INSERT INTO scratch VALUES (1);",
+        );
+        let tables = [("p2", 2), ("p3", 3)].into_iter().chain(is_superuser.then_some(("later", 4)));
+        tables
+            .for_each(|(table, id)| assert_fenced(&f.source, &format!("INSERT INTO {table} VALUES ({id})")));
+        f.expect(&["drop", "--yes"], 0, &[]);
+        f.expect(&["cutover", "--abort", "--yes"], 0, &["triggers are removed"]);
+        assert_eq!([f.source.count(TRIGGERS), f.source.count("pg_event_trigger")], [0, 0]);
+    }
+}
+
+#[test]
+fn the_applications_event_trigger_may_write_to_a_fenced_table() {
+    for is_superuser in [true, false] {
+        let mut f = crate::privileges::as_agent(Fixture::with_databases("", ""));
+        for db in [&f.source, &f.target] {
+            db.run(&format!(
+                "GRANT CREATE ON DATABASE {} TO agent; ALTER ROLE agent REPLICATION {}; CREATE TABLE audit (id serial PRIMARY KEY, tag text);
+                 ALTER TABLE audit OWNER TO agent",
+                db.name,
+                if is_superuser { "SUPERUSER" } else { "" }
+            ));
+        }
+        f.source.run(
+            "CREATE FUNCTION audit() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO public.audit (tag) VALUES (tg_tag); END';
+             CREATE EVENT TRIGGER audit ON ddl_command_end EXECUTE FUNCTION audit()",
+        );
+        f.follow(&[]);
+        cut_over(&mut f, &["--reverse", "--waive=schema"]);
+        f.target.run("INSERT INTO audit DEFAULT VALUES");
+        way_back(&f).settle();
+    }
 }

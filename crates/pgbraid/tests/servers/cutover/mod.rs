@@ -2,8 +2,12 @@
 
 mod checks;
 mod fence;
+mod hooks;
+mod pgbouncer;
+mod proof;
 mod recovery;
 mod reverse;
+mod unsent;
 mod upgrade;
 
 use pgbraid_sandbox::Daemon;
@@ -64,7 +68,7 @@ fn cutover_behind_writer(f: &Fixture, sql: &str, flags: &[&str]) -> (Daemon, Db)
     f.source.until(&format!("SELECT count(*) = 1 FROM {TRIGGERS}"));
     let writer = f.source.begin(sql);
     drop(obstacle);
-    f.source.until(&format!("SELECT count(*) = 2 FROM {TRIGGERS}"));
+    f.source.until(&format!("SELECT count(*) >= 2 FROM {TRIGGERS}"));
     (cutover, writer)
 }
 

@@ -41,7 +41,8 @@ fn a_signal_under_the_fence_takes_everything_back() {
 fn a_last_commit_that_cannot_be_applied_lifts_the_fence_and_removes_the_reverse_subscription() {
     let mut f = shop();
     f.target.run("INSERT INTO sale VALUES (50)");
-    let (cutover, writer) = cutover_behind_writer(&f, "INSERT INTO sale VALUES (50)", &["--reverse"]);
+    let (cutover, writer) =
+        cutover_behind_writer(&f, "INSERT INTO sale VALUES (50)", &["--reverse", "--waive=rows"]);
     until("the cutover to wait at the fence", || cutover.log().contains("a published table"));
     assert_eq!(f.target.count("pg_replication_slots WHERE NOT temporary"), 1);
     writer.run("COMMIT");
@@ -105,7 +106,7 @@ fn abort_needs_no_target_before_the_commit_point_and_drop_clears_what_is_left() 
 fn after_a_kill_past_the_commit_point_another_run_finishes_and_no_write_misses_the_reverse_subscription() {
     let mut f = shop();
     let holder = f.source.begin("COMMENT ON PUBLICATION sub IS 'in use'");
-    let cutover = begin_cutover(&f, &["--reverse"]);
+    let cutover = begin_cutover(&f, &["--reverse", "--waive=rows"]);
     f.await_exit(0, &["is cut over"]);
     f.source.await_lock_wait("pgbraid cutover");
     drop((cutover, holder));

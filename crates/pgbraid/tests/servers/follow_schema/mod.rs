@@ -70,7 +70,7 @@ fn without_not_null_names(statement: &str) -> String {
 
 /// Compares the schemas and the rows.
 #[track_caller]
-fn assert_alike(f: &Fixture) {
+pub fn assert_alike(f: &Fixture) {
     let newer = if f.source.version() > f.target.version() { &f.source } else { &f.target };
     let [source, target] = [&f.source, &f.target].map(|db| match f.source.version() == f.target.version() {
         true => dump(db, newer),

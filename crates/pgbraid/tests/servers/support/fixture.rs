@@ -51,6 +51,15 @@ impl Fixture {
         Self::between(lease, source.unwrap().into(), target.unwrap().into(), "sub")
     }
 
+    /// A source database of this name, with these options of `CREATE DATABASE`. The target's server has no database yet.
+    #[track_caller]
+    pub fn without_target(name: &str, options: &str) -> Self {
+        let lease = Rc::new(Lease::take());
+        lease.servers()[0].admin().run(&format!("CREATE DATABASE {name} {options}")).unwrap();
+        let [source, target] = lease.servers().each_ref().map(|server| server.database(name).into());
+        Self::between(lease, source, target, "sub")
+    }
+
     /// Another subscription on the same servers, with the same flags.
     pub fn another(&self, name: &str, source: &Db, target: &Db) -> Self {
         let mut other = Self::between(Rc::clone(&self.lease), source.clone(), target.clone(), name);
@@ -154,6 +163,13 @@ impl Fixture {
     pub fn start(&mut self, flags: &[&str]) {
         assert!(self.daemon.is_none(), "the daemon is running already");
         self.daemon = Some(Daemon::spawn(self.command(&[&["run"], flags].concat())).unwrap());
+    }
+
+    /// Starts the daemon as `pgbraid clone`, and waits for nothing.
+    #[track_caller]
+    pub fn start_clone(&mut self, flags: &[&str]) {
+        assert!(self.daemon.is_none(), "the daemon is running already");
+        self.daemon = Some(Daemon::spawn(self.command(&[&["clone"], flags].concat())).unwrap());
     }
 
     /// Starts the daemon, and waits until it has caught up.
