@@ -76,8 +76,9 @@ fn further_contenders(outcome: &Outcome) -> impl Iterator<Item = String> {
             }
             _ => None,
         };
-        let rate = median(&outcome.values(contender, Measure::TransactionsPerSecond), 0);
-        format!("{contender} {} s ({rate} tx/s){}", time(&theirs), verdict.unwrap_or_default())
+        let rates = outcome.values(contender, Measure::TransactionsPerSecond);
+        let rate = if rates.is_empty() { String::new() } else { format!(" ({} tx/s)", median(&rates, 0)) };
+        format!("{contender} {} s{rate}{}", time(&theirs), verdict.unwrap_or_default())
     })
 }
 

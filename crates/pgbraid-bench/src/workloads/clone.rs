@@ -70,12 +70,12 @@ fn race(race: &Race<'_>) -> Result {
 
 fn clone(race: &Race<'_>, source: &Database, target: &Database) -> Result<f64> {
     let (subscriber, started) = (race.subscriber(source.clone(), target.clone())?, Instant::now());
-    let outcome =
-        Daemon::spawn(subscriber.command(&["clone", "--until-caught-up", "--exit-on-error"]))?.finish()?;
+    let daemon = Daemon::spawn(subscriber.command(&["clone", "--exit-on-error"]))?;
+    subscriber
+        .succeed(&["wait", "--timeout=10min"])
+        .map_err(|error| Error(format!("{error}\n{}", daemon.log())))?;
     let seconds = started.elapsed().as_secs_f64();
-    if outcome.status != Some(0) {
-        return Err(Error(format!("pgbraid clone failed: {}", outcome.text)));
-    }
+    daemon.stop()?;
     subscriber.succeed(&["drop", "--yes"]).map(|_| seconds)
 }
 

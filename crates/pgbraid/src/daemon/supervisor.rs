@@ -175,11 +175,11 @@ impl<'a> Supervisor<'a> {
             _ if awaits_schema => Some(consistent_at),
             _ if self.follows_until.is_some() => self.follows_until,
             Some(_) => None,
-            None if is_copying || is_level_awaited => None,
+            None if is_copying => None,
             None if !refresh.deferred.is_empty() => None,
             // Foreign keys can be created once all tables show the same moment.
             None if subscription.schema_pending => Some(consistent_at),
-            None if is_comparing => None,
+            None if is_comparing || is_level_awaited => None,
             None => goal.map(|goal| goal.max(consistent_at)),
         };
         let watcher = CatalogWatcher {

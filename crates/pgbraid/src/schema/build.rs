@@ -184,7 +184,8 @@ impl Builder<'_> {
     fn connect(&self, interrupt: &Interrupt) -> Result<Db> {
         let name = &self.schema.subscription.name;
         let mut db = self.schema.servers.target.connect(&format!("schema {name}"), interrupt)?;
-        db.set(&[("synchronous_commit", "off")])?;
+        // The steps run side by side already, so parallel workers pay only for the index of a large table.
+        db.set(&[("synchronous_commit", "off"), ("min_parallel_table_scan_size", "128MB")])?;
         ownership::mark_writer_session(&mut db, name, SlotKind::TableSync)?;
         Ok(db)
     }

@@ -54,7 +54,7 @@ fn the_database_its_roles_and_all_objects_arrive_and_the_same_command_resumes() 
         f.assert_same(query);
     }
     assert_eq!(f.source.count("pg_class WHERE relreplident = 'f'"), 0);
-    Db::from(f.target.login_as("clerk", "clerk-s3cret")).run("SELECT email FROM customer");
+    Db::from(f.target.login_as("clerk", "clerk-s3cret")).run("SELECT email FROM app.customer");
 }
 
 #[test]

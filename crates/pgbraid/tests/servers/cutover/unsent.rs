@@ -27,7 +27,7 @@ fn what_changes_between_the_bulk_and_the_fence_arrives_and_so_it_does_on_the_way
     ));
     f.target.run("SELECT lo_from_bytea(90001, 'ours')");
     f.follow(&[]);
-    let (cutover, writer) = cutover_behind_writer(&f, "DELETE FROM stock", &["--reverse"]);
+    let (cutover, writer) = cutover_behind_writer(&f, "DELETE FROM sale WHERE false", &["--reverse"]);
     assert_eq!([f.target.count("pg_largeobject_metadata"), f.target.count("visit")], [703, 1000]);
     f.assert_same("SELECT * FROM first, second");
     writer.run(
@@ -84,7 +84,7 @@ fn an_owner_who_is_no_superuser_copies_them_too_and_runs_no_code_of_another_role
         "SET LOCAL ROLE app; INSERT INTO visit VALUES ('/', NULL, 1); SELECT lo_from_bytea(50001, 'first')",
     );
     f.follow(&[]);
-    let (cutover, writer) = cutover_behind_writer(&f, "DELETE FROM stock", &[]);
+    let (cutover, writer) = cutover_behind_writer(&f, "DELETE FROM sale WHERE false", &[]);
     writer.run("SELECT lo_put(50001, 0, 'F'); COMMIT");
     f.expect_of(cutover, 0, &["has to be read again"]);
     assert_unsent_equal(&f);
