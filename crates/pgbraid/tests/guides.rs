@@ -99,25 +99,23 @@ fn getting_started_leads_from_two_empty_servers_to_a_monitored_subscription() {
 }
 
 /// A guide's commands, on the servers of the first guide.
-fn rehearse(guide: &str) -> String {
+fn rehearse(guide: &str, first_steps: &[&str]) -> String {
     let start = |heading: &str| commands("getting-started.md", |found| found.ends_with(heading));
-    let walk = [
-        start("Start two servers"),
-        start("Create the roles and the database"),
-        commands(guide, |_| true),
-        start("Remove the servers"),
-    ];
-    follow(&walk.concat())
+    let before: String = first_steps.iter().map(|step| start(step)).collect();
+    follow(&[before, commands(guide, |_| true), start("Remove the servers")].concat())
 }
 
 #[test]
 fn upgrading_leads_to_the_new_server_and_back_under_load() {
     let phrases =
         ["The target has taken over", "The reverse subscription is ready", "Equal: ", "The fence is lifted"];
-    assert_shows(&rehearse("upgrading.md"), &phrases);
+    assert_shows(&rehearse("upgrading.md", &["Start two servers"]), &phrases);
 }
 
 #[test]
 fn migrating_leads_from_a_built_in_subscription_to_pgbraid_and_back_under_load() {
-    assert_shows(&rehearse("migrating.md"), &["adopted slot \"sales\" with 4 table(s)", "Equal: "]);
+    assert_shows(
+        &rehearse("migrating.md", &["Start two servers", "Create the roles and the database"]),
+        &["adopted slot \"sales\" with 4 table(s)", "Equal: "],
+    );
 }

@@ -41,7 +41,7 @@ struct Cli {
     config: Option<std::path::PathBuf>,
 }
 
-const EXIT_STATUS: &str = "Exit status: 0 done; 1 failed; 2 wrong usage; 3 check or verify found faults; 4 no retry can fix it; 5 timed out.";
+const EXIT_STATUS: &str = "Exit status: 0 done; 1 failed; 2 wrong usage; 3 check, verify or a dry run found faults; 4 no retry can fix it; 5 timed out.";
 
 #[derive(Subcommand)]
 enum Command {

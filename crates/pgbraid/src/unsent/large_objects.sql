@@ -6,9 +6,9 @@ SELECT m.oid::int8, size,
          FROM generate_series(0, size - 1, $3::int) at) END AS hash,
        concat(format('ALTER LARGE OBJECT %s OWNER TO %s;', m.oid, lomowner::regrole),
               CASE WHEN lomacl IS NOT NULL THEN format('REVOKE ALL ON LARGE OBJECT %s FROM %s;', m.oid, lomowner::regrole) END,
-              (SELECT string_agg(DISTINCT format('GRANT %s ON LARGE OBJECT %s TO %s%s;', privilege_type, m.oid,
+              (SELECT string_agg(format('GRANT %s ON LARGE OBJECT %s TO %s%s;', privilege_type, m.oid,
                                                  CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END,
-                                                 CASE WHEN is_grantable THEN ' WITH GRANT OPTION' END) COLLATE "C", '') FROM aclexplode(lomacl)),
+                                                 CASE WHEN is_grantable THEN ' WITH GRANT OPTION' END), '') FROM aclexplode(lomacl)),
               (SELECT format('COMMENT ON LARGE OBJECT %s IS %L;', objoid, description) FROM pg_description
                WHERE (objoid, classoid, objsubid) = (m.oid, 'pg_largeobject'::regclass, 0))) AS properties
 -- The object is opened for reading, and closed once its end is found.

@@ -87,6 +87,7 @@ fn an_owner_who_is_no_superuser_copies_them_too_and_runs_no_code_of_another_role
     let (cutover, writer) = cutover_behind_writer(&f, "DELETE FROM sale WHERE false", &[]);
     writer.run("SELECT lo_put(50001, 0, 'F'); COMMIT");
     f.expect_of(cutover, 0, &["has to be read again"]);
+    f.on_both("SET ROLE app");
     assert_unsent_equal(&f);
 }
 
