@@ -148,6 +148,8 @@ pub(super) fn without_data(tag: &str, statement: &str, lexer: Lexer) -> Option<S
 fn is_local(tokens: &[Token<'_>], temporary: &[String]) -> bool {
     let Some(name) = tokens.first().and_then(Token::name) else { return false };
     match tokens.get(1) {
+        // A cutover asks for a grant on this catalog.
+        Some(_) if name == "pg_catalog" => tokens.get(2).is_some_and(|it| it.is("pg_largeobject")),
         Some(next) if next.is(".") => {
             name == "pgbraid" || name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '_') == "pg_temp"
         }

@@ -25,6 +25,7 @@ pub struct RoleDetails {
     settings: BTreeSet<String>,
     /// Whether it uses the database in a way that no object shows: it is connected, owns a large object, and so on.
     is_user: bool,
+    owns_large_objects: bool,
 }
 
 /// Marks the roles as named that use the database, themselves or as members of another.
@@ -35,7 +36,7 @@ pub fn name_users(
 ) {
     for (name, role) in roles.iter_mut() {
         role.is_named |= details.get(name).is_some_and(|it| it.is_user) || name == owner;
-        role.is_owner |= name == owner;
+        role.is_owner |= name == owner || details.get(name).is_some_and(|it| it.owns_large_objects);
     }
     loop {
         let is_new =
@@ -54,7 +55,14 @@ pub struct Completion {
     pub sql: String,
     /// Whether it gives a privilege over other databases too.
     pub is_server_wide: bool,
-    pub is_secret: bool,
+    /// The statement for a message, without any secret.
+    pub shown: String,
+}
+
+impl Completion {
+    pub fn new(sql: String) -> Self {
+        Self { shown: sql.clone(), sql, is_server_wide: false }
+    }
 }
 
 impl RoleDetails {
@@ -65,14 +73,24 @@ impl RoleDetails {
     /// Any of the statements may be refused without harm to the others.
     pub fn completions(&self, name: &str) -> Vec<Completion> {
         let role = format!("ROLE {}", ident(name));
-        let plain = |sql| Completion { sql, is_server_wide: false, is_secret: false };
-        let alter = |clause: &str| plain(format!("ALTER {role} {clause};"));
+        let alter = |clause: &str| Completion::new(format!("ALTER {role} {clause};"));
         let attributes = self
             .attributes
             .iter()
             .map(|it| Completion { is_server_wide: SERVER_WIDE.contains(&&**it), ..alter(it) });
-        let password =
-            |hash: &String| Completion { is_secret: true, ..alter(&format!("PASSWORD {}", literal(hash))) };
+        let password = |hash: &String| Completion {
+            shown: format!("ALTER {role} PASSWORD '...';"),
+            ..alter(&format!("PASSWORD {}", literal(hash)))
+        };
+        // An application's own setting has a dot in its name, and may hold a secret.
+        let stored =
+            |assignment: &String| match assignment.split_once('=').filter(|(name, _)| name.contains('.')) {
+                Some((name, _)) => Completion {
+                    shown: setting(&role, &format!("{name}=...")),
+                    ..Completion::new(setting(&role, assignment))
+                },
+                None => Completion::new(setting(&role, assignment)),
+            };
         attributes
             .chain(
                 (self.connection_limit >= 0)
@@ -80,13 +98,17 @@ impl RoleDetails {
             )
             .chain(self.valid_until.iter().map(|time| alter(&format!("VALID UNTIL {}", literal(time)))))
             .chain(self.password.iter().map(password))
-            .chain(self.comment.iter().map(|text| plain(format!("COMMENT ON {role} IS {};", literal(text)))))
-            .chain(self.settings.iter().map(|it| plain(setting(&role, it))))
+            .chain(
+                self.comment
+                    .iter()
+                    .map(|text| Completion::new(format!("COMMENT ON {role} IS {};", literal(text)))),
+            )
+            .chain(self.settings.iter().map(stored))
             .collect()
     }
 
-    /// How a role that the target has already differs from the source's. Passwords cannot be compared.
-    pub fn differences(&self, on_target: &Self) -> Vec<String> {
+    /// How the target's role differs from the source's. Two hashes of one password differ unless one is a copy.
+    pub fn differences(&self, on_target: &Self, reads_password: bool) -> Vec<String> {
         let key = |assignment: &String| assignment.split('=').next().unwrap_or_default().to_owned();
         let settings: BTreeSet<String> =
             self.settings.symmetric_difference(&on_target.settings).map(key).collect();
@@ -94,6 +116,15 @@ impl RoleDetails {
             ("lacks", join(self.attributes.difference(&on_target.attributes))),
             ("also has", join(on_target.attributes.difference(&self.attributes))),
             ("differs in the setting", join(settings)),
+            (
+                "may have another",
+                join(
+                    self.password
+                        .iter()
+                        .filter(|_| reads_password && self.password != on_target.password)
+                        .map(|_| "password"),
+                ),
+            ),
         ];
         kinds
             .into_iter()

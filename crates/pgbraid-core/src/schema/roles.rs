@@ -121,8 +121,8 @@ pub fn plan_roles(source: &BTreeMap<String, SourceRole>, target: &TargetRoles) -
         for (group, &options) in role.member_of.iter().filter(|(name, _)| will_exist(name)) {
             let is_own = *member == target.own;
             let is_new = created.contains(member) || created.contains(group);
-            // Before PostgreSQL 16, a membership with only ADMIN would also give the role's privileges.
-            let would_widen = !(target.has_options || options.inherit || options.set);
+            // Before PostgreSQL 16, every member may become the role, and inherits as its own attribute says.
+            let would_widen = !target.has_options && (!options.set || (role.inherits && !options.inherit));
             if !is_new || (is_own && is_assumed(group)) || would_widen {
                 continue;
             }

@@ -12,5 +12,6 @@ SELECT json_object_agg(rolname, json_build_object(
                                           CASE WHEN rolsuper THEN 'SUPERUSER' END, CASE WHEN rolcreaterole THEN 'CREATEROLE' END,
                                           CASE WHEN rolreplication THEN 'REPLICATION' END, CASE WHEN rolbypassrls THEN 'BYPASSRLS' END], NULL),
          'connection_limit', rolconnlimit, 'valid_until', rolvaliduntil::text, 'password', {password},
-         'comment', shobj_description(r.oid, 'pg_authid'), 'settings', coalesce(rolconfig, '{}'), 'is_user', (r.oid IN (TABLE users)) IS TRUE))
+         'comment', shobj_description(r.oid, 'pg_authid'), 'settings', coalesce(rolconfig, '{}'), 'is_user', (r.oid IN (TABLE users)) IS TRUE,
+         'owns_large_objects', r.oid IN (SELECT DISTINCT lomowner FROM pg_largeobject_metadata)))
 FROM pg_roles r

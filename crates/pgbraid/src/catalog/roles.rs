@@ -22,9 +22,13 @@ pub fn of_target(db: &mut Db) -> Result<TargetRoles> {
 }
 
 pub fn details(db: &mut Db) -> Result<BTreeMap<String, RoleDetails>> {
-    let password = match db.value("SELECT has_column_privilege('pg_authid', 'rolpassword', 'SELECT')", &[])? {
+    let password = match reads_passwords(db)? {
         true => "(SELECT rolpassword FROM pg_authid WHERE oid = r.oid)",
         false => "NULL",
     };
     db.value(&include_str!("role_details.sql").replace("{password}", password), &[])
+}
+
+pub fn reads_passwords(db: &mut Db) -> Result<bool> {
+    db.value("SELECT has_column_privilege('pg_authid', 'rolpassword', 'SELECT')", &[])
 }

@@ -78,6 +78,10 @@ pub fn try_schema(
     if both.source.version() / 10_000 == version || !database::is_empty(both.target)? {
         return Ok(());
     }
+    // Without that, the trial would fail in the server's other database, although not in the one that clone creates.
+    if !both.target.value::<bool>("SELECT has_database_privilege(current_database(), 'CREATE')", &[])? {
+        return Ok(());
+    }
     let selection = case.has_own_publication().then(|| options.create.selection.clone());
     let trial = trial::run(&options.source, both, tables, selection, options.trusts_owners, interrupt)?;
     let kinds = [

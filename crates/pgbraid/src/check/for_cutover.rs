@@ -64,7 +64,7 @@ pub fn reverse_subscription(
         capacity::check_replication(&case, has_slot, source.db, findings)?;
         if options.follows_schema() {
             follow_schema::check(options, None, source, findings)?;
-        } else if !source.account.may_create {
+        } else if !source.account.may_create && !options.source.is_in_other_database() {
             let problem =
                 Problem::new(format!("role {} may not create a publication", ident(&source.account.role)));
             findings.refuse(with_fix(problem, Side::Source, [source.account.grant_create()]));

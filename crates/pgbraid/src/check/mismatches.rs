@@ -9,11 +9,11 @@ use pgbraid_core::relation::{SchemaMismatch, Table, TargetColumn, TargetTable};
 use pgbraid_core::text::list;
 
 use super::findings::{SHOWN, grouped, merged};
-use super::{Case, CheckedDb, Findings};
+use super::{Case, CheckedDb, Findings, allowing_replica_role};
 use crate::catalog::privileges::{self, TablePrivileges};
 use crate::catalog::published::PublishedRelation;
 use crate::catalog::target::{self, Wanted};
-use crate::pg::{Connections, Db, Result};
+use crate::pg::{Connections, Db, Result, Side};
 use crate::schema::hints::{self, Mismatched};
 
 /// A placeholder type OID, for a column that is missing or would truncate values and has been reported already.
@@ -108,7 +108,9 @@ pub fn check<'a>(
     // One setting is the cause for all of them.
     let others = list(needing_replica_role.iter().skip(1).map(|(name, _)| name));
     let also = if others.is_empty() { others } else { format!("These tables need it too: {others}.") };
-    findings.refuse(needing_replica_role.into_iter().next().map(|(_, problem)| problem.detail(also)));
+    if let Some((_, problem)) = needing_replica_role.into_iter().next() {
+        findings.refuse(allowing_replica_role(problem.detail(also), target.db, Side::Target)?);
+    }
     for (kind, problems) in grouped(faults) {
         let is_missing = kind == discriminant(&SchemaMismatch::MissingTable);
         let hint = if is_missing { "Or pass --copy-schema to have all missing tables created." } else { "" };

@@ -45,7 +45,7 @@ pub use follow_schema::{before_following, choose_following};
 pub use for_cutover::{matching_tables, reverse_subscription};
 use publication::Chosen;
 pub use publication::chosen_tables;
-pub use role::{Account, CheckedDb, ownership_statements};
+pub use role::{Account, CheckedDb, allowing_replica_role, ownership_statements, with_triggers};
 pub use slot::Adoption;
 
 /// What the checks have found out that is needed to create the subscription.
@@ -272,6 +272,10 @@ fn examine(
     });
     let now = findings.record_error(servers::identify(options, source, interrupt));
     let mut adoption = None;
+    if server.is_some() && slot.is_some() && options.create.slot.is_none() {
+        let problem = Problem::new(format!("the source already has a slot \"{}\"", case.slot()));
+        findings.refuse(problem.hint("Choose another --name. If nothing needs that slot any more, drop it."));
+    }
     if let Some(target) = &mut target {
         let both = &mut Connections { source: source.db, target: target.db };
         if let Some(existing) = case.existing() {
@@ -338,6 +342,10 @@ fn examine_database(
     if let Some(name) = &case.missing_database {
         findings.require(|findings| creation::check_database(both.target, name, findings));
         target_tables::check_roles(case, tables, &[], both, findings);
+        findings.check_or_warn("the source's triggers", |findings| {
+            let affected = with_triggers(both.source, tables)?;
+            target_tables::warn_of_triggers(case, &affected.iter().collect::<Vec<_>>(), both.target, findings)
+        });
     }
     if !(case.options.copy_schema && case.is_new()) {
         return;

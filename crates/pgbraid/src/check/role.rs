@@ -7,6 +7,7 @@ use pgbraid_core::text::{TableName, array, ident, join, list};
 use serde::Deserialize;
 
 use super::findings::{SHOWN, with_fix};
+use crate::catalog::partitions;
 use crate::pg::{Db, Result, Side};
 
 /// A connection, together with the role that it is checked for.
@@ -95,4 +96,25 @@ pub fn ownership_statements(db: &mut Db, tables: &[&TableName]) -> Result<Vec<St
         return Ok(Vec::new());
     }
     db.column(sql, &[&array(tables.iter().map(|it| &it.schema)), &array(tables.iter().map(|it| &it.table))])
+}
+
+/// Adds the way to let the role set `session_replication_role`, which depends on the server's version.
+pub fn allowing_replica_role(problem: Problem, db: &mut Db, side: Side) -> Result<Problem> {
+    let role = ident(&db.role()?);
+    let problem = Problem { hint: Vec::new(), ..problem };
+    Ok(match db.version() < 150_000 {
+        true => problem
+            .hint("On PostgreSQL 14 it has to be the role's default. That switches off foreign keys and triggers in all")
+            .hint(format!("its sessions, so use the role only for pgbraid, and reset it afterwards. Have a superuser run this on the {side}:"))
+            .run(format!("ALTER ROLE {role} SET session_replication_role = replica;")),
+        false => problem
+            .hint(format!("Have a superuser run this on the {side}:"))
+            .run(format!("GRANT SET ON PARAMETER session_replication_role TO {role};")),
+    })
+}
+
+/// Those of these tables and their partitions that have triggers or foreign keys.
+pub fn with_triggers(db: &mut Db, tables: &[u32]) -> Result<Vec<TableName>> {
+    let leaves = partitions::leaf_definitions(db, tables.iter().copied())?;
+    Ok(leaves.into_iter().filter(|leaf| leaf.has_triggers).map(|leaf| leaf.name).collect())
 }

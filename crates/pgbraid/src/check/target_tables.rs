@@ -86,13 +86,23 @@ pub fn check_creation(
     let relations = tables.iter().map(|table| &table.relation);
     let affected: Vec<&TableName> =
         relations.filter(|table| with_triggers.contains(&table.oid)).map(|table| &table.name).collect();
-    if !case.is_replica && !affected.is_empty() {
-        findings.warn(
-            Problem::new("pgbraid may not set session_replication_role on the target")
-                .detail(format!("These tables will block once they have their foreign keys and triggers: {}.", list(affected)))
-                .hint("On PostgreSQL 14, ALTER ROLE … SET session_replication_role = replica does it. On 15 and later, run this on the target:")
-                .run(account.grant("SET", "PARAMETER session_replication_role")),
-        );
+    warn_of_triggers(case, &affected, target.db, findings)
+}
+
+/// `tables` are going to get foreign keys or triggers on the target.
+pub fn warn_of_triggers(
+    case: &Case<'_>,
+    tables: &[&TableName],
+    target: &mut Db,
+    findings: &mut Findings,
+) -> Result<()> {
+    if !case.is_replica && !tables.is_empty() {
+        let problem =
+            Problem::new("pgbraid may not set session_replication_role on the target").detail(format!(
+                "These tables will block once they have their foreign keys and triggers: {}.",
+                list(tables)
+            ));
+        findings.warn(super::allowing_replica_role(problem, target, Side::Target)?);
     }
     Ok(())
 }

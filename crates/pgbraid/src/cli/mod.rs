@@ -25,7 +25,7 @@ use std::process::ExitCode;
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use pgbraid_core::text::printable;
 use pgbraid_pq::{Interrupt, SECRET_OPTIONS};
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use crate::pg::{Kind, Result};
 use crate::report::log;
@@ -138,7 +138,11 @@ fn dispatch(command: Command, matches: &ArgMatches) -> Result<()> {
         Command::Accept(args) => accept::run(&args),
         Command::Schema(args) => schema::run(&args),
         Command::Verify(args) => verify::run(&args, &on_signal()?),
-        Command::Cutover(args) => cutover::run(*args, &on_signal()?),
+        Command::Cutover(args) => {
+            // A lost terminal must not end the process while the source refuses writes.
+            signal_hook::flag::register(SIGHUP, Interrupt::default().flag())?;
+            cutover::run(*args, &on_signal()?)
+        }
         Command::Drop(args) => drop::run(&args),
         Command::Group(command) => group::dispatch(command, matches),
         Command::Demo(args) => demo::run(&args, &on_signal()?),

@@ -7,7 +7,7 @@ use pgbraid_pq::Interrupt;
 use super::locks::{self, LockHolders};
 use super::{Request, Waiver};
 use crate::pg::{Connections, Db, Error, Kind, Result};
-use crate::state::carried;
+use crate::state::carried::{self, Carried};
 use crate::unsent::large_objects::LargeObjects;
 use crate::unsent::tables::Pair;
 use crate::unsent::views;
@@ -16,7 +16,9 @@ pub struct Carry<'a> {
     request: &'a Request,
     policy: Policy,
     /// What the target's copies are known to be, so that they may be replaced.
-    carried: HashSet<String>,
+    carried: Carried,
+    /// The files of the source's materialized views that have been compared.
+    views: HashSet<u32>,
     large_objects: Option<LargeObjects>,
     /// How many large objects the source had at the last pass.
     pub large_object_count: usize,
@@ -37,43 +39,38 @@ impl<'a> Carry<'a> {
         let carried = carried::load(target, name)?;
         let large_objects =
             (!request.waives(Waiver::LargeObjects)).then(|| LargeObjects::new(name, &carried));
-        Ok(Self { request, policy, carried, large_objects, large_object_count: 0 })
+        Ok(Self { request, policy, carried, views: HashSet::new(), large_objects, large_object_count: 0 })
     }
 
     /// An error for each copy that would overwrite what only the target has.
-    pub fn obstacles(&self, both: &mut Connections<'_>, tables: &[Pair]) -> Vec<Error> {
+    pub fn obstacles(&mut self, both: &mut Connections<'_>, tables: &[Pair]) -> Vec<Error> {
         let large_objects = self
             .large_objects
-            .as_ref()
-            .map(|it| it.require_replaceable(both).map_err(offering(Waiver::LargeObjects)));
+            .as_mut()
+            .map(|it| it.require_replaceable(both, &self.carried).map_err(offering(Waiver::LargeObjects)));
         let table = |pair: &Pair| {
             pair.require_replaceable(both, &self.carried, self.policy).map_err(offering(waiver_for(pair)))
         };
         tables.iter().map(table).chain(large_objects).filter_map(Result::err).collect()
     }
 
-    /// Makes the target's large objects and these tables equal to the source's.
+    /// Makes the target's large objects, these tables and then the materialized views equal to the source's.
     pub fn copy(&mut self, both: &mut Connections<'_>, tables: &[Pair]) -> Result<()> {
         for pair in tables {
             let checked = pair.require_replaceable(both, &self.carried, self.policy);
             checked
                 .and_then(|()| pair.copy(both, &self.request.forward.name, self.policy))
                 .map_err(offering(waiver_for(pair)))?;
-            self.carried.insert(pair.name().to_string());
+            self.carried.insert(pair.name().to_string(), None);
         }
         if let Some(objects) = &mut self.large_objects {
             self.large_object_count = objects.copy(both).map_err(offering(Waiver::LargeObjects))?;
         }
-        Ok(())
-    }
-
-    /// Refreshes the materialized views and the statistics, which need the rows of [`Self::copy`].
-    pub fn compute(&self, both: &mut Connections<'_>) -> Result<()> {
-        if !self.request.waives(Waiver::MaterializedViews) {
-            views::refresh_differing(both, self.request.trusts_owners)
-                .map_err(offering(Waiver::MaterializedViews))?;
+        if self.request.waives(Waiver::MaterializedViews) {
+            return Ok(());
         }
-        views::analyze_stale(both.target)
+        views::refresh_differing(both, &mut self.views, self.request.trusts_owners)
+            .map_err(offering(Waiver::MaterializedViews))
     }
 
     /// No trigger can fence large objects, so the transactions that are writing them are only waited for.

@@ -41,6 +41,7 @@ use crate::pg::{Connections, Db, Error, Kind, Result, SourceConnection, Target, 
 use crate::source::{server, slot};
 use crate::state::{self, Phase, SlotKind, Subscription, install, ownership, suspicions};
 use crate::subscription::teardown;
+use crate::unsent::views;
 pub use abort::Abort;
 use abort::Pids;
 use carry::Carry;
@@ -297,7 +298,7 @@ impl<'a> Cutover<'a> {
         let (both, copying) =
             (&mut Connections { source: &mut self.source, target: &mut self.target }, Instant::now());
         self.carry.copy(both, &plan.unsent)?;
-        self.carry.compute(both)?;
+        views::analyze_stale(both.target)?;
         if copying.elapsed() > LONG_STEP {
             self.carry.copy(both, &plan.unsent)?;
         }

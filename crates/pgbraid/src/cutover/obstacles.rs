@@ -4,10 +4,13 @@ use std::time::{Duration, Instant};
 
 use pgbraid_core::Problem;
 use pgbraid_core::protocol::standby;
+use pgbraid_core::schema::differences;
 use pgbraid_core::text::{TableName, array, ident, list};
 use pgbraid_pq::Interrupt;
 
+use super::Waiver;
 use super::fence::FencedTable;
+use crate::catalog::database;
 use crate::check::{self, CheckedDb, Findings, with_fix, with_statements};
 use crate::pg::{Connections, Db, Kind, Result, Side, sqlstate, wait};
 use crate::source::{continuity, server, slot};
@@ -127,17 +130,41 @@ pub fn other_readers(source: &mut Db, subscription: &Subscription) -> Result<Opt
     }))
 }
 
-/// The warning for the roles that could not connect to the target.
-pub fn lost_logins(both: &mut Connections<'_>) -> Result<Option<Problem>> {
-    let sql = "SELECT json_build_array(rolname, oid IN (SELECT usesysid FROM pg_stat_activity WHERE datname = current_database()) IS TRUE)
-               FROM pg_roles WHERE rolcanlogin AND rolname <> session_user AND oid <> 10";
-    let (names, in_use): (Vec<String>, Vec<bool>) =
-        both.source.column::<(String, bool)>(sql, &[])?.into_iter().unzip();
-    let sql = "SELECT quote_ident(name) FROM unnest($1::name[], $2::bool[]) it(name, is_in_use) LEFT JOIN pg_roles ON rolname = name
-               WHERE coalesce(NOT rolcanlogin, is_in_use) ORDER BY 1";
-    let lost: Vec<String> = both.target.column(sql, &[&array(names), &array(in_use)])?;
-    Ok((!lost.is_empty()).then(|| {
-        Problem::new(format!("these roles can log in on the source, and not on the target: {}", list(&lost)))
-            .hint("If the application uses them, give them LOGIN and their passwords on the target.")
+/// The warning for what only the target's database has, and for its owner. `ALTER DATABASE` is not replicated, so the
+/// source may have had those when it was cloned.
+pub fn database_extras(both: &mut Connections<'_>) -> Result<Option<Problem>> {
+    let (ours, theirs) = (database::properties(both.source)?, database::properties(both.target)?);
+    let extras = differences(&theirs.facts(""), &ours.facts(""))
+        .into_iter()
+        .filter(|it| it.found.is_none() && !it.fact.is_optional);
+    let owner = (ours.owner != theirs.owner).then(|| format!("owner {}", ident(&theirs.owner)));
+    let extras =
+        list(owner.into_iter().chain(extras.map(|it| it.fact.subject.replace(" of the database", ""))));
+    Ok((!extras.is_empty()).then(|| {
+        Problem::new(format!("only the target's database has these: {extras}"))
+            .hint("Changes to a database itself are not replicated. If the source has lost them since the copy, change them on the target too.")
     }))
+}
+
+/// Checks that the role can read each large object, and give its copy to the owner.
+pub fn check_large_objects(both: &mut Connections<'_>, findings: &mut Findings) -> Result<()> {
+    let sql = "SELECT json_build_array(pg_get_userbyid(lomowner), pg_has_role(lomowner, 'USAGE') OR bool_and(lomacl IS NOT NULL))
+               FROM pg_largeobject_metadata GROUP BY lomowner";
+    let owners: Vec<(String, bool)> = both.source.column(sql, &[])?;
+    let unreadable: Vec<String> =
+        owners.iter().filter(|(_, may_read)| !may_read).map(|(name, _)| ident(name)).collect();
+    let sql = "SELECT quote_ident(rolname) FROM pg_roles WHERE rolname = ANY ($1::name[]) AND NOT pg_has_role(oid, 'USAGE') ORDER BY 1";
+    let foreign: Vec<String> = both.target.column(sql, &[&array(owners.iter().map(|it| &it.0))])?;
+    for (side, db, owners) in
+        [(Side::Source, &mut *both.source, unreadable), (Side::Target, &mut *both.target, foreign)]
+    {
+        let role = ident(&db.role()?);
+        let problem = Problem::new(format!(
+            "role {role} cannot act on the {side} as {}, who has large objects",
+            list(&owners)
+        ));
+        let problem = with_fix(problem, side, owners.iter().map(|owner| format!("GRANT {owner} TO {role};")));
+        findings.refuse((!owners.is_empty()).then(|| Waiver::LargeObjects.offer(problem)));
+    }
+    Ok(())
 }

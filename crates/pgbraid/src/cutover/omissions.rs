@@ -2,7 +2,7 @@
 
 use hashbrown::HashMap;
 use pgbraid_core::tablesync::Published;
-use pgbraid_core::text::{TableName, list};
+use pgbraid_core::text::{TableName, array, list};
 
 use super::carry::waiver_for;
 use super::fence::FencedTable;
@@ -69,4 +69,18 @@ pub fn waived(source: &mut Db, request: &Request, tables: &[Pair]) -> Result<Vec
         (omitted.has_large_objects && request.waives(Waiver::LargeObjects)).then(|| "large objects".into()),
     );
     Ok(found)
+}
+
+/// What a copy of the schema leaves out. `own` are the subscription's publications.
+pub fn of_server(source: &mut Db, own: &[String]) -> Result<Vec<String>> {
+    let sql = "SELECT quote_ident(pubname) FROM pg_publication WHERE pubname <> ALL ($1::name[])
+                 AND starts_with(obj_description(oid, 'pg_publication'), 'Kept by pgbraid ') IS NOT TRUE ORDER BY 1";
+    let publications: Vec<String> = source.column(sql, &[&array(own)])?;
+    let sql = "SELECT format('%I on %I', usename, srvname) FROM pg_user_mappings
+               WHERE umoptions IS NULL AND NOT current_setting('is_superuser')::bool ORDER BY 1";
+    let mappings: Vec<String> = source.column(sql, &[])?;
+    Ok(lines([
+        ("publications", list(publications)),
+        ("the options of user mappings, which the role may not read", list(mappings)),
+    ]))
 }

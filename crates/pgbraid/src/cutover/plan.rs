@@ -17,7 +17,7 @@ use crate::catalog::{publication, unreplicated};
 use crate::check::{self, CheckedDb, Findings};
 use crate::drift::Survey;
 use crate::pg::{Connections, Db, Kind, Result, Side, wait};
-use crate::schema::steps;
+use crate::schema::{roles, steps};
 use crate::source::server;
 use crate::state::{Phase, Subscription};
 use crate::unsent::large_objects;
@@ -79,11 +79,15 @@ pub fn examine(
         problem => findings.warn(problem),
     }
     findings.warn(obstacles::other_readers(both.source, subscription)?);
-    findings.warn(obstacles::lost_logins(both)?);
+    findings.warn(obstacles::database_extras(both)?);
+    if !request.waives(Waiver::LargeObjects) {
+        obstacles::check_large_objects(both, &mut findings)?;
+    }
     findings.warn(steps::reminder(both.target, name)?);
 
     let tables = publication::tables(both.source, &subscription.publications)?;
     let oids: Vec<u32> = tables.iter().map(|table| table.oid).collect();
+    findings.warn(roles::differences(both, &oids)?);
     let (pairs, mut lacking) = unsent::find(both, &oids)?;
     lacking.retain(|table| table.script.is_none());
     let (waived, unsent): (Vec<Pair>, Vec<Pair>) =
@@ -126,6 +130,7 @@ pub fn examine(
         findings.refuse(Waiver::LeftBehind.offer(problem.hint("Have them published and copied first.")));
     }
     omissions.extend(omissions::waived(source.db, request, &waived)?);
+    omissions.extend(omissions::of_server(source.db, &subscription.publications)?);
     omissions.extend(omissions::lines([("sequences that the target lacks", list(&sequences.missing))]));
     if !request.waives(Waiver::LargeObjects) {
         findings.warn(slow_large_objects(source)?);

@@ -22,7 +22,7 @@ use crate::ddl::capture::{self, Triggers};
 use crate::ddl::switch;
 use crate::drift::Baseline;
 use crate::options::Options;
-use crate::pg::{Connections, Db, Kind, Result, Side};
+use crate::pg::{Connections, Db, Kind, Result, Side, Target};
 use crate::source::own_publication::{self, Keyless, Selection};
 use crate::source::snapshot::Snapshot;
 use crate::source::{identity, slot};
@@ -157,6 +157,16 @@ pub fn check_ahead(forward: &Options, mut back: Options) -> Findings {
         )?;
         let fenced = fence::tables(source, &oids)?;
         obstacles::check_fence(&mut CheckedDb::of(source)?, &fenced, findings)?;
+        // Until the target has the tables, the reverse subscription's own check cannot see this.
+        if database::oids(target, &names)?.is_empty() {
+            let is_replica = Target::open(&back.target, None, &purpose, interrupt)?.0.is_replica;
+            let tables = check::with_triggers(source, &oids)?;
+            if !is_replica && !tables.is_empty() {
+                let problem = Problem::new("pgbraid may not set session_replication_role on the source")
+                    .detail(format!("The reverse subscription needs that for {}.", list(tables)));
+                findings.refuse(check::allowing_replica_role(problem, source, Side::Source)?);
+            }
+        }
         findings.locate(Side::Source, &source.address());
         Ok(())
     });
@@ -300,7 +310,7 @@ impl Reverse {
             state::insert_progress(db, name, SlotKind::Apply, start)?;
             rels::admit_copied(db, name, &self.tables, Lsn::default())?;
             self.baseline.store(db, name)?;
-            carried::add(db, name, &copied)?;
+            carried::add_fenced(db, name, &copied)?;
             self.ddl.iter().try_for_each(|it| state::ddl::store(db, name, it))?;
             state::set_phase(db, name, Phase::Following)
         })

@@ -145,6 +145,10 @@ impl Server {
         Self { database: Some(name.into()), encoding: None, ..self.clone() }
     }
 
+    pub fn is_in_other_database(&self) -> bool {
+        self.database.is_some()
+    }
+
     /// The connection string with these options added, for a program such as pg_dump.
     pub fn for_program(&self, options: &[(&str, &str)]) -> SplitConninfo {
         SplitConninfo::new(&self.conninfo, &[&borrowed(&self.hosts())[..], options].concat())

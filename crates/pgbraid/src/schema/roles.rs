@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use pgbraid_core::Problem;
 use pgbraid_core::ddl::Ddl;
 use pgbraid_core::relation::Restriction;
-use pgbraid_core::schema::{RolePlan, SchemaStep, SourceRole, plan_roles};
+use pgbraid_core::schema::{RolePlan, SchemaStep, SourceRole, name_users, plan_roles};
 use pgbraid_core::text::{array, ident, list, printable};
 
-use crate::catalog::roles;
+use crate::catalog::{database, roles};
 use crate::pg::{Connections, Db, Error, Kind, Result, sqlstate};
 use crate::privilege;
 
@@ -48,6 +48,48 @@ pub fn allowed_plan(source: &BTreeMap<String, SourceRole>, db: &mut Db, what: &s
     .detail("Without it, owners, grants and policies would differ from the source's.")
     .hint("Have a superuser run this on the target:");
     Err(Kind::Refused.because(plan.statements.iter().fold(problem, Problem::run)))
+}
+
+/// The warning for the roles that have a part in either database, and that the target lacks or has otherwise.
+/// `tables` are the OIDs of the published tables. pgbraid's own roles are left out.
+pub fn differences(both: &mut Connections<'_>, tables: &[u32]) -> Result<Option<Problem>> {
+    let (mut wanted, ours) = (roles::of_source(both.source, tables)?, roles::details(both.source)?);
+    name_users(&mut wanted, &ours, &database::properties(both.source)?.owner);
+    let (mut found, theirs) = (roles::of_source(both.target, &[])?, roles::details(both.target)?);
+    name_users(&mut found, &theirs, &database::properties(both.target)?.owner);
+    let has_part =
+        |name: &String| [&wanted, &found].iter().any(|it| it.get(name).is_some_and(|it| it.is_named));
+    let (own, reads_passwords) =
+        ([both.source.role()?, both.target.role()?], roles::reads_passwords(both.target)?);
+    let mut problem = Problem::new("some roles differ between the source and the target");
+    for (name, role) in
+        wanted.iter().filter(|(name, _)| has_part(name) && !own.contains(name) && !name.starts_with("pg_"))
+    {
+        let all = match (ours.get(name), theirs.get(name).zip(found.get(name))) {
+            (Some(ours), Some((theirs, found))) => {
+                let only = |one: &SourceRole, other: &SourceRole, verb: &str| -> Vec<String> {
+                    let groups = one
+                        .member_of
+                        .keys()
+                        .filter(|it| !other.member_of.contains_key(*it) && wanted.contains_key(*it));
+                    groups.map(|group| format!("{verb} member of {}", ident(group))).collect()
+                };
+                [
+                    ours.differences(theirs, reads_passwords),
+                    only(role, found, "is no"),
+                    only(found, role, "is also a"),
+                ]
+                .concat()
+            }
+            _ => vec!["is missing".into()],
+        };
+        problem
+            .detail
+            .extend((!all.is_empty()).then(|| format!("On the target, {} {}.", ident(name), all.join("; "))));
+    }
+    let problem = problem
+        .hint("Changes to roles are not replicated. Make those that the application needs on the target.");
+    Ok(Some(problem).filter(|problem| !problem.detail.is_empty()))
 }
 
 pub fn names(plan: &RolePlan) -> String {

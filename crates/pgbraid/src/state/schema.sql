@@ -181,6 +181,9 @@ CREATE TABLE pgbraid.ddl (
 CREATE TABLE pgbraid.carried (
     subscription text,
     object text COLLATE "C",
+    -- What shows that nobody else has written to it since: a large object's hash, or the transactions that have written a
+    -- table's rows. It is null if a fence does that.
+    proof text,
     PRIMARY KEY (subscription, object)
 );
 

@@ -7,15 +7,17 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use pgbraid_core::Problem;
-use pgbraid_core::schema::{Database, RoleDetails, RolePlan, differences, name_users};
+use pgbraid_core::schema::{
+    Completion, Database, RoleDetails, RolePlan, SchemaStep, differences, name_users,
+};
 use pgbraid_core::text::{ident, list, printable};
 use pgbraid_pq::Interrupt;
 
 use crate::catalog::{database, roles};
 use crate::check::{self, with_fix};
 use crate::options::Options;
-use crate::pg::{Db, Kind, Lock, MissingDatabase, Result, Side, wait};
-use crate::schema::roles::allowed_plan;
+use crate::pg::{Connections, Db, Kind, Lock, MissingDatabase, Result, Side, wait};
+use crate::schema::roles::{allowed_plan, differences as role_differences};
 use crate::state::{self, Phase};
 
 const LOCK_POLL: Duration = Duration::from_millis(50);
@@ -39,43 +41,33 @@ pub fn prepare(options: &mut Options, interrupt: &Interrupt) -> Result<()> {
     check::before_cloning(options)?;
     wait::until(interrupt, LOCK_POLL, || Ok(Lock::Clone.try_take(&mut target)?.then_some(())))?;
     let wanted = database::properties(source)?;
-    create_roles(options, source, &mut target, &wanted.owner)?;
+    create_roles(options, source, &mut target, &wanted.owner, interrupt)?;
     match missing {
         Some(name) => create_database(options, &mut target, &wanted, &name, interrupt),
         None => report_database(&wanted, &database::properties(&mut target)?),
     }
 }
 
-fn create_roles(options: &Options, source: &mut Db, target: &mut Db, owner: &str) -> Result<()> {
-    let tables = check::chosen_tables(options, source)?;
-    let (mut wanted, details) = (
-        roles::of_source(source, &tables.iter().map(|it| it.0).collect::<Vec<_>>())?,
-        roles::details(source)?,
-    );
+fn create_roles(
+    options: &Options,
+    source: &mut Db,
+    target: &mut Db,
+    owner: &str,
+    interrupt: &Interrupt,
+) -> Result<()> {
+    let oids: Vec<u32> = check::chosen_tables(options, source)?.iter().map(|it| it.0).collect();
+    let (mut wanted, details) = (roles::of_source(source, &oids)?, roles::details(source)?);
     name_users(&mut wanted, &details, owner);
     let (plan, present) = (allowed_plan(&wanted, target, "pgbraid clone")?, roles::details(target)?);
     if !plan.created.is_empty() {
+        let is_unshared = is_unshared(options, target, interrupt)?;
         target
-            .transaction(|db| complete_roles(db, &plan, &details))
+            .transaction(|db| complete_roles(db, &plan, &details, is_unshared))
             .map_err(|error| error.context("cannot create roles"))?;
     }
 
-    let (own, memberships) = (target.role()?, roles::of_source(target, &[])?);
-    let kept =
-        wanted.iter().filter(|(name, role)| role.is_named && **name != own && !name.starts_with("pg_"));
-    let mut problem =
-        Problem::new("the target has roles that differ from the source's, and they are left as they are");
-    for (name, role, found) in kept.filter_map(|(name, role)| Some((name, role, present.get(name)?))) {
-        let groups = role.member_of.keys().filter(|group| !memberships[name].member_of.contains_key(*group));
-        let all = details[name]
-            .differences(found)
-            .into_iter()
-            .chain(groups.map(|it| format!("is no member of {}", ident(it))));
-        let all = all.collect::<Vec<_>>().join("; ");
-        problem = problem.detail(if all.is_empty() { all } else { format!("{} {all}.", ident(name)) });
-    }
-    if !problem.detail.is_empty() {
-        tracing::warn!("{problem}");
+    if let Some(problem) = role_differences(&mut Connections { source, target }, &oids)? {
+        tracing::warn!("{}", problem.detail("A role that the target has already is left as it is."));
     }
     let is_left = |(name, it): &(&String, &RoleDetails)| {
         it.attributes.contains("LOGIN") && !present.contains_key(*name) && !plan.created.contains(*name)
@@ -90,19 +82,32 @@ fn create_roles(options: &Options, source: &mut Db, target: &mut Db, owner: &str
     Ok(())
 }
 
-/// Creates the roles. A privilege over the whole server is given only if that has no database for it to reach.
-fn complete_roles(db: &mut Db, plan: &RolePlan, details: &BTreeMap<String, RoleDetails>) -> Result<()> {
-    let sql = "SELECT NOT EXISTS (SELECT FROM pg_database WHERE NOT datistemplate AND datname NOT IN ('postgres', current_database()))";
-    let is_unshared = db.value::<bool>(sql, &[])? && database::is_empty(db)?;
+/// Whether the target's server has no other database and no table.
+fn is_unshared(options: &Options, db: &mut Db, interrupt: &Interrupt) -> Result<bool> {
+    let sql = "SELECT datname FROM pg_database WHERE NOT datistemplate AND datname <> current_database()";
+    let is_empty = |name: &String| {
+        let other = options.target.in_database(name).connect(&format!("clone {}", options.name), interrupt);
+        other.and_then(|mut db| database::is_empty(&mut db)).unwrap_or(false)
+    };
+    Ok(database::is_empty(db)?
+        && db.column::<String>(sql, &[])?.iter().all(|name| name == "postgres" && is_empty(name)))
+}
+
+/// Creates the roles. A privilege over the whole server is given only if there is nothing else for it to reach.
+fn complete_roles(
+    db: &mut Db,
+    plan: &RolePlan,
+    details: &BTreeMap<String, RoleDetails>,
+    is_unshared: bool,
+) -> Result<()> {
     db.execute(&plan.statements.concat())?;
-    let memberships = plan.withheld.iter().map(|step| (step.sql.clone(), true, false));
+    let membership =
+        |step: &SchemaStep| Completion { is_server_wide: true, ..Completion::new(step.sql.clone()) };
     let completions = plan.created.iter().flat_map(|name| details[name].completions(name));
-    let (mut undone, mut lacks_password) = (Vec::new(), false);
-    for (sql, is_server_wide, is_secret) in
-        completions.map(|it| (it.sql, it.is_server_wide, it.is_secret)).chain(memberships)
-    {
+    let mut undone = Vec::new();
+    for Completion { sql, shown, is_server_wide } in completions.chain(plan.withheld.iter().map(membership)) {
         if (is_server_wide && !is_unshared) || db.attempt(|db| db.execute(&sql))?.is_err() {
-            if is_secret { lacks_password = true } else { undone.push(sql) }
+            undone.push(shown);
         }
     }
     tracing::info!(
@@ -117,11 +122,11 @@ fn complete_roles(db: &mut Db, plan: &RolePlan, details: &BTreeMap<String, RoleD
             with_fix(problem.hint("If they need it, a superuser can add it."), Side::Target, undone)
         );
     }
-    let is_locked_out = |name: &&String| details[*name].lacks_password() || lacks_password;
+    let is_locked_out = |name: &&String| details[*name].lacks_password();
     let names = list(plan.created.iter().filter(is_locked_out).map(|name| ident(name)));
     if !names.is_empty() {
         let problem = Problem::new(format!("these new roles may have no password: {names}"))
-            .detail("They have none on the source, or pgbraid's role may not read or set it.");
+            .detail("They have none on the source, or pgbraid's role may not read it.");
         tracing::warn!("{}", problem.hint("Set each with \\password in psql, before the cutover."));
     }
     Ok(())

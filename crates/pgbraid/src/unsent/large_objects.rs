@@ -9,7 +9,7 @@ use pgbraid_core::text::{array, list};
 use serde::Deserialize;
 
 use crate::pg::{Connections, Db, Kind, Result};
-use crate::state::carried;
+use crate::state::carried::{self, Carried};
 
 /// The most objects in one transaction. Each takes an entry in the target's lock table.
 const AT_ONCE: usize = 500;
@@ -21,7 +21,7 @@ const STATEMENT_BYTES: u64 = 4 << 20;
 struct LargeObject {
     oid: u32,
     size: u64,
-    hash: Option<String>,
+    hash: String,
     properties: String,
 }
 
@@ -45,8 +45,8 @@ fn commented(db: &mut Db) -> Result<HashSet<u32>> {
     Ok(db.column(sql, &[])?.into_iter().collect())
 }
 
-fn describe(db: &mut Db, oids: &[u32], hashed: &[u32]) -> Result<Vec<LargeObject>> {
-    db.rows(include_str!("large_objects.sql"), &[&array(oids), &array(hashed), &PIECE_BYTES.to_string()])
+fn describe(db: &mut Db, oids: &[u32]) -> Result<Vec<LargeObject>> {
+    db.rows(include_str!("large_objects.sql"), &[&array(oids), &PIECE_BYTES.to_string()])
 }
 
 /// Whether a pass after the first can find the changed objects without reading them all.
@@ -64,24 +64,31 @@ fn overwrite_problem(oids: &[u32]) -> Problem {
 }
 
 impl LargeObjects {
-    /// `carried` is from [`carried::load`].
-    pub fn new(subscription: &str, carried: &HashSet<String>) -> Self {
-        let copies = carried.iter().filter_map(|it| it.parse().ok()).collect();
+    pub fn new(subscription: &str, carried: &Carried) -> Self {
+        let copies = carried.keys().filter_map(|it| it.parse().ok()).collect();
         Self { subscription: subscription.into(), copies, horizon: None }
     }
 
-    /// Fails if a copy would overwrite an object that only the target has.
-    pub fn require_replaceable(&self, both: &mut Connections<'_>) -> Result<()> {
+    /// Fails if a copy would overwrite an object that only the target has. An earlier copy that somebody has written to
+    /// counts as the target's own from here on.
+    pub fn require_replaceable(&mut self, both: &mut Connections<'_>, carried: &Carried) -> Result<()> {
+        let proof = |oid: u32| carried.get(&oid.to_string())?.as_ref();
+        let earlier: Vec<u32> = self.copies.iter().copied().filter(|&oid| proof(oid).is_some()).collect();
+        for oids in earlier.chunks(AT_ONCE) {
+            for object in describe(both.target, oids)?.iter().filter(|it| proof(it.oid) != Some(&it.hash)) {
+                self.copies.remove(&object.oid);
+            }
+        }
         let (ours, theirs) = (oids(both.source)?, oids(both.target)?);
         let mut shared: Vec<u32> =
             ours.intersection(&theirs).filter(|oid| !self.copies.contains(*oid)).copied().collect();
         shared.sort_unstable();
         let mut others = Vec::new();
         for oids in shared.chunks(AT_ONCE) {
-            let ours = describe(both.source, oids, oids)?;
+            let ours = describe(both.source, oids)?;
             let is_other =
                 |it: &LargeObject| ours.iter().any(|ours| ours.oid == it.oid && ours.hash != it.hash);
-            others.extend(describe(both.target, oids, oids)?.into_iter().filter(is_other).map(|it| it.oid));
+            others.extend(describe(both.target, oids)?.into_iter().filter(is_other).map(|it| it.oid));
         }
         if others.is_empty() { Ok(()) } else { Err(Kind::Blocked.because(overwrite_problem(&others))) }
     }
@@ -134,8 +141,8 @@ impl LargeObjects {
         // The commit point makes these commits durable.
         target.execute("SET LOCAL synchronous_commit = off")?;
         let theirs: HashMap<u32, LargeObject> =
-            describe(target, oids, oids)?.into_iter().map(|it| (it.oid, it)).collect();
-        let ours = describe(source, oids, &theirs.keys().copied().collect::<Vec<_>>())?;
+            describe(target, oids)?.into_iter().map(|it| (it.oid, it)).collect();
+        let ours = describe(source, oids)?;
         let is_other = |it: &&LargeObject| {
             !self.copies.contains(&it.oid) && theirs.get(&it.oid).is_some_and(|theirs| theirs.hash != it.hash)
         };
@@ -160,8 +167,9 @@ impl LargeObjects {
         }
         copy_pieces(source, target, &pieces)?;
         target.execute_grants(&differing.iter().map(|it| &*it.properties).collect::<String>())?;
-        let copied: Vec<u32> = ours.iter().map(|it| it.oid).collect();
-        carried::add(target, &self.subscription, &copied).map(|()| copied)
+        let copied: Vec<(u32, &str)> = ours.iter().map(|it| (it.oid, &*it.hash)).collect();
+        carried::add_large_objects(target, &self.subscription, &copied)?;
+        Ok(ours.iter().map(|it| it.oid).collect())
     }
 }
 

@@ -1,9 +1,8 @@
--- The large objects in $1 that exist, each with the statements for its owner, grants and comment. Those in $2 also get a
--- hash of their contents, which are read in pieces of $3 bytes.
+-- The large objects in $1 that exist, each with the statements for its owner, grants and comment. Their contents are
+-- hashed in pieces of $2 bytes.
 SELECT m.oid::int8, size,
-       CASE WHEN m.oid = ANY ($2::oid[]) THEN (
-         SELECT encode(sha256(string_agg(sha256(lo_get(m.oid, at, $3::int)), '' ORDER BY at)), 'hex')
-         FROM generate_series(0, size - 1, $3::int) at) END AS hash,
+       (SELECT coalesce(encode(sha256(string_agg(sha256(lo_get(m.oid, at, $2::int)), '' ORDER BY at)), 'base64'), '')
+        FROM generate_series(0, size - 1, $2::int) at) AS hash,
        concat(format('ALTER LARGE OBJECT %s OWNER TO %s;', m.oid, lomowner::regrole),
               CASE WHEN lomacl IS NOT NULL THEN format('REVOKE ALL ON LARGE OBJECT %s FROM %s;', m.oid, lomowner::regrole) END,
               (SELECT string_agg(format('GRANT %s ON LARGE OBJECT %s TO %s%s;', privilege_type, m.oid,

@@ -13,7 +13,7 @@ use super::sums::{self, Relation, Sums};
 use crate::catalog::target::{self, Wanted};
 use crate::pg::{Connections, Db, Kind, Result};
 use crate::source::rows;
-use crate::state::carried;
+use crate::state::carried::{self, Carried};
 use crate::{load, privilege};
 
 #[derive(Debug, Clone, Deserialize)]
@@ -74,23 +74,26 @@ impl Pair {
         )
     }
 
-    /// Fails if a copy would replace rows that only the target has. `carried` is from [`carried::load`].
+    /// Fails if a copy would replace rows that only the target has.
     pub fn require_replaceable(
         &self,
         both: &mut Connections<'_>,
-        carried: &HashSet<String>,
+        carried: &Carried,
         policy: Policy,
     ) -> Result<()> {
         let (name, target) = (self.name(), &self.target.relation);
+        let proof = carried.get(&name.to_string());
         let has_own_rows = |db: &mut Db| {
             let access = target.open(db, policy.trust_table_owners)?;
             let (condition, script) = (&target.condition, self.target.script.unwrap_or_default());
+            let copies = proof.cloned().flatten().unwrap_or_default();
+            let ours = literal(&format!("{script},{copies}"));
             let sql = format!(
-                "SELECT true FROM (SELECT xmin FROM ONLY {name} {condition}) it WHERE xmin::text <> '{script}' LIMIT 1"
+                "SELECT true FROM (SELECT xmin FROM ONLY {name} {condition}) it WHERE xmin::text <> ALL (string_to_array({ours}, ',')) LIMIT 1"
             );
             Ok(!db.execute(&privilege::select(&access, &sql, &["bool"]))?.is_empty())
         };
-        if carried.contains(&name.to_string()) || !both.target.transaction(has_own_rows)? {
+        if proof == Some(&None) || !both.target.transaction(has_own_rows)? {
             return Ok(());
         }
         let [ours, theirs] = self.sums(both, policy)?;
@@ -112,7 +115,7 @@ impl Pair {
         let Connections { source, target } = both;
         target
             .transaction(|target| {
-                carried::add(target, subscription, [self.name()])?;
+                carried::add_table(target, subscription, self.name())?;
                 let condition = format!("{} = ANY ({}::int8[])", sums::bucket(), literal(&array(&differing)));
                 let count =
                     differing.iter().filter_map(|bucket| ours.get(*bucket)).map(|(rows, _)| rows).sum();

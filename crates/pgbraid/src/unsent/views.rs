@@ -1,5 +1,6 @@
 //! Brings the target's materialized views and planner statistics up to date. Neither can be written, only computed.
 
+use hashbrown::HashSet;
 use pgbraid_core::schema::refresh;
 use pgbraid_core::text::{TableName, list, printable};
 use serde::Deserialize;
@@ -12,6 +13,7 @@ struct View {
     #[serde(flatten)]
     relation: Relation,
     is_populated: bool,
+    file: u32,
 }
 
 /// Each view comes after those that it reads.
@@ -21,7 +23,7 @@ fn views(db: &mut Db) -> Result<Vec<View>> {
                  UNION
                  SELECT reads.oid, refobjid, depth + 1 FROM reads JOIN pg_rewrite r ON ev_class = relation AND ev_type = '1'
                  JOIN pg_depend ON (classid, objid, refclassid) = (r.tableoid, r.oid, 'pg_class'::regclass) WHERE refobjid <> relation AND depth < 100)
-               SELECT c.oid::int8, ARRAY[nspname, relname] AS name, '' AS condition, relispopulated AS is_populated,
+               SELECT c.oid::int8, ARRAY[nspname, relname] AS name, '' AS condition, relispopulated AS is_populated, relfilenode::int8 AS file,
                       ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 ORDER BY attnum) AS columns
                FROM (SELECT oid, max(depth) AS depth FROM reads GROUP BY oid) c JOIN pg_class USING (oid) JOIN pg_namespace n ON n.oid = relnamespace
                ORDER BY depth, c.oid";
@@ -29,8 +31,17 @@ fn views(db: &mut Db) -> Result<Vec<View>> {
 }
 
 /// Refreshes each view that is populated on the source, unless the target's has the same rows.
-pub fn refresh_differing(both: &mut Connections<'_>, trusts_owners: bool) -> Result<()> {
-    let ours = views(both.source)?;
+/// `seen` has the files of the source's views at the earlier calls. A view that still has its file is passed over.
+pub fn refresh_differing(
+    both: &mut Connections<'_>,
+    seen: &mut HashSet<u32>,
+    trusts_owners: bool,
+) -> Result<()> {
+    let mut ours = views(both.source)?;
+    ours.retain(|view| seen.insert(view.file));
+    if ours.is_empty() {
+        return Ok(());
+    }
     for theirs in views(both.target)? {
         let name = &theirs.relation.name;
         let Some(ours) = ours.iter().find(|it| it.relation.name == *name && it.is_populated) else {

@@ -10,10 +10,11 @@ use pgbraid_pq::Interrupt;
 
 use crate::catalog::{candidates, database, partitions, publication, unreplicated};
 use crate::check::{SHOWN, with_fix};
-use crate::ddl::{capture, level};
-use crate::pg::{Connections, Db, Error, Result, Side, sqlstate, wait};
+use crate::ddl::capture;
+use crate::pg::{Connections, Db, Error, Lock, Result, Side, sqlstate, wait};
 use crate::source::own_publication::selection_of;
-use crate::state::Subscription;
+use crate::source::server;
+use crate::state::{Subscription, status};
 
 /// How often the comparison is made while the source's schema keeps changing under it.
 const ATTEMPTS: usize = 5;
@@ -58,7 +59,9 @@ pub fn compare(
     let mut found = Vec::new();
     for _ in 0..ATTEMPTS {
         let (before, wanted) = (position(both.source)?, read(both.source, without)?);
-        level::await_commands(both, subscription, interrupt)?;
+        if subscription.follows_schema {
+            wait_for_commands(both, subscription, interrupt)?;
+        }
         found = differences(&wanted, &read(both.target, &[])?);
         found.retain(|difference| !difference.fact.is_optional);
         if found.is_empty() || (position(both.source)? == before && read(both.source, without)? == wanted) {
@@ -66,6 +69,22 @@ pub fn compare(
         }
     }
     Ok(found)
+}
+
+/// Waits until the target has the commands that the source has committed so far, unless apply stands still.
+fn wait_for_commands(
+    both: &mut Connections<'_>,
+    subscription: &Subscription,
+    interrupt: &Interrupt,
+) -> Result<()> {
+    let (lsn, name) = (server::mark(both.source)?, &subscription.name);
+    wait::until(interrupt, wait::growing(Duration::from_millis(2)), || {
+        let condition = status::condition(both.target, name)?;
+        let is_stalled = condition.is_paused
+            || condition.error.is_some()
+            || !Lock::Owner(name).is_held_by_another(both.target)?;
+        Ok((is_stalled || condition.applied >= Some(lsn)).then_some(()))
+    })
 }
 
 /// One problem for all the differences, with the statements that are known to fix them.

@@ -57,7 +57,7 @@ fn a_warning_stops_neither_check_nor_run() {
     run_suggested_sql(&f, &report);
     f.source.until("SELECT current_setting('max_slot_wal_keep_size') <> '-1'");
     f.expect(&["check"], 0, &[CLEAN]);
-    f.expect(&["--help"], 0, &["3 check or verify found"]);
+    f.expect(&["--help"], 0, &["3 check, verify or a dry run found"]);
 }
 
 #[test]

@@ -42,7 +42,16 @@ fn the_database_its_roles_and_all_objects_arrive_and_the_same_command_resumes() 
     f.start_clone(&[]);
     f.wait();
     f.assert_same("SELECT * FROM app.tally, app.summary");
-    f.expect(&["cutover", "--yes"], 0, &[]);
+    let later = "ALTER ROLE analyst PASSWORD 'rotated'; REVOKE staff FROM analyst; ALTER ROLE clerk IN DATABASE shop RESET work_mem";
+    f.source.run(later);
+    let warnings = [
+        r#""analyst" may have another password; is also a member of "staff""#,
+        "has these: setting work_mem",
+    ];
+    f.expect(&["cutover", "--dry-run"], 0, &warnings);
+    let hash: String = f.source.value("SELECT rolpassword FROM pg_authid WHERE rolname = 'analyst'");
+    f.target.run(&later.replace("rotated", &hash));
+    assert!(!f.expect(&["cutover", "--yes"], 0, &[]).contains("warning"));
     f.await_exit(0, &["is cut over"]);
     assert_alike(&f);
     for query in [
@@ -65,7 +74,7 @@ fn a_role_or_a_database_that_the_target_has_is_reported_and_left_as_it_is() {
          ALTER DATABASE shop SET work_mem = '8MB'; CREATE TABLE t (id int); ALTER TABLE t OWNER TO app;",
     );
     admin(&f)
-        .script("CREATE ROLE app CREATEDB PASSWORD 'new'; CREATE DATABASE shop; CREATE DATABASE neighbour;");
+        .script("CREATE ROLE app CREATEDB PASSWORD 'new'; CREATE DATABASE shop; CREATE TABLE payroll ();");
     let before = [ROLES, DATABASE].map(|query| f.target.rows(query));
     f.start_clone(&[]);
     f.wait();
@@ -78,12 +87,12 @@ fn a_role_or_a_database_that_the_target_has_is_reported_and_left_as_it_is() {
         ],
     );
     assert!(!f.target.holds("SELECT rolsuper FROM pg_roles WHERE rolname = 'boss'"));
-    f.target.run("DROP ROLE boss");
+    admin(&f).run("DROP ROLE boss; DROP TABLE payroll");
     assert_eq!([ROLES, DATABASE].map(|query| f.target.rows(query)), before);
     f.target.script(&suggested_sql(&f.expect(
         &["cutover", "--yes"],
         1,
-        &["work_mem", "can log in on the source, and not on the target"],
+        &["work_mem", r#""boss" is missing"#],
     )));
     f.expect(&["cutover", "--yes"], 0, &[]);
 }
@@ -92,21 +101,23 @@ fn a_role_or_a_database_that_the_target_has_is_reported_and_left_as_it_is() {
 fn an_admin_who_is_no_superuser_clones_with_drift_detection_alone() {
     let admin_role = "CREATE ROLE admin LOGIN REPLICATION CREATEROLE PASSWORD 'admin-s3cret'";
     let mut f = uncloned("", &format!(
-        "{admin_role}; CREATE ROLE app LOGIN PASSWORD 'app-s3cret' ROLE admin; ALTER DATABASE shop OWNER TO app; ALTER DATABASE shop SET work_mem = '8MB';
+        "{admin_role}; CREATE ROLE app LOGIN PASSWORD 'app-s3cret' ROLE admin; ALTER ROLE app SET app.key = 'hunter2'; ALTER DATABASE shop OWNER TO app; ALTER DATABASE shop SET work_mem = '8MB';
          GRANT CREATE ON SCHEMA public TO app; SET ROLE app; CREATE EXTENSION citext; CREATE TABLE log (n serial, s citext); INSERT INTO log DEFAULT VALUES;"
     ));
     admin(&f).run(admin_role);
     f.subscriber.source = f.source.login_as("admin", "admin-s3cret");
     f.subscriber.target = f.target.login_as("admin", "admin-s3cret");
     admin(&f).run(&suggested_sql(&f.expect(&["clone"], 1, &["may not create it"])));
+    f.expect(&["check", "--clone", "--reverse"], 0, &[]);
     f.start_clone(&[]);
     f.wait();
+    assert!(!f.log().contains("hunter2"));
     assert_says(
         &f.log(),
         &["noticed, and not followed", "generate follow-schema", r#"may have no password: "app""#],
     );
     assert_eq!(status(&f)["follows_schema"], false);
-    f.source.run("UPDATE log SET s = 'new'");
+    f.source.run("ALTER ROLE app RESET app.key; UPDATE log SET s = 'new'");
     f.expect(&["cutover", "--yes"], 0, &[]);
     f.assert_equal(&[]);
     f.assert_same(DATABASE);

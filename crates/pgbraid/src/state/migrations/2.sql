@@ -84,6 +84,7 @@ CREATE TABLE pgbraid.ddl (
 CREATE TABLE pgbraid.carried (
     subscription text,
     object text COLLATE "C",
+    proof text,
     PRIMARY KEY (subscription, object)
 );
 -- The roles that were granted the state need the new tables too.

@@ -34,11 +34,13 @@ fn what_changes_between_the_bulk_and_the_fence_arrives_and_so_it_does_on_the_way
         "SELECT lo_put(51001, 3000000, 'changed'), lo_unlink(50001), lo_from_bytea(52000, 'new'), lo_truncate(lo_open(50002, 131072), 0);
          ALTER LARGE OBJECT 50003 OWNER TO app; GRANT SELECT ON LARGE OBJECT 50004 TO app WITH GRANT OPTION;
          COMMENT ON LARGE OBJECT 50005 IS 'it''s new'; COMMENT ON LARGE OBJECT 50006 IS NULL;
-         DELETE FROM visit WHERE page = '7'; UPDATE visit SET data = NULL WHERE page = '8'; INSERT INTO visit VALUES ('9', '{}'); COMMIT",
+         DELETE FROM visit WHERE page = '7'; UPDATE visit SET data = NULL WHERE page = '8'; INSERT INTO visit VALUES ('9', '{}');
+         REFRESH MATERIALIZED VIEW first; COMMIT",
     );
     f.expect_of(cutover, 0, &["702 large object(s)"]);
     f.await_exit(0, &[]);
     assert_unsent_equal(&f);
+    f.assert_same("TABLE first");
     assert_fenced(&f.source, "DELETE FROM visit");
     assert_eq!(
         f.target.count("pg_stats WHERE tablename IN ('visit', 'first') AND attname IN ('page', 'count')"),
@@ -66,6 +68,13 @@ fn what_only_the_target_has_is_not_overwritten() {
         (f.target.rows(OBJECTS), f.target.count("visit WHERE page = inet_server_port()::text")),
         (before, 1)
     );
+    f.target.script(&suggested_sql(&text));
+
+    // That holds for the copies of a cutover that has failed, too.
+    f.expect(&["cutover", "--yes", "--before-stop=exit 1"], 1, &["--before-stop has failed"]);
+    f.target.run("SELECT lo_put(50001, 0, 'ours'); INSERT INTO visit VALUES ('ours')");
+    f.source.run("SELECT lo_put(50002, 0, 'new')");
+    let text = f.expect(&["cutover", "--yes"], 1, &["source's OIDs: 50001\n", "--waive unlogged-tables"]);
     f.target.script(&suggested_sql(&text));
     cut_over(&mut f, &[]);
     assert_unsent_equal(&f);
