@@ -51,6 +51,10 @@ fn try_steps(db: &mut Db, steps: &[SchemaStep], trusts_owners: bool) -> Result<T
     for step in steps {
         match ddl::run(db, step, trusts_owners) {
             Ok(Outcome::Created | Outcome::Existed | Outcome::Unowned(_)) => {}
+            // The rows cannot be copied without their table.
+            Ok(Outcome::LeftOut(cause)) if step.object.starts_with("table ") => {
+                trial.refused.push((step.object.clone(), cause))
+            }
             Ok(Outcome::LeftOut(cause)) => trial.left_out.push((step.object.clone(), cause)),
             // That follows from a table that was refused.
             Err(error) if error.has_code(sqlstate::UNDEFINED_TABLE) && !trial.refused.is_empty() => {}

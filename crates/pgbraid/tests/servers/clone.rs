@@ -153,11 +153,9 @@ fn what_would_stop_the_copy_is_found_before_anything_is_made() {
 #[test]
 fn check_tries_the_schema_on_another_version() {
     let f = uncloned("", "CREATE TABLE t (id int)");
-    let is_upgrade = f.source.version() < 18 && f.target.version() >= 18;
+    let is_upgrade = f.source.version() < 15 && f.target.version() >= 15;
     if is_upgrade {
-        f.source.run(
-            "CREATE UNLOGGED TABLE p (id int) PARTITION BY LIST (id); CREATE TABLE p1 PARTITION OF p DEFAULT",
-        );
+        f.source.run("CREATE TABLE p (b bool DEFAULT pg_is_in_backup())");
     }
     let (status, phrase) =
         if is_upgrade { (3, "For table p, the target says") } else { (0, "found 0 error(s)") };
