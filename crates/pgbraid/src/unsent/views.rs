@@ -6,7 +6,7 @@ use pgbraid_core::text::{TableName, list, printable};
 use serde::Deserialize;
 
 use super::sums::{self, Relation};
-use crate::pg::{Connections, Db, Kind, Result};
+use crate::pg::{Connections, Db, Error, Kind, Result, sqlstate};
 
 #[derive(Deserialize)]
 struct View {
@@ -60,10 +60,15 @@ pub fn refresh_differing(
             tracing::info!("refreshing {}", printable(&name.to_string()));
             both.target
                 .execute(&refresh(&format!("SELECT {}", theirs.relation.oid)))
-                .map_err(|error| error.context(format!("cannot refresh {name}")))?;
+                .map_err(|error| explain(error.context(format!("cannot refresh {name}"))))?;
         }
     }
     Ok(())
+}
+
+fn explain(error: Error) -> Error {
+    let hint = "A view's rows cannot be copied, only computed. Change the source until the view can be refreshed there.";
+    if error.has_code(sqlstate::UNIQUE_VIOLATION) { error.map(|problem| problem.hint(hint)) } else { error }
 }
 
 /// Analyzes the relations that have no statistics, or have changed by a tenth since. A failure is only logged.

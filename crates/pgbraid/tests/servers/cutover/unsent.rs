@@ -111,3 +111,17 @@ fn a_view_whose_query_writes_is_not_refreshed() {
     f.expect(&["cutover", "--yes"], 1, &["writes to a table", "--waive materialized-views"]);
     f.assert_equal(&[]);
 }
+
+#[test]
+fn a_view_that_cannot_be_refreshed_refuses_the_cutover_until_the_source_is_mended() {
+    let mut f = Fixture::unpublished(
+        "CREATE TABLE t (id int PRIMARY KEY, n int); CREATE MATERIALIZED VIEW v AS SELECT n FROM t; CREATE UNIQUE INDEX ON v (n)",
+    );
+    f.source.run("INSERT INTO t VALUES (1, 1); REFRESH MATERIALIZED VIEW v; INSERT INTO t VALUES (2, 1)");
+    f.follow(&[]);
+    f.expect(&["cutover", "--yes"], 1, &["is duplicated", "until the view can be refreshed"]);
+    f.source.run("DELETE FROM t WHERE id = 2");
+    f.wait();
+    f.expect(&["cutover", "--yes"], 0, &[]);
+    f.assert_same("TABLE v");
+}
