@@ -76,6 +76,7 @@ pub(super) struct Facts {
     pub involved: Vec<u32>,
     pub types: Vec<String>,
     pub dropped: Dropped,
+    pub identities: Vec<(TableName, IdentityChange)>,
     /// The name of the index that `CREATE INDEX` has made.
     pub index: Option<String>,
     /// The temporary relations that hide any others of their names.
@@ -161,4 +162,14 @@ impl From<Vec<Option<String>>> for CopyLine {
             values.into_iter().map(|value| value.map_or_else(|| "\\N".into(), escape)).collect();
         Self((fields.join("\t") + "\n").into())
     }
+}
+
+/// What the event trigger has done to a table, so that it can be updated without a key.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum IdentityChange {
+    Full,
+    Default,
+    /// The user has chosen an identity, which is not to be put back.
+    Chosen,
 }

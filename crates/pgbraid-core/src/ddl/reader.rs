@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::lexer::{Kind, Lexer, Token, find};
-use super::message::{Contents, Key, Message, TableFacts};
+use super::message::{Contents, IdentityChange, Key, Message, TableFacts};
 use super::refill::computes_same_rows;
 use super::rewrite::{self, Statements};
 use super::script::Script;
 use crate::protocol::Xid;
-use crate::text::Charset;
+use crate::text::{Charset, TableName};
 use crate::{Lsn, Problem};
 
 /// A command of the source's, ready to run on the target. Tables go by their OID on the source.
@@ -41,6 +41,7 @@ pub struct Ddl {
     pub contents: BTreeMap<u32, Contents>,
     /// Whether its rewrite gives the same rows on any server.
     pub computes_same_rows: bool,
+    pub identities: Vec<(TableName, IdentityChange)>,
     pub type_change: Option<TypeChange>,
     /// The length of its message.
     pub bytes: usize,
@@ -163,6 +164,7 @@ impl Reader {
             involved: facts.involved,
             dropped: facts.dropped.tables,
             contents,
+            identities: facts.identities,
             bytes: content.len(),
             tag,
         }))

@@ -4,6 +4,7 @@
 //! see it. The event triggers of `--follow-schema` use the same marks.
 
 use pgbraid_core::Problem;
+use pgbraid_core::ddl::IdentityChange;
 use pgbraid_core::text::{TableName, literal};
 use serde::Deserialize;
 
@@ -13,6 +14,26 @@ use crate::state::install;
 
 /// A role that may not create the mark still sets the identity, which then stays.
 pub fn set_full(db: &mut Db, table: &TableName) -> Result<()> {
+    db.execute(&format!("{LOCK_TIMEOUT}; {}", full(table))).map(drop)
+}
+
+/// Repeats on the target what the source's event trigger has done, which keeps the two schemas equal.
+pub fn follow(db: &mut Db, table: &TableName, change: IdentityChange) -> Result<()> {
+    let name = literal(&table.to_string());
+    let unmark = format!(
+        "BEGIN EXECUTE coalesce('DROP TYPE ' || to_regtype('pgbraid.keyless_' || {name}::regclass::oid), ''); END"
+    );
+    let unmark = format!("DO {}", literal(&unmark));
+    let sql = match change {
+        IdentityChange::Full => full(table),
+        IdentityChange::Default => format!("{unmark}; ALTER TABLE ONLY {table} REPLICA IDENTITY DEFAULT"),
+        IdentityChange::Chosen => unmark,
+    };
+    // Apply does not need the identity, so an error is no reason to block.
+    db.attempt(|db| db.execute(&sql)).map(drop)
+}
+
+fn full(table: &TableName) -> String {
     let block = format!(
         "BEGIN
            CREATE SCHEMA IF NOT EXISTS pgbraid;
@@ -22,11 +43,7 @@ pub fn set_full(db: &mut Db, table: &TableName) -> Result<()> {
          END",
         literal(&table.to_string())
     );
-    db.execute(&format!(
-        "{LOCK_TIMEOUT}; DO {}; ALTER TABLE ONLY {table} REPLICA IDENTITY FULL",
-        literal(&block)
-    ))
-    .map(drop)
+    format!("DO {}; ALTER TABLE ONLY {table} REPLICA IDENTITY FULL", literal(&block))
 }
 
 #[derive(Deserialize)]

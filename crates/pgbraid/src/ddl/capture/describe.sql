@@ -50,6 +50,7 @@ DECLARE
   types oid[];
   involved oid[];
   altered oid[];
+  identities json[];
   marker regtype;
   reader text;
 BEGIN
@@ -88,7 +89,7 @@ BEGIN
       AND (oid = ANY (named) OR age(xmin) <= 0 OR EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND age(xmin) <= 0))
     UNION SELECT jsonb_array_elements_text(notes -> 'dropped' -> 'altered')::oid);
 
-  PERFORM pgbraid.ddl_keep_identity(CASE WHEN tag LIKE '% EXTENSION'
+  identities := pgbraid.ddl_keep_identity(CASE WHEN tag LIKE '% EXTENSION'
     THEN ARRAY(SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass AND deptype = 'e' AND age(xmin) <= 0)
     WHEN types IS NULL THEN altered || CASE WHEN command ~* 'primary\s+key' THEN involved END END, command);
   FOR marker IN SELECT it FROM jsonb_array_elements_text(notes -> 'dropped' -> 'tables') oid, to_regtype('pgbraid.keyless_' || oid) it
@@ -97,7 +98,7 @@ BEGIN
   END LOOP;
   RETURN json_build_object(
     'tables', pgbraid.ddl_tables(altered, coalesce(created, '{}'), notes -> 'rewritten'), 'involved', involved::int8[],
-    'types', coalesce(types::regtype[]::text[], '{}'), 'dropped', coalesce(notes -> 'dropped', '{}'),
+    'types', coalesce(types::regtype[]::text[], '{}'), 'dropped', coalesce(notes -> 'dropped', '{}'), 'identities', identities,
     'index', (SELECT (SELECT relname FROM pg_class WHERE oid = objid) FROM pg_event_trigger_ddl_commands() WHERE tag = 'CREATE INDEX' LIMIT 1),
     'temporary', CASE WHEN pg_my_temp_schema() = 0 OR tag !~ '^(GRANT|REVOKE|CREATE TABLE)$' THEN '{}' ELSE ARRAY(
       SELECT (SELECT relname FROM pg_class WHERE oid = objid AND pg_table_is_visible(oid)) FROM pg_depend

@@ -10,6 +10,7 @@ use super::{Altered, Run};
 use crate::catalog::shapes::HashedShape;
 use crate::ddl::tables::Columns;
 use crate::pg::{Db, Result, Side};
+use crate::source::identity;
 use crate::state::{rels, shapes, suspicions};
 
 fn oids<'a>(tables: impl IntoIterator<Item = &'a &'a Altered<'a>>) -> Vec<u32> {
@@ -19,6 +20,9 @@ fn oids<'a>(tables: impl IntoIterator<Item = &'a &'a Altered<'a>>) -> Vec<u32> {
 impl Run<'_> {
     /// `after` has the target's table for each of the command's tables.
     pub(super) fn record(&self, db: &mut Db, after: &[Option<Columns>], is_skipped: bool) -> Result<()> {
+        for (table, change) in self.ddl.identities.iter().filter(|_| !is_skipped) {
+            identity::follow(db, table, *change)?;
+        }
         let unlogged = self.tables.iter().filter(|table| !table.facts.is_logged).map(|table| table.facts.oid);
         rels::remove(db, self.name, &unlogged.chain(self.ddl.dropped.iter().copied()).collect::<Vec<_>>())?;
         let is_replicated = |it: &Altered<'_>| {

@@ -35,6 +35,30 @@ fn the_last_drop_leaves_the_source_as_it_was() {
 }
 
 #[test]
+fn the_target_has_the_identities_that_commands_cause_until_the_end() {
+    const IDENTITIES: &str =
+        "SELECT relname, relreplident FROM pg_class WHERE relkind = 'r' AND relnamespace = 2200 ORDER BY 1";
+    for end in ["drop", "cutover"] {
+        let mut f = fixture(TABLE);
+        f.catch_up(&[]);
+        f.source.run(
+            "CREATE TABLE chosen (n int); CREATE TABLE gone (n int); CREATE TABLE keyed (n int); CREATE TABLE log (n int);
+             ALTER TABLE keyed ADD PRIMARY KEY (n); DROP TABLE gone",
+        );
+        f.source.run("ALTER TABLE chosen REPLICA IDENTITY FULL");
+        f.catch_up(&[]);
+        assert_eq!(f.target.rows(IDENTITIES), ["chosen|f", "keyed|d", "log|f", "t|d"]);
+        f.assert_same(IDENTITIES);
+        if end == "cutover" {
+            f.follow(&[]);
+        }
+        f.expect(&[end, "--yes"], 0, &[]);
+        assert_eq!(f.target.rows(IDENTITIES), ["chosen|f", "keyed|d", "log|d", "t|d"]);
+        assert_eq!(f.target.count("pg_type WHERE typname ~ '^keyless_'"), 0);
+    }
+}
+
+#[test]
 fn it_is_switched_on_and_off_for_an_existing_subscription() {
     for has_publication in [false, true] {
         let mut f = Fixture::unpublished(&format!("{PUBLIC}; {TABLE}"));
@@ -55,7 +79,10 @@ fn it_is_switched_on_and_off_for_an_existing_subscription() {
         f.source.until("SELECT count(*) = 0 FROM pg_event_trigger");
         f.source.run("UPDATE log SET n = 3; DELETE FROM t WHERE id = 1");
         if has_publication {
-            f.target.run("ALTER TABLE log REPLICA IDENTITY FULL");
+            // The user's publication needs the identity for good, so the source no longer marks it as pgbraid's.
+            f.target.run(
+                &f.target.value::<String>("SELECT 'DROP TYPE pgbraid.keyless_' || 'log'::regclass::oid"),
+            );
         }
         settle(&mut f);
         f.source.run("CREATE INDEX ON t (v)");
