@@ -106,6 +106,11 @@ pub struct SchemaStep {
 }
 
 impl SchemaStep {
+    /// Views are granted as tables too, and the attachment of a partition is also named "table".
+    pub fn creates_table(&self) -> bool {
+        self.object.starts_with("table ") && self.grantable.starts_with("TABLE ")
+    }
+
     /// A step that the rows can do without.
     pub fn optional(section: Section, object: String, sql: String) -> Self {
         Self { section, object, sql, optional: true, is_trusted: true, ..Self::default() }

@@ -57,3 +57,8 @@ pub fn missing_in_stream(error: Error) -> Error {
                 .detail("That change and later ones cannot be read from the slot any more.")
         })
 }
+
+/// The comment that marks a publication as that of the subscription with this token.
+pub fn own_comment(token: &str) -> String {
+    format!("Kept by pgbraid for subscription {token}")
+}

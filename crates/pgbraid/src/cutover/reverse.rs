@@ -24,9 +24,10 @@ use crate::drift::Baseline;
 use crate::options::Options;
 use crate::pg::{Connections, Db, Kind, Result, Side, Target};
 use crate::source::own_publication::{self, Keyless, Selection};
+use crate::source::slot;
 use crate::source::snapshot::Snapshot;
-use crate::source::{identity, slot};
 use crate::state::ddl::DdlState;
+use crate::state::identity;
 use crate::state::{self, Phase, SlotKind, Subscription, carried, install, origin, rels};
 use crate::subscription::create;
 

@@ -4,8 +4,8 @@ use pgbraid_core::Problem;
 use pgbraid_core::ddl::Key;
 use pgbraid_core::text::{array, ident, literal, shell_word};
 
+use crate::catalog::publication;
 use crate::pg::{Db, Kind, Lock, Result, sqlstate};
-use crate::source::own_publication;
 use crate::state::Subscription;
 
 /// The most rows that a command sends, as text and as pages. Reading them keeps the command's lock for longer.
@@ -62,7 +62,7 @@ pub fn script(role: &str) -> String {
         .replace("{parts}", parts.join("\n").trim_end())
         .replace("{row_bytes}", &ROW_BYTES.to_string())
         .replace("{row_tags}", ROW_TAGS)
-        .replace("{label}", &literal(&own_publication::comment("")));
+        .replace("{label}", &literal(&publication::own_comment("")));
     let triggers = TRIGGERS.into_iter().flat_map(|trigger| [creation(trigger), enabling(trigger.0)]);
     [functions].into_iter().chain(grants(role)).chain(triggers).map(|text| text + "\n").collect()
 }
@@ -150,7 +150,7 @@ pub fn unsubscribe(db: &mut Db, subscription: &Subscription, triggers: Triggers)
 
 fn call(db: &mut Db, function: &str, subscription: &Subscription) -> Result<()> {
     let publication = if subscription.own_publication { &subscription.name } else { "" };
-    let label = own_publication::comment(&subscription.token);
+    let label = publication::own_comment(&subscription.token);
     db.query(&format!("SELECT pgbraid.{function}"), &[&subscription.slot, publication, &label]).map(drop)
 }
 

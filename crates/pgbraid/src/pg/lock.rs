@@ -4,6 +4,9 @@ use pgbraid_core::text::literal;
 
 use super::{Db, Result};
 
+/// Comes before DDL on a user's table. While a request for a lock waits, the application's statements queue behind it.
+pub const SHORT_LOCK_WAIT: &str = "SET LOCAL lock_timeout = '1s'";
+
 /// An advisory lock. A `&str` is the name of a subscription.
 #[derive(Debug, Clone, Copy)]
 pub enum Lock<'a> {

@@ -52,7 +52,7 @@ fn try_steps(db: &mut Db, steps: &[SchemaStep], trusts_owners: bool) -> Result<T
         match ddl::run(db, step, trusts_owners) {
             Ok(Outcome::Created | Outcome::Existed | Outcome::Unowned(_)) => {}
             // The rows cannot be copied without their table.
-            Ok(Outcome::LeftOut(cause)) if step.object.starts_with("table ") => {
+            Ok(Outcome::LeftOut(cause)) if step.creates_table() => {
                 trial.refused.push((step.object.clone(), cause))
             }
             Ok(Outcome::LeftOut(cause)) => trial.left_out.push((step.object.clone(), cause)),

@@ -2,7 +2,6 @@
 
 pub mod continuity;
 
-pub mod identity;
 pub mod own_publication;
 pub mod rows;
 pub mod server;

@@ -6,15 +6,13 @@
 use pgbraid_core::Problem;
 use pgbraid_core::text::{Pattern, TableName, ident, join, list, literal};
 
-use super::identity;
 use crate::catalog::candidates::{self, Candidate, WithoutIdentity};
-use crate::pg::{Db, Result, sqlstate};
-use crate::state::Subscription;
+use crate::catalog::publication;
+use crate::pg::{Db, Result, SHORT_LOCK_WAIT, sqlstate};
+use crate::state::{Subscription, identity};
 
 /// The most tables that one transaction adds. Each needs an entry in the server's lock table.
 const TABLES_AT_ONCE: usize = 50;
-/// While a request for a lock waits, the application's statements queue behind it.
-pub(super) const LOCK_TIMEOUT: &str = "SET LOCAL lock_timeout = '1s'";
 
 /// What to do with a table that has no replica identity.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -113,14 +111,10 @@ pub fn sends_generated(db: &Db) -> bool {
     db.version() >= 180_000
 }
 
-pub fn comment(token: &str) -> String {
-    format!("Kept by pgbraid for subscription {token}")
-}
-
 /// Creates an empty publication, with a comment that holds the subscription's token.
 pub fn create(db: &mut Db, name: &str, token: &str) -> Result<()> {
     let options = if sends_generated(db) { " WITH (publish_generated_columns = stored)" } else { "" };
-    let (name, comment) = (ident(name), literal(&comment(token)));
+    let (name, comment) = (ident(name), literal(&publication::own_comment(token)));
     let sql = format!("CREATE PUBLICATION {name}{options}; COMMENT ON PUBLICATION {name} IS {comment}");
     db.execute(&sql).map(drop).map_err(|error| error.context("cannot create a publication"))
 }
@@ -132,7 +126,7 @@ pub fn add(db: &mut Db, name: &str, tables: &[Candidate]) -> Result<()> {
     }
     for tables in tables.chunks(TABLES_AT_ONCE) {
         let tables = join(tables.iter().map(|table| table.name.own_rows(false)));
-        db.execute(&format!("{LOCK_TIMEOUT}; ALTER PUBLICATION {} ADD TABLE {tables}", ident(name))).map_err(|error| {
+        db.execute(&format!("{SHORT_LOCK_WAIT}; ALTER PUBLICATION {} ADD TABLE {tables}", ident(name))).map_err(|error| {
             let hint = "The role must own the tables. Otherwise have their owner make a publication, and pass --publication.";
             error.context("cannot add tables to the publication").hint_for(sqlstate::INSUFFICIENT_PRIVILEGE, hint)
         })?;
@@ -152,7 +146,7 @@ pub fn restore_updates(db: &mut Db, subscription: &Subscription) -> Result<()> {
             false => {
                 let sql = format!("ALTER PUBLICATION {} DROP TABLE ONLY {name}", ident(&subscription.name));
                 let outcome = "it is taken out of the publication, so that the application can update it";
-                (db.execute(&format!("{LOCK_TIMEOUT}; {sql}")).map(drop), outcome)
+                (db.execute(&format!("{SHORT_LOCK_WAIT}; {sql}")).map(drop), outcome)
             }
         };
         let lost = format!("{name} has lost its replica identity");
@@ -181,7 +175,7 @@ pub fn add_as_roots(db: &mut Db, name: &str, tables: &[TableName]) -> Result<()>
 /// Whether the publication is the one that was created for this token.
 pub fn is_ours(db: &mut Db, name: &str, token: &str) -> Result<bool> {
     let sql = "SELECT EXISTS (SELECT FROM pg_publication WHERE pubname = $1 AND obj_description(oid, 'pg_publication') = $2)";
-    db.value(sql, &[name, &comment(token)])
+    db.value(sql, &[name, &publication::own_comment(token)])
 }
 
 /// Drops the publication, if it is the one that was created for this token.

@@ -5,6 +5,7 @@ pub mod carried;
 pub mod control;
 pub mod ddl;
 pub mod downstream;
+pub mod identity;
 pub mod install;
 mod migrate;
 pub mod origin;

@@ -4,7 +4,8 @@ use pgbraid_pq::Interrupt;
 
 use crate::ddl::capture::{self, Triggers};
 use crate::pg::{Db, Result};
-use crate::source::{identity, own_publication, slot};
+use crate::source::{own_publication, slot};
+use crate::state::identity;
 use crate::state::{self, Phase, SlotKind, Subscription, install, origin};
 
 /// Drops the subscription's slots, its publication if pgbraid created that, and its event triggers. It puts back

@@ -41,12 +41,13 @@ impl Engine {
                 (Job { steps: std::mem::take(&mut oldest.tail), ..Job::default() }, Some(last))
             }
             &Contents::Large(commit) if unanswered < SEGMENTS_PER_WRITER => {
-                let is_waiting = self.receiver.awaits_writer(commit);
+                let is_waiting = self.receiver.lookup.awaits_writer(commit);
                 let segment = self.receiver.queue.segment(self.limits.batch_bytes / 2, is_waiting)?;
                 oldest.counts.changes += segment.changes.len() as u64;
                 let is_ddl = |change: &&Change| matches!(change.effect, Effect::Ddl(_));
                 oldest.counts.ddl_commands += segment.changes.iter().filter(is_ddl).count() as u64;
-                let describes = is_waiting.then(|| self.receiver.take_lookup_for_writer()).flatten();
+                let has_all = is_waiting && !self.receiver.queue.has_changes();
+                let describes = has_all.then(|| self.receiver.lookup.take_for_writer()).flatten();
                 let steps = self.segment_steps(segment.changes, mode, now);
                 (Job { steps, describes, ..Job::default() }, segment.last_of)
             }

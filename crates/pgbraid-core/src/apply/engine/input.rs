@@ -94,7 +94,7 @@ pub(super) enum BulkState {
 impl Engine {
     /// Whether the engine can take another message now.
     pub fn wants_input(&self) -> bool {
-        self.has_room() && !self.receiver.awaits_lookup()
+        self.has_room() && !self.receiver.lookup.is_waiting()
     }
 
     pub(super) fn has_room(&self) -> bool {

@@ -11,6 +11,7 @@ mod flush;
 mod input;
 mod interface;
 mod local_xact;
+mod lookup;
 mod out_of_order;
 mod pool;
 mod receiver;
@@ -204,7 +205,7 @@ impl Engine {
     fn decide(&mut self, now: Duration) -> Option<Action> {
         self.confirm(now)
             .or_else(|| self.follow_shutdown(now))
-            .or_else(|| self.receiver.take_lookup(self.progress.applied()).map(Action::LookUp))
+            .or_else(|| self.look_up())
             .or_else(|| self.close_walsender())
             .or_else(|| self.roll_back_abandoned())
             .or_else(|| self.continue_oldest(now))
@@ -218,6 +219,11 @@ impl Engine {
             .or_else(|| self.sample_writers(now))
             .or_else(|| self.shrink_pool())
             .or_else(|| self.stop_if_done())
+    }
+
+    fn look_up(&mut self) -> Option<Action> {
+        let lookup = self.receiver.lookup.take(self.progress.applied());
+        lookup.filter(|_| self.receiver.end.is_none()).map(Action::LookUp)
     }
 
     fn assert_invariants(&self) {

@@ -1,9 +1,6 @@
 //! Turns the stream's messages into transactions. Whole ones go into the *received queue*, and those that are still
 //! running go into the spool.
 //!
-//! Some messages need an answer from a server first: the first change of a table needs its description. Such a message
-//! is set aside, and taken again from its start when the answer has come.
-//!
 //! A prepared transaction that is still queued when its COMMIT PREPARED arrives is *folded*: it moves to the place of
 //! that commit, and is applied as an ordinary one. Nobody could have used it on the target in between.
 //!
@@ -19,6 +16,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use hashbrown::HashMap;
 
+use super::lookup::{PendingLookup, Suspended};
 use super::{Counters, Limits, Start, StopReason};
 use crate::Lsn;
 use crate::apply::assembler::{
@@ -29,7 +27,7 @@ use crate::apply::bulk::BulkItem;
 use crate::apply::change::{Change, Effect, PreparedOutcome, Skipped, XactEnd};
 use crate::apply::progress::Commit;
 use crate::apply::streamed::{Spool, StreamOutcome, StreamedXacts};
-use crate::protocol::{CommitInfo, DecodeError, Frame, Message, Relation, Xid};
+use crate::protocol::{CommitInfo, DecodeError, Frame, Message, Xid};
 use crate::text::TableName;
 
 /// A transaction that is sent more than this many microseconds after its commit is *late*: the source has a backlog.
@@ -49,15 +47,6 @@ enum Open {
     Chunk(Xid),
     /// A transaction that was prepared before two-phase decoding was switched on.
     PreparedBeforeTwoPhase(Xid),
-}
-
-/// A message that waits for the answer to a lookup.
-#[derive(Debug)]
-struct Suspended {
-    message: Bytes,
-    sent_at: i64,
-    /// The lookup, until the engine has passed it on.
-    unsent: Option<Lookup>,
 }
 
 #[derive(Debug)]
@@ -92,7 +81,7 @@ pub(super) struct Receiver {
     pub(super) had_huge_message: bool,
     assembler: Assembler,
     open: Option<Open>,
-    suspended: Option<Suspended>,
+    pub(super) lookup: PendingLookup,
     /// The answer to [`Lookup::RolledBack`], while the suspended message is taken again.
     rolled_back: Option<Option<Vec<Xid>>>,
     bytes_per_spooled: usize,
@@ -107,8 +96,6 @@ pub(super) struct Receiver {
     commit_time: i64,
     /// The messages in chunks since the last commit.
     streamed_messages: usize,
-    /// The commit LSN of the last transaction with DDL.
-    last_ddl: Option<Lsn>,
     stop_at: Option<Lsn>,
     stop_before: Option<Lsn>,
 }
@@ -133,7 +120,7 @@ impl Receiver {
             had_huge_message: false,
             assembler: Assembler::new(start.options),
             open: None,
-            suspended: None,
+            lookup: PendingLookup::default(),
             rolled_back: None,
             bytes_per_spooled: limits.batch_bytes / SPOOLED_SHARE,
             prepared: start.prepared.into_iter().map(|xid| (xid, None)).collect(),
@@ -142,7 +129,6 @@ impl Receiver {
             applied_out_of_order: start.out_of_order,
             commit_time: 0,
             streamed_messages: 0,
-            last_ddl: None,
             stop_at: None,
             stop_before: None,
         }
@@ -234,36 +220,11 @@ impl Receiver {
 
     fn count(&mut self, input: &[u8]) {
         assert!(
-            self.end.is_none() && self.suspended.is_none(),
+            self.end.is_none() && !self.lookup.is_waiting(),
             "input was given to an engine that wanted none"
         );
         self.counters.messages += 1;
         self.counters.bytes += input.len() as u64;
-    }
-
-    pub(super) fn awaits_lookup(&self) -> bool {
-        self.suspended.is_some()
-    }
-
-    /// A lookup waits until the target has committed all the DDL before it.
-    pub(super) fn take_lookup(&mut self, applied: Lsn) -> Option<Lookup> {
-        let is_due = self.last_ddl.is_none_or(|commit| commit < applied);
-        self.suspended.as_mut()?.unsent.take_if(|_| is_due).filter(|_| self.end.is_none())
-    }
-
-    /// Whether a lookup comes after DDL in the transaction with this commit LSN, so that only its writer can answer.
-    pub(super) fn awaits_writer(&self, commit: Lsn) -> bool {
-        let unsent = self.suspended.as_ref().and_then(|it| it.unsent.as_ref());
-        self.last_ddl == Some(commit)
-            && matches!(unsent, Some(Lookup::Relation { commit: Some(of), .. }) if *of == commit)
-    }
-
-    /// The table of that lookup, once the writer has every change before it.
-    pub(super) fn take_lookup_for_writer(&mut self) -> Option<Arc<Relation>> {
-        match self.suspended.as_mut()?.unsent.take_if(|_| !self.queue.has_changes())? {
-            Lookup::Relation { relation, .. } => Some(relation),
-            Lookup::RolledBack(_) => unreachable!("a transaction with DDL is not streamed"),
-        }
     }
 
     pub(super) fn on_description(&mut self, oid: u32, description: Description) {
@@ -278,7 +239,7 @@ impl Receiver {
 
     fn resume(&mut self) {
         // If no message is suspended, a failed query has already ended the input.
-        let Some(Suspended { message, sent_at, .. }) = self.suspended.take() else { return };
+        let Some(Suspended { message, sent_at }) = self.lookup.resume() else { return };
         if self.end.is_none() {
             if self.had_huge_message {
                 self.assembler.huge_message = message.clone();
@@ -286,14 +247,14 @@ impl Receiver {
             self.take(&message, sent_at);
             self.assembler.huge_message = Bytes::new();
         }
-        if self.suspended.is_none() {
+        if !self.lookup.is_waiting() {
             self.rolled_back = None;
             self.assembler.forget_descriptions();
         }
     }
 
     pub(super) fn on_query_failure(&mut self) {
-        self.suspended = None;
+        self.lookup.resume();
         if self.end.is_none() {
             self.fail(DecodeStop::QueryFailed);
         }
@@ -323,7 +284,7 @@ impl Receiver {
                 let huge = &self.assembler.huge_message;
                 let message =
                     if huge.is_empty() { Bytes::copy_from_slice(message) } else { huge.slice_ref(message) };
-                self.suspended = Some(Suspended { message, sent_at, unsent: Some(lookup) });
+                self.lookup.suspend(Suspended { message, sent_at }, lookup);
             }
             Err(NotTaken::Stop(cause)) => self.fail(cause),
         }
@@ -374,7 +335,7 @@ impl Receiver {
                 let scope = if let Some(Open::Whole(_, scope)) = open { scope.as_mut() } else { None };
                 if let Some(change) = self.assembler.feed(message, scope)? {
                     if let Effect::Ddl(ddl) = &change.effect {
-                        self.last_ddl = Some(change.commit);
+                        self.lookup.last_ddl = Some(change.commit);
                         self.streams.discard_running("the schema has changed while it ran");
                         // The next stream knows of the change, and so can read the rows that were written before it.
                         if ddl.type_change.is_some() {
@@ -426,7 +387,7 @@ impl Receiver {
             }
             (Message::Commit { end }, Some(Open::Whole(commit, scope))) => {
                 // The catalog watcher does not know the descriptions that came from a writer.
-                if self.last_ddl == Some(commit) {
+                if self.lookup.last_ddl == Some(commit) {
                     self.assembler.forget_schema();
                 }
                 self.enqueue(commit..end, XactEnd::Commit, scope.is_some_and(|scope| scope.is_marked))

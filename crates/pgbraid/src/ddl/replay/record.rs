@@ -10,7 +10,7 @@ use super::{Altered, Run};
 use crate::catalog::shapes::HashedShape;
 use crate::ddl::tables::Columns;
 use crate::pg::{Db, Result, Side};
-use crate::source::identity;
+use crate::state::identity;
 use crate::state::{rels, shapes, suspicions};
 
 fn oids<'a>(tables: impl IntoIterator<Item = &'a &'a Altered<'a>>) -> Vec<u32> {

@@ -1,20 +1,20 @@
 //! Gives `REPLICA IDENTITY FULL` to published tables that have no key, and puts their identity back afterwards.
 //!
 //! An empty type `pgbraid.keyless_OID` marks each such table. It is created in the same transaction, and any role can
-//! see it. The event triggers of `--follow-schema` use the same marks.
+//! see it. Under `--follow-schema` the source's event triggers make the same marks, and the target repeats them.
 
 use pgbraid_core::Problem;
 use pgbraid_core::ddl::IdentityChange;
 use pgbraid_core::text::{TableName, literal};
 use serde::Deserialize;
 
-use super::own_publication::{self, LOCK_TIMEOUT};
-use crate::pg::{Db, Result};
-use crate::state::install;
+use super::install;
+use crate::catalog::publication;
+use crate::pg::{Db, Result, SHORT_LOCK_WAIT};
 
 /// A role that may not create the mark still sets the identity, which then stays.
 pub fn set_full(db: &mut Db, table: &TableName) -> Result<()> {
-    db.execute(&format!("{LOCK_TIMEOUT}; {}", full(table))).map(drop)
+    db.execute(&format!("{SHORT_LOCK_WAIT}; {}", full(table))).map(drop)
 }
 
 /// Repeats on the target what the source's event trigger has done, which keeps the two schemas equal.
@@ -62,11 +62,11 @@ pub fn restore(db: &mut Db) -> Result<()> {
                  ON (schema, published.name) = (nspname, relname)
                WHERE typnamespace = to_regnamespace('pgbraid') AND typname ~ '^keyless_\\d+$' AND is_ours IS NOT TRUE
                  AND NOT pg_is_in_recovery() AND NOT EXISTS (SELECT FROM pg_event_trigger WHERE starts_with(evtname, '!pgbraid'))";
-    let marks: Vec<Mark> = db.rows(sql, &[&own_publication::comment("")])?;
+    let marks: Vec<Mark> = db.rows(sql, &[&publication::own_comment("")])?;
     for Mark { name, table } in &marks {
         let reset = table.as_ref().map(|table| format!("ALTER TABLE ONLY {table} REPLICA IDENTITY DEFAULT;"));
         match db
-            .execute(&format!("{LOCK_TIMEOUT}; {} DROP TYPE {name}", reset.as_deref().unwrap_or_default()))
+            .execute(&format!("{SHORT_LOCK_WAIT}; {} DROP TYPE {name}", reset.as_deref().unwrap_or_default()))
         {
             Err(error) if error.code.is_some() => {
                 let problem = Problem {
