@@ -9,6 +9,7 @@ use std::sync::Arc;
 use bytes::{Bytes, BytesMut};
 use hashbrown::{HashMap, HashSet};
 
+use super::causal::{DEPENDENCY_PREFIX, Dependency};
 use super::change::{Change, Effect, Row, Skipped, Truncate, describe_key, operation};
 use crate::ddl::{self, AlteredType, current_row};
 use crate::protocol::{Cell, DecodeError, Format, Message, RawTuple, Relation, Tuple, Xid};
@@ -25,6 +26,9 @@ pub const STATE_SCHEMA: &str = "pgbraid";
 pub const MARKER_PREFIX: &str = "pgbraid";
 /// How many conflicts and skipped changes the target remembers for a subscription.
 pub const MAX_RECORDED: usize = 10_000;
+
+/// The most nodes in a group. Each node adds a link to every other, and each link needs about a dozen connections.
+pub const MOST_NODES: usize = 16;
 
 /// What the two catalogs say about a table of the stream.
 #[derive(Debug, Default)]
@@ -134,6 +138,8 @@ pub struct XactScope {
     pub floor: Lsn,
     /// Whether the transaction has a marker, which means that someone waits for the flushed LSN to pass it.
     pub is_marked: bool,
+    /// In a group, what the source has applied from other nodes in this transaction.
+    pub(super) dependencies: Vec<Dependency>,
     /// The transaction's ID, if it has committed.
     committed_xid: Option<Xid>,
     recorded: usize,
@@ -252,6 +258,13 @@ impl Assembler {
                 if prefix == ddl::MESSAGE_PREFIX.as_bytes() =>
             {
                 (self.ddl(lsn, content, scope)?, scope.commit)
+            }
+            (Message::Logical { prefix, content, .. }, Some(scope))
+                if prefix == DEPENDENCY_PREFIX.as_bytes() && self.options.policy.merges =>
+            {
+                let has_room = scope.dependencies.len() < MOST_NODES;
+                scope.dependencies.extend(Dependency::parse(content).filter(|_| has_room));
+                return Ok(None);
             }
             (Message::Logical { prefix, .. }, Some(scope)) => {
                 scope.is_marked |= prefix == MARKER_PREFIX.as_bytes();

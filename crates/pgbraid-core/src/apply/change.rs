@@ -159,6 +159,14 @@ impl Step {
         }))
     }
 
+    /// Whether the step cannot be applied without first reading a group's stamps.
+    pub fn needs_stamps(&self) -> bool {
+        match self {
+            Self::Merge { writes, .. } => !writes.iter().all(Write::has_row_to_lock),
+            _ => self.tables().any(|table| table.stamps.is_some()),
+        }
+    }
+
     pub fn rows(&self) -> usize {
         match self {
             Self::Set { rows, .. } => rows.len(),
@@ -198,4 +206,11 @@ pub struct Write {
     /// The commit time, in microseconds since 2000.
     pub time: i64,
     pub commit: Lsn,
+}
+
+impl Write {
+    /// A row that was inserted and deleted again leaves nothing on which the write could wait for a concurrent one.
+    fn has_row_to_lock(&self) -> bool {
+        self.replaces || self.row.new.is_some()
+    }
 }

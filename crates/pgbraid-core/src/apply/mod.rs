@@ -45,6 +45,9 @@
 //!     only its own writer sees the result. So a transaction with DDL goes through one writer in segments, and that
 //!     writer describes its tables. The lookups of later transactions wait for its commit (`receiver`).
 //!
+//! 11. **In a group, the source had seen a third node's write.** Its later transactions may need that write, which comes
+//!     through another link. So the stream says what the source has applied, and the engine waits for it (`causal`).
+//!
 //! # Positions
 //!
 //! As in `pg_stat_replication`, every transaction that commits before the *received* LSN has arrived, before the
@@ -56,6 +59,7 @@
 //!
 //! - The open target transactions are queued in the source's commit order, each on a writer of its own.
 //! - Only the oldest of them moves the progress row, and it moves it forward from where the last one left it.
+//! - The progress row does not pass a dependency on another node that is unmet.
 //! - Nothing is queued behind a transaction that is exclusive or replayed.
 //! - The source is told no LSN beyond the flushed one, except over WAL that has nothing for the target.
 //! - No input is taken while a lookup is unanswered, or after the end of the input.
@@ -64,6 +68,7 @@ mod assembler;
 mod batch;
 mod batch_size;
 mod bulk;
+mod causal;
 mod change;
 mod collapse;
 mod engine;
@@ -77,10 +82,12 @@ mod schedule;
 mod streamed;
 
 pub use assembler::{
-    DecodeOptions, DecodeStop, Description, Lookup, MARKER_PREFIX, MAX_RECORDED, STATE_SCHEMA, TableFilter,
+    DecodeOptions, DecodeStop, Description, Lookup, MARKER_PREFIX, MAX_RECORDED, MOST_NODES, STATE_SCHEMA,
+    TableFilter,
 };
 pub use batch_size::MANY_STEPS;
 pub use bulk::{BULK_FILE_BYTES, BulkItem, BulkSlot, Pass, Passes};
+pub use causal::{DEPENDENCY_PREFIX, Dependency, PeerKey, PeerProgress};
 pub use change::{Change, Effect, PreparedOutcome, Row, Step, Truncate, Verb, Write, XactEnd, describe_key};
 pub use engine::{
     Action, Blocker, Counters, Engine, Event, Failure, Finish, Gauges, Job, JobEnd, JobStart, Limits,

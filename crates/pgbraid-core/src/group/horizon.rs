@@ -4,6 +4,9 @@
 //! commit record, so one with an earlier time may still follow. But it has its transaction ID by then. So the horizon
 //! moves in three steps: note the peer's clock and a new transaction ID, wait until all lower IDs have ended, and wait
 //! until the link has passed the peer's LSN of that moment.
+//!
+//! A stamp also shows which rows another node may still lack. So a node takes the same three steps for itself, with the
+//! LSN that all its slots have confirmed.
 
 use serde::Deserialize;
 

@@ -18,6 +18,9 @@ use crate::{Lsn, Problem};
 /// The first version of PostgreSQL whose pgoutput can leave out the changes that have a replication origin.
 pub const ORIGIN_FILTER: u32 = 160_000;
 
+/// A failure that may pass by itself counts as a block once it has ended this many streams at one transaction.
+const MOST_REPEATS: u32 = 3;
+
 /// What the user and the subscription's state ask of a stream.
 #[derive(Debug, Clone, Default)]
 pub struct StreamRequest<'a> {
@@ -83,6 +86,8 @@ pub enum Next {
 pub enum BlockCause {
     Problem(Problem),
     Refused(Box<Failure>),
+    /// A failure that may pass by itself, such as a lock timeout, keeps coming.
+    Repeated(Problem),
     Mismatch(Arc<Relation>, SchemaMismatch),
     /// A change is for a table that the subscription does not have. That blocks only if the table cannot be added.
     NewTable(Arc<Relation>),
@@ -98,6 +103,8 @@ pub struct RestartState {
     /// The subscription is recorded as blocked until it has passed this commit LSN, which is 0 if no transaction is the
     /// cause.
     pub blocked_at: Option<Lsn>,
+    /// The commit LSN of the last transaction with a transient failure, and how many streams that has ended.
+    repeats: (Lsn, u32),
     /// The LSN of a prepared transaction that is skipped, because the source has rolled it back.
     aborted_prepare: Option<Lsn>,
     no_streaming_until: Lsn,
@@ -157,11 +164,14 @@ impl RestartState {
             StopReason::BulkInputLost => {
                 Next::Retry(Problem::new("bulk decoding ended inside a transaction"))
             }
-            StopReason::Refused { failure, .. } | StopReason::ProgressRefused(failure)
-                if failure.transient =>
-            {
-                Next::Retry(failure.problem)
+            StopReason::Refused { commit, failure, .. } if failure.transient => {
+                self.repeats = (commit, if self.repeats.0 == commit { self.repeats.1 + 1 } else { 1 });
+                match self.repeats.1 >= MOST_REPEATS {
+                    true => block(commit, BlockCause::Repeated(failure.problem)),
+                    false => Next::Retry(failure.problem),
+                }
             }
+            StopReason::ProgressRefused(failure) if failure.transient => Next::Retry(failure.problem),
             StopReason::Refused { commit, failure, .. } if failure.awaits_tablesync => {
                 self.no_tablesync_until = commit.next();
                 Next::Restart

@@ -62,7 +62,7 @@ pub(super) fn find_rows(table: &Table, shape: &Shape, ctes: &mut Vec<String>) ->
 }
 
 /// The condition that `t` has the key of `u`, as its unique index compares keys.
-pub(super) fn same_key(table: &Table, index_keys: &[IndexKey], in_join: bool) -> String {
+pub(crate) fn same_key(table: &Table, index_keys: &[IndexKey], in_join: bool) -> String {
     let each = |(&at, key)| equals(&table.columns[at], key, &format!("u.o{at}"), in_join);
     table.key.iter().zip(index_keys).map(each).collect::<Vec<_>>().join(" AND ")
 }

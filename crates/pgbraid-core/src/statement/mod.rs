@@ -23,10 +23,11 @@ mod stamps;
 mod whole_table;
 
 pub use builder::{AFTER_OWNER, pages_read, read_ahead, statement};
-pub use encode::{Statement, Subject, Value, encode, encode_as_arrays, keys, text_array};
+pub use encode::{Method, Statement, Subject, Value, encode, encode_as_arrays, keys, text_array};
+pub(crate) use find::same_key;
 pub use guard::{ALTERED, LOSSY_VALUE, guard, lock, value_check};
 pub use shape::{Field, Resolution, Shape};
-pub use stamps::{CLOCK_AHEAD, ConflictQuery, PEER_SETTING, STAMP_TIME, stamp_table};
+pub use stamps::{AWAIT_CLOCK, CLOCK_AHEAD, ConflictQuery, PEER_SETTING, STAMP_TIME, stamp_table};
 pub use whole_table::{Command, RECORD_SKIPPED, copy_in, truncate};
 
 /// The SQLSTATE that `pgbraid.miscount` raises.

@@ -27,6 +27,9 @@ pub fn stamp_table(oid: u32) -> String {
     format!("pgbraid.stamp_{oid}")
 }
 
+/// Returns once the target's clock has passed the time `$1`.
+pub const AWAIT_CLOCK: &str = "SELECT WHERE NOT pgbraid.await_clock($1::timestamptz)";
+
 /// A query on a table's stamps. Its parameters are arrays: one for each of its [fields](Self::fields), one with the
 /// writes' commit times, and a last one that depends on the query.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -37,6 +40,9 @@ pub enum ConflictQuery {
     /// Follows the stamp query, with the same parameters. Returns a number for each write: -1 if the write has lost, or else
     /// the number of rows with its key.
     Outcome,
+    /// Follows the statements that have applied the writes, and so locked their rows. It raises an error if one should have
+    /// lost. With `stamps`, it also stamps them.
+    Confirm { stamps: bool },
     /// Records writes that have lost: rows if `has_rows`, and otherwise deletes. The last array has their commit LSNs.
     Record { has_rows: bool },
 }
@@ -61,6 +67,7 @@ impl ConflictQuery {
         let held = match self {
             Self::Stamp => format!("(SELECT true {row} FOR NO KEY UPDATE)"),
             Self::Outcome => format!("(SELECT count(*) {row})"),
+            Self::Confirm { .. } => String::new(),
             Self::Record { .. } => {
                 let columns = table.columns.iter().map(|column| format!("t.{}", ident(&column.name)));
                 format!("(SELECT {} {row})", version(join(columns)))
@@ -72,7 +79,7 @@ impl ConflictQuery {
             _ => parameter(table, true, field, &format!("${number}")),
         };
         let mut arrays: Vec<String> = fields.iter().zip(1..).map(array).collect();
-        let held = match table.access.role() {
+        let held = match table.access.role().filter(|_| !held.is_empty()) {
             None => held,
             Some(role) => {
                 arrays.push(format!("unnest({}) AS held", as_owner(table, role, &held)));
@@ -89,19 +96,31 @@ impl ConflictQuery {
             format!("s.k{place} {} u.o{at}", key.operator)
         });
         let stamp = format!("FROM {stamps} s WHERE {}", stamp.collect::<Vec<_>>().join(" AND "));
-        match self {
-            Self::Stamp => format!(
-                "WITH {guard}locked AS MATERIALIZED (
-                   SELECT *, {held} IS NOT NULL AS found FROM {given}
-                     WHERE (SELECT pgbraid.await_clock(max(at)) FROM unnest({times}) at)
-                 ), won AS (
-                     INSERT INTO {stamps} AS s SELECT {}, at, {peer}, false FROM locked
+        let upsert = |from: &str| {
+            format!(
+                "INSERT INTO {stamps} AS s SELECT {}, at, {peer}, false FROM {from}
                      ON CONFLICT ({}) DO UPDATE SET at = excluded.at, node = excluded.node, is_local = false
-                     WHERE (excluded.at, excluded.node) >= ({STAMP_TIME}, s.node) RETURNING 1)
-                 SELECT 1 WHERE (SELECT count(*) FROM won) <> cardinality({times})
-                             OR EXISTS (SELECT FROM locked WHERE found <> given)",
+                     WHERE (excluded.at, excluded.node) >= ({STAMP_TIME}, s.node) RETURNING 1",
                 join(order.iter().map(|at| format!("o{at}"))),
                 join((0..order.len()).map(|place| format!("k{place}"))),
+            )
+        };
+        match self {
+            Self::Stamp => format!(
+                "WITH {guard}locked AS MATERIALIZED (SELECT *, {held} IS NOT NULL AS found FROM {given}), won AS (
+                     {})
+                 SELECT 1 WHERE (SELECT count(*) FROM won) <> cardinality({times})
+                             OR EXISTS (SELECT FROM locked WHERE found <> given)",
+                upsert("locked"),
+            ),
+            Self::Confirm { stamps: true } => format!(
+                "WITH won AS ({})
+                 SELECT pgbraid.miscount(count(*), cardinality({times})) FROM won HAVING count(*) <> cardinality({times})",
+                upsert(&given),
+            ),
+            Self::Confirm { stamps: false } => format!(
+                "SELECT pgbraid.miscount(count(*), 0) FROM {given}
+                 WHERE (SELECT ({STAMP_TIME}, s.node) > (u.at, {peer}) {stamp}) HAVING count(*) > 0"
             ),
             Self::Outcome => format!(
                 "WITH {guard}outcome AS (

@@ -87,6 +87,20 @@ impl Comparison {
             target: queries(target, &table.columns, |term| &term.target),
         })
     }
+
+    /// A query for the hashes of the keys in a group's table of stamps, whose columns have these names in the table.
+    pub fn stamped_keys<'a>(&self, stamps: &str, names: impl Iterator<Item = &'a str>) -> String {
+        let columns = join(names.enumerate().map(|(place, name)| format!("k{place} AS {}", ident(name))));
+        format!("SELECT {} FROM (SELECT {columns} FROM {stamps}) t", self.target.key_hash)
+    }
+
+    /// Leaves out, on both sides, the rows whose keys have these hashes.
+    pub fn leave_out(&mut self, hashes: &[i64]) {
+        for side in [&mut self.source, &mut self.target] {
+            side.filter =
+                format!("({}) AND {} <> ALL ('{}'::int8[])", side.filter, side.key_hash, array(hashes));
+        }
+    }
 }
 
 /// The search condition for `index`, if the index narrows the search down to the rows with one key.

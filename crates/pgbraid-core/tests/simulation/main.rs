@@ -2,6 +2,7 @@
 //!
 //! `PGBRAID_SEEDS=100000` runs more seeds; `PGBRAID_SEEDS=41..42` runs one again.
 
+mod group;
 mod schema;
 mod scripted;
 mod source;

@@ -1,7 +1,10 @@
 //! Which statements a step becomes.
 
+use pgbraid_core::Lsn;
 use pgbraid_core::apply::Verb;
+use pgbraid_core::apply::{Step, Write};
 use pgbraid_core::relation::{OnConflict, OnMissing};
+use pgbraid_core::statement::Method;
 
 use crate::support::*;
 
@@ -95,13 +98,26 @@ fn new_values_are_checked_before_they_are_written() {
 #[test]
 fn a_group_applies_the_writes_that_win_and_records_the_others() {
     let table = Example::new().in_group().table();
-    assert_eq!(plan(merge(&table, rows(3, update), &[&[]])), ["Stamps", "Update many sets [1, 2]"]);
+    let usual = |answers| merge(&table, rows(3, update), Method::Usual, answers);
+    assert_eq!(plan(usual(&[&[]])), ["Clock", "Stamps", "Update many sets [1, 2]"]);
     // Key 1 has a later write, key 2 has no row, and key 3 has an earlier row.
-    let statements = merge(&table, rows(3, update), &[&[1], &[-1, 0, 1]]);
-    let keys: Vec<_> = statements[3..].iter().map(|sent| sent.values[0].clone().unwrap()).collect();
+    let statements = usual(&[&[1], &[-1, 0, 1]]);
+    let keys: Vec<_> = statements[4..].iter().map(|sent| sent.values[0].clone().unwrap()).collect();
     assert_eq!(keys, [b"3", b"2"]);
     assert_eq!(
         plan(statements),
-        ["Stamps", "Stamps", "Stamps", "Update one sets [1, 2]", "Insert one sets [0, 1, 2]"]
+        ["Clock", "Stamps", "Stamps", "Stamps", "Update one sets [1, 2]", "Insert one sets [0, 1, 2]"]
     );
+}
+
+#[test]
+fn an_optimistic_merge_asks_nothing_unless_a_write_has_no_row_to_lock() {
+    let (table, method) = (Example::new().in_group().table(), Method::Optimistic { stamps: false });
+    assert_eq!(
+        plan(merge(&table, rows(3, update), method, &[])),
+        ["Clock", "Update many sets [1, 2]", "Stamps"]
+    );
+    let gone_again = Write { row: rows(1, delete).remove(0), replaces: false, time: 5, commit: Lsn(1) };
+    let step = Step::Merge { table, writes: vec![gone_again], rewrite: false };
+    assert_eq!(plan(sent(&step, method, &[&[]])), ["Clock", "Stamps", "Absent one"]);
 }

@@ -6,7 +6,7 @@ use insta::assert_snapshot;
 use pgbraid_core::apply::{Effect, Truncate, Verb};
 use pgbraid_core::relation::types::TEXT;
 use pgbraid_core::relation::{OnConflict, OnMissing, Table, Trigger};
-use pgbraid_core::statement::{AFTER_OWNER, guard, lock, pages_read, read_ahead, staging};
+use pgbraid_core::statement::{AFTER_OWNER, Method, guard, lock, pages_read, read_ahead, staging};
 
 use crate::support::*;
 
@@ -105,7 +105,7 @@ fn truncate() {
         named(Example::new().with_owners_code("write"), "with_code", 504, 77),
     ];
     let step = step_of(Effect::Truncate(Arc::new(Truncate { tables, restart_identity: true })));
-    assert_snapshot!(script([sent(&step, false, &[])]));
+    assert_snapshot!(script([sent(&step, Method::Usual, &[])]));
 }
 
 #[test]
@@ -133,10 +133,17 @@ fn staging_and_merge() {
     assert_snapshot!(statements.join("\n\n"));
 }
 
-/// Both writes lose, so all four queries are sent.
+/// Both writes lose in the first merge, so all its queries are sent.
 fn stamp_queries(example: Example) -> String {
-    let writes = vec![update(["1", "a", "b"]), delete(["2", NULL, NULL])];
-    script([merge(&example.in_group().table(), writes, &[&[1], &[-1, -1]])])
+    let (table, writes) =
+        (example.in_group().table(), vec![update(["1", "a", "b"]), delete(["2", NULL, NULL])]);
+    let confirmation =
+        |stamps| merge(&table, writes.clone(), Method::Optimistic { stamps }, &[]).split_off(3);
+    script([
+        merge(&table, writes.clone(), Method::Usual, &[&[1], &[-1, -1]]),
+        confirmation(false),
+        confirmation(true),
+    ])
 }
 
 #[test]

@@ -11,7 +11,7 @@ use pgbraid_core::relation::{
     Coverage, Exposure, Index, IndexKey, Policy, Role, SchemaMismatch, SourceDetails, SourceTable, Table,
     TargetColumn, TargetTable, bind,
 };
-use pgbraid_core::statement::{self, Statement, Value, encode};
+use pgbraid_core::statement::{self, Method, Statement, Value, encode};
 use pgbraid_core::text::TableName;
 
 /// In a row, these stand for SQL NULL and for a TOASTed value that the source did not send.
@@ -199,12 +199,16 @@ pub struct Sent {
 
 /// The statements for distinct rows.
 pub fn set(table: &Arc<Table>, verb: Verb, rows: Vec<Row>) -> Vec<Sent> {
-    sent(&Step::Set { table: Arc::clone(table), verb, rows }, false, &[])
+    sent(&Step::Set { table: Arc::clone(table), verb, rows }, Method::Usual, &[])
 }
 
 /// The statements for one change. With `resolves`, the conflict policies act.
 pub fn in_order(table: &Arc<Table>, row: Row, resolves: bool) -> Vec<Sent> {
-    sent(&step_of(Effect::Row(Arc::clone(table), row)), resolves, &[])
+    sent(
+        &step_of(Effect::Row(Arc::clone(table), row)),
+        if resolves { Method::Replay } else { Method::Usual },
+        &[],
+    )
 }
 
 pub fn step_of(effect: Effect) -> Step {
@@ -212,15 +216,15 @@ pub fn step_of(effect: Effect) -> Step {
 }
 
 /// The statements for writes to a group's table. `answers` are the target's replies to the queries on its stamps.
-pub fn merge(table: &Arc<Table>, rows: Vec<Row>, answers: &[&[i32]]) -> Vec<Sent> {
+pub fn merge(table: &Arc<Table>, rows: Vec<Row>, method: Method, answers: &[&[i32]]) -> Vec<Sent> {
     let writes = rows.into_iter().map(|row| Write { row, replaces: true, time: 5, commit: COMMIT }).collect();
-    sent(&Step::Merge { table: Arc::clone(table), writes, rewrite: false }, false, answers)
+    sent(&Step::Merge { table: Arc::clone(table), writes, rewrite: false }, method, answers)
 }
 
-pub fn sent(step: &Step, resolves: bool, answers: &[&[i32]]) -> Vec<Sent> {
+pub fn sent(step: &Step, method: Method, answers: &[&[i32]]) -> Vec<Sent> {
     let (mut all, mut answers) = (Vec::new(), answers.iter());
     let owned = |values: Vec<Value<'_>>| values.into_iter().map(|value| value.bytes.map(Vec::from)).collect();
-    let Ok(()) = encode::<Infallible>(step, resolves, &mut |statement, _| {
+    let Ok(()) = encode::<Infallible>(step, method, &mut |statement, _| {
         let (summary, sql, values) = match statement {
             Statement::Ddl(_) => unreachable!("DDL is not encoded"),
             Statement::Shaped { table, shape, values } => {
@@ -241,6 +245,7 @@ pub fn sent(step: &Step, resolves: bool, answers: &[&[i32]]) -> Vec<Sent> {
                 }
                 ("Stamps".into(), query.sql(table), owned(values))
             }
+            Statement::AwaitClock(time) => ("Clock".into(), statement::AWAIT_CLOCK.into(), owned(vec![time])),
             Statement::Check { table, column, values } => {
                 let sql = statement::value_check(table, column, "unnest($1::text[])");
                 (format!("Check {column}"), sql, owned(vec![values]))

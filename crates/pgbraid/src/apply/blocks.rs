@@ -8,6 +8,7 @@ use pgbraid_core::text::ident;
 use pgbraid_core::{Lsn, Problem};
 
 use super::StreamScope;
+use super::clash::Clash;
 use crate::catalog::published;
 use crate::drift;
 use crate::pg::{Connections, Kind, Result};
@@ -18,7 +19,8 @@ use crate::state::Subscription;
 /// How much of a statement an error shows.
 const SHOWN_CHARACTERS: usize = 4000;
 
-/// Returns `None` if the next stream can get past it: a new table joins at the next refresh, and a role is created here.
+/// Returns `None` if the next stream can get past it: a new table joins at the next refresh, a role is created here,
+/// and a row that clashes in a group may have been written again.
 pub fn explain(
     both: &mut Connections<'_>,
     subscription: &Subscription,
@@ -30,7 +32,16 @@ pub fn explain(
     let (problem, may_skip) = match cause {
         BlockCause::Problem(problem) => (problem, true),
         BlockCause::Refused(failure) => match failure.ddl.clone() {
-            None => refusal(both, subscription, scope, *failure),
+            None => match (failure.clashing.as_ref().and_then(Clash::of), &subscription.peer) {
+                (Some(clash), Some(peer)) => {
+                    let rel = scope.rels.iter().find(|rel| rel.target == failure.table);
+                    if rel.map_or(Ok(false), |rel| clash.yield_to_later(both, rel.table.oid))? {
+                        return Ok(None);
+                    }
+                    (clash.explain(both.target, peer, failure.problem.clone())?, false)
+                }
+                _ => refusal(both, subscription, scope, *failure),
+            },
             Some(ddl) => match schema::add_roles(both, subscription, &ddl, &failure.problem.message) {
                 Ok(true) => return Ok(None),
                 Ok(false) => (refused_ddl(subscription, &ddl, failure.problem), false),
@@ -40,6 +51,10 @@ pub fn explain(
                 Err(error) => (refused_ddl(subscription, &ddl, *error.problem), false),
             },
         },
+        BlockCause::Repeated(problem) => {
+            let hint = "If it waits for a lock, end the transaction on the target that holds it. pg_locks shows which.";
+            (Problem { hint: Vec::new(), ..problem }.detail("This keeps happening.").hint(hint), false)
+        }
         BlockCause::Mismatch(relation, mismatch) => {
             let types = published::type_names(both.source, &relation)?;
             let mut problem = mismatch.explain(&relation, &types, &both.target.role()?);
@@ -105,7 +120,7 @@ fn refusal(
     let fixes = failure.misfit.map(|misfit| hints::for_misfit(both, rel, &misfit)).unwrap_or_default();
     match &rel.suspicion {
         _ if !fixes.is_empty() => (hints::with_statements(failure.problem, fixes), false),
-        Some(suspicion) => {
+        Some(suspicion) if subscription.peer.is_none() => {
             let problem = failure
                 .problem
                 .detail(format!("The table may have drifted: {}.", suspicion.cause()))
@@ -113,6 +128,6 @@ fn refusal(
                 .hint(drift::command(subscription, "resync", &rel.table.name));
             (problem, false)
         }
-        None => (failure.problem, true),
+        _ => (failure.problem, true),
     }
 }

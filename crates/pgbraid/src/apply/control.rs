@@ -22,7 +22,7 @@ pub struct StreamControl<'a> {
     slot: SlotKind,
     pgoutput: PgoutputOptions,
     walsender: Option<i32>,
-    is_local_only: bool,
+    spare_origins: Option<usize>,
     tuning: Tuning,
     /// The version of the operator's requests that the stream follows.
     version: i64,
@@ -38,6 +38,7 @@ impl<'a> StreamControl<'a> {
         subscription: &Subscription,
         slot: SlotKind,
         pgoutput: PgoutputOptions,
+        spare_origins: Option<usize>,
         walsender: i32,
     ) -> Self {
         let tuning = options.tuning.with(&subscription.settings);
@@ -52,7 +53,7 @@ impl<'a> StreamControl<'a> {
             slot,
             pgoutput,
             walsender: Some(walsender),
-            is_local_only: subscription.is_local_only,
+            spare_origins,
             tuning,
             version,
             needs_restart,
@@ -94,9 +95,18 @@ impl<'a> StreamControl<'a> {
         let (gauges, mut stats) = (engine.gauges(now), self.shared.stats());
         stats.writers_reason = match self.tuning.sizes_pool {
             false => "that number is set",
-            true if self.is_local_only => "each needs a replication origin, so none is added",
+            true if self.spare_origins.is_some_and(|spare| gauges.writers >= self.tuning.writers + spare) => {
+                "each needs a replication origin, and the target has no more to spare"
+            }
             true => gauges.writers_reason.text(),
         };
+        if let Some(node) =
+            gauges.awaited_node.as_ref().filter(|_| gauges.awaited_node != stats.gauges.awaited_node)
+        {
+            tracing::info!(
+                "waiting for writes of node {node}, which the source had applied before its next ones"
+            );
+        }
         (stats.writers, stats.gauges, stats.stream_counters) = (gauges.writers, gauges, engine.counters());
         Ok(())
     }
@@ -118,7 +128,7 @@ impl<'a> StreamControl<'a> {
         self.needs_restart |= control.paused || fixed_per_stream(old) != fixed_per_stream(new);
         (self.tuning, self.version) = (new, control.version);
 
-        let limits = |tuning| self.options.limits(tuning, self.slot, self.pgoutput, self.is_local_only);
+        let limits = |tuning| self.options.limits(tuning, self.slot, self.pgoutput, self.spare_origins);
         if limits(new) != limits(old) {
             engine.set_limits(limits(new));
         }

@@ -40,12 +40,19 @@ pub fn explain(db: &Db, diagnostic: &Diagnostic, subject: Option<Subject<'_>>) -
     let clashes =
         matches!(diagnostic.code.as_str(), sqlstate::UNIQUE_VIOLATION | sqlstate::EXCLUSION_VIOLATION);
     let clash = table.filter(|_| clashes).map(Arc::clone);
+    let clashing = match subject {
+        Some(Subject::Change(change)) if clashes => {
+            Some((change.clone(), db.charset.decode(&diagnostic.constraint)))
+        }
+        _ => None,
+    };
     let transient = sqlstate::is_transient(&diagnostic.code);
     let (table, misfit) = (table.map(|table| table.oid), misfit(diagnostic));
     Box::new(Failure {
         commit,
         table,
         clash,
+        clashing,
         misfit,
         transient,
         problem: *error.problem,
@@ -108,9 +115,6 @@ fn row_problem(db: &Db, diagnostic: &Diagnostic, table: &Table, row: &Row, cause
              To apply them as pgbraid's role, pass --trust-table-owners."
         }
         CLOCK_AHEAD => "It is applied when its time has come. Set both nodes' clocks with NTP.",
-        sqlstate::UNIQUE_VIOLATION | sqlstate::EXCLUSION_VIOLATION if table.stamps.is_some() => {
-            "Delete or change the row that is in the way on this node, and likewise on any other that is blocked."
-        }
         sqlstate::UNIQUE_VIOLATION if row.old.is_none() => {
             "Delete or change the target's row. To resolve clashes on the key from now on, run with --on-conflict source-wins or target-wins."
         }

@@ -101,6 +101,7 @@ impl Leader<'_, '_> {
                 .send(deadlock_check::Request::FindBlockers { writer, batch_id })
                 .unwrap_or_default(),
             Action::LookUp(lookup) => self.lookups.send(Request::LookUp(lookup)).unwrap_or_default(),
+            Action::ReadPeer(key) => self.lookups.send(Request::ReadPeer(key)).unwrap_or_default(),
             Action::ForgetSchema => {
                 self.writers.forget_schema();
                 self.lookups.send(Request::ForgetSchema).unwrap_or_default()

@@ -11,7 +11,7 @@ use std::time::Duration;
 use crossbeam_channel::Receiver;
 use hashbrown::{HashMap, HashSet};
 use pgbraid_core::Lsn;
-use pgbraid_core::apply::{Description, Event, Lookup};
+use pgbraid_core::apply::{Description, Event, Lookup, PeerKey, PeerProgress};
 use pgbraid_core::protocol::Relation;
 use pgbraid_core::relation::{SourceDetails, TargetTable, needs_details};
 use pgbraid_core::tablesync::{SubscriptionRel, SyncState};
@@ -22,7 +22,7 @@ use crate::catalog::published;
 use crate::catalog::target::{self, Wanted};
 use crate::pg::{Connections, READ_TIMEOUT, Result};
 use crate::source::server;
-use crate::state::{Subscription, rels};
+use crate::state::{Subscription, peers, rels};
 
 /// This many more tables in one query cost about as much as another query.
 const TABLES_PER_QUERY: usize = 40;
@@ -36,6 +36,7 @@ const SHORTEST_BACKLOG_BYTES: u64 = 256 << 10;
 
 pub enum Request {
     LookUp(Lookup),
+    ReadPeer(PeerKey),
     Pad(Lsn),
     ForgetSchema,
     CloseSource,
@@ -57,6 +58,8 @@ pub struct Lookups<'a> {
     queries: usize,
     /// The source's LSN just before the unasked tables were last described.
     described_all_at: Lsn,
+    /// In a group, the nodes that the source has named.
+    peer_names: HashMap<PeerKey, String>,
 }
 
 impl<'a> Lookups<'a> {
@@ -77,6 +80,7 @@ impl<'a> Lookups<'a> {
             unasked,
             queries: 0,
             described_all_at,
+            peer_names: HashMap::new(),
         };
         lookups.start_with(rels.to_vec());
         lookups
@@ -94,6 +98,7 @@ impl<'a> Lookups<'a> {
                 Request::LookUp(Lookup::RolledBack(subxids)) => {
                     events.post_event(Event::RolledBack(server::rolled_back(self.both.source, &subxids)?))
                 }
+                Request::ReadPeer(key) => events.post_event(Event::PeerRead(key, self.read_peer(key)?)),
                 Request::Pad(lsn) => server::pad(self.both.source, lsn)?,
                 Request::ForgetSchema => {
                     self.cache.clear();
@@ -103,6 +108,13 @@ impl<'a> Lookups<'a> {
             }
         }
         Ok(())
+    }
+
+    fn read_peer(&mut self, key: PeerKey) -> Result<Option<PeerProgress>> {
+        if !self.peer_names.contains_key(&key) {
+            self.peer_names.extend(peers::name(self.both.source, key)?.map(|name| (key, name)));
+        }
+        self.peer_names.get(&key).map_or(Ok(None), |name| peers::progress(self.both.target, name))
     }
 
     fn describe(&mut self, relation: &Relation, commit: Option<Lsn>) -> Result<()> {

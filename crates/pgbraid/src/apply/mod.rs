@@ -7,13 +7,16 @@
 mod blocks;
 mod bulk_decoding;
 mod bulk_input;
+mod clash;
 mod commit;
 mod control;
 mod deadlock_check;
+mod direct;
 mod events;
 pub mod failure;
 mod handover;
 mod leader;
+mod link;
 mod lookups;
 mod pipeline;
 mod read_ahead;
@@ -27,6 +30,7 @@ mod writer;
 mod writer_pool;
 mod writer_sample;
 
+pub use direct::DirectWriter;
 pub use relation_cache::RelationCache;
 pub use session::{ApplyOptions, ApplySession, StreamScope, Unknown};
 pub use shared::{Role, SharedState};

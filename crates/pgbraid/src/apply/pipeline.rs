@@ -294,6 +294,12 @@ impl<'db, 'job> Pipeline<'db, 'job> {
                 let sql = || statement::RECORD_SKIPPED.into();
                 self.cached(&StatementKey::Fixed("skipped"), sql, values.into(), purpose)
             }
+            Statement::AwaitClock(time) => self.cached(
+                &StatementKey::Fixed("await clock"),
+                || statement::AWAIT_CLOCK.into(),
+                vec![time],
+                purpose,
+            ),
             Statement::Check { table, column, values } => {
                 let sql = || statement::value_check(table, column, "unnest($1::text[])");
                 self.cached(&StatementKey::Check(table.id, column), sql, vec![values], purpose)

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::Sender;
 use pgbraid_core::apply::Step;
 use pgbraid_core::apply::read_ahead::{ReadTask, is_probe_slow, slices, split_probe};
-use pgbraid_core::statement::{self, Subject, encode};
+use pgbraid_core::statement::{self, Method, Subject, encode};
 
 use super::pipeline::{JobError, Pipeline, Purpose, StatementKey};
 
@@ -21,7 +21,7 @@ pub fn send<'job>(
 ) -> Result<(), JobError> {
     let Step::Set { table, .. } = step else { unreachable!("only a set of rows is read ahead") };
     let queue = |pipeline: &mut Pipeline<'_, 'job>, part: &Step| {
-        encode(part, false, &mut |statement, _| pipeline.apply(statement, Subject::Set(table)))
+        encode(part, Method::Usual, &mut |statement, _| pipeline.apply(statement, Subject::Set(table)))
     };
     let count_pages = |pipeline: &mut Pipeline<'_, 'job>| {
         let (key, purpose) = (StatementKey::PagesRead(table.id), Purpose::Ask(Subject::Set(table)));

@@ -33,8 +33,9 @@ use crate::pg::{Connections, Db, Error, Kind, Result, Servers, sqlstate};
 use crate::source::stream::Stream;
 use crate::source::{continuity, server};
 use crate::state::ownership::{self, ProgressEpoch};
+use crate::state::peers::{self, Link};
 use crate::state::settings::{Streaming, Tuning};
-use crate::state::{self, SlotKind, Subscription, out_of_order};
+use crate::state::{self, SlotKind, Subscription, origin, out_of_order};
 
 /// The command line's options for applying changes.
 #[derive(Clone)]
@@ -48,16 +49,16 @@ pub struct ApplyOptions {
 }
 
 impl ApplyOptions {
+    /// `spare_origins` is set if each writer needs a replication origin.
     pub(super) fn limits(
         &self,
         tuning: Tuning,
         slot: SlotKind,
         pgoutput: PgoutputOptions,
-        uses_origins: bool,
+        spare_origins: Option<usize>,
     ) -> Limits {
-        // A server has few replication origins, and one that was used stays taken.
-        let max_writers =
-            if tuning.sizes_pool && !uses_origins { tuning.max_auto_writers } else { tuning.writers };
+        let most = spare_origins.map_or(usize::MAX, |spare| tuning.writers + spare);
+        let max_writers = if tuning.sizes_pool { tuning.max_auto_writers.min(most) } else { tuning.writers };
         // Bulk decoding reads a copy of the slot, which would not decode two-phase commits.
         let decodes_in_bulk = self.decodes_in_bulk && !pgoutput.two_phase;
         match slot {
@@ -130,6 +131,8 @@ struct Started {
     epoch: ProgressEpoch,
     pgoutput: PgoutputOptions,
     limits: Limits,
+    spare_origins: Option<usize>,
+    link: Option<Link>,
     options: ApplyOptions,
     /// How the publications hold a new table, if the stream follows the schema.
     published: Option<Published>,
@@ -307,7 +310,10 @@ impl<'a> ApplySession<'a> {
             ddl,
             altered_types,
         };
-        let limits = options.limits(tuning, self.slot, pgoutput, subscription.is_local_only);
+        let spare_origins =
+            subscription.is_local_only.then(|| origin::spare(both.target, tuning.writers)).transpose()?;
+        let link = subscription.peer.as_ref().map(|peer| peers::link(both.target, peer)).transpose()?;
+        let limits = options.limits(tuning, self.slot, pgoutput, spare_origins);
         let start = Start {
             options: decoding,
             lsn: epoch.lsn,
@@ -321,7 +327,7 @@ impl<'a> ApplySession<'a> {
             Engine::new(limits, start, Box::new(spool::Files::new(self.options.spool_dir.clone())));
         stop_at.into_iter().for_each(|lsn| engine.stop_at(lsn));
         scope.stop_before.into_iter().for_each(|lsn| engine.stop_before(lsn));
-        Ok((Started { stream, epoch, pgoutput, limits, options, published }, engine))
+        Ok((Started { stream, epoch, pgoutput, limits, spare_origins, link, options, published }, engine))
     }
 
     fn table_filters(&self, scope: &StreamScope<'_>) -> HashMap<u32, TableFilter> {
@@ -339,7 +345,7 @@ impl<'a> ApplySession<'a> {
         subscription: &Subscription,
         both: &mut Connections<'_>,
         scope: &StreamScope<'_>,
-        Started { stream, epoch, pgoutput, limits, options, published }: Started,
+        Started { stream, epoch, pgoutput, limits, spare_origins, link, options, published }: Started,
         engine: &mut Engine,
     ) -> Result<StopReason> {
         self.shared.update_synchronous(both.source, &subscription.name)?;
@@ -364,14 +370,22 @@ impl<'a> ApplySession<'a> {
             reads: &reads,
             replay,
             schema_version,
+            link,
         };
         let pool = &PoolShared::new(context, read_tasks, self.interrupt)?;
         let (events, stop_watching) = (&pool.events, &pool.stream_over.child());
         let cache = &RelationCache::new(events);
         let both = Connections { source: both.source, target: both.target };
         let lookup_server = Lookups::new(both, cache, scope.rels, subscription);
-        let control =
-            StreamControl::new(self.shared, &options, subscription, self.slot, pgoutput, stream.pid());
+        let control = StreamControl::new(
+            self.shared,
+            &options,
+            subscription,
+            self.slot,
+            pgoutput,
+            spare_origins,
+            stream.pid(),
+        );
         let request = bulk_decoding::BulkRequest {
             slot: &subscription.slot,
             publications: &subscription.publications,

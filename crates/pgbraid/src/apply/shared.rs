@@ -209,6 +209,7 @@ impl SharedState {
             behind_since: stats.lag.behind_since(stats.reached(), first_waiting),
             gain: stats.lag.gain(),
             drift: stats.drift.clone(),
+            awaited_node: gauges.awaited_node.clone(),
             held_bytes: gauges.held_bytes,
             spooled_bytes: gauges.spooled_bytes,
             open_streams: gauges.open_streams,

@@ -11,17 +11,19 @@ use pgbraid_core::apply::read_ahead::{ReadTask, is_worth_reading_ahead};
 use pgbraid_core::apply::{Description, Failure, Job, JobEnd, JobStart, MANY_STEPS, MAX_RECORDED, Step};
 use pgbraid_core::ddl::Ddl;
 use pgbraid_core::protocol::Relation;
-use pgbraid_core::statement::{Statement, Subject, encode, encode_as_arrays};
+use pgbraid_core::statement::{Method, Statement, Subject, encode, encode_as_arrays};
 use pgbraid_core::text::literal;
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
 use super::commit::{self, Commit, ProgressRow};
+use super::link::LinkWriter;
 use super::pipeline::{InFlight, JobError, Pipeline, Purpose, SessionState};
 use super::read_ahead;
 use crate::ddl::{self, Replay};
 use crate::pg::{Db, Error, Result, Span, Target, use_own_formats};
 use crate::state::ownership::{self, ProgressEpoch};
+use crate::state::peers::Link;
 use crate::state::{SlotKind, Subscription, origin};
 
 /// Statements are planned once, perhaps while a table is empty, and must still use its index later.
@@ -43,9 +45,6 @@ fn with_usual_plans<T, E: From<Error>>(
     db.with_settings(&PLANNER_SETTINGS.map(|(name, _)| (name, None)), work)
 }
 
-/// In a group the application writes the same rows. In a deadlock with it, the writer must be the one that fails.
-const SHORT_LOCK_TIMEOUT: &str = "SELECT set_config('lock_timeout', (setting::int / 4 + 1)::text, false) FROM pg_settings WHERE name = 'deadlock_timeout'";
-
 /// What all the writers of one stream share.
 #[derive(Clone, Copy)]
 pub struct WriterContext<'a> {
@@ -60,6 +59,8 @@ pub struct WriterContext<'a> {
     pub replay: Option<&'a Replay<'a>>,
     /// Raised after each transaction with DDL.
     pub schema_version: &'a AtomicU64,
+    /// Set if the stream links two nodes of a group.
+    pub link: Option<Link>,
 }
 
 /// What has become of a job that was sent inline.
@@ -81,6 +82,7 @@ pub struct Writer<'a> {
     in_flight: Option<InFlight>,
     /// When the writer last found that the target has to read rows from its disk.
     slow_at: Option<Instant>,
+    link: Option<LinkWriter>,
 }
 
 impl<'a> Writer<'a> {
@@ -98,10 +100,10 @@ impl<'a> Writer<'a> {
         db.set(&[&PLANNER_SETTINGS[..], &settings].concat())?;
         use_own_formats(&mut db, Span::Session)?;
         ownership::mark_writer_session(&mut db, name, context.slot)?;
-        origin::mark_session(&mut db, context.subscription)?;
-        if context.subscription.peer.is_some() {
-            db.execute(SHORT_LOCK_TIMEOUT)?;
-        }
+        let origin = origin::mark_session(&mut db, context.subscription)?;
+        let link =
+            context.link.zip(origin).map(|(link, origin)| LinkWriter::start(&mut db, name, link, origin));
+        let link = link.transpose()?;
         db.connection.cancel_on(cancel.clone());
         Ok(Self {
             context,
@@ -112,6 +114,7 @@ impl<'a> Writer<'a> {
             recorded: 0,
             in_flight: None,
             slow_at: None,
+            link,
         })
     }
 
@@ -136,7 +139,8 @@ impl<'a> Writer<'a> {
     /// Sends a job that starts with [`JobStart::BeginInline`], and does not wait. Call [`Self::poll_inline`] next.
     pub fn send_inline(&mut self, job: &Job) -> Result<()> {
         self.is_open = true;
-        match self.queue(job, true).and_then(Pipeline::send_off) {
+        let method = self.link.as_ref().map_or(Method::Usual, LinkWriter::optimistic);
+        match self.queue(job, method, true).and_then(Pipeline::send_off) {
             Ok(in_flight) => self.in_flight = Some(in_flight),
             Err(JobError::Broken(error)) => return Err(error),
             Err(_) => unreachable!("an inline job reads no answer before it is sent"),
@@ -149,7 +153,10 @@ impl<'a> Writer<'a> {
         if !in_flight.poll(&mut self.db, &mut self.session)? {
             return Ok(Inline::Running);
         }
-        let Some(done) = self.in_flight.take().filter(|it| !it.has_failed) else { return Ok(Inline::Failed) };
+        let Some(done) = self.in_flight.take().filter(|it| !it.has_failed) else {
+            self.link.iter_mut().for_each(LinkWriter::note_failure);
+            return Ok(Inline::Failed);
+        };
         (self.is_open, self.context.progress_row.lock().ctid) = (false, done.progress_ctid);
         self.session.committed();
         Ok(Inline::Done)
@@ -165,10 +172,21 @@ impl<'a> Writer<'a> {
 
     /// Runs a job. If the target refuses it, the transaction is rolled back.
     pub fn run(&mut self, job: &Job) -> Result<Result<Duration, Box<Failure>>> {
-        let may_repeat = self.context.subscription.peer.is_some() && job.start == JobStart::Begin;
+        if let Some(method) =
+            self.link.as_ref().filter(|it| it.tries_optimistic(job)).map(LinkWriter::optimistic)
+        {
+            match self.attempt(job, method)? {
+                Err(_) if !self.cancel.is_raised() => self.link.iter_mut().for_each(LinkWriter::note_failure),
+                outcome => return Ok(outcome),
+            }
+        }
+        let may_repeat = self.link.is_some() && job.start.begins();
+        let mut pauses = may_repeat.then(LinkWriter::pauses).into_iter().flatten();
         loop {
-            match self.attempt(job)? {
-                Err(failure) if failure.transient && may_repeat && !self.cancel.is_raised() => {}
+            match self.attempt(job, if job.resolves { Method::Replay } else { Method::Usual })? {
+                Err(failure)
+                    if failure.transient && pauses.next().is_some_and(|it| self.cancel.sleep(it).is_ok()) => {
+                }
                 outcome => return Ok(outcome),
             }
         }
@@ -184,7 +202,7 @@ impl<'a> Writer<'a> {
         if self.is_open { 0 } else { std::mem::take(&mut self.recorded) as u64 }
     }
 
-    fn attempt(&mut self, job: &Job) -> Result<Result<Duration, Box<Failure>>> {
+    fn attempt(&mut self, job: &Job, method: Method) -> Result<Result<Duration, Box<Failure>>> {
         if !job.start.begins() && !self.is_open {
             return Ok(Err(failure(Problem::new("an earlier part of the transaction failed"), true)));
         }
@@ -197,7 +215,7 @@ impl<'a> Writer<'a> {
         self.is_open = true;
         let context = self.context;
         let answered = self
-            .queue(job, false)
+            .queue(job, method, false)
             .and_then(|mut pipeline| pipeline.sync().map(|()| (pipeline.recorded, pipeline.progress_ctid)));
         match answered {
             Ok((recorded, ctid)) => {
@@ -210,7 +228,7 @@ impl<'a> Writer<'a> {
                     self.session.committed();
                 }
                 // In a group conflicts are normal, and are not logged.
-                if !self.is_open && self.recorded > 0 && context.subscription.peer.is_none() {
+                if !self.is_open && self.recorded > 0 && context.link.is_none() {
                     let count = self.recorded;
                     tracing::warn!(
                         "resolved or skipped {count} change(s); the table pgbraid.conflict on the target lists them"
@@ -238,7 +256,12 @@ impl<'a> Writer<'a> {
     }
 
     /// Queues the job's statements. Some jobs need answers on the way.
-    fn queue<'job>(&mut self, job: &'job Job, is_inline: bool) -> Result<Pipeline<'_, 'job>, JobError> {
+    fn queue<'job>(
+        &mut self,
+        job: &'job Job,
+        method: Method,
+        is_inline: bool,
+    ) -> Result<Pipeline<'_, 'job>, JobError> {
         let (mut pipeline, commit) =
             (Pipeline::new(&mut self.db, &mut self.session), Commit::of(job, &self.context));
         pipeline.is_inline = is_inline;
@@ -259,6 +282,9 @@ impl<'a> Writer<'a> {
                 pipeline.plain("SET CONSTRAINTS ALL DEFERRED", Purpose::Control)?;
             }
         }
+        if let Some(link) = self.link.as_ref().filter(|_| job.start.begins() && job.end != JobEnd::Flush) {
+            link.begin(&mut pipeline)?;
+        }
         if let JobStart::RollBackTo(number) = job.start {
             pipeline.plain(&format!("ROLLBACK TO s{number}"), Purpose::Control)?;
             pipeline.forget_locks();
@@ -277,14 +303,14 @@ impl<'a> Writer<'a> {
                 (statement, subject) => pipeline.apply(statement, subject),
             };
             if job.steps.len() >= MANY_STEPS && !job.resolves {
-                encode_as_arrays(step, emit)?;
+                encode_as_arrays(step, method, emit)?;
             } else if job.reads_ahead && is_worth_reading_ahead(step) {
                 read_ahead::send(&mut pipeline, step, self.context.reads, &mut self.slow_at)?;
             } else {
-                encode(step, job.resolves, emit)?;
+                encode(step, method, emit)?;
             }
         }
-        if job.resolves && self.context.subscription.peer.is_none() {
+        if job.resolves && self.context.link.is_none() {
             pipeline.sync()?;
             if pipeline.recorded > 0 {
                 pipeline.plain(&forget_old_conflicts(&self.context), Purpose::Control)?;
@@ -301,11 +327,14 @@ impl<'a> Writer<'a> {
             (JobEnd::CommitOutOfOrder(range), _) => {
                 commit::record_out_of_order(&mut pipeline, &self.context, range)?
             }
-            (JobEnd::Commit { passes_out_of_order, .. }, Some(commit)) => {
+            (JobEnd::Commit { update, passes_out_of_order, .. }, Some(commit)) => {
                 if *passes_out_of_order {
                     commit.forget_passed_ranges(&mut pipeline)?;
                 }
                 commit.send(&mut pipeline)?;
+                if let Some((link, lsn)) = self.link.as_ref().zip(update.passed.changes_before) {
+                    link.announce(&mut pipeline, lsn, !is_implicit)?;
+                }
             }
             _ => return Ok(pipeline),
         }

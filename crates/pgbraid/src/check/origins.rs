@@ -5,34 +5,16 @@ use pgbraid_core::text::{array, ident, join};
 use pgbraid_pq::Interrupt;
 
 use crate::pg::{Db, Kind, Result, Server};
-use crate::state::install;
+use crate::state::origin::{self, Capacity};
 
 const FUNCTIONS: [&str; 4] = ["create", "oid", "session_setup", "drop"];
+/// A node also writes to its WAL what its links have applied, and that must not have an origin.
+const GROUP_FUNCTIONS: [&str; 2] = ["session_reset", "session_is_setup"];
 
 /// The problems that keep this many sessions from having an origin each.
 pub fn shortfalls(db: &mut Db, sessions: usize) -> Result<Vec<Problem>> {
-    let mut problems = Vec::new();
-    let functions = FUNCTIONS.map(|name| format!("pg_replication_origin_{name}"));
-    let sql = "SELECT bool_and(has_function_privilege(oid, 'EXECUTE')) FROM pg_proc WHERE proname = ANY ($1::name[])";
-    if !db.value::<bool>(sql, &[&array(&functions)])? {
-        let role = ident(&db.role()?);
-        problems.push(
-            Problem::new(
-                "pgbraid may not use replication origins, which keep changes from being sent back in a loop",
-            )
-            .hint("Run this as a superuser in the database that it writes to:")
-            .run(format!("GRANT EXECUTE ON FUNCTION {} TO {role};", join(functions))),
-        );
-    }
-    let setting =
-        if db.version() >= 180_000 { "max_active_replication_origins" } else { "max_replication_slots" };
-    let limit: usize = db.value("SELECT current_setting($1)::int", &[setting])?;
-    // Do not count the origins of this database's subscriptions: the sessions may be going to use exactly those.
-    let others = match install::version(db)?.is_some() {
-        true => "WHERE split_part(roname, '_', 2) NOT IN (SELECT token FROM pgbraid.subscription)",
-        false => "",
-    };
-    let taken: usize = db.value(&format!("SELECT count(*) FROM pg_replication_origin {others}"), &[])?;
+    let mut problems = Vec::from_iter(lacks_functions(db, &FUNCTIONS)?);
+    let Capacity { setting, limit, taken } = origin::capacity(db)?;
     if limit < taken + sessions {
         let free = limit.saturating_sub(taken);
         problems.push(
@@ -44,6 +26,25 @@ pub fn shortfalls(db: &mut Db, sessions: usize) -> Result<Vec<Problem>> {
         );
     }
     Ok(problems)
+}
+
+/// The privilege that a group of three or more nodes needs, and `group alter`, if the role lacks it.
+pub fn lacks_group_functions(db: &mut Db) -> Result<Option<Problem>> {
+    lacks_functions(db, &GROUP_FUNCTIONS)
+}
+
+fn lacks_functions(db: &mut Db, names: &[&str]) -> Result<Option<Problem>> {
+    let functions: Vec<String> = names.iter().map(|name| format!("pg_replication_origin_{name}")).collect();
+    let sql = "SELECT bool_and(has_function_privilege(oid, 'EXECUTE')) FROM pg_proc WHERE proname = ANY ($1::name[])";
+    if db.value(sql, &[&array(&functions)])? {
+        return Ok(None);
+    }
+    let problem = Problem::new(
+        "pgbraid may not use replication origins, which keep changes from being sent back in a loop",
+    )
+    .hint("Run this as a superuser in the database that it writes to:")
+    .run(format!("GRANT EXECUTE ON FUNCTION {} TO {};", join(functions), ident(&db.role()?)));
+    Ok(Some(problem))
 }
 
 /// Refuses a pooler, on whose sessions a replication origin would stay after pgbraid has gone.

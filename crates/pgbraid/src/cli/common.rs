@@ -1,6 +1,7 @@
-//! The arguments that all commands share, the question before a destructive step, and printing.
+//! The arguments that all commands share, the question before a destructive step, reading a file, and printing.
 
-use std::io::{IsTerminal, Write};
+use std::io::{IsTerminal, Read, Write};
+use std::path::Path;
 use std::time::Duration;
 
 use pgbraid_core::Problem;
@@ -96,6 +97,20 @@ impl Consent {
             "y" | "yes" => Ok(()),
             _ => Err(Kind::Refused.because(Problem::new("nothing was changed"))),
         }
+    }
+}
+
+/// Reads the file that an option names. It may have a byte order mark, and at most `limit` bytes.
+pub fn read_text(option: &str, path: &Path, limit: u64) -> Result<String, Problem> {
+    let failed = |cause: String| Problem::new(format!("cannot read {option} {}: {cause}", path.display()));
+    let mut bytes = Vec::new();
+    let opened = std::fs::File::open(path).and_then(|file| file.take(limit + 1).read_to_end(&mut bytes));
+    if opened.map_err(|error| failed(error.to_string()))? as u64 > limit {
+        return Err(failed(format!("it is larger than {}MB", limit >> 20)));
+    }
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) if !text.contains('\0') => Ok(text.into_owned()),
+        _ => Err(failed("it is not UTF-8 text".into()).hint("Save it as UTF-8.")),
     }
 }
 

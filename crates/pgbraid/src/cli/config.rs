@@ -4,8 +4,7 @@
 //! only to `run`, `clone` and `check`, because `--table` and `--append` mean other things in other commands.
 
 use std::ffi::OsString;
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::builder::Resettable;
 use clap::error::ErrorKind;
@@ -13,6 +12,8 @@ use clap::parser::ValueSource::DefaultValue;
 use clap::{Arg, ArgAction, Command};
 use pgbraid_core::Problem;
 use toml::de::{DeTable, DeValue};
+
+use super::common::read_text;
 
 const LARGEST_FILE: u64 = 1 << 20;
 const EVERYWHERE: [&str; 3] = ["source", "target", "name"];
@@ -40,7 +41,7 @@ pub fn arguments(cli: &Command, mut arguments: Vec<OsString>) -> Result<Vec<OsSt
     }
     let Ok(Some(path)) = given.try_get_one::<PathBuf>("config") else { return Ok(arguments) };
     let refuse = |problem: Problem| clap::Error::raw(ErrorKind::InvalidValue, format!("{problem}\n"));
-    let text = read(path).map_err(refuse)?;
+    let text = read_text("--config", path, LARGEST_FILE).map_err(refuse)?;
     let line_of = |at: usize| text.bytes().take(at).filter(|&byte| byte == b'\n').count();
     // The line is not quoted, since it may hold a password.
     let place = |at: usize| format!("{}, line {}", path.display(), line_of(at) + 1);
@@ -81,20 +82,6 @@ pub fn arguments(cli: &Command, mut arguments: Vec<OsString>) -> Result<Vec<OsSt
     let end = arguments.iter().position(|argument| argument == "--").unwrap_or(arguments.len());
     arguments.splice(end..end, added);
     Ok(arguments)
-}
-
-fn read(path: &Path) -> Result<String, Problem> {
-    let failed = |cause: String| Problem::new(format!("cannot read --config {}: {cause}", path.display()));
-    let mut bytes = Vec::new();
-    let opened =
-        std::fs::File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes));
-    if opened.map_err(|error| failed(error.to_string()))? as u64 > LARGEST_FILE {
-        return Err(failed("it is larger than 1MB".into()));
-    }
-    match encoding_rs::UTF_8.decode(&bytes) {
-        (text, _, false) if !text.contains('\0') => Ok(text.into_owned()),
-        _ => Err(failed("it is not UTF-8 text".into()).hint("Save it as UTF-8.")),
-    }
 }
 
 /// Explains the characters that come with text pasted from a web page, because a line with them looks correct.

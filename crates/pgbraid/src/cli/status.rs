@@ -85,6 +85,12 @@ fn describe(status: &Status) -> String {
         }
     };
     line("Lag", &format!("{}{lag_time}", size(status.lag_bytes)));
+    if let Some(node) = &status.waiting_for_node {
+        line(
+            "Waiting",
+            &format!("for writes of node {node}, which the source has applied and the target has not"),
+        );
+    }
     line("Retained WAL", &size(status.retained_wal_bytes));
     if let Some(error) = &status.source_error {
         line("Source", &format!("as the daemon last saw it: {error}"));

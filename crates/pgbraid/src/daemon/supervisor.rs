@@ -204,7 +204,7 @@ impl<'a> Supervisor<'a> {
                 .unseen
                 .skipped_before(self.is_synchronous() && !subscription.follows_schema, refresh.refreshed_at),
             tolerances,
-            partitions: self.unseen.known_partitions(both.target, subscription)?,
+            partitions: Some(self.unseen.known_partitions(both.target, subscription)?),
             stop_at,
             stop_before: awaits_schema.then_some(consistent_at),
             has_tablesync: self.tablesync.is_some(),

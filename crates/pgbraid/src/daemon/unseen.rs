@@ -114,16 +114,7 @@ impl Unseen {
         if is_synchronous { self.skipped_before } else { refreshed_at }
     }
 
-    pub fn known_partitions(
-        &self,
-        target: &mut Db,
-        subscription: &Subscription,
-    ) -> Result<Option<HashSet<u32>>> {
-        let stored = subscription
-            .peer
-            .is_none()
-            .then(|| shapes::partitions(target, &subscription.name))
-            .transpose()?;
-        Ok(stored.map(|stored| &stored | &self.partitions))
+    pub fn known_partitions(&self, target: &mut Db, subscription: &Subscription) -> Result<HashSet<u32>> {
+        Ok(&shapes::partitions(target, &subscription.name)? | &self.partitions)
     }
 }

@@ -105,9 +105,6 @@ impl SideLook {
 impl Look {
     /// With `adds_tables`, it also reads the shapes that the state does not have yet.
     pub fn take(both: &mut Connections<'_>, subscription: &Subscription, adds_tables: bool) -> Result<Self> {
-        if subscription.peer.is_some() {
-            return Ok(Self::default());
-        }
         // The daemon may record a look meanwhile, so these are read before the hashes that they vouch for.
         let of_source = shapes::fingerprint(both.target, &subscription.name, Side::Source)?;
         let of_target = shapes::fingerprint(both.target, &subscription.name, Side::Target)?;

@@ -23,7 +23,15 @@ pub fn command(subscription: &Subscription, words: &str, table: &TableName) -> S
 }
 
 fn or_accept(problem: Problem, subscription: &Subscription, table: &TableName) -> Problem {
-    problem.hint("If that is meant:").hint(command(subscription, "accept", table))
+    accept_hint(problem, subscription, "If that is meant:", table)
+}
+
+/// The nodes of a group are never meant to differ.
+fn accept_hint(problem: Problem, subscription: &Subscription, when: &str, table: &TableName) -> Problem {
+    match subscription.peer {
+        Some(_) => problem,
+        None => problem.hint(when).hint(command(subscription, "accept", table)),
+    }
 }
 
 /// The tables that the subscription's own publication lacks, because they have no replica identity.
@@ -43,17 +51,13 @@ pub fn unpublished(subscription: &Subscription, additions: &Additions) -> Vec<Dr
 
 /// Adds the drift of the tables' rows to that [`of_structure`].
 pub fn with_rows(subscription: &Subscription, rels: &[SubscriptionRel], mut drift: Vec<Drift>) -> Vec<Drift> {
-    if !has_drift(subscription) {
+    if subscription.schema_pending {
         return drift;
     }
     let listed: HashSet<TableName> = drift.iter().map(|it| it.table.clone()).collect();
     let of_rows = rels.iter().filter(|rel| rel.left.is_none()).filter_map(|rel| of_rows(subscription, rel));
     drift.extend(of_rows.filter(|it| !listed.contains(&it.table)));
     drift
-}
-
-fn has_drift(subscription: &Subscription) -> bool {
-    subscription.peer.is_none() && !subscription.schema_pending
 }
 
 /// A change that is often harmless is not listed until a comparison has found a difference.
@@ -144,7 +148,7 @@ pub fn of_structure(
     subscription: &Subscription,
     rels: &[SubscriptionRel],
 ) -> Result<Vec<Drift>> {
-    if !has_drift(subscription) {
+    if subscription.schema_pending {
         return Ok(Vec::new());
     }
     let places = Places::read(both, subscription, rels)?;
@@ -212,10 +216,9 @@ pub fn of_structure(
                     Problem::new(format!("{parent} has this partition and its rows only on the target"))
                         .detail("The source may have detached or dropped it.")
                         .hint("Run this on the target, and then drop the table if you do not need its rows:")
-                        .run(format!("ALTER TABLE {parent} DETACH PARTITION {name};"))
-                        .hint("If the target is meant to keep old partitions, from now on:")
-                        .hint(command(subscription, "accept", parent));
-                (name, problem)
+                        .run(format!("ALTER TABLE {parent} DETACH PARTITION {name};"));
+                let when = "If the target is meant to keep old partitions, from now on:";
+                (name, accept_hint(problem, subscription, when, parent))
             }
         };
         drift.push(Drift::new(name, &problem));

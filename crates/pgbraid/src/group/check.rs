@@ -7,8 +7,8 @@ use pgbraid_core::text::TableName;
 use pgbraid_pq::Interrupt;
 
 use super::facts::NodeFacts;
-use super::{GroupOptions, Node, record, table_checks};
-use crate::catalog::publication;
+use super::{Group, GroupOptions, Node, record, table_checks};
+use crate::catalog::{database, publication};
 use crate::check::{self, Findings, origins};
 use crate::options::{CreateOptions, Options};
 use crate::pg::{Db, Result};
@@ -54,12 +54,18 @@ pub fn inspect(config: &GroupOptions, interrupt: &Interrupt) -> Findings {
     findings
 }
 
+/// The privileges that only a group of three or more nodes needs, if the role lacks them.
+pub(super) fn lacks_functions(group: &Group, db: &mut Db) -> Result<Option<Problem>> {
+    if group.nodes.len() > 2 { origins::lacks_group_functions(db) } else { Ok(None) }
+}
+
 /// A node that has been checked, and with which the later ones are compared.
 struct Seen {
     name: String,
     /// Equal for two nodes only if they are the same database.
     identity: (String, String),
     encoding: String,
+    locale: String,
 }
 
 fn of_node(
@@ -89,6 +95,7 @@ fn of_node(
     }
     let writers = config.options.tuning.writers * (config.group.nodes.len() - 1);
     origins::shortfalls(db, writers)?.into_iter().for_each(&mut refuse);
+    lacks_functions(&config.group, db)?.into_iter().for_each(&mut refuse);
     publication::find_missing(db, &config.options.create.publications)?.into_iter().for_each(&mut refuse);
     let identity = (
         server::system_identifier(db)?,
@@ -105,7 +112,15 @@ fn of_node(
             Problem::new(format!("its encoding is {encoding}, and that of node {other} is {theirs}"));
         refuse(problem.hint("Create the databases with one encoding."));
     }
-    seen.push(Seen { name: node.name.clone(), identity, encoding });
+    let locale = database::properties(db)?.locale.describe();
+    if let Some(Seen { name: other, locale: theirs, .. }) = seen.first().filter(|it| it.locale != locale) {
+        refuse(
+            Problem::new(format!("its locale is {locale}, and that of node {other} is {theirs}"))
+                .detail("A row that one node accepts could break a unique index or a check on the other.")
+                .hint("Create the databases with one locale."),
+        );
+    }
+    seen.push(Seen { name: node.name.clone(), identity, encoding, locale });
     Ok(())
 }
 

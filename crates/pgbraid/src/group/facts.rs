@@ -1,6 +1,6 @@
 //! Reads from one node's catalog what a group needs to know about its tables.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use hashbrown::HashMap;
 use pgbraid_core::Problem;
@@ -11,8 +11,7 @@ use pgbraid_core::text::{TableName, array, ident, join};
 use serde::Deserialize;
 
 use crate::catalog::partitions::{self, LeafTable};
-use crate::catalog::publication;
-use crate::catalog::published;
+use crate::catalog::{expand, publication, published};
 use crate::pg::{Db, Kind, Result};
 use crate::privilege;
 use crate::privilege::scan::Scanner;
@@ -49,6 +48,10 @@ pub struct TableFacts {
     pub key: Vec<KeyColumn>,
     /// Each column's type, by the column's name.
     pub columns: BTreeMap<String, String>,
+    /// The constraints, collations and other definitions that decide what a change does to the table, in words.
+    pub rules: BTreeSet<String>,
+    /// The partition keys and bounds.
+    pub partitioning: BTreeSet<String>,
     pub other_unique: Vec<String>,
     pub has_foreign_key: bool,
     /// Whether a built-in subscription writes to the table.
@@ -99,7 +102,8 @@ impl NodeFacts {
             None => Default::default(),
         };
         let mut tables = BTreeMap::new();
-        for mut table in db.rows::<TableFacts>(include_str!("facts.sql"), &[&array(&oids)])? {
+        let sql = expand(&include_str!("facts.sql").replace("{rules}", include_str!("rules.sql")), db);
+        for mut table in db.rows::<TableFacts>(&sql, &[&array(&oids)])? {
             let (published, Some(sent)) = (&published[&table.oid], relations.get(&table.oid)) else {
                 continue;
             };

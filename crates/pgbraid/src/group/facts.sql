@@ -23,6 +23,9 @@ SELECT c.oid::int8, json_build_object('schema', n.nspname, 'table', c.relname) A
        (SELECT coalesce(json_object_agg(attname, format_type(atttypid, atttypmod)
                                                  || CASE attgenerated WHEN '' THEN '' ELSE ' GENERATED' END), '{}')
         FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped) AS columns,
+       ARRAY({rules}) AS rules,
+       ARRAY(SELECT pg_get_partkeydef(oid) FROM pg_class WHERE oid = ANY (family.oids) AND relkind = 'p'
+             UNION SELECT pg_get_expr(relpartbound, 0) FROM pg_class WHERE oid = ANY (family.oids) AND relispartition) AS partitioning,
        ARRAY(SELECT indexrelid::regclass::text FROM pg_index
              WHERE indrelid = ANY (family.oids) AND (indisunique OR indisexclusion) AND NOT indisprimary ORDER BY 1) AS other_unique,
        EXISTS (SELECT FROM pg_constraint WHERE conrelid = c.oid AND contype = 'f') AS has_foreign_key,

@@ -18,7 +18,7 @@ use crate::catalog::publication;
 use crate::pg::{Connections, Db, Kind, Result, Servers, SourceConnection, Target};
 use crate::source::server;
 use crate::source::snapshot::Snapshot;
-use crate::state::{self, Phase, Subscription, rels};
+use crate::state::{self, Phase, Subscription, peers, rels};
 use crate::{schema, tablesync};
 
 /// For each other node, the LSN up to which the donor has that node's writes.
@@ -50,6 +50,10 @@ pub(super) fn step(setup: &mut Setup<'_>, own: &NodeRecord) -> Result<Step> {
             }
             Some(_) => {}
         }
+    }
+    // A pair of nodes has kept no stamps of what it applied, so each write of this node must be later than all that.
+    for (_, db, _) in &mut born {
+        setup.db.query("SELECT pgbraid.await_clock($1)", &[&db.value::<String>("SELECT now()", &[])?])?;
     }
     drop(born);
     copy_from(setup, own, donor, &donor_record).map(|()| Step::Taken)
@@ -109,12 +113,13 @@ fn copy_from(setup: &mut Setup<'_>, own: &NodeRecord, donor: &Node, donor_record
     source.commit()?;
     drop(start);
 
-    let peers: Vec<&Node> = config.group.peers(node).collect();
-    let born = slots::start(&config.group, node, own, &peers, &mut setup.db, interrupt)?.lsn;
+    let readers: Vec<&Node> = config.group.peers(node).collect();
+    let born = slots::start(&config.group, node, own, &readers, &mut setup.db, interrupt)?.lsn;
     control.transaction(|db| {
         facts.tables.values().try_for_each(|table| stamps::allow_writes(db, &node.name, table))?;
         record::set_start(db, born, None, &inherited)?;
         record::make_member(db)?;
+        peers::announce(db, &inherited)?;
         state::set_phase(db, &name, Phase::Following)
     })
 }

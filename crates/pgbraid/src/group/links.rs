@@ -21,6 +21,13 @@ pub fn progress(db: &mut Db) -> Result<BTreeMap<String, Lsn>> {
     db.value(sql, &[])
 }
 
+/// Moves the link from `peer` to `lsn`, unless it is further on. The node must have all that peer's writes before it.
+pub(super) fn advance(db: &mut Db, peer: &str, lsn: Lsn) -> Result<()> {
+    let sql = "UPDATE pgbraid.progress SET lsn = $2, quiet_from = $2 FROM pgbraid.subscription
+               WHERE name = subscription AND peer = $1 AND lane = 'main' AND lsn < $2";
+    db.query(sql, &[peer, &lsn.to_string()]).map(drop)
+}
+
 pub fn all(db: &mut Db) -> Result<Vec<Subscription>> {
     let names: Vec<String> =
         db.column("SELECT name FROM pgbraid.subscription WHERE peer IS NOT NULL ORDER BY 1", &[])?;

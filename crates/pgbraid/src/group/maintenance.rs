@@ -1,4 +1,5 @@
-//! The periodic tasks of a member: start its links, add new tables and nodes, prune stamps, and watch the clock.
+//! The periodic tasks of a member: start its links, add new tables and nodes, prune stamps, watch the clock, and finish
+//! an interrupted `group alter`.
 //!
 //! Every task can be repeated and none depends on another, so a peer that is down delays only the tasks that need it.
 
@@ -12,7 +13,8 @@ use pgbraid_core::apply::MAX_RECORDED;
 use pgbraid_core::group::{NodeRecord, NodeState, PeerSample, PruneHorizon};
 use pgbraid_core::text::printable;
 
-use super::{GroupRun, Node, check, links, record, slots, stamps, table_checks};
+use super::facts::NodeFacts;
+use super::{GroupRun, Node, check, links, prepared, record, slots, stamps, table_checks};
 use crate::catalog::publication;
 use crate::check::Findings;
 use crate::daemon;
@@ -36,6 +38,8 @@ struct Maintenance<'a> {
     node: &'a Node,
     db: Option<Db>,
     peers: BTreeMap<&'a str, Peer>,
+    /// The time before which every other node has all the writes that this node has.
+    sent: PruneHorizon,
     compared_at: Instant,
     /// The node's clock in seconds, and the moment just after it was read.
     clock: Option<(f64, Instant)>,
@@ -55,9 +59,10 @@ struct Peer {
 
 pub(super) fn run<'a>(run: &'a GroupRun<'a>, node: &'a Node, scope: &'a Scope<'a, '_>) -> Result<()> {
     let peers = run.config.group.peers(node).map(|peer| (peer.name.as_str(), Peer::default())).collect();
-    let (db, clock, errors, previous_errors, faults) = Default::default();
+    let (db, sent, clock, errors, previous_errors, faults) = Default::default();
     let compared_at = Instant::now();
-    let mut tasks = Maintenance { run, node, db, peers, compared_at, clock, errors, previous_errors, faults };
+    let mut tasks =
+        Maintenance { run, node, db, peers, sent, compared_at, clock, errors, previous_errors, faults };
     loop {
         let started = Instant::now();
         tasks.cycle(scope)?;
@@ -88,6 +93,8 @@ impl<'a> Maintenance<'a> {
         self.previous_errors = std::mem::take(&mut self.errors);
         let opened = self.open();
         let Some((mut db, own)) = self.note(opened)? else { return Ok(()) };
+        let finished = self.finish_alterations(&mut db);
+        self.note(finished)?;
         // Existing links are started before any peer is contacted, because connecting to a peer that is down takes
         // long.
         for is_new in [false, true] {
@@ -97,7 +104,7 @@ impl<'a> Maintenance<'a> {
                 self.note(started)?;
             }
         }
-        for task in [Self::update_tables, Self::prune, Self::watch_clock] {
+        for task in [Self::update_tables, Self::renew_triggers, Self::prune, Self::watch_clock] {
             let done = task(self, &mut db, &own);
             self.note(done)?;
         }
@@ -173,6 +180,37 @@ impl<'a> Maintenance<'a> {
         run.spawn(scope, label, move || daemon::run(&options, shared, &run.stop))
     }
 
+    /// A `group alter` that has died may have left this node's tables locked by a prepared transaction.
+    fn finish_alterations(&mut self, db: &mut Db) -> Result<()> {
+        for id in prepared::abandoned(db)? {
+            let Some(coordinator) =
+                self.run.config.group.peers(self.node).find(|it| it.name == id.coordinator)
+            else {
+                continue;
+            };
+            if let Some(commits) = self.ask(coordinator, |db| prepared::decision(db, &id))? {
+                prepared::finish(db, &id, commits)?;
+                let outcome = if commits { "committed" } else { "rolled back" };
+                tracing::warn!("{outcome} an interrupted group alter, as node {} has", id.coordinator);
+            }
+        }
+        Ok(())
+    }
+
+    /// Migrates the triggers one table at a time, because each needs a lock that holds up the application's writes.
+    fn renew_triggers(&mut self, db: &mut Db, own: &NodeRecord) -> Result<()> {
+        let outdated = stamps::outdated(db)?;
+        if outdated.is_empty() {
+            return Ok(());
+        }
+        let facts = NodeFacts::of(db, &own.name, Some(own.clone()), &own.publications)?;
+        let mut due = facts
+            .tables
+            .values()
+            .filter(|it| outdated.contains(&it.oid) && it.has_triggers && !it.is_rekeyed);
+        due.try_for_each(|table| db.transaction(|db| stamps::renew(db, &own.name, table)))
+    }
+
     /// Follows changes to the publications. A new table is stamped if every node has it and it was never written.
     fn update_tables(&mut self, db: &mut Db, own: &NodeRecord) -> Result<()> {
         let (published, mut stamped) = (publication::tables(db, &own.publications)?, stamped::all(db)?);
@@ -216,7 +254,8 @@ impl<'a> Maintenance<'a> {
         Ok(())
     }
 
-    /// Deletes old conflict records, and the stamps that no write can conflict with any more.
+    /// Deletes old conflict records, and the stamps of the writes that every node has and that no write can conflict
+    /// with any more.
     ///
     /// No stamp is deleted while some node has a slot here but no link yet, because that node may write once it is a
     /// member.
@@ -238,7 +277,13 @@ impl<'a> Maintenance<'a> {
             let sample = self.ask(peer, sample)?;
             passed = passed.min(self.peer(peer).horizon.advance(sample, applied));
         }
-        let Some(time) = passed.filter(|_| !progress.is_empty()) else { return Ok(()) };
+        let Some(arrived) = passed.filter(|_| !progress.is_empty()) else { return Ok(()) };
+        let (sample, confirmed) = (sample(db)?, slots::confirmed(db, own)?);
+        let Some(time) =
+            self.sent.advance(PeerSample { time: sample.time.min(arrived), ..sample }, confirmed)
+        else {
+            return Ok(());
+        };
         tables.iter().try_for_each(|&oid| stamps::prune(db, oid, time))
     }
 

@@ -4,18 +4,24 @@
 //! starts the links into it. That thread writes to no other node. So one process can serve all nodes, or each can have
 //! its own.
 
+pub mod alter;
 pub mod check;
+mod effects;
 mod facts;
 mod join;
 pub mod links;
 mod maintenance;
+mod prepared;
 mod record;
 pub mod remove;
+mod session;
 mod setup;
 mod slots;
 mod stamps;
 pub mod status;
+mod survivors;
 mod table_checks;
+mod transfer;
 
 use std::sync::OnceLock;
 

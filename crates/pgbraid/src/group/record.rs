@@ -25,13 +25,20 @@ pub fn create(db: &mut Db, config: &GroupOptions, name: &str, standing: NodeStat
     db.query("INSERT INTO pgbraid.node VALUES ($1, $2, $3, $4)", &values).map(drop)
 }
 
+/// Also ends the streams of the links into the node. With a third node they have to stamp and announce what they apply.
 pub fn add_reader(db: &mut Db, reader: &str) -> Result<()> {
-    db.query("UPDATE pgbraid.node SET readers = readers || $1::text WHERE $1 <> ALL (readers)", &[reader])
-        .map(drop)
+    let sql = "WITH added AS (
+                   UPDATE pgbraid.node SET readers = readers || $1::text,
+                          peer_keys = peer_keys || jsonb_build_object($1::text, replace(gen_random_uuid()::text, '-', ''))
+                   WHERE $1 <> ALL (readers) RETURNING 1)
+               UPDATE pgbraid.progress SET epoch = progress.epoch + 1 FROM added, pgbraid.subscription
+               WHERE name = subscription AND peer IS NOT NULL";
+    db.query(sql, &[reader]).map(drop)
 }
 
 pub fn forget(db: &mut Db, peer: &str) -> Result<()> {
-    let sql = "UPDATE pgbraid.node SET readers = array_remove(readers, $1), inherited = inherited - $1::text";
+    let sql = "UPDATE pgbraid.node
+               SET readers = array_remove(readers, $1), inherited = inherited - $1::text, peer_keys = peer_keys - $1::text";
     db.query(sql, &[peer]).map(drop)
 }
 

@@ -11,7 +11,9 @@ CREATE TABLE pgbraid.node (
     -- For a node that has joined, the LSN of each other node up to which the copy holds that node's writes.
     inherited jsonb NOT NULL DEFAULT '{}',
     -- The nodes that this node has a slot for.
-    readers text[] NOT NULL DEFAULT '{}'
+    readers text[] NOT NULL DEFAULT '{}',
+    -- For each of them, the random number that names it in the messages about what this node has applied.
+    peer_keys jsonb NOT NULL DEFAULT '{}'
 );
 
 CREATE TABLE pgbraid.stamped (

@@ -7,7 +7,7 @@ use pgbraid_core::group::{NodeRecord, link_name};
 use pgbraid_core::text::printable;
 use pgbraid_pq::Interrupt;
 
-use super::{Group, Node, links, record, stamps};
+use super::{Group, Node, links, record, stamps, survivors};
 use crate::pg::{Db, Error, Kind, Result, sqlstate, wait};
 use crate::source::slot;
 use crate::state::{Subscription, ownership, stamped};
@@ -59,6 +59,17 @@ pub fn prepare<'a>(group: &'a Group, only: Option<&'a str>, force: bool) -> Resu
         return Err(Kind::Refused.because(problem.hint("Check --node and --name.")));
     }
     Ok(removals)
+}
+
+/// Makes sure that the nodes which stay have the same writes of the node that leaves.
+pub fn even_out(group: &Group, removals: &mut [Removal<'_>], trusts_owners: bool) -> Result<()> {
+    let mut staying = Vec::new();
+    for Removal { node, db, peer, .. } in removals {
+        if let Some(leaving) = peer {
+            staying.extend(survivors::reach(db, leaving)?.map(|reach| (*node, reach)));
+        }
+    }
+    survivors::even_out(group, &staying, trusts_owners)
 }
 
 /// Removes a link's state from its target.

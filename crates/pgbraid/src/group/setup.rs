@@ -64,7 +64,10 @@ impl Setup<'_> {
                     self.require_same_options(own)?;
                 }
                 let step = match own {
-                    Some(NodeRecord { standing: NodeState::Member, .. }) => return Ok(Some(())),
+                    Some(NodeRecord { standing: NodeState::Member, .. }) => {
+                        let lack = check::lacks_functions(&self.config.group, &mut self.db)?;
+                        return lack.map_or(Ok(Some(())), |problem| Err(Kind::Refused.because(problem)));
+                    }
                     _ if !has_lock => {
                         has_lock = Lock::Owner(ownership::NODE).try_take(&mut self.db)?;
                         if has_lock {

@@ -1,7 +1,8 @@
 //! The slots in which a node keeps its writes for the others.
 
-use pgbraid_core::group::NodeRecord;
+use pgbraid_core::group::{NodeRecord, link_name};
 use pgbraid_core::restart::check_slot;
+use pgbraid_core::text::array;
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
@@ -37,4 +38,11 @@ pub fn start(
 /// Whether the slot has every write from `start` on. `None` if there is no such slot.
 pub fn reaches_back(db: &mut Db, name: &str, start: Lsn) -> Result<Option<bool>> {
     Ok(slot::find(db, name)?.map(|slot| check_slot(Some(&slot), start).is_ok()))
+}
+
+/// The LSN up to which every reader has this node's WAL on its disk.
+pub fn confirmed(db: &mut Db, own: &NodeRecord) -> Result<Lsn> {
+    let names = own.readers.iter().map(|reader| link_name(&own.group, &own.name, reader));
+    let sql = "SELECT coalesce(min(confirmed_flush_lsn), '0/0') FROM pg_replication_slots WHERE slot_name = ANY ($1::name[])";
+    db.value(sql, &[&array(names)])
 }

@@ -1,5 +1,6 @@
 //! Starts and stops the stamping of a node's tables, and copies and prunes their stamps.
 
+use pgbraid_core::group::time_literal;
 use pgbraid_core::group::triggers::{self, Stamping};
 use pgbraid_core::statement::{STAMP_TIME, stamp_table};
 use pgbraid_core::tablesync::Published;
@@ -29,7 +30,21 @@ pub fn start(db: &mut Db, node: &str, table: &TableFacts, is_open: bool) -> Resu
 
 /// Makes a table accept writes, once its node has joined.
 pub fn allow_writes(db: &mut Db, node: &str, table: &TableFacts) -> Result<()> {
-    db.execute(&stamping(node, table).function(true)).map(drop)
+    db.execute(&stamping(node, table).functions(true)).map(drop)
+}
+
+/// The OIDs of the tables whose triggers are still those of state version 1.
+pub fn outdated(db: &mut Db) -> Result<Vec<u32>> {
+    let sql = "SELECT relation FROM pgbraid.stamped JOIN pg_trigger ON (tgrelid, tgname) = (relation::oid, 'pgbraid_stamp_update')
+               WHERE strpos(tgqual::text, '{CASE') > 0";
+    db.column(sql, &[])
+}
+
+/// Replaces a table's triggers and their functions, and keeps its stamps. Call it in a transaction.
+pub fn renew(db: &mut Db, node: &str, table: &TableFacts) -> Result<()> {
+    let stamping = stamping(node, table);
+    db.execute(&(stamping.functions(true) + &stamping.triggers()))?;
+    install::revoke_default_privileges(db, Objects::New)
 }
 
 /// Adds the trigger that refuses TRUNCATE where it is missing, for one table or for all. Partitions do not inherit it.
@@ -80,10 +95,10 @@ pub fn occupied(db: &mut Db) -> Result<Vec<u32>> {
 
 /// Deletes the stamps that are older than `before`, in microseconds since 2000. Locked stamps are skipped.
 pub fn prune(db: &mut Db, oid: u32, before: i64) -> Result<()> {
-    let stamps = stamp_table(oid);
+    let (stamps, before) = (stamp_table(oid), time_literal(before));
     let sql = format!(
         "DELETE FROM {stamps} WHERE ctid = ANY (ARRAY(
-             SELECT ctid FROM {stamps} s WHERE {STAMP_TIME} < timestamptz '2000-01-01 00:00+00' + interval '{before} us'
+             SELECT ctid FROM {stamps} s WHERE {STAMP_TIME} < {before}
              LIMIT {CHUNK} FOR UPDATE SKIP LOCKED))"
     );
     while db.execute(&sql)?.affected() == Some(CHUNK as u64) {}

@@ -1,12 +1,17 @@
 //! Finds what would keep a table from becoming equal on all nodes.
 
+use std::collections::BTreeSet;
+
 use pgbraid_core::Problem;
 use pgbraid_core::group::{Series, interleaved};
-use pgbraid_core::text::{TableName, ident, list};
+use pgbraid_core::text::{TableName, excerpt, ident, list};
 
 use super::facts::{Followed, KeySequence, NodeFacts, TableFacts};
 use crate::check::Findings;
 use crate::state::stamped;
+
+/// How many differences between two nodes one finding lists.
+const SHOWN: usize = 10;
 
 pub(super) fn of_table(name: &TableName, nodes: &[NodeFacts], findings: &mut Findings) {
     let (having, lacking): (Vec<_>, Vec<_>) = nodes.iter().partition(|facts| facts.tables.contains_key(name));
@@ -25,6 +30,26 @@ pub(super) fn of_table(name: &TableName, nodes: &[NodeFacts], findings: &mut Fin
             "{name} has other columns, types or another primary key on node {node} than on node {first_node}"
         );
         findings.refuse(Problem::new(message).hint("Make them the same on every node."));
+    }
+    for &(node, table) in tables.iter().filter(|(_, table)| shape(table) == shape(first)) {
+        let only = |pick: fn(&TableFacts) -> &BTreeSet<String>, message: String| {
+            let sides = [(first_node, first, table), (node, table, first)].into_iter();
+            let lines = sides.flat_map(|(node, has, lacks)| {
+                pick(has)
+                    .difference(pick(lacks))
+                    .map(move |rule| format!("Only node {node} has {}.", excerpt(rule)))
+            });
+            Some(lines.take(SHOWN).fold(Problem::new(message), Problem::detail))
+                .filter(|it| !it.detail.is_empty())
+        };
+        let other = |what| format!("{name} has other {what} on node {node} than on node {first_node}");
+        findings.refuse(only(|it| &it.rules, other("constraints, collations or types")).map(|problem| {
+            problem.hint("Make them the same on every node, or one change could give different results.")
+        }));
+        findings.warn(
+            only(|it| &it.partitioning, other("partitions"))
+                .map(|problem| problem.hint("A link blocks if its target has no partition for a row.")),
+        );
     }
     for facts in &having {
         of_node(facts, &facts.tables[name], findings);
@@ -46,7 +71,7 @@ pub(super) fn of_table(name: &TableName, nodes: &[NodeFacts], findings: &mut Fin
     if let Some((_, table)) = tables.iter().find(|(_, table)| !table.other_unique.is_empty()) {
         let message =
             format!("two nodes can give one value of {} to different rows", list(&table.other_unique));
-        let hint = "The links then block until you change one of the rows. Have one node issue such values.";
+        let hint = "The links then block until you change one of the rows, on any node. Have one node issue such values.";
         findings.warn(Problem::new(message).hint(hint));
     }
     if tables.iter().any(|(_, table)| table.has_foreign_key) {
@@ -147,6 +172,23 @@ pub fn written_early(node: &str, name: &TableName) -> Problem {
 }
 
 fn of_sequence(sequence: &KeySequence, tables: &[(&str, &TableFacts)], findings: &mut Findings) {
+    let remedies = separations(sequence, tables);
+    if remedies.is_empty() {
+        return;
+    }
+    let problem = Problem::new(format!("sequence {} can give the same value on two nodes", sequence.name))
+        .detail(format!("Rows that draw one {} would replace or block each other.", ident(&sequence.column)));
+    let problem = remedies.into_iter().fold(problem, |problem, (node, sql)| {
+        problem.hint(format!("Run this on node {node}, while no node draws from it:")).run(sql)
+    });
+    findings.add(sequence.is_whole_key, problem);
+}
+
+/// If a sequence can give one value on two nodes, the statement for each node that prevents it.
+pub(super) fn separations<'a>(
+    sequence: &KeySequence,
+    tables: &[(&'a str, &TableFacts)],
+) -> Vec<(&'a str, String)> {
     let own = |table: &'_ TableFacts| {
         let found = table.sequences.iter().find(|other| other.column == sequence.column)?;
         Some((found.name.clone(), found.series?))
@@ -154,16 +196,10 @@ fn of_sequence(sequence: &KeySequence, tables: &[(&str, &TableFacts)], findings:
     let drawn: Vec<(&str, (String, Series))> =
         tables.iter().filter_map(|&(node, table)| Some((node, own(table)?))).collect();
     let all: Vec<Series> = drawn.iter().map(|(_, (_, series))| *series).collect();
-    if !(0..all.len()).any(|at| all[..at].iter().any(|earlier| earlier.may_meet(all[at]))) {
-        return;
-    }
-    let problem = Problem::new(format!("sequence {} can give the same value on two nodes", sequence.name))
-        .detail(format!("Rows that draw one {} would replace or block each other.", ident(&sequence.column)));
-    let problem = drawn.iter().enumerate().fold(problem, |problem, (place, (node, (name, _)))| {
+    let may_meet = (0..all.len()).any(|at| all[..at].iter().any(|earlier| earlier.may_meet(all[at])));
+    let each = |(place, (node, (name, _))): (usize, (&'a str, (String, _)))| {
         let (step, next) = interleaved(&all, place);
-        problem
-            .hint(format!("Run this on node {node}, while no node draws from it:"))
-            .run(format!("ALTER SEQUENCE {name} INCREMENT {step} RESTART {next};"))
-    });
-    findings.add(sequence.is_whole_key, problem);
+        (node, format!("ALTER SEQUENCE {name} INCREMENT {step} RESTART {next};"))
+    };
+    drawn.into_iter().enumerate().filter(|_| may_meet).map(each).collect()
 }

@@ -154,7 +154,8 @@ impl Db {
         self.column(sql, values)?.into_iter().next().ok_or_else(|| self.unexpected("no row"))
     }
 
-    fn query_json<T: DeserializeOwned>(&mut self, sql: &str, values: &[&str]) -> Result<Vec<T>> {
+    /// The values of a statement whose only column is JSON.
+    pub fn query_json<T: DeserializeOwned>(&mut self, sql: &str, values: &[&str]) -> Result<Vec<T>> {
         let rows = self.query(sql, values)?;
         let each = |row| serde_json::from_str(&self.charset.decode(rows.get(row, 0).unwrap_or(b"null")));
         (0..rows.len()).map(each).collect::<Result<_, _>>().map_err(|error| self.unexpected(error))

@@ -28,6 +28,8 @@ pub enum Lock<'a> {
     StateSchema,
     /// Held while a replication origin is created.
     Origins,
+    /// Held by the session that uses the replication origin with this name.
+    Origin(&'a str),
     /// Held while a schema's privileges are changed, which two transactions cannot do at once.
     SchemaGrant,
     /// Held while `clone` creates roles and a database.
@@ -47,6 +49,7 @@ impl Lock<'_> {
             Self::Fence(token) => format!("fence {token}"),
             Self::StateSchema => "schema".into(),
             Self::Origins => "origins".into(),
+            Self::Origin(name) => format!("origin {name}"),
             Self::SchemaGrant => "grant".into(),
             Self::Clone => "clone".into(),
         };

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use pgbraid_core::restart::{Resent, Slot};
+use pgbraid_core::restart::{ORIGIN_FILTER, Resent, Slot};
 use pgbraid_core::text::{ident, join, literal};
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
@@ -133,7 +133,10 @@ pub(super) fn resent(
     }
     let publications = join(subscription.publications.iter().map(|name| ident(name)));
     let (from, to) = (commits.start.to_string(), commits.end.to_string());
-    let values = [copy.as_deref().unwrap_or(&subscription.slot), &publications, &from, &to];
+    // The commit of a group's link has no origin, so only the server can tell that its changes have one.
+    let options =
+        if subscription.is_local_only && db.version() >= ORIGIN_FILTER { "{origin, none}" } else { "{}" };
+    let values = [copy.as_deref().unwrap_or(&subscription.slot), &publications, &from, &to, options];
     match retry_while_in_use(interrupt, || db.rows(include_str!("history.sql"), &values)) {
         Ok(resent) => copy.map_or(Ok(()), |copy| remove(db, &copy, interrupt)).map(|()| resent),
         Err(error) if error.has_code(sqlstate::UNDEFINED_OBJECT) => {

@@ -11,6 +11,7 @@ mod migrate;
 pub mod origin;
 pub mod out_of_order;
 pub mod ownership;
+pub mod peers;
 pub mod prepared;
 mod progress;
 pub mod rels;

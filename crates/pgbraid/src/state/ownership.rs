@@ -4,12 +4,15 @@
 //! the epoch, which each writing transaction checks before it commits. Writers also share an advisory lock, by
 //! which the next daemon finds and terminates them.
 
+use std::time::Duration;
+
 use pgbraid_core::apply::Resume;
 use pgbraid_core::{Lsn, Problem};
+use pgbraid_pq::Interrupt;
 use serde::Deserialize;
 
 use super::{SlotKind, Subscription, prepared};
-use crate::pg::{Db, Error, Kind, Lock, Result, sqlstate};
+use crate::pg::{Db, Error, Kind, Lock, Result, sqlstate, wait};
 
 /// The process that sets up a node of a group holds [`Lock::Owner`] under this name.
 pub const NODE: &str = "the node";
@@ -47,6 +50,15 @@ fn terminate_holders(db: &mut Db, lock: Lock<'_>) -> Result<()> {
 pub fn wait_for_writers_to_exit(db: &mut Db, name: &str) -> Result<()> {
     terminate_writers(db, name, SlotKind::Apply)?;
     writer_sessions(name, SlotKind::Apply).take_for_transaction(db)
+}
+
+/// Like [`wait_for_writers_to_exit`], for a session that is not the daemon's. It must not take the writers' lock, because
+/// the daemon terminates whoever holds that.
+pub fn evict_writers(db: &mut Db, name: &str) -> Result<()> {
+    wait::until(&Interrupt::default(), wait::growing(Duration::from_millis(1)), || {
+        terminate_writers(db, name, SlotKind::Apply)?;
+        Ok((!writer_sessions(name, SlotKind::Apply).is_held_by_another(db)?).then_some(()))
+    })
 }
 
 /// Takes the subscription from any earlier daemon, and returns the new epoch.

@@ -32,6 +32,8 @@ pub struct Report {
     pub demoted_tables: Vec<String>,
     pub counters: BTreeMap<String, u64>,
     pub drift: Vec<Drift>,
+    /// For a link of a group, the third node whose writes have to arrive first.
+    pub awaited_node: Option<String>,
 }
 
 /// A table that differs because of a change which the stream does not carry.

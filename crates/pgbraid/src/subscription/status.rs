@@ -37,6 +37,8 @@ pub struct Status {
     pub error: Option<String>,
     /// Why the source could not be read. Its figures then come from the daemon's last report.
     pub source_error: Option<String>,
+    /// For a link of a group, the third node whose writes have to arrive before the link can go on.
+    pub waiting_for_node: Option<String>,
     pub tables: Vec<TableStatus>,
     pub drift: Vec<DriftStatus>,
     pub demoted_tables: Vec<String>,
@@ -220,6 +222,7 @@ impl StatusReader {
             retained_wal_bytes: sample.and_then(|source| source.retained),
             error: condition.error.or(report.trouble.filter(|_| running)),
             source_error,
+            waiting_for_node: report.awaited_node.filter(|_| running),
             tables: rels::load(target, name)?
                 .iter()
                 .map(|rel| TableStatus { name: rel.table.name.to_string(), state: rel.stage.word() })

@@ -14,7 +14,7 @@ use crate::drift::Survey;
 use crate::pg::{Connections, Error, Kind, Result, Server, sqlstate, wait};
 use crate::schema::steps;
 use crate::source::{continuity, server};
-use crate::state::{self, Phase, Subscription, rels};
+use crate::state::{self, Phase, Subscription, rels, status};
 
 const POLL: Duration = Duration::from_millis(20);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
@@ -175,7 +175,11 @@ impl Waiter<'_> {
                         && !state::require(both.target, self.name)?.schema_pending,
                 )),
                 Some(applied) => {
-                    self.pending = format!("The target is at {applied}, and has to reach {goal}.{paused}");
+                    let report = subscription.peer.as_ref().map(|_| status::load(both.target, self.name));
+                    let node = report.transpose()?.flatten().and_then(|it| it.report.awaited_node);
+                    let cause = node
+                        .map_or(paused.into(), |node| format!(" It is waiting for writes of node {node}."));
+                    self.pending = format!("The target is at {applied}, and has to reach {goal}.{cause}");
                     Ok(None)
                 }
             },

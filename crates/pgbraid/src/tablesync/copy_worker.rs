@@ -241,5 +241,5 @@ pub fn connect_to_target(copy: &TableCopy<'_>, interrupt: &Interrupt) -> Result<
     target.set(&[("synchronous_commit", "off")])?;
     use_own_formats(&mut target, Span::Session)?;
     ownership::mark_writer_session(&mut target, copy.name(), SlotKind::TableSync)?;
-    origin::mark_session(&mut target, copy.subscription).map(|()| target)
+    origin::mark_session(&mut target, copy.subscription).map(|_| target)
 }

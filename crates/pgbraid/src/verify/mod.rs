@@ -15,6 +15,7 @@ mod sums;
 pub mod suspects;
 mod tables;
 mod unapplied;
+mod unsettled;
 mod worklist;
 
 use std::collections::BTreeMap;
@@ -131,7 +132,10 @@ fn compare_and_repair(
     loop {
         let mut point = align::take(session)?;
         align::release(session)?;
-        let (pairs, others) = tables::find(session, &mut point, chosen.as_ref())?;
+        let (mut pairs, others) = tables::find(session, &mut point, chosen.as_ref())?;
+        for pair in pairs.iter_mut().filter(|_| session.leaves_out_stamped) {
+            unsettled::leave_out(&mut point.target.db, pair)?;
+        }
         others.into_iter().for_each(|(oid, result)| histories.entry(oid).or_default().record(result));
         let worklist = session.connector.options.repair.then(Worklist::new).transpose()?;
         let results = compare(session, &point, &pairs, worklist.as_ref())?;

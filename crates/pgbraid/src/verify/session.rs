@@ -23,6 +23,8 @@ pub struct Session {
     pub source_db: Db,
     /// This one connection has the hold and writes the repairs, so no repair can commit after the hold is lost.
     pub target_db: Db,
+    /// For a link of a group, whether the rows that the target has written lately are not compared.
+    pub(super) leaves_out_stamped: bool,
 }
 
 /// The part of a [`Session`] that threads can share, and with which they open their own connections.
@@ -54,7 +56,7 @@ impl Session {
         target_db.set(&[("synchronous_commit", "off"), ("lock_timeout", "200ms")])?;
         server::require_same(&mut source_db, &subscription.source, name)?;
         let connector = Connector { options, stop, source, target, purpose };
-        Ok(Self { connector, subscription, source_db, target_db })
+        Ok(Self { connector, subscription, source_db, target_db, leaves_out_stamped: false })
     }
 
     /// Waits until no other repair runs. Two repairs would both insert a missing row that has no key.

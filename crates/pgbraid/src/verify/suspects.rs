@@ -10,7 +10,7 @@ use pgbraid_core::verify::{Counts, Difference, Expectation, Verdict, ends_suspic
 
 use super::report::TableResult;
 use super::tables::TablePair;
-use super::{Session, Tables, align, sums_are_equal, tables};
+use super::{Session, Tables, align, sums_are_equal, tables, unsettled};
 use crate::drift::command;
 use crate::pg::{Connections, Db, Kind, Result};
 use crate::schema::hints;
@@ -35,6 +35,13 @@ pub fn examine(session: &mut Session, suspects: &[&SubscriptionRel], on_conflict
         return Ok(());
     }
 
+    if session.subscription.peer.is_some() {
+        let tables: Vec<u32> = suspects.values().filter_map(|(rel, _)| rel.target).collect();
+        if !unsettled::await_earlier_writes(&mut session.target_db, &tables, &session.connector.stop)? {
+            return Ok(());
+        }
+        session.leaves_out_stamped = true;
+    }
     let may_write = match session.begin_repair() {
         Err(error) if error.kind == Kind::Refused => false,
         outcome => outcome.map(|()| true)?,
@@ -104,10 +111,17 @@ fn finding(
     may_write: bool,
 ) -> Finding {
     let command = |words| command(subscription, words, &rel.table.name);
-    let or_resync =
-        |problem: Problem| problem.hint("To empty the table and copy it again:").hint(command("resync"));
+    let or_resync = |problem: Problem| match subscription.peer {
+        Some(_) => problem,
+        None => problem.hint("To empty the table and copy it again:").hint(command("resync")),
+    };
     let has_only_extra = [Difference::Changed, Difference::Missing].map(|kind| result.counts[kind]) == [0, 0];
     let problem = match (result.verdict, &result.problem) {
+        _ if subscription.peer.is_some() && result.problem.is_none() => Problem::new(describe(result.counts))
+            .hint("If a statement has run on only some nodes, run it on the others.")
+            .hint("Or write the rows again on a node where they are right, or delete them: that reaches all nodes.")
+            .hint("This lists them, while no node writes to the table:")
+            .hint(command("verify --table")),
         (Verdict::Excused, _) => {
             Problem::new("Its rows cannot be compared, because inserts or updates are not published.")
                 .hint("To add the rows that the target lacks, and delete none:")

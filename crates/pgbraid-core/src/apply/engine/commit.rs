@@ -1,6 +1,5 @@
 //! Gives the oldest target transaction its remaining work and its commit, and records that commit.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::local_xact::{Contents, LocalXact, Mode, Phase};
@@ -12,7 +11,6 @@ use crate::apply::batch_size::SMALL_BATCH;
 use crate::apply::change::{Change, Effect, PreparedOutcome, Step, XactEnd};
 use crate::apply::progress::{Passed, ProgressUpdate, Resume};
 use crate::protocol::Xid;
-use crate::relation::Table;
 
 /// After this many batches of one transaction each, the source is taken to have only one client.
 const LONE_BATCHES: u32 = 8;
@@ -160,12 +158,13 @@ impl Engine {
     fn is_inline(&self, steps: &[Step]) -> bool {
         let oldest = &self.xacts[0];
         let is_small = |batch: &Batch| batch.changes.len() < SMALL_BATCH && batch.bytes <= INLINE_BYTES;
-        let is_plain = |table: &Arc<Table>| table.stamps.is_none() && table.access.role().is_none();
+        let is_plain =
+            |step: &Step| !step.needs_stamps() && step.tables().all(|it| it.access.role().is_none());
         !steps.is_empty()
             && !oldest.has_begun()
             && oldest.mode < Mode::Exclusive
             && oldest.contents.batch().is_some_and(is_small)
-            && steps.iter().flat_map(Step::tables).all(is_plain)
+            && steps.iter().all(is_plain)
     }
 
     /// A job of the queued transaction at `at` has succeeded, and has taken `time`.

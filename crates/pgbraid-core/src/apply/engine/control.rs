@@ -13,8 +13,9 @@ impl Engine {
         self.receiver.stop_at(lsn);
     }
 
-    /// Ends the stream at the next transaction boundary.
+    /// Ends the stream at the next transaction boundary, or at an earlier one where it waits for another node.
     pub fn stop_soon(&mut self) {
+        self.stops_at_dependency = true;
         self.stop_at(Lsn::default());
     }
 
@@ -37,9 +38,14 @@ impl Engine {
         self.hold = lsn;
     }
 
-    /// Whether the hold lets a transaction with this commit LSN be applied.
+    /// Nothing that commits at or after this is applied for now, because of the hold or of an unmet dependency.
+    pub(super) fn apply_limit(&self) -> Option<Lsn> {
+        self.hold.into_iter().chain(self.receiver.dependencies.hold()).min()
+    }
+
+    /// Whether a transaction with this commit LSN may be applied now.
     pub(super) fn is_due(&self, commit: Lsn) -> bool {
-        self.hold.is_none_or(|hold| commit < hold)
+        self.apply_limit().is_none_or(|limit| commit < limit)
     }
 
     /// The next whole transaction to apply.
@@ -52,8 +58,8 @@ impl Engine {
         // A transaction that is held back proves, as soon as it begins to arrive, that nothing else commits before it.
         let held = self.receiver.arriving().map(|commit| commit.lsn).filter(|&commit| !self.is_due(commit));
         let received = held.unwrap_or_default().max(self.receiver.received);
-        self.hold
-            .map_or(received, |hold| hold.min(received))
+        self.apply_limit()
+            .map_or(received, |limit| limit.min(received))
             .max(self.prepared.visible_end().unwrap_or_default())
     }
 
@@ -92,7 +98,10 @@ impl Engine {
     pub fn gauges(&self, now: Duration) -> Gauges {
         let (receiver, applied) = (&self.receiver, self.progress.applied());
         Gauges {
-            reached: if applied >= receiver.last_change_end { receiver.received } else { applied },
+            reached: match applied >= receiver.last_change_end {
+                true => receiver.dependencies.hold().unwrap_or(receiver.received),
+                false => applied,
+            },
             first_waiting: self
                 .xacts
                 .iter()
@@ -105,6 +114,7 @@ impl Engine {
             demoted: self.scheduler.demoted(now).cloned().collect(),
             writers: self.limits.writers,
             writers_reason: self.pool.reason,
+            awaited_node: receiver.dependencies.awaited(now).map(Into::into),
         }
     }
 }

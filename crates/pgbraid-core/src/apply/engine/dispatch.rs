@@ -121,7 +121,8 @@ impl Engine {
         let is_alone = |first: &Transaction| {
             first.alone && (goal == BatchGoal::Latency || !matches!(first.close, XactEnd::Prepare(..)))
         };
-        let cannot_grow = self.next_due().is_some_and(is_alone) || !self.has_room() || self.hold.is_some();
+        let cannot_grow =
+            self.next_due().is_some_and(is_alone) || !self.has_room() || self.apply_limit().is_some();
         let is_old =
             self.xacts.is_empty() && self.queued_since.is_some_and(|since| now >= since + OLDEST_BATCH);
         let is_full = changes >= self.sizer.full_batch(goal)
@@ -233,10 +234,10 @@ impl Engine {
     }
 
     fn cut(&mut self, max_changes: usize, joins: impl Fn(&Transaction) -> bool) -> Batch {
-        let hold = self.hold.unwrap_or(Lsn(u64::MAX));
+        let limit = self.apply_limit().unwrap_or(Lsn(u64::MAX));
         self.receiver
             .queue
-            .cut(max_changes, self.limits.batch_bytes, |next| next.commit < hold && joins(next))
+            .cut(max_changes, self.limits.batch_bytes, |next| next.commit < limit && joins(next))
     }
 }
 

@@ -102,7 +102,10 @@ impl Engine {
         // If the pool can grow, check the total too: batches that were cut for fewer writers exceed the present limit.
         let has_memory = queued < 2 * self.limits.batch_bytes
             && (self.pool.is_fixed() || queued + self.batched_bytes < self.given_limits.held_bytes());
-        self.receiver.end.is_none() && has_memory && !self.receiver.streams.is_congested()
+        self.receiver.end.is_none()
+            && has_memory
+            && !self.receiver.streams.is_congested()
+            && !self.receiver.dependencies.is_full()
     }
 
     /// Whether the next message should come from bulk decoding, if that has one.
@@ -203,10 +206,16 @@ impl Engine {
     /// When [`Self::poll`] has something to do even if nothing happens.
     pub fn deadline(&self) -> Duration {
         let idle_write = self.idle_write_at().filter(|_| self.free_writer().is_some());
-        [idle_write, self.flush_at(), self.sample_at(), self.find_blockers_at()]
-            .into_iter()
-            .flatten()
-            .fold(self.confirm_at(), Duration::min)
+        [
+            idle_write,
+            self.flush_at(),
+            self.sample_at(),
+            self.find_blockers_at(),
+            self.receiver.dependencies.read_at(),
+        ]
+        .into_iter()
+        .flatten()
+        .fold(self.confirm_at(), Duration::min)
     }
 
     /// Whether a target transaction is open, or a block of a streamed transaction is arriving.

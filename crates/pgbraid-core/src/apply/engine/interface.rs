@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::apply::assembler::{DecodeOptions, DecodeStop, Description, Lookup};
-use crate::apply::change::{Step, XactEnd};
+use crate::apply::causal::{PeerKey, PeerProgress};
+use crate::apply::change::{Change, Step, XactEnd};
 use crate::apply::pool_size::{Activity, SizeReason};
 use crate::apply::progress::{DurableLsn, ProgressUpdate, Resume};
 use crate::apply::schedule::BatchId;
@@ -191,6 +192,8 @@ pub struct Failure {
     pub commit: Option<Lsn>,
     /// The table, if a unique or exclusion index refused a row.
     pub clash: Option<Arc<Table>>,
+    /// The change and the name of that index, if the statement had only one change.
+    pub clashing: Option<(Change, String)>,
     /// The OID of the target table that has refused the change.
     pub table: Option<u32>,
     /// How that table is at fault, if its definition may lag behind the source's.
@@ -227,6 +230,8 @@ pub enum Event {
     Described(u32, Box<Description>),
     /// The answer to [`Lookup::RolledBack`]. It is `None` if the source no longer knows.
     RolledBack(Option<Vec<Xid>>),
+    /// The answer to [`Action::ReadPeer`]. It is `None` if the key names the target itself, or no node of its group.
+    PeerRead(PeerKey, Option<PeerProgress>),
     /// The query for a lookup or for padding has failed. What has been received is still applied, and the stream ends.
     QueryFailed,
     /// The description of the source table with this OID is out of date. Its next change looks it up again.
@@ -269,6 +274,8 @@ pub enum Action {
     },
     /// Ask a server for something that the stream does not say. Input waits for the answer.
     LookUp(Lookup),
+    /// Find out how far the target has applied the writes of the node that the source names by this key.
+    ReadPeer(PeerKey),
     /// DDL has committed, so forget all prepared statements and descriptions.
     ForgetSchema,
     /// Tell the source that it may discard the WAL before this LSN.
@@ -328,4 +335,6 @@ pub struct Gauges {
     pub demoted: Vec<TableName>,
     pub writers: usize,
     pub writers_reason: SizeReason,
+    /// The node of the group whose writes have to arrive before the stream can go on.
+    pub awaited_node: Option<String>,
 }

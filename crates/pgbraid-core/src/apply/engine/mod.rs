@@ -84,6 +84,8 @@ pub struct Engine {
     replay: Replay,
     /// Nothing that commits at or after this LSN is applied for now.
     hold: Option<Lsn>,
+    /// Whether the stream ends rather than waits for another node.
+    stops_at_dependency: bool,
     /// How many batches in a row were one transaction, with no other open.
     lone_batches: u32,
     awaits_blockers: bool,
@@ -126,6 +128,7 @@ impl Engine {
             last_batch_id: 0,
             replay: Replay::through(start.replay_through),
             hold: None,
+            stops_at_dependency: false,
             lone_batches: 0,
             awaits_blockers: false,
             prepared: PreparedXacts::new(&start.prepared),
@@ -174,7 +177,11 @@ impl Engine {
             Event::Blockers { batch_id, blockers } => self.on_blockers(batch_id, &blockers, now),
             Event::Described(oid, description) => self.receiver.on_description(oid, *description),
             Event::RolledBack(subxids) => self.receiver.on_rolled_back(subxids),
-            Event::QueryFailed => self.receiver.on_query_failure(),
+            Event::PeerRead(key, progress) => self.receiver.dependencies.observe(key, progress, now),
+            Event::QueryFailed => {
+                self.stops_at_dependency = true;
+                self.receiver.on_query_failure()
+            }
             Event::Invalidated(oid) => self.receiver.invalidate(oid),
         }
     }
@@ -182,7 +189,8 @@ impl Engine {
     /// The next thing to do. After any input, event or wait, call it until it returns `None`.
     pub fn poll(&mut self, now: Duration) -> Option<Action> {
         self.input_rate.observe(self.receiver.counters.bytes, now);
-        self.progress.pass_empty(self.receiver.last_change_end, self.receiver.received);
+        let passed = self.receiver.dependencies.hold().unwrap_or(self.receiver.received);
+        self.progress.pass_empty(self.receiver.last_change_end, passed);
         let action =
             self.actions.pop_front().or_else(|| if self.is_stopped { None } else { self.decide(now) });
         match &action {
@@ -206,6 +214,7 @@ impl Engine {
         self.confirm(now)
             .or_else(|| self.follow_shutdown(now))
             .or_else(|| self.look_up())
+            .or_else(|| self.receiver.dependencies.take_read(now).map(Action::ReadPeer))
             .or_else(|| self.close_walsender())
             .or_else(|| self.roll_back_abandoned())
             .or_else(|| self.continue_oldest(now))
@@ -228,6 +237,10 @@ impl Engine {
 
     fn assert_invariants(&self) {
         self.progress.assert_invariants();
+        assert!(
+            self.receiver.dependencies.hold().is_none_or(|hold| self.progress.applied() <= hold),
+            "the progress row has passed an unmet dependency"
+        );
         let mut last_commit = None;
         for (at, xact) in self.xacts.iter().enumerate() {
             assert!(
@@ -291,13 +304,17 @@ impl Engine {
 
     /// Stops the stream once the input has ended, and all that came before is flushed.
     fn stop_if_done(&mut self) -> Option<Action> {
-        let reason = self.receiver.end.as_ref()?;
+        let awaits_node = self.receiver.dependencies.hold().is_some();
+        let reason = match awaits_node {
+            true => self.stops_at_dependency.then_some(&StopReason::Reached)?,
+            false => self.receiver.end.as_ref()?,
+        };
         let is_done = match (self.xacts.front(), reason) {
             // A large transaction is applied while it arrives, so the rest of this one will never come.
             (Some(oldest), StopReason::Undecodable { commit, .. }) => oldest.contents.is_large(*commit),
             (Some(_), _) => false,
             (None, _) => {
-                self.receiver.queue.first().is_none()
+                (if awaits_node { self.next_due() } else { self.receiver.queue.first() }).is_none()
                     && self.committing_out_of_order.is_empty()
                     && self.idle_write_at().is_none()
                     && self.progress.unflushed().is_none()

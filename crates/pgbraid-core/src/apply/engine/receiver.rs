@@ -24,6 +24,7 @@ use crate::apply::assembler::{
 };
 use crate::apply::batch::ReceivedQueue;
 use crate::apply::bulk::BulkItem;
+use crate::apply::causal::Dependencies;
 use crate::apply::change::{Change, Effect, PreparedOutcome, Skipped, XactEnd};
 use crate::apply::progress::Commit;
 use crate::apply::streamed::{Spool, StreamOutcome, StreamedXacts};
@@ -82,6 +83,7 @@ pub(super) struct Receiver {
     assembler: Assembler,
     open: Option<Open>,
     pub(super) lookup: PendingLookup,
+    pub(super) dependencies: Dependencies,
     /// The answer to [`Lookup::RolledBack`], while the suspended message is taken again.
     rolled_back: Option<Option<Vec<Xid>>>,
     bytes_per_spooled: usize,
@@ -121,6 +123,7 @@ impl Receiver {
             assembler: Assembler::new(start.options),
             open: None,
             lookup: PendingLookup::default(),
+            dependencies: Dependencies::new(),
             rolled_back: None,
             bytes_per_spooled: limits.batch_bytes / SPOOLED_SHARE,
             prepared: start.prepared.into_iter().map(|xid| (xid, None)).collect(),
@@ -389,6 +392,9 @@ impl Receiver {
                 // The catalog watcher does not know the descriptions that came from a writer.
                 if self.lookup.last_ddl == Some(commit) {
                     self.assembler.forget_schema();
+                }
+                for &dependency in scope.iter().flat_map(|scope| &scope.dependencies) {
+                    self.dependencies.push(commit, dependency);
                 }
                 self.enqueue(commit..end, XactEnd::Commit, scope.is_some_and(|scope| scope.is_marked))
             }

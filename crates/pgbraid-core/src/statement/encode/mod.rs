@@ -13,6 +13,7 @@ use hashbrown::HashMap;
 
 use self::array::Array;
 pub use self::array::text_array;
+pub use self::last_write::Method;
 use super::{Command, ConflictQuery, Field, Resolution, Shape};
 use crate::apply::{Change, Effect, Row, Step, Verb, sort_by_key};
 use crate::ddl::Ddl;
@@ -58,6 +59,8 @@ pub enum Statement<'a> {
         values: Vec<Value<'a>>,
         answer: Option<&'a mut Vec<i32>>,
     },
+    /// A run of [`statement::AWAIT_CLOCK`].
+    AwaitClock(Value<'a>),
     /// A run of [`statement::value_check`] on an array with a column's new values.
     Check { table: &'a Arc<Table>, column: usize, values: Value<'a> },
     /// A run of [`statement::RECORD_SKIPPED`]. Its values are names and messages, and not yet in the connection's
@@ -73,6 +76,7 @@ pub enum Statement<'a> {
 /// statements to plan and to keep.
 pub fn encode_as_arrays<'s, E>(
     step: &'s Step,
+    method: Method,
     emit: &mut impl FnMut(Statement<'_>, Subject<'s>) -> Result<(), E>,
 ) -> Result<(), E> {
     match step {
@@ -84,27 +88,32 @@ pub fn encode_as_arrays<'s, E>(
             let shape = Shape { many: true, probes: false, ..shape_of(table, *verb, &rows[0], None) };
             same_columns(table, shape, &[&rows[0]], emit)
         }
-        _ => encode(step, false, emit),
+        _ => encode(step, method, emit),
     }
 }
 
-/// Calls `emit` with each statement for a step, in order. The conflict policies act only if `resolves` is set.
+/// Calls `emit` with each statement for a step, in order.
 pub fn encode<'s, E>(
     step: &'s Step,
-    resolves: bool,
+    method: Method,
     emit: &mut impl FnMut(Statement<'_>, Subject<'s>) -> Result<(), E>,
 ) -> Result<(), E> {
+    let method = if matches!(method, Method::Optimistic { .. }) && step.needs_stamps() {
+        Method::Usual
+    } else {
+        method
+    };
     match step {
         Step::Set { table, verb, rows } => {
             distinct_rows(table, *verb, rows, &mut |statement| emit(statement, Subject::Set(table)))
         }
         Step::Merge { table, writes, rewrite } => {
-            last_write::merge(table, writes, *rewrite, false, &mut |statement| {
+            last_write::merge(table, writes, *rewrite, method, &mut |statement| {
                 emit(statement, Subject::Set(table))
             })
         }
         Step::InOrder(changes) => changes.iter().try_for_each(|change| {
-            one_change(change, resolves, &mut |statement| emit(statement, Subject::Change(change)))
+            one_change(change, method, &mut |statement| emit(statement, Subject::Change(change)))
         }),
     }
 }
@@ -119,11 +128,12 @@ pub enum Subject<'a> {
 
 type Emit<'e, E> = dyn FnMut(Statement<'_>) -> Result<(), E> + 'e;
 
-fn one_change<E>(change: &Change, resolves: bool, emit: &mut Emit<'_, E>) -> Result<(), E> {
+fn one_change<E>(change: &Change, method: Method, emit: &mut Emit<'_, E>) -> Result<(), E> {
+    let resolves = method == Method::Replay;
     let (table, row) = match &change.effect {
         Effect::Row(table, _) if table.stamps.is_some() => {
             let mut writes = crate::apply::writes(change);
-            return writes.try_for_each(|write| last_write::merge(table, &[write], false, resolves, emit));
+            return writes.try_for_each(|write| last_write::merge(table, &[write], false, method, emit));
         }
         Effect::Row(table, row) => (table, row),
         Effect::Truncate(truncate) => {

@@ -469,6 +469,7 @@ impl<'a> World<'a> {
             }
             Action::CloseWalsender => self.tally.count("huge message", true),
             Action::CloseSourceConnections | Action::ForgetSchema => {}
+            Action::ReadPeer(_) => unreachable!("the history has no dependencies"),
             Action::Stop(reason) => return Some(reason),
         }
         None

@@ -15,6 +15,9 @@ pub struct Args {
     /// Go on without the nodes that are to leave and cannot be reached
     #[arg(long)]
     force: bool,
+    /// Run the code on each table as pgbraid's role, and not as the table's owner
+    #[arg(long)]
+    trust_table_owners: bool,
     #[command(flatten)]
     consent: Consent,
 }
@@ -28,8 +31,10 @@ pub fn run(args: &Args) -> Result<()> {
         Some(name) => format!("node {name} from group \"{}\"", group.name),
         None => format!("group \"{}\"", group.name),
     };
-    args.consent.obtain(&format!("remove {what}, and lose any of its writes that are still on their way"))?;
+    let lost = if only.is_some() { "that have reached no other node" } else { "that are still on their way" };
+    args.consent.obtain(&format!("remove {what}, and lose any of its writes {lost}"))?;
+    remove::even_out(&group, &mut removals, args.trust_table_owners)?;
     removals.iter_mut().try_for_each(|it| remove::from_node(it).map_err(|error| it.node.context(error)))?;
-    say(format!("Removed {what}. The rows are as they were."));
+    say(format!("Removed {what}. The tables stay."));
     Ok(())
 }

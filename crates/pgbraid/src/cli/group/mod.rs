@@ -1,5 +1,6 @@
 //! The subcommands of `pgbraid group`, and the `--node` arguments that they share.
 
+mod alter;
 mod drop;
 mod run;
 mod status;
@@ -8,6 +9,7 @@ use std::collections::BTreeSet;
 
 use clap::ArgMatches;
 use pgbraid_core::Problem;
+use pgbraid_core::apply::MOST_NODES;
 use pgbraid_core::group::LONGEST_NAME;
 use pgbraid_pq::Interrupt;
 
@@ -18,8 +20,6 @@ use crate::group::{Group, Node, links};
 use crate::pg::{Kind, Result};
 use crate::state::settings::Settings;
 
-/// Each node adds a link to every other node, and each link needs about a dozen connections.
-const MOST_NODES: usize = 16;
 const KEYS: [&str; 2] = ["writers", "memory"];
 
 #[derive(clap::Subcommand)]
@@ -32,6 +32,8 @@ pub enum Command {
     Wait(wait::Args<Nodes>),
     /// Show each node and each link
     Status(status::Args),
+    /// Run a schema change on all nodes or on none, while writes are held briefly
+    Alter(alter::Args),
     /// Change options of every link
     Set(SetArgs),
     /// Remove the group's links, slots and triggers, and leave the data
@@ -127,6 +129,7 @@ pub fn dispatch(command: Command, matches: &ArgMatches) -> Result<()> {
         Command::Check(args) => run::check(&args, matches),
         Command::Wait(args) => wait_for_all(&args),
         Command::Status(args) => status::run(&args),
+        Command::Alter(args) => alter::run(&args),
         Command::Set(args) => set_all(&args),
         Command::Drop(args) => drop::run(&args),
     }

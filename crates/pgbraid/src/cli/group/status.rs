@@ -55,6 +55,15 @@ pub fn run(args: &Args) -> Result<()> {
         let conflicts = status.counters.get("conflicts").copied().unwrap_or_default();
         let Status { state, writers, .. } = status;
         say(format!("Link {from} to {to}: {state}, {writers} writer(s), lag {lag}, {conflicts} conflict(s)"));
+        if let Some(node) = &status.waiting_for_node {
+            say(format!(
+                "    It is waiting for writes of node {node}, which node {from} has and node {to} lacks."
+            ));
+        }
+        for drift in &status.drift {
+            say(format!("    {} has drifted:", drift.table));
+            drift.cause.lines().chain(drift.remedy.lines()).for_each(|line| say(format!("      {line}")));
+        }
         status.error.iter().flat_map(|error| error.lines()).for_each(|line| say(format!("    {line}")));
     }
     Ok(())

@@ -98,3 +98,11 @@ BEGIN
         EXECUTE command;
     END LOOP;
 END $$;
+
+DO $$ BEGIN
+    IF to_regclass('pgbraid.node') IS NOT NULL THEN
+        ALTER TABLE pgbraid.node ADD peer_keys jsonb NOT NULL DEFAULT '{}';
+        UPDATE pgbraid.node SET peer_keys = (
+            SELECT coalesce(jsonb_object_agg(reader, replace(gen_random_uuid()::text, '-', '')), '{}') FROM unnest(readers) reader);
+    END IF;
+END $$;

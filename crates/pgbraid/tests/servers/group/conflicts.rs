@@ -156,20 +156,61 @@ fn equal_keys_in_other_bytes_partitions_and_odd_names_converge() {
 }
 
 #[test]
-fn a_clash_on_a_second_unique_index_blocks_until_a_row_is_changed() {
-    let mut nodes = Nodes::new(2, "CREATE TABLE seat (id int PRIMARY KEY, place int UNIQUE)");
-    nodes.expect(&["check"], 0, &["can give one value of public.seat_place_key to different rows"]);
+fn a_clash_on_a_second_unique_index_names_both_rows_and_a_fix_on_any_one_node_ends_it() {
+    let schema = "CREATE TABLE seat (id int PRIMARY KEY, place int); CREATE UNIQUE INDEX one_each ON seat (abs(place)) WHERE place <> 0";
+    let mut nodes = Nodes::new(3, schema);
+    nodes.expect(&["check"], 0, &["can give one value of public.one_each to different rows"]);
     nodes.follow();
-    nodes.kill();
-    nodes[0].run("INSERT INTO seat VALUES (1, 7)");
-    nodes[1].run("INSERT INTO seat VALUES (2, 7)");
-    nodes.start(&[]);
-    nodes.all.iter().for_each(|node| node.until("SELECT count(*) = 1 FROM pgbraid.blocked"));
-    nodes.expect(&["status"], 0, &["Link a to b: blocked", "seat_place_key", "on this node"]);
-    nodes[0].run("UPDATE seat SET place = 8 WHERE id = 1");
-    nodes[1].run("UPDATE seat SET place = 9 WHERE id = 2");
+    for fixer in [0, 1, 2] {
+        let (ours, theirs, place) = (10 * fixer + 1, 10 * fixer + 2, fixer + 1);
+        nodes.kill();
+        nodes[0].run(&format!("INSERT INTO seat VALUES ({ours}, {place})"));
+        nodes[1].run(&format!("INSERT INTO seat VALUES ({theirs}, -{place})"));
+        nodes.start(&[]);
+        nodes.all.iter().for_each(|node| node.until("SELECT count(*) = 1 FROM pgbraid.blocked"));
+        let rows = [
+            format!("Node a wrote the row (id)=({ours}) at"),
+            format!("Node b wrote the row (id)=({theirs}) at"),
+        ];
+        for node in &nodes.all {
+            let error: String = node.value("SELECT error FROM pgbraid.blocked");
+            assert_says(&error, &["one_each", &rows[0], &rows[1], "A fix on one node reaches all nodes"]);
+            assert!(!error.contains("skip"), "{error}");
+        }
+        nodes[fixer].run(&format!("UPDATE seat SET place = 0 WHERE abs(place) = {place}"));
+        nodes.settle();
+        assert_eq!(
+            nodes[0].rows(&format!("SELECT abs(place) FROM seat WHERE id / 10 = {fixer} ORDER BY 1")),
+            ["0".into(), place.to_string()]
+        );
+    }
+}
+
+#[test]
+fn a_lock_that_stays_is_tried_again_and_then_shows_as_a_block() {
+    let mut nodes = Nodes::on(vec![super::server(&[("deadlock_timeout", "100ms")])], 2, ITEM);
+    nodes.on_all("INSERT INTO item VALUES (1, 'old')");
+    nodes.follow();
+    let open = nodes[1].begin("SELECT FROM item FOR UPDATE");
+    nodes[0].run("UPDATE item SET note = 'a'");
+    let status = nodes.await_status("This keeps happening");
+    assert_says(&status, &["Link a to b: blocked", "lock timeout"]);
+    assert!(!status.contains("skip"), "{status}");
+    drop(open);
     nodes.settle();
-    assert_eq!(nodes[0].rows("TABLE seat ORDER BY 1"), ["1|8", "2|9"]);
+    nodes[1].until("SELECT count(*) = 0 FROM pgbraid.blocked");
+}
+
+#[test]
+fn a_row_that_came_and_went_waits_for_an_open_insert_of_its_key() {
+    let mut nodes = Nodes::new(2, ITEM);
+    nodes.follow();
+    let open = nodes[1].begin("INSERT INTO item VALUES (1, 'b')");
+    nodes[0].run("INSERT INTO item VALUES (1, 'a'); DELETE FROM item");
+    nodes[1].await_lock_wait("pgbraid writer");
+    open.run("COMMIT");
+    nodes.settle();
+    assert_eq!(nodes[0].rows("SELECT note FROM item"), ["b"]);
 }
 
 /// The check of the clock is made to see a write as a minute ahead.
@@ -195,19 +236,22 @@ fn a_write_from_a_clock_that_is_ahead_is_held_back_until_its_time() {
 }
 
 #[test]
-fn a_tombstone_stays_until_every_node_has_passed_it() {
+fn a_tombstone_stays_until_every_node_has_it_and_has_sent_its_older_writes() {
     let mut nodes = Nodes::new(3, ITEM);
     nodes.on_all("INSERT INTO item VALUES (1, 'old')");
     nodes.follow();
     nodes.on_link((2, 0), &["pause"], 0, &[]);
     nodes[2].run("UPDATE item SET note = 'c'");
+    nodes.on_link((2, 1), &["wait"], 0, &[]);
     nodes[0].run("DELETE FROM item");
     let is_pruned = |at: usize| format!("SELECT count(*) = 0 FROM {}", stamps(&nodes[at], "item"));
-    nodes.on_link((0, 1), &["wait"], 0, &[]);
-    nodes[1].until(&is_pruned(1));
-    assert!(!nodes[0].holds(&is_pruned(0)));
+    // Node a lacks c's update. Otherwise the stamps would be gone after about five seconds.
+    nodes.on_link((0, 2), &["wait"], 0, &[]);
+    nodes[0]
+        .until(&format!("SELECT clock_timestamp() > at + interval '8 s' FROM {}", stamps(&nodes[0], "item")));
+    assert!((0..3).all(|at| !nodes[at].holds(&is_pruned(at))));
     nodes.on_link((2, 0), &["resume"], 0, &[]);
     nodes.settle();
     assert_eq!(nodes[0].count("item"), 0);
-    nodes[0].until(&is_pruned(0));
+    (0..3).for_each(|at| nodes[at].until(&is_pruned(at)));
 }

@@ -22,6 +22,8 @@ fn an_empty_node_joins_under_load_with_a_process_for_each_and_a_kill_in_its_copy
     nodes.follow();
     nodes.kill();
     let writers = [scribblers(&nodes[0], 1), scribblers(&nodes[1], 2)];
+    // The nodes must have the same constraints.
+    nodes.all[..2].iter().for_each(|node| drop(node.gate("item", "id = -5000")));
     let gate = nodes[2].gate("item", "id = -5000");
     nodes.listed = 3;
     ["--local=a", "--local=b", "--local=c"].iter().for_each(|local| nodes.start(&[local]));

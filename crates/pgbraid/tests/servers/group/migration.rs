@@ -23,6 +23,13 @@ fn a_group_of_format_one_keeps_its_stamps_and_goes_on() {
     nodes.settle();
     assert_eq!(nodes[0].rows("TABLE item"), ["1|later"]);
     assert_eq!(nodes[0].rows("TABLE pgbraid.version"), ["2"]);
+    nodes[0].until("SELECT bool_and(pg_get_triggerdef(oid) LIKE '%stamp_update_%') FROM pg_trigger WHERE tgname = 'pgbraid_stamp_update'");
+    assert_eq!(nodes[0].count("pgbraid.node WHERE length(peer_keys ->> 'b') = 32"), 1);
+    nodes.kill();
+    nodes[1].run("UPDATE item SET note = 'lost'");
+    nodes[0].run("UPDATE item SET id = 5");
+    nodes.follow();
+    assert_eq!(nodes[1].rows("TABLE item"), ["5|later"]);
     nodes.kill();
     nodes.expect(&["drop", "--yes"], 0, &[]);
     assert!(nodes[1].holds("SELECT to_regnamespace('pgbraid') IS NULL"));

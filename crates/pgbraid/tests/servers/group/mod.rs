@@ -1,7 +1,10 @@
-//! Active-active groups. They need PostgreSQL 16, so all nodes have the newest version that is installed.
+//! Active-active groups. They need PostgreSQL 16, so most tests use the newest version that is installed.
 
+mod alter;
 mod backlog;
+mod causal;
 mod conflicts;
+mod drift;
 mod lifecycle;
 mod migration;
 mod origins;
@@ -23,7 +26,10 @@ const ITEM: &str = "
     ALTER TABLE item ALTER pad SET STORAGE EXTERNAL, REPLICA IDENTITY FULL";
 
 fn server(settings: &[(&str, &str)]) -> Cluster {
-    let installation = Installation::find(None).unwrap();
+    server_of(&Installation::find(None).unwrap(), settings)
+}
+
+fn server_of(installation: &Installation, settings: &[(&str, &str)]) -> Cluster {
     let usual = [
         ("fsync", "off"),
         ("autovacuum", "off"),
@@ -31,7 +37,7 @@ fn server(settings: &[(&str, &str)]) -> Cluster {
         ("track_commit_timestamp", "on"),
     ];
     let origins = (installation.version >= 18).then_some(("max_active_replication_origins", "40"));
-    let cluster = Cluster::new(&installation, &[&usual[..], origins.as_slice(), settings].concat()).unwrap();
+    let cluster = Cluster::new(installation, &[&usual[..], origins.as_slice(), settings].concat()).unwrap();
     let admin = cluster.admin();
     admin
         .run(&format!("SET scram_iterations = 1; ALTER ROLE postgres PASSWORD '{}'", admin.password()))
@@ -125,6 +131,17 @@ impl Nodes {
     fn follow(&mut self) {
         self.start(&[]);
         self.wait();
+    }
+
+    /// Waits until `group status` says this.
+    #[track_caller]
+    fn await_status(&self, phrase: &str) -> String {
+        let mut status = String::new();
+        until(&format!("{phrase:?} in the status"), || {
+            status = self.expect(&["status"], 0, &[]);
+            status.contains(phrase)
+        });
+        status
     }
 
     fn kill(&mut self) {

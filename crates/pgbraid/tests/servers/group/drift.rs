@@ -1,0 +1,72 @@
+//! Nodes whose definitions differ are refused, and a change on one node alone is reported.
+
+use super::{ITEM, Nodes, server};
+use crate::support::{Background, Db};
+
+#[test]
+fn check_names_each_definition_that_could_give_another_result() {
+    let schema = "CREATE TYPE mood AS ENUM ('up'); CREATE DOMAIN size AS int;
+                  CREATE FUNCTION fits(int) RETURNS boolean IMMUTABLE LANGUAGE sql AS 'SELECT $1 < 9';
+                  CREATE TABLE t (id int PRIMARY KEY CHECK (fits(id)), name text, mood mood, size size);
+                  ALTER TABLE t REPLICA IDENTITY FULL";
+    let nodes = Nodes::new(2, schema);
+    nodes[0].run("CREATE UNIQUE INDEX one ON t (size) WITH (fillfactor = 50); CREATE INDEX ON t (name)");
+    nodes[1].run("ALTER TABLE t ADD CONSTRAINT other UNIQUE (size)");
+    nodes.expect(&["check"], 0, &[]);
+    nodes[0].run(
+        "ALTER TABLE t ALTER name TYPE text COLLATE \"C\", ALTER size SET NOT NULL, ADD CHECK (id > 0) NOT VALID;
+         CREATE UNIQUE INDEX ON t (lower(name)) WHERE id > 5; ALTER DOMAIN size ADD CHECK (VALUE > 0);
+         CREATE OR REPLACE FUNCTION fits(int) RETURNS boolean IMMUTABLE LANGUAGE sql AS 'SELECT $1 < 8'",
+    );
+    nodes[1].run("ALTER TYPE mood ADD VALUE 'down'");
+    let differences = [
+        "Only node a has COLLATE \"C\" on column name.",
+        "Only node a has NOT NULL on column size.",
+        "Only node a has CHECK ((id > 0)).",
+        "Only node a has a unique index on (lower(name)) WHERE (id > 5).",
+        "Only node a has type public.size with CHECK ((VALUE > 0)).",
+        "Only node b has type public.mood with the labels {up,down}.",
+        "Only node b has function public.fits(integer)",
+    ];
+    nodes.expect(&["check"], 3, &differences);
+}
+
+#[test]
+fn a_node_with_another_locale_is_refused() {
+    let mut nodes = Nodes::on(vec![server(&[])], 2, ITEM);
+    nodes.all[1] = Db::from(nodes.servers[0].create_database("TEMPLATE template0 LOCALE 'C.UTF-8'").unwrap());
+    nodes[1].run(&format!("{ITEM}; CREATE PUBLICATION pub FOR TABLES IN SCHEMA public"));
+    nodes.expect(&["check"], 3, &["node b: its locale is c.utf8, and that of node a is c"]);
+}
+
+#[test]
+fn a_rewrite_on_one_node_is_reported_under_load_until_the_other_has_it_too() {
+    let schema = "CREATE TABLE price (id int PRIMARY KEY, cents int); INSERT INTO price SELECT n, n FROM generate_series(1, 100) n";
+    let mut nodes = Nodes::new(2, schema);
+    nodes.follow();
+    let hot = "UPDATE price SET cents = random() * 100 WHERE id = 1 + (SELECT random() * 4)::int";
+    let writers: Vec<_> = nodes.all.iter().map(|node| Background::writers(node, [hot])).collect();
+    let rewrite = "ALTER TABLE price ALTER cents TYPE int USING cents * 10";
+    nodes[0].run(rewrite);
+    let status = nodes.await_status("run it on the others");
+    crate::support::assert_says(&status, &["\"price\" has drifted", "95 changed"]);
+    nodes.expect(&["wait", "--timeout=1"], 5, &["has drifted"]);
+    nodes[1].run(rewrite);
+    nodes.wait();
+    drop(writers);
+    nodes[0].run("UPDATE price SET cents = 0 WHERE id <= 5");
+    nodes.settle();
+}
+
+#[test]
+fn a_partition_that_one_node_has_dropped_is_reported() {
+    let schema = "CREATE TABLE part (id int PRIMARY KEY) PARTITION BY RANGE (id);
+                  CREATE TABLE low PARTITION OF part FOR VALUES FROM (0) TO (10); INSERT INTO part VALUES (1)";
+    let mut nodes = Nodes::new(2, schema);
+    nodes.follow();
+    nodes[0].run("DROP TABLE low");
+    assert!(!nodes.await_status("has drifted").contains("pgbraid accept"));
+    nodes.expect(&["wait", "--timeout=1"], 5, &[]);
+    nodes[1].run("DROP TABLE low");
+    nodes.settle();
+}
