@@ -56,7 +56,8 @@ pub fn watch(
         if !std::mem::take(&mut shared.suspects().is_comparison_due) && !is_recheck {
             return Ok(None);
         }
-        let has_suspects = monitor.examine(is_recheck).or_else(|error| {
+        let mut waited = Duration::ZERO;
+        let has_suspects = monitor.examine(is_recheck, &mut waited).or_else(|error| {
             if error.kind == Kind::Interrupted {
                 return Err(error);
             }
@@ -69,7 +70,8 @@ pub fn watch(
         if !has_suspects {
             (pauses, recheck_at) = (new_pauses(), None);
         } else if recheck_at.is_none() {
-            let pause = pauses.next().unwrap_or(LONGEST_RECHECK).max(RECHECK_FACTOR * started.elapsed());
+            let pause =
+                pauses.next().unwrap_or(LONGEST_RECHECK).max(RECHECK_FACTOR * (started.elapsed() - waited));
             recheck_at = Some(Instant::now() + pause);
         }
         Ok(None)
@@ -77,8 +79,8 @@ pub fn watch(
 }
 
 impl DriftMonitor<'_> {
-    /// Returns whether a table is still suspected.
-    fn examine(&self, includes_reported: bool) -> Result<bool> {
+    /// Returns whether a table is still suspected. `waited` is set to [`Session::waited`].
+    fn examine(&self, includes_reported: bool, waited: &mut Duration) -> Result<bool> {
         let Options { name, source, target, trusts_owners, .. } = self.options;
         let options = VerifyOptions {
             repair: true,
@@ -109,6 +111,7 @@ impl DriftMonitor<'_> {
             let on_conflict = self.options.tuning.with(&session.subscription.settings).on_conflict;
             verify::suspects::examine(session, &others, on_conflict)
         });
+        *waited = session.waited;
         let now = rels::load(&mut session.target_db, name)?;
         let standing =
             |rel: &SubscriptionRel| rel.suspicion.as_ref().map(|it| (it.needs_user(), rel.compared));

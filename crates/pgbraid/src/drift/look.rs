@@ -149,6 +149,12 @@ impl Look {
         Ok(!self.source.changes.is_empty() || !self.target.changes.is_empty())
     }
 
+    /// The same look, for changes that are known to have left the sides equal.
+    pub fn without_suspicions(mut self) -> Self {
+        [&mut self.source, &mut self.target].into_iter().for_each(|side| side.changes.clear());
+        self
+    }
+
     /// Like [`Self::record`], in the caller's transaction.
     pub fn store(&self, db: &mut Db, subscription: &Subscription) -> Result<()> {
         let changed: Vec<u32> =

@@ -20,9 +20,11 @@ use super::session::{FIRST_LOCK_TIMEOUT, LONGEST_LOCK_TIMEOUT, NodeSession, is_l
 use super::transfer::{self, Donor};
 use super::{Group, check, links, prepared, stamps, table_checks};
 use crate::check::Findings;
+use crate::drift::Look;
 use crate::pg::wait::{self, WaitNotice};
-use crate::pg::{Db, Error, Kind, PINNED_SETTINGS, Result, sqlstate};
+use crate::pg::{Connections, Db, Error, Kind, PINNED_SETTINGS, Result, sqlstate};
 use crate::source::server;
+use crate::state::Subscription;
 
 /// The links have nearly caught up once they reach a new commit within this time.
 const NEAR: Duration = Duration::from_millis(100);
@@ -124,6 +126,12 @@ impl Attempt<'_> {
     ) -> Result<Duration> {
         let (alteration, count) = (self.alteration, self.nodes.len());
         on_each(&mut self.nodes, |place, it| require_ready(it, count, place > 0).and_then(|()| it.begin()))?;
+        // Earlier drift is recorded first, because the look at the end takes every change as harmless.
+        self.on_each_link(|from, to, link| {
+            let look =
+                Look::take(&mut Connections { source: &mut from.side, target: &mut to.side }, link, true)?;
+            look.record(&mut to.side, link).map(drop)
+        })?;
         let marks = self.drain(deadline)?;
 
         let (held, is_all) = (Instant::now(), *locks_all);
@@ -138,7 +146,27 @@ impl Attempt<'_> {
         before
             .and_then(|before| self.complete(&before))
             .map_err(|it| it.map(|it| it.detail("No node was changed.")))?;
+        self.on_each_link(|from, to, link| {
+            let look = Look::take(&mut Connections { source: &mut from.db, target: &mut to.db }, link, true)?;
+            look.without_suspicions().store(&mut to.db, link)
+        })?;
         self.commit().map(|()| held.elapsed())
+    }
+
+    /// Calls `work` with the source, the target and the state of every link.
+    fn on_each_link(
+        &mut self,
+        work: impl Fn(&mut NodeSession<'_>, &mut NodeSession<'_>, &Subscription) -> Result<()>,
+    ) -> Result<()> {
+        for place in 0..self.nodes.len() {
+            for link in links::all(&mut self.nodes[place].side)? {
+                let peer = self.nodes.iter().position(|it| link.peer.as_ref() == Some(&it.node.name));
+                if let Some(Ok([from, to])) = peer.map(|peer| self.nodes.get_disjoint_mut([peer, place])) {
+                    work(from, to, &link).map_err(|error| to.node.context(error))?;
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Waits until the links reach new marks quickly, or no more quickly than before. Returns the last marks.

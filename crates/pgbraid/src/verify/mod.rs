@@ -67,6 +67,7 @@ pub struct VerifyOptions {
 struct TableHistory {
     result: TableResult,
     outdated_reads: u32,
+    has_differed: bool,
     repairs: u32,
     /// Why the table cannot be repaired.
     obstacle: Option<Problem>,
@@ -151,6 +152,14 @@ fn compare_and_repair(
                     again.insert(pair.oid(), pair.name().clone());
                     continue;
                 }
+            }
+            // If the snapshots were far apart, a stamp that would have left a row out may have been deleted in between.
+            if result.verdict == Verdict::Differs
+                && session.leaves_out_stamped
+                && !std::mem::replace(&mut known.has_differed, true)
+            {
+                again.insert(pair.oid(), pair.name().clone());
+                continue;
             }
             if result.verdict == Verdict::Differs
                 && known.repairs < MOST_REPAIRS

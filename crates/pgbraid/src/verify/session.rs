@@ -25,6 +25,8 @@ pub struct Session {
     pub target_db: Db,
     /// For a link of a group, whether the rows that the target has written lately are not compared.
     pub(super) leaves_out_stamped: bool,
+    /// For how long it has waited for such writes, which is no load on the servers.
+    pub waited: Duration,
 }
 
 /// The part of a [`Session`] that threads can share, and with which they open their own connections.
@@ -56,7 +58,14 @@ impl Session {
         target_db.set(&[("synchronous_commit", "off"), ("lock_timeout", "200ms")])?;
         server::require_same(&mut source_db, &subscription.source, name)?;
         let connector = Connector { options, stop, source, target, purpose };
-        Ok(Self { connector, subscription, source_db, target_db, leaves_out_stamped: false })
+        Ok(Self {
+            connector,
+            subscription,
+            source_db,
+            target_db,
+            leaves_out_stamped: false,
+            waited: Duration::ZERO,
+        })
     }
 
     /// Waits until no other repair runs. Two repairs would both insert a missing row that has no key.

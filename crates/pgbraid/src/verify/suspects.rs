@@ -1,6 +1,8 @@
 //! Compares the tables that are suspected of drift, for the daemon. Unlike `verify --repair`, it deletes no row that
 //! may be the target's own.
 
+use std::time::Instant;
+
 use hashbrown::HashMap;
 use pgbraid_core::Problem;
 use pgbraid_core::drift::{Finding, Suspicion};
@@ -37,10 +39,13 @@ pub fn examine(session: &mut Session, suspects: &[&SubscriptionRel], on_conflict
 
     if session.subscription.peer.is_some() {
         let tables: Vec<u32> = suspects.values().filter_map(|(rel, _)| rel.target).collect();
-        if !unsettled::await_earlier_writes(&mut session.target_db, &tables, &session.connector.stop)? {
+        let started = Instant::now();
+        let are_settled =
+            unsettled::await_earlier_writes(&mut session.target_db, &tables, &session.connector.stop)?;
+        (session.waited, session.leaves_out_stamped) = (started.elapsed(), true);
+        if !are_settled {
             return Ok(());
         }
-        session.leaves_out_stamped = true;
     }
     let may_write = match session.begin_repair() {
         Err(error) if error.kind == Kind::Refused => false,
