@@ -120,7 +120,8 @@ impl ConflictQuery {
             ),
             Self::Confirm { stamps: false } => format!(
                 "SELECT pgbraid.miscount(count(*), 0) FROM {given}
-                 WHERE (SELECT ({STAMP_TIME}, s.node) > (u.at, {peer}) {stamp}) HAVING count(*) > 0"
+                 WHERE EXISTS (SELECT FROM {stamps}) AND (SELECT ({STAMP_TIME}, s.node) > (u.at, {peer}) {stamp})
+                 HAVING count(*) > 0"
             ),
             Self::Outcome => format!(
                 "WITH {guard}outcome AS (
