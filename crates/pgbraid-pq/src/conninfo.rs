@@ -9,7 +9,7 @@ pub const SECRET_OPTIONS: [&str; 5] =
 /// Whether libpq can read this connection string, URI or bare database name.
 ///
 /// The reason for a failure is not returned, since libpq quotes the text and so may quote a password.
-pub fn check_conninfo(conninfo: &str) -> bool {
+pub(crate) fn check_conninfo(conninfo: &str) -> bool {
     let is_database_name = !conninfo.contains(['=', '\0']) && !conninfo.contains("://");
     is_database_name || parse(conninfo).is_some()
 }

@@ -14,12 +14,14 @@ mod interrupt;
 mod params;
 mod pipeline;
 mod rows;
+mod spelling;
 
 pub use connection::Connection;
-pub use conninfo::{SECRET_OPTIONS, SplitConninfo, check_conninfo, database_of};
+pub use conninfo::{SECRET_OPTIONS, SplitConninfo, database_of};
 pub use copy::{CopyData, CopyRead};
 pub use error::{Diagnostic, Error};
 pub use interrupt::{Interrupt, Interrupted};
 pub use params::Params;
 pub use pipeline::Reply;
 pub use rows::Rows;
+pub use spelling::tidy_conninfo;

@@ -116,6 +116,14 @@ impl<'a> Keyed<'a> {
         )
     }
 
+    /// Deletes the row that has this key.
+    pub fn delete(&self, key: &[String]) -> String {
+        let values =
+            self.values(key).into_iter().zip(self.order).map(|(value, at)| format!("{value} AS o{at}"));
+        let (table, same) = (self.table.own_rows(), same_key(self.table, self.index_keys, false));
+        format!("DELETE FROM {table} AS t USING (SELECT {}) u WHERE {same}", join(values))
+    }
+
     /// A query for the rows that have these keys: the place of the key, counted from 1, and then every column.
     pub fn rows(&self, stamps: &[Stamp]) -> String {
         let Self { table, index_keys, .. } = *self;

@@ -111,6 +111,13 @@ pub fn bind(
         Some(index) => Some(index.keys.iter().filter_map(|key| position(&columns, key)).collect()),
         None => return Err(SchemaMismatch::Unstamped),
     };
+    let own_columns: Vec<String> =
+        target.columns.iter().filter(is_own).map(|ours| ours.name.clone()).collect();
+    if let Some(name) =
+        own_columns.iter().find(|name| policy.merges && !source.details.columns.contains(name))
+    {
+        return Err(SchemaMismatch::OnlyOnTarget(name.clone()));
+    }
     let default_on_missing =
         if source.coverage == Coverage::Whole { OnMissing::Stop } else { OnMissing::Skip };
     Ok(Table {
@@ -125,7 +132,7 @@ pub fn bind(
         fingerprint: target.exposure.fingerprint,
         partitioned: target.is_partitioned(),
         format: if binary { Format::Binary } else { Format::Text },
-        own_columns: target.columns.iter().filter(is_own).map(|ours| ours.name.clone()).collect(),
+        own_columns,
         columns,
         key,
         full: relation.identity == Identity::Full,

@@ -11,6 +11,8 @@ use crate::text::TableName;
 /// What the source's catalog says about a table, and the stream does not.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
 pub struct SourceDetails {
+    /// The columns that the table has now.
+    pub columns: Vec<String>,
     pub generated: Vec<String>,
     pub has_column_list: bool,
     pub types: Vec<SourceType>,
@@ -30,6 +32,7 @@ impl SourceDetails {
         };
         let generated = target.columns.iter().filter(|ours| ours.generated).map(|ours| ours.name.clone());
         Self {
+            columns: target.columns.iter().map(|ours| ours.name.clone()).collect(),
             generated: generated.collect(),
             has_column_list: false,
             types: relation.columns.iter().filter_map(of).collect(),

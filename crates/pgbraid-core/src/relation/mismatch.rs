@@ -30,6 +30,8 @@ pub enum SchemaMismatch {
     /// The table belongs to a group, but the target does not stamp its writes, or does not find rows by the primary
     /// key.
     Unstamped,
+    /// The table belongs to a group, where a write is a whole row, and the source lacks this column.
+    OnlyOnTarget(String),
 }
 
 /// Why a table that matches has refused a row.
@@ -124,6 +126,8 @@ if moved == *name { problem } else { problem.run(rename) }
             .run(format!("GRANT SET ON PARAMETER session_replication_role TO {};", ident(role))),
             Self::Unstamped => problem("it has not been taken into the group on the target".into())
                 .hint("pgbraid group check says why. It needs the same primary key on every node, and its pgbraid triggers."),
+            Self::OnlyOnTarget(ours) => problem(format!("the node that wrote them has no column {}", ident(ours)))
+                .hint("Add the column on every node that lacks it, or drop it on every node that has it."),
             Self::ForeignCode(denial) => denial.explain(format!("cannot apply changes to {name}"), "target", role),
         }
     }

@@ -91,7 +91,8 @@ pub struct Table {
     pub family: Vec<u32>,
     /// The [`Exposure::fingerprint`](super::access::Exposure::fingerprint) at the time of binding.
     pub fingerprint: i64,
-    /// Stored columns that only the target has.
+    /// Stored columns that only the target has. In a group, the source has added them after the change, so they get their
+    /// default as they have there.
     pub own_columns: Vec<String>,
     /// The ascending positions of the columns that identify a row.
     pub key: Vec<usize>,

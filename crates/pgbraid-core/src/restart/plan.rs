@@ -87,7 +87,7 @@ pub enum BlockCause {
     Problem(Problem),
     Refused(Box<Failure>),
     /// A failure that may pass by itself, such as a lock timeout, keeps coming.
-    Repeated(Problem),
+    Repeated(Box<Failure>),
     Mismatch(Arc<Relation>, SchemaMismatch),
     /// A change is for a table that the subscription does not have. That blocks only if the table cannot be added.
     NewTable(Arc<Relation>),
@@ -167,7 +167,7 @@ impl RestartState {
             StopReason::Refused { commit, failure, .. } if failure.transient => {
                 self.repeats = (commit, if self.repeats.0 == commit { self.repeats.1 + 1 } else { 1 });
                 match self.repeats.1 >= MOST_REPEATS {
-                    true => block(commit, BlockCause::Repeated(failure.problem)),
+                    true => block(commit, BlockCause::Repeated(failure)),
                     false => Next::Retry(failure.problem),
                 }
             }

@@ -223,12 +223,16 @@ impl<'a> Builder<'a> {
         let same: Vec<String> =
             identities.iter().map(|&at| format!("t.{} = u.n{at}", self.name(at))).collect();
         let also: String = same.iter().map(|same| format!(" AND {same}")).collect();
-        let update = match plain[..] {
+        let reset = self.table.own_columns.iter().filter(|_| self.table.stamps.is_some());
+        let given = plain.iter().map(|&at| format!("{} = u.n{at}", self.name(at)));
+        let assignments: Vec<String> =
+            given.chain(reset.map(|name| format!("{} = DEFAULT", ident(name)))).collect();
+        let update = match assignments[..] {
             [] => self.select(&also),
             _ => format!(
                 "UPDATE {} AS t SET {} FROM u WHERE {}{also} RETURNING 1",
                 self.table.own_rows(),
-                join(plain.iter().map(|&at| format!("{} = u.n{at}", self.name(at)))),
+                join(assignments),
                 self.condition,
             ),
         };
@@ -242,7 +246,7 @@ impl<'a> Builder<'a> {
     }
 
     /// Deletes the rows and inserts them again. A value that the change does not give is taken from the deleted row.
-    /// That includes the columns that only the target has.
+    /// That includes the columns that only the target has, except in a group.
     fn rewrite(&mut self, also: &str) -> String {
         let (table, shape) = (self.table, self.shape);
         let stored = table.columns.iter().enumerate().filter(|(_, column)| !column.generated);
@@ -255,7 +259,8 @@ impl<'a> Builder<'a> {
             };
             (ident(&column.name), new)
         });
-        let own = table.own_columns.iter().map(|name| (ident(name), format!("t.{}", ident(name))));
+        let own = table.own_columns.iter().filter(|_| table.stamps.is_none());
+        let own = own.map(|name| (ident(name), format!("t.{}", ident(name))));
         let (columns, values): (Vec<String>, Vec<String>) = sent.chain(own).unzip();
         let returning = join(values.iter().enumerate().map(|(index, value)| format!("{value} AS v{index}")));
         self.define("removed", self.delete(also, &returning));

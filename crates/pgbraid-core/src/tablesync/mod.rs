@@ -4,7 +4,7 @@ mod refresh;
 mod split;
 
 pub use refresh::{
-    Admission, CopyMode, Differences, Published, RefreshPlan, SubscriptionRel, SyncState, compare,
-    consistent_at,
+    Admission, CopyMode, Differences, Published, RefreshPlan, SubscriptionRel, SyncState, carried_over,
+    compare, consistent_at,
 };
 pub use split::{Extent, Load, split};

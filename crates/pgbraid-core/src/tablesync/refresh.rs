@@ -229,6 +229,22 @@ pub fn compare(rels: &[SubscriptionRel], published: &[Published], progress: Lsn)
     changes
 }
 
+/// The subscribed tables that pass from the publications `before` to those `after` with no gap, each with the catalog rows
+/// of both. `after` must have been read before the target's position, and `before` after it.
+pub fn carried_over(rels: &[SubscriptionRel], before: &[Published], after: &[Published]) -> Vec<Published> {
+    let [before, after] =
+        [before, after].map(|all| all.iter().map(|it| (it.oid, it)).collect::<HashMap<_, _>>());
+    let carried = |rel: &SubscriptionRel| {
+        let (before, after) = (before.get(&rel.table.oid)?, after.get(&rel.table.oid)?);
+        let has_stayed = rel.left.is_none() && before.entries.iter().any(|it| rel.table.entries.contains(it));
+        has_stayed.then(|| Published {
+            entries: [&rel.table.entries[..], &after.entries].concat(),
+            ..rel.table.clone()
+        })
+    };
+    rels.iter().filter_map(carried).collect()
+}
+
 impl SubscriptionRel {
     /// What a stream does with the table's changes, if it applies the tables in the state `applied`.
     pub fn filter(&self, applied: SyncState) -> TableFilter {

@@ -61,6 +61,34 @@ impl FromStr for Pattern {
     }
 }
 
+/// Patterns with commas between them. A comma in double quotes or brackets belongs to its pattern.
+#[derive(Debug, Clone)]
+pub struct Patterns(Vec<Pattern>);
+
+impl Patterns {
+    pub fn flatten(lists: &[Self]) -> Vec<Pattern> {
+        lists.iter().flat_map(|list| list.0.clone()).collect()
+    }
+}
+
+impl FromStr for Patterns {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (mut is_quoted, mut depth) = (false, 0);
+        let parts = text.split(|character| {
+            is_quoted ^= character == '"';
+            match character {
+                '(' | '[' | '{' if !is_quoted => depth += 1,
+                ')' | ']' | '}' if !is_quoted => depth -= 1,
+                _ => {}
+            }
+            character == ',' && !is_quoted && depth == 0
+        });
+        parts.map(|part| part.trim().parse()).collect::<Result<_, _>>().map(Self)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -79,6 +107,14 @@ mod tests {
         assert!(matches(r#""Odd ""s"""."a.b*""#, "Odd \"s\"", "a.b*"));
         assert!(!matches(r#""a*""#, "public", "ab"));
         assert!(matches("a$b", "public", "a$b"));
+    }
+
+    #[test]
+    fn only_a_comma_outside_quotes_and_brackets_separates_patterns() {
+        let patterns = Patterns::flatten(&[r#"a.x, "b,( "."y" ,log_[0-9]{1,2}"#.parse().unwrap()]);
+        let texts: Vec<&str> = patterns.iter().map(Pattern::as_str).collect();
+        assert_eq!(texts, ["a.x", r#""b,( "."y""#, "log_[0-9]{1,2}"]);
+        assert!("a,,b".parse::<Patterns>().is_err());
     }
 
     #[test]

@@ -12,7 +12,7 @@ pub struct Problem {
     /// What happened, in one line.
     pub message: String,
     pub detail: Vec<String>,
-    /// What to do. Each SQL statement has a line of its own.
+    /// What to do. Each SQL statement and each command has a line of its own.
     pub hint: Vec<String>,
 }
 
@@ -37,6 +37,12 @@ impl Problem {
     #[must_use]
     pub fn run(self, sql: impl fmt::Display) -> Self {
         self.hint(format!("  {}", printable_sql(&sql.to_string())))
+    }
+
+    /// Adds a command of pgbraid to the hints. Whoever prints it adds the options that lead to the user's servers.
+    #[must_use]
+    pub fn command(self, arguments: impl fmt::Display) -> Self {
+        self.hint(format!("  pgbraid {arguments}"))
     }
 }
 

@@ -11,7 +11,7 @@ use super::StreamScope;
 use super::clash::Clash;
 use crate::catalog::published;
 use crate::drift;
-use crate::pg::{Connections, Kind, Result};
+use crate::pg::{Connections, Error, Kind, Result};
 use crate::schema;
 use crate::schema::hints::{self, Mismatched};
 use crate::state::Subscription;
@@ -19,9 +19,29 @@ use crate::state::Subscription;
 /// How much of a statement an error shows.
 const SHOWN_CHARACTERS: usize = 4000;
 
-/// Returns `None` if the next stream can get past it: a new table joins at the next refresh, a role is created here,
-/// and a row that clashes in a group may have been written again.
+/// Returns `None` if the next stream can get past it: a new table joins at the next refresh, and a role is created
+/// here.
 pub fn explain(
+    both: &mut Connections<'_>,
+    subscription: &Subscription,
+    scope: &StreamScope<'_>,
+    commit: Option<Lsn>,
+    cause: BlockCause,
+) -> Result<Option<Error>> {
+    let (table, code) = match &cause {
+        BlockCause::Refused(failure) | BlockCause::Repeated(failure) => {
+            let rel = scope.rels.iter().find(|rel| rel.target.is_some() && rel.target == failure.table);
+            (rel.map(|rel| &rel.table.name), failure.sqlstate.clone())
+        }
+        BlockCause::Mismatch(relation, _) | BlockCause::NewTable(relation) => (Some(&relation.name), None),
+        BlockCause::Problem(_) | BlockCause::Malformed(_) => (None, None),
+    };
+    let table = table.map(|name| name.to_string().into());
+    let problem = problem(both, subscription, scope, commit, cause)?;
+    Ok(problem.map(|problem| Error { commit, table, code, ..Kind::Blocked.because(problem) }))
+}
+
+fn problem(
     both: &mut Connections<'_>,
     subscription: &Subscription,
     scope: &StreamScope<'_>,
@@ -34,10 +54,6 @@ pub fn explain(
         BlockCause::Refused(failure) => match failure.ddl.clone() {
             None => match (failure.clashing.as_ref().and_then(Clash::of), &subscription.peer) {
                 (Some(clash), Some(peer)) => {
-                    let rel = scope.rels.iter().find(|rel| rel.target == failure.table);
-                    if rel.map_or(Ok(false), |rel| clash.yield_to_later(both, rel.table.oid))? {
-                        return Ok(None);
-                    }
                     (clash.explain(both.target, peer, failure.problem.clone())?, false)
                 }
                 _ => refusal(both, subscription, scope, *failure),
@@ -51,9 +67,12 @@ pub fn explain(
                 Err(error) => (refused_ddl(subscription, &ddl, *error.problem), false),
             },
         },
-        BlockCause::Repeated(problem) => {
+        BlockCause::Repeated(failure) => {
             let hint = "If it waits for a lock, end the transaction on the target that holds it. pg_locks shows which.";
-            (Problem { hint: Vec::new(), ..problem }.detail("This keeps happening.").hint(hint), false)
+            (
+                Problem { hint: Vec::new(), ..failure.problem }.detail("This keeps happening.").hint(hint),
+                false,
+            )
         }
         BlockCause::Mismatch(relation, mismatch) => {
             let types = published::type_names(both.source, &relation)?;
@@ -75,18 +94,17 @@ pub fn explain(
         BlockCause::Malformed(error) => return Err(both.source.unexpected(error)),
     };
     let Some(commit) = commit else { return Ok(Some(problem)) };
-    let skip = format!(
-        "To leave the whole transaction out: pgbraid skip --name {} --lsn {commit}",
-        subscription.name
-    );
-    Ok(Some(
+    let problem = problem
+        .detail(format!(
+            "The source sent it in the transaction committed at {commit}. Everything before that"
+        ))
+        .detail("transaction is applied, and the slot is keeping the rest.");
+    let skip = format!("skip --name {} --lsn {commit}", subscription.name);
+    Ok(Some(if may_skip {
+        problem.hint("To leave the whole transaction out:").command(skip)
+    } else {
         problem
-            .detail(format!(
-                "The source sent it in the transaction committed at {commit}. Everything before that"
-            ))
-            .detail("transaction is applied, and the slot is keeping the rest.")
-            .hint(if may_skip { skip } else { String::new() }),
-    ))
+    }))
 }
 
 fn refused_ddl(subscription: &Subscription, ddl: &Ddl, cause: Problem) -> Problem {
@@ -104,7 +122,7 @@ fn refused_ddl(subscription: &Subscription, ddl: &Ddl, cause: Problem) -> Proble
     problem
         .hint(fix)
         .hint("To make the change by hand or do without it, and keep the rest of its transaction:")
-        .hint(format!("  pgbraid skip --name {} --command {}", subscription.name, ddl.lsn))
+        .command(format!("skip --name {} --command {}", subscription.name, ddl.lsn))
 }
 
 /// Also returns whether the cause lies in this one transaction.

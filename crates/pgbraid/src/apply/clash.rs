@@ -3,15 +3,20 @@
 //! The user changes one of the rows, on any node. But the links are blocked at the first version of each row, and the
 //! change is behind that. So a link asks its source whether the row that it cannot apply has been written since. If so,
 //! it lets the version at hand lose, as if the later one had arrived first.
+//!
+//! The target then keeps an outdated version of the row until that write arrives. If a change in between needs a value
+//! that the outdated version still has, that version is removed.
 
 use pgbraid_core::Problem;
 use pgbraid_core::apply::{Change, Effect, Row};
 use pgbraid_core::group::{ClashingIndex, Keyed, NO_NODE, Stamp, time_literal};
 use pgbraid_core::protocol::Tuple;
 use pgbraid_core::relation::Table;
-use pgbraid_core::text::{array, excerpt, join};
+use pgbraid_core::text::{array, excerpt, join, printable};
+use pgbraid_pq::Interrupt;
 
-use crate::pg::{Connections, Db, Kind, Result};
+use crate::pg::{Connections, Db, Kind, Result, Target};
+use crate::state::{Subscription, origin, ownership};
 use crate::{load, privilege};
 
 /// A change in text format that an index of a group's table has refused.
@@ -40,6 +45,38 @@ impl<'a> Clash<'a> {
         later.map_or(Ok(false), |later| {
             Ok(both.target.execute(&self.keyed.hold_place(&later))?.affected() == Some(1))
         })
+    }
+
+    /// Returns whether the row in the way was only waiting to be overwritten, and is now gone.
+    pub fn remove_outdated(
+        &self,
+        target: &Target,
+        link: &Subscription,
+        interrupt: &Interrupt,
+    ) -> Result<bool> {
+        let db = &mut target.connect(&format!("control {}", link.name), interrupt)?;
+        let Some(key) = self.row_in_the_way(db, &self.keyed.key_of(self.new, db.charset))? else {
+            return Ok(false);
+        };
+        let is_outdated = |db: &mut Db| -> Result<bool> {
+            let stamp = self.stamp(db, self.table.oid, &key)?;
+            Ok(stamp.is_some_and(|stamp| stamp.node == NO_NODE && stamp.time > self.time))
+        };
+        if !is_outdated(db)? {
+            return Ok(false);
+        }
+        origin::mark_session(db, link)?;
+        db.execute("BEGIN")?;
+        ownership::assert_owner(db, link)?;
+        load::execute(db, self.table, &self.keyed.delete(&key))?;
+        // The application may have written the row before it was locked. Closing the connection rolls back.
+        if is_outdated(db)? {
+            db.commit()?;
+            let row =
+                format!("({})=({}) of {}", join(self.keyed.names()), excerpt(&join(&key)), self.table.name);
+            tracing::info!("the row {} is absent until its later version arrives", printable(&row));
+        }
+        Ok(true)
     }
 
     /// Adds both rows and their nodes to the target's error. `peer` is the link's source.

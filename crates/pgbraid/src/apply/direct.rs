@@ -7,7 +7,7 @@ use pgbraid_core::relation::Table;
 use pgbraid_core::statement::{Method, encode};
 
 use super::pipeline::{JobError, Pipeline, SessionState};
-use crate::pg::{Db, Kind, Result};
+use crate::pg::{Db, Error, Kind, Result};
 
 /// Keeps one connection's prepared statements.
 #[derive(Default)]
@@ -29,7 +29,9 @@ impl DirectWriter {
             Err(JobError::Refused(failure)) if failure.transient => {
                 Err(Kind::Transient.because(failure.problem))
             }
-            Err(JobError::Refused(failure)) => Err(Kind::Blocked.because(failure.problem)),
+            Err(JobError::Refused(failure)) => {
+                Err(Error { code: failure.sqlstate, ..Kind::Blocked.because(failure.problem) })
+            }
             Err(JobError::Broken(error)) => Err(error),
             Err(JobError::FinishedExternally) => unreachable!("no prepared transaction is finished"),
         }

@@ -11,6 +11,7 @@ use pgbraid_core::apply::Event;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::pg::{Error, Result};
+use crate::report::log;
 use crate::source::stream::Stream;
 
 pub enum Message {
@@ -82,6 +83,6 @@ impl EventQueue {
         scope: &'scope Scope<'scope, '_>,
         work: impl FnOnce() -> Result<()> + Send + 'scope,
     ) {
-        scope.spawn(move || work().unwrap_or_else(|error| self.post(Message::Failed(error))));
+        log::spawn(scope, move || work().unwrap_or_else(|error| self.post(Message::Failed(error))));
     }
 }

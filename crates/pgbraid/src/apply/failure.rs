@@ -55,6 +55,7 @@ pub fn explain(db: &Db, diagnostic: &Diagnostic, subject: Option<Subject<'_>>) -
         clashing,
         misfit,
         transient,
+        sqlstate: error.code,
         problem: *error.problem,
         ..Failure::default()
     })
@@ -68,9 +69,12 @@ pub fn of_ddl(ddl: &Arc<Ddl>, commit: Lsn, stopped: Stopped) -> JobError {
         Stopped::Failed(error) if error.kind != Kind::Blocked && error.code.is_none() => {
             return JobError::Broken(error);
         }
-        Stopped::Failed(error) => {
-            Failure { transient: error.kind == Kind::Transient, problem: *error.problem, ..failure }
-        }
+        Stopped::Failed(error) => Failure {
+            transient: error.kind == Kind::Transient,
+            sqlstate: error.code,
+            problem: *error.problem,
+            ..failure
+        },
     }))
 }
 

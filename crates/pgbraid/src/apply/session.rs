@@ -8,7 +8,7 @@ use crossbeam_channel::{bounded, unbounded};
 use hashbrown::{HashMap, HashSet};
 use parking_lot::Mutex;
 use pgbraid_core::apply::read_ahead::QUEUED_READS;
-use pgbraid_core::apply::{DecodeOptions, Engine, Event, Limits, Start, StopReason, TableFilter};
+use pgbraid_core::apply::{DecodeOptions, Engine, Event, Failure, Limits, Start, StopReason, TableFilter};
 use pgbraid_core::protocol::{Format, Relation};
 use pgbraid_core::relation::Tolerance;
 use pgbraid_core::restart::{BlockCause, Next, PgoutputOptions, RestartState, StreamPlan, StreamRequest};
@@ -18,6 +18,7 @@ use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
 use super::bulk_input::BulkInput;
+use super::clash::Clash;
 use super::control::StreamControl;
 use super::events::Message;
 use super::leader::Leader;
@@ -460,16 +461,33 @@ impl<'a> ApplySession<'a> {
             Next::Retry(problem) => return Err(Kind::Transient.because(problem)),
             Next::Look { root, partition } => self.unknown = Some(Unknown::Partition { root, partition }),
             Next::Copy(table) => self.unknown = Some(Unknown::Definition(table)),
+            Next::Block { cause: BlockCause::Refused(failure), .. }
+                if self.ends_clash(subscription, both, scope, &failure)? => {}
             Next::Block { commit, cause } => {
                 if let (BlockCause::NewTable(relation), Some(commit)) = (&cause, commit) {
                     self.unknown = Some(Unknown::Table { relation: Arc::clone(relation), commit });
                 }
-                if let Some(problem) = blocks::explain(both, subscription, scope, commit, cause)? {
-                    return Err(Error { commit, ..Kind::Blocked.because(problem) });
-                }
+                blocks::explain(both, subscription, scope, commit, cause)?.map_or(Ok(()), Err)?;
             }
         }
         Ok(())
+    }
+
+    /// Whether the failure is a clash in a group that a later write has made void.
+    fn ends_clash(
+        &self,
+        subscription: &Subscription,
+        both: &mut Connections<'_>,
+        scope: &StreamScope<'_>,
+        failure: &Failure,
+    ) -> Result<bool> {
+        let clash = failure.clashing.as_ref().and_then(Clash::of).filter(|_| subscription.peer.is_some());
+        let (Some(clash), Some(rel)) = (clash, scope.rels.iter().find(|rel| rel.target == failure.table))
+        else {
+            return Ok(false);
+        };
+        Ok(clash.yield_to_later(both, rel.table.oid)?
+            || clash.remove_outdated(&self.servers.target, subscription, self.interrupt)?)
     }
 
     /// Clears the recorded error once the target has reached `lsn`, if its cause lies before that.

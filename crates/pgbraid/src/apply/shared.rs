@@ -44,7 +44,7 @@ pub enum Role {
     Starting,
     /// Another daemon runs it.
     Standby,
-    /// This daemon runs it. The subscription is as it was at the takeover.
+    /// This daemon runs it. The subscription is as it was at the takeover, or after the last pause.
     Active(Arc<Subscription>),
 }
 
@@ -144,6 +144,11 @@ impl SharedState {
             }
         }
         *self.0.role.lock() = role;
+    }
+
+    /// Replaces the subscription after a pause, in which its tables may have been changed.
+    pub fn renew_owned(&self, subscription: Subscription) {
+        *self.0.role.lock() = Role::Active(Arc::new(subscription));
     }
 
     /// The subscription, while this daemon runs it.

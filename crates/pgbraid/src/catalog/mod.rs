@@ -8,6 +8,7 @@ pub mod definition;
 pub mod fences;
 pub mod fingerprint;
 mod fragments;
+pub mod lock_wait;
 pub mod partitions;
 pub mod places;
 pub mod privileges;

@@ -6,7 +6,7 @@
 use hashbrown::HashMap;
 use pgbraid_core::restart::{Slot, SourceNow, check_slot};
 use pgbraid_core::tablesync::SubscriptionRel;
-use pgbraid_core::text::{Pattern, list};
+use pgbraid_core::text::list;
 use pgbraid_core::{Lsn, Problem};
 
 use super::Findings;
@@ -60,16 +60,16 @@ impl Existing {
     }
 }
 
-/// Refuses options that differ from those that the subscription was created with. They may be left out.
+/// Refuses options that differ from those that the subscription has. They may be left out.
 pub fn require_same_choices(options: &Options, subscription: &Subscription) -> Result<()> {
-    let texts = |patterns: &[Pattern]| patterns.iter().map(|pattern| pattern.as_str().to_owned()).collect();
+    let (tables, excluded) = options.create.selection.texts();
     let flag = |is_set: bool| if is_set { vec![String::new()] } else { Vec::new() };
     let given_publications =
         if subscription.own_publication { Vec::new() } else { subscription.publications.clone() };
     let choices: [(&str, Vec<String>, Vec<String>); 5] = [
         ("--publication", options.create.publications.clone(), given_publications),
-        ("--table", texts(&options.create.selection.tables), subscription.tables.clone()),
-        ("--exclude-table", texts(&options.create.selection.excluded), subscription.excluded_tables.clone()),
+        ("--table", tables, subscription.tables.clone()),
+        ("--exclude-table", excluded, subscription.excluded_tables.clone()),
         ("--slot", options.create.slot.iter().cloned().collect(), vec![subscription.slot.clone()]),
         ("--append", flag(options.create.append), flag(subscription.append)),
     ];
@@ -85,10 +85,13 @@ pub fn require_same_choices(options: &Options, subscription: &Subscription) -> R
             };
             let name = &subscription.name;
             let problem =
-                Problem::new(format!("subscription \"{name}\" was created {made}, and that cannot change"));
-            let hint =
-                format!("Leave {option} out to resume it, or pass another --name for a second subscription.");
-            return Err(Kind::Refused.because(problem.hint(hint)));
+                Problem::new(format!("subscription \"{name}\" is set up {made}, and run cannot change that"))
+                    .hint(format!(
+                        "Leave {option} out to resume it, or pass another --name for a second subscription."
+                    ));
+            let is_of_tables = !["--slot", "--append"].contains(&option);
+            let change = format!("To change it, run pgbraid tables with the same {option} first.");
+            return Err(Kind::Refused.because(if is_of_tables { problem.hint(change) } else { problem }));
         }
     }
     Ok(())

@@ -130,6 +130,7 @@ fn assume_fixed(mismatch: SchemaMismatch, relation: &Relation, fixed: &mut Targe
         SchemaMismatch::MissingTable
         | SchemaMismatch::NotATable
         | SchemaMismatch::Unstamped
+        | SchemaMismatch::OnlyOnTarget(_)
         | SchemaMismatch::Renamed(_) => return false,
         SchemaMismatch::Unlogged => fixed.unlogged = false,
         SchemaMismatch::MissingColumns(missing) => fixed.columns.extend(missing.into_iter().map(placeholder)),

@@ -1,7 +1,7 @@
 //! Finds the tables that the subscription covers, and checks that its publications exist or can be created.
 
 use pgbraid_core::Problem;
-use pgbraid_core::text::{TableName, ident, list};
+use pgbraid_core::text::{TableName, ident};
 
 use super::findings::{with_fix, with_full_identity};
 use super::{Case, CheckedDb, Findings};
@@ -85,11 +85,7 @@ fn check_own(case: &Case<'_>, source: &mut CheckedDb<'_>, findings: &mut Finding
     }
     // No publication has an empty name, so no table counts as published already.
     let additions = own_publication::additions(source.db, "", &options.create.selection)?;
-    findings.refuse((!additions.unmatched.is_empty()).then(|| {
-        Problem::new(format!("no table on the source matches --table {}", list(&additions.unmatched))).hint(
-            "Write schema.table for a table outside the search path, and quote capital letters as in SQL.",
-        )
-    }));
+    findings.refuse(additions.unmatched_problem());
     findings.refuse(keyless(&additions));
     Ok(additions.tables)
 }

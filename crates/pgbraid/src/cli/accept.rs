@@ -1,6 +1,6 @@
 //! The arguments and output of `pgbraid accept`, which records that some tables are meant to differ.
 
-use pgbraid_core::text::{Pattern, list};
+use pgbraid_core::text::{Patterns, list};
 use pgbraid_pq::Interrupt;
 
 use super::common::{Common, say};
@@ -13,7 +13,7 @@ pub struct Args {
     common: Common,
     /// The tables; patterns as in pg_dump. A partitioned table stands for its present and future partitions too
     #[arg(required = true, value_name = "TABLE")]
-    tables: Vec<Pattern>,
+    tables: Vec<Patterns>,
     /// Report the tables' differences again
     #[arg(long)]
     undo: bool,
@@ -23,7 +23,12 @@ pub fn run(Args { common, tables, undo }: &Args) -> Result<()> {
     let source = &mut common.connect(Side::Source, "accept")?;
     let target = common.server(Side::Target)?.with_encoding_of(source);
     let target = &mut target.connect(&format!("accept {}", common.name), &Interrupt::default())?;
-    let tables = list(accept::set(&mut Connections { source, target }, &common.name, tables, !undo)?);
+    let tables = list(accept::set(
+        &mut Connections { source, target },
+        &common.name,
+        &Patterns::flatten(tables),
+        !undo,
+    )?);
     say(match undo {
         true => format!("The differences of {tables} count again. pgbraid verify lists them."),
         false => format!("The target may keep rows and partitions of {tables} that the source lacks."),

@@ -12,6 +12,7 @@ use crate::check::{self, Findings};
 use crate::cutover::reverse;
 use crate::options::Options;
 use crate::pg::{Kind, Result, Side};
+use crate::report::hints;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -69,14 +70,16 @@ pub(super) fn report(Findings { errors, warnings }: Findings, json: bool) -> Res
         listed.chain(errors.is_empty().then(|| format!("{summary}\n"))).collect()
     };
     // A closed pipe must not change the exit status.
-    std::io::stdout().write_all(text.as_bytes()).ok();
+    std::io::stdout().write_all(hints::complete(&text).as_bytes()).ok();
     if errors.is_empty() { Ok(()) } else { Err(Kind::Faults.because(Problem::new(summary))) }
 }
 
 fn as_json(problem: &Problem) -> Value {
-    let (sql, hint) = problem.hint.iter().partition(|line| line.starts_with(' '));
-    let lines =
-        |lines: Vec<&String>| lines.iter().map(|line| printable(line.trim_start())).collect::<Vec<_>>();
+    let (sql, hint) =
+        problem.hint.iter().partition(|line| line.starts_with(' ') && !line.starts_with("  pgbraid "));
+    let lines = |lines: Vec<&String>| {
+        lines.iter().map(|line| printable(hints::complete(line).trim_start())).collect::<Vec<_>>()
+    };
     json!({
         "message": printable(&problem.message),
         "detail": lines(problem.detail.iter().collect()),

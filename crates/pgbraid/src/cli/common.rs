@@ -7,9 +7,8 @@ use std::time::Duration;
 use pgbraid_core::Problem;
 use pgbraid_pq::Interrupt;
 
+use super::values::{DEFAULT_NAME, LONGEST_SLOT_NAME, slot_name};
 use crate::pg::{Db, Kind, Result, Server, Side, Target};
-
-pub const LONGEST_SLOT_NAME: usize = 63;
 
 #[derive(clap::Args)]
 pub struct Common {
@@ -20,7 +19,7 @@ pub struct Common {
     #[arg(long, env = "PGBRAID_TARGET", hide_env_values = true, value_name = "CONNINFO")]
     pub target: Option<String>,
     /// The subscription; also its slot's name and its application_name on the source
-    #[arg(long, default_value = "pgbraid", value_parser = slot_name::<LONGEST_SLOT_NAME>)]
+    #[arg(long, default_value = DEFAULT_NAME, value_parser = slot_name::<LONGEST_SLOT_NAME>)]
     pub name: String,
 }
 
@@ -33,11 +32,10 @@ impl Common {
     /// The server that was given as `side`, acting as `role`. The two differ for a reverse subscription.
     pub fn server_as(&self, side: Side, role: Side) -> Result<Server> {
         let example = "'host=db1 dbname=shop user=app' or postgresql://app@db1/shop";
-        let problem = match if side == Side::Source { &self.source } else { &self.target } {
-            Some(conninfo) if pgbraid_pq::check_conninfo(conninfo) => {
-                return Ok(Server::new(role, conninfo.clone()));
-            }
-            Some(_) => Problem::new(format!("--{side} is not a valid connection string")),
+        let given = if side == Side::Source { &self.source } else { &self.target };
+        let problem = match given.as_deref().map(pgbraid_pq::tidy_conninfo) {
+            Some(Ok(conninfo)) => return Ok(Server::new(role, conninfo)),
+            Some(Err(cause)) => Problem::new(format!("--{side} is not a valid connection string: {cause}")),
             None => {
                 Problem::new(format!("--{side} or PGBRAID_{} is needed", side.to_string().to_uppercase()))
             }
@@ -53,15 +51,6 @@ impl Common {
     pub fn open_target(&self, purpose: &str) -> Result<Db> {
         let purpose = format!("{purpose} {}", self.name);
         Ok(Target::open(&self.server(Side::Target)?, None, &purpose, &Interrupt::default())?.1)
-    }
-}
-
-/// Accepts what PostgreSQL accepts as the name of a slot, up to `LONGEST` bytes.
-pub fn slot_name<const LONGEST: usize>(text: &str) -> Result<String, String> {
-    let is_allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'_';
-    match (1..=LONGEST).contains(&text.len()) && text.bytes().all(is_allowed) {
-        true => Ok(text.into()),
-        false => Err(format!("use 1 to {LONGEST} lower-case letters, digits and underscores")),
     }
 }
 

@@ -1,23 +1,26 @@
 //! `--config`: turns a file's keys into the flags that the command line lacks.
 //!
 //! One file can serve every command, and each command takes the keys that it has flags for. But the keys of `run` go
-//! only to `run`, `clone` and `check`, because `--table` and `--append` mean other things in other commands.
+//! only to `run`, `clone`, `check` and `tables`, because `--table` and `--append` mean other things in other commands.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::builder::Resettable;
 use clap::error::ErrorKind;
-use clap::parser::ValueSource::DefaultValue;
+use clap::parser::ValueSource::{CommandLine, DefaultValue};
 use clap::{Arg, ArgAction, Command};
 use pgbraid_core::Problem;
+use pgbraid_core::group::link_name;
+use pgbraid_core::text::{parse_boolean, plain_word};
 use toml::de::{DeTable, DeValue};
 
 use super::common::read_text;
+use super::values::DEFAULT_NAME;
 
 const LARGEST_FILE: u64 = 1 << 20;
 const EVERYWHERE: [&str; 3] = ["source", "target", "name"];
-const TAKE_RUN_OPTIONS: [&str; 3] = ["run", "clone", "check"];
+const TAKE_RUN_OPTIONS: [&str; 4] = ["run", "clone", "check", "tables"];
 
 fn flags(command: &Command) -> Vec<&Arg> {
     let own = command.get_arguments().filter(|flag| flag.get_long().is_some_and(|name| name != "config"));
@@ -56,7 +59,7 @@ pub fn arguments(cli: &Command, mut arguments: Vec<OsString>) -> Result<Vec<OsSt
         (flags(cli), flags(command), cli.find_subcommand("run").map(flags).unwrap_or_default());
     let (mut added, mut seen) = (Vec::new(), Vec::new());
     for (key, value) in table.get_ref() {
-        let (name, place) = (key.get_ref().replace('_', "-"), place(key.span().start));
+        let (name, place) = (plain_word(key.get_ref()), place(key.span().start));
         let Some(flag) = named(&own, &name).or(named(&all, &name)) else {
             let likeness = |other: &str| strsim::jaro_winkler(other, &name);
             let names = all.iter().filter_map(|flag| flag.get_long());
@@ -79,9 +82,30 @@ pub fn arguments(cli: &Command, mut arguments: Vec<OsString>) -> Result<Vec<OsSt
         }
         seen.push(name);
     }
+    if let (None, Ok(Some(link))) = (named(&own, "node"), given.try_get_one::<String>("name")) {
+        let is_given = |side: &str| given.value_source(side) == Some(CommandLine);
+        let sides = ["source", "target"]
+            .into_iter()
+            .zip(servers_of_link(table.get_ref(), link).into_iter().flatten());
+        added.extend(
+            sides.filter(|(side, _)| !is_given(side)).map(|(side, it)| format!("--{side}={it}").into()),
+        );
+    }
     let end = arguments.iter().position(|argument| argument == "--").unwrap_or(arguments.len());
     arguments.splice(end..end, added);
     Ok(arguments)
+}
+
+/// The source and the target of a link, if the file is that of its group.
+fn servers_of_link<'a>(file: &'a DeTable<'_>, link: &str) -> Option<[&'a str; 2]> {
+    let value =
+        |name| file.iter().find(|(key, _)| plain_word(key.get_ref()) == name).map(|(_, it)| it.get_ref());
+    let group = value("name").and_then(DeValue::as_str).unwrap_or(DEFAULT_NAME);
+    let nodes = value("node")?.as_array()?.iter().filter_map(|node| node.get_ref().as_str()?.split_once('='));
+    let mut pairs = nodes.clone().flat_map(|from| nodes.clone().map(move |to| (from, to)));
+    pairs
+        .find(|(from, to)| link_name(group, from.0.trim(), to.0.trim()) == link)
+        .map(|(from, to)| [from.1, to.1])
 }
 
 /// Explains the characters that come with text pasted from a web page, because a line with them looks correct.
@@ -97,17 +121,20 @@ fn lookalike(line: &str) -> &'static str {
 
 /// Converts a key and its value to command-line arguments.
 fn words(flag: &Arg, name: &str, value: &DeValue<'_>) -> Result<Vec<String>, String> {
-    let word = |value: &DeValue<'_>| match value {
-        DeValue::String(text) => Ok(format!("--{name}={text}")),
-        DeValue::Integer(number) => Ok(format!("--{name}={number}")),
-        DeValue::Float(number) => Ok(format!("--{name}={number}")),
+    let text = |value: &DeValue<'_>| match value {
+        DeValue::String(text) => Ok(text.to_string()),
+        DeValue::Integer(number) => Ok(number.to_string()),
+        DeValue::Float(number) => Ok(number.to_string()),
+        DeValue::Boolean(is_set) => Ok(is_set.to_string()),
         _ => Err("give a number, or text in double quotes".to_owned()),
     };
+    let word = |value| text(value).map(|text| format!("--{name}={text}"));
     match (flag.get_action(), value) {
-        (ArgAction::SetTrue, DeValue::Boolean(is_set)) => {
+        (ArgAction::SetTrue, _) => {
+            let is_set =
+                text(value).ok().and_then(|text| parse_boolean(&text)).ok_or("give true or false")?;
             Ok(is_set.then(|| format!("--{name}")).into_iter().collect())
         }
-        (ArgAction::SetTrue, _) => Err("give true or false, without quotes".into()),
         (ArgAction::Append, DeValue::Array(values)) => {
             values.iter().map(|value| word(value.get_ref())).collect()
         }
@@ -119,13 +146,8 @@ fn words(flag: &Arg, name: &str, value: &DeValue<'_>) -> Result<Vec<String>, Str
 fn validate(flag: &Arg, words: &[String]) -> Result<(), String> {
     let alone = flag.clone().requires(Resettable::Reset).conflicts_with(Resettable::Reset).required(false);
     let parsed = Command::new("pgbraid").no_binary_name(true).arg(alone).try_get_matches_from(words);
-    parsed.map(drop).map_err(|error| match (std::error::Error::source(&error), &choices(flag)[..]) {
-        (Some(cause), _) => cause.to_string(),
-        (None, []) => error.kind().to_string(),
-        (None, choices) => format!("choose one of {}", choices.join(", ")),
-    })
-}
-
-pub(super) fn choices(flag: &Arg) -> Vec<String> {
-    flag.get_possible_values().iter().map(|choice| choice.get_name().into()).collect()
+    let cause = |error: clap::Error| {
+        std::error::Error::source(&error).map_or_else(|| error.kind().to_string(), ToString::to_string)
+    };
+    parsed.map(drop).map_err(cause)
 }

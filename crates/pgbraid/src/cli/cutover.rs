@@ -7,6 +7,7 @@ use pgbraid_core::text::{list, parse_duration, shell_word};
 use pgbraid_pq::Interrupt;
 
 use super::common::{Common, Consent, say};
+use super::values::Choice;
 use crate::cutover::{self, Abort, Hooks, Plan, Request, Takeover, Waiver, explain_interruption};
 use crate::options::Options;
 use crate::pg::{Kind, Result, Server, Side};
@@ -22,7 +23,7 @@ pub struct Args {
     #[arg(long, conflicts_with = "abort")]
     dry_run: bool,
     /// Go on in spite of these kinds of obstacle; --yes waives none
-    #[arg(long, value_name = "KIND", value_delimiter = ',', ignore_case = true)]
+    #[arg(long, value_name = "KIND", value_delimiter = ',', value_parser = Choice::<Waiver>::of_enum())]
     waive: Vec<Waiver>,
     /// As for run: in the comparison, the copies and the reverse subscription
     #[arg(long)]

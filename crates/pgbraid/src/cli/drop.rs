@@ -12,7 +12,7 @@ use crate::ddl::sequences;
 use crate::pg::{Connections, Db, Kind, Result, Side};
 use crate::source::{server, slot};
 use crate::state::{self, Phase, Subscription};
-use crate::subscription::{drop, teardown};
+use crate::subscription::{drop, leftovers, teardown};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -66,11 +66,14 @@ pub fn run(args: &Args) -> Result<()> {
         None if subscription.follows_schema => sequences::pass_rows(target, &subscription, false)?,
         None => {}
     }
+    let mut left = leftovers::of_subscription(target, &subscription)?;
     drop::finish(target, &subscription)?;
     if !gids.is_empty() {
         say(format!("The source's prepared transactions {gids} are rolled back on the target."));
     }
-    say(format!("Subscription \"{name}\" is removed. The tables on the target are as they were."));
+    say(format!("Subscription \"{name}\" is removed."));
+    left.extend(leftovers::on_servers(source.as_mut(), target, &subscription)?);
+    left.iter().for_each(say);
     if let Some(source) = &mut source
         && server::waits_for(source, name)?
     {

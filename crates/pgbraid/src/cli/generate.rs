@@ -12,7 +12,6 @@ use clap::{Arg, ArgAction, Command, ValueHint};
 use clap_complete::Shell;
 use pgbraid_core::Problem;
 
-use super::config::choices;
 use crate::ddl::capture;
 use crate::pg::{Kind, Result};
 
@@ -146,7 +145,9 @@ fn spelling(option: &Arg) -> String {
     let mut words = Vec::from_iter(option.get_short().map(|letter| format!("-{letter},")));
     words.extend(option.get_long().map(|name| format!("--{name}")));
     if option.get_action().takes_values() {
-        match &choices(option)[..] {
+        let choices: Vec<String> =
+            option.get_possible_values().iter().map(|it| it.get_name().into()).collect();
+        match &choices[..] {
             [] => words.extend(option.get_value_names().into_iter().flatten().map(ToString::to_string)),
             choices => words.push(choices.join("\\|")),
         }

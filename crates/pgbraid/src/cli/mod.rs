@@ -10,6 +10,7 @@ mod demo;
 mod drop;
 mod generate;
 mod group;
+mod invocation;
 mod pause;
 mod resync;
 mod run;
@@ -17,6 +18,8 @@ mod schema;
 mod set;
 mod skip;
 mod status;
+mod tables;
+mod values;
 mod verify;
 mod wait;
 
@@ -28,7 +31,7 @@ use pgbraid_pq::{Interrupt, SECRET_OPTIONS};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use crate::pg::{Kind, Result};
-use crate::report::log;
+use crate::report::{hints, log};
 
 /// Replicates one PostgreSQL database into another: in parallel, in commit order, exactly once.
 #[derive(Parser)]
@@ -37,7 +40,7 @@ struct Cli {
     #[command(subcommand)]
     command: Command,
     /// A TOML file with the flags' names as keys; flags and the environment win over it
-    #[arg(long, global = true, value_name = "FILE")]
+    #[arg(long, short, global = true, value_name = "FILE")]
     config: Option<std::path::PathBuf>,
 }
 
@@ -57,6 +60,8 @@ enum Command {
     Status(status::Args),
     /// Change options of a running subscription
     Set(set::Args),
+    /// Change the publications or the table patterns of a subscription, and copy only the new tables
+    Tables(tables::Args),
     /// Pause apply at a transaction boundary
     Pause(pause::Args),
     /// Continue after a pause
@@ -97,6 +102,9 @@ pub fn main() -> ExitCode {
         }
         Err(help) => help.exit(),
     };
+    if let Ok(typed) = Cli::command().ignore_errors(true).try_get_matches() {
+        hints::use_invocation(invocation::read(&typed, &matches));
+    }
     log::start(match &command {
         Command::Run(args) | Command::Clone(args) => Some(args.daemon.log_format),
         Command::Group(group::Command::Run(args)) => Some(args.daemon.log_format),
@@ -130,6 +138,7 @@ fn dispatch(command: Command, matches: &ArgMatches) -> Result<()> {
         Command::Check(args) => check::run(*args, matches),
         Command::Status(args) => status::run(&args, &on_signal()?),
         Command::Set(args) => set::run(&args),
+        Command::Tables(args) => tables::run(&args, &on_signal()?),
         Command::Pause(args) => pause::pause(&args),
         Command::Resume(args) => pause::resume(&args),
         Command::Wait(args) => wait::run(&args),

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use pgbraid_core::text::parse_duration;
+use pgbraid_pq::Interrupt;
 
 use super::common::{Common, say};
 use crate::pg::{Result, Side};
@@ -19,12 +20,20 @@ pub struct Args {
 
 pub fn pause(args: &Args) -> Result<()> {
     let name = &args.common.name;
-    say(match requests::pause(&mut args.common.connect(Side::Target, "pause")?, name, args.timeout)? {
-        Some(lsn) => {
-            format!("Subscription \"{name}\" is paused at {lsn}. The source keeps WAL until pgbraid resume.")
-        }
-        None => format!("No daemon runs subscription \"{name}\". One that starts will be paused."),
-    });
+    say(
+        match requests::pause(
+            &mut args.common.connect(Side::Target, "pause")?,
+            name,
+            &Interrupt::default().with_timeout(args.timeout),
+        )? {
+            Some(lsn) => {
+                format!(
+                    "Subscription \"{name}\" is paused at {lsn}. The source keeps WAL until pgbraid resume."
+                )
+            }
+            None => format!("No daemon runs subscription \"{name}\". One that starts will be paused."),
+        },
+    );
     Ok(())
 }
 

@@ -1,6 +1,6 @@
 //! The arguments and output of `pgbraid resync`, which has tables copied again.
 
-use pgbraid_core::text::Pattern;
+use pgbraid_core::text::Patterns;
 
 use super::common::{Common, Consent, say};
 use crate::pg::{Result, Side};
@@ -12,7 +12,7 @@ pub struct Args {
     common: Common,
     /// The tables; patterns as in pg_dump
     #[arg(required = true, value_name = "TABLE")]
-    tables: Vec<Pattern>,
+    tables: Vec<Patterns>,
     /// For a subscription made with --append: you have deleted this source's rows, so add them again
     #[arg(long)]
     append: bool,
@@ -30,15 +30,21 @@ pub fn run(args: &Args) -> Result<()> {
         _ => ExistingRows::Delete,
     };
     let target = &mut args.common.connect(Side::Target, "resync")?;
-    let tables = resync::request(target, &args.common.name, &args.tables, existing, |tables| {
-        args.consent.obtain(&match existing {
+    let tables = resync::request(
+        target,
+        &args.common.name,
+        &Patterns::flatten(&args.tables),
+        existing,
+        |tables| {
+            args.consent.obtain(&match existing {
             ExistingRows::Keep => format!("overwrite rows of {tables} with the source's rows of the same key"),
             ExistingRows::AppendTo => format!("add the source's rows to {tables} once more"),
             ExistingRows::Delete => format!(
                 "empty {tables} on the target, with any columns that only the target has, and copy the source's rows again"
             ),
         })
-    })?;
+        },
+    )?;
     say(format!("pgbraid run will copy {tables} again; pgbraid wait returns when it has."));
     Ok(())
 }

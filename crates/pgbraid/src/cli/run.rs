@@ -1,17 +1,17 @@
 //! `pgbraid run`, and the flags that it shares with `pgbraid group run`.
 
-use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::ArgMatches;
-use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
 use clap::parser::ValueSource;
 use pgbraid_core::relation::{OnConflict, OnMissing};
-use pgbraid_core::text::{Pattern, parse_size};
+use pgbraid_core::text::{Patterns, parse_size};
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
-use super::common::{Common, LONGEST_SLOT_NAME, slot_name};
+use super::common::Common;
+use super::values::{Choice, LONGEST_SLOT_NAME, address, listed_name, slot_name};
 use crate::apply::{SharedState, spool};
 use crate::daemon::{self, metrics};
 use crate::options::{CreateOptions, FollowSchema, Options};
@@ -27,19 +27,8 @@ pub struct Args {
     #[command(flatten)]
     pub common: Common,
 
-    /// Existing publications to follow [default: it creates its own]
-    #[arg(long, help_heading = "Tables", value_name = "A,B", value_delimiter = ',', value_parser = NonEmptyStringValueParser::new())]
-    publication: Vec<String>,
-    /// Put only matching tables in its own publication; patterns as in pg_dump
-    #[arg(long, help_heading = "Tables", value_name = "PATTERN", conflicts_with = "publication")]
-    table: Vec<Pattern>,
-    /// Keep matching tables out of its own publication
-    #[arg(long, help_heading = "Tables", value_name = "PATTERN", conflicts_with = "publication")]
-    exclude_table: Vec<Pattern>,
-    /// What its own publication does with a table that has no replica identity [default: refuse]
-    #[arg(long, help_heading = "Tables", conflicts_with = "publication")]
-    keyless: Option<Keyless>,
-
+    #[command(flatten)]
+    tables: Tables,
     /// Run the source's schema changes on the target, and move its sequences; installs event triggers on the source
     #[arg(long, help_heading = "Tables")]
     follow_schema: bool,
@@ -69,10 +58,10 @@ pub struct Args {
     #[command(flatten)]
     pub daemon: DaemonArgs,
     /// Commit in the source's order, or let independent batches commit as they finish
-    #[arg(long, help_heading = "Apply", value_name = "ORDER", default_value = "strict", value_parser = ["strict", "relaxed"])]
-    commit_order: String,
+    #[arg(long, help_heading = "Apply", value_name = "ORDER", default_value = "strict", value_parser = Choice::words(["strict", "relaxed"]))]
+    commit_order: &'static str,
     /// Large transactions that still run on the source: apply them at once, only spool them, or do not ask for them
-    #[arg(long, help_heading = "Apply", value_name = "MODE", default_value = "parallel", value_parser = one_of(STREAMING))]
+    #[arg(long, help_heading = "Apply", value_name = "MODE", default_value = "parallel", value_parser = Choice::among(STREAMING))]
     streaming: Streaming,
     /// Where running transactions are spooled; the files vanish even after a kill [default: TMPDIR or /var/tmp]
     #[arg(long, help_heading = "Apply", value_name = "DIR", value_parser = spool_dir)]
@@ -84,18 +73,42 @@ pub struct Args {
     #[arg(long, help_heading = "Apply")]
     two_phase: bool,
     /// Take all changes, or only those made on the source itself [default: any, or what was last given]
-    #[arg(long, help_heading = "Apply", value_name = "ORIGIN", value_parser = ["any", "none"])]
-    origin: Option<String>,
+    #[arg(long, help_heading = "Apply", value_name = "ORIGIN", value_parser = Choice::words(["any", "none"]))]
+    origin: Option<&'static str>,
     /// When an inserted key already exists
-    #[arg(long, help_heading = "Apply", value_name = "POLICY", default_value = "stop", value_parser = one_of(ON_CONFLICT))]
+    #[arg(long, help_heading = "Apply", value_name = "POLICY", default_value = "stop", value_parser = Choice::among(ON_CONFLICT))]
     on_conflict: OnConflict,
     /// When the row to update is not there [default: stop; skip under a partial publish list]
-    #[arg(long, help_heading = "Apply", value_name = "POLICY", value_parser = one_of(ON_MISSING))]
+    #[arg(long, help_heading = "Apply", value_name = "POLICY", value_parser = Choice::among(ON_MISSING))]
     on_missing: Option<OnMissing>,
 
     /// Exit once all that was committed at the start has arrived
     #[arg(long)]
     until_caught_up: bool,
+}
+
+/// The flags that say which tables a subscription has.
+#[derive(clap::Args)]
+pub struct Tables {
+    /// Existing publications to follow [default: it creates its own]
+    #[arg(long, help_heading = "Tables", value_name = "A,B", value_delimiter = ',', value_parser = listed_name)]
+    pub publication: Vec<String>,
+    /// Put only matching tables in its own publication; patterns as in pg_dump, with commas between them
+    #[arg(long, help_heading = "Tables", value_name = "PATTERN", conflicts_with = "publication")]
+    table: Vec<Patterns>,
+    /// Keep matching tables out of its own publication
+    #[arg(long, help_heading = "Tables", value_name = "PATTERN", conflicts_with = "publication")]
+    exclude_table: Vec<Patterns>,
+    /// What its own publication does with a table that has no replica identity [default: refuse]
+    #[arg(long, help_heading = "Tables", conflicts_with = "publication", value_parser = Choice::<Keyless>::of_enum())]
+    keyless: Option<Keyless>,
+}
+
+impl Tables {
+    pub fn selection(&self) -> Selection {
+        let [tables, excluded] = [&self.table, &self.exclude_table].map(|lists| Patterns::flatten(lists));
+        Selection { tables, excluded, keyless: self.keyless }
+    }
 }
 
 #[derive(clap::Args)]
@@ -119,23 +132,17 @@ pub struct DaemonArgs {
     #[arg(long, help_heading = "Apply", value_name = "SIZE", default_value = "256MB", value_parser = memory)]
     memory: usize,
     /// When far behind, decode the backlog through SQL on a temporary copy of the slot
-    #[arg(long, help_heading = "Apply", value_name = "MODE", default_value = "auto", value_parser = ["auto", "off"])]
-    bulk_decoding: String,
+    #[arg(long, help_heading = "Apply", value_name = "MODE", default_value = "auto", value_parser = Choice::words(["auto", "off"]))]
+    bulk_decoding: &'static str,
     /// Exit on an error that a person must fix, instead of waiting for the fix
     #[arg(long)]
     exit_on_error: bool,
-    /// Serve /metrics and /healthz here; a bare port means loopback
+    /// Serve /metrics and /healthz here; a bare port means loopback, and :PORT means every interface
     #[arg(long, value_name = "ADDRESS", value_parser = address)]
     pub metrics: Option<SocketAddr>,
     /// The form of log lines
-    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    #[arg(long, value_name = "FORMAT", default_value = "text", value_parser = Choice::<LogFormat>::of_enum())]
     pub log_format: LogFormat,
-}
-
-fn address(text: &str) -> Result<SocketAddr, String> {
-    let named = || text.to_socket_addrs().ok()?.next();
-    let address = text.parse().ok().map(|port| (Ipv4Addr::LOCALHOST, port).into()).or_else(named);
-    address.ok_or_else(|| "give a port, or an address and a port such as 0.0.0.0:9187".into())
 }
 
 fn spool_dir(text: &str) -> Result<PathBuf, String> {
@@ -144,13 +151,6 @@ fn spool_dir(text: &str) -> Result<PathBuf, String> {
         Ok(_) => Ok(folder),
         Err(error) => Err(format!("name a folder that this user can write to: {error}")),
     }
-}
-
-fn one_of<T: Copy + Send + Sync + 'static>(
-    choices: [(&'static str, T); 3],
-) -> impl TypedValueParser<Value = T> {
-    PossibleValuesParser::new(choices.map(|(word, _)| word))
-        .try_map(move |word| settings::one_of(choices, &word))
 }
 
 /// The keys of `pgbraid set` that the command line gives.
@@ -195,13 +195,14 @@ impl Args {
             let problem = Problem::new("--commit-order relaxed does not go with --two-phase");
             return Err(Kind::Usage.because(problem.hint("Leave one of them out.")));
         }
+        let (selection, publications) = (self.tables.selection(), self.tables.publication);
         let keyless =
-            self.keyless.or((self.follow_schema && self.publication.is_empty()).then_some(Keyless::Full));
+            selection.keyless.or((self.follow_schema && publications.is_empty()).then_some(Keyless::Full));
         let Self { common, streaming, spool_limit, on_conflict, on_missing, .. } = self;
         let mut options = Options {
             create: CreateOptions {
-                publications: self.publication,
-                selection: Selection { tables: self.table, excluded: self.exclude_table, keyless },
+                publications,
+                selection: Selection { keyless, ..selection },
                 slot: self.slot,
                 start_lsn: self.start_lsn,
                 no_copy: self.no_copy,

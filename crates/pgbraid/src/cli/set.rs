@@ -1,5 +1,7 @@
 //! The arguments and output of `pgbraid set`, which changes options of a running subscription.
 
+use pgbraid_core::text::plain_word;
+
 use super::common::{Common, say};
 use crate::pg::{Db, Result, Side};
 use crate::state;
@@ -17,8 +19,8 @@ pub struct Args {
 
 pub(super) fn assignment(text: &str) -> Result<(String, String), String> {
     let (key, value) = text.split_once('=').ok_or("write KEY=VALUE, such as writers=6")?;
-    let key = key.replace('_', "-");
-    Setting::parse(&key, value).map(|_| (key, value.into()))
+    let key = plain_word(key);
+    Setting::parse(&key, value).map(|_| (key, value.trim().into()))
 }
 
 pub fn run(args: &Args) -> Result<()> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use pgbraid_core::Problem;
 use pgbraid_core::schema::Difference;
-use pgbraid_core::text::{Pattern, parse_duration, printable_json};
+use pgbraid_core::text::{Patterns, parse_duration, printable_json};
 use pgbraid_pq::Interrupt;
 use serde_json::json;
 
@@ -22,7 +22,7 @@ pub struct Args {
     common: Common,
     /// Compare only matching tables; patterns as in pg_dump
     #[arg(long, value_name = "PATTERN")]
-    table: Vec<Pattern>,
+    table: Vec<Patterns>,
     /// Insert, update and delete rows on the target until it equals the source
     #[arg(long)]
     repair: bool,
@@ -77,7 +77,10 @@ fn compare(args: &Args, stop: Interrupt) -> Result<Report> {
     let options = VerifyOptions { repair, trust_table_owners, workers, show, patience: None };
     let session = &mut Session::open(source, target, &common.name, options, stop)?;
     let rels = rels::load(&mut session.target_db, &common.name)?;
-    let chosen: Tables = matching(&rels, &args.table)?.iter().map(|it| (it.oid, it.name.clone())).collect();
+    let chosen: Tables = matching(&rels, &Patterns::flatten(&args.table))?
+        .iter()
+        .map(|it| (it.oid, it.name.clone()))
+        .collect();
     if repair {
         session.begin_repair()?;
     }

@@ -22,10 +22,10 @@ pub fn obstacle(target: &mut Db, name: &str) -> Result<Option<Problem>> {
     Ok(if !Lock::Owner(name).is_held_by_another(target)? {
         Some(problem("not running").hint("Start pgbraid run, which applies the last commits."))
     } else if condition.is_paused {
-        Some(problem("paused").hint("Run pgbraid resume."))
+        Some(problem("paused").hint("Resume it first:").command("resume"))
     } else {
         let quoted = |problem: Problem, line: &str| problem.detail(format!("  {line}"));
-        condition.error.map(|error| error.lines().fold(problem("blocked").hint("Fix that first."), quoted))
+        condition.blocked.map(|it| it.error.lines().fold(problem("blocked").hint("Fix that first."), quoted))
     })
 }
 
@@ -54,7 +54,8 @@ pub fn catch_up(
             problem
                 .detail(unread.unwrap_or_default())
                 .detail("It was waiting for the lag to fall under 1 s.")
-                .hint("pgbraid status shows the lag. Let it shrink, or pass a longer --timeout.")
+                .hint("Let the lag shrink, or pass a longer --timeout. To watch the lag:")
+                .command("status --watch")
         }),
         _ => error,
     })

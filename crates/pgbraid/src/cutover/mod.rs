@@ -223,7 +223,8 @@ impl<'a> Cutover<'a> {
             let problem = Problem::new(format!(
                 "subscription \"{name}\" was cut over, and its fence has been lifted since"
             ))
-            .hint("To start over, run pgbraid drop and make a new subscription.");
+            .hint("To start over, remove it and make a new subscription. To remove it:")
+            .command("drop");
             return Err(Kind::Refused.because(problem));
         }
         if subscription.phase.is_cut_over()
@@ -400,7 +401,8 @@ impl<'a> Cutover<'a> {
         if !state::switch(&mut self.target, &self.subscription, mark, self.reverse.is_some())? {
             let problem =
                 Problem::new("a table had to be copied, or the subscription changed, during the cutover");
-            return Err(Kind::Refused.because(problem.hint("Run pgbraid wait, and then the cutover again.")));
+            return Err(Kind::Refused
+                .because(problem.hint("Run the cutover again once this has returned:").command("wait")));
         }
         if self.deadline.is_raised() {
             return Err(Error::interrupted());

@@ -184,7 +184,7 @@ pub fn require_whole(
 ) -> Result<()> {
     let refusal = |problem: Problem| match problem.hint[..] {
         [] => Kind::Refused
-            .because(problem.hint("Run pgbraid wait. If it does not return, pgbraid check says why.")),
+            .because(problem.hint("Run the cutover again once this has returned:").command("wait")),
         _ => Kind::Refused.because(problem),
     };
     if subscription.phase != Phase::Following || subscription.schema_pending {

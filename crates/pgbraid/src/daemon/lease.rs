@@ -11,7 +11,7 @@ use pgbraid_core::Problem;
 use pgbraid_pq::Interrupt;
 
 use crate::apply::{Role, SharedState};
-use crate::pg::wait::{self, QUIET_WAIT};
+use crate::pg::wait::{self, LogOnce, QUIET_WAIT};
 use crate::pg::{Db, Kind, Lock, READ_TIMEOUT, Result, Target};
 use crate::state::status::{self, Report};
 use crate::state::{control, ownership};
@@ -35,6 +35,7 @@ pub struct Lease<'a> {
     /// The last report that was stored, and when.
     stored: Option<(Report, Instant)>,
     reported_at: Instant,
+    lock_waits: LogOnce,
 }
 
 fn connect(target: &Target, name: &str, interrupt: &Interrupt) -> Result<Db> {
@@ -68,7 +69,15 @@ impl<'a> Lease<'a> {
             }
             outcome => outcome?,
         }
-        Ok(Self { target: target.clone(), name, shared, db, stored: None, reported_at: Instant::now() })
+        Ok(Self {
+            target: target.clone(),
+            name,
+            shared,
+            db,
+            stored: None,
+            reported_at: Instant::now(),
+            lock_waits: LogOnce::default(),
+        })
     }
 
     /// Keeps the lock until `interrupt` is raised, and fails if it cannot.
@@ -124,7 +133,17 @@ impl<'a> Lease<'a> {
     fn report(&mut self) -> Result<()> {
         self.reported_at = Instant::now();
         let condition = status::condition(&mut self.db, self.name)?;
-        self.shared.stats().condition = condition;
+        let earlier = std::mem::replace(&mut self.shared.stats().condition, condition.clone());
+        match &condition.lock_wait {
+            Some(wait) if self.lock_waits.is_due(&Problem::new(wait.summary())) => {
+                tracing::warn!("{}", wait.problem())
+            }
+            None if earlier.lock_wait.is_some() => {
+                tracing::info!("no longer waiting for a lock");
+                self.lock_waits = LogOnce::default();
+            }
+            _ => {}
+        }
         let report = self.shared.report();
         if self
             .stored

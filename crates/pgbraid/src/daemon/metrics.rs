@@ -1,8 +1,10 @@
 //! Serves `/metrics` and `/healthz`. Both answer from memory, so a PostgreSQL server that hangs does not delay them.
 //!
 //! Anyone may connect to the port, and that must not harm replication. So only a few clients are served at a time, each
-//! with one request, and within limits on size and time.
+//! with one request, and within limits on size and time. A further client takes the place of the oldest, so slow
+//! clients cannot keep a health check out.
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::future::ready;
 use std::net::SocketAddr;
@@ -17,14 +19,15 @@ use hyper_util::rt::TokioIo;
 use pgbraid_core::Problem;
 use prometheus::proto::MetricFamily;
 use prometheus::{GaugeVec, IntCounter, Opts, Registry, TextEncoder};
-
+use tokio::net::TcpListener;
+use tokio::task::{JoinHandle, yield_now};
 use tokio::time::{sleep, timeout};
 
 use crate::apply::{Role, SharedState};
 use crate::pg::{Kind, Result};
 use crate::state::status::STATES;
 
-const CLIENTS: usize = 16;
+const CLIENTS: usize = 64;
 const MAX_HEAD_BYTES: usize = 16 * 1024;
 /// How long a client may take to send its request and to read the answer.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -34,29 +37,37 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// Serves these named subscriptions until the process ends.
 pub fn serve(address: SocketAddr, subscriptions: Vec<(String, SharedState)>) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let listener = runtime.block_on(tokio::net::TcpListener::bind(address)).map_err(|error| {
+    let listener = runtime.block_on(TcpListener::bind(address)).map_err(|error| {
         let problem = Problem::new(format!("cannot serve --metrics on {address}: {error}"));
         Kind::Usage.because(problem.hint("Choose a free port, and an address of this machine."))
     })?;
     tracing::info!("serving metrics on http://{}/metrics", listener.local_addr()?);
-    for shared in std::iter::repeat_n(Arc::new((listener, subscriptions)), CLIENTS) {
-        runtime.spawn(async move {
-            let (listener, subscriptions) = &*shared;
-            let service = service_fn(|request| ready(Ok::<_, Infallible>(answer(&request, subscriptions))));
+    std::thread::spawn(move || runtime.block_on(accept(listener, subscriptions.into())));
+    Ok(())
+}
+
+async fn accept(listener: TcpListener, subscriptions: Arc<[(String, SharedState)]>) {
+    let mut clients = VecDeque::<JoinHandle<()>>::new();
+    loop {
+        let accepted = listener.accept().await;
+        clients.retain(|client| !client.is_finished());
+        if clients.len() >= CLIENTS {
+            clients.pop_front().inspect(JoinHandle::abort);
+        }
+        let Ok((client, _)) = accepted else {
+            sleep(ACCEPT_PAUSE).await;
+            continue;
+        };
+        let subscriptions = Arc::clone(&subscriptions);
+        clients.push_back(tokio::spawn(async move {
+            let service = service_fn(|request| ready(Ok::<_, Infallible>(answer(&request, &subscriptions))));
             let mut http = http1::Builder::new();
             http.keep_alive(false).half_close(true).title_case_headers(true).max_buf_size(MAX_HEAD_BYTES);
-            loop {
-                match listener.accept().await {
-                    Ok((client, _)) => drop(
-                        timeout(CLIENT_TIMEOUT, http.serve_connection(TokioIo::new(client), service)).await,
-                    ),
-                    Err(_) => sleep(ACCEPT_PAUSE).await,
-                }
-            }
-        });
+            timeout(CLIENT_TIMEOUT, http.serve_connection(TokioIo::new(client), service)).await.ok();
+        }));
+        // A client that has sent its request is answered before later ones can push it out.
+        yield_now().await;
     }
-    std::thread::spawn(move || runtime.block_on(std::future::pending::<()>()));
-    Ok(())
 }
 
 fn answer<B>(request: &Request<B>, subscriptions: &[(String, SharedState)]) -> Response<String> {
@@ -136,6 +147,15 @@ fn gather(name: &str, shared: &SharedState) -> prometheus::Result<Vec<MetricFami
         if let Some(bytes) = source.retained {
             gauge("retained_wal_bytes", "WAL that the slot keeps on the source.", bytes as f64)?;
         }
+    }
+    let lock_wait = stats.condition.lock_wait.as_ref();
+    let help = "How long apply has waited for a lock that another session on the target holds, from 5 s on.";
+    gauge("lock_wait_seconds", help, lock_wait.map_or(0.0, |wait| wait.seconds as f64))?;
+    if let Some(wait) = lock_wait {
+        let (help, pid) =
+            ("Age of the transaction that holds that lock.", wait.blocker_pid.unwrap_or(0).to_string());
+        let age = wait.blocker_seconds.unwrap_or(wait.seconds);
+        gauges("blocker_age_seconds", help, &["pid"])?.with_label_values(&[pid]).set(age as f64);
     }
     gauge("writers", "Connections that apply changes.", report.writers as f64)?;
     let help = "1 if the source names the subscription as a synchronous standby.";

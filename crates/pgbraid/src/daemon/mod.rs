@@ -27,6 +27,7 @@ use crate::check;
 use crate::ddl::{sequences, switch};
 use crate::options::{FollowSchema, Options};
 use crate::pg::{Connections, Db, Kind, Result, Servers, SourceConnection, Target, sqlstate};
+use crate::report::log;
 use crate::source::{continuity, server};
 use crate::state::retry::Retry;
 use crate::state::{self, Phase, SlotKind, Subscription, control, install, ownership, suspicions};
@@ -41,6 +42,8 @@ struct Daemon<'a> {
     retry: Retry,
     /// The subscription has been seen to exist. Before that, most errors end the command and are not retried.
     is_established: bool,
+    /// The options have been compared with the subscription's.
+    has_same_choices: bool,
     /// Under `--until-caught-up`, the source's LSN at the start.
     goal: Option<Lsn>,
 }
@@ -48,7 +51,8 @@ struct Daemon<'a> {
 /// Runs until `stop` is raised, the goal is reached, or an error cannot be retried.
 pub fn run(options: &Options, shared: &SharedState, stop: &Interrupt) -> Result<()> {
     let retry = Retry::new(SlotKind::Apply, options.exit_on_error);
-    let mut daemon = Daemon { options, shared, stop, retry, is_established: false, goal: None };
+    let mut daemon =
+        Daemon { options, shared, stop, retry, is_established: false, has_same_choices: false, goal: None };
     let outcome = daemon.run_with_retries();
     if daemon.is_established {
         let counters = shared.stats().counters().all();
@@ -87,7 +91,15 @@ impl Daemon<'_> {
         }
         // Reading the state migrates it, which must come before the lease. For a new subscription, the check of
         // two-phase support comes later, with all the other checks.
-        if state::load(&mut control, &options.name)?.is_some() && options.two_phase {
+        let stored = state::load(&mut control, &options.name)?;
+        // `pgbraid tables` may change the choices later, which must stop neither this daemon nor a standby.
+        if let Some(subscription) =
+            stored.as_ref().filter(|it| !self.has_same_choices && it.phase != Phase::Creating)
+        {
+            check::require_same_choices(options, subscription)?;
+            self.has_same_choices = true;
+        }
+        if stored.is_some() && options.two_phase {
             two_phase::require_support(&mut Connections { source: &mut source, target: &mut control })?;
         }
         // A standby daemon keeps no connection to the source, which could hold up a shutdown there.
@@ -103,12 +115,12 @@ impl Daemon<'_> {
             }
         };
         let outcome = std::thread::scope(|scope| {
-            scope.spawn(|| end_on_failure(lease.keep(interrupt)));
-            scope.spawn(|| {
+            log::spawn(scope, || end_on_failure(lease.keep(interrupt)));
+            log::spawn(scope, || {
                 end_on_failure(source_monitor::watch(&options.source, &options.name, shared, interrupt))
             });
-            scope.spawn(|| end_on_failure(drift_monitor::watch(options, &servers, shared, interrupt)));
-            scope.spawn(|| {
+            log::spawn(scope, || end_on_failure(drift_monitor::watch(options, &servers, shared, interrupt)));
+            log::spawn(scope, || {
                 end_on_failure(sequence_monitor::watch(&servers, options.trusts_owners, shared, interrupt))
             });
             let outcome = self.run_while_active(&servers, source, &mut control, interrupt);
@@ -151,11 +163,12 @@ impl Daemon<'_> {
             options,
             servers,
             &mut Connections { source: &mut source, target: control },
+            self.has_same_choices,
             interrupt,
         )?;
         // The command line replaces stored settings only once. What was set while a server was away must stay.
         let explicit = if self.is_established { &[][..] } else { &options.explicit };
-        self.is_established = true;
+        (self.is_established, self.has_same_choices) = (true, true);
         control::store_command_line(control, &options.name, options.tuning.max_writers, explicit)?;
         subscription.refresh(control)?;
         // A cutover may have come just before the takeover. A later one raises the epoch.
@@ -203,6 +216,7 @@ impl Daemon<'_> {
             }
             if supervisor.wait_while_paused(control, || idle_source = None)? {
                 self.retry.reset();
+                self.shared.renew_owned(Subscription { follows_schema, ..supervisor.subscription.clone() });
             }
         }
     }
@@ -213,6 +227,7 @@ fn take_over_or_create(
     options: &Options,
     servers: &Servers,
     both: &mut Connections<'_>,
+    has_same_choices: bool,
     interrupt: &Interrupt,
 ) -> Result<(Subscription, Option<CopyStart>)> {
     let name = &options.name;
@@ -227,7 +242,9 @@ fn take_over_or_create(
         create::undo(&subscription, both, interrupt)?;
         return create::create(options, servers, both, interrupt);
     }
-    check::require_same_choices(options, &subscription)?;
+    if !has_same_choices {
+        check::require_same_choices(options, &subscription)?;
+    }
     if options.create.is_local_only.unwrap_or(subscription.is_local_only) || subscription.peer.is_some() {
         check::origins::require_own_backends(servers.target.server(), both.target, interrupt)?;
     }

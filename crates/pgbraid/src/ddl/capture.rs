@@ -97,7 +97,7 @@ pub fn needs_administrator(problem: Problem, side: &str, role: &str) -> Problem 
         .hint(format!(
             "Have a superuser, or the provider's admin role, run what this prints in the {side}'s database:"
         ))
-        .hint(format!("  pgbraid generate follow-schema --role {}", shell_word(role)))
+        .command(format!("generate follow-schema --role {}", shell_word(role)))
 }
 
 /// Installs the triggers unless they are there. Then records that the subscription with this slot uses them, and makes

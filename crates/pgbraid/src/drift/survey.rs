@@ -48,7 +48,7 @@ impl Survey {
         }
         // A remedy that the user runs by hand would make the command fail when it arrives.
         let reported = status::load(both.target, &subscription.name)?.unwrap_or_default().report.drift;
-        let unsure = Problem::new(PROVISIONAL).hint("Run pgbraid wait.");
+        let unsure = Problem::new(PROVISIONAL).hint("To wait for that:").command("wait");
         for drift in survey.drift.iter_mut().filter(|drift| !reported.contains(drift)) {
             *drift = Drift { repairing: true, ..Drift::new(&drift.table, &unsure) };
         }

@@ -140,6 +140,7 @@ impl Attempt<'_> {
         // The marker makes the last commits durable, and the transaction's ID too, by which the decision is looked up.
         let ends =
             on_each(&mut self.nodes, |_, it| it.take_over_links().and_then(|()| server::mark(&mut it.side)))?;
+        on_each(&mut self.nodes, |_, it| it.require_same_tables())?;
         self.transfer(&marks, &ends)?;
         let before = on_each(&mut self.nodes, |_, it| execute(it, alteration))
             .inspect_err(|it| *locks_all |= is_locked(it));
@@ -191,7 +192,8 @@ impl Attempt<'_> {
                     Ok(None)
                 });
                 let lagging = Problem::new(format!("the link from node {behind} has not caught up"))
-                    .hint("Check that pgbraid group run is running, and read pgbraid group status.");
+                    .hint("Check that pgbraid group run is running. To see why the link is behind:")
+                    .command("group status");
                 reached.map_err(
                     |error| if error.kind == Kind::Interrupted { error.map(|_| lagging) } else { error },
                 )
@@ -255,18 +257,19 @@ impl Attempt<'_> {
         let mut findings = Findings::default();
         check::of_tables(&facts, &mut findings);
         let add_to_statements = |error: Error| {
-            error.map(|it| it.hint("A statement that fixes it can be part of the same group alter."))
+            let advice = "The statements are rolled back. Add the fix to them, once for all nodes, and run the command again.";
+            error.map(|it| Problem { hint: [vec![advice.into()], it.hint].concat(), ..it })
         };
         Findings { warnings: Vec::new(), ..findings }.enforce().map_err(add_to_statements)?;
 
         let effects = on_each(&mut self.nodes, |place, it| {
             Effects::since(&before[place], &mut it.db, &it.record.publications)
         })?;
+        let sums = on_each(&mut self.nodes, |place, it| effects[place].sums(&mut it.db, &effects))?;
         let first = &self.nodes[0].node.name;
-        effects
-            .iter()
+        sums.iter()
             .zip(&self.nodes)
-            .try_for_each(|(theirs, it)| effects[0].require_equal(theirs, [first, &it.node.name]))
+            .try_for_each(|(theirs, it)| sums[0].require_equal(theirs, [first, &it.node.name]))
     }
 
     fn commit(&mut self) -> Result<()> {

@@ -4,27 +4,20 @@
 //! The new node's links start exactly there, so no write is missed or repeated. That holds only for all tables
 //! together, so an interrupted copy starts again from the beginning.
 
-use std::collections::BTreeMap;
-
+use pgbraid_core::Problem;
 use pgbraid_core::group::{NodeRecord, NodeState};
 use pgbraid_core::schema::Section;
 use pgbraid_core::tablesync::{Admission, CopyMode, Published, SyncState};
-use pgbraid_core::{Lsn, Problem};
 
 use super::facts::NodeFacts;
 use super::setup::{Setup, Step};
 use super::{Node, links, record, remove, slots, stamps};
 use crate::catalog::publication;
-use crate::pg::{Connections, Db, Kind, Result, Servers, SourceConnection, Target};
+use crate::pg::{Connections, Kind, Result, Servers, SourceConnection, Target};
 use crate::source::server;
 use crate::source::snapshot::Snapshot;
 use crate::state::{self, Phase, Subscription, peers, rels};
 use crate::{schema, tablesync};
-
-/// For each other node, the LSN up to which the donor has that node's writes.
-fn applied_lsns(db: &mut Db, donor: &NodeRecord) -> Result<BTreeMap<String, Lsn>> {
-    Ok(donor.inherited.clone().into_iter().chain(links::progress(db)?).collect())
-}
 
 /// Copies a member once every other node has a slot for this node that reaches back far enough.
 pub(super) fn step(setup: &mut Setup<'_>, own: &NodeRecord) -> Result<Step> {
@@ -39,7 +32,7 @@ pub(super) fn step(setup: &mut Setup<'_>, own: &NodeRecord) -> Result<Step> {
         return Ok(Step::Awaits("a member to copy from".into()));
     };
     setup.require_listed(record)?;
-    let (donor, donor_record, starts) = (*donor, record.clone(), applied_lsns(db, record)?);
+    let (donor, donor_record, starts) = (*donor, record.clone(), links::applied(db)?);
     for (peer, db, record) in &mut born {
         let start = starts.get(&peer.name).copied().or(record.born).unwrap_or_default();
         match slots::reaches_back(db, &group.link(peer, setup.node), start)? {
@@ -107,7 +100,7 @@ fn copy_from(setup: &mut Setup<'_>, own: &NodeRecord, donor: &Node, donor_record
     for table in &tables {
         stamps::copy(source, table.oid, &mut control, &facts.tables[&table.name])?;
     }
-    let mut inherited = applied_lsns(source, donor_record)?;
+    let mut inherited = links::applied(source)?;
     inherited.insert(donor.name.clone(), snapshot.lsn);
     control.query("SELECT pgbraid.await_clock($1)", &[&source.value::<String>("SELECT now()", &[])?])?;
     source.commit()?;

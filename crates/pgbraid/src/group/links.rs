@@ -21,9 +21,19 @@ pub fn progress(db: &mut Db) -> Result<BTreeMap<String, Lsn>> {
     db.value(sql, &[])
 }
 
-/// Moves the link from `peer` to `lsn`, unless it is further on. The node must have all that peer's writes before it.
+/// Like [`progress`], with the peers whose writes the node has only through its copy, because it has no link from them yet.
+pub(super) fn applied(db: &mut Db) -> Result<BTreeMap<String, Lsn>> {
+    let inherited: BTreeMap<String, Lsn> = db.value("SELECT inherited FROM pgbraid.node", &[])?;
+    Ok(inherited.into_iter().chain(progress(db)?).collect())
+}
+
+/// Moves the link from `peer` to `lsn`, unless it is further on, or notes that it is to start there. The node must have all that peer's writes before it.
 pub(super) fn advance(db: &mut Db, peer: &str, lsn: Lsn) -> Result<()> {
-    let sql = "UPDATE pgbraid.progress SET lsn = $2, quiet_from = $2 FROM pgbraid.subscription
+    let sql = "WITH unlinked AS (
+                   UPDATE pgbraid.node SET inherited = inherited || jsonb_build_object($1::text, $2::pg_lsn)
+                   WHERE $1 = ANY (readers) AND NOT EXISTS (SELECT FROM pgbraid.subscription WHERE peer = $1)
+                     AND coalesce((inherited ->> $1::text)::pg_lsn, '0/0') < $2)
+               UPDATE pgbraid.progress SET lsn = $2, quiet_from = $2 FROM pgbraid.subscription
                WHERE name = subscription AND peer = $1 AND lane = 'main' AND lsn < $2";
     db.query(sql, &[peer, &lsn.to_string()]).map(drop)
 }

@@ -182,7 +182,7 @@ impl<'a> Maintenance<'a> {
 
     /// A `group alter` that has died may have left this node's tables locked by a prepared transaction.
     fn finish_alterations(&mut self, db: &mut Db) -> Result<()> {
-        for id in prepared::abandoned(db)? {
+        for id in prepared::older_than(db, prepared::ABANDONED_AFTER)? {
             let Some(coordinator) =
                 self.run.config.group.peers(self.node).find(|it| it.name == id.coordinator)
             else {

@@ -8,6 +8,7 @@ pub mod alter;
 pub mod check;
 mod effects;
 mod facts;
+mod held_places;
 mod join;
 pub mod links;
 mod maintenance;

@@ -1,20 +1,50 @@
 //! Finishes the prepared transactions of `group alter`, as its coordinator has decided.
 
+use pgbraid_core::Problem;
 use pgbraid_core::group::AlterationId;
 use pgbraid_core::text::literal;
+use pgbraid_pq::Interrupt;
 
-use crate::pg::{Db, Result, sqlstate};
+use super::Group;
+use crate::pg::{Db, Kind, Result, sqlstate};
 
-/// The transactions that have been prepared for longer than a running command needs.
-pub fn abandoned(db: &mut Db) -> Result<Vec<AlterationId>> {
+/// A transaction that has been prepared for this long has outlived its command.
+pub const ABANDONED_AFTER: &str = "1 s";
+
+/// The transactions that have been prepared for longer than `age`.
+pub fn older_than(db: &mut Db, age: &str) -> Result<Vec<AlterationId>> {
     let sql = "SELECT gid FROM pg_prepared_xacts
                WHERE database = current_database() AND starts_with(gid, $1) AND pg_has_role(owner, 'USAGE')
-                 AND prepared < now() - interval '1 s'";
+                 AND prepared < now() - $2::interval";
     Ok(db
-        .column::<String>(sql, &[AlterationId::PREFIX])?
+        .column::<String>(sql, &[AlterationId::PREFIX, age])?
         .iter()
         .filter_map(|gid| AlterationId::parse(gid))
         .collect())
+}
+
+/// Finishes every such transaction on a node, or fails if its coordinator cannot say how.
+pub fn finish_all(group: &Group, db: &mut Db) -> Result<()> {
+    for id in older_than(db, "0")? {
+        let coordinator = group.nodes.iter().find(|node| node.name == id.coordinator);
+        let coordinator = coordinator.and_then(|node| group.connect(node, &Interrupt::default()).ok());
+        let problem = Problem::new("a group alter has not finished, and keeps the group's tables locked");
+        match coordinator.map(|(mut db, _)| decision(&mut db, &id)).transpose()? {
+            Some(Some(commits)) => finish(db, &id, commits)?,
+            Some(None) => return Err(Kind::Refused.because(problem.hint("Let it end first."))),
+            None => {
+                let gid = literal(&id.to_string());
+                let problem = problem
+                    .detail(format!("Node {} knows whether it has committed, and cannot be reached.", id.coordinator))
+                    .hint("If that node is gone for good, look whether any other node shows the change. If one does, run this:")
+                    .run(format!("COMMIT PREPARED {gid};"))
+                    .hint("Otherwise run this:")
+                    .run(format!("ROLLBACK PREPARED {gid};"));
+                return Err(Kind::Refused.because(problem));
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Whether the coordinator has committed. `None` while its transaction is open.

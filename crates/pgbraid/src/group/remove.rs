@@ -7,7 +7,7 @@ use pgbraid_core::group::{NodeRecord, link_name};
 use pgbraid_core::text::printable;
 use pgbraid_pq::Interrupt;
 
-use super::{Group, Node, links, record, stamps, survivors};
+use super::{Group, Node, links, prepared, record, stamps, survivors};
 use crate::pg::{Db, Error, Kind, Result, sqlstate, wait};
 use crate::source::slot;
 use crate::state::{Subscription, ownership, stamped};
@@ -43,6 +43,7 @@ pub fn prepare<'a>(group: &'a Group, only: Option<&'a str>, force: bool) -> Resu
                 lock_all().map_err(|error| {
                     node.context(if error.kind == Kind::Refused { error.map(is_running) } else { error })
                 })?;
+                prepared::finish_all(group, &mut db).map_err(|error| node.context(error))?;
                 removals.push(Removal { node, db, record, peer });
             }
             Ok((_, None)) => {}

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use pgbraid_core::Problem;
 use pgbraid_core::group::{NodeRecord, NodeState};
 use pgbraid_core::relation::{Policy, Table, TargetTable, bind_alike};
+use pgbraid_core::tablesync::Published;
 use pgbraid_core::text::{TableName, array, list};
 use pgbraid_pq::Interrupt;
 
@@ -48,6 +49,12 @@ pub fn is_locked(error: &Error) -> bool {
     error.has_code(sqlstate::LOCK_NOT_AVAILABLE) || error.has_code(sqlstate::DEADLOCK_DETECTED)
 }
 
+fn group_tables(db: &mut Db, record: &NodeRecord) -> Result<Vec<Published>> {
+    let (mut published, stamped) = (publication::tables(db, &record.publications)?, stamped::all(db)?);
+    published.retain(|table| stamped.contains_key(&table.oid));
+    Ok(published)
+}
+
 impl<'a> NodeSession<'a> {
     pub fn open(group: &Group, node: &'a Node, trusts_owners: bool) -> Result<Self> {
         let (side, record) = group.connect(node, &Interrupt::default())?;
@@ -56,7 +63,8 @@ impl<'a> NodeSession<'a> {
 
     fn with(side: Db, record: Option<NodeRecord>, node: &'a Node, trusts_owners: bool) -> Result<Self> {
         let absent = Problem::new("it is not a member of the group yet")
-            .hint("pgbraid group wait returns when it is.");
+            .hint("To wait until it is:")
+            .command("group wait");
         let record =
             record.filter(|it| it.standing == NodeState::Member).ok_or(Kind::Refused.because(absent))?;
         let purpose = format!("group command {}", record.group);
@@ -68,9 +76,7 @@ impl<'a> NodeSession<'a> {
         if let Some(problem) = origins::lacks_group_functions(&mut db)? {
             return Err(Kind::Refused.because(problem));
         }
-        let (mut published, stamped) =
-            (publication::tables(&mut db, &record.publications)?, stamped::all(&mut db)?);
-        published.retain(|table| stamped.contains_key(&table.oid));
+        let published = group_tables(&mut db, &record)?;
         let wanted: Vec<_> =
             published.iter().map(|it| Wanted { oid: Some(it.oid), name: &it.name }).collect();
         let policy = Policy { trust_table_owners: trusts_owners, merges: true, ..Policy::default() };
@@ -141,6 +147,19 @@ impl<'a> NodeSession<'a> {
         }
     }
 
+    /// Fails if a table has joined the group since the session was opened, because that table is not locked.
+    pub fn require_same_tables(&mut self) -> Result<()> {
+        let is_known =
+            |it: &&Published| self.tables.get(&it.name).is_some_and(|known| known.described.oid == it.oid);
+        match group_tables(&mut self.side, &self.record)?.iter().find(|table| !is_known(table)) {
+            Some(table) => {
+                let problem = Problem::new(format!("{} has joined the group meanwhile", table.name));
+                Err(Kind::Transient.because(problem).with_code(sqlstate::OBJECT_IN_USE))
+            }
+            None => Ok(()),
+        }
+    }
+
     /// Ends the links' streams, which cannot start again before the transaction ends. From here on, the other nodes do not
     /// get what it writes.
     pub fn take_over_links(&mut self) -> Result<()> {
@@ -152,7 +171,7 @@ impl<'a> NodeSession<'a> {
             )?;
             ownership::evict_writers(&mut self.db, &link.name)?;
         }
-        let unlinked = Problem::new("it has no link yet").hint("pgbraid group wait returns when it has.");
+        let unlinked = Problem::new("it has no link yet").hint("To wait until it has:").command("group wait");
         self.origin =
             origin::mark_session(&mut self.db, links.first().ok_or(Kind::Refused.because(unlinked))?)?;
         Ok(())

@@ -115,8 +115,10 @@ impl Setup<'_> {
     pub(super) fn require_listed(&self, record: &NodeRecord) -> Result<()> {
         let is_listed = |name: &&String| self.config.group.nodes.iter().any(|node| node.name == **name);
         let Some(name) = record.readers.iter().find(|name| !is_listed(name)) else { return Ok(()) };
-        let problem = Problem::new(format!("the group also has node {name}, which no --node names"))
-            .hint(format!("Name it. If it is gone for good, run pgbraid group drop --only {name}."));
+        let problem =
+            Problem::new(format!("the group also has node {name}, which no --node names")).hint(format!(
+                "Name it. If it is gone for good, name it and run pgbraid group drop --only {name} --force."
+            ));
         Err(Kind::Refused.because(problem))
     }
 
@@ -176,11 +178,9 @@ impl Setup<'_> {
     fn compare(&mut self, own: &NodeRecord) -> Result<Step> {
         let (group, mut others) = (&self.config.group, Vec::new());
         let refusal = |problem: Problem| {
-            let hint = format!(
-                "Run pgbraid group drop --only {}, empty that node's tables, and start again: it then copies.",
-                own.name
-            );
-            Err(Kind::Refused.because(problem.hint(hint)))
+            let hint =
+                "Take that node out, empty its tables, and start again: it then copies. To take it out:";
+            Err(Kind::Refused.because(problem.hint(hint).command(format!("group drop --only {}", own.name))))
         };
         let mut awaited = None;
         for peer in group.peers(self.node) {

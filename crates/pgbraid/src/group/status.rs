@@ -8,7 +8,7 @@ use pgbraid_core::text::list;
 use pgbraid_pq::Interrupt;
 use serde::Serialize;
 
-use super::{Group, Node, links};
+use super::{Group, Node, links, prepared};
 use crate::catalog::publication;
 use crate::pg::{Kind, Result, wait};
 use crate::state::stamped;
@@ -28,7 +28,13 @@ pub struct NodeStatus<'a> {
 pub fn read<'a>(group: &'a Group, node: &'a Node) -> Result<(NodeStatus<'a>, Vec<&'a Node>)> {
     let (state, error, links) = match group.connect(node, &Interrupt::default()) {
         Ok((_, None)) => ("absent", None, Vec::new()),
-        Ok((mut db, Some(record))) => (record.standing.word(), None, links::all(&mut db)?),
+        Ok((mut db, Some(record))) => {
+            let unfinished = prepared::older_than(&mut db, prepared::ABANDONED_AFTER)?.pop().map(|id| {
+                let node = id.coordinator;
+                format!("an interrupted group alter keeps the tables locked; pgbraid group run finishes it once it reaches node {node}")
+            });
+            (record.standing.word(), unfinished, links::all(&mut db)?)
+        }
         Err(error) if error.kind == Kind::Transient => {
             ("unreachable", Some(error.problem.message), Vec::new())
         }

@@ -13,9 +13,9 @@ use serde::Deserialize;
 
 use super::session::{FIRST_LOCK_TIMEOUT, LONGEST_LOCK_TIMEOUT, NodeSession, is_locked};
 use super::transfer::{self, Donor};
-use super::{Group, Node, links};
+use super::{Group, Node, held_places, links};
 use crate::pg::wait::{self, LogOnce};
-use crate::pg::{Db, Error, Result};
+use crate::pg::{Db, Error, Result, sqlstate};
 use crate::privilege::scan::Scanner;
 use crate::source::snapshot::Snapshot;
 use crate::state::peers;
@@ -31,17 +31,24 @@ pub struct Reach {
     changes_before: Lsn,
 }
 
+/// `None` for a node that is not a member yet, which is going to copy again.
 pub fn reach(db: &mut Db, leaving: &str) -> Result<Option<Reach>> {
-    let sql = "SELECT lsn AS applied, quiet_from AS changes_before FROM pgbraid.progress JOIN pgbraid.subscription ON name = subscription
-               WHERE peer = $1 AND lane = 'main' AND phase = 'following'";
+    let sql = "SELECT coalesce(lsn, copied) AS applied, coalesce(quiet_from, copied) AS changes_before
+               FROM pgbraid.node n CROSS JOIN coalesce((inherited ->> $1::text)::pg_lsn, '0/0') copied
+               LEFT JOIN (pgbraid.progress JOIN pgbraid.subscription s ON s.name = subscription)
+                 ON peer = $1 AND lane = 'main' AND phase = 'following'
+               WHERE standing = 'member'";
     db.row(sql, &[leaving])
 }
 
 /// No link may be running.
 pub fn even_out(group: &Group, survivors: &[(&Node, Reach)], trusts_owners: bool) -> Result<()> {
-    let Some((ahead, most)) = survivors.iter().max_by_key(|(_, reach)| reach.changes_before) else {
+    let Some((ahead, most)) =
+        survivors.iter().max_by_key(|(_, reach)| reach.changes_before).filter(|_| survivors.len() > 1)
+    else {
         return Ok(());
     };
+    held_places::require_settled(group, survivors.iter().map(|(node, _)| *node), trusts_owners)?;
     for (behind, _) in survivors.iter().filter(|(_, reach)| reach.applied < most.changes_before) {
         tracing::info!("giving node {} the writes that only node {} has", behind.name, ahead.name);
         let (mut timeouts, mut log) =
@@ -54,6 +61,11 @@ pub fn even_out(group: &Group, survivors: &[(&Node, Reach)], trusts_owners: bool
         };
         wait::retry(&Interrupt::default(), std::iter::repeat(LOCK_PAUSE), is_retried, || {
             catch_up(group, ahead, behind, timeouts.next().unwrap_or(LONGEST_LOCK_TIMEOUT), trusts_owners)
+        })
+        .map_err(|error| {
+            let hint = "Give one of the two rows another value with UPDATE, on the node that has it, and run this again.";
+            let error = error.map(|problem| problem.detail(format!("Node {} is unchanged.", behind.name)));
+            error.hint_for(sqlstate::UNIQUE_VIOLATION, hint).hint_for(sqlstate::EXCLUSION_VIOLATION, hint)
         })?;
     }
     Ok(())
@@ -76,7 +88,7 @@ fn catch_up(
     scanner.set_up(&mut from.db, from.tables.values().map(transfer::scanned))?;
     let snapshot = Snapshot::take(&server, stop).map_err(|error| ahead.context(error))?;
     snapshot.import(&mut from.db)?;
-    let mut applied = links::progress(&mut from.db)?;
+    let mut applied = links::applied(&mut from.db)?;
 
     let locked =
         to.begin().and_then(|()| to.lock_tables(lock_timeout, |_| false)).and_then(|()| to.take_over_links());

@@ -25,11 +25,22 @@ pub(super) fn of_table(name: &TableName, nodes: &[NodeFacts], findings: &mut Fin
         having.iter().map(|facts| (&*facts.node, &facts.tables[name])).collect();
     let Some(&(first_node, first)) = tables.first() else { return };
     let shape = |table: &TableFacts| (table.columns.clone(), table.key.clone());
-    if let Some((node, _)) = tables.iter().find(|(_, table)| shape(table) != shape(first)) {
+    if let Some((node, other)) = tables.iter().find(|(_, table)| shape(table) != shape(first)) {
         let message = format!(
             "{name} has other columns, types or another primary key on node {node} than on node {first_node}"
         );
-        findings.refuse(Problem::new(message).hint("Make them the same on every node."));
+        let only =
+            [(first_node, first, *other), (node, other, first)].into_iter().flat_map(|(node, has, lacks)| {
+                let columns =
+                    has.columns.iter().filter(move |(name, kind)| lacks.columns.get(*name) != Some(kind));
+                columns
+                    .map(move |(name, kind)| format!("Only node {node} has column {} {kind}.", ident(name)))
+            });
+        findings.refuse(
+            only.take(SHOWN)
+                .fold(Problem::new(message), Problem::detail)
+                .hint("Make them the same on every node."),
+        );
     }
     for &(node, table) in tables.iter().filter(|(_, table)| shape(table) == shape(first)) {
         let only = |pick: fn(&TableFacts) -> &BTreeSet<String>, message: String| {
@@ -57,13 +68,12 @@ pub(super) fn of_table(name: &TableName, nodes: &[NodeFacts], findings: &mut Fin
             let node = &facts.node;
             let message =
                 format!("{name} was created or published anew on node {node}, and not on node {peer}");
-            let remedy =
-                format!("pgbraid group drop --only {node}, empty that node's tables, and let it join again.");
             findings.refuse(
                 Problem::new(message)
                     .detail("It would lack the rows that the other nodes have kept.")
-                    .hint("Drop and create it on every node. To keep the rows instead, run")
-                    .hint(remedy),
+                    .hint("Drop and create it on every node. To keep the rows instead, take that node out, empty its")
+                    .hint("tables, and let it join again. To take it out:")
+                    .command(format!("group drop --only {node}")),
             );
         }
     }

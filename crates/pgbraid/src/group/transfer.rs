@@ -22,8 +22,11 @@ use crate::pg::{Db, Kind, Result};
 use crate::privilege;
 use crate::privilege::scan::{Scanned, Scanner};
 
-/// This many rows are in memory at once.
-const CHUNK: usize = 1000;
+/// The rows are read in chunks. The first is small, and the others are sized to hold about [`CHUNK_BYTES`] if all their
+/// rows are as large as the largest so far.
+const FIRST_ROWS: usize = 8;
+const MOST_ROWS: usize = 1000;
+const CHUNK_BYTES: usize = 8 << 20;
 
 /// A node that writes are taken from.
 pub struct Donor<'a, 'n> {
@@ -48,7 +51,8 @@ pub fn run(donors: &mut [Donor<'_, '_>], to: &mut NodeSession<'_>) -> Result<()>
         for donor in donors.iter_mut() {
             let context =
                 format!("cannot give node {} the writes of node {}", to.node.name, donor.session.node.name);
-            let names = donor.tables_with_writes()?;
+            let condition = donor.condition();
+            let names = tables_with_stamps(donor.session, &condition)?;
             names
                 .iter()
                 .try_for_each(|name| merge_table(donor, to, name, pass))
@@ -64,26 +68,6 @@ impl Donor<'_, '_> {
         format!("s.node <> {} AND {}", literal(NO_NODE), self.condition)
     }
 
-    fn tables_with_writes(&mut self) -> Result<Vec<TableName>> {
-        let (names, condition): (Vec<&TableName>, _) =
-            (self.session.tables.keys().collect(), self.condition());
-        let each = self.session.tables.values().enumerate().map(|(place, table)| {
-            format!(
-                "({place}, EXISTS (SELECT FROM {} s WHERE {condition}))",
-                stamp_table(table.described.oid)
-            )
-        });
-        let mut found = Vec::new();
-        for tests in each.collect::<Vec<_>>().chunks(CHUNK) {
-            let sql =
-                format!("SELECT place FROM (VALUES {}) t(place, has_any) WHERE has_any", tests.join(", "));
-            found.extend(
-                self.session.db.column::<usize>(&sql, &[])?.into_iter().map(|place| names[place].clone()),
-            );
-        }
-        Ok(found)
-    }
-
     /// How to read a table's rows without running its owner's code as pgbraid's role.
     fn access(&mut self, table: &Table) -> Result<Access> {
         let Some(scanner) = self.scanner else { return Ok(table.access.clone()) };
@@ -93,6 +77,20 @@ impl Donor<'_, '_> {
             || Kind::Transient.because(Problem::new(format!("{} was altered meanwhile", table.name)));
         scanner.access(db, scanned)?.ok_or_else(altered)
     }
+}
+
+/// The tables in which some stamp `s` meets the condition.
+pub fn tables_with_stamps(session: &mut NodeSession<'_>, condition: &str) -> Result<Vec<TableName>> {
+    let names: Vec<&TableName> = session.tables.keys().collect();
+    let each = session.tables.values().enumerate().map(|(place, table)| {
+        format!("({place}, EXISTS (SELECT FROM {} s WHERE {condition}))", stamp_table(table.described.oid))
+    });
+    let mut found = Vec::new();
+    for tests in each.collect::<Vec<_>>().chunks(MOST_ROWS) {
+        let sql = format!("SELECT place FROM (VALUES {}) t(place, has_any) WHERE has_any", tests.join(", "));
+        found.extend(session.db.column::<usize>(&sql, &[])?.into_iter().map(|place| names[place].clone()));
+    }
+    Ok(found)
 }
 
 pub fn scanned(GroupTable { described, .. }: &GroupTable) -> Scanned<'_> {
@@ -131,18 +129,18 @@ fn merge_table(
         (donor.access(&theirs)?, link_name(&to.record.group, &donor.session.node.name, &to.node.name));
     let (query, from) = (keyed.stamps(theirs.oid, &donor.condition()), &mut donor.session.db);
     from.execute(&format!("DECLARE stamps NO SCROLL CURSOR FOR SELECT to_json(stamp) FROM ({query}) stamp"))?;
+    let (mut count, mut largest) = (FIRST_ROWS, 1);
     loop {
-        let stamps: Vec<Stamp> = from.query_json(&format!("FETCH {CHUNK} stamps"), &[])?;
+        let stamps: Vec<Stamp> = from.query_json(&format!("FETCH {count} stamps"), &[])?;
         if stamps.is_empty() {
             return from.execute("CLOSE stamps").map(drop);
         }
         let (rows, method) = match pass {
             Pass::Delete => (vec![None; stamps.len()], Method::Unrecorded),
-            Pass::Write => (
-                read_rows(from, &access, keyed.rows(&stamps), ours.columns.len(), stamps.len())?,
-                Method::Replay,
-            ),
+            Pass::Write => (read_rows(from, &theirs, &access, &stamps)?, Method::Replay),
         };
+        largest = rows.iter().flatten().map(|row| row.as_bytes().len()).fold(largest, usize::max);
+        count = (CHUNK_BYTES / largest).clamp(1, MOST_ROWS.min(4 * count));
         let mut by_node: BTreeMap<&str, Vec<Write>> = BTreeMap::new();
         for (stamp, row) in stamps.iter().zip(rows) {
             by_node.entry(&stamp.node).or_default().push(keyed.write(stamp, row, donor.lsn, from.charset));
@@ -155,16 +153,16 @@ fn merge_table(
     }
 }
 
-/// The row for each of `count` keys, if it has one.
-fn read_rows(
+/// The row for each stamp's key, if it has one.
+pub fn read_rows(
     db: &mut Db,
+    table: &Table,
     access: &Access,
-    query: String,
-    width: usize,
-    count: usize,
+    stamps: &[Stamp],
 ) -> Result<Vec<Option<Tuple>>> {
+    let (query, width) = (Keyed::of(table).expect("it has stamps").rows(stamps), table.columns.len());
     let found = db.execute(&privilege::select(access, &query, &vec!["text"; 1 + width]))?;
-    let mut rows = vec![None; count];
+    let mut rows = vec![None; stamps.len()];
     for row in 0..found.len() {
         let place = db.charset.decode(found.get(row, 0).unwrap_or_default()).parse::<usize>();
         let slot = place.ok().and_then(|place| rows.get_mut(place.checked_sub(1)?));

@@ -31,11 +31,13 @@ pub struct Error {
     pub code: Option<Box<str>>,
     /// The commit LSN of the source transaction that cannot be applied.
     pub commit: Option<Lsn>,
+    /// The quoted name of the table that cannot be applied to or copied.
+    pub table: Option<Box<str>>,
 }
 
 impl Kind {
     pub fn because(self, problem: Problem) -> Error {
-        Error { kind: self, problem: Box::new(problem), code: None, commit: None }
+        Error { kind: self, problem: Box::new(problem), code: None, commit: None, table: None }
     }
 
     pub fn exit_status(self) -> u8 {
@@ -60,6 +62,10 @@ impl Error {
 
     pub fn with_code(self, code: &str) -> Self {
         Self { code: Some(code.into()), ..self }
+    }
+
+    pub fn with_table(self, table: impl std::fmt::Display) -> Self {
+        Self { table: Some(table.to_string().into()), ..self }
     }
 
     /// Changes the text, and keeps the kind and the SQLSTATE.

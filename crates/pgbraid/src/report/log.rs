@@ -3,13 +3,17 @@
 use std::fmt;
 use std::io::{self, Write};
 use std::sync::OnceLock;
+use std::thread::Scope;
 
 use indicatif::{MultiProgress, ProgressDrawTarget};
+use serde_json::json;
 use tracing::{Event, Level};
 use tracing_subscriber::fmt::FmtContext;
 use tracing_subscriber::fmt::format::{DefaultFields, FormatEvent, FormatFields, Writer};
 use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
 use tracing_subscriber::registry::Registry;
+
+use super::hints;
 
 static BARS: OnceLock<MultiProgress> = OnceLock::new();
 
@@ -21,14 +25,23 @@ pub enum LogFormat {
 
 /// Only a daemon has a `format`, and only its lines have the time.
 pub fn start(format: Option<LogFormat>) {
-    let builder = tracing_subscriber::fmt().with_max_level(Level::INFO).with_writer(|| Stderr);
-    match format {
-        None | Some(LogFormat::Text) => builder.event_format(Text { timed: format.is_some() }).init(),
-        Some(LogFormat::Json) => {
-            BARS.get_or_init(|| MultiProgress::with_draw_target(ProgressDrawTarget::hidden()));
-            builder.json().flatten_event(true).with_target(false).with_thread_names(true).init();
-        }
+    if matches!(format, Some(LogFormat::Json)) {
+        BARS.get_or_init(|| MultiProgress::with_draw_target(ProgressDrawTarget::hidden()));
     }
+    tracing_subscriber::fmt()
+        .with_max_level(Level::INFO)
+        .with_writer(|| Stderr)
+        .event_format(Entry(format))
+        .init();
+}
+
+/// Starts a thread whose lines carry this thread's name.
+pub fn spawn<'scope>(scope: &'scope Scope<'scope, '_>, work: impl FnOnce() + Send + 'scope) {
+    let name = std::thread::current().name().unwrap_or("main").to_owned();
+    std::thread::Builder::new()
+        .name(name)
+        .spawn_scoped(scope, work)
+        .expect("the system has a thread to spare");
 }
 
 /// The progress bars. They are hidden unless standard error is a terminal.
@@ -50,31 +63,36 @@ impl Write for Stderr {
     }
 }
 
-struct Text {
-    timed: bool,
-}
+struct Entry(Option<LogFormat>);
 
-impl FormatEvent<Registry, DefaultFields> for Text {
+impl FormatEvent<Registry, DefaultFields> for Entry {
     fn format_event(
         &self,
         context: &FmtContext<'_, Registry, DefaultFields>,
         mut line: Writer<'_>,
         event: &Event<'_>,
     ) -> fmt::Result {
-        if self.timed {
-            SystemTime.format_time(&mut line)?;
-            line.write_char(' ')?;
+        let (mut time, mut message) = (String::new(), String::new());
+        SystemTime.format_time(&mut Writer::new(&mut time))?;
+        context.format_fields(Writer::new(&mut message), event)?;
+        let (message, level, thread) =
+            (hints::complete(&message), *event.metadata().level(), std::thread::current());
+        match self.0 {
+            Some(LogFormat::Json) => {
+                let entry = json!({ "timestamp": time, "level": level.as_str(), "message": message, "threadName": thread.name() });
+                return writeln!(line, "{entry}");
+            }
+            Some(LogFormat::Text) => write!(line, "{time} ")?,
+            None => {}
         }
         // Only a group names its threads, after the node or link that each serves.
-        if let Some(name) = std::thread::current().name().filter(|name| *name != "main") {
+        if let Some(name) = thread.name().filter(|name| *name != "main") {
             write!(line, "[{name}] ")?;
         }
-        line.write_str(match *event.metadata().level() {
-            Level::ERROR => "error: ",
-            Level::WARN => "warning: ",
-            _ => "",
-        })?;
-        context.format_fields(line.by_ref(), event)?;
-        writeln!(line)
+        match level {
+            Level::ERROR => writeln!(line, "error: {message}"),
+            Level::WARN => writeln!(line, "warning: {message}"),
+            _ => writeln!(line, "{message}"),
+        }
     }
 }

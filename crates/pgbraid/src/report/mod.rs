@@ -1,4 +1,5 @@
-//! Logs and progress bars.
+//! Logs, progress bars, and the commands in hints.
 
+pub mod hints;
 pub mod log;
 pub mod meter;

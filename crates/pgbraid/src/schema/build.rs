@@ -206,7 +206,10 @@ impl Builder<'_> {
         let target = &self.schema.servers.target;
         let warn = |what: String, cause: Problem| {
             let problem = Problem { message: format!("{what}: {}", cause.message), ..cause };
-            tracing::warn!("{}", problem.hint("pgbraid schema lists what was left out, and can try again."));
+            tracing::warn!(
+                "{}",
+                problem.hint("To list what was left out, and to try again:").command("schema")
+            );
         };
         match steps::run(db, &self.schema.subscription.name, step, self.schema.trusts_owners)? {
             Outcome::LeftOut(cause) => warn(format!("left out {}", step.object), cause),

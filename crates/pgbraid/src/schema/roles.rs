@@ -149,7 +149,7 @@ pub fn create(db: &mut Db, plan: &RolePlan, steps: &mut Vec<SchemaStep>) -> Resu
     for step in steps.iter().filter(|step| !step.is_trusted) {
         let cause = step.left_out.as_deref().unwrap_or_default();
         let problem = Problem::new(format!("left out {}: {cause}", step.object));
-        tracing::warn!("{}", problem.hint("To allow it: pgbraid schema --confirm --retry"));
+        tracing::warn!("{}", problem.hint("To allow it:").command("schema --confirm --retry"));
     }
     if plan.created.is_empty() {
         return Ok(());

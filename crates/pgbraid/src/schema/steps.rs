@@ -57,7 +57,8 @@ pub fn reminder(db: &mut Db, subscription: &str) -> Result<Option<Problem>> {
     let steps = left_out(db, subscription)?;
     Ok((!steps.is_empty()).then(|| {
         Problem::new(format!("the copied schema lacks {}", list(steps.iter().map(|step| &step.object))))
-            .hint(format!("This says why, and can try again: pgbraid schema --name {subscription}"))
+            .hint("To see why, and to try again:")
+            .command(format!("schema --name {subscription}"))
     }))
 }
 
@@ -77,7 +78,8 @@ pub fn run(db: &mut Db, subscription: &str, step: &SchemaStep, trusts_owners: bo
     if !step.is_trusted {
         let problem = Problem::new(format!("the step for {} needs your confirmation", step.object))
             .detail("An earlier pgbraid stored it where other roles could have changed it.")
-            .hint(format!("This shows its SQL, and asks: pgbraid schema --name {subscription} --confirm"));
+            .hint("To read its SQL, and to confirm it:")
+            .command(format!("schema --name {subscription} --confirm"));
         return Err(Kind::Blocked.because(problem));
     }
     let sql = "SELECT object FROM pgbraid.schema_step WHERE subscription = $1 AND id = ANY ($2::int[])";
@@ -114,9 +116,9 @@ fn explain(error: Error, subscription: &str, step: &SchemaStep) -> Error {
         Section::SetAside => "Fix the cause. To do without it, or if you have created it yourself",
         _ => "Fix the cause, or create it yourself. To do without it",
     };
-    let hint = format!("{advice}: pgbraid schema --name {subscription} --skip {}", step.id);
+    let skip = format!("schema --name {subscription} --skip {}", step.id);
     let is_blocked = error.kind == Kind::Blocked;
     error
         .context(format!("cannot create {}", step.object))
-        .map(|problem| if is_blocked { problem.hint(hint) } else { problem })
+        .map(|problem| if is_blocked { problem.hint(format!("{advice}:")).command(skip) } else { problem })
 }

@@ -13,9 +13,9 @@ use crate::state::{self, Subscription};
 
 /// Adds the hint for a subscription that cannot be resumed.
 pub fn start_over(problem: Problem, name: &str) -> Problem {
-    problem.hint(format!(
-        "To start over, run pgbraid drop --name {name}, empty the target's tables, and run pgbraid again."
-    ))
+    problem
+        .hint("To start over, remove the subscription, empty the target's tables, and start pgbraid again. To remove it:")
+        .command(format!("drop --name {name}"))
 }
 
 pub fn gap(subscription: &Subscription, gap: &Gap) -> Error {
@@ -26,9 +26,9 @@ pub fn gap(subscription: &Subscription, gap: &Gap) -> Error {
         .detail(gap.cause())
         .detail(detail.unwrap_or_default());
     Kind::Fatal.because(match gap {
-        Gap::OtherSource => problem.hint(format!(
-            "Correct --source. If that source is gone, run pgbraid drop --force --name {name}."
-        )),
+        Gap::OtherSource => problem
+            .hint("Correct --source. If that source is gone, remove the subscription:")
+            .command(format!("drop --name {name} --force")),
         _ => start_over(problem, name),
     })
 }

@@ -44,6 +44,13 @@ impl Selection {
         (self.tables.is_empty() || any(&self.tables)) && !any(&self.excluded)
     }
 
+    /// The stored form of the patterns for `--table` and `--exclude-table`.
+    pub fn texts(&self) -> (Vec<String>, Vec<String>) {
+        let texts =
+            |patterns: &[Pattern]| patterns.iter().map(|pattern| pattern.as_str().to_owned()).collect();
+        (texts(&self.tables), texts(&self.excluded))
+    }
+
     /// Parses the stored form. Its patterns were checked before they were stored.
     pub fn stored(tables: &[String], excluded: &[String], keyless: Option<&str>) -> Self {
         let parse = |texts: &[String]| texts.iter().filter_map(|text| text.parse().ok()).collect();
@@ -72,6 +79,13 @@ pub struct Additions {
 }
 
 impl Additions {
+    pub fn unmatched_problem(&self) -> Option<Problem> {
+        (!self.unmatched.is_empty()).then(|| {
+            Problem::new(format!("no table on the source matches --table {}", list(&self.unmatched)))
+                .hint("Write schema.table for a table outside the search path, and quote capital letters as in SQL.")
+        })
+    }
+
     pub fn keyless_problem(&self) -> Option<Problem> {
         (!self.keyless.is_empty()).then(|| {
             Problem::new(format!("these tables have no usable replica identity: {}", list(&self.keyless)))
@@ -130,6 +144,19 @@ pub fn add(db: &mut Db, name: &str, tables: &[Candidate]) -> Result<()> {
             let hint = "The role must own the tables. Otherwise have their owner make a publication, and pass --publication.";
             error.context("cannot add tables to the publication").hint_for(sqlstate::INSUFFICIENT_PRIVILEGE, hint)
         })?;
+    }
+    Ok(())
+}
+
+pub fn take_out(db: &mut Db, name: &str, tables: &[TableName]) -> Result<()> {
+    for tables in tables.chunks(TABLES_AT_ONCE) {
+        let tables = join(tables.iter().map(|table| table.own_rows(false)));
+        db.execute(&format!("{SHORT_LOCK_WAIT}; ALTER PUBLICATION {} DROP TABLE {tables}", ident(name)))
+            .map_err(|error| {
+                error
+                    .context("cannot take tables out of the publication")
+                    .map(|it| it.hint("Run the same command again."))
+            })?;
     }
     Ok(())
 }

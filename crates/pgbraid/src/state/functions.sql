@@ -68,7 +68,7 @@ DECLARE
 BEGIN
   FOR reader IN
     SELECT c.oid::regclass AS relation, role, quoting, others, bool_or(is_whole) AS is_whole, bool_or(grantor <> c.relowner) AS is_indirect
-    FROM (VALUES ('pgbraid.blocked'::regclass, 'error', 'subscription, lane, since, commit_lsn'),
+    FROM (VALUES ('pgbraid.blocked'::regclass, 'error', 'subscription, lane, since, commit_lsn, relation, sqlstate'),
                  ('pgbraid.conflict', 'key, lost, kept',
                   'subscription, id, at, commit_lsn, relation, operation, resolution, lost_at, lost_node, kept_at, kept_node')
          ) state(oid, quoting, others) JOIN pg_class c ON c.oid = state.oid,

@@ -108,6 +108,8 @@ CREATE TABLE pgbraid.blocked (
     since timestamptz NOT NULL DEFAULT now(),
     commit_lsn pg_lsn,
     error text NOT NULL,
+    relation text,
+    sqlstate text,
     PRIMARY KEY (subscription, lane)
 );
 

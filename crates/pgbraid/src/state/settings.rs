@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use pgbraid_core::relation::{OnConflict, OnMissing, Policy};
-use pgbraid_core::text::parse_size;
+use pgbraid_core::text::{choose, parse_size};
 
 pub const MAX_CONNECTIONS: usize = 64;
 const MIN_MEMORY: u64 = 1 << 20;
@@ -54,20 +54,15 @@ pub fn memory(text: &str) -> Result<usize, String> {
     }
 }
 
-pub fn one_of<T: Copy>(choices: [(&str, T); 3], text: &str) -> Result<T, String> {
-    let chosen = choices.iter().find(|(word, _)| *word == text).map(|&(_, choice)| choice);
-    chosen.ok_or_else(|| format!("choose one of {}", choices.map(|(word, _)| word).join(", ")))
-}
-
 impl Setting {
     pub fn parse(key: &str, value: &str) -> Result<Self, String> {
         match key {
             "writers" => writers(value).map(Self::Writers),
             "memory" => memory(value).map(Self::Memory),
-            "streaming" => one_of(STREAMING, value).map(Self::Streaming),
+            "streaming" => choose(&STREAMING, value).map(Self::Streaming),
             "spool-limit" => parse_size(value).map(Self::SpoolLimit),
-            "on-conflict" => one_of(ON_CONFLICT, value).map(Self::OnConflict),
-            "on-missing" => one_of(ON_MISSING, value).map(Self::OnMissing),
+            "on-conflict" => choose(&ON_CONFLICT, value).map(Self::OnConflict),
+            "on-missing" => choose(&ON_MISSING, value).map(Self::OnMissing),
             "copy-workers" => connections(value).map(Self::CopyWorkers),
             _ => Err(format!("the keys are {}", KEYS.join(", "))),
         }

@@ -6,6 +6,8 @@ use pgbraid_core::text::{TableName, printable};
 use pgbraid_core::{Lsn, Problem};
 use serde::{Deserialize, Serialize};
 
+use super::blocked::Blocked;
+use crate::catalog::lock_wait::{self, LockWait};
 use crate::pg::{Db, Result};
 
 /// What only a running daemon knows. Times are seconds since 1970 on the source's clock.
@@ -90,14 +92,16 @@ pub fn load(db: &mut Db, name: &str) -> Result<Option<Stored>> {
     db.row("SELECT extract(epoch FROM now() - reported_at) AS age, report FROM pgbraid.status WHERE subscription = $1", &[name])
 }
 
-/// What the state's tables say, with or without a running daemon.
+/// What the target says, with or without a running daemon.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
 pub struct Condition {
     pub applied: Option<Lsn>,
     pub is_paused: bool,
     pub is_starting: bool,
     #[serde(skip)]
-    pub error: Option<String>,
+    pub blocked: Option<Blocked>,
+    #[serde(skip)]
+    pub lock_wait: Option<LockWait>,
     pub tables: u64,
     pub unready_tables: u64,
 }
@@ -112,19 +116,25 @@ pub fn condition(db: &mut Db, name: &str) -> Result<Condition> {
                     LATERAL (SELECT count(*) AS tables, count(*) FILTER (WHERE stage <> 'ready') AS unready_tables
                              FROM pgbraid.member WHERE subscription = name) m
                WHERE name = $1";
-    let error = super::blocked(db, name)?.into_iter().next().map(|blocked| blocked.error);
-    Ok(Condition { error, ..db.row(sql, &[name])?.unwrap_or_default() })
+    let (blocked, lock_wait) = (super::blocked(db, name)?.into_iter().next(), lock_wait::find(db, name)?);
+    Ok(Condition { blocked, lock_wait, ..db.row(sql, &[name])?.unwrap_or_default() })
 }
 
 pub const STATES: [&str; 5] = ["copying", "streaming", "blocked", "paused", "stopped"];
 
 impl Condition {
+    /// The text of what keeps the subscription from going on.
+    pub fn error(&self) -> Option<String> {
+        let lock_wait = || self.lock_wait.as_ref().map(|wait| wait.problem().to_string());
+        self.blocked.as_ref().map(|blocked| blocked.error.clone()).or_else(lock_wait)
+    }
+
     /// One of [`STATES`], given the report of the daemon if one is running.
     pub fn state(&self, running: Option<&Report>) -> &'static str {
         match running {
             None => "stopped",
             Some(_) if self.is_paused && !self.is_starting => "paused",
-            Some(report) if self.error.is_some() || report.trouble.is_some() => "blocked",
+            Some(report) if self.error().is_some() || report.trouble.is_some() => "blocked",
             Some(_) if self.is_starting || self.unready_tables > 0 => "copying",
             Some(_) => "streaming",
         }

@@ -219,6 +219,14 @@ pub fn set_keyless(db: &mut Db, name: &str, keyless: &str) -> Result<()> {
     db.query(sql, &[name, keyless]).map(drop)
 }
 
+/// Stores the publications and the table patterns.
+pub fn set_tables(db: &mut Db, new: &Subscription) -> Result<()> {
+    let sql = "UPDATE pgbraid.subscription SET publications = $2, tables = $3, excluded_tables = $4, keyless = nullif($5, '') WHERE name = $1";
+    let [publications, tables, excluded] = [&new.publications, &new.tables, &new.excluded_tables].map(array);
+    db.query(sql, &[&new.name, &publications, &tables, &excluded, new.keyless.as_deref().unwrap_or_default()])
+        .map(drop)
+}
+
 pub fn set_local_only(db: &mut Db, name: &str, is_local_only: bool) -> Result<()> {
     // Reset `quiet_from`: transactions that were skipped for their origin would look new when the history is checked.
     let sql = "WITH changed AS (

@@ -9,7 +9,6 @@ use std::time::Duration;
 use pgbraid_core::Lsn;
 use pgbraid_core::restart::SourceIdentity;
 use pgbraid_core::tablesync::{Admission, CopyMode, Published};
-use pgbraid_core::text::Pattern;
 use pgbraid_pq::Interrupt;
 
 use super::{adopt, teardown};
@@ -31,7 +30,7 @@ use crate::tablesync::CopyStart;
 
 /// The subscription that these options ask for, before anything is created.
 pub fn blank(options: &Options, source: SourceIdentity) -> Subscription {
-    let texts = |patterns: &[Pattern]| patterns.iter().map(|pattern| pattern.as_str().to_owned()).collect();
+    let (tables, excluded_tables) = options.create.selection.texts();
     let Options { name, create, .. } = options;
     let own_publication = create.publications.is_empty();
     Subscription {
@@ -41,8 +40,8 @@ pub fn blank(options: &Options, source: SourceIdentity) -> Subscription {
         slot: create.slot.clone().unwrap_or_else(|| name.clone()),
         publications: if own_publication { vec![name.clone()] } else { create.publications.clone() },
         own_publication,
-        tables: texts(&create.selection.tables),
-        excluded_tables: texts(&create.selection.excluded),
+        tables,
+        excluded_tables,
         keyless: create.selection.keyless.map(|keyless| keyless.word().into()),
         append: create.append,
         is_local_only: create.is_local_only.unwrap_or_default(),

@@ -41,7 +41,7 @@ pub fn check_source(attempt: Result<Db>, subscription: &Subscription, force: boo
     match attempt.and_then(|mut db| server::require_same(&mut db, &subscription.source, name).map(|()| db)) {
         Ok(_) if subscription.phase == Phase::Switched => {
             let problem = Problem::new(format!("the cutover of subscription \"{name}\" is not finished"));
-            Err(Kind::Refused.because(problem.hint("Run pgbraid cutover again first.")))
+            Err(Kind::Refused.because(problem.hint("Finish it first:").command("cutover")))
         }
         Ok(source) => Ok(Some(source)),
         Err(error) if force => {

@@ -19,8 +19,8 @@ pub enum Reply {
     TimedOut,
 }
 
-fn wait_for_reply(target: &mut Db, name: &str, request: i64, timeout: Option<Duration>) -> Result<Reply> {
-    match control::wait_for_ack(target, name, request, &Interrupt::default().with_timeout(timeout)) {
+fn wait_for_reply(target: &mut Db, name: &str, request: i64, deadline: &Interrupt) -> Result<Reply> {
+    match control::wait_for_ack(target, name, request, deadline) {
         Ok(true) => Ok(Reply::Acknowledged),
         Ok(false) => Ok(Reply::NoDaemon),
         Err(error) if error.kind == Kind::Interrupted => Ok(Reply::TimedOut),
@@ -29,10 +29,10 @@ fn wait_for_reply(target: &mut Db, name: &str, request: i64, timeout: Option<Dur
 }
 
 /// Returns the LSN at which the daemon has paused, or `None` if no daemon is running.
-pub fn pause(target: &mut Db, name: &str, timeout: Option<Duration>) -> Result<Option<Lsn>> {
+pub fn pause(target: &mut Db, name: &str, deadline: &Interrupt) -> Result<Option<Lsn>> {
     state::require(target, name)?;
     let request = control::set_paused(target, name, true)?;
-    match wait_for_reply(target, name, request, timeout)? {
+    match wait_for_reply(target, name, request, deadline)? {
         Reply::Acknowledged => Ok(Some(state::require(target, name)?.progress.unwrap_or_default())),
         Reply::NoDaemon => Ok(None),
         Reply::TimedOut => Err(Kind::TimedOut.because(
@@ -40,7 +40,8 @@ pub fn pause(target: &mut Db, name: &str, timeout: Option<Duration>) -> Result<O
                 .detail(
                     "It first applies what it has received, and finishes a first copy. It will pause then.",
                 )
-                .hint("To cancel the request, run pgbraid resume."),
+                .hint("To cancel the request:")
+                .command(format!("resume --name {name}")),
         )),
     }
 }
@@ -69,8 +70,8 @@ pub fn set(target: &mut Db, name: &str, settings: &Settings) -> Result<Reply> {
     let request = control::set(target, name, settings)?;
     let condition = status::condition(target, name)?;
     let timeout =
-        if condition.is_starting || condition.error.is_some() { Duration::ZERO } else { SET_TIMEOUT };
-    wait_for_reply(target, name, request, Some(timeout))
+        if condition.is_starting || condition.error().is_some() { Duration::ZERO } else { SET_TIMEOUT };
+    wait_for_reply(target, name, request, &Interrupt::default().with_timeout(timeout))
 }
 
 /// Asks the daemon to skip the transaction that committed at `lsn`, which must be one that blocks it.
@@ -98,6 +99,9 @@ pub fn skip_command(target: &mut Db, name: &str, lsn: Lsn) -> Result<()> {
     }
     let problem =
         Problem::new(format!("cannot skip {lsn}: no command with that LSN blocks subscription \"{name}\""));
-    Err(Kind::Refused
-        .because(problem.hint("pgbraid status shows what blocks it, with the command that skips that.")))
+    Err(Kind::Refused.because(
+        problem
+            .hint("To see what blocks it, with the command that skips that:")
+            .command(format!("status --name {name}")),
+    ))
 }

@@ -32,7 +32,8 @@ pub fn skip(
             && steps.iter().all(|step| step.id != *id)
         {
             let problem = Problem::new(format!("there is no step {id}"))
-                .hint("pgbraid schema lists the steps that were left out.");
+                .hint("To list the steps that were left out:")
+                .command("schema");
             return Err(Kind::Refused.because(problem));
         }
     }

@@ -8,8 +8,10 @@ use pgbraid_pq::Interrupt;
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::fences;
+use crate::catalog::lock_wait::LockWait;
 use crate::drift::Survey;
 use crate::pg::{Connections, Db, Kind, Lock, READ_TIMEOUT, Result, Server};
+use crate::report::hints;
 use crate::schema::steps::{self, LeftOut};
 use crate::source::server;
 use crate::state::settings::Settings;
@@ -35,6 +37,11 @@ pub struct Status {
     pub catch_up_seconds: Option<f64>,
     pub retained_wal_bytes: Option<u64>,
     pub error: Option<String>,
+    /// The commit LSN of the source's transaction that blocks.
+    pub error_lsn: Option<Lsn>,
+    pub error_table: Option<String>,
+    pub error_sqlstate: Option<String>,
+    pub lock_wait: Option<LockWait>,
     /// Why the source could not be read. Its figures then come from the daemon's last report.
     pub source_error: Option<String>,
     /// For a link of a group, the third node whose writes have to arrive before the link can go on.
@@ -205,6 +212,7 @@ impl StatusReader {
             false => self.drift(target, &subscription, running, report.drift),
         };
         let stored_writers = subscription.settings.get("writers").and_then(|count| count.parse().ok());
+        let blocked = condition.blocked.as_ref();
         Ok(Status {
             name: name.clone(),
             state,
@@ -220,7 +228,14 @@ impl StatusReader {
             lag_seconds,
             catch_up_seconds,
             retained_wal_bytes: sample.and_then(|source| source.retained),
-            error: condition.error.or(report.trouble.filter(|_| running)),
+            error: condition
+                .error()
+                .or(report.trouble.filter(|_| running))
+                .map(|text| hints::complete(&text)),
+            error_lsn: blocked.and_then(|it| it.commit_lsn),
+            error_table: blocked.and_then(|it| it.relation.clone()),
+            error_sqlstate: blocked.and_then(|it| it.sqlstate.clone()),
+            lock_wait: condition.lock_wait.clone(),
             source_error,
             waiting_for_node: report.awaited_node.filter(|_| running),
             tables: rels::load(target, name)?
@@ -232,7 +247,7 @@ impl StatusReader {
                 .map(|Drift { table, cause, remedy, repairing }| DriftStatus {
                     table: table.to_string(),
                     cause,
-                    remedy,
+                    remedy: hints::complete(&remedy),
                     repairing,
                 })
                 .collect(),

@@ -2,7 +2,7 @@
 //!
 //! It reads only the two servers, so it also works across restarts of the daemon.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use pgbraid_core::restart::Gap;
 
@@ -11,13 +11,15 @@ use pgbraid_pq::Interrupt;
 
 use crate::catalog::publication;
 use crate::drift::Survey;
-use crate::pg::{Connections, Error, Kind, Result, Server, sqlstate, wait};
+use crate::pg::{Connections, Db, Error, Kind, Lock, Result, Server, sqlstate, wait};
 use crate::schema::steps;
 use crate::source::{continuity, server};
 use crate::state::{self, Phase, Subscription, rels, status};
 
 const POLL: Duration = Duration::from_millis(20);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
+/// How often it finds out what it is waiting for. It says so whenever that has changed.
+const NOTICE_EVERY: Duration = Duration::from_secs(2);
 /// After a timeout, finding out whether the subscription is blocked may take this much longer.
 const DIAGNOSIS_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -34,11 +36,14 @@ pub fn until_caught_up(
         pending: "No server has answered.".into(),
         needs_user: false,
         warnings: wait::LogOnce::default(),
+        notices: wait::LogOnce::default(),
+        notice_due: Instant::now() + NOTICE_EVERY,
     };
     let outcome = wait::retry(deadline, std::iter::repeat(RECONNECT_PAUSE), may_pass, || {
         waiter.connect_and_wait(source, target).inspect_err(|error| {
             if may_pass(error) {
                 waiter.pending.clone_from(&error.problem.message);
+                waiter.show(None, None);
             }
         })
     });
@@ -60,6 +65,8 @@ struct Waiter<'a> {
     /// Whether the last survey has found drift with a remedy of its own.
     needs_user: bool,
     warnings: wait::LogOnce,
+    notices: wait::LogOnce,
+    notice_due: Instant,
 }
 
 impl Waiter<'_> {
@@ -69,14 +76,9 @@ impl Waiter<'_> {
         let target = &mut match target.with_encoding_of(source).connect_if_exists(&purpose, self.deadline)? {
             Ok(db) => db,
             Err(missing) => {
-                let problem = Problem::new(format!(
-                    "the target has no database \"{}\"; pgbraid clone creates it",
-                    missing.name
-                ));
-                if self.warnings.is_due(&problem) {
-                    tracing::info!("{problem}");
-                }
-                return Err(Kind::Transient.because(problem));
+                let message =
+                    format!("the target has no database \"{}\"; pgbraid clone creates it", missing.name);
+                return Err(Kind::Transient.because(Problem::new(message)));
             }
         };
         let both = &mut Connections { source, target };
@@ -150,9 +152,13 @@ impl Waiter<'_> {
                     let is_ready = since.is_none() && rels::are_all_ready(both.target, name)?;
                     let is_done =
                         is_ready || !self.finds_obstacle(both, &subscription, since.unwrap_or_default())?;
+                    if !is_done && !self.needs_user {
+                        self.show(Some(both.target), None);
+                    }
                     return Ok(is_done.then_some(subscription));
                 }
             };
+            self.show(Some(both.target), None);
             Ok(None)
         })
     }
@@ -164,7 +170,6 @@ impl Waiter<'_> {
         subscription: &Subscription,
         goal: Lsn,
     ) -> Result<bool> {
-        let paused = if subscription.paused { " It is paused; pgbraid resume ends that." } else { "" };
         wait::until(
             &self.deadline.clone(),
             wait::growing(Duration::from_millis(1)),
@@ -175,29 +180,65 @@ impl Waiter<'_> {
                         && !state::require(both.target, self.name)?.schema_pending,
                 )),
                 Some(applied) => {
-                    let report = subscription.peer.as_ref().map(|_| status::load(both.target, self.name));
-                    let node = report.transpose()?.flatten().and_then(|it| it.report.awaited_node);
-                    let cause = node
-                        .map_or(paused.into(), |node| format!(" It is waiting for writes of node {node}."));
-                    self.pending = format!("The target is at {applied}, and has to reach {goal}.{cause}");
+                    self.pending = format!("The target is at {applied}, and has to reach {goal}.");
+                    self.show(Some(both.target), Some(format!("The target has to reach {goal}.")));
                     Ok(None)
                 }
             },
         )
     }
 
+    /// Logs what the wait is for. `lasting` stands in for a `pending` that changes all the time.
+    fn show(&mut self, target: Option<&mut Db>, lasting: Option<String>) {
+        if Instant::now() < self.notice_due {
+            return;
+        }
+        self.notice_due = Instant::now() + NOTICE_EVERY;
+        let problem = Problem::new(format!("waiting for subscription \"{}\"", self.name));
+        let problem = lasting.as_ref().unwrap_or(&self.pending).lines().fold(problem, Problem::detail);
+        let problem = match target {
+            Some(target) => with_cause(problem.clone(), target, self.name).unwrap_or(problem),
+            None => problem,
+        };
+        // Later lines of a cause may hold a time, which is no news.
+        let gist = Problem { detail: problem.detail.iter().take(3).cloned().collect(), ..problem.clone() };
+        if self.notices.is_due(&gist) {
+            tracing::info!("{problem}");
+        }
+    }
+
     fn timed_out(&self, target: &Server) -> Error {
         let problem = Problem::new(format!("timed out waiting for subscription \"{}\"", self.name));
         let problem = self.pending.lines().fold(problem, Problem::detail);
         let target = target.connect("wait", &Interrupt::default().with_timeout(DIAGNOSIS_TIMEOUT));
-        let blocked = target.and_then(|mut db| state::blocked(&mut db, self.name)).unwrap_or_default();
-        Kind::TimedOut.because(match blocked.first() {
-            Some(blocked) => blocked
-                .error
-                .lines()
-                .fold(problem.detail("It is blocked:"), |problem, line| problem.detail(format!("  {line}"))),
-            None if self.needs_user => problem,
-            None => problem.hint("Check that pgbraid run is running, and read its log."),
-        })
+        let explained = target.and_then(|mut db| with_cause(problem.clone(), &mut db, self.name));
+        Kind::TimedOut.because(explained.unwrap_or(problem))
     }
+}
+
+/// Adds the reason why the subscription makes no progress, if the target shows one.
+fn with_cause(problem: Problem, target: &mut Db, name: &str) -> Result<Problem> {
+    if state::load(target, name)?.is_none() {
+        return Ok(problem);
+    }
+    let (condition, is_running) =
+        (status::condition(target, name)?, Lock::Owner(name).is_held_by_another(target)?);
+    let report = status::load(target, name)?.filter(|_| is_running).unwrap_or_default().report;
+    let mut problem = match (condition.error().or(report.trouble), report.awaited_node) {
+        (Some(error), _) => error
+            .lines()
+            .fold(problem.detail("It is blocked:"), |problem, line| problem.detail(format!("  {line}"))),
+        (None, Some(node)) => problem.detail(format!("It is waiting for writes of node {node}.")),
+        (None, None) => problem,
+    };
+    if !is_running {
+        problem = problem
+            .detail("No daemon runs it.")
+            .hint("Start pgbraid run. If it has exited, its log says why.");
+    }
+    if condition.is_paused {
+        problem =
+            problem.detail("It is paused.").hint("To resume it:").command(format!("resume --name {name}"));
+    }
+    Ok(problem)
 }

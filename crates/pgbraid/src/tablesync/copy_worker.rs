@@ -60,7 +60,11 @@ impl CopyJob<'_> {
             // pgbraid's own errors name the table already.
             let name = &table.matched.table.name;
             copied.map(drop).map_err(|error| {
-                if error.code.is_some() { error.context(format!("cannot copy {name}")) } else { error }
+                if error.code.is_some() {
+                    error.context(format!("cannot copy {name}")).with_table(name)
+                } else {
+                    error
+                }
             })
         };
         thread_pool::run(&self.plan.loads, self.copy.workers, interrupt, |abort| self.connect(abort), work)?;
@@ -208,9 +212,13 @@ impl CopyJob<'_> {
             false => "true".to_owned(),
         };
         // The filter may name a column that is gone.
-        let hint = format!("To merge without the table's earlier row filter: {}", command("--keep"));
-        let differences = load::compare_staged(db, table, &filter)
-            .map_err(|error| error.hint_for(sqlstate::UNDEFINED_COLUMN, &hint))?;
+        let differences = load::compare_staged(db, table, &filter).map_err(|error| {
+            let hint = "To merge without the table's earlier row filter:";
+            match error.has_code(sqlstate::UNDEFINED_COLUMN) {
+                true => error.map(|problem| problem.hint(hint).command(command("--keep"))),
+                false => error,
+            }
+        })?;
         let undecided =
             mode.undecided_rows(differences, !published.sends_every_delete, table.has_merge_key());
         if undecided > 0 {
@@ -224,9 +232,9 @@ impl CopyJob<'_> {
             tracing::warn!("overwriting {} with the source's rows of the same key", printable(&rows));
         }
         // Where updates are not published, the target is meant to keep each row as it was inserted.
-        let hint = format!("To delete every row, and copy the source's: {}", command(""));
+        let hint = "To delete every row, and copy the source's:";
         let merged = load::execute(db, table, &staging::merge_staged(table, published.sends_updates));
-        merged.map_err(|error| error.map(|problem| problem.hint(hint)))
+        merged.map_err(|error| error.map(|problem| problem.hint(hint).command(command(""))))
     }
 }
 

@@ -121,8 +121,10 @@ impl Matches {
         let problem = |names: &[TableName]| {
             let command = |flag| resync_command(subscription, flag, names);
             occupied(names)
-                .hint(format!("To keep them, and update and add the source's rows: {}", command("--keep")))
-                .hint(format!("To delete them, and copy the source's: {}", command("")))
+                .hint("To keep them, and update and add the source's rows:")
+                .command(command("--keep"))
+                .hint("To delete them, and copy the source's:")
+                .command(command(""))
         };
         self.reject(|matched| with_rows.contains(&matched.table.oid), problem);
         Ok(())
@@ -152,13 +154,17 @@ impl Matches {
             self.mismatched.iter().filter(|other| other.problem != *first).map(|other| &other.name).collect();
         let detail =
             (!others.is_empty()).then(|| format!("These tables have a problem too: {}.", list(others)));
-        Some(Kind::Blocked.because(first.clone().detail(detail.unwrap_or_default())))
+        Some(
+            Kind::Blocked
+                .because(first.clone().detail(detail.unwrap_or_default()))
+                .with_table(&self.mismatched[0].name),
+        )
     }
 }
 
-/// The command that copies these tables again.
+/// The arguments of the command that copies these tables again.
 pub fn resync_command(subscription: &str, flag: &str, names: &[TableName]) -> String {
-    let mut words = vec![format!("pgbraid resync --name {subscription}"), flag.to_owned()];
+    let mut words = vec![format!("resync --name {subscription}"), flag.to_owned()];
     words.retain(|word| !word.is_empty());
     words.extend(names.iter().take(NAMED).map(|name| shell_word(&name.to_string())));
     words.join(" ")

@@ -73,8 +73,8 @@ pub fn match_waiting(copy: &TableCopy<'_>, both: &mut Connections<'_>, waiting: 
         matches.reject(|it| it.mode == CopyMode::Merge, |names| {
             cannot_merge(names, "the subscription was made with --append")
                 .detail("The target holds this source's earlier rows, and pgbraid cannot tell them from other sources'.")
-                .hint("Delete this source's rows on the target, then run pgbraid resync --append for these tables.")
-                .hint(format!("To update and add rows by their key, and delete none: {}", keep(names)))
+                .hint("Delete this source's rows on the target, and then run:").command(resync_command(name, "--append", names))
+                .hint("To update and add rows by their key, and delete none:").command(keep(names))
         });
     } else {
         matches.reject_occupied(name, both.target)?;
@@ -83,13 +83,14 @@ pub fn match_waiting(copy: &TableCopy<'_>, both: &mut Connections<'_>, waiting: 
     let is_unmergeable =
         |matched: &MatchedTable| matched.mode.merges() && matched.table.stored().next().is_none();
     matches.reject(is_unmergeable, |names| {
-        cannot_merge(names, "no column is sent").hint(format!("To replace its rows: {}", replace(names)))
+        cannot_merge(names, "no column is sent").hint("To replace its rows:").command(replace(names))
     });
     let may_be_newer = |table: &MatchedTable| *is_local_only && table.mode == CopyMode::Merge;
     matches.reject(may_be_newer, |names| {
         let hint = "Stop the writes to the target, and let them reach the source.";
         cannot_merge(names, "under --origin none the target's rows may be newer than the source's")
-            .hint(format!("{hint} Then run: {}", keep(names)))
+            .hint(format!("{hint} Then run:"))
+            .command(keep(names))
     });
     while let Some((oid, count)) =
         matches.matched.iter().find_map(|matched| Some((matched.source_oid(), matched.extra_rows?)))
@@ -109,8 +110,8 @@ pub fn extra_rows_problem(subscription: &str, table: &TableName, count: u64) -> 
     )
     .detail("The source does not publish those rows, or they are outside the earlier row filter and differ from the source's.")
     .detail("Nothing was changed.")
-    .hint(format!("To add the source's rows, overwrite those with the same key, and keep the rest: {}", command("--keep")))
-    .hint(format!("To delete every row, and copy the source's: {}", command("")))
+    .hint("To add the source's rows, overwrite those with the same key, and keep the rest:").command(command("--keep"))
+    .hint("To delete every row, and copy the source's:").command(command(""))
 }
 
 impl CopyPlan {

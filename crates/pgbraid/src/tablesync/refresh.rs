@@ -10,7 +10,7 @@ use pgbraid_pq::Interrupt;
 
 use super::matching::{Matches, MismatchedTable, NAMED};
 use super::{TableCopy, in_stream};
-use crate::catalog::{places, publication};
+use crate::catalog::{candidates, places, publication};
 use crate::drift::{self, Baseline};
 use crate::pg::{Connections, Db, Kind, Result, sqlstate};
 
@@ -209,8 +209,13 @@ fn keep_expected_back(
         rel.stage == SyncState::Ready && changes.gone.contains(&rel.table.oid) && !is_replaced(rel)
     });
     let all: Vec<u32> = gone.clone().map(|rel| rel.table.oid).collect();
+    let mut unwanted = HashSet::new();
+    if let Some(selection) = own_publication::selection_of(subscription).filter(|_| !all.is_empty()) {
+        unwanted.extend(candidates::all(source, "")?.iter().filter(|it| !selection.has(it)).map(|it| it.oid));
+    }
     let awaited: Vec<u32> = gone
         .filter(|rel| subscription.own_publication || rel.table.entries.is_empty())
+        .filter(|rel| !unwanted.contains(&rel.table.oid))
         .map(|rel| rel.table.oid)
         .collect();
     let kept = if all.is_empty() { all } else { places::expected_back(source, &all, &awaited)? };

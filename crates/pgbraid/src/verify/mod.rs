@@ -183,7 +183,8 @@ fn compare_and_repair(
                 histories.into_iter().map(|(oid, it)| TableResult { oid, ..it.result }).collect();
             results.sort_by(|a, b| a.name.cmp(&b.name));
             let (name, is_repair) = (session.subscription.name.clone(), session.connector.options.repair);
-            return Ok(Report { name, is_repair, source_lsn, target_lsn, stall, results });
+            let is_group_link = session.subscription.peer.is_some();
+            return Ok(Report { name, is_repair, is_group_link, source_lsn, target_lsn, stall, results });
         }
         chosen = Some(again);
     }

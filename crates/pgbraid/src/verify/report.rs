@@ -105,6 +105,7 @@ pub struct Report {
     /// The subscription.
     pub name: String,
     pub is_repair: bool,
+    pub is_group_link: bool,
     /// The LSNs of the last comparison's snapshots.
     pub source_lsn: Lsn,
     pub target_lsn: Lsn,
@@ -184,17 +185,20 @@ impl Report {
             Verdict::Differs => {
                 let has_rows =
                     self.results.iter().any(|it| it.verdict == verdict && it.counts != Counts::default());
-                let hint = match (has_rows, self.is_repair) {
-                    (false, _) => String::new(),
-                    (true, false) => format!(
-                        "To make the rows equal, which also deletes the extra ones: pgbraid verify --name {name} --repair"
-                    ),
-                    (true, true) => format!(
-                        "Fix the cause that is shown, and repair again. To empty a table and copy it again: pgbraid resync --name {name} TABLE"
-                    ),
-                };
                 let problem = Problem::new(format!("the target differs from the source in {tables}"));
-                (Kind::Faults, problem.hint(hint))
+                let problem = match (has_rows, self.is_repair) {
+                    (false, _) => problem,
+                    _ if self.is_group_link => {
+                        problem.hint("Write each row again on a node where it is right. That reaches all nodes.")
+                    }
+                    (true, false) => problem
+                        .hint("To make the rows equal, which also deletes the extra ones:")
+                        .command(format!("verify --name {name} --repair")),
+                    (true, true) => problem
+                        .hint("Fix the cause that is shown, and repair again. To empty a table and copy it again:")
+                        .command(format!("resync --name {name} TABLE")),
+                };
+                (Kind::Faults, problem)
             }
         };
         Err(kind.because(match &self.stall {
@@ -212,21 +216,22 @@ impl Report {
             Stall::Stopped => problem
                 .detail("No daemon runs the subscription.")
                 .hint("Start pgbraid run, and verify again."),
-            Stall::Paused => {
-                problem.detail("The subscription is paused.").hint("Run pgbraid resume, and verify again.")
-            }
+            Stall::Paused => problem
+                .detail("The subscription is paused.")
+                .hint("Resume it, and verify again:")
+                .command(format!("resume --name {name}")),
             Stall::Blocked(error) => {
                 let cause = error.lines().next().unwrap_or_default();
                 let problem = problem.detail(format!("The subscription is blocked: {cause}"));
                 if !error.contains("--on-missing") && !error.contains("--on-conflict") {
-                    return problem.hint(format!("This shows the remedy: pgbraid status --name {name}"));
+                    return problem.hint("To see the remedy:").command(format!("status --name {name}"));
                 }
                 problem
                     .hint("If a missing row blocks it, let it skip that row, and then repair:")
-                    .run(format!("pgbraid set --name {name} on-missing=skip"))
-                    .run(format!("pgbraid wait --name {name}"))
-                    .run(format!("pgbraid verify --name {name} --repair"))
-                    .run(format!("pgbraid set --name {name} on-missing=stop"))
+                    .command(format!("set --name {name} on-missing=skip"))
+                    .command(format!("wait --name {name}"))
+                    .command(format!("verify --name {name} --repair"))
+                    .command(format!("set --name {name} on-missing=stop"))
                     .hint("For a key that exists already, set on-conflict=source-wins in the same way.")
             }
         }

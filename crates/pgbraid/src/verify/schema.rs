@@ -81,7 +81,7 @@ fn wait_for_commands(
     wait::until(interrupt, wait::growing(Duration::from_millis(2)), || {
         let condition = status::condition(both.target, name)?;
         let is_stalled = condition.is_paused
-            || condition.error.is_some()
+            || condition.blocked.is_some()
             || !Lock::Owner(name).is_held_by_another(both.target)?;
         Ok((is_stalled || condition.applied >= Some(lsn)).then_some(()))
     })

@@ -53,7 +53,7 @@ impl Session {
         let subscription = state::require(&mut target_db, name)?;
         if matches!(subscription.phase, Phase::Creating | Phase::Copying) {
             let problem = Problem::new(format!("subscription \"{name}\" has not finished its initial copy"));
-            return Err(Kind::Refused.because(problem.hint("pgbraid wait returns when it has.")));
+            return Err(Kind::Refused.because(problem.hint("To wait until it has:").command("wait")));
         }
         target_db.set(&[("synchronous_commit", "off"), ("lock_timeout", "200ms")])?;
         server::require_same(&mut source_db, &subscription.source, name)?;

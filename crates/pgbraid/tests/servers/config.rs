@@ -41,7 +41,7 @@ fn a_bad_file_is_refused_with_its_line_and_no_password() {
         (b"writers = 99", &["line 1", "\"writers\"", "1 to 64"]),
         (b"\r\nmemory = 64", &["line 2", "\"memory\"", "64MB"]),
         (b"streaming = 'maybe'", &["parallel, on, off"]),
-        (b"two-phase = 'yes'", &["true or false"]),
+        (b"two-phase = 'maybe'", &["true or false"]),
         (b"no-copy = true\nno_copy = true", &["line 2", "twice"]),
         (b"\nsource = host=a password=hunter2", &["line 2", "double quotes"]),
         (b"[run]\nwriters = 2", &["unknown key \"run\""]),
@@ -64,4 +64,25 @@ fn a_connection_string_in_the_wrong_place_does_not_show_its_password() {
     {
         assert!(!f.expect(&["run", stray], 2, &["error:"]).contains("hunter"));
     }
+}
+
+#[test]
+fn values_are_taken_as_people_type_them() {
+    let mut f = Fixture::unpublished(
+        "CREATE TABLE a (id int PRIMARY KEY); CREATE TABLE b (LIKE a INCLUDING ALL); CREATE TABLE c ()",
+    );
+    f.source.run("INSERT INTO a VALUES (1); INSERT INTO b VALUES (2)");
+    let (file, _) = file(
+        "Memory = '1GiB'\nspool_limit = '1G'\ntimeout = '5m'\nbulk-decoding = 'OFF'\non-conflict = 'source_wins'\n\
+         streaming = false\nexit-on-error = 'on'\ntable = 'public.a, public.b'\n",
+    );
+    let target = format!("--target=\"{}\"\r", f.target.conninfo().replace("dbname=", "Database="));
+    f.follow(&["-c", &file.path().to_string_lossy(), &target]);
+    f.target.run("INSERT INTO a VALUES (3)");
+    f.source.run("INSERT INTO a VALUES (3)");
+    f.expect(&["set", "On_Missing=SKIP"], 0, &["on-missing="]);
+    f.wait();
+    f.assert_equal(&["c"]);
+    let said = f.expect(&["status", "--target=host=db1 password=hunter two"], 2, &["password='a b'"]);
+    assert!(!said.contains("hunter") && !said.contains("two"), "{said}");
 }

@@ -251,3 +251,22 @@ fn session_poolers_work() {
     let recorded = f.target.rows("SELECT walsender FROM pgbraid.progress");
     assert_eq!(recorded, f.source.rows("SELECT active_pid FROM pg_replication_slots"));
 }
+
+#[test]
+fn an_error_has_its_reason_whenever_the_file_descriptors_run_out() {
+    let mut f = Fixture::new("CREATE TABLE t (id int PRIMARY KEY)");
+    f.catch_up(&[]);
+    for limit in [5, 6, 7, 9, 12, 15] {
+        let run = f.command(&["run", "--exit-on-error"]);
+        let mut shell = std::process::Command::new("/bin/sh");
+        shell
+            .args(["-c", &format!("ulimit -n {limit}; exec \"$@\""), "sh"])
+            .arg(run.get_program())
+            .args(run.get_args());
+        shell.envs(run.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        let daemon = pgbraid_sandbox::Daemon::spawn(shell).unwrap();
+        f.until("an error", |_| ["warning: ", "error: "].iter().any(|level| daemon.log().contains(level)));
+        let log = daemon.log();
+        assert!(log.contains("Too many open files"), "with {limit}: {log}");
+    }
+}

@@ -16,11 +16,11 @@ const ITEM: &str = "CREATE TABLE item (id int PRIMARY KEY, note text)";
 /// Values by name. A state's name is followed by its label, as in `pgbraid_state{state="blocked"}`.
 type Samples = BTreeMap<String, f64>;
 
-struct Endpoint(SocketAddr);
+pub struct Endpoint(SocketAddr);
 
 impl Endpoint {
     /// Where a daemon's log says that it serves.
-    fn of(daemon: &Daemon) -> Self {
+    pub fn of(daemon: &Daemon) -> Self {
         let announcement = Regex::new(r"serving metrics on http://(\S+)/metrics").unwrap();
         until("the address in the log", || announcement.is_match(&daemon.log()));
         let address: SocketAddr = announcement.captures(&daemon.log()).unwrap()[1].parse().unwrap();
@@ -46,7 +46,7 @@ impl Endpoint {
     }
 
     #[track_caller]
-    fn await_health(&self, status: u16, state: &str) -> Samples {
+    pub fn await_health(&self, status: u16, state: &str) -> Samples {
         let wanted = (status, format!("{state}\n"));
         until(&format!("/healthz to say {state}"), || self.ask("GET", "/healthz") == wanted);
         self.await_samples("the same state", |now| now[&format!("pgbraid_state{{state=\"{state}\"}}")] == 1.0)
@@ -68,7 +68,8 @@ impl Endpoint {
 /// Fails unless the text keeps to Prometheus's format and its conventions for names.
 fn parse(text: &str) -> Samples {
     let sample =
-        Regex::new(r#"^(pgbraid(?:_[a-z]+)+)\{(?:(state="[a-z]+"),)?subscription="sub"\} (\S+)$"#).unwrap();
+        Regex::new(r#"^(pgbraid(?:_[a-z]+)+)\{(?:((?:state|pid)="\w+"),)?subscription="sub"\} (\S+)$"#)
+            .unwrap();
     let mut samples = Samples::new();
     for line in text.lines().filter(|line| !line.starts_with("# HELP ") && !line.starts_with("# TYPE ")) {
         let parts = sample.captures(line).unwrap_or_else(|| panic!("{line:?} is no sample"));
@@ -185,6 +186,12 @@ fn odd_requests_harm_neither_replication_nor_other_clients() {
     assert_eq!(status_line("GET /healthz HTTP/1.0\r\n\r\n"), "HTTP/1.0 200 OK");
     assert_eq!(status_line("GET healthz HTTP/1.1\r\nHost: localhost\r\n\r\n"), "HTTP/1.1 404 Not Found");
     assert_eq!(status_line(&format!("{:a<16384}", "GET /")), "HTTP/1.1 431 Request Header Fields Too Large");
+    until("an answer that has not waited for a crowd of silent clients", || {
+        let crowd: Vec<TcpStream> = (0..100).map(|_| endpoint.send("")).collect();
+        assert_eq!(endpoint.ask("GET", "/healthz").0, 200);
+        crowd[60].set_nonblocking(true).unwrap();
+        crowd[60].peek(&mut [0]).is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock)
+    });
     let mut slow = endpoint.send("GET /");
     until("a client that never finishes its request to be dropped", || slow.write_all(b"a").is_err());
     f.source.run(&rows(1, 1));

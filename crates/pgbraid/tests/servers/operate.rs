@@ -1,9 +1,11 @@
 //! `status`, `set`, `pause` and `resume`.
 
+use pgbraid_sandbox::Daemon;
 use serde_json::Value;
 
+use crate::metrics::Endpoint;
 use crate::streams::rows;
-use crate::support::{Fixture, ledger};
+use crate::support::{Fixture, assert_says, ledger};
 
 const ITEM: &str = "CREATE TABLE item (id int PRIMARY KEY, note text)";
 const WRITERS: &str = "pg_stat_activity WHERE application_name LIKE 'pgbraid writer%'";
@@ -172,4 +174,63 @@ fn json_logs_are_one_object_a_line_even_for_an_error_about_odd_data() {
         let entry: Value = serde_json::from_str(line).unwrap();
         assert!(["timestamp", "level", "message"].iter().all(|key| entry[key].is_string()), "{line}");
     }
+}
+
+#[test]
+fn a_lock_on_the_target_is_named_with_its_holder_until_it_ends() {
+    let mut f = Fixture::new("CREATE TABLE item (id int PRIMARY KEY)");
+    f.follow(&["--metrics=0"]);
+    let holder = f.target.begin("LOCK item /* nightly report */");
+    let pid: u64 = f.target.value("SELECT pid FROM pg_stat_activity WHERE query LIKE 'BEGIN; LOCK item%'");
+    f.source.run("INSERT INTO item VALUES (1)");
+    let wait = Daemon::spawn(f.command(&["wait"])).unwrap();
+    let remedy = format!("SELECT pg_terminate_backend({pid});");
+    assert_says(&f.await_log(&remedy), &["a lock on public.item", "nightly report", "idle in transaction"]);
+    let found = status(&f);
+    assert_eq!((&found["state"], &found["lock_wait"]["blocker_pid"]), (&"blocked".into(), &pid.into()));
+    assert!(found["lock_wait"]["blocker_seconds"].as_u64() >= Some(5), "{found}");
+    let samples = Endpoint::of(f.daemon()).await_health(503, "blocked");
+    assert!(samples["pgbraid_lock_wait_seconds"] >= 5.0, "{samples:?}");
+    assert!(samples.keys().any(|name| name.contains("pgbraid_blocker_age_seconds")), "{samples:?}");
+    f.until("wait to name the lock", |_| wait.log().contains("nightly report"));
+
+    holder.run("PREPARE TRANSACTION 'left over'");
+    f.await_log("prepared transaction 'left over'");
+    f.target.run("ROLLBACK PREPARED 'left over'");
+    f.expect_of(wait, 0, &[]);
+    assert_eq!(f.await_log("no longer waiting for a lock").matches(&remedy).count(), 1);
+    f.assert_equal(&[]);
+}
+
+#[test]
+fn a_block_has_its_fields_is_logged_once_and_its_command_runs_as_pasted() {
+    let mut f = Fixture::new("CREATE TABLE item (id int PRIMARY KEY)");
+    f.follow(&[]);
+    f.target.run("INSERT INTO item VALUES (1)");
+    f.source.run("INSERT INTO item VALUES (1)");
+    let (lsn, _) = f.await_blocked("item_pkey");
+    let epoch: u64 = f.target.value("SELECT epoch FROM pgbraid.progress");
+    f.until("two more attempts", |f| {
+        let found = status(f);
+        let fields = ["state", "error_lsn", "error_table", "error_sqlstate"].map(|key| found[key].as_str());
+        assert_eq!(fields, ["blocked", &lsn, r#""public"."item""#, "23505"].map(Some));
+        f.target.value::<u64>("SELECT epoch FROM pgbraid.progress") > epoch + 2
+    });
+    assert_eq!(f.log().matches("error:").count(), 1);
+
+    let folder = tempfile::tempdir().unwrap();
+    let config = format!("name = 'sub'\ntarget = \"{}\"", f.target.conninfo());
+    std::fs::write(folder.path().join("my shop.toml"), config).unwrap();
+    let shell = |line: &str, folder: &std::path::Path| {
+        let mut command = std::process::Command::new("/bin/sh");
+        command
+            .args(["-c", line])
+            .current_dir(folder)
+            .env_clear()
+            .env("PATH", f.subscriber.program.parent().unwrap());
+        f.expect_of(Daemon::spawn(command).unwrap(), 0, &[])
+    };
+    let shown = shell("pgbraid status -c 'my shop.toml'", folder.path());
+    shell(shown.lines().find(|line| line.contains("pgbraid skip")).unwrap(), "/".as_ref());
+    f.settle();
 }

@@ -206,6 +206,7 @@ pub struct Failure {
     pub ddl: Option<Arc<Ddl>>,
     /// Whether that command can run only while no table is being copied.
     pub awaits_tablesync: bool,
+    pub sqlstate: Option<Box<str>>,
     pub problem: Problem,
 }
 

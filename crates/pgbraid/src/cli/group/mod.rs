@@ -11,9 +11,11 @@ use clap::ArgMatches;
 use pgbraid_core::Problem;
 use pgbraid_core::apply::MOST_NODES;
 use pgbraid_core::group::LONGEST_NAME;
+use pgbraid_core::text::plain_word;
 use pgbraid_pq::Interrupt;
 
-use super::common::{Common, say, slot_name};
+use super::common::{Common, say};
+use super::values::{DEFAULT_NAME, slot_name};
 use super::{check, on_signal, set, wait};
 use crate::group::status::wait_until_ready;
 use crate::group::{Group, Node, links};
@@ -46,7 +48,7 @@ pub struct Nodes {
     #[arg(long, required = true, value_name = "NAME=CONNINFO")]
     node: Vec<String>,
     /// The group; its links are subscriptions named GROUP_FROM_to_TO
-    #[arg(long, default_value = "pgbraid", value_parser = slot_name::<LONGEST_NAME>)]
+    #[arg(long, default_value = DEFAULT_NAME, value_parser = slot_name::<LONGEST_NAME>)]
     name: String,
 }
 
@@ -61,7 +63,9 @@ pub struct SetArgs {
 
 fn assignment(text: &str) -> Result<(String, String), String> {
     match text.split_once('=') {
-        Some((key, _)) if !KEYS.contains(&key) => Err(format!("a group's keys are {}", KEYS.join(", "))),
+        Some((key, _)) if !KEYS.contains(&&*plain_word(key)) => {
+            Err(format!("a group's keys are {}", KEYS.join(", ")))
+        }
         _ => set::assignment(text),
     }
 }
@@ -81,15 +85,20 @@ impl Nodes {
         let mut nodes = Vec::new();
         for (text, number) in self.node.iter().zip(1..) {
             let (name, conninfo) = text.split_once('=').unwrap_or_default();
-            if let Err(cause) = slot_name::<LONGEST_NAME>(name) {
-                return refuse(format!("--node number {number} does not start with a name: {cause}"));
-            }
-            if !pgbraid_pq::check_conninfo(conninfo) || !conninfo.contains(['=', ':']) {
-                return refuse(format!(
-                    "--node number {number} has no valid connection string after its name"
-                ));
-            }
-            nodes.push(Node { name: name.into(), conninfo: conninfo.into() });
+            let (name, conninfo) =
+                match (slot_name::<LONGEST_NAME>(name), pgbraid_pq::tidy_conninfo(conninfo)) {
+                    (Ok(name), Ok(conninfo)) if conninfo.contains(['=', ':']) => (name, conninfo),
+                    (Err(cause), _) => {
+                        return refuse(format!("--node number {number} does not start with a name: {cause}"));
+                    }
+                    (_, conninfo) => {
+                        let cause = conninfo.err().unwrap_or("it has no option".into());
+                        return refuse(format!(
+                            "--node number {number} has no valid connection string after its name: {cause}"
+                        ));
+                    }
+                };
+            nodes.push(Node { name, conninfo });
         }
         nodes.sort_by(|left, right| left.name.cmp(&right.name));
         if let Some(pair) = nodes.windows(2).find(|pair| pair[0].name == pair[1].name) {

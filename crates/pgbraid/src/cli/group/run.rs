@@ -1,13 +1,13 @@
 //! The arguments of `pgbraid group run` and `pgbraid group check`.
 
 use clap::ArgMatches;
-use clap::builder::NonEmptyStringValueParser;
 use pgbraid_pq::Interrupt;
 
 use super::{Nodes, named};
 use crate::apply::SharedState;
 use crate::cli::check;
 use crate::cli::run::DaemonArgs;
+use crate::cli::values::listed_name;
 use crate::daemon::metrics;
 use crate::group::{self, GroupOptions};
 use crate::options::Options;
@@ -21,7 +21,7 @@ pub struct Args {
     #[command(flatten)]
     nodes: Nodes,
     /// Publications that hold the same tables on every node
-    #[arg(long, required = true, value_name = "A,B", value_delimiter = ',', value_parser = NonEmptyStringValueParser::new())]
+    #[arg(long, required = true, value_name = "A,B", value_delimiter = ',', value_parser = listed_name)]
     publication: Vec<String>,
     /// Write to this node only, and leave each of the others to a process of its own
     #[arg(long, value_name = "NAME")]

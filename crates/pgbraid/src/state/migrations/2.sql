@@ -12,6 +12,8 @@ CREATE INDEX progress_key ON pgbraid.progress (subscription, lane);
 UPDATE pgbraid.progress SET quiet_from = lsn;
 ALTER TABLE pgbraid.progress ALTER quiet_from SET NOT NULL;
 
+ALTER TABLE pgbraid.blocked ADD relation text, ADD sqlstate text;
+
 ALTER TABLE pgbraid.member RENAME resync TO wants_resync;
 ALTER TABLE pgbraid.member
   ADD target regclass,

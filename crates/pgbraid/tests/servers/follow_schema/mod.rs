@@ -6,14 +6,14 @@ mod django;
 mod large;
 mod lifecycle;
 mod privileges;
-mod seeded;
+pub mod seeded;
 
 use crate::support::{Db, Fixture};
 
 const TABLE: &str = "CREATE TABLE t (id int PRIMARY KEY, v int)";
 const ROWS: &str = "INSERT INTO t SELECT i, i FROM generate_series(1, 3) i";
 /// Before version 15, `public` had this grant and another owner.
-const PUBLIC: &str = "ALTER SCHEMA public OWNER TO postgres; GRANT ALL ON SCHEMA public TO PUBLIC";
+pub const PUBLIC: &str = "ALTER SCHEMA public OWNER TO postgres; GRANT ALL ON SCHEMA public TO PUBLIC";
 
 /// Two databases with this schema, for a subscription that follows it and has its own publication.
 #[track_caller]
@@ -44,7 +44,7 @@ fn large_rows(name: &str) -> String {
 }
 
 /// The statements of `pg_dump --schema-only`, without what pgbraid has added.
-fn dump(db: &Db, newer: &Db) -> Vec<String> {
+pub fn dump(db: &Db, newer: &Db) -> Vec<String> {
     let mut command = newer.installation.command("pg_dump");
     command.args(["--schema-only", "--no-publications", "--exclude-schema=pgbraid", &db.conninfo()]);
     let text = pgbraid_sandbox::run(&mut command).unwrap();

@@ -7,7 +7,7 @@ use crate::support::{Background, ledger, seeds};
 
 const STEPS: usize = 24;
 
-const SCHEMA: &str = "
+pub const SCHEMA: &str = "
     CREATE SCHEMA s; CREATE TYPE s.e AS ENUM ('l0', 'l1');
     CREATE TABLE s.t (id int PRIMARY KEY, v int, e s.e); CREATE TABLE s.keyless (id int, v int);
     CREATE TABLE s.p (id int PRIMARY KEY, v int) PARTITION BY RANGE (id);
@@ -23,10 +23,11 @@ const SCHEMA: &str = "
                               'DELETE FROM %s WHERE id = %4$s'])[kind], name, columns, values, id);
     EXCEPTION WHEN integrity_constraint_violation THEN NULL;
     END $$";
-const WRITES: &str = "SELECT write(1 + i % 3, (random() * 79)::int) FROM generate_series(1, 12) i";
+pub const WRITES: &str = "SELECT write(1 + i % 3, (random() * 79)::int) FROM generate_series(1, 12) i";
 
 fn pick(rng: &mut Rng, db: &Db, sql: &str) -> String {
-    rng.choice(db.rows(&format!("{sql} ORDER BY 1"))).unwrap_or_else(|| "absent".into())
+    rng.choice(db.attempt(&format!("{sql} ORDER BY 1")).unwrap_or_default())
+        .unwrap_or_else(|| "absent".into())
 }
 
 /// The source may refuse the command.
@@ -50,7 +51,9 @@ fn random_command(rng: &mut Rng, db: &Db) -> String {
         7 => format!("ALTER TYPE s.e RENAME VALUE '{label}' TO '{new}'"),
         8 => format!("ALTER TYPE s.e ADD VALUE '{new}'"),
         // Only before version 18 is this accepted for a partitioned table.
-        9 if db.holds(&format!("SELECT relkind = 'r' FROM pg_class WHERE oid = '{table}'::regclass")) => {
+        9 if pick(rng, db, &format!("SELECT relkind FROM pg_class WHERE oid = '{table}'::regclass"))
+            == "r" =>
+        {
             format!("{alter} SET UNLOGGED; DELETE FROM {table} WHERE id % 7 = 0; {alter} SET LOGGED")
         }
         10 => format!("TRUNCATE {leaf}"),
@@ -73,7 +76,7 @@ fn random_command(rng: &mut Rng, db: &Db) -> String {
     }
 }
 
-fn random_transaction(rng: &mut Rng, db: &Db) -> String {
+pub fn random_transaction(rng: &mut Rng, db: &Db) -> String {
     let (command, other) = (random_command(rng, db), random_command(rng, db));
     match rng.u32(0..6) {
         0 => format!("{WRITES}; {command}; {WRITES}; {other}"),

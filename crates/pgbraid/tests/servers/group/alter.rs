@@ -89,6 +89,10 @@ fn what_fails_on_one_node_or_would_make_the_nodes_differ_changes_none() {
         ("ALTER TABLE item ADD at timestamptz DEFAULT now()", "would differ between node a and node b"),
         ("ALTER TABLE item ADD luck float8 DEFAULT random()", "would differ between node a and node b"),
         ("UPDATE item SET note = current_database()", "would differ between node a and node b"),
+        (
+            "DO $$ BEGIN IF to_regclass('v') IS NULL THEN TRUNCATE item; END IF; END $$",
+            "would differ between node a and node b",
+        ),
         ("CREATE TABLE heap (n int)", "has no primary key"),
         ("CREATE TABLE doc (id int PRIMARY KEY, body text)", "needs REPLICA IDENTITY FULL"),
     ];
@@ -138,5 +142,35 @@ fn the_daemon_finishes_an_interrupted_command_as_its_first_node_has() {
         assert_eq!(nodes[1].holds(HAS_COLUMN), has_column);
     }
     nodes[0].run("INSERT INTO item (id, extra) VALUES (1, 1)");
+    nodes.settle();
+
+    nodes.kill();
+    let xid: u64 = nodes[0].value("SELECT pg_current_xact_id()");
+    nodes[1]
+        .begin("ALTER TABLE item DROP extra")
+        .run(&format!("PREPARE TRANSACTION 'pgbraid alter a {xid} b'"));
+    nodes.await_status("an interrupted group alter");
+    nodes.expect(&["drop", "--yes"], 0, &[]);
+    assert!(!nodes[1].holds(HAS_COLUMN));
+}
+
+#[test]
+fn a_table_that_joins_while_the_command_waits_loses_no_write() {
+    let mut nodes = Nodes::new(2, ITEM);
+    nodes.on_all("INSERT INTO item VALUES (1); DELETE FROM item");
+    nodes[0].run("VACUUM item");
+    nodes.follow();
+    nodes.on_link((1, 0), &["pause"], 0, &[]);
+    let command =
+        Daemon::spawn(nodes.command(&["alter", "--sql=ALTER TABLE item ADD extra int DEFAULT 5"])).unwrap();
+    crate::support::until("the command to wait", || command.log().contains("waiting for the link"));
+    nodes.on_all("CREATE TABLE late (id int PRIMARY KEY)");
+    nodes.all.iter().for_each(|node| node.until("SELECT count(*) = 2 FROM pgbraid.stamped"));
+    let writers = Background::writers(&nodes[0], ["INSERT INTO late SELECT count(*) FROM late"; 2]);
+    nodes[1].until("SELECT count(*) > 0 FROM late");
+    nodes.on_link((1, 0), &["resume"], 0, &[]);
+    let outcome = command.finish().unwrap();
+    assert_eq!(outcome.status, Some(0), "{}", outcome.text);
+    drop(writers);
     nodes.settle();
 }

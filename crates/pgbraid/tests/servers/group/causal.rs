@@ -27,7 +27,13 @@ fn a_link_waits_for_the_third_node_through_a_pause_and_a_restart_with_a_process_
     c_is_behind(&mut nodes);
     nodes.on_link((1, 2), &["status", "--json"], 0, &[r#""waiting_for_node":"a""#]);
     nodes.on_link((1, 2), &["wait", "--timeout=1"], 5, &["waiting for writes of node a"]);
-    nodes.on_link((1, 2), &["pause"], 0, &[]);
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let listed: Vec<_> =
+        super::NAMES.iter().zip(&nodes.all).map(|(name, db)| format!("{name}={}", db.conninfo())).collect();
+    std::fs::write(&file, format!("node = {listed:?}")).unwrap();
+    let mut pause = std::process::Command::new(env!("CARGO_BIN_EXE_pgbraid"));
+    pause.args(["pause", "--name=pgbraid_b_to_c", "-c"]).arg(file.path());
+    nodes.finish(pause, 0, &["is paused at"]);
     nodes.on_link((1, 2), &["resume"], 0, &[]);
     nodes.daemons.pop();
     nodes.start(&["--local=c", "--exit-on-error"]);
@@ -117,4 +123,50 @@ fn a_lost_nodes_last_writes_reach_every_survivor_and_it_can_join_again() {
     nodes.settle();
     assert_eq!(nodes[1].rows("TABLE person ORDER BY 1"), all);
     assert!(nodes.all.iter().all(|node| node.count("pgbraid.conflict") == 0));
+}
+
+#[test]
+fn a_node_that_has_no_link_from_the_lost_node_yet_gets_its_last_writes_too() {
+    let mut nodes = Nodes::on((0..3).map(|_| server(&[])).collect(), 3, PEOPLE);
+    nodes.on_all("ALTER TABLE person ADD CHECK (pg_advisory_xact_lock_shared(1) IS NOT NULL)");
+    nodes[2].run("TRUNCATE person, pet");
+    nodes.listed = 2;
+    nodes.follow();
+    nodes.kill();
+    let gate = nodes[2].begin("SELECT pg_advisory_xact_lock(1)");
+    nodes.listed = 3;
+    nodes.start(&[]);
+    nodes[2].await_lock_wait("pgbraid copy");
+    nodes[1].run("INSERT INTO person VALUES (2, 'bob')");
+    nodes.on_link((1, 0), &["wait"], 0, &[]);
+    nodes.servers[1].stop(Shutdown::Immediate).unwrap();
+    drop(gate);
+    nodes[2].until("SELECT standing = 'member' FROM pgbraid.node");
+    nodes.kill();
+    nodes.expect(&["drop", "--only=b", "--force", "--yes"], 0, &["giving node c the writes"]);
+    assert_eq!(nodes[2].rows("TABLE person ORDER BY 1"), ["1|ann", "2|bob"]);
+}
+
+#[test]
+fn a_row_that_waits_for_a_write_of_the_lost_node_is_named_and_the_remedy_works() {
+    let mut nodes = Nodes::on((0..3).map(|_| server(&[])).collect(), 3, PEOPLE);
+    nodes.follow();
+    for link in [(0, 2), (2, 0), (2, 1), (1, 2)] {
+        nodes.on_link(link, &["pause"], 0, &[]);
+    }
+    nodes[2].run("INSERT INTO person VALUES (12, 'bob'), (13, 'eve')");
+    nodes[0].script("INSERT INTO person VALUES (2, 'bob'); INSERT INTO person VALUES (3, 'eve');");
+    nodes.on_link((0, 1), &["wait"], 0, &[]);
+    nodes.on_link((0, 1), &["pause"], 0, &[]);
+    nodes[0].run("UPDATE person SET email = 'rob' WHERE id = 2");
+    nodes.on_link((0, 2), &["resume"], 0, &[]);
+    nodes.await_status("Node a wrote the row (id)=(3)");
+    nodes.kill();
+    nodes.servers[0].stop(Shutdown::Immediate).unwrap();
+    nodes[2].run("DELETE FROM person WHERE id > 10");
+    let drop_a = ["drop", "--only=a", "--force", "--yes"];
+    nodes.expect(&drop_a, 1, &["different versions", "(id)=(2) of \"public\".\"person\"", "UPDATE"]);
+    nodes[1].run("UPDATE person SET id = id WHERE id = 2");
+    nodes.expect(&drop_a, 0, &[]);
+    assert_eq!(nodes[2].rows("TABLE person ORDER BY 1"), ["1|ann", "2|bob", "3|eve"]);
 }

@@ -187,6 +187,23 @@ fn a_clash_on_a_second_unique_index_names_both_rows_and_a_fix_on_any_one_node_en
 }
 
 #[test]
+fn one_fix_ends_a_clash_also_if_the_old_value_of_the_row_has_been_reused() {
+    let schema = "CREATE TABLE seat (id int PRIMARY KEY, place int UNIQUE); INSERT INTO seat VALUES (1, 5);
+                  CREATE TABLE filler (id int PRIMARY KEY)";
+    let mut nodes = Nodes::new(2, schema);
+    nodes.follow();
+    nodes.kill();
+    nodes[1].run("INSERT INTO seat VALUES (2, 7)");
+    nodes[0].script("UPDATE seat SET place = 7; INSERT INTO seat VALUES (3, 5); INSERT INTO filler SELECT generate_series(1, 40000);");
+    nodes.start(&["--memory=1MB"]);
+    nodes.await_status("Node a wrote the row (id)=(1)");
+    nodes[0].run("UPDATE seat SET place = 9 WHERE id = 1");
+    nodes.settle();
+    nodes.await_log("is absent until its later version arrives");
+    assert_eq!(nodes[1].rows("TABLE seat ORDER BY 1"), ["1|9", "2|7", "3|5"]);
+}
+
+#[test]
 fn a_lock_that_stays_is_tried_again_and_then_shows_as_a_block() {
     let mut nodes = Nodes::on(vec![super::server(&[("deadlock_timeout", "100ms")])], 2, ITEM);
     nodes.on_all("INSERT INTO item VALUES (1, 'old')");

@@ -70,3 +70,15 @@ fn a_partition_that_one_node_has_dropped_is_reported() {
     nodes[1].run("DROP TABLE low");
     nodes.settle();
 }
+
+#[test]
+fn a_column_that_one_node_has_filled_too_early_ends_equal() {
+    let mut nodes = Nodes::new(2, &format!("{ITEM}; INSERT INTO item VALUES (1, 'old'), (2, 'old')"));
+    nodes.follow();
+    nodes[1].script("ALTER TABLE item ADD tag int DEFAULT 1; UPDATE item SET tag = 7;");
+    nodes[0].run("UPDATE item SET note = 'later' WHERE id = 1");
+    nodes.await_status("the node that wrote them has no column \"tag\"");
+    nodes[0].run("ALTER TABLE item ADD tag int DEFAULT 1");
+    nodes.settle();
+    assert_eq!(nodes[1].rows("SELECT note, tag FROM item ORDER BY id"), ["later|1", "old|7"]);
+}

@@ -28,7 +28,8 @@ pub const SCHEMA: &str = "
         END LOOP;
     END $$;";
 
-const FAULTS: &str = "
+/// Lists what shows that the database is no prefix.
+pub const FAULTS: &str = "
     SELECT format('clerk %s has %s entries up to number %s', clerk, count(*), max(n))
     FROM entry GROUP BY clerk HAVING count(*) <> max(n)
     UNION ALL

@@ -7,7 +7,7 @@ mod db;
 mod fixture;
 pub mod ledger;
 mod listener;
-mod pool;
+pub mod pool;
 pub mod pooler;
 mod proxy;
 mod version;

@@ -10,7 +10,7 @@ use pgbraid_sandbox::{Cluster, Installation};
 use super::{Db, until};
 
 /// Without `fsync` an immediate stop still loses what a server has not written, but is over sooner.
-const SETTINGS: [(&str, &str); 5] = [
+pub const SETTINGS: [(&str, &str); 5] = [
     ("fsync", "off"),
     ("autovacuum", "off"),
     ("shared_buffers", "32MB"),
@@ -20,7 +20,7 @@ const SETTINGS: [(&str, &str); 5] = [
 
 static IDLE: Mutex<Vec<[Cluster; 2]>> = Mutex::new(Vec::new());
 
-static INSTALLATIONS: LazyLock<[Installation; 2]> = LazyLock::new(|| {
+pub static INSTALLATIONS: LazyLock<[Installation; 2]> = LazyLock::new(|| {
     let versions = std::env::var("PGBRAID_TEST_VERSIONS").unwrap_or_default();
     let wanted = match versions.split_once(':') {
         None if versions.is_empty() => [None; 2],

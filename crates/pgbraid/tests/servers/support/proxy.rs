@@ -1,9 +1,9 @@
-//! A link that can die without a reset, or slow down.
+//! A link that can be reset, die without a reset, freeze, slow down, or lead to another server.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::atomic::{AtomicBool, AtomicU16, Ordering};
+use std::sync::{Arc, Mutex, RwLock, RwLockWriteGuard, Weak};
 use std::time::Duration;
 
 use super::listener::{Listener, dial};
@@ -17,6 +17,9 @@ pub struct Proxy {
     links: Arc<Mutex<Vec<Weak<Link>>>>,
     /// The connections that are cut. They are kept here so that their sockets stay open.
     dead: Vec<Arc<Link>>,
+    server: Arc<AtomicU16>,
+    /// Nothing passes while this is locked for writing.
+    passage: Arc<RwLock<()>>,
 }
 
 struct Link {
@@ -29,10 +32,11 @@ struct Link {
 }
 
 impl Link {
-    fn pump(&self, from: usize) {
+    fn pump(&self, from: usize, passage: &RwLock<()>) {
         let (mut input, mut output, mut buffer) = (&self.ends[from], &self.ends[1 - from], [0; 16 * 1024]);
         let mut rush = if from == 1 { self.rush } else { usize::MAX };
         while let Ok(length @ 1..) = input.read(&mut buffer[..rush.clamp(DROP.0, 16 * 1024)]) {
+            drop(passage.read());
             rush = rush.saturating_sub(length);
             if rush == 0 {
                 std::thread::sleep(DROP.1);
@@ -62,21 +66,44 @@ impl Proxy {
     pub fn start(port: u16, application: &str, meet: impl Fn() -> usize + Send + Sync + 'static) -> Self {
         let watched = format!("application_name\0{application}");
         let links = Arc::<Mutex<Vec<Weak<Link>>>>::default();
-        let known = Arc::clone(&links);
+        let (server, passage) = (Arc::new(AtomicU16::new(port)), Arc::<RwLock<()>>::default());
+        let (known, port, shared) = (Arc::clone(&links), Arc::clone(&server), Arc::clone(&passage));
         let listener = Listener::start(move |client| {
             let mut packet = [0; 1024];
             let length = client.peek(&mut packet)?;
             let greeting = String::from_utf8_lossy(&packet[..length]).into_owned();
             let rush = if greeting.contains(&watched) { meet() } else { usize::MAX };
-            let link = Arc::new(Link { greeting, rush, ends: [client, dial(port)?], is_dead: false.into() });
+            let link = Arc::new(Link {
+                greeting,
+                rush,
+                ends: [client, dial(port.load(Ordering::SeqCst))?],
+                is_dead: false.into(),
+            });
             known.lock().unwrap().push(Arc::downgrade(&link));
             std::thread::scope(|scope| {
-                scope.spawn(|| link.pump(0));
-                link.pump(1);
+                scope.spawn(|| link.pump(0, &shared));
+                link.pump(1, &shared);
             });
             Ok(())
         });
-        Self { listener, links, dead: Vec::new() }
+        Self { listener, links, dead: Vec::new(), server, passage }
+    }
+
+    /// Sends new connections to another server.
+    pub fn redirect(&self, port: u16) {
+        self.server.store(port, Ordering::SeqCst);
+    }
+
+    /// Holds all data back until the result is dropped.
+    pub fn freeze(&self) -> RwLockWriteGuard<'_, ()> {
+        self.passage.write().unwrap()
+    }
+
+    /// Closes the open connections that `is_chosen` picks.
+    pub fn reset(&self, mut is_chosen: impl FnMut() -> bool) {
+        for link in self.links.lock().unwrap().iter().filter_map(Weak::upgrade).filter(|_| is_chosen()) {
+            link.ends.iter().for_each(|end| drop(end.shutdown(Shutdown::Both)));
+        }
     }
 
     pub fn port(&self) -> u16 {

@@ -1,0 +1,89 @@
+//! Completes the commands in hints with the options that the user gave, so that they run as pasted.
+//!
+//! That happens when a text is printed, because a stored error may be read on another machine, with another file.
+
+use super::shell_word;
+
+/// The commands that need no more than a subscription's name and servers.
+const OF_SUBSCRIPTION: [&str; 13] = [
+    "wait", "status", "set", "tables", "pause", "resume", "skip", "resync", "accept", "schema", "verify",
+    "cutover", "drop",
+];
+const OF_GROUP: [&str; 4] = ["wait", "status", "set", "drop"];
+
+/// How the user named the subscription or the group. No value holds a secret.
+#[derive(Debug, Default)]
+pub struct Invocation {
+    pub name: String,
+    /// `--config`, `--source`, `--target` and `--node`, as far as they were on the command line.
+    pub options: Vec<(&'static str, String)>,
+    /// For a group, each link's name, source and target.
+    pub links: Vec<[String; 3]>,
+}
+
+impl Invocation {
+    /// Completes each line that [`super::Problem::command`] has made.
+    pub fn complete(&self, text: &str) -> String {
+        let lines = text.split('\n').map(|line| {
+            let indented = line.trim_start().strip_prefix("hint:").unwrap_or(line).strip_prefix("  ");
+            let arguments = indented.and_then(|it| it.trim_start().strip_prefix("pgbraid "));
+            let added = arguments.map(|arguments| self.missing(arguments)).unwrap_or_default();
+            added
+                .iter()
+                .fold(line.to_owned(), |line, (flag, value)| format!("{line} --{flag} {}", word(value)))
+        });
+        lines.collect::<Vec<_>>().join("\n")
+    }
+
+    fn missing(&self, arguments: &str) -> Vec<(&'static str, String)> {
+        let is_group = !self.links.is_empty();
+        let named = || [vec![("name", self.name.clone())], self.options.clone()].concat();
+        match arguments.split(' ').collect::<Vec<_>>()[..] {
+            ["group", verb, ..] if is_group && OF_GROUP.contains(&verb) => named(),
+            [verb, ..] if !OF_SUBSCRIPTION.contains(&verb) => Vec::new(),
+            [_, "--name", name, ..] if self.options.iter().any(|(flag, _)| *flag == "node") => {
+                match self.links.iter().find(|[link, ..]| link == name) {
+                    Some([_, source, target]) => vec![("source", source.clone()), ("target", target.clone())],
+                    None => Vec::new(),
+                }
+            }
+            [_, "--name", ..] => self.options.clone(),
+            _ if is_group => Vec::new(),
+            _ => named(),
+        }
+    }
+}
+
+fn word(value: &str) -> String {
+    let is_plain = value.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-./".contains(&byte));
+    if is_plain && !value.is_empty() { value.into() } else { shell_word(value) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Problem;
+
+    #[test]
+    fn only_a_command_on_its_own_line_is_completed() {
+        let options = vec![("config", "/etc/my shop.toml".into())];
+        let invocation = Invocation { name: "shop".into(), options, links: Vec::new() };
+        let problem = Problem::new("pgbraid wait").command("resume").command("skip --name shop --lsn 0/1");
+        let problem = problem.hint("pgbraid wait returns then.").run("DROP TABLE \"  pgbraid wait\";");
+        let expected = problem
+            .to_string()
+            .replace("resume", "resume --name shop --config '/etc/my shop.toml'")
+            .replace("0/1", "0/1 --config '/etc/my shop.toml'");
+        assert_eq!(invocation.complete(&problem.to_string()), expected);
+    }
+
+    #[test]
+    fn a_command_for_a_link_gets_the_servers_of_that_link() {
+        let links = vec![["g_a_to_b".into(), "host=a".into(), "host=b".into()]];
+        let invocation = Invocation { name: "g".into(), options: vec![("node", "a=host=a".into())], links };
+        assert_eq!(
+            invocation.complete("  pgbraid skip --name g_a_to_b --lsn 0/1\n  pgbraid group wait"),
+            "  pgbraid skip --name g_a_to_b --lsn 0/1 --source 'host=a' --target 'host=b'\n  pgbraid group wait --name g --node 'a=host=a'"
+        );
+    }
+}

@@ -1,0 +1,62 @@
+//! The arguments and output of `pgbraid tables`, which changes the tables of a subscription.
+
+use std::time::Duration;
+
+use pgbraid_core::text::{list, parse_duration};
+use pgbraid_pq::Interrupt;
+
+use super::common::{Common, Consent, say};
+use super::run::Tables;
+use crate::options::Options;
+use crate::pg::{Connections, Result, Servers, Side, SourceConnection, Target};
+use crate::subscription::tables::TableChange;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    common: Common,
+    #[command(flatten)]
+    tables: Tables,
+    /// Allow tables that the target lacks, because the daemon has --copy-schema and creates them
+    #[arg(long)]
+    copy_schema: bool,
+    /// Give up waiting for the daemon after this long, with exit status 5
+    #[arg(long, value_name = "DURATION", default_value = "1min", value_parser = parse_duration)]
+    timeout: Duration,
+    #[command(flatten)]
+    consent: Consent,
+}
+
+pub fn run(Args { common, tables, copy_schema, timeout, consent }: &Args, stop: &Interrupt) -> Result<()> {
+    let mut options = Options::new(&common.name, common.server(Side::Source)?, common.server(Side::Target)?);
+    (options.create.selection, options.create.publications) =
+        (tables.selection(), tables.publication.clone());
+    // Only the daemon's own options decide whether it trusts the table owners, so that is not checked here.
+    (options.copy_schema, options.trusts_owners) = (*copy_schema, true);
+    let source = &mut common.connect(Side::Source, "tables")?;
+    let (purpose, other) =
+        (format!("tables {}", common.name), SourceConnection { server: &options.source, db: source });
+    let (target, mut db) = Target::open(&options.target, Some(other), &purpose, &Interrupt::default())?;
+    let (servers, both) =
+        (Servers { source: options.source.clone(), target }, &mut Connections { source, target: &mut db });
+
+    let change = TableChange::plan(&options, &servers, both)?;
+    let steps = [("copy and follow", &change.added), ("stop following", &change.removed)];
+    let steps = steps
+        .iter()
+        .filter(|(_, tables)| !tables.is_empty())
+        .map(|(verb, tables)| format!("{verb} {}", list(*tables)));
+    let steps = steps.collect::<Vec<_>>().join(", and ");
+    if !steps.is_empty() {
+        consent.obtain_unless(&steps, stop)?;
+    }
+    change.carry_out(both, &stop.with_timeout(*timeout))?;
+    say(match &*steps {
+        "" => "The subscription has the same tables as before.".into(),
+        steps => format!("pgbraid run will {steps}. No rows are deleted on the target."),
+    });
+    say(
+        "At its next start, give pgbraid run the same --publication, --table and --exclude-table, or none of them.",
+    );
+    Ok(())
+}

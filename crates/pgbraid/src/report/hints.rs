@@ -1,0 +1,16 @@
+//! Keeps how this process was called, so that every printed hint can repeat it.
+
+use std::sync::OnceLock;
+
+use pgbraid_core::text::Invocation;
+
+static INVOCATION: OnceLock<Invocation> = OnceLock::new();
+
+pub fn use_invocation(invocation: Invocation) {
+    INVOCATION.get_or_init(|| invocation);
+}
+
+/// Adds the user's options to the commands in a text that is about to be printed.
+pub fn complete(text: &str) -> String {
+    INVOCATION.get().map_or_else(|| text.to_owned(), |invocation| invocation.complete(text))
+}

@@ -1,0 +1,168 @@
+//! `pgbraid tables`: changes the publications or the table patterns of a subscription.
+//!
+//! The change is stored while the daemon is paused. Its next refresh then copies the new tables and lets the others go.
+
+use std::time::Duration;
+
+use hashbrown::HashMap;
+use pgbraid_core::Problem;
+use pgbraid_core::tablesync::{Published, carried_over};
+use pgbraid_core::text::{TableName, list};
+use pgbraid_pq::Interrupt;
+
+use super::requests;
+use crate::catalog::{candidates, publication};
+use crate::options::Options;
+use crate::pg::wait::{self, WaitNotice};
+use crate::pg::{Connections, Kind, Lock, Result, Servers};
+use crate::source::{own_publication, server, slot};
+use crate::state::{self, Phase, Subscription, identity, rels};
+use crate::tablesync::TableCopy;
+use crate::tablesync::matching::Matches;
+
+const POLL: Duration = Duration::from_millis(20);
+
+pub struct TableChange {
+    pub added: Vec<TableName>,
+    pub removed: Vec<TableName>,
+    old: Subscription,
+    new: Subscription,
+    /// The tables of the new publications when the change was planned. Empty for an own publication.
+    published: Vec<Published>,
+}
+
+impl TableChange {
+    /// Works out what would change, and fails if the daemon could not take the new tables.
+    pub fn plan(options: &Options, servers: &Servers, both: &mut Connections<'_>) -> Result<Self> {
+        let old = require_changeable(options, both)?;
+        let (selection, mut new) = (&options.create.selection, old.clone());
+        let refuse = |problem: Option<Problem>| problem.map_or(Ok(()), |it| Err(Kind::Refused.because(it)));
+        let (published, added, removed): (_, Vec<(u32, TableName)>, Vec<TableName>);
+        if old.own_publication {
+            (new.tables, new.excluded_tables) = selection.texts();
+            new.keyless = selection.keyless.map(|it| it.word().into()).or(new.keyless);
+            let selection = own_publication::selection_of(&new).expect("it lists its tables");
+            let additions = own_publication::additions(both.source, &old.name, &selection)?;
+            refuse(additions.unmatched_problem().or(additions.keyless_problem()))?;
+            let listed = candidates::all(both.source, &old.name)?.into_iter().filter(|it| it.is_published);
+            removed = listed.filter(|table| !selection.has(table)).map(|table| table.name).collect();
+            (published, added) =
+                (Vec::new(), additions.tables.into_iter().map(|it| (it.oid, it.name)).collect());
+        } else {
+            new.publications.clone_from(&options.create.publications);
+            refuse(publication::find_missing(both.source, &new.publications)?)?;
+            published = publication::tables(both.source, &new.publications)?;
+            let mut known: HashMap<u32, TableName> = rels::load(both.target, &old.name)?
+                .into_iter()
+                .map(|it| (it.table.oid, it.table.name))
+                .collect();
+            added = published
+                .iter()
+                .filter(|it| known.remove(&it.oid).is_none())
+                .map(|it| (it.oid, it.name.clone()))
+                .collect();
+            removed = known.into_values().collect();
+        }
+        let (oids, added): (Vec<u32>, _) = added.into_iter().unzip();
+        let mismatched =
+            Matches::of(&TableCopy::new(servers, &new, options.copy()), both, &oids, &[])?.mismatched;
+        let first = mismatched.into_iter().find(|table| !(options.copy_schema && table.is_missing()));
+        refuse(first.map(|mut table| {
+            table.improve_hint(both, None);
+            table.problem.detail("The subscription was not changed.")
+        }))?;
+        Ok(Self { added, removed, old, new, published })
+    }
+
+    pub fn carry_out(&self, both: &mut Connections<'_>, deadline: &Interrupt) -> Result<()> {
+        let (name, unchanged) = (&self.old.name, "The subscription was not changed.");
+        if self.new.publications.iter().any(|it| !self.old.publications.contains(it)) {
+            self.pass_earlier_transactions(both, deadline).map_err(|error| match error.kind {
+                Kind::Interrupted => {
+                    let problem = Problem::new("the subscription has not reached the new publications in time")
+                        .detail("The source cannot decode a transaction that began before a publication was created.")
+                        .detail(unchanged)
+                        .hint("End old transactions on the source, and check that the daemon is running and not blocked:");
+                    Kind::TimedOut.because(problem.command(format!("status --name {name}")))
+                }
+                _ => error,
+            })?;
+        }
+        let was_paused = state::require(both.target, name)?.paused;
+        let outcome = requests::pause(both.target, name, deadline).and_then(|_| self.store(both));
+        if !was_paused {
+            requests::resume(both.target, name)?;
+        }
+        outcome.map_err(|error| match error.kind {
+            Kind::TimedOut => error.map(|it| Problem::new(it.message).detail(unchanged)),
+            _ => error,
+        })
+    }
+
+    /// pgoutput looks a publication up as of each change, and fails for good at a change from before its creation.
+    fn pass_earlier_transactions(&self, both: &mut Connections<'_>, deadline: &Interrupt) -> Result<()> {
+        let next: String = both.source.value("SELECT pg_current_xact_id()::text", &[])?;
+        let mut notice = WaitNotice::start();
+        wait::until(deadline, POLL, || {
+            notice.waiting_for("the source's open transactions to end");
+            let sql = "SELECT pg_snapshot_xmin(pg_current_snapshot()) > $1::xid8";
+            Ok(both.source.value::<bool>(sql, &[&next])?.then_some(()))
+        })?;
+        let (mark, mut notice) = (server::mark(both.source)?, WaitNotice::start());
+        wait::until(deadline, POLL, || {
+            notice.waiting_for(format_args!("the subscription to reach {mark}"));
+            let sql =
+                "SELECT bool_and(CASE WHEN resume_until > lsn THEN resume_from ELSE lsn END >= $2::pg_lsn)
+                       FROM pgbraid.progress WHERE subscription = $1";
+            let is_applied: bool = both.target.value(sql, &[&self.old.name, &mark.to_string()])?;
+            let confirmed = slot::find(both.source, &self.old.slot)?.and_then(|slot| slot.confirmed);
+            Ok((is_applied && confirmed >= Some(mark)).then_some(()))
+        })
+    }
+
+    /// If this is cut short, the same command finishes it.
+    fn store(&self, both: &mut Connections<'_>) -> Result<()> {
+        let name = &self.old.name;
+        let before = publication::tables(both.source, &self.old.publications)?;
+        both.target.transaction(|db| {
+            let kept = carried_over(&rels::load(db, name)?, &before, &self.published);
+            rels::refresh(db, name, &kept)?;
+            state::set_tables(db, &self.new)
+        })?;
+        if self.old.own_publication && !self.removed.is_empty() {
+            own_publication::take_out(both.source, name, &self.removed)?;
+            identity::restore(both.source)?;
+        }
+        Ok(())
+    }
+}
+
+fn require_changeable(options: &Options, both: &mut Connections<'_>) -> Result<Subscription> {
+    let name = &options.name;
+    let is_alone = Lock::Cutover(name).try_take(both.target)?;
+    let subscription = state::require(both.target, name)?;
+    subscription.require_not_group_link("change the tables of")?;
+    server::require_same(both.source, &subscription.source, name)?;
+    let cannot =
+        |cause: &str| Problem::new(format!("cannot change the tables of subscription \"{name}\": {cause}"));
+    let problem =
+        match (subscription.phase, subscription.own_publication, options.create.publications.is_empty()) {
+            _ if !is_alone => {
+                cannot("a cutover or another change of its tables is running").hint("Let it end first.")
+            }
+            (Phase::Switched | Phase::Retired, ..) => cannot("it is cut over"),
+            (Phase::Creating | Phase::Copying, ..) => {
+                cannot("its initial copy has not finished").hint("To wait until it has:").command("wait")
+            }
+            _ if subscription.follows_schema => cannot("it follows the schema, and so has every table")
+                .hint("To choose tables, start pgbraid run once with --no-follow-schema first."),
+            (_, true, false) => cannot("it has a publication of its own")
+                .hint("Choose its tables with --table and --exclude-table, or make a second subscription."),
+            (_, false, true) => cannot("it follows publications of yours").hint(format!(
+                "Pass --publication with all that it is to follow. They are now: {}.",
+                list(&subscription.publications)
+            )),
+            _ => return Ok(subscription),
+        };
+    Err(Kind::Refused.because(problem))
+}

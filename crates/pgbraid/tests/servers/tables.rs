@@ -1,0 +1,77 @@
+//! `pgbraid tables` changes the tables of a running subscription, and copies only the new ones.
+
+use pgbraid_sandbox::Daemon;
+
+use crate::operate::status;
+use crate::support::{Background, Fixture};
+
+const SCHEMA: &str = "CREATE TABLE a (id serial PRIMARY KEY); CREATE TABLE b (id serial PRIMARY KEY); CREATE TABLE c (id serial PRIMARY KEY)";
+const WRITE: &str =
+    "INSERT INTO a DEFAULT VALUES; INSERT INTO b DEFAULT VALUES; INSERT INTO c DEFAULT VALUES";
+
+/// The subscription had a and b, and now has a and c.
+fn assert_changed(f: &mut Fixture, writers: Background) {
+    f.wait();
+    let kept = f.target.count("b");
+    writers.await_more(5);
+    // The daemon still has its old options, and takes the subscription over again.
+    f.crash_target();
+    drop(writers);
+    f.wait();
+    f.assert_equal(&["b"]);
+    assert!(kept > 0 && f.target.count("b") == kept);
+    let found = status(f);
+    assert_eq!(
+        (found["tables"].as_array().unwrap().len(), &found["drift"]),
+        (2, &serde_json::json!([])),
+        "{found}"
+    );
+    assert!(!f.log().contains("copied again") && !f.log().contains("error:"));
+}
+
+#[test]
+fn new_patterns_add_and_remove_tables_of_the_own_publication() {
+    let mut f = Fixture::unpublished(SCHEMA);
+    f.source.run("CREATE TABLE only_here (id int PRIMARY KEY); CREATE TABLE heap ()");
+    let writers = Background::writers(&f.source, [WRITE]);
+    f.follow(&["--table=a,b"]);
+    for (flag, cause) in [
+        ("--table=a,typo", "typo"),
+        ("--table=a,only_here", "only_here"),
+        ("--table=heap", "replica identity"),
+        ("--publication=pub", "of its own"),
+    ] {
+        f.expect(&["tables", flag, "--yes"], 1, &[cause]);
+    }
+    f.source.run("DROP TABLE only_here, heap");
+    f.expect(
+        &["tables", "--exclude-table=b"],
+        2,
+        &[r#"copy and follow "public"."c", and stop following "public"."b""#],
+    );
+    f.expect(&["tables", "--exclude-table=b", "--yes"], 0, &[]);
+    assert_changed(&mut f, writers);
+    assert_eq!(f.source.rows("SELECT tablename FROM pg_publication_tables ORDER BY 1"), ["a", "c"]);
+    f.stop();
+    f.expect(&["run", "--table=a,b"], 1, &["pgbraid tables"]);
+    f.expect(&["drop", "--yes"], 0, &["keep their rows", "sequences were not moved"]);
+}
+
+#[test]
+fn a_new_publication_is_used_only_after_the_transactions_that_are_older() {
+    let mut f = Fixture::unpublished(SCHEMA);
+    f.publish("FOR TABLE a, b");
+    let writers = Background::writers(&f.source, [WRITE]);
+    f.follow(&[]);
+    let older = f.source.begin(WRITE);
+    f.source.run("CREATE PUBLICATION next FOR TABLE a, c");
+    f.expect(&["tables", "--publication=next", "--yes", "--timeout=100ms"], 5, &["was not changed"]);
+    let command = Daemon::spawn(f.command(&["tables", "--publication=next", "--yes"])).unwrap();
+    f.until("the command to wait", |_| command.log().contains("open transactions"));
+    older.run("COMMIT");
+    f.expect_of(command, 0, &[]);
+    f.source.run("DROP PUBLICATION pub");
+    assert_changed(&mut f, writers);
+    f.stop();
+    f.expect(&["drop", "--yes"], 0, &["Your publications stay on the source: \"next\""]);
+}
