@@ -122,7 +122,7 @@ fn a_cut_message_is_an_error_that_names_the_field() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 5000, failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { cases: 5000, failure_persistence: None, rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
     #[test]
     fn any_bytes_decode_or_fail_without_a_panic(kind in "[BCRYIUDTMOSEcAbPpKrwk]|.", rest in prop::collection::vec(0..4u8, 0..60)) {

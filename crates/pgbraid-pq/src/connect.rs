@@ -30,7 +30,13 @@ impl Handle {
 
     pub(crate) fn error(&self) -> Error {
         // SAFETY: the connection is live, and the message is copied at once.
-        Error::Connection(one_line(unsafe { c_bytes(pq_sys::PQerrorMessage(self.raw())) }))
+        let message = one_line(unsafe { c_bytes(pq_sys::PQerrorMessage(self.raw())) });
+        // libpq leaves some failures of the system without a message, such as one to open a file.
+        Error::Connection(if message.is_empty() {
+            std::io::Error::last_os_error().to_string()
+        } else {
+            message
+        })
     }
 
     fn is_open(&self) -> bool {

@@ -27,6 +27,8 @@ impl Invocation {
         let lines = text.split('\n').map(|line| {
             let indented = line.trim_start().strip_prefix("hint:").unwrap_or(line).strip_prefix("  ");
             let arguments = indented.and_then(|it| it.trim_start().strip_prefix("pgbraid "));
+            // A sentence may begin with the name of a command too.
+            let arguments = arguments.filter(|it| !it.ends_with(['.', ':']));
             let added = arguments.map(|arguments| self.missing(arguments)).unwrap_or_default();
             added
                 .iter()

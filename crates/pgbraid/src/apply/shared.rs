@@ -64,6 +64,14 @@ pub struct SourceState {
     pub walsender: Option<i32>,
 }
 
+impl SourceState {
+    /// Forgets the walsender, and returns false, if a query has found that another `reader` or none has the slot. `before`
+    /// is the walsender from before that query. A stream that has started since has another one, which stays.
+    pub fn keep_walsender(&mut self, before: Option<i32>, reader: Option<i32>) -> bool {
+        self.walsender.take_if(|pid| Some(*pid) == before && reader != before).is_none()
+    }
+}
+
 /// What the drift monitor and the other threads tell each other.
 #[derive(Default)]
 pub struct Suspects {
@@ -289,6 +297,16 @@ mod tests {
 
     use super::*;
     use crate::pg::Kind;
+
+    #[test]
+    fn only_the_walsender_that_a_query_has_missed_is_forgotten() {
+        for (before, reader, stays) in
+            [(Some(7), Some(7), true), (Some(7), None, false), (Some(6), None, true), (None, None, true)]
+        {
+            let mut state = SourceState { walsender: Some(7), ..SourceState::default() };
+            assert_eq!((state.keep_walsender(before, reader), state.walsender.is_some()), (stays, stays));
+        }
+    }
 
     #[test]
     fn only_a_failure_to_connect_is_still_reported_long_after_it_came() {

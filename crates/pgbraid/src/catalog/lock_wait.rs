@@ -1,7 +1,7 @@
 //! Finds the session on the target that keeps a daemon waiting for a lock.
 
 use pgbraid_core::Problem;
-use pgbraid_core::text::{excerpt, ident, literal};
+use pgbraid_core::text::{excerpt, ident};
 use serde::{Deserialize, Serialize};
 
 use crate::pg::{Db, Result};
@@ -42,7 +42,7 @@ impl LockWait {
         let place = self.table.as_ref().map(|table| format!(" on {table}")).unwrap_or_default();
         let blocker = match (self.blocker_pid, &self.blocker_gid) {
             (Some(pid), _) => format!("process {pid}"),
-            (None, gid) => format!("prepared transaction {}", literal(gid.as_deref().unwrap_or_default())),
+            (None, gid) => format!("prepared transaction '{}'", gid.as_deref().unwrap_or_default()),
         };
         format!("waiting for a lock{place}, which {blocker} on the target holds")
     }

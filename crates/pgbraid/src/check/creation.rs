@@ -5,7 +5,6 @@ use pgbraid_core::text::{array, ident, list};
 use pgbraid_pq::Interrupt;
 
 use super::findings::{SHOWN, with_fix};
-use super::follow_schema::PROVIDER_ADMINS;
 use super::{Case, Findings};
 use crate::catalog::database;
 use crate::pg::{Connections, Db, Result, Side};
@@ -38,7 +37,8 @@ pub fn check_extensions(
                  AND NOT EXISTS (SELECT FROM pg_roles WHERE rolname = current_user AND rolsuper OR rolname = ANY ($2::name[]) AND pg_has_role(oid, 'MEMBER')))";
     let (wanted, is_new) =
         (array(database::extensions(both.source)?), case.missing_database.is_some().to_string());
-    let found: Vec<(String, bool)> = both.target.column(sql, &[&wanted, PROVIDER_ADMINS, &is_new])?;
+    let found: Vec<(String, bool)> =
+        both.target.column(sql, &[&wanted, &super::managed::admin_roles(), &is_new])?;
     let those = |is_available| found.iter().filter(move |it| it.1 == is_available).map(|it| &it.0);
     findings.refuse(those(false).next().map(|_| {
         Problem::new(format!("the target's server does not have extension {}", list(those(false))))

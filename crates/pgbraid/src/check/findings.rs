@@ -2,7 +2,8 @@
 
 use pgbraid_core::Problem;
 
-use crate::pg::{Error, Kind, Result, Side, sqlstate};
+use super::managed;
+use crate::pg::{Db, Error, Kind, Result, Side, sqlstate};
 
 /// How many tables or statements one finding spells out.
 pub const SHOWN: usize = 20;
@@ -68,6 +69,14 @@ impl Findings {
             if is_about && !problem.detail.iter().any(|line| line.starts_with(&start)) {
                 problem.detail.push(format!("{start}on {address}."));
             }
+        }
+    }
+
+    /// Words the remedies for the managed service that this side is on, if it is on one.
+    pub fn reword_for(&mut self, side: Side, db: &mut Db) {
+        if let Ok(Some(service)) = managed::find(db) {
+            let errors = self.errors.iter_mut().map(|error| &mut *error.problem);
+            errors.chain(&mut self.warnings).for_each(|problem| service.reword(problem, side));
         }
     }
 

@@ -11,10 +11,6 @@ use crate::pg::{Connections, Db, Result, Side};
 use crate::source::own_publication::{self, Keyless, Selection};
 use crate::state::Subscription;
 
-/// The roles that managed services let install event triggers.
-pub(super) const PROVIDER_ADMINS: &str =
-    "{rds_superuser, cloudsqlsuperuser, azure_pg_admin, neon_superuser, supabase_privileged_role}";
-
 /// Logs every finding about switching the option on for an existing subscription, and fails if one is an error.
 pub fn before_following(
     options: &Options,
@@ -112,7 +108,7 @@ fn check_triggers(source: &mut CheckedDb<'_>, findings: &mut Findings) -> Result
         Presence::Absent => {
             let sql = "SELECT NOT pg_is_in_recovery() AND (current_setting('is_superuser')::bool
                          OR EXISTS (SELECT FROM pg_roles WHERE rolname = ANY ($1::name[]) AND pg_has_role(oid, 'MEMBER')))";
-            if !source.db.value::<bool>(sql, &[PROVIDER_ADMINS])? {
+            if !source.db.value::<bool>(sql, &[&super::managed::admin_roles()])? {
                 let problem = Problem::new(format!("--follow-schema needs event triggers on the source, and role {} cannot install them there", ident(role)))
                     .detail("That is needed once. Afterwards pgbraid needs no superuser.");
                 findings.refuse(capture::needs_administrator(problem, "source", role));

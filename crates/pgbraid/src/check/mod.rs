@@ -14,6 +14,7 @@ mod for_cutover;
 mod functions;
 mod locales;
 mod loops;
+mod managed;
 mod mismatches;
 pub mod origins;
 mod publication;
@@ -138,6 +139,8 @@ pub fn before_creating(
     let mut findings = Findings::default();
     findings.require(|findings| state::check_access(options, &mut target, findings));
     let plan = examine(&case, Some(source), Some(target), &mut findings, interrupt);
+    findings.reword_for(Side::Source, both.source);
+    findings.reword_for(Side::Target, both.target);
     findings.enforce()?;
     Ok(plan.expect("only an error cuts the checks short"))
 }
@@ -155,12 +158,13 @@ pub fn inspect(options: Options) -> Findings {
 fn inspect_with(mut options: Options, tries_schema: bool) -> Findings {
     let (mut findings, interrupt) = (Findings::default(), Interrupt::default());
     let purpose = format!("check {}", options.name);
-    let mut source = findings.record_error(options.source.connect(&purpose, &interrupt).and_then(read_only));
+    let mut source_db =
+        findings.record_error(options.source.connect(&purpose, &interrupt).and_then(read_only));
     let missing = options
         .is_clone
         .then(|| options.target.connect_if_exists(&purpose, &interrupt).ok()?.err())
         .flatten();
-    let server = match (&missing, &source) {
+    let server = match (&missing, &source_db) {
         (Some(missing), _) => missing.server.clone(),
         (None, Some(db)) => options.target.with_encoding_of(db),
         (None, None) => options.target.clone(),
@@ -168,12 +172,10 @@ fn inspect_with(mut options: Options, tries_schema: bool) -> Findings {
     let missing_database = missing.map(|it| it.name);
     let opened = Target::open(&server, None, &purpose, &interrupt)
         .and_then(|(target, db)| Ok((target.is_replica, read_only(db)?)));
-    let (is_replica, mut target) = findings.record_error(opened).unzip();
-    let addresses = [(Side::Source, &source), (Side::Target, &target)]
-        .map(|(side, db)| Some((side, db.as_ref()?.address())));
+    let (is_replica, mut target_db) = findings.record_error(opened).unzip();
 
-    let mut source = source.as_mut().and_then(|db| findings.record_error(CheckedDb::of(db)));
-    let mut target = target.as_mut().and_then(|db| findings.record_error(CheckedDb::of(db)));
+    let mut source = source_db.as_mut().and_then(|db| findings.record_error(CheckedDb::of(db)));
+    let mut target = target_db.as_mut().and_then(|db| findings.record_error(CheckedDb::of(db)));
     let stored = match (&mut target, &missing_database) {
         (_, Some(_)) => Some(Stored::New),
         (Some(target), None) => findings.require(|findings| state::read(&options, target, findings)),
@@ -203,7 +205,12 @@ fn inspect_with(mut options: Options, tries_schema: bool) -> Findings {
         ..Case::new(&options, stored, is_replica.unwrap_or(true))
     };
     examine(&case, source, target, &mut findings, &interrupt);
-    addresses.into_iter().flatten().for_each(|(side, address)| findings.locate(side, &address));
+    for (side, db) in [(Side::Source, source_db), (Side::Target, target_db)] {
+        if let Some(mut db) = db {
+            findings.locate(side, &db.address());
+            findings.reword_for(side, &mut db);
+        }
+    }
     findings
 }
 

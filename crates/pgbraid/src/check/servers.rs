@@ -120,7 +120,7 @@ pub fn identify(options: &Options, source: &CheckedDb<'_>, interrupt: &Interrupt
         // The same role has just connected normally, so the server refuses only replication.
         Err(error) if error.has_code(sqlstate::CONNECTION_REJECTED) => Err(error.map(|problem| {
             Problem { hint: Vec::new(), ..problem }
-                .hint("On a managed service, grant its replication role. Otherwise run this on the source:")
+                .hint("Run this on the source:")
                 .run(format!("ALTER ROLE {} REPLICATION;", ident(&source.account.login)))
         })),
         Err(error) => Err(error),

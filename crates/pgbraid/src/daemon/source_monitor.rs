@@ -136,12 +136,6 @@ impl SourceMonitor<'_> {
         stats.lag.observe(time, lsn, reached);
         stats.source = Some(status.into());
         drop(stats);
-        // A stream that has started since the query has another walsender, which stays.
-        Ok(self
-            .shared
-            .source()
-            .walsender
-            .take_if(|pid| Some(*pid) == walsender && reader != walsender)
-            .is_none())
+        Ok(self.shared.source().keep_walsender(walsender, reader))
     }
 }

@@ -172,8 +172,5 @@ pub fn status(db: &mut Db, slot: &str) -> Result<SourceStatus> {
 
 /// Whether a physical standby is connected.
 pub fn has_standbys(db: &mut Db) -> Result<bool> {
-    // Only a physical walsender has a role and no database. A logical one has neither while it logs in.
-    let sql = "SELECT EXISTS (SELECT FROM pg_stat_replication JOIN pg_stat_activity a USING (pid)
-                              WHERE a.datid IS NULL AND a.usesysid IS NOT NULL)";
-    db.value(sql, &[])
+    db.value(include_str!("has_standbys.sql"), &[])
 }

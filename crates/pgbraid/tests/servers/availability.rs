@@ -218,3 +218,39 @@ fn a_standby_is_copied_and_decoded_and_followed_through_its_promotion() {
     f.catch_up(&[]);
     f.assert_equal(&[]);
 }
+
+#[test]
+fn a_process_that_has_got_the_last_walsenders_id_is_left_alone() {
+    let mut f = Fixture::new(ITEM);
+    f.catch_up(&[]);
+    let innocent = f.source.begin("SET application_name = sub");
+    let pid: i32 = innocent.value("SELECT pg_backend_pid()");
+    f.target.run(&format!("UPDATE pgbraid.progress SET walsender = {pid}"));
+    f.source.run(&rows(1, 1));
+    f.follow(&[]);
+    assert_eq!(innocent.value::<i32>("SELECT pg_backend_pid()"), pid);
+    f.assert_equal(&[]);
+}
+
+/// The query reads the sessions first and the walsenders later. A transaction keeps the two moments apart.
+#[test]
+fn a_logical_walsender_that_is_logging_in_is_not_taken_for_a_standby() {
+    let f = Fixture::new(ITEM);
+    if !f.source.supports("sessions that are listed while they log in", 18) {
+        return;
+    }
+    let mut psql = f.source.installation.command("psql");
+    psql.arg(format!("{} replication=database options='-c post_auth_delay=2'", f.source.conninfo()));
+    psql.args(["-c", "SELECT pg_sleep(60)"]);
+    let _walsender = Daemon::spawn(psql).unwrap();
+    let (early, starting) =
+        (f.source.begin(""), "pg_stat_activity WHERE state = 'starting' AND backend_type = 'walsender'");
+    until("the login", || {
+        early.run("SELECT pg_stat_clear_snapshot()");
+        early.count(starting) == 1
+    });
+    f.source.until("SELECT count(*) = 1 FROM pg_stat_replication");
+    assert_eq!(early.count("pg_stat_replication"), 1);
+    assert!(!early.holds(include_str!("../../src/source/has_standbys.sql")));
+    f.source.run("SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_replication");
+}

@@ -123,6 +123,33 @@ fn an_admin_who_is_no_superuser_clones_with_drift_detection_alone() {
     f.assert_same(DATABASE);
 }
 
+/// As the services' docs describe it: the admin is no superuser, and a member of a role that reads and writes all data.
+#[test]
+fn the_admin_of_a_managed_service_gets_its_remedies_and_clones_and_cuts_over() {
+    let mut f = uncloned("", "");
+    let roles = "CREATE ROLE rds_replication; CREATE ROLE rds_superuser IN ROLE pg_monitor, pg_signal_backend, pg_read_all_data, pg_write_all_data;
+                 CREATE ROLE master LOGIN CREATEDB CREATEROLE PASSWORD 'master-s3cret' IN ROLE rds_superuser";
+    [&f.source, &admin(&f)].iter().for_each(|db| db.run(roles));
+    f.source.run("ALTER DATABASE shop OWNER TO master; GRANT CREATE ON SCHEMA public TO master");
+    f.subscriber.source = f.source.login_as("master", "master-s3cret");
+    f.subscriber.target = f.target.login_as("master", "master-s3cret");
+    let application = Db::from(f.subscriber.source.clone());
+    application.run("CREATE TABLE item (id serial PRIMARY KEY, note text); INSERT INTO item DEFAULT VALUES");
+    let remedies = [
+        r#"GRANT rds_replication TO "master";"#,
+        "Set max_slot_wal_keep_size to '50GB' in its parameter group.",
+    ];
+    assert!(!f.expect(&["check", "--clone"], 3, &remedies).contains("ALTER SYSTEM"));
+    // On the service, membership in that role has this effect. Its right to install event triggers cannot be imitated.
+    f.source.run("ALTER ROLE master REPLICATION");
+    f.start_clone(&["--no-follow-schema"]);
+    f.wait();
+    application.run("INSERT INTO item DEFAULT VALUES");
+    f.expect(&["cutover", "--yes"], 0, &[]);
+    f.assert_equal(&[]);
+    assert_eq!(Db::from(f.subscriber.target.clone()).rows("SELECT nextval('item_id_seq')"), ["3"]);
+}
+
 #[test]
 fn what_would_stop_the_copy_is_found_before_anything_is_made() {
     let f = uncloned(

@@ -35,7 +35,8 @@ fn begin_cutover(f: &Fixture, flags: &[&str]) -> Daemon {
 #[track_caller]
 fn cut_over(f: &mut Fixture, flags: &[&str]) -> String {
     let text = f.expect_of(begin_cutover(f, flags), 0, &["The target has taken over"]);
-    f.await_exit(0, &["is cut over"]);
+    let log = f.await_exit(0, &["is cut over"]);
+    assert!(!log.rsplit("streaming from").next().unwrap().contains("trying again"), "{log}");
     text
 }
 

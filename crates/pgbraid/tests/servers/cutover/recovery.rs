@@ -115,6 +115,9 @@ fn after_a_kill_past_the_commit_point_another_run_finishes_and_no_write_misses_t
     f.expect(&["cutover", "--abort", "--yes"], 1, &["too late to abort"]);
     f.expect(&["drop", "--yes"], 1, &["is not finished"]);
     assert_fenced(&f.source, SELL);
+    // Exit status 5 would tell a script that the source takes writes again.
+    let late = ["cutover", "--yes", "--timeout=3s", "--on-takeover=exec /bin/sleep 60"];
+    f.expect(&late, 1, &["has taken over, but the cutover is not finished"]);
     f.expect(&["cutover", "--yes"], 0, &["The reverse subscription is ready"]);
     assert_eq!(f.source.count("pg_replication_slots") + f.source.count("pg_publication"), 0);
     way_back(&f).settle();

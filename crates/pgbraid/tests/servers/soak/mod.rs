@@ -12,7 +12,6 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use pgbraid_sandbox::{Daemon, Shutdown, Subscriber, require_equal};
-use rustix::process::Signal;
 
 use self::disk::Disk;
 use self::side::Side;

@@ -119,3 +119,17 @@ fn it_needs_no_superuser_and_lends_no_privileges() {
     f.expect(&["verify", "--repair"], 1, &["was not compared", "row-level security", "BYPASSRLS"]);
     f.assert_equal(&[]);
 }
+
+#[test]
+fn the_hold_outlasts_a_chunk_that_takes_longer_than_its_lease() {
+    let mut f = Fixture::new(ITEM);
+    f.source.run(&items(3));
+    f.follow(&[]);
+    f.target.run(
+        "DELETE FROM item WHERE id = 2; CREATE SEQUENCE attempts;
+         ALTER TABLE item ADD CHECK (CASE WHEN nextval('attempts') = 1 THEN pg_sleep(16) IS NOT NULL END) NOT VALID",
+    );
+    assert_eq!(verdicts(&report(&f, &["--repair"], 0)), ["item repaired 0 0 1"]);
+    assert_eq!(f.target.rows("SELECT last_value FROM attempts"), ["1"]);
+    f.settle();
+}
