@@ -98,7 +98,8 @@ fn keywords(mut rest: &str) -> Result<String, String> {
         if !is_quoted
             && value.contains(';')
             && value.contains('=')
-            && ["host", "port", "user", "dbname"].contains(&&*name)
+            && name != "options"
+            && !SECRET_OPTIONS.contains(&&*name)
         {
             return Err("it has semicolons between its options, where libpq needs spaces".into());
         }
@@ -128,10 +129,18 @@ fn uri(scheme: &str, rest: &str) -> Result<String, String> {
     let rest = rest.replace(' ', "%20");
     let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
     // In `app:a@b@db1`, the first @ is in the password. In `app@db1?user=a@b`, the second is in a parameter.
-    let has_parameter = |at: usize| authority[..at].split_once('?').is_some_and(|(_, it)| it.contains('='));
-    let login_end = authority.match_indices('@').map(|(at, _)| at).enumerate();
-    let login_end = login_end.take_while(|&(count, at)| count == 0 || !has_parameter(at)).last();
-    let (login, hosts) = authority.split_at(login_end.map_or(0, |(_, at)| at));
+    let has_parameter = |at: usize| {
+        let name = authority[..at].split_once('?').and_then(|(_, it)| it.split_once('='));
+        name.is_some_and(|(name, _)| Names::default().next(name).is_ok())
+    };
+    let login_end =
+        authority.match_indices('@').map(|(at, _)| at).take_while(|&at| !has_parameter(at)).last();
+    if login_end.is_none() && authority.contains('@') {
+        return Err(
+            "it has an @ after a ?; write a ? in a password as %3F, and an @ in a parameter as %40".into()
+        );
+    }
+    let (login, hosts) = authority.split_at(login_end.unwrap_or(0));
     let rest = format!("{hosts}{path}");
     let (place, query) = rest.split_once('?').unwrap_or((&rest, ""));
     let has_odd_port = |host: &str| {
@@ -170,7 +179,7 @@ mod tests {
             ("'postgres://app:x@db1:7/shop'\r", "x"),
             ("postgresql://app:100%@db1:7/shop", "100%"),
             ("postgresql://app:a b@db1:7/shop", "a b"),
-            ("postgresql://app:a@b?c@db1:7/shop", "a@b?c"),
+            ("postgresql://app:a@b?c=d@db1:7/shop", "a@b?c=d"),
             ("postgresql://app:a%40b@db1:7/shop", "a@b"),
             ("postgresql+psycopg://app:x@db1:7/shop", "x"),
             ("jdbc:postgresql://db1:7/shop?user=app&password=a@b=", "a@b="),
@@ -188,6 +197,8 @@ mod tests {
             ("host=db1 password='hunter", "not closed"),
             ("hots=db1 password=hunter", "no option \"hots\""),
             ("Host=db1;Password=hunter", "semicolons"),
+            ("SslMode=Require;Password=hunter", "semicolons"),
+            ("jdbc:postgresql://db1?password=a@hunter", "%40"),
             ("mysql://app:hunter@db1/shop", "postgresql://"),
             ("postgresql://app:hunter%41%@db1/shop", "%25"),
             ("postgresql://app:hunter/2@db1/shop", "%2F"),

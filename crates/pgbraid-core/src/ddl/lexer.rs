@@ -147,6 +147,19 @@ impl Lexer {
     }
 }
 
+/// A statement for a log: its string constants, which may hold a password, are replaced.
+pub fn without_strings(text: &str) -> String {
+    let (mut shown, mut at) = (String::new(), 0);
+    for token in (Lexer { has_escapes: false })
+        .tokens(text)
+        .filter(|it| matches!(it.kind, Kind::String | Kind::Unclosed))
+    {
+        shown.extend([&text[at..token.start], "'...'"]);
+        at = token.end();
+    }
+    shown + &text[at..]
+}
+
 fn is_name_byte(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || byte == b'_' || !byte.is_ascii()
 }
@@ -215,6 +228,14 @@ mod tests {
             assert_eq!(split(&format!(";{statement}; ; END"), false), [statement, "END"]);
         }
         assert_eq!(split("SELECT '\\';'; END", true), ["SELECT '\\';'", "END"]);
+    }
+
+    #[test]
+    fn no_string_is_shown_even_if_the_text_is_cut_off() {
+        assert_eq!(
+            without_strings("ALTER ROLE a PASSWORD 'x''y'; DO $$ z"),
+            "ALTER ROLE a PASSWORD '...'; DO '...'"
+        );
     }
 
     proptest::proptest! {

@@ -111,13 +111,13 @@ pub fn bind(
         Some(index) => Some(index.keys.iter().filter_map(|key| position(&columns, key)).collect()),
         None => return Err(SchemaMismatch::Unstamped),
     };
-    let own_columns: Vec<String> =
+    let mut own_columns: Vec<String> =
         target.columns.iter().filter(is_own).map(|ours| ours.name.clone()).collect();
-    if let Some(name) =
-        own_columns.iter().find(|name| policy.merges && !source.details.columns.contains(name))
-    {
-        return Err(SchemaMismatch::OnlyOnTarget(name.clone()));
-    }
+    let later = own_columns.extract_if(.., |_| policy.merges).map(|name| {
+        let theirs = source.details.columns.iter().find(|theirs| theirs.name == name);
+        theirs.cloned().ok_or(SchemaMismatch::OnlyOnTarget(name))
+    });
+    let later_columns = later.collect::<Result<_, _>>()?;
     let default_on_missing =
         if source.coverage == Coverage::Whole { OnMissing::Stop } else { OnMissing::Skip };
     Ok(Table {
@@ -133,6 +133,7 @@ pub fn bind(
         partitioned: target.is_partitioned(),
         format: if binary { Format::Binary } else { Format::Text },
         own_columns,
+        later_columns,
         columns,
         key,
         full: relation.identity == Identity::Full,

@@ -8,11 +8,18 @@ use super::types::FIRST_LOCAL_OID;
 use crate::protocol::{Relation, RelationColumn};
 use crate::text::TableName;
 
+#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+pub struct SourceColumn {
+    pub name: String,
+    /// The value that it has in the rows that are older than the column, unless that is NULL.
+    pub older_value: Option<String>,
+}
+
 /// What the source's catalog says about a table, and the stream does not.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
 pub struct SourceDetails {
     /// The columns that the table has now.
-    pub columns: Vec<String>,
+    pub columns: Vec<SourceColumn>,
     pub generated: Vec<String>,
     pub has_column_list: bool,
     pub types: Vec<SourceType>,
@@ -32,7 +39,11 @@ impl SourceDetails {
         };
         let generated = target.columns.iter().filter(|ours| ours.generated).map(|ours| ours.name.clone());
         Self {
-            columns: target.columns.iter().map(|ours| ours.name.clone()).collect(),
+            columns: target
+                .columns
+                .iter()
+                .map(|ours| SourceColumn { name: ours.name.clone(), older_value: None })
+                .collect(),
             generated: generated.collect(),
             has_column_list: false,
             types: relation.columns.iter().filter_map(of).collect(),

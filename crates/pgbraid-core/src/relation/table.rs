@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, Hash, Hasher};
 
 use super::access::Access;
-use super::catalog::{IndexKey, TargetColumn};
+use super::catalog::{IndexKey, SourceColumn, TargetColumn};
 use super::conversion::ValueCheck;
 use crate::protocol::{Format, Tuple};
 use crate::text::TableName;
@@ -91,9 +91,10 @@ pub struct Table {
     pub family: Vec<u32>,
     /// The [`Exposure::fingerprint`](super::access::Exposure::fingerprint) at the time of binding.
     pub fingerprint: i64,
-    /// Stored columns that only the target has. In a group, the source has added them after the change, so they get their
-    /// default as they have there.
+    /// Stored columns that only the target has. A group's table has none.
     pub own_columns: Vec<String>,
+    /// In a group, the columns that the source has added after the change. They get the value that the row has there.
+    pub later_columns: Vec<SourceColumn>,
     /// The ascending positions of the columns that identify a row.
     pub key: Vec<usize>,
     /// Whether the source sends the whole old row.

@@ -201,9 +201,17 @@ impl<'a> Builder<'a> {
         }
     }
 
+    /// The name and the value of each of [`Table::later_columns`].
+    fn later(&self) -> impl Iterator<Item = (String, String)> {
+        let columns = self.table.later_columns.iter();
+        columns
+            .map(|column| (ident(&column.name), column.older_value.as_deref().map_or("NULL".into(), literal)))
+    }
+
     pub(super) fn insert_from(&self, rows: &str) -> String {
-        let into = self.insert_into(self.sets().map(|at| self.name(at)).collect());
-        format!("{into} SELECT {} FROM {rows}", join(self.sets().map(|at| format!("n{at}"))))
+        let given = self.sets().map(|at| (self.name(at), format!("n{at}")));
+        let (columns, values): (Vec<String>, Vec<String>) = given.chain(self.later()).unzip();
+        format!("{} SELECT {} FROM {rows}", self.insert_into(columns), join(values))
     }
 
     fn select(&self, also: &str) -> String {
@@ -223,10 +231,9 @@ impl<'a> Builder<'a> {
         let same: Vec<String> =
             identities.iter().map(|&at| format!("t.{} = u.n{at}", self.name(at))).collect();
         let also: String = same.iter().map(|same| format!(" AND {same}")).collect();
-        let reset = self.table.own_columns.iter().filter(|_| self.table.stamps.is_some());
-        let given = plain.iter().map(|&at| format!("{} = u.n{at}", self.name(at)));
+        let given = plain.iter().map(|&at| (self.name(at), format!("u.n{at}")));
         let assignments: Vec<String> =
-            given.chain(reset.map(|name| format!("{} = DEFAULT", ident(name)))).collect();
+            given.chain(self.later()).map(|(name, value)| format!("{name} = {value}")).collect();
         let update = match assignments[..] {
             [] => self.select(&also),
             _ => format!(
@@ -246,7 +253,7 @@ impl<'a> Builder<'a> {
     }
 
     /// Deletes the rows and inserts them again. A value that the change does not give is taken from the deleted row.
-    /// That includes the columns that only the target has, except in a group.
+    /// That includes the columns that only the target has.
     fn rewrite(&mut self, also: &str) -> String {
         let (table, shape) = (self.table, self.shape);
         let stored = table.columns.iter().enumerate().filter(|(_, column)| !column.generated);
@@ -259,13 +266,14 @@ impl<'a> Builder<'a> {
             };
             (ident(&column.name), new)
         });
-        let own = table.own_columns.iter().filter(|_| table.stamps.is_none());
-        let own = own.map(|name| (ident(name), format!("t.{}", ident(name))));
+        let own = table.own_columns.iter().map(|name| (ident(name), format!("t.{}", ident(name))));
         let (columns, values): (Vec<String>, Vec<String>) = sent.chain(own).unzip();
         let returning = join(values.iter().enumerate().map(|(index, value)| format!("{value} AS v{index}")));
         self.define("removed", self.delete(also, &returning));
-        let insert = self.insert_into(columns);
+        let insert =
+            self.insert_into(columns.into_iter().chain(self.later().map(|(name, _)| name)).collect());
+        let later: String = self.later().map(|(_, value)| format!(", {value}")).collect();
         // Counting the removed rows makes every delete happen before the first insert.
-        format!("{insert} SELECT * FROM removed WHERE (SELECT count(*) FROM removed) > 0 RETURNING 1")
+        format!("{insert} SELECT *{later} FROM removed WHERE (SELECT count(*) FROM removed) > 0 RETURNING 1")
     }
 }

@@ -5,14 +5,14 @@
 //! it lets the version at hand lose, as if the later one had arrived first.
 //!
 //! The target then keeps an outdated version of the row until that write arrives. If a change in between needs a value
-//! that the outdated version still has, that version is removed.
+//! that the outdated version still has, that version is moved to `pgbraid.conflict`.
 
-use pgbraid_core::Problem;
 use pgbraid_core::apply::{Change, Effect, Row};
 use pgbraid_core::group::{ClashingIndex, Keyed, NO_NODE, Stamp, time_literal};
 use pgbraid_core::protocol::Tuple;
 use pgbraid_core::relation::Table;
-use pgbraid_core::text::{array, excerpt, join, printable};
+use pgbraid_core::text::{array, excerpt, join, list, literal, printable};
+use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
 use crate::pg::{Connections, Db, Kind, Result, Target};
@@ -25,13 +25,14 @@ pub struct Clash<'a> {
     keyed: Keyed<'a>,
     new: &'a Tuple,
     time: i64,
+    commit: Lsn,
     index: &'a str,
 }
 
 impl<'a> Clash<'a> {
     pub fn of((change, index): &'a (Change, String)) -> Option<Self> {
         let Effect::Row(table, Row { new: Some(new), .. }) = &change.effect else { return None };
-        Some(Self { table, keyed: Keyed::of(table)?, new, time: change.time, index })
+        Some(Self { table, keyed: Keyed::of(table)?, new, time: change.time, commit: change.commit, index })
     }
 
     fn stamp(&self, db: &mut Db, oid: u32, key: &[String]) -> Result<Option<Stamp>> {
@@ -58,30 +59,49 @@ impl<'a> Clash<'a> {
         let Some(key) = self.row_in_the_way(db, &self.keyed.key_of(self.new, db.charset))? else {
             return Ok(false);
         };
-        let is_outdated = |db: &mut Db| -> Result<bool> {
+        let held = |db: &mut Db| -> Result<Option<Stamp>> {
             let stamp = self.stamp(db, self.table.oid, &key)?;
-            Ok(stamp.is_some_and(|stamp| stamp.node == NO_NODE && stamp.time > self.time))
+            Ok(stamp.filter(|stamp| stamp.node == NO_NODE && stamp.time > self.time))
         };
-        if !is_outdated(db)? {
-            return Ok(false);
-        }
+        let Some(stamp) = held(db)? else { return Ok(false) };
         origin::mark_session(db, link)?;
         db.execute("BEGIN")?;
         ownership::assert_owner(db, link)?;
+        let row = load::guarded(db, self.table, |db| self.read(db, &stamp))?;
         load::execute(db, self.table, &self.keyed.delete(&key))?;
         // The application may have written the row before it was locked. Closing the connection rolls back.
-        if is_outdated(db)? {
+        if held(db)?.is_some() {
+            let sql = format!(
+                "INSERT INTO pgbraid.conflict (subscription, commit_lsn, relation, operation, resolution, key, lost, kept_at)
+                 VALUES ($1, $2, $3, 'delete', '{REMOVED}', $4, ROW({row})::text, {})",
+                time_literal(stamp.time)
+            );
+            let (key, name) = (self.show(&key), self.table.name.to_string());
+            db.query(&sql, &[&link.name, &self.commit.to_string(), &name, &key])?;
             db.commit()?;
-            let row =
-                format!("({})=({}) of {}", join(self.keyed.names()), excerpt(&join(&key)), self.table.name);
-            tracing::info!("the row {} is absent until its later version arrives", printable(&row));
+            tracing::info!(
+                "{}",
+                printable(&format!("the row {key} of {name} is absent until its later version arrives"))
+            );
         }
         Ok(true)
     }
 
+    /// The values of the row with the stamp's key, as SQL.
+    fn read(&self, db: &mut Db, stamp: &Stamp) -> Result<String> {
+        let (query, width) = (self.keyed.rows(std::slice::from_ref(stamp)), self.table.columns.len());
+        let rows = db.execute(&privilege::select(&self.table.access, &query, &vec!["text"; 1 + width]))?;
+        let value = |at| rows.get(0, at).map_or("NULL".into(), |bytes| literal(&db.charset.decode(bytes)));
+        Ok(join((1..=width).filter(|_| !rows.is_empty()).map(value)))
+    }
+
+    fn show(&self, key: &[String]) -> String {
+        format!("({})=({})", join(self.keyed.names()), excerpt(&join(key)))
+    }
+
     /// Adds both rows and their nodes to the target's error. `peer` is the link's source.
     pub fn explain(&self, db: &mut Db, peer: &str, problem: Problem) -> Result<Problem> {
-        let show = |key: &[String]| format!("({})=({})", join(self.keyed.names()), excerpt(&join(key)));
+        let show = |key: &[String]| self.show(key);
         let when =
             |db: &mut Db, time| db.value::<String>(&format!("SELECT {}::text", time_literal(time)), &[]);
         let (key, here) = (
@@ -130,3 +150,29 @@ impl<'a> Clash<'a> {
 }
 
 pub const FIX_REACHES_ALL: &str = "A fix on one node reaches all nodes, so one is enough. For the same reason, a DELETE removes the row everywhere.";
+
+/// The `resolution` in the record of an outdated row. Its `kept_at` is the time of the write that brings the row back.
+const REMOVED: &str = "outdated-removed";
+
+/// Fails if a link that is about to be dropped has yet to bring such a row back. The record would go with the link.
+pub fn require_none_removed(db: &mut Db, link: &Subscription) -> Result<()> {
+    let sql = "SELECT json_build_array(id, key || ' of ' || relation) FROM pgbraid.conflict JOIN pgbraid.progress USING (subscription)
+               WHERE subscription = $1 AND lane = 'main' AND resolution = $2
+                 AND kept_at > timestamptz '2000-01-01 00:00+00' + coalesce(last_commit_time, 0) * interval '1 us' ORDER BY id";
+    let (ids, rows): (Vec<i64>, Vec<String>) =
+        db.column::<(i64, String)>(sql, &[&link.name, REMOVED])?.into_iter().unzip();
+    if ids.is_empty() {
+        return Ok(());
+    }
+    let records = format!(
+        "pgbraid.conflict WHERE subscription = {} AND id IN ({})",
+        literal(&link.name),
+        join(ids.iter().map(i64::to_string))
+    );
+    let problem = Problem::new(format!("these rows are absent until a later version arrives: {}", list(rows)))
+        .hint("To see their earlier versions, run this there:")
+        .run(format!("SELECT relation, lost FROM {records};"))
+        .hint("Insert those that you want to keep, with unique values that are free. Then run this, and the command again:")
+        .run(format!("DELETE FROM {records};"));
+    Err(Kind::Refused.because(problem))
+}

@@ -7,7 +7,7 @@
 mod blocks;
 mod bulk_decoding;
 mod bulk_input;
-mod clash;
+pub mod clash;
 mod commit;
 mod control;
 mod deadlock_check;

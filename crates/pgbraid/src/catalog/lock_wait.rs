@@ -1,6 +1,7 @@
 //! Finds the session on the target that keeps a daemon waiting for a lock.
 
 use pgbraid_core::Problem;
+use pgbraid_core::ddl::without_strings;
 use pgbraid_core::text::{excerpt, ident};
 use serde::{Deserialize, Serialize};
 
@@ -28,11 +29,17 @@ pub struct LockWait {
 }
 
 pub fn find(target: &mut Db, name: &str) -> Result<Option<LockWait>> {
+    // The daemon asks every second, and this is far cheaper to plan than the full query.
+    let sql = "SELECT EXISTS (SELECT FROM pg_stat_get_activity(NULL)
+                              WHERE starts_with(application_name, 'pgbraid ') AND (wait_event_type = 'Lock' OR state IS NULL))";
+    if !target.value::<bool>(sql, &[])? {
+        return Ok(None);
+    }
     let found: Option<LockWait> =
         target.row(include_str!("lock_wait.sql"), &[name, REPORTED_AFTER_SECONDS])?;
     Ok(found.map(|wait| {
         let query = wait.blocker_query.as_deref().filter(|_| wait.blocker_state.is_some());
-        LockWait { blocker_query: query.map(excerpt), ..wait }
+        LockWait { blocker_query: query.map(|it| excerpt(&without_strings(it))), ..wait }
     }))
 }
 

@@ -2,14 +2,13 @@
 --
 -- The blocker is the session at the head of the queue: one that waits itself is only the next victim.
 WITH RECURSIVE ours AS (
-    -- A role that may not see the state of a session sees its application_name.
-    SELECT pid, wait_event_type = 'Lock' OR state IS NULL AS may_wait
+    SELECT pid
     FROM pg_stat_activity,
          substring(application_name FROM '^pgbraid (?:(?:tablesync )?writer \d+|copy|tablesync|schema|control) ') purpose
     WHERE datname = current_database() AND application_name = left(purpose || $1, 63)
 ), waiter AS (
     SELECT pid, waitstart, relation FROM pg_locks
-    WHERE EXISTS (SELECT FROM ours WHERE may_wait) AND NOT granted AND pid IN (SELECT pid FROM ours)
+    WHERE NOT granted AND pid IN (SELECT pid FROM ours)
       AND waitstart < now() - $2::float8 * interval '1 s'
 ), chain(waiter, pid) AS (
     SELECT pid, unnest(pg_blocking_pids(pid)) FROM waiter

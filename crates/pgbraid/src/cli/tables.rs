@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use pgbraid_core::Problem;
 use pgbraid_core::text::{list, parse_duration};
 use pgbraid_pq::Interrupt;
 
@@ -17,6 +18,9 @@ pub struct Args {
     common: Common,
     #[command(flatten)]
     tables: Tables,
+    /// Clear the stored --table or --exclude-table patterns if that flag is not given
+    #[arg(long, conflicts_with = "publication")]
+    reset: bool,
     /// Allow tables that the target lacks, because the daemon has --copy-schema and creates them
     #[arg(long)]
     copy_schema: bool,
@@ -27,7 +31,10 @@ pub struct Args {
     consent: Consent,
 }
 
-pub fn run(Args { common, tables, copy_schema, timeout, consent }: &Args, stop: &Interrupt) -> Result<()> {
+pub fn run(
+    Args { common, tables, reset, copy_schema, timeout, consent }: &Args,
+    stop: &Interrupt,
+) -> Result<()> {
     let mut options = Options::new(&common.name, common.server(Side::Source)?, common.server(Side::Target)?);
     (options.create.selection, options.create.publications) =
         (tables.selection(), tables.publication.clone());
@@ -40,7 +47,7 @@ pub fn run(Args { common, tables, copy_schema, timeout, consent }: &Args, stop: 
     let (servers, both) =
         (Servers { source: options.source.clone(), target }, &mut Connections { source, target: &mut db });
 
-    let change = TableChange::plan(&options, &servers, both)?;
+    let change = TableChange::plan(&options, *reset, &servers, both)?;
     let steps = [("copy and follow", &change.added), ("stop following", &change.removed)];
     let steps = steps
         .iter()
@@ -50,7 +57,7 @@ pub fn run(Args { common, tables, copy_schema, timeout, consent }: &Args, stop: 
     if !steps.is_empty() {
         consent.obtain_unless(&steps, stop)?;
     }
-    change.carry_out(both, &stop.with_timeout(*timeout))?;
+    let is_paused = change.carry_out(both, &stop.with_timeout(*timeout))?;
     say(match &*steps {
         "" => "The subscription has the same tables as before.".into(),
         steps => format!("pgbraid run will {steps}. No rows are deleted on the target."),
@@ -58,5 +65,11 @@ pub fn run(Args { common, tables, copy_schema, timeout, consent }: &Args, stop: 
     say(
         "At its next start, give pgbraid run the same --publication, --table and --exclude-table, or none of them.",
     );
+    if is_paused {
+        tracing::warn!(
+            "{}",
+            Problem::new("the subscription is paused").hint("To resume it:").command("resume")
+        );
+    }
     Ok(())
 }

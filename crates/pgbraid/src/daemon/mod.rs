@@ -128,7 +128,7 @@ impl Daemon<'_> {
             outcome
         });
         lease.release();
-        if outcome.is_err() && (self.is_established || was_standby) && self.is_cut_over(&mut control) {
+        if outcome.is_err() && (self.is_established || was_standby) && self.is_cut_over() {
             tracing::info!("subscription \"{}\" is cut over, so nothing is left to do", options.name);
             return Ok(());
         }
@@ -142,11 +142,12 @@ impl Daemon<'_> {
     }
 
     /// A cutover stops the daemon by taking the subscription away. If the target does not answer now, the next attempt
-    /// finds that out.
-    fn is_cut_over(&self, control: &mut Db) -> bool {
-        control.connection.interrupt_on(self.stop.clone());
-        control.connection.set_timeout(Duration::from_secs(1));
-        state::load(control, &self.options.name).ok().flatten().is_some_and(|it| it.phase.is_cut_over())
+    /// finds that out. The daemon's own connections may have been interrupted in the middle of a query.
+    fn is_cut_over(&self) -> bool {
+        let db =
+            self.options.target.connect(&self.purpose(), &self.stop.with_timeout(Duration::from_secs(2)));
+        let subscription = db.and_then(|mut db| state::load(&mut db, &self.options.name));
+        subscription.ok().flatten().is_some_and(|it| it.phase.is_cut_over())
     }
 
     fn run_while_active(
@@ -159,11 +160,9 @@ impl Daemon<'_> {
         let (options, purpose) = (self.options, self.purpose());
         let connect = |idle: Option<Db>| idle.map_or_else(|| options.source.connect(&purpose, interrupt), Ok);
         let mut source = connect(source)?;
-        let (mut subscription, first_copy) = take_over_or_create(
-            options,
+        let (mut subscription, first_copy) = self.take_over_or_create(
             servers,
             &mut Connections { source: &mut source, target: control },
-            self.has_same_choices,
             interrupt,
         )?;
         // The command line replaces stored settings only once. What was set while a server was away must stay.
@@ -220,44 +219,43 @@ impl Daemon<'_> {
             }
         }
     }
-}
 
-/// A new subscription comes with the snapshot for its first copy.
-fn take_over_or_create(
-    options: &Options,
-    servers: &Servers,
-    both: &mut Connections<'_>,
-    has_same_choices: bool,
-    interrupt: &Interrupt,
-) -> Result<(Subscription, Option<CopyStart>)> {
-    let name = &options.name;
-    ownership::mark_control_session(both.target, name)?;
-    let Some(mut subscription) = state::load(both.target, name)? else {
-        return create::create(options, servers, both, interrupt);
-    };
-    continuity::require_source(both.source, &subscription)?;
-    continuity::require_live(&subscription)?;
-    if subscription.phase == Phase::Creating {
-        ownership::take_over(both.target, name)?;
-        create::undo(&subscription, both, interrupt)?;
-        return create::create(options, servers, both, interrupt);
+    /// A new subscription comes with the snapshot for its first copy.
+    fn take_over_or_create(
+        &self,
+        servers: &Servers,
+        both: &mut Connections<'_>,
+        interrupt: &Interrupt,
+    ) -> Result<(Subscription, Option<CopyStart>)> {
+        let (options, name) = (self.options, &self.options.name);
+        ownership::mark_control_session(both.target, name)?;
+        let Some(mut subscription) = state::load(both.target, name)? else {
+            return create::create(options, servers, both, interrupt);
+        };
+        continuity::require_source(both.source, &subscription)?;
+        continuity::require_live(&subscription)?;
+        if subscription.phase == Phase::Creating {
+            ownership::take_over(both.target, name)?;
+            create::undo(&subscription, both, interrupt)?;
+            return create::create(options, servers, both, interrupt);
+        }
+        if !self.has_same_choices {
+            check::require_same_choices(options, &subscription)?;
+        }
+        if options.create.is_local_only.unwrap_or(subscription.is_local_only) || subscription.peer.is_some() {
+            check::origins::require_own_backends(servers.target.server(), both.target, interrupt)?;
+        }
+        subscription.epoch = ownership::take_over(both.target, name)?;
+        if let Some(is_local_only) = options.create.is_local_only {
+            state::set_local_only(both.target, name, is_local_only)?;
+        }
+        if let Some(keyless) = options.create.selection.keyless.filter(|_| !self.is_established) {
+            state::set_keyless(both.target, name, keyless.word())?;
+        }
+        if options.follows_schema() && !subscription.follows_schema {
+            check::before_following(options, &subscription, both)?;
+            switch::on(both, &mut subscription)?;
+        }
+        Ok((subscription, None))
     }
-    if !has_same_choices {
-        check::require_same_choices(options, &subscription)?;
-    }
-    if options.create.is_local_only.unwrap_or(subscription.is_local_only) || subscription.peer.is_some() {
-        check::origins::require_own_backends(servers.target.server(), both.target, interrupt)?;
-    }
-    subscription.epoch = ownership::take_over(both.target, name)?;
-    if let Some(is_local_only) = options.create.is_local_only {
-        state::set_local_only(both.target, name, is_local_only)?;
-    }
-    if let Some(keyless) = options.create.selection.keyless {
-        state::set_keyless(both.target, name, keyless.word())?;
-    }
-    if options.follows_schema() && !subscription.follows_schema {
-        check::before_following(options, &subscription, both)?;
-        switch::on(both, &mut subscription)?;
-    }
-    Ok((subscription, None))
 }

@@ -8,6 +8,7 @@ use pgbraid_core::text::printable;
 use pgbraid_pq::Interrupt;
 
 use super::{Group, Node, links, prepared, record, stamps, survivors};
+use crate::apply::clash;
 use crate::pg::{Db, Error, Kind, Result, sqlstate, wait};
 use crate::source::slot;
 use crate::state::{Subscription, ownership, stamped};
@@ -44,6 +45,12 @@ pub fn prepare<'a>(group: &'a Group, only: Option<&'a str>, force: bool) -> Resu
                     node.context(if error.kind == Kind::Refused { error.map(is_running) } else { error })
                 })?;
                 prepared::finish_all(group, &mut db).map_err(|error| node.context(error))?;
+                for link in links::all(&mut db)?
+                    .iter()
+                    .filter(|it| only.is_none() || peer.is_some() && it.peer.as_deref() == peer)
+                {
+                    clash::require_none_removed(&mut db, link).map_err(|error| node.context(error))?;
+                }
                 removals.push(Removal { node, db, record, peer });
             }
             Ok((_, None)) => {}

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use pgbraid_core::Problem;
 use pgbraid_core::tablesync::{Published, carried_over};
 use pgbraid_core::text::{TableName, list};
@@ -14,7 +14,7 @@ use super::requests;
 use crate::catalog::{candidates, publication};
 use crate::options::Options;
 use crate::pg::wait::{self, WaitNotice};
-use crate::pg::{Connections, Kind, Lock, Result, Servers};
+use crate::pg::{Connections, Db, Kind, Lock, Result, Servers};
 use crate::source::{own_publication, server, slot};
 use crate::state::{self, Phase, Subscription, identity, rels};
 use crate::tablesync::TableCopy;
@@ -32,14 +32,25 @@ pub struct TableChange {
 }
 
 impl TableChange {
-    /// Works out what would change, and fails if the daemon could not take the new tables.
-    pub fn plan(options: &Options, servers: &Servers, both: &mut Connections<'_>) -> Result<Self> {
+    /// Works out what would change, and fails if the daemon could not take the new tables. A list of patterns that the
+    /// options leave out stays as it is, unless `resets` is set.
+    pub fn plan(
+        options: &Options,
+        resets: bool,
+        servers: &Servers,
+        both: &mut Connections<'_>,
+    ) -> Result<Self> {
         let old = require_changeable(options, both)?;
         let (selection, mut new) = (&options.create.selection, old.clone());
         let refuse = |problem: Option<Problem>| problem.map_or(Ok(()), |it| Err(Kind::Refused.because(it)));
         let (published, added, removed): (_, Vec<(u32, TableName)>, Vec<TableName>);
         if old.own_publication {
-            (new.tables, new.excluded_tables) = selection.texts();
+            let (tables, excluded) = selection.texts();
+            for (stored, given) in [(&mut new.tables, tables), (&mut new.excluded_tables, excluded)] {
+                if resets || !given.is_empty() {
+                    *stored = given;
+                }
+            }
             new.keyless = selection.keyless.map(|it| it.word().into()).or(new.keyless);
             let selection = own_publication::selection_of(&new).expect("it lists its tables");
             let additions = own_publication::additions(both.source, &old.name, &selection)?;
@@ -74,13 +85,14 @@ impl TableChange {
         Ok(Self { added, removed, old, new, published })
     }
 
-    pub fn carry_out(&self, both: &mut Connections<'_>, deadline: &Interrupt) -> Result<()> {
+    /// Returns whether the subscription was paused before, and so still is.
+    pub fn carry_out(&self, both: &mut Connections<'_>, deadline: &Interrupt) -> Result<bool> {
         let (name, unchanged) = (&self.old.name, "The subscription was not changed.");
-        if self.new.publications.iter().any(|it| !self.old.publications.contains(it)) {
+        if self.depends_on_earlier_catalog(both.source)? {
             self.pass_earlier_transactions(both, deadline).map_err(|error| match error.kind {
                 Kind::Interrupted => {
                     let problem = Problem::new("the subscription has not reached the new publications in time")
-                        .detail("The source cannot decode a transaction that began before a publication was created.")
+                        .detail("The source decodes each change under the publications as they were then, so the stream has to catch up first.")
                         .detail(unchanged)
                         .hint("End old transactions on the source, and check that the daemon is running and not blocked:");
                     Kind::TimedOut.because(problem.command(format!("status --name {name}")))
@@ -93,14 +105,30 @@ impl TableChange {
         if !was_paused {
             requests::resume(both.target, name)?;
         }
-        outcome.map_err(|error| match error.kind {
+        outcome.map(|()| was_paused).map_err(|error| match error.kind {
             Kind::TimedOut => error.map(|it| Problem::new(it.message).detail(unchanged)),
             _ => error,
         })
     }
 
-    /// pgoutput looks a publication up as of each change, and fails for good at a change from before its creation.
+    /// pgoutput reads the publications as of each change. It fails for good at a change from before a publication's
+    /// creation, and leaves out a change from before its table was added.
+    fn depends_on_earlier_catalog(&self, source: &mut Db) -> Result<bool> {
+        let (old, new) = (&self.old.publications, &self.new.publications);
+        let dropped: Vec<String> = old.iter().filter(|name| !new.contains(name)).cloned().collect();
+        let staying: HashSet<u32> = self.published.iter().map(|table| table.oid).collect();
+        Ok(new.iter().any(|name| !old.contains(name))
+            || publication::tables(source, &dropped)?.iter().any(|table| staying.contains(&table.oid)))
+    }
+
     fn pass_earlier_transactions(&self, both: &mut Connections<'_>, deadline: &Interrupt) -> Result<()> {
+        if both.source.connection.reported(c"in_hot_standby") == "on" {
+            let problem =
+                Problem::new("a standby cannot tell when the transactions that are open now have ended");
+            return Err(
+                Kind::Refused.because(problem.hint("For this command, point --source at the primary."))
+            );
+        }
         let next: String = both.source.value("SELECT pg_current_xact_id()::text", &[])?;
         let mut notice = WaitNotice::start();
         wait::until(deadline, POLL, || {
@@ -115,8 +143,9 @@ impl TableChange {
                 "SELECT bool_and(CASE WHEN resume_until > lsn THEN resume_from ELSE lsn END >= $2::pg_lsn)
                        FROM pgbraid.progress WHERE subscription = $1";
             let is_applied: bool = both.target.value(sql, &[&self.old.name, &mark.to_string()])?;
-            let confirmed = slot::find(both.source, &self.old.slot)?.and_then(|slot| slot.confirmed);
-            Ok((is_applied && confirmed >= Some(mark)).then_some(()))
+            let is_confirmed =
+                slot::find(both.source, &self.old.slot)?.is_none_or(|it| it.confirmed >= Some(mark));
+            Ok((is_applied && is_confirmed).then_some(()))
         })
     }
 

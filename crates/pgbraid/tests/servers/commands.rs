@@ -51,7 +51,8 @@ fn no_password_reaches_the_output_or_the_target() {
         (format!("postgresql://postgres:hunter2@127.0.0.1:{port}/postgres"), 1),
         (format!("host=127.0.0.1 port={port} user=postgres password=hunter2"), 1),
         ("password=hunter2 nonsense".into(), 2),
-        ("postgresql://postgres:hunter2%zz@127.0.0.1/postgres".into(), 2),
+        (format!("postgresql://postgres:hunter2%zz@127.0.0.1:{port}/postgres"), 1),
+        (format!("postgresql://postgres:hunter2%zz%41@127.0.0.1:{port}/postgres"), 2),
     ];
     for (conninfo, status) in attempts {
         let text = f.expect(&["run", "--source", &conninfo], status, &["--source"]);

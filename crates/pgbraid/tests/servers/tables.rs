@@ -45,11 +45,12 @@ fn new_patterns_add_and_remove_tables_of_the_own_publication() {
     }
     f.source.run("DROP TABLE only_here, heap");
     f.expect(
-        &["tables", "--exclude-table=b"],
+        &["tables", "--exclude-table=b", "--reset"],
         2,
         &[r#"copy and follow "public"."c", and stop following "public"."b""#],
     );
-    f.expect(&["tables", "--exclude-table=b", "--yes"], 0, &[]);
+    f.expect(&["tables", "--exclude-table=b", "--reset", "--yes"], 0, &[]);
+    f.expect(&["tables", "--table=a,b,c"], 0, &["the same tables as before"]);
     assert_changed(&mut f, writers);
     assert_eq!(f.source.rows("SELECT tablename FROM pg_publication_tables ORDER BY 1"), ["a", "c"]);
     f.stop();
@@ -74,4 +75,17 @@ fn a_new_publication_is_used_only_after_the_transactions_that_are_older() {
     assert_changed(&mut f, writers);
     f.stop();
     f.expect(&["drop", "--yes"], 0, &["Your publications stay on the source: \"next\""]);
+}
+
+#[test]
+fn a_table_that_moves_to_a_publication_which_stays_loses_no_change() {
+    let mut f = Fixture::unpublished(SCHEMA);
+    f.source.run("CREATE PUBLICATION one FOR TABLE a; CREATE PUBLICATION two FOR TABLE b, c");
+    f.catch_up(&["--publication=one,two"]);
+    f.source.script(&format!("{WRITE}; ALTER PUBLICATION two ADD TABLE a;"));
+    f.expect(&["tables", "--publication=two", "--timeout=100ms"], 5, &["was not changed"]);
+    f.follow(&[]);
+    f.expect(&["tables", "--publication=two"], 0, &["the same tables as before"]);
+    f.source.run(WRITE);
+    f.settle();
 }

@@ -249,7 +249,10 @@ fn distinct_rows<E>(table: &Arc<Table>, verb: Verb, rows: &[Row], emit: &mut Emi
     let mut shape = shape_of(table, verb, first, None);
     match verb {
         Verb::Insert
-            if rows.len() >= COPY_ROWS && !shape.sets.is_empty() && table.access.role().is_none() =>
+            if rows.len() >= COPY_ROWS
+                && !shape.sets.is_empty()
+                && table.access.role().is_none()
+                && table.later_columns.is_empty() =>
         {
             let data = copy::rows(table, rows.iter().filter_map(|row| row.new.as_ref()));
             return emit(Statement::Copy { table, data, rows: rows.len() });

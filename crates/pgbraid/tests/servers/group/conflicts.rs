@@ -197,10 +197,20 @@ fn one_fix_ends_a_clash_also_if_the_old_value_of_the_row_has_been_reused() {
     nodes[0].script("UPDATE seat SET place = 7; INSERT INTO seat VALUES (3, 5); INSERT INTO filler SELECT generate_series(1, 40000);");
     nodes.start(&["--memory=1MB"]);
     nodes.await_status("Node a wrote the row (id)=(1)");
+    let gate = nodes[1].begin("INSERT INTO filler VALUES (40000)");
     nodes[0].run("UPDATE seat SET place = 9 WHERE id = 1");
-    nodes.settle();
     nodes.await_log("is absent until its later version arrives");
+    nodes.kill();
+    drop(gate);
+    let refusal =
+        nodes.expect(&["drop", "--only=a", "--yes"], 1, &["node b: these rows are absent", "(id)=(1)"]);
+    let look = crate::support::suggested_sql(&refusal);
+    assert_eq!(nodes[1].rows(look.lines().next().unwrap()), [r#""public"."seat"|(1,5)"#]);
+    nodes.start(&[]);
+    nodes.settle();
     assert_eq!(nodes[1].rows("TABLE seat ORDER BY 1"), ["1|9", "2|7", "3|5"]);
+    nodes.kill();
+    nodes.expect(&["drop", "--yes"], 0, &[]);
 }
 
 #[test]

@@ -75,10 +75,14 @@ fn a_partition_that_one_node_has_dropped_is_reported() {
 fn a_column_that_one_node_has_filled_too_early_ends_equal() {
     let mut nodes = Nodes::new(2, &format!("{ITEM}; INSERT INTO item VALUES (1, 'old'), (2, 'old')"));
     nodes.follow();
-    nodes[1].script("ALTER TABLE item ADD tag int DEFAULT 1; UPDATE item SET tag = 7;");
-    nodes[0].run("UPDATE item SET note = 'later' WHERE id = 1");
+    let add =
+        "ALTER TABLE item ADD tag int NOT NULL DEFAULT 1, ADD at timestamptz, ADD list int[] DEFAULT '{1,2}';
+               ALTER TABLE item ALTER tag DROP DEFAULT, ALTER at SET DEFAULT now()";
+    nodes[1].script(&format!("{add}; UPDATE item SET tag = 7;"));
+    nodes[0]
+        .run("UPDATE item SET note = 'later' WHERE id = 1; INSERT INTO item SELECT generate_series(10, 400)");
     nodes.await_status("the node that wrote them has no column \"tag\"");
-    nodes[0].run("ALTER TABLE item ADD tag int DEFAULT 1");
+    nodes[0].run(add);
     nodes.settle();
-    assert_eq!(nodes[1].rows("SELECT note, tag FROM item ORDER BY id"), ["later|1", "old|7"]);
+    assert_eq!(nodes[1].rows("SELECT note, tag FROM item WHERE id < 3 ORDER BY id"), ["later|1", "old|7"]);
 }
