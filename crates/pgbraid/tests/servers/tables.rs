@@ -50,6 +50,7 @@ fn new_patterns_add_and_remove_tables_of_the_own_publication() {
         &[r#"copy and follow "public"."c", and stop following "public"."b""#],
     );
     f.expect(&["tables", "--exclude-table=b", "--reset", "--yes"], 0, &[]);
+    f.wait();
     f.expect(&["tables", "--table=a,b,c"], 0, &["the same tables as before"]);
     assert_changed(&mut f, writers);
     assert_eq!(f.source.rows("SELECT tablename FROM pg_publication_tables ORDER BY 1"), ["a", "c"]);
