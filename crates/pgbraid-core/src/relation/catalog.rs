@@ -11,7 +11,8 @@ use crate::text::TableName;
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
 pub struct SourceColumn {
     pub name: String,
-    /// The value that it has in the rows that are older than the column, unless that is NULL.
+    /// The value that it has in the rows that are older than the column, unless that is NULL. Only a link of a
+    /// group reads it.
     pub older_value: Option<String>,
 }
 

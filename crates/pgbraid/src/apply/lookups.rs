@@ -22,7 +22,7 @@ use crate::catalog::published;
 use crate::catalog::target::{self, Wanted};
 use crate::pg::{Connections, READ_TIMEOUT, Result};
 use crate::source::server;
-use crate::state::{Subscription, peers, rels};
+use crate::state::{Subscription, older_values, peers, rels};
 
 /// This many more tables in one query cost about as much as another query.
 const TABLES_PER_QUERY: usize = 40;
@@ -118,7 +118,7 @@ impl<'a> Lookups<'a> {
     }
 
     fn describe(&mut self, relation: &Relation, commit: Option<Lsn>) -> Result<()> {
-        let Subscription { name, publications, follows_schema, .. } = self.subscription;
+        let Subscription { name, publications, follows_schema, peer, .. } = self.subscription;
         if std::mem::take(&mut self.is_outdated) {
             let rels = rels::load(self.both.target, name)?;
             self.start_with(rels);
@@ -130,15 +130,18 @@ impl<'a> Lookups<'a> {
         let (filter, target) = (rel.map(|rel| rel.filter(SyncState::Ready)), rel.and_then(|rel| rel.target));
         let target = self.find_target(oid, Wanted { oid: target, name: &name }, commit)?;
         let detailed = target.as_ref().filter(|target| needs_details(relation, target));
-        let are_from_source = detailed.is_some() && !follows_schema;
-        let details = match detailed {
+        let mut details = match detailed {
             Some(target) if *follows_schema => SourceDetails::mirroring(relation, target),
             Some(_) => {
                 published::details(self.both.source, &[oid], publications)?.remove(&oid).unwrap_or_default()
             }
             None => SourceDetails::default(),
         };
-        self.cache.answer(oid, Description { target, details, name, filter }, are_from_source);
+        let watched = (detailed.is_some() && !follows_schema).then(|| details.clone());
+        if let Some(target) = detailed.filter(|_| peer.is_some()) {
+            older_values::fill(self.both.source, relation, target, &mut details)?;
+        }
+        self.cache.answer(oid, Description { target, details, name, filter }, watched);
         Ok(())
     }
 

@@ -34,9 +34,9 @@ impl<'a> RelationCache<'a> {
 
     /// Gives the engine a description. That happens under the lock, so its invalidation cannot reach the engine first.
     ///
-    /// The description's details are watched too, if they `are_from_source`.
-    pub(super) fn answer(&self, oid: u32, description: Description, are_from_source: bool) {
-        let (target, details) = (&description.target, are_from_source.then(|| description.details.clone()));
+    /// `details` is what the source's catalog has said, if it was read. It is watched too.
+    pub(super) fn answer(&self, oid: u32, description: Description, details: Option<SourceDetails>) {
+        let target = &description.target;
         let mut entries = self.entries.lock();
         // The watcher compares only the newest description, so a change that this lookup has found is reported here.
         if entries.remove(&oid).is_some_and(|earlier| Some(&earlier.target) != target.as_ref()) {

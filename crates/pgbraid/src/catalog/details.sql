@@ -1,6 +1,6 @@
 -- What the stream does not say about each table in $1, under the publications in $2. It locks no table.
 SELECT json_build_array(c.oid::int8, json_build_object(
-    'columns', ARRAY(SELECT json_build_object('name', attname, 'older_value', array_to_string(attmissingval, ''))
+    'columns', ARRAY(SELECT json_build_object('name', attname)
                      FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum),
     'generated', ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = c.oid AND attgenerated <> '' AND NOT attisdropped ORDER BY attnum),
     'has_column_list', EXISTS (SELECT FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid

@@ -8,6 +8,7 @@ pub mod downstream;
 pub mod identity;
 pub mod install;
 mod migrate;
+pub mod older_values;
 pub mod origin;
 pub mod out_of_order;
 pub mod ownership;

@@ -86,3 +86,41 @@ fn a_column_that_one_node_has_filled_too_early_ends_equal() {
     nodes.settle();
     assert_eq!(nodes[1].rows("SELECT note, tag FROM item WHERE id < 3 ORDER BY id"), ["later|1", "old|7"]);
 }
+
+#[test]
+fn writes_that_are_older_than_a_column_get_its_first_default_also_after_a_rewrite() {
+    let tables = ["plain", "rewritten", "retyped", "part", "part_rewritten"];
+    let each = |sql: &str| tables.map(|table| sql.replace("TABLE_NAME", table)).join(";");
+    let schema = "CREATE TABLE plain (id int PRIMARY KEY, n int); CREATE TABLE rewritten (LIKE plain INCLUDING ALL);
+                  CREATE TABLE retyped (LIKE plain INCLUDING ALL);
+                  CREATE TABLE part (LIKE plain INCLUDING ALL) PARTITION BY RANGE (id);
+                  CREATE TABLE part_rewritten (LIKE plain INCLUDING ALL) PARTITION BY RANGE (id);
+                  CREATE TABLE leaf PARTITION OF part DEFAULT; CREATE TABLE other PARTITION OF part_rewritten DEFAULT";
+    let mut nodes = Nodes::new(2, schema);
+    nodes.on_all("ALTER PUBLICATION pub SET (publish_via_partition_root)");
+    nodes.follow();
+    nodes.on_link((0, 1), &["pause"], 0, &[]);
+    for id in 1..=3 {
+        nodes[0].run(&each(&format!("INSERT INTO TABLE_NAME VALUES ({id}, 0)")));
+    }
+    nodes.on_all(&each(
+        "ALTER TABLE TABLE_NAME ADD tag int DEFAULT 1, ADD empty int;
+         ALTER TABLE TABLE_NAME ALTER tag SET DEFAULT 2, ALTER empty SET DEFAULT 3",
+    ));
+    // The rows of the two oldest writes no longer show the first default.
+    nodes[0].run(&each("UPDATE TABLE_NAME SET tag = 8, empty = 8 WHERE id = 1"));
+    nodes[1].run("INSERT INTO rewritten VALUES (2, 0, 9, 9)");
+    nodes[0].until("SELECT tag = 9 FROM rewritten WHERE id = 2");
+    nodes.on_all("VACUUM FULL rewritten, part_rewritten");
+    nodes.on_all("ALTER TABLE retyped ALTER n TYPE bigint");
+    nodes.on_link((0, 1), &["resume"], 0, &[]);
+    for table in tables {
+        nodes[1].until(&format!("SELECT count(*) = 3 FROM {table}"));
+        assert_eq!(
+            nodes[1].rows(&format!("SELECT tag, empty IS NULL FROM {table} WHERE id = 3")),
+            ["1|t"],
+            "{table}"
+        );
+    }
+    nodes.settle();
+}

@@ -69,7 +69,9 @@ impl Side {
         self.db.until(&format!("SELECT flush_lsn >= '{lsn}' FROM {flushed}"));
         self.server.stop(Shutdown::Immediate).unwrap();
         standby.promote().unwrap();
-        standby.configure("sync_replication_slots", "off").unwrap();
+        if slot.is_some() {
+            standby.configure("sync_replication_slots", "off").unwrap();
+        }
         self.server = standby;
         self.restart(Shutdown::Fast);
         [&self.link, &self.own_link].iter().for_each(|link| link.redirect(self.server.port()));
