@@ -518,28 +518,33 @@ fn lacks_old_row(table: &Table) -> Problem {
         "This happens when a partition's replica identity differs from that of the table it is published as.",
     )
     .hint("Give the table and all its partitions the same replica identity on the source.")
-        .hint("The changes that were made before that stay incomplete, so then run pgbraid resync for the table.")
+        .hint("Changes that were made before this fix still do not identify their rows, so afterwards run pgbraid resync for the table.")
 }
 
 fn shares_tables(names: &[TableName]) -> Problem {
     Problem::new(format!("cannot truncate {}: the subscription was made with --append", list(names)))
         .detail(
-            "The target's rows may come from other sources too, and TRUNCATE does not say which it removed.",
+            "The target's rows may come from other sources too, and TRUNCATE does not say which rows it removed.",
         )
         .hint("Delete this source's rows on the target, and skip the transaction.")
-        .hint("If it also wrote rows, then run pgbraid resync --append for its tables.")
+        .hint("If the transaction also wrote rows, run pgbraid resync --append for its tables afterwards.")
 }
 
 fn cannot_merge(names: &[TableName]) -> Problem {
     Problem::new(format!("cannot truncate {}: the nodes of a group would not converge", list(names)))
-        .detail("TRUNCATE does not say which rows it removed. The trigger that refuses it was switched off.")
+        .detail(
+            "TRUNCATE does not say which rows it removed. The trigger that refuses TRUNCATE was disabled.",
+        )
         .hint("Delete the table's rows on this node, and skip the transaction.")
 }
 
 fn lacks_value(table: &Table) -> Problem {
     let name = &table.name;
     Problem::new(format!("cannot apply changes to {name}: the source left a large value out of a new row"))
-    .detail("This happens when an update leaves a TOASTed column unchanged, in a group or as it enters a row filter.")
-    .hint("To have such values sent from now on, run this on the source:")
-    .run(format!("ALTER TABLE {name} REPLICA IDENTITY FULL;"))
+        .detail(
+            "This happens when an update leaves a TOASTed column unchanged, and either the table is in a \
+         group or the update moves the row into a row filter.",
+        )
+        .hint("To have such values sent from now on, run this on the source:")
+        .run(format!("ALTER TABLE {name} REPLICA IDENTITY FULL;"))
 }

@@ -54,7 +54,7 @@ impl SizeReason {
     pub fn text(self) -> &'static str {
         match self {
             Self::Enough => "they keep up",
-            Self::WaitsForDisk => "fewer were waiting for the target's disk",
+            Self::WaitsForDisk => "with fewer, the writers were waiting for the target's disk",
             Self::Trial => "this number is being tried",
             Self::Faster => "fewer were slower",
             Self::NoFaster => "more were no faster",

@@ -87,8 +87,8 @@ pub fn continued(
 ) -> Result<SequenceState, Problem> {
     let name = &theirs.name;
     if ours.increment.signum() != theirs.increment.signum() {
-        return Err(Problem::new(format!("sequence {name} counts the other way on the target"))
-            .detail("It would give out the source's values again.")
+        return Err(Problem::new(format!("sequence {name} counts in the opposite direction on the target"))
+            .detail("The sequence would return values that the source has already used.")
             .hint("Run this on the target:")
             .run(format!("ALTER SEQUENCE {name} {} RESTART;", ours.definition())));
     }

@@ -99,7 +99,7 @@ impl Reader {
         let Some(body) = self.key.open(content).filter(|_| commit >= self.since) else { return Ok(None) };
         let message: Message = serde_json::from_str(&charset.decode(body)).map_err(|error| {
             Problem::new(format!("cannot read the message of a schema change: {error}")).hint(
-                "Another version of pgbraid may have installed the source's event triggers. Use that one.",
+                "Another version of pgbraid may have installed the source's event triggers. Use that version.",
             )
         })?;
         if message.xid as Xid != xid {

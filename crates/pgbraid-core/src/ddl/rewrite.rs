@@ -102,7 +102,7 @@ pub(super) fn statements(
                 it[0].is("LIKE") && it[0].depth == 1 && is_local(&it[1..], &facts.temporary)
             };
             if tokens.windows(3).any(|it| is_temporary(&it)) {
-                return Err("it makes a lasting table from a temporary one".into());
+                return Err("it creates a permanent table from a temporary one".into());
             }
             edits.extend(computed_bound(tokens, &facts.tables));
         }

@@ -117,7 +117,7 @@ impl Script {
             None => Err("its statement is not in the text that the source has sent"),
             Some(first) if found.all(|other| other.text == first.text) => Ok(&first.text),
             Some(_) => Err(
-                "it could be one of several statements, because of RESET ALL or of functions with one name",
+                "pgbraid cannot tell which of several statements made the change, because of RESET ALL or of functions with the same name",
             ),
         }
     }

@@ -147,18 +147,20 @@ impl Denial {
     /// The error message. `doing` is a text like "cannot read X", and `role` is pgbraid's role on the server `side`.
     pub fn explain(&self, doing: String, side: &str, role: &str) -> Problem {
         let (owner, role) = (ident(&self.owner.name), ident(role));
-        let problem = Problem::new(format!("{doing}: its owner {owner} would gain the privileges of {role}"))
-            .detail(format!("It has code that pgbraid cannot run as the owner: {}.", list(&self.code)));
+        let problem =
+            Problem::new(format!("{doing}: its owner {owner} would gain the privileges of {role}")).detail(
+                format!("The table has code that pgbraid cannot run as the owner: {}.", list(&self.code)),
+            );
         match self.obstacle {
-            Restriction::SeveralOwners => problem.hint("Give the table, its partitions and its parents one owner."),
-            Restriction::Standby => problem.hint("That needs a temporary function, so connect to the primary."),
+            Restriction::SeveralOwners => problem.hint("Give the table, its partitions and its parents the same owner."),
+            Restriction::Standby => problem.hint("Running code as the owner needs a temporary function, which a standby cannot create. Connect to the primary."),
             Restriction::NotMember => problem.hint(format!("Run this on the {side}:")).run(format!("GRANT {owner} TO {role};")),
             Restriction::NoTemp => problem.hint(format!("Grant {owner} the privilege TEMPORARY on the {side}'s database.")),
             Restriction::ReachesAllSchemas => problem.hint(format!(
                 "Revoke pg_read_all_data and pg_write_all_data from {owner} and its members, who could alter pgbraid's function with them."
             )),
             Restriction::ForcedRowSecurity => problem.detail("The table has FORCE ROW LEVEL SECURITY, which would limit the owner to some of its rows."),
-            Restriction::KeyType => problem.hint("In a group, give the primary key built-in types."),
+            Restriction::KeyType => problem.hint("In a group, use only built-in types for the columns of the primary key."),
         }
         .hint("If you trust the owner with those privileges, pass --trust-table-owners.")
     }

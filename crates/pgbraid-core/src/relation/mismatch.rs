@@ -99,34 +99,34 @@ impl SchemaMismatch {
                 "only the source generates column {}, and it does not send its values",
                 ident(generated)
             ))
-            .hint("Have the target generate the column too, or rename it there.")
+            .hint("Make the column a generated column on the target too, or rename the column on the target.")
             .hint("From PostgreSQL 18 on, a publication with publish_generated_columns = stored sends it.")
             .hint("After setting that, run pgbraid resync --keep for the table."),
             Self::Renamed(ours) => {
                 let moved = TableName::new(&name.schema, &ours.table);
                 let problem = problem(format!("its table on the target is named {ours}"))
-                    .detail("pgbraid follows a table through a rename, and writes to no other table.")
-                    .hint("To fill the target's table of the new name instead, run pgbraid resync for it.")
-                    .hint("Otherwise give both the same name. To use the source's, run this on the target:");
+                    .detail("When a table is renamed on the source, pgbraid keeps it paired with the same target table, and writes to no other table.")
+                    .hint("To copy the rows into the target's table that has the new name instead, run pgbraid resync for that table.")
+                    .hint("Otherwise give both tables the same name. To use the source's name, run this on the target:");
                 let set_schema = format!("ALTER TABLE {ours} SET SCHEMA {};", ident(&name.schema));
 let rename = format!("ALTER TABLE {moved} RENAME TO {};", ident(&name.table));
 let problem = if *ours == moved { problem } else { problem.run(set_schema) };
 if moved == *name { problem } else { problem.run(rename) }
             }
             Self::Rules(rules) => rules.iter().fold(
-                problem(format!("rules would rewrite them: {}", list(rules.iter().map(|rule| ident(rule)))))
+                problem(format!("these rules would rewrite the changes: {}", list(rules.iter().map(|rule| ident(rule)))))
                     .hint("Run this on the target:"),
                 |problem, rule| problem.run(format!("ALTER TABLE {name} DISABLE RULE {};", ident(rule))),
             ),
             Self::NeedsReplicaRole(names) => problem(
                 "pgbraid may not set session_replication_role, and the table needs it".into(),
             )
-            .detail(format!("Without it these would not behave as under a subscription: {}.", list(names)))
-            .hint("On PostgreSQL 14, ALTER ROLE … SET session_replication_role = replica does it. On 15 and later, run this on the target:")
+            .detail(format!("Without that setting, these would not behave as they do under a built-in subscription: {}.", list(names)))
+            .hint("On PostgreSQL 14, use ALTER ROLE … SET session_replication_role = replica. On 15 and later, run this on the target:")
             .run(format!("GRANT SET ON PARAMETER session_replication_role TO {};", ident(role))),
-            Self::Unstamped => problem("it has not been taken into the group on the target".into())
-                .hint("pgbraid group check says why. It needs the same primary key on every node, and its pgbraid triggers."),
-            Self::OnlyOnTarget(ours) => problem(format!("the node that wrote them has no column {}", ident(ours)))
+            Self::Unstamped => problem("the table has not been added to the group on the target".into())
+                .hint("pgbraid group check says why. The table needs the same primary key on every node, and its pgbraid triggers."),
+            Self::OnlyOnTarget(ours) => problem(format!("the node that made the changes has no column {}", ident(ours)))
                 .hint("Add the column on every node that lacks it, or drop it on every node that has it."),
             Self::ForeignCode(denial) => denial.explain(format!("cannot apply changes to {name}"), "target", role),
         }

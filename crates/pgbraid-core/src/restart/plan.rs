@@ -159,7 +159,7 @@ impl RestartState {
         match reason {
             StopReason::Reached => Next::Restart,
             StopReason::SourceShutdown => {
-                Next::Retry(Problem::new("the source is shutting down, so pgbraid let go of it"))
+                Next::Retry(Problem::new("the source is shutting down, so pgbraid disconnected from it"))
             }
             StopReason::BulkInputLost => {
                 Next::Retry(Problem::new("bulk decoding ended inside a transaction"))

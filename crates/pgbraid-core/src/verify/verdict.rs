@@ -51,12 +51,12 @@ impl Expectation {
     pub fn excuse(self) -> Option<&'static str> {
         match self {
             Self::Equal => None,
-            Self::Shared => Some("extra rows are not judged, since other sources may feed the table"),
+            Self::Shared => Some("extra rows are ignored, because other sources may write to the table"),
             Self::KeepsDeleted => {
-                Some("extra rows are not judged, since deletes or truncates are not published")
+                Some("extra rows are ignored, because deletes or truncates are not published")
             }
-            Self::Accepted => Some("extra rows are not judged, since they were accepted with pgbraid accept"),
-            Self::Nothing => Some("its rows are not judged, since inserts or updates are not published"),
+            Self::Accepted => Some("extra rows are ignored, because they were accepted with pgbraid accept"),
+            Self::Nothing => Some("differences are ignored, because inserts or updates are not published"),
         }
     }
 

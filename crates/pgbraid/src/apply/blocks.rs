@@ -68,7 +68,8 @@ fn problem(
             },
         },
         BlockCause::Repeated(failure) => {
-            let hint = "If it waits for a lock, end the transaction on the target that holds it. pg_locks shows which.";
+            let hint = "If the change waits for a lock, end the transaction on the target that holds the lock. \
+                 pg_locks shows which transaction that is.";
             (
                 Problem { hint: Vec::new(), ..failure.problem }.detail("This keeps happening.").hint(hint),
                 false,
@@ -96,7 +97,7 @@ fn problem(
     let Some(commit) = commit else { return Ok(Some(problem)) };
     let problem = problem
         .detail(format!(
-            "The source sent it in the transaction committed at {commit}. Everything before that"
+            "The source sent this change in the transaction committed at {commit}. Everything before that"
         ))
         .detail("transaction is applied, and the slot is keeping the rest.");
     let skip = format!("skip --name {} --lsn {commit}", subscription.name);
@@ -121,7 +122,7 @@ fn refused_ddl(subscription: &Subscription, ddl: &Ddl, cause: Problem) -> Proble
     };
     problem
         .hint(fix)
-        .hint("To make the change by hand or do without it, and keep the rest of its transaction:")
+        .hint("To skip only this statement and apply the rest of its transaction (make the change by hand first, if you need it):")
         .command(format!("skip --name {} --command {}", subscription.name, ddl.lsn))
 }
 
@@ -141,7 +142,10 @@ fn refusal(
         Some(suspicion) if subscription.peer.is_none() => {
             let problem = failure
                 .problem
-                .detail(format!("The table may have drifted: {}.", suspicion.cause()))
+                .detail(format!(
+                    "The table may differ between the source and the target: {}.",
+                    suspicion.cause()
+                ))
                 .hint("To empty the table and copy it again:")
                 .hint(drift::command(subscription, "resync", &rel.table.name));
             (problem, false)

@@ -127,7 +127,11 @@ impl<'a> FileSender<'a> {
             if self.held.load(Ordering::Relaxed) + BULK_FILE_BYTES <= self.disk_limit {
                 return Ok(Some(()));
             }
-            let slow = || Kind::Transient.because(Problem::new("the target takes longer than the source"));
+            let slow = || {
+                Kind::Transient.because(Problem::new(
+                    "the target applies changes more slowly than the source decodes them",
+                ))
+            };
             *pauses = pauses.checked_sub(1).ok_or_else(slow)?;
             Ok(None)
         })

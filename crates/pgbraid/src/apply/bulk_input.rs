@@ -59,7 +59,7 @@ impl BulkInput<'_, '_> {
                 )
             });
             if let Some(error) = outcome.err().filter(|error| error.kind != Kind::Interrupted) {
-                tracing::info!("going on without decoding in bulk: {}", printable(&error.problem.message))
+                tracing::info!("continuing without bulk decoding: {}", printable(&error.problem.message))
             }
         });
     }

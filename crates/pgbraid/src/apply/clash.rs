@@ -149,7 +149,8 @@ impl<'a> Clash<'a> {
     }
 }
 
-pub const FIX_REACHES_ALL: &str = "A fix on one node reaches all nodes, so one is enough. For the same reason, a DELETE removes the row everywhere.";
+pub const FIX_REACHES_ALL: &str = "Fix this on one node only, because the fix is replicated to all nodes. For the same reason, a DELETE \
+     removes the row everywhere.";
 
 /// The `resolution` in the record of an outdated row. Its `kept_at` is the time of the write that brings the row back.
 const REMOVED: &str = "outdated-removed";
@@ -169,10 +170,14 @@ pub fn require_none_removed(db: &mut Db, link: &Subscription) -> Result<()> {
         literal(&link.name),
         join(ids.iter().map(i64::to_string))
     );
-    let problem = Problem::new(format!("these rows are absent until a later version arrives: {}", list(rows)))
-        .hint("To see their earlier versions, run this there:")
-        .run(format!("SELECT relation, lost FROM {records};"))
-        .hint("Insert those that you want to keep, with unique values that are free. Then run this, and the command again:")
-        .run(format!("DELETE FROM {records};"));
+    let problem =
+        Problem::new(format!("these rows are absent until a later version arrives: {}", list(rows)))
+            .hint("To see the earlier versions of these rows, run this on that node:")
+            .run(format!("SELECT relation, lost FROM {records};"))
+            .hint(
+                "Insert the rows that you want to keep, with unique values that no other row has. Then run \
+             this statement, and repeat the command:",
+            )
+            .run(format!("DELETE FROM {records};"));
     Err(Kind::Refused.because(problem))
 }

@@ -259,7 +259,7 @@ impl<'a> Commit<'a> {
             Problem::new(format!("cannot roll back {what}: it was committed on the target"))
                 .detail("The source has rolled it back.")
                 .hint(
-                    "Skip it, and then undo its changes on the target or run pgbraid resync for its tables.",
+                    "Skip the transaction. Then undo its changes on the target, or run pgbraid resync for its tables.",
                 )
         }
     }

@@ -104,7 +104,7 @@ impl<'a> StreamControl<'a> {
             gauges.awaited_node.as_ref().filter(|_| gauges.awaited_node != stats.gauges.awaited_node)
         {
             tracing::info!(
-                "waiting for writes of node {node}, which the source had applied before its next ones"
+                "waiting for writes of node {node}, because the source applied them before it made its next changes"
             );
         }
         (stats.writers, stats.gauges, stats.stream_counters) = (gauges.writers, gauges, engine.counters());

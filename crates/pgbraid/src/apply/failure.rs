@@ -109,20 +109,21 @@ fn row_problem(db: &Db, diagnostic: &Diagnostic, table: &Table, row: &Row, cause
     }
     problem.hint(match diagnostic.code.as_str() {
         _ if is_missing && table.on_missing == OnMissing::Insert => {
-            "Insert the row on the target. pgbraid cannot, since the source left a large unchanged value out."
+            "Insert the row on the target. pgbraid cannot insert it, because the source did not send an unchanged TOASTed value."
         }
         _ if is_missing => "Insert the row on the target, or run with --on-missing skip or --on-missing insert.",
         LOSSY_VALUE => WIDEN_HINT,
         ALTERED => "pgbraid reads the table's definition again.",
         sqlstate::INSUFFICIENT_PRIVILEGE if table.access.role().is_some() => {
-            "The table has code, so its changes are applied as its owner. Grant the owner that privilege. \
-             To apply them as pgbraid's role, pass --trust-table-owners."
+            "The table has code, such as triggers or index expressions, so pgbraid applies changes as \
+             the table's owner. Grant the missing privilege to the owner. To apply changes as \
+             pgbraid's role instead, pass --trust-table-owners."
         }
-        CLOCK_AHEAD => "It is applied when its time has come. Set both nodes' clocks with NTP.",
+        CLOCK_AHEAD => "The change is applied when this node's clock reaches the time of the change. Set both nodes' clocks with NTP.",
         sqlstate::UNIQUE_VIOLATION if row.old.is_none() => {
             "Delete or change the target's row. To resolve clashes on the key from now on, run with --on-conflict source-wins or target-wins."
         }
-        sqlstate::UNIQUE_VIOLATION | sqlstate::EXCLUSION_VIOLATION => "Delete or change the target's row that is in the way.",
+        sqlstate::UNIQUE_VIOLATION | sqlstate::EXCLUSION_VIOLATION => "Delete or change the target's row that conflicts with this change.",
         sqlstate::INSUFFICIENT_PRIVILEGE => "The role needs SELECT, INSERT, UPDATE, DELETE and TRUNCATE on the table, and BYPASSRLS under row security.",
         _ => "Change the target's table so that it accepts the row.",
     })

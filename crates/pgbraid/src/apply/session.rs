@@ -454,7 +454,7 @@ impl<'a> ApplySession<'a> {
                 tracing::info!("switching to text format for the types of {}", printable(&table.to_string()))
             }
             Next::Resend { commit, cause, without_two_phase } => {
-                tracing::warn!("reading the transaction at {commit} again, whole: {}", printable(&cause));
+                tracing::warn!("reading the whole transaction at {commit} again: {}", printable(&cause));
                 self.restart
                     .resend_until(server::current_lsn(both.source)?.max(commit.next()), without_two_phase);
             }

@@ -254,7 +254,7 @@ impl Stats {
                 error.problem.to_string()
             }
             Kind::Transient => Problem { detail: Vec::new(), ..(*error.problem).clone() }.to_string(),
-            _ => "the daemon has met an error, and its log has the cause".to_owned(),
+            _ => "the daemon had an error; see its log for the cause".to_owned(),
         };
         self.trouble = Some(Trouble { text, began, last_seen: now, is_cut_off });
     }

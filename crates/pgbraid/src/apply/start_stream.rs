@@ -60,7 +60,7 @@ impl StreamStart<'_> {
             two_phase::end(both, subscription, None, interrupt)?;
             continuity::require_history(both.target, subscription, rels, &now)?;
             return Err(Kind::Transient
-                .because(Problem::new("two-phase decoding starts afresh on the source's new timeline")));
+                .because(Problem::new("two-phase decoding starts again on the source's new timeline")));
         }
         continuity::require_history(both.target, subscription, rels, &now)?;
         let guard = now

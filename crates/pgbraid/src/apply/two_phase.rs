@@ -73,7 +73,7 @@ pub fn end(
             "the source's prepared transaction '{}' was committed by hand on the target",
             record.source_gid
         ))
-        .detail("Without two-phase decoding it would be applied a second time.")
+        .detail("Without two-phase decoding, the transaction would be applied a second time.")
         .hint("Commit it on the source too, and run pgbraid with --two-phase until that has arrived.");
         return Err(Kind::Blocked.because(problem));
     }
@@ -86,7 +86,9 @@ pub fn end(
         continuity::require_usable(both.source, subscription)?;
         prepared::roll_back_all(both.target, subscription)?;
         let names = printable(&list(records.iter().map(|record| format!("'{}'", record.source_gid))));
-        tracing::warn!("no longer prepared on the target, and applied if the source commits them: {names}");
+        tracing::warn!(
+            "these prepared transactions were rolled back on the target, and will be applied if the source commits them: {names}"
+        );
     }
     if subscription.two_phase_at != restart_at {
         both.target.transaction(|db| {

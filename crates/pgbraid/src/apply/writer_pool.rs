@@ -83,7 +83,7 @@ impl<'a> PoolShared<'a> {
         let writer = match Writer::connect(self.context, number, &self.stream_over, slot.cancel.clone()) {
             Err(error) if !is_required && error.kind != Kind::Interrupted => {
                 tracing::info!(
-                    "going on without writer {}: {}",
+                    "continuing without writer {}: {}",
                     number + 1,
                     printable(&error.problem.message)
                 );

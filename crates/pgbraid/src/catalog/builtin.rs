@@ -44,7 +44,7 @@ pub fn find(db: &mut Db, slot: &str) -> Result<Option<BuiltinSubscription>> {
     }
     if let Some(table) = builtin.tables.iter().find(|table| !table.is_ready) {
         let problem = refuse(format!("has not finished copying {}", table.name))
-            .hint("Enable it until all its tables are ready, then disable it.");
+            .hint("Enable that subscription until all its tables are ready, then disable it.");
         return Err(Kind::Refused.because(problem));
     }
     let sql =
@@ -52,7 +52,7 @@ pub fn find(db: &mut Db, slot: &str) -> Result<Option<BuiltinSubscription>> {
     let prepared: Vec<String> = db.column(sql, &[&builtin.oid.to_string()])?;
     if !prepared.is_empty() {
         let problem = refuse("has left prepared transactions".into())
-            .hint("Roll them back on the target; pgbraid reads each again if the source commits it:");
+            .hint("Roll them back on the target. If the source commits one of them later, pgbraid reads that transaction again:");
         let rollbacks = prepared.iter().map(|gid| format!("ROLLBACK PREPARED {};", literal(gid)));
         return Err(Kind::Refused.because(rollbacks.fold(problem, Problem::run)));
     }
@@ -74,7 +74,7 @@ impl BuiltinSubscription {
         db.value(sql, &[&self.oid.to_string()]).map_err(|error| {
             error.context(format!("cannot tell how far subscription {} has applied", ident(&self.name))).map(|problem| {
                 problem
-                    .hint("Have a superuser run this on the target, and pass the later of it and the slot's LSN as --start-lsn:")
+                    .hint("Have a superuser run this on the target. Compare the result with the slot's LSN, and pass the higher one as --start-lsn:")
                     .run(format!("SELECT remote_lsn FROM pg_replication_origin_status WHERE external_id = 'pg_{}';", self.oid))
             })
         })

@@ -65,14 +65,16 @@ impl LockWait {
         let problem = Problem::new(self.summary())
             .detail(format!("pgbraid has waited for {} s. The holder: {facts}.", self.seconds));
         let Some(pid) = self.blocker_pid else {
-            return problem.hint("pgbraid goes on when that transaction is committed or rolled back.");
+            return problem.hint("pgbraid continues when that transaction is committed or rolled back.");
         };
         problem
             .detail(match &self.blocker_query {
                 Some(query) => format!("Its last query: {query}"),
                 None => "Its query and age are shown only to a member of pg_read_all_stats.".into(),
             })
-            .hint("pgbraid goes on when that transaction ends. To roll it back now, run this on the target:")
+            .hint(
+                "pgbraid continues when that transaction ends. To roll it back now, run this on the target:",
+            )
             .run(format!("SELECT pg_terminate_backend({pid});"))
     }
 }

@@ -25,7 +25,8 @@ pub fn of_all_tables(db: &mut Db, publications: &[String]) -> Result<Option<Publ
 /// The problem of publications that [`of_all_tables`] does not accept.
 pub fn partial_problem() -> Problem {
     Problem::new("--follow-schema needs a publication FOR ALL TABLES, with every kind of change and without publish_via_partition_root")
-        .detail("A command can name any table, and moves or checks the rows that each table has.")
+        .detail("A schema change can involve any table, and can move or check its rows. So the target needs \
+             all tables with all their rows.")
         .hint("Use such a publication, or leave --publication out of a new subscription, or leave --follow-schema out.")
 }
 

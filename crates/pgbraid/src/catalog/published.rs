@@ -57,7 +57,7 @@ impl PublishedRelation {
     pub fn fault(&self) -> Option<Problem> {
         let problem = |cause: &str| Problem::new(format!("cannot replicate {}: {cause}", self.relation.name));
         if self.lists_differ {
-            let hint = "Give it the same column list in each.";
+            let hint = "Give the table the same column list in each publication.";
             return Some(problem("its publications send different columns").hint(hint));
         }
         if self.key_is_unsent {
@@ -67,7 +67,7 @@ impl PublishedRelation {
         }
         (!self.odd_partitions.is_empty()).then(|| {
             let problem = problem("its replica identity differs from that of its partitions")
-                .detail(format!("Changes to {} would not say which row they mean.", list(&self.odd_partitions)))
+                .detail(format!("For changes to {}, the source would not send the columns that identify the row.", list(&self.odd_partitions)))
                 .hint("Give the table and all its partitions the same replica identity, or run this on the source:");
             let partitions = self.odd_partitions.iter().take(20);
             partitions.map(|name| format!("ALTER TABLE {name} REPLICA IDENTITY FULL;")).fold(problem, Problem::run)

@@ -56,8 +56,8 @@ fn mismatches(pair: &Pair<'_>, access: &TablePrivileges) -> Vec<(TypeMismatch, P
             TypeMismatch::Narrower => ("is narrower", "A value that does not fit blocks replication.", "Run"),
             TypeMismatch::Other => (
                 "has another type",
-                "Values travel as text, and one that the target cannot read blocks replication.",
-                "If that is not meant, run",
+                "Values are sent as text. A value that the target's type does not accept blocks replication.",
+                "If the difference is not intended, run",
             ),
         };
         let (name, column) = (&table.name, ident(&ours.name));

@@ -50,7 +50,7 @@ pub fn check_extensions(
             list(those(true))
         ))
         .hint(if case.missing_database.is_some() {
-            "Connect as one, or have one create the database first."
+            "Connect as a superuser, or have a superuser create the database first."
         } else {
             ""
         });
@@ -61,7 +61,8 @@ pub fn check_extensions(
     let filled = list(both.source.column::<String>("SELECT unnest($1::oid[])::regclass::text", &[&filled])?);
     findings.warn((!filled.is_empty()).then(|| {
         Problem::new(format!("an extension fills these published tables, and the copy replaces its rows on the target: {filled}"))
-            .hint("If the target has a newer version of the extension, leave them out of the publication. The user's rows are then still copied.")
+            .hint("If the target has a newer version of the extension, leave these tables out of the \
+                 publication. Rows that users added to them are then still copied.")
     }));
     Ok(())
 }
@@ -104,7 +105,7 @@ pub fn try_schema(
     }
     findings.warn((trial.untried > 0).then(|| {
         Problem::new(format!(
-            "{} object(s) were not tried on the target, for lack of room in its lock table",
+            "{} object(s) were not tried on the target, because its lock table is too small",
             trial.untried
         ))
         .hint("To try them all, raise max_locks_per_transaction on the target.")

@@ -130,7 +130,9 @@ pub fn merged(problems: impl IntoIterator<Item = Problem>) -> Option<Problem> {
     }
     Some(match problems.count() {
         0 => first,
-        more => first.detail(format!("There are {more} more, which are listed once these are fixed.")),
+        more => first.detail(format!(
+            "There are {more} more problems of this kind, which are listed once these are fixed."
+        )),
     })
 }
 
@@ -140,7 +142,9 @@ pub fn with_statements(problem: Problem, statements: impl IntoIterator<Item = St
     let problem = statements.by_ref().take(SHOWN).fold(problem, Problem::run);
     match statements.count() {
         0 => problem,
-        more => problem.hint(format!("There are {more} more, which are listed once these have run.")),
+        more => {
+            problem.hint(format!("There are {more} more statements, which are listed once these have run."))
+        }
     }
 }
 

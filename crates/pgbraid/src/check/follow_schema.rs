@@ -34,7 +34,7 @@ pub fn choose_following(options: &mut Options, source: &mut Db) -> Result<Option
         options.follow_schema = FollowSchema::On;
         return Ok(None);
     };
-    let problem = *cause.context("schema changes will be noticed, and not followed").problem;
+    let problem = *cause.context("schema changes will be detected, but not replicated").problem;
     Ok(Some(
         problem.hint("To follow them once that is done, start pgbraid clone again with --follow-schema."),
     ))
@@ -70,11 +70,13 @@ pub fn check(
         ("a group", existing.is_some_and(|it| it.peer.is_some())),
     ];
     for (choice, _) in choices.into_iter().filter(|(_, is_chosen)| *is_chosen) {
-        let problem = Problem::new(format!("--follow-schema does not go with {choice}"))
-            .detail("A command can name any table, and can replace its rows. So the target needs all tables, with only the source's rows.");
-        findings.refuse(
-            problem.hint("Leave one of them out. For a subscription that exists, that is --follow-schema."),
+        let problem = Problem::new(format!("--follow-schema cannot be used with {choice}")).detail(
+            "A schema change can involve any table, and can replace its rows. So the target must have \
+                 all tables, and they must hold only the source's rows.",
         );
+        findings.refuse(problem.hint(
+            "Leave one of the two out. If the subscription already exists, leave out --follow-schema.",
+        ));
     }
     if publications.is_empty() {
         let selection = Selection { keyless: Some(Keyless::Full), ..Selection::default() };
@@ -110,7 +112,7 @@ fn check_triggers(source: &mut CheckedDb<'_>, findings: &mut Findings) -> Result
                          OR EXISTS (SELECT FROM pg_roles WHERE rolname = ANY ($1::name[]) AND pg_has_role(oid, 'MEMBER')))";
             if !source.db.value::<bool>(sql, &[&super::managed::admin_roles()])? {
                 let problem = Problem::new(format!("--follow-schema needs event triggers on the source, and role {} cannot install them there", ident(role)))
-                    .detail("That is needed once. Afterwards pgbraid needs no superuser.");
+                    .detail("The triggers are installed only once. After that, pgbraid needs no superuser.");
                 findings.refuse(capture::needs_administrator(problem, "source", role));
             }
         }
@@ -122,13 +124,13 @@ fn check_triggers(source: &mut CheckedDb<'_>, findings: &mut Findings) -> Result
     let readers: Vec<String> = source.db.column(sql, &[])?;
     findings.warn((!readers.is_empty()).then(|| {
         Problem::new(format!(
-            "these roles can read the key that seals schema changes, by a grant or by pg_read_all_data: {}",
+            "these roles can read the key that signs schema changes, through a grant or pg_read_all_data: {}",
             list(&readers)
         ))
         .detail(
             "With the key, a role can have the target run a statement as any role that pgbraid may act as.",
         )
-        .hint("Unless you trust them with that, grant them SELECT on the tables that they need instead.")
+        .hint("If you do not trust these roles that much, remove that access, and grant them SELECT only on the tables that they need.")
     }));
     Ok(())
 }
@@ -139,7 +141,7 @@ pub fn check_roles(both: &mut Connections<'_>, findings: &mut Findings) -> Resul
                WHERE c.oid >= 16384 AND relpersistence <> 't' AND nspname <> 'pgbraid' AND relkind IN ('r', 'p')";
     let owners: Vec<String> = both.source.column(sql, &[])?;
     let sides = [
-        (Side::Source, &mut *both.source, "their later tables and sequences cannot be read"),
+        (Side::Source, &mut *both.source, "tables and sequences that they create later cannot be read"),
         (Side::Target, &mut *both.target, "their schema changes will block"),
     ];
     for (side, db, outcome) in sides {

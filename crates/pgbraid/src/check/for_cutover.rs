@@ -81,7 +81,7 @@ pub fn reverse_subscription(
         let others = list(others.filter(|_| options.follows_schema()));
         findings.refuse((!others.is_empty()).then(|| {
             Problem::new(format!(
-                "it follows the schema, and so takes all tables, but only its source has {others}"
+                "the subscription follows the schema, so it takes all tables, but only its source has {others}"
             ))
             .hint("Drop or move those tables, or leave --reverse out.")
         }));

@@ -63,7 +63,7 @@ pub fn check(db: &mut Db, side: Side, tables: &[u32], findings: &mut Findings) -
             "checks, indexes or generated columns call functions that need a search_path: {}",
             list(causes)
         ))
-        .detail("As in a restore, rows are written without one, so the target would refuse them.");
+        .detail("pgbraid writes rows without a search_path, as pg_restore does, so the target would refuse the rows.");
         findings.add(is_certain, with_fix(problem, side, fixes));
     }
     Ok(())

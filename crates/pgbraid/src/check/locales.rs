@@ -8,7 +8,8 @@ use super::{Case, Findings};
 use crate::catalog::{database, expand};
 use crate::pg::{Connections, Db, Result};
 
-const EFFECT: &str = "Queries may sort in another order there, and a row may belong in another partition or break a unique index.";
+const EFFECT: &str = "Queries may sort in a different order on the target, and a row may belong in another partition or \
+     violate a unique index.";
 
 /// The version of the library's data for a database's locale. The outer `None` means that the server lacks the locale.
 fn version(db: &mut Db, locale: &Locale) -> Result<Option<Option<String>>> {
@@ -37,7 +38,7 @@ pub fn check(
         _ if name != theirs.describe() => findings.warn(
             Problem::new(format!("the target's database has the locale {}, and the source's has {name}", theirs.describe()))
                 .detail(EFFECT)
-                .hint("Unless that is meant, create the database on the target again with the source's locale. pgbraid clone does that."),
+                .hint("If this is not intended, create the database on the target again with the source's locale. pgbraid clone does that."),
         ),
         (Some(_), None) if case.missing_database.is_some() => findings.warn(
             Problem::new(format!("the target's server may lack the source's locale, {name}"))

@@ -51,7 +51,7 @@ pub(super) fn check(both: &mut Connections<'_>, tables: &[u32], findings: &mut F
             list(names.iter().map(|name| ident(name)))
         ))
         .hint("Pass --origin none, and give that subscription origin = none too.")
-        .hint("If the two cannot send each other's changes back, as under row filters, pass --origin any.")
+        .hint("If the two subscriptions cannot send each other's changes back, for example because of row filters, pass --origin any.")
     }));
     Ok(())
 }
@@ -61,7 +61,7 @@ pub(super) fn check_unfenced(name: &str, source: &mut Db, findings: &mut Finding
     if fences::all(source, name)?.iter().any(|fence| fence.gate >= Gate::Sealed) {
         let problem =
             Problem::new(format!("the source was handed over by a cutover of a subscription \"{name}\""))
-                .hint("Choose another --name, or lift its fence with pgbraid cutover --abort.");
+                .hint("Choose another --name, or allow writes again with pgbraid cutover --abort.");
         findings.refuse(problem);
     }
     Ok(())

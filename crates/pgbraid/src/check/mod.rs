@@ -228,7 +228,7 @@ fn examine(
     let options = case.options;
     if let Some(target) = &mut target {
         if target.account.is_on_standby {
-            let problem = Problem::new("the target is a standby, which takes no writes");
+            let problem = Problem::new("the target is a standby, which accepts no writes");
             findings.refuse(problem.hint("Point --target at the primary, or promote the standby."));
         }
         if case.is_local_only {

@@ -21,7 +21,7 @@ pub fn shortfalls(db: &mut Db, sessions: usize) -> Result<Vec<Problem>> {
             Problem::new(format!(
                 "pgbraid needs {sessions} replication origins, and {setting} leaves {free}"
             ))
-            .hint("Use fewer writers, or run this on the server that it writes to, and restart that:")
+            .hint("Use fewer writers. Or run this on the server that pgbraid writes to, and then restart that server:")
             .run(format!("ALTER SYSTEM SET {setting} = {};", taken + 2 * sessions)),
         );
     }
@@ -42,7 +42,7 @@ fn lacks_functions(db: &mut Db, names: &[&str]) -> Result<Option<Problem>> {
     let problem = Problem::new(
         "pgbraid may not use replication origins, which keep changes from being sent back in a loop",
     )
-    .hint("Run this as a superuser in the database that it writes to:")
+    .hint("Run this as a superuser in the database that pgbraid writes to:")
     .run(format!("GRANT EXECUTE ON FUNCTION {} TO {};", join(functions), ident(&db.role()?)));
     Ok(Some(problem))
 }

@@ -72,9 +72,10 @@ impl Account {
     pub fn lacks_bypass(&self, side: Side, tables: &[&TableName]) -> Option<Problem> {
         let (role, names) = (ident(&self.role), list(tables));
         (!tables.is_empty()).then(|| {
-            let problem =
-                Problem::new(format!("row-level security on the {side} applies to role {role} for {names}"))
-                    .detail("pgbraid fails there, since it must not miss a row.");
+            let problem = Problem::new(format!(
+                "row-level security on the {side} applies to role {role} for {names}"
+            ))
+            .detail("pgbraid stops with an error on these tables, because a policy could hide rows from it.");
             with_fix(problem, side, [format!("ALTER ROLE {role} BYPASSRLS;")])
         })
     }
@@ -104,8 +105,14 @@ pub fn allowing_replica_role(problem: Problem, db: &mut Db, side: Side) -> Resul
     let problem = Problem { hint: Vec::new(), ..problem };
     Ok(match db.version() < 150_000 {
         true => problem
-            .hint("On PostgreSQL 14 it has to be the role's default. That switches off foreign keys and triggers in all")
-            .hint(format!("its sessions, so use the role only for pgbraid, and reset it afterwards. Have a superuser run this on the {side}:"))
+            .hint(
+                "On PostgreSQL 14, session_replication_role must be set as the role's default. That \
+                 switches off foreign keys and triggers in all",
+            )
+            .hint(format!(
+                "sessions of the role, so use the role only for pgbraid, and reset the setting \
+                 afterwards. Have a superuser run this on the {side}:"
+            ))
             .run(format!("ALTER ROLE {role} SET session_replication_role = replica;")),
         false => problem
             .hint(format!("Have a superuser run this on the {side}:"))

@@ -37,7 +37,7 @@ pub fn check_source(case: &Case<'_>, source: &mut CheckedDb<'_>, findings: &mut 
         let problem = Problem::new("max_slot_wal_keep_size is unlimited on the source")
             .detail("While pgbraid is stopped or blocked, its slot keeps WAL until the disk is full.")
             .hint(
-                "Choose what the disk can spare. A subscription that falls further behind must start over.",
+                "Set a limit that fits in the free disk space. A subscription that falls further behind than the limit must start over.",
             );
         findings.warn(with_fix(problem, Side::Source, reload("max_slot_wal_keep_size", "'50GB'")));
     }
@@ -70,20 +70,20 @@ fn check_standby(case: &Case<'_>, version: u32, settings: &Settings, findings: &
             .detail(
                 "A vacuum on the primary can invalidate the slot, and the subscription must then start over.",
             )
-            .hint("The standby should also follow the primary through a slot, its primary_slot_name.");
+            .hint("The standby should also replicate from the primary through a slot: set primary_slot_name on the standby.");
         findings.warn(with_fix(problem, Side::Source, reload("hot_standby_feedback", "on")));
     }
 }
 
 fn unawaited_standbys(slots: &[String]) -> Problem {
     let problem = Problem::new("the source has physical standbys, and synchronized_standby_slots is empty")
-        .detail("The target can get ahead of them. After a failover the subscription must then start over.");
+        .detail("The target can get ahead of the standbys. If it is ahead at a failover, the subscription must start over.");
     if slots.is_empty() {
         return problem
-            .hint("Give each standby that may be promoted a slot, and name those in that setting.");
+            .hint("Create a slot for each standby that may be promoted, and list those slots in synchronized_standby_slots.");
     }
     let problem =
-        problem.hint("Name the standbys that may be promoted. Replication waits while one is down.");
+        problem.hint("List the slots of the standbys that may be promoted. Replication waits while one of those standbys is down.");
     with_fix(problem, Side::Source, reload("synchronized_standby_slots", &literal(&join(slots))))
 }
 
@@ -95,7 +95,7 @@ pub fn check_two_phase(both: &mut Connections<'_>, findings: &mut Findings) -> R
         let problem = Problem::new(format!(
             "max_prepared_transactions is {found} on the target, and {wanted} on the source"
         ))
-        .detail("When the target has no room, prepared transactions arrive only at their commit.")
+        .detail("When the target reaches this limit, further prepared transactions are applied only when they commit.")
         .hint("Run this on the target, then restart it:");
         findings.warn(problem.run(format!("ALTER SYSTEM SET max_prepared_transactions = {wanted};")));
     }

@@ -28,7 +28,10 @@ pub(super) fn check(
             Problem::new(format!(
                 "the source already has a replication slot \"{name}\", which this target knows nothing of"
             ))
-            .detail("It may serve another subscriber, or this target may be restored from before the subscription was made.")
+            .detail(
+                "Another subscriber may use the slot, or this target may have been restored from a backup \
+                 that is older than the subscription.",
+            )
             .hint("Choose another --name, or drop the slot if nothing needs it.")
             .hint(format!("To go on from where it is, pass --slot {name} --no-copy and its --publication."))
         }));
@@ -37,7 +40,7 @@ pub(super) fn check(
     let Some(slot) = slot else {
         let problem = Problem::new(format!("the source has no replication slot \"{name}\" to adopt"))
             .detail("A new slot would start now, and skip all earlier changes.")
-            .hint("Correct --slot. To start now with a new slot, leave --slot out: it takes the subscription's --name.");
+            .hint("Correct --slot. To start from now with a new slot, leave --slot out. The new slot gets its name from --name.");
         return Err(Kind::Refused.because(problem));
     };
     let refusal = |cause: String| Problem::new(format!("cannot adopt slot \"{name}\": {cause}"));
@@ -45,12 +48,12 @@ pub(super) fn check(
         findings.refuse(
             Problem::new(format!("adopting slot \"{name}\" needs --publication"))
                 .detail("A publication made now would not cover the changes that the slot holds.")
-                .hint("Name the publications that the slot was read with."),
+                .hint("Pass the publications that the slot's previous subscriber used as --publication."),
         );
     }
     if options.copy_schema {
         findings.refuse(
-            Problem::new(format!("adopting slot \"{name}\" does not go with --copy-schema"))
+            Problem::new(format!("--copy-schema cannot be used when adopting slot \"{name}\""))
                 .hint("The target must already hold the tables as they were at the slot's LSN."),
         );
     }

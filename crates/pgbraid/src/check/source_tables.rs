@@ -79,7 +79,7 @@ pub fn check(
     if !unreadable.is_empty() {
         let problem = account
             .lacks_on_tables(Side::Source, "SELECT", &names(&unreadable))
-            .detail("Every copy or resync of their rows needs it.");
+            .detail("pgbraid needs this privilege whenever it copies or resyncs these tables.");
         findings.add(fails_copy(&unreadable), problem);
     }
 
@@ -110,8 +110,8 @@ fn roots_without_identity<'a>(roots: impl Iterator<Item = &'a PublishedRelation>
     (!roots.is_empty()).then(|| {
         Problem::new(format!("only the partitions of these tables have a replica identity: {}", list(roots)))
             .detail(
-                "They are published as their root, so an UPDATE or DELETE would not say which row it means.",
+                "Their changes are published as changes of the root table, so an UPDATE or DELETE would not identify its row.",
             )
-            .hint("Give each root a primary key, or set it and all its partitions to REPLICA IDENTITY FULL.")
+            .hint("Give each root table a primary key, or set the root table and all its partitions to REPLICA IDENTITY FULL.")
     })
 }

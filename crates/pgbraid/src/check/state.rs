@@ -40,11 +40,11 @@ pub fn check_access(options: &Options, target: &mut CheckedDb<'_>, findings: &mu
     match schema {
         None if !account.may_create => findings.refuse(
             cannot_create("CREATE on the database")
-                .hint("Grant it that, or run this on the target:")
+                .hint("Grant that privilege to the role, or run this on the target:")
                 .run(format!("CREATE SCHEMA pgbraid AUTHORIZATION {role};")),
         ),
         Some(Schema { may_write: None, may_use, may_create }) if !(may_use && may_create) => {
-            let problem = cannot_create("USAGE and CREATE on the empty one that is there");
+            let problem = cannot_create("USAGE and CREATE on the existing empty schema");
             let grant = account.grant("USAGE, CREATE", "SCHEMA pgbraid");
             findings.refuse(with_fix(problem, Side::Target, [grant]));
         }

@@ -50,7 +50,8 @@ pub fn check_privileges(case: &Case<'_>, matched: &Matched<'_>, account: &Accoun
     let lacks = known().map(|(pair, access)| (lacking(case, pair, access), &pair.table.name));
     let lacks = lacks.filter(|((privileges, _), _)| !privileges.is_empty());
     for ((privileges, is_certain), tables) in grouped(lacks) {
-        let detail = if is_certain { "" } else { "Replication blocks at the first change that needs it." };
+        let detail =
+            if is_certain { "" } else { "Replication blocks at the first change that needs this privilege." };
         let problem = account.lacks_on_tables(Side::Target, &join(privileges), &tables);
         findings.add(is_certain, problem.detail(detail));
     }
@@ -120,8 +121,8 @@ pub fn check_roles(
     if !plan.created.is_empty() && !case.options.is_clone {
         findings.warn(
             Problem::new(format!("--copy-schema creates role {} on the target", roles::names(&plan)))
-                .detail("Each gets the source's memberships, and is NOLOGIN with no password.")
-                .hint("Give those that applications connect as LOGIN and a password before a cutover."),
+                .detail("Each new role gets the memberships that it has on the source, and is NOLOGIN with no password.")
+                .hint("Before a cutover, set LOGIN and a password for each role that applications connect as."),
         );
     }
     if !case.options.trusts_owners {

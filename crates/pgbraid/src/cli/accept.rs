@@ -11,7 +11,8 @@ use crate::subscription::accept;
 pub struct Args {
     #[command(flatten)]
     common: Common,
-    /// The tables; patterns as in pg_dump. A partitioned table stands for its present and future partitions too
+    /// The tables, as names or pg_dump patterns. A partitioned table includes its current and future
+    /// partitions
     #[arg(required = true, value_name = "TABLE")]
     tables: Vec<Patterns>,
     /// Report the tables' differences again
@@ -30,7 +31,7 @@ pub fn run(Args { common, tables, undo }: &Args) -> Result<()> {
         !undo,
     )?);
     say(match undo {
-        true => format!("The differences of {tables} count again. pgbraid verify lists them."),
+        true => format!("The differences of {tables} are reported again. pgbraid verify lists them."),
         false => format!("The target may keep rows and partitions of {tables} that the source lacks."),
     });
     Ok(())

@@ -26,7 +26,7 @@ pub struct Args<Run: clap::Args = Subject> {
 
 #[derive(clap::Args)]
 pub struct Subject {
-    /// Check for pgbraid clone, whose target may lack the database
+    /// Run the checks for pgbraid clone; the target database does not have to exist yet
     #[arg(long)]
     clone: bool,
     /// Also check what cutover --reverse will need

@@ -18,7 +18,7 @@ pub struct Common {
     /// The target database, as a libpq connection string or URI
     #[arg(long, env = "PGBRAID_TARGET", hide_env_values = true, value_name = "CONNINFO")]
     pub target: Option<String>,
-    /// The subscription; also its slot's name and its application_name on the source
+    /// The name of the subscription. It is also the name of its slot and its application_name on the source
     #[arg(long, default_value = DEFAULT_NAME, value_parser = slot_name::<LONGEST_SLOT_NAME>)]
     pub name: String,
 }
@@ -56,7 +56,7 @@ impl Common {
 
 #[derive(clap::Args)]
 pub struct Consent {
-    /// Do not ask
+    /// Do not ask for confirmation
     #[arg(long, short)]
     pub yes: bool,
 }
@@ -74,8 +74,9 @@ impl Consent {
             return Ok(());
         }
         if !std::io::stdin().is_terminal() {
-            let problem =
-                Problem::new(format!("this would {consequence}, and there is no terminal to ask on"));
+            let problem = Problem::new(format!(
+                "this would {consequence}, and there is no terminal to ask for confirmation"
+            ));
             return Err(Kind::Usage.because(problem.hint("Pass --yes to go ahead.")));
         }
         write!(std::io::stderr(), "This will {consequence}. Go ahead? [y/N] ")?;

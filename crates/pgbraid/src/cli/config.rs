@@ -111,9 +111,9 @@ fn servers_of_link<'a>(file: &'a DeTable<'_>, link: &str) -> Option<[&'a str; 2]
 /// Explains the characters that come with text pasted from a web page, because a line with them looks correct.
 fn lookalike(line: &str) -> &'static str {
     if line.contains(|it: char| it.is_whitespace() && !it.is_ascii()) {
-        "The line has a no-break or other special space, which TOML does not take for a space."
+        "The line has a no-break or other special space. TOML accepts only normal spaces."
     } else if line.contains(['\u{2018}', '\u{2019}', '\u{201c}', '\u{201d}']) {
-        "The line has curly quotes, which TOML does not take for quotes."
+        "The line has curly quotes. TOML accepts only straight quotes."
     } else {
         ""
     }

@@ -16,25 +16,29 @@ use crate::pg::{Kind, Result, Server, Side};
 pub struct Args {
     #[command(flatten)]
     common: Common,
-    /// Prepare a subscription in the other direction, so that a second cutover is the rollback
+    /// Prepare a subscription from the target back to the source, so that you can go back with a second
+    /// cutover
     #[arg(long)]
     reverse: bool,
     /// Make every check and comparison, print the plan, and change nothing; exit status 3 if the cutover would be refused
     #[arg(long, conflicts_with = "abort")]
     dry_run: bool,
-    /// Go on in spite of these kinds of obstacle; --yes waives none
+    /// Cut over even if there are problems of these kinds. --yes does not waive any problem
     #[arg(long, value_name = "KIND", value_delimiter = ',', value_parser = Choice::<Waiver>::of_enum())]
     waive: Vec<Waiver>,
-    /// As for run: in the comparison, the copies and the reverse subscription
+    /// Run table code, such as triggers and index expressions, as pgbraid's role instead of the table's
+    /// owner. Applies to the comparison, the copies and the reverse subscription
     #[arg(long)]
     trust_table_owners: bool,
-    /// As for run, on the reverse subscription
+    /// Create pgbraid's own tables for the reverse subscription even if a FOR ALL TABLES publication on the
+    /// source would send them to a subscriber
     #[arg(long, requires = "reverse")]
     publish_state: bool,
-    /// Take the cutover back, with exit status 5, if it waits for this long; comparing and copying do not count
+    /// Undo the cutover and exit with status 5 if it has to wait this long. Time spent comparing and copying
+    /// does not count
     #[arg(long, value_name = "DURATION", default_value = "1min", value_parser = parse_duration)]
     timeout: Duration,
-    /// Lift the fence of a cutover that was killed, or of one whose subscription has been dropped
+    /// Allow writes on the source again, after a cutover was killed or after its subscription was dropped
     #[arg(long)]
     abort: bool,
     #[command(flatten)]
@@ -77,11 +81,12 @@ pub fn run(mut args: Args, stop: &Interrupt) -> Result<()> {
         let (name, source, target) = (&args.common.name, word(Side::Target)?, word(Side::Source)?);
         let trust = if args.trust_table_owners { " --trust-table-owners" } else { "" };
         say("The reverse subscription is ready, and keeps WAL on the target until it runs.");
-        say("Start it, with any passwords:");
+        say("Start it with this command, and add passwords if they are needed:");
         say(format!("  pgbraid run --name {name} --source {source} --target {target}{trust}"));
     } else if args.reverse {
         let message = "there is no reverse subscription: the target took over in a cutover without --reverse";
-        let problem = Problem::new(message).detail("It may have taken writes since, which no slot has kept.");
+        let problem = Problem::new(message)
+            .detail("The target may have accepted writes since then, and no slot has kept them.");
         return Err(Kind::Refused.because(problem));
     }
     Ok(())
@@ -129,7 +134,7 @@ fn say_taken_over(Takeover { plan, stopped, large_objects }: Takeover<'_>) {
         say(format!("It has every commit to {tables} table(s), and {sequences} sequence(s)."));
         if large_objects + plan.unsent.len() > 0 {
             say(format!(
-                "It also has {large_objects} large object(s), and the rows of {} table(s) outside the stream.",
+                "It also has {large_objects} large object(s), and the rows of {} table(s) that replication does not cover.",
                 plan.unsent.len()
             ));
         }
@@ -152,7 +157,7 @@ fn abort(args: &Args, hooks: &Hooks, stop: &Interrupt) -> Result<()> {
     if !lifted.fences.is_empty() {
         cutover::report_failure(hooks);
     }
-    let hint = "Some triggers are left, and let all writes through. Run it again later.";
+    let hint = "Some triggers of the fence are left, but they do not block writes. To remove them, run this command again later.";
     lifted.remove_triggers(interrupt).map_err(|error| error.map(|problem| problem.hint(hint)))?;
     if !lifted.fences.is_empty() {
         say("The fence's triggers are removed.");

@@ -18,10 +18,11 @@ use crate::subscription::{drop, leftovers, teardown};
 pub struct Args {
     #[command(flatten)]
     common: Common,
-    /// Keep the slot, at the target's LSN, and the publication, for another subscriber
+    /// Keep the slot and the publication, so that another subscriber can continue from the LSN that the
+    /// target has reached
     #[arg(long, conflicts_with = "force")]
     keep_slot: bool,
-    /// Remove the state even if the source is gone
+    /// Remove the subscription's state from the target even if the source cannot be reached
     #[arg(long)]
     force: bool,
     #[command(flatten)]
@@ -100,7 +101,8 @@ fn drop_after_cutover(args: &Args, target: &mut Db, subscription: &Subscription)
     args.consent.obtain(&format!("remove what is left of subscription \"{name}\", which is cut over"))?;
     teardown::clear_target(target, name)?;
     say(format!(
-        "Subscription \"{name}\" is removed. A fence on the source stays until pgbraid cutover --abort."
+        "Subscription \"{name}\" is removed. If the cutover stopped writes on the source, they stay \
+         stopped until you run pgbraid cutover --abort."
     ));
     let slot = reverse::slot_name(subscription);
     if slot::find(target, &slot)?.is_some() {

@@ -19,12 +19,12 @@ use crate::pg::{Kind, Result};
 pub enum What {
     /// Print the completion script for a shell
     Completions {
-        /// The shell that is to load it
+        /// The shell to print the script for
         shell: Shell,
     },
     /// Write a man page for each command
     Man {
-        /// Where to put them; it is created if it is missing
+        /// The directory for the man pages; it is created if it is missing
         #[arg(value_name = "DIR", value_hint = ValueHint::DirPath)]
         folder: PathBuf,
     },

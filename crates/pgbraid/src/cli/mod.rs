@@ -39,7 +39,8 @@ use crate::report::{hints, log};
 struct Cli {
     #[command(subcommand)]
     command: Command,
-    /// A TOML file with the flags' names as keys; flags and the environment win over it
+    /// Read options from this TOML file, whose keys are the flag names. Flags and environment variables
+    /// override the file
     #[arg(long, short, global = true, value_name = "FILE")]
     config: Option<std::path::PathBuf>,
 }
@@ -48,42 +49,42 @@ const EXIT_STATUS: &str = "Exit status: 0 done; 1 failed; 2 wrong usage; 3 check
 
 #[derive(Subcommand)]
 enum Command {
-    /// Create the target's database and roles, copy the schema and the rows, and follow both
+    /// Create the target's database and roles, copy the schema and the rows, then replicate changes to both
     Clone(Box<run::Args>),
-    /// Create the subscription if it is new, copy the tables, and follow the source
+    /// Create the subscription if it is new, copy the tables, then replicate the source's changes
     Run(Box<run::Args>),
-    /// List every problem on either server that would stop run, and change nothing
+    /// List every problem on either server that would stop pgbraid run, and change nothing
     Check(Box<check::Args>),
     /// Wait until everything that the source has committed is visible on the target
     Wait(wait::Args),
-    /// Show the state, the lag, the tables and what explains the speed
+    /// Show the state, the lag, the tables and performance counters
     Status(status::Args),
     /// Change options of a running subscription
     Set(set::Args),
     /// Change the publications or the table patterns of a subscription, and copy only the new tables
     Tables(tables::Args),
-    /// Pause apply at a transaction boundary
+    /// Pause replication between two transactions
     Pause(pause::Args),
     /// Continue after a pause
     Resume(common::Common),
     /// Skip the one transaction that blocks replication
     Skip(skip::Args),
-    /// Copy tables again while the others keep flowing
+    /// Copy some tables again while replication of the other tables continues
     Resync(resync::Args),
-    /// Accept for good that the target keeps rows or partitions which the source lacks
+    /// Stop reporting rows or partitions that exist only on the target
     Accept(accept::Args),
-    /// List, retry or skip the steps of a copied schema that were left out
+    /// List, retry or skip the steps that were left out when the schema was copied
     Schema(schema::Args),
-    /// Compare the tables' contents while both sides are live
+    /// Compare the rows on the source and the target, while both are in use
     Verify(verify::Args),
-    /// Compare both sides, stop writes on the source, copy the rest, and hand over to the target
+    /// Compare both sides, stop writes on the source, apply the last changes, and switch to the target
     Cutover(Box<cutover::Args>),
-    /// Remove the subscription's slot, own publication and state, and leave the data
+    /// Remove the subscription's slot, its state and the publication that pgbraid created; keep the data
     Drop(drop::Args),
-    /// Keep several nodes that all take writes equal
+    /// Replicate between several nodes that all accept writes
     #[command(subcommand)]
     Group(group::Command),
-    /// Clone, migrate and cut over pgbench between two throwaway servers
+    /// Show a clone, a schema change and a cutover, with pgbench on two temporary servers
     Demo(demo::Args),
     /// Write shell completions, man pages or the command reference
     #[command(subcommand)]

@@ -13,7 +13,8 @@ use crate::subscription::requests;
 pub struct Args {
     #[command(flatten)]
     common: Common,
-    /// Stop waiting for the daemon after this long, with exit status 5; the request stays [default: never]
+    /// Stop waiting for the daemon after this long, with exit status 5. The daemon will still pause later
+    /// [default: never]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     timeout: Option<Duration>,
 }

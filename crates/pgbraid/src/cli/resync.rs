@@ -10,10 +10,11 @@ use crate::subscription::resync::{self, ExistingRows};
 pub struct Args {
     #[command(flatten)]
     common: Common,
-    /// The tables; patterns as in pg_dump
+    /// The tables to copy again, as names or pg_dump patterns
     #[arg(required = true, value_name = "TABLE")]
     tables: Vec<Patterns>,
-    /// For a subscription made with --append: you have deleted this source's rows, so add them again
+    /// Add the source's rows again without emptying the tables. Only for a subscription made with --append,
+    /// after you have deleted this source's rows on the target
     #[arg(long)]
     append: bool,
     /// Update and add the source's rows, and keep the rows that only the target has

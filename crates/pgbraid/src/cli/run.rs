@@ -29,7 +29,7 @@ pub struct Args {
 
     #[command(flatten)]
     tables: Tables,
-    /// Run the source's schema changes on the target, and move its sequences; installs event triggers on the source
+    /// Replicate schema changes and sequence values to the target. This installs event triggers on the source
     #[arg(long, help_heading = "Tables")]
     follow_schema: bool,
     /// Switch --follow-schema off again, and remove the event triggers
@@ -39,50 +39,60 @@ pub struct Args {
     /// Skip the initial copy; ignored once the subscription exists
     #[arg(long, help_heading = "Start")]
     no_copy: bool,
-    /// The slot's name; with --no-copy, an existing slot to adopt [default: --name]
+    /// The name of the replication slot. With --no-copy, the name of an existing slot to use
+    /// [default: --name]
     #[arg(long, help_heading = "Start", value_name = "NAME", value_parser = slot_name::<LONGEST_SLOT_NAME>)]
     slot: Option<String>,
-    /// Where an adopted slot starts
+    /// The LSN at which to start reading the existing slot that --slot names
     #[arg(long, help_heading = "Start", value_name = "LSN", requires = "slot", requires = "no_copy")]
     start_lsn: Option<Lsn>,
     /// Copy into tables that already hold rows, and never empty them
     #[arg(long, help_heading = "Start")]
     append: bool,
-    /// Create missing schema objects with pg_dump; indexes and constraints after the load
+    /// Create missing schema objects on the target with pg_dump. Indexes and constraints are created after
+    /// the rows are copied
     #[arg(long, help_heading = "Start")]
     copy_schema: bool,
-    /// Leave the target's indexes in place during the initial copy, which is slower than building them after it
+    /// Keep the target's indexes during the initial copy. This is slower than the default, which builds them
+    /// after the copy
     #[arg(long, help_heading = "Start")]
     keep_indexes: bool,
 
     #[command(flatten)]
     pub daemon: DaemonArgs,
-    /// Commit in the source's order, or let independent batches commit as they finish
+    /// With "strict", transactions commit in the source's order. With "relaxed", independent batches commit
+    /// as soon as they finish
     #[arg(long, help_heading = "Apply", value_name = "ORDER", default_value = "strict", value_parser = Choice::words(["strict", "relaxed"]))]
     commit_order: &'static str,
-    /// Large transactions that still run on the source: apply them at once, only spool them, or do not ask for them
+    /// How to handle a large transaction that is still running on the source: "parallel" starts to apply it
+    /// immediately, "on" stores it in a spool file until it commits, and "off" receives it only after it
+    /// commits
     #[arg(long, help_heading = "Apply", value_name = "MODE", default_value = "parallel", value_parser = Choice::among(STREAMING))]
     streaming: Streaming,
-    /// Where running transactions are spooled; the files vanish even after a kill [default: TMPDIR or /var/tmp]
+    /// The directory for spool files, which hold transactions that are still running. The files are removed
+    /// even if pgbraid is killed [default: TMPDIR or /var/tmp]
     #[arg(long, help_heading = "Apply", value_name = "DIR", value_parser = spool_dir)]
     spool_dir: Option<PathBuf>,
-    /// The bound on those files; a transaction that does not fit is read again at its commit
+    /// The maximum total size of the spool files. A transaction that does not fit is read from the source
+    /// again when it commits
     #[arg(long, help_heading = "Apply", value_name = "SIZE", default_value = "16GB", value_parser = parse_size)]
     spool_limit: u64,
-    /// Prepare on the target what the source prepares
+    /// When the source runs PREPARE TRANSACTION, prepare the transaction on the target too
     #[arg(long, help_heading = "Apply")]
     two_phase: bool,
-    /// Take all changes, or only those made on the source itself [default: any, or what was last given]
+    /// With "any", replicate all changes. With "none", skip changes that the source itself received through
+    /// replication [default: any, or the value that was last given]
     #[arg(long, help_heading = "Apply", value_name = "ORIGIN", value_parser = Choice::words(["any", "none"]))]
     origin: Option<&'static str>,
-    /// When an inserted key already exists
+    /// What to do when the key of an inserted row already exists on the target
     #[arg(long, help_heading = "Apply", value_name = "POLICY", default_value = "stop", value_parser = Choice::among(ON_CONFLICT))]
     on_conflict: OnConflict,
-    /// When the row to update is not there [default: stop; skip under a partial publish list]
+    /// What to do when the row to update is missing on the target [default: stop, or skip if the publication
+    /// does not publish every kind of change]
     #[arg(long, help_heading = "Apply", value_name = "POLICY", value_parser = Choice::among(ON_MISSING))]
     on_missing: Option<OnMissing>,
 
-    /// Exit once all that was committed at the start has arrived
+    /// Exit when the target has every transaction that was committed before this command started
     #[arg(long)]
     until_caught_up: bool,
 }
@@ -90,16 +100,18 @@ pub struct Args {
 /// The flags that say which tables a subscription has.
 #[derive(clap::Args)]
 pub struct Tables {
-    /// Existing publications to follow [default: it creates its own]
+    /// Existing publications to replicate [default: pgbraid creates a publication]
     #[arg(long, help_heading = "Tables", value_name = "A,B", value_delimiter = ',', value_parser = listed_name)]
     pub publication: Vec<String>,
-    /// Put only matching tables in its own publication; patterns as in pg_dump, with commas between them
+    /// Put only matching tables in the publication that pgbraid creates. Use pg_dump patterns, separated by
+    /// commas
     #[arg(long, help_heading = "Tables", value_name = "PATTERN", conflicts_with = "publication")]
     table: Vec<Patterns>,
-    /// Keep matching tables out of its own publication
+    /// Leave matching tables out of the publication that pgbraid creates
     #[arg(long, help_heading = "Tables", value_name = "PATTERN", conflicts_with = "publication")]
     exclude_table: Vec<Patterns>,
-    /// What its own publication does with a table that has no replica identity [default: refuse]
+    /// What to do with a table that has no replica identity, when pgbraid creates the publication
+    /// [default: refuse]
     #[arg(long, help_heading = "Tables", conflicts_with = "publication", value_parser = Choice::<Keyless>::of_enum())]
     keyless: Option<Keyless>,
 }
@@ -113,34 +125,39 @@ impl Tables {
 
 #[derive(clap::Args)]
 pub struct DaemonArgs {
-    /// Run the code on each table as pgbraid's role, and not as the table's owner
+    /// Run table code, such as triggers and index expressions, as pgbraid's role instead of the table's
+    /// owner. Use this only if every table owner may have that role's privileges
     #[arg(long, help_heading = "Tables")]
     trust_table_owners: bool,
-    /// Create pgbraid's own tables although a FOR ALL TABLES publication on the target sends them to a subscriber
+    /// Create pgbraid's own tables even if a FOR ALL TABLES publication on the target would send them to a
+    /// subscriber
     #[arg(long, help_heading = "Start")]
     publish_state: bool,
-    /// Connections that copy at once
+    /// Number of connections that copy tables in parallel
     #[arg(long, help_heading = "Start", value_name = "N", default_value_t = 4, value_parser = connections)]
     copy_workers: usize,
-    /// Connections that apply at once: 1 to 64, or auto for 4 and more as the work needs
+    /// Number of connections that apply changes in parallel: 1 to 64, or auto, which starts with 4 and adds
+    /// more when they are needed
     #[arg(long, help_heading = "Apply", value_name = "N", default_value = "auto", value_parser = writers)]
     writers: WriterCount,
-    /// The most writers [default: 32 for auto; for the set command 8, or --writers if that is more]
+    /// The upper limit on the number of writers, both for --writers auto and for pgbraid set writers=N
+    /// [default: 32 for auto; for pgbraid set, 8 or --writers, whichever is higher]
     #[arg(long, help_heading = "Apply", value_name = "N", value_parser = connections)]
     max_writers: Option<usize>,
-    /// The bound on memory for changes, whatever the backlog
+    /// The maximum memory for received changes, however large the backlog is
     #[arg(long, help_heading = "Apply", value_name = "SIZE", default_value = "256MB", value_parser = memory)]
     memory: usize,
-    /// When far behind, decode the backlog through SQL on a temporary copy of the slot
+    /// When the target is far behind, decode the backlog with SQL functions on a temporary copy of the slot
     #[arg(long, help_heading = "Apply", value_name = "MODE", default_value = "auto", value_parser = Choice::words(["auto", "off"]))]
     bulk_decoding: &'static str,
     /// Exit on an error that a person must fix, instead of waiting for the fix
     #[arg(long)]
     exit_on_error: bool,
-    /// Serve /metrics and /healthz here; a bare port means loopback, and :PORT means every interface
+    /// Serve /metrics and /healthz on this address. PORT alone listens on localhost only, and :PORT listens
+    /// on every interface
     #[arg(long, value_name = "ADDRESS", value_parser = address)]
     pub metrics: Option<SocketAddr>,
-    /// The form of log lines
+    /// The format of log lines
     #[arg(long, value_name = "FORMAT", default_value = "text", value_parser = Choice::<LogFormat>::of_enum())]
     pub log_format: LogFormat,
 }
@@ -192,7 +209,7 @@ impl Args {
     pub fn options(self, matches: &ArgMatches) -> Result<Options> {
         let is_relaxed = self.commit_order == "relaxed";
         if is_relaxed && self.two_phase {
-            let problem = Problem::new("--commit-order relaxed does not go with --two-phase");
+            let problem = Problem::new("--commit-order relaxed cannot be used with --two-phase");
             return Err(Kind::Usage.because(problem.hint("Leave one of them out.")));
         }
         let (selection, publications) = (self.tables.selection(), self.tables.publication);

@@ -12,16 +12,17 @@ use crate::subscription::schema_steps::{self, StepChoice};
 pub struct Args {
     #[command(flatten)]
     common: Common,
-    /// Run the steps that were left out again
+    /// Retry the steps that were left out
     #[arg(long)]
     retry: bool,
-    /// Give up on these steps for good; "all" means all that were left out
+    /// Skip these steps permanently; "all" means every step that was left out
     #[arg(long, value_name = "ID,ID", value_delimiter = ',', value_parser = choice)]
     skip: Vec<StepChoice>,
     /// Show the SQL of the steps that need your confirmation, and let pgbraid run it
     #[arg(long)]
     confirm: bool,
-    /// Run the code on each table as pgbraid's role, as this option of run does
+    /// Run table code, such as triggers and index expressions, as pgbraid's role instead of the table's
+    /// owner. Use this only if every table owner may have that role's privileges
     #[arg(long, requires = "retry")]
     trust_table_owners: bool,
     #[command(flatten)]
@@ -58,7 +59,7 @@ pub fn run(args: &Args) -> Result<()> {
         count if args.retry => {
             return Err(Kind::Faults.because(Problem::new(format!("{count} step(s) are still left out"))));
         }
-        _ => say("Fix the causes and pass --retry, or give steps up with --skip."),
+        _ => say("Fix the causes and pass --retry, or skip steps permanently with --skip."),
     }
     Ok(())
 }

@@ -12,7 +12,8 @@ use crate::subscription::requests::{self, Reply};
 pub struct Args {
     #[command(flatten)]
     common: Common,
-    /// Keys: writers, memory, streaming, spool-limit, on-conflict, on-missing, copy-workers
+    /// The options to change. Keys: writers, memory, streaming, spool-limit, on-conflict, on-missing,
+    /// copy-workers
     #[arg(required = true, value_name = "KEY=VALUE", value_parser = assignment)]
     settings: Vec<(String, String)>,
 }
@@ -37,7 +38,7 @@ pub(super) fn give(target: &mut Db, name: &str, settings: &Settings) -> Result<S
     let when = match requests::set(target, name, settings)? {
         Reply::Acknowledged => "It is in effect.",
         Reply::NoDaemon => "It takes effect when pgbraid run starts.",
-        Reply::TimedOut => "The running daemon will take it up by itself.",
+        Reply::TimedOut => "The running daemon will apply the new value by itself.",
     };
     let all: Vec<String> = settings.iter().map(|(key, value)| format!("{key}={value}")).collect();
     Ok(format!("Set {}. {when}", all.join(" ")))

@@ -16,7 +16,7 @@ pub struct Args {
     /// Skip only the schema change with this LSN, and keep the rest of its transaction
     #[arg(long, value_name = "LSN", conflicts_with = "lsn")]
     command: Option<Lsn>,
-    /// Accepted for scripts; naming the LSN is the confirmation
+    /// Has no effect, because this command never asks for confirmation
     #[arg(long, short, hide = true)]
     yes: bool,
 }

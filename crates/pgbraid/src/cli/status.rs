@@ -21,7 +21,7 @@ pub struct Args {
     /// Print one JSON object on one line
     #[arg(long)]
     json: bool,
-    /// Print it again every second, until interrupted
+    /// Print the status again every second, until interrupted
     #[arg(long)]
     watch: bool,
 }
@@ -130,7 +130,10 @@ fn describe(status: &Status) -> String {
     line("Batches", &format!("{batches} with {transactions} transactions, {batch_size:.1} in each"));
     line("Changes", &format!("{changes}, of which collapsing saved {saved}"));
     let [rows, turns] = ["row_waits", "order_waits"].map(count);
-    line("Waits", &format!("{rows} rows for an earlier batch, {turns} batches for their turn"));
+    line(
+        "Waits",
+        &format!("{rows} rows waited for an earlier batch, {turns} batches waited to commit in order"),
+    );
     let [replays, obstructions, demotions] = ["replays", "obstructions", "demotions"].map(count);
     line("Replays", &format!("{replays}, with {obstructions} obstructions and {demotions} demotions"));
     let [all, early, failed] = ["streams", "speculations", "failed_speculations"].map(count);
@@ -160,11 +163,14 @@ fn describe(status: &Status) -> String {
 fn describe_cutover(stage: CutoverStage) -> &'static str {
     match stage {
         CutoverStage::Preparing => {
-            "its fence is open; if none is running, pgbraid cutover --abort removes that"
+            "the source still accepts writes; if no cutover is running, pgbraid cutover --abort removes the fence"
         }
-        CutoverStage::Fenced => "the source refuses writes; if none is running, run it again or with --abort",
+        CutoverStage::Fenced => {
+            "the source refuses writes; if no cutover is running, run pgbraid cutover again, or run it with --abort"
+        }
         CutoverStage::Switched => {
-            "the target has taken over, but after a rollback both sides may refuse writes; if none is running, run it again to finish"
+            "the target has taken over, but after a rollback both sides may refuse writes; if no \
+             cutover is running, run pgbraid cutover again to finish"
         }
         CutoverStage::Finished => "finished: the target has taken over",
     }

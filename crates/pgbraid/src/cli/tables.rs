@@ -18,10 +18,12 @@ pub struct Args {
     common: Common,
     #[command(flatten)]
     tables: Tables,
-    /// Clear the stored --table or --exclude-table patterns if that flag is not given
+    /// Clear the stored patterns of --table and --exclude-table. Without --reset, a flag that you leave out
+    /// keeps its stored patterns
     #[arg(long, conflicts_with = "publication")]
     reset: bool,
-    /// Allow tables that the target lacks, because the daemon has --copy-schema and creates them
+    /// Allow tables that do not exist on the target. The daemon must run with --copy-schema, so that it
+    /// creates them
     #[arg(long)]
     copy_schema: bool,
     /// Give up waiting for the daemon after this long, with exit status 5

@@ -29,10 +29,11 @@ pub struct Args {
     /// Compare the schemas, and not the rows
     #[arg(long, conflicts_with_all = ["table", "repair"])]
     schema: bool,
-    /// Run the code on each table as pgbraid's role, and not as the table's owner
+    /// Run table code, such as triggers and index expressions, as pgbraid's role instead of the table's
+    /// owner. Use this only if every table owner may have that role's privileges
     #[arg(long)]
     trust_table_owners: bool,
-    /// Connections that read at once on each side
+    /// Number of connections that read in parallel on each side
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = connections)]
     workers: usize,
     /// Print this many extra, changed and missing rows of each table
@@ -53,7 +54,11 @@ pub fn run(args: &Args, signalled: &Interrupt) -> Result<()> {
             Kind::Interrupted | Kind::Transient => error,
             _ => return error,
         };
-        let outcome = if args.repair { "Rows that were repaired stay so." } else { "Nothing was changed." };
+        let outcome = if args.repair {
+            "Rows that were already repaired stay repaired."
+        } else {
+            "Nothing was changed."
+        };
         error.context("verify did not finish").map(|problem| problem.detail(outcome))
     };
     if args.schema {

@@ -25,7 +25,7 @@ pub fn run(args: &Args) -> Result<()> {
 pub(super) fn until(common: &Common, deadline: &Interrupt) -> Result<()> {
     let (source, target) = (common.server(Side::Source)?, common.server(Side::Target)?);
     if until_caught_up(&common.name, &source, &target, deadline)?.phase.is_cut_over() {
-        say(format!("Subscription \"{}\" is cut over: nothing more is to come.", common.name));
+        say(format!("Subscription \"{}\" is cut over: no more changes will arrive.", common.name));
     }
     Ok(())
 }

@@ -52,7 +52,8 @@ impl Abort<'_> {
             (Err(error), Some(sealed)) => return Err(undecided(error, sealed)),
             (Err(error), None) if fences.is_empty() && self.former.is_none() => return Err(error),
             (Err(error), None) => {
-                let hint = "If the cutover had --reverse, its slot keeps WAL there until --abort reaches the target.";
+                let hint = "If the cutover had --reverse, its slot on the target keeps WAL. Run pgbraid cutover \
+                     --abort again when the target can be reached.";
                 tracing::warn!("{}", Problem::new(error.problem.message).hint(hint));
             }
             (Ok(Some(it)), Some(_)) if it.phase.is_cut_over() => return Err(too_late(name)),
@@ -133,8 +134,8 @@ fn open(source: &mut Db, fences: &mut [Fence], is_meant: impl Fn(&Fence) -> bool
 fn undecided(error: Error, fence: &Fence) -> Error {
     error.map(|problem| {
         problem
-            .detail("The target may have taken over, and only it can tell. The source still refuses writes.")
-            .hint("If the target is lost, and with it all that only it has, run this on the source:")
+            .detail("The target may have taken over, and only the target has that information. The source still refuses writes.")
+            .hint("If the target is lost, and you accept losing the data that only the target has, run this on the source:")
             .run(format!("{};", fence.setting(Gate::Open)))
     })
 }
@@ -143,8 +144,8 @@ fn too_late(name: &str) -> Error {
     let problem = Problem::new(format!(
         "it is too late to abort: the target of subscription \"{name}\" has taken over"
     ))
-    .detail("It may have writes that the source lacks. The source still refuses writes.")
+    .detail("The target may have writes that the source lacks. The source still refuses writes.")
     .hint("If the cutover had --reverse, go back with pgbraid cutover, with --source and --target exchanged.")
-    .hint("To let both take writes, with nothing replicated, run pgbraid drop and then this command again.");
+    .hint("To let both sides accept writes, without replication between them, run pgbraid drop and then this command again.");
     Kind::Refused.because(problem)
 }

@@ -69,8 +69,11 @@ pub fn other_on_target(target: &mut Db, subscription: &Subscription) -> Result<O
         Problem::new(format!(
             "the target refuses writes: another cutover, of subscription \"{name}\", has fenced it"
         ))
-        .hint("If that cutover was cut short, run it again, or with --abort.")
-        .hint("If it has finished, pgbraid drop and then cutover --abort in its direction remove the fence.")
+        .hint("If that cutover was interrupted, run it again, or run it with --abort.")
+        .hint(
+            "If that cutover has finished, remove its fence: run pgbraid drop and then pgbraid cutover \
+             --abort, both with the --source and --target of that cutover.",
+        )
     }))
 }
 
@@ -215,7 +218,7 @@ impl Fence {
         let (oid, from) = (self.oid, self.gate as i64);
         let sql = format!("{} WHERE pg_sequence_last_value({oid}) = {from}", self.setting(to));
         if db.execute(&sql)?.is_empty() {
-            return Err(db.unexpected("the fence's gate was moved by someone else"));
+            return Err(db.unexpected("another session changed the state of the fence"));
         }
         self.gate = to;
         Ok(())

@@ -15,16 +15,17 @@ const POLL: Duration = Duration::from_millis(1);
 #[derive(Default, clap::Args)]
 #[command(next_help_heading = "Shell commands")]
 pub struct Hooks {
-    /// Run this just before writes are stopped, for example to pause a pooler; if it fails, so does the cutover
+    /// Run this command just before writes are stopped, for example to pause a pooler. If the command fails,
+    /// the cutover fails
     #[arg(long, value_name = "COMMAND")]
     before_stop: Option<String>,
-    /// Run this once writes have stopped; if it fails, so does the cutover
+    /// Run this command after writes have stopped. If the command fails, the cutover fails
     #[arg(long, value_name = "COMMAND")]
     on_stop: Option<String>,
-    /// Run this once the target has taken over
+    /// Run this command after the target has taken over
     #[arg(long, value_name = "COMMAND")]
     on_takeover: Option<String>,
-    /// Run this after a failure or --abort, once the source takes writes again
+    /// Run this command after a failure or --abort, when the source accepts writes again
     #[arg(long, value_name = "COMMAND")]
     on_failure: Option<String>,
 }
@@ -63,7 +64,9 @@ impl Hooks {
                 kill_process_group(Pid::from_child(&child), Signal::KILL).ok();
                 child.wait()?;
                 Err(error.map(|problem| {
-                    problem.detail(format!("It was waiting for the command of {flag}, and has killed that."))
+                    problem.detail(format!(
+                        "It was waiting for the command of {flag}, and has killed that command."
+                    ))
                 }))
             }
         }

@@ -223,7 +223,7 @@ impl<'a> Cutover<'a> {
             let problem = Problem::new(format!(
                 "subscription \"{name}\" was cut over, and its fence has been lifted since"
             ))
-            .hint("To start over, remove it and make a new subscription. To remove it:")
+            .hint("To start over, remove the subscription and create a new one. To remove it:")
             .command("drop");
             return Err(Kind::Refused.because(problem));
         }
@@ -401,8 +401,11 @@ impl<'a> Cutover<'a> {
         if !state::switch(&mut self.target, &self.subscription, mark, self.reverse.is_some())? {
             let problem =
                 Problem::new("a table had to be copied, or the subscription changed, during the cutover");
-            return Err(Kind::Refused
-                .because(problem.hint("Run the cutover again once this has returned:").command("wait")));
+            return Err(Kind::Refused.because(
+                problem
+                    .hint("Wait until this command returns, and then run the cutover again:")
+                    .command("wait"),
+            ));
         }
         if self.deadline.is_raised() {
             return Err(Error::interrupted());
@@ -427,7 +430,10 @@ impl<'a> Cutover<'a> {
             Undo::Unknown => Error { kind: Kind::Refused, ..error }.map(|problem| {
                 problem
                     .detail("It is not known whether the target has taken over. The source refuses writes.")
-                    .hint("Run the same command again to finish, or with --abort to go back if it has not.")
+                    .hint(
+                        "Run the same command again to finish. Or run it with --abort to go back, which \
+                         works only if the target has not taken over.",
+                    )
             }),
         }
     }
@@ -442,19 +448,19 @@ impl<'a> Cutover<'a> {
             Ok(mut lifted) => {
                 report_failure(&self.request.hooks);
                 let removed = lifted.remove_triggers(&interrupt.with_timeout(DROP_TRIGGERS_TIMEOUT));
-                let rest = "Some of the fence's triggers are left, and let all writes through. --abort removes them.";
+                let rest = "Some of the fence's triggers are left, but they do not block writes. pgbraid cutover --abort removes them.";
                 error.map(|problem| {
                     problem
-                        .detail("The cutover is taken back: the source takes writes, and the subscription is as it was.")
+                        .detail("The cutover is undone: the source takes writes, and the subscription is unchanged.")
                         .hint(if removed.is_ok() { "" } else { rest })
                 })
             }
             Err(second) => {
-                tracing::error!("{}", second.context("cannot take the cutover back").problem);
+                tracing::error!("{}", second.context("cannot undo the cutover").problem);
                 Error { kind: Kind::Refused, ..error }.map(|problem| {
                     problem
                         .detail("The source may still refuse writes.")
-                        .hint("Run the same command again to finish, or with --abort to lift the fence.")
+                        .hint("Run the same command again to finish, or run it with --abort to allow writes on the source again.")
                 })
             }
         }
@@ -481,7 +487,7 @@ impl<'a> Cutover<'a> {
             match teardown::clear_source(source, subscription, Triggers::Remove, deadline) {
                 Err(error) if error.has_code(sqlstate::READ_ONLY_SQL_TRANSACTION) => {
                     let problem = Problem::new("the source keeps pgbraid's publication, because an event trigger there writes to a fenced table")
-                        .hint(format!("It does no harm. To remove it, disable that trigger and run DROP PUBLICATION {name}."));
+                        .hint(format!("The publication does no harm. To remove it, disable that trigger and run DROP PUBLICATION {name}."));
                     tracing::warn!("{problem}");
                 }
                 outcome => outcome?,
@@ -492,7 +498,9 @@ impl<'a> Cutover<'a> {
             {
                 tracing::warn!(
                     "{}",
-                    error.context("the fence is not on partitions that are made later").problem
+                    error
+                        .context("the fence will not stop writes to partitions that are created later")
+                        .problem
                 );
             }
             if let Some(start) = start {
@@ -512,7 +520,7 @@ impl<'a> Cutover<'a> {
             && let Err(error) =
                 fence.remove(&mut self.target, &self.deadline.with_timeout(DROP_TRIGGERS_TIMEOUT))
         {
-            let message = "the target keeps triggers of its earlier fence, which let all writes through";
+            let message = "the target keeps triggers of its earlier fence, but they do not block writes";
             let problem = Problem { message: message.into(), ..*error.problem };
             tracing::warn!("{}", problem.hint("Run the same command again to remove them."));
         }

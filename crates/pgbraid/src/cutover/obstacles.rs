@@ -38,8 +38,10 @@ pub fn check_slot(source: &mut Db, subscription: &Subscription, findings: &mut F
     if slot::find(source, name)?.is_none() && server::has_standbys(source)? {
         let message =
             format!("slot \"{name}\" is not on this server, so pgbraid must be reading from a standby");
-        findings
-            .warn(Problem::new(message).hint("Drop it there after the cutover, or it keeps WAL for ever."));
+        findings.warn(
+            Problem::new(message)
+                .hint("Drop the slot on the standby after the cutover. Otherwise it keeps WAL forever."),
+        );
         return Ok(());
     }
     continuity::require_usable(source, subscription)?;
@@ -60,9 +62,9 @@ pub fn check_slot(source: &mut Db, subscription: &Subscription, findings: &mut F
 pub fn synchronous(source: &mut Db, name: &str) -> Result<Option<Problem>> {
     Ok(server::waits_for(source, name)?.then(|| {
         Problem::new(format!("synchronous_standby_names on the source names subscription \"{name}\""))
-            .detail("Once it is cut over, commits in every database of that server hang unless another")
-            .detail("standby confirms them. So do those of the reverse subscription.")
-            .hint("Take it out of that setting. The cutover loses no commit without it.")
+            .detail("After the cutover, commits in every database of that server hang unless another")
+            .detail("standby confirms them. The commits of the reverse subscription hang too.")
+            .hint("Remove the subscription from synchronous_standby_names. The cutover does not need that setting to keep every commit.")
     }))
 }
 
@@ -125,8 +127,14 @@ pub fn other_readers(source: &mut Db, subscription: &Subscription) -> Result<Opt
                WHERE database = current_database() AND NOT temporary AND slot_name <> $1 AND strpos(slot_name, $2) = 0 ORDER BY 1";
     let readers: Vec<String> = source.column(sql, &[&subscription.slot, &subscription.token])?;
     Ok((!readers.is_empty()).then(|| {
-        Problem::new(format!("the source has other slots, which will stop getting the application's changes: {}", list(&readers)))
-            .hint("Give each subscriber a slot on the target before the cutover. With --reverse they go on getting the changes here.")
+        Problem::new(format!(
+            "the source has other slots, which will stop getting the application's changes: {}",
+            list(&readers)
+        ))
+        .hint(
+            "Give each subscriber a slot on the target before the cutover. With --reverse, the \
+                 subscribers keep getting the changes from their current slots.",
+        )
     }))
 }
 
@@ -141,8 +149,10 @@ pub fn database_extras(both: &mut Connections<'_>) -> Result<Option<Problem>> {
     let extras =
         list(owner.into_iter().chain(extras.map(|it| it.fact.subject.replace(" of the database", ""))));
     Ok((!extras.is_empty()).then(|| {
-        Problem::new(format!("only the target's database has these: {extras}"))
-            .hint("Changes to a database itself are not replicated. If the source has lost them since the copy, change them on the target too.")
+        Problem::new(format!("only the target's database has these: {extras}")).hint(
+            "Changes to the database object itself are not replicated. If these were changed or \
+                 removed on the source after the copy, do the same on the target.",
+        )
     }))
 }
 
@@ -160,7 +170,7 @@ pub fn check_large_objects(both: &mut Connections<'_>, findings: &mut Findings) 
     {
         let role = ident(&db.role()?);
         let problem = Problem::new(format!(
-            "role {role} cannot act on the {side} as {}, who has large objects",
+            "role {role} cannot act on the {side} as {}, who owns large objects",
             list(&owners)
         ));
         let problem = with_fix(problem, side, owners.iter().map(|owner| format!("GRANT {owner} TO {role};")));

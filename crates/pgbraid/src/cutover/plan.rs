@@ -127,7 +127,10 @@ pub fn examine(
             .fold(Problem::new("the cutover would leave data behind on the source"), |problem, line| {
                 problem.detail(format!("Not replicated: {line}."))
             });
-        findings.refuse(Waiver::LeftBehind.offer(problem.hint("Have them published and copied first.")));
+        findings.refuse(
+            Waiver::LeftBehind
+                .offer(problem.hint("Add this data to the publication, and wait until it is copied.")),
+        );
     }
     omissions.extend(omissions::waived(source.db, request, &waived)?);
     omissions.extend(omissions::of_server(source.db, &subscription.publications)?);
@@ -169,7 +172,7 @@ fn slow_large_objects(source: &mut CheckedDb<'_>) -> Result<Option<Problem>> {
     let is_slow =
         unreplicated::find(source.db)?.has_large_objects && !large_objects::finds_changes(source.db)?;
     let problem = Problem::new("every large object has to be read again while writes are stopped")
-        .detail("Only pg_largeobject shows which of them have changed.");
+        .detail("To find out which large objects have changed, pgbraid needs to read pg_largeobject.");
     Ok(is_slow.then(|| {
         check::with_fix(problem, Side::Source, [source.account.grant("SELECT", "pg_catalog.pg_largeobject")])
     }))
@@ -183,8 +186,9 @@ pub fn require_whole(
     interrupt: &Interrupt,
 ) -> Result<()> {
     let refusal = |problem: Problem| match problem.hint[..] {
-        [] => Kind::Refused
-            .because(problem.hint("Run the cutover again once this has returned:").command("wait")),
+        [] => Kind::Refused.because(
+            problem.hint("Wait until this command returns, and then run the cutover again:").command("wait"),
+        ),
         _ => Kind::Refused.because(problem),
     };
     if subscription.phase != Phase::Following || subscription.schema_pending {

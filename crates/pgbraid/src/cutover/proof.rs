@@ -30,7 +30,8 @@ pub fn require_equal_rows(request: &Request, stop: &Interrupt) -> Result<()> {
     let report = session.and_then(|mut session| verify::rows(&mut session)).map_err(|error| match error.kind {
         Kind::Interrupted if stop.is_raised() => error,
         Kind::Interrupted => error.map(|problem| {
-            let doing = "It was waiting to compare the rows, which needs the end of each transaction that has written on the source's server.";
+            let doing = "It was waiting to compare the rows. Before that, every open transaction that has written \
+                 on the source's server must end.";
             Waiver::Rows.offer(problem.detail(doing))
         }),
         _ => error.context("cannot compare the rows").map(|problem| Waiver::Rows.offer(problem)),

@@ -58,7 +58,8 @@ pub fn check_possible(
 ) -> Result<()> {
     let name = &forward.name;
     let impossible = |cause: String| Problem::new(format!("there can be no reverse subscription: {cause}"));
-    let reason = "It needs both sides to hold the same rows and columns, or it would overwrite or miss some.";
+    let reason = "A reverse subscription needs both sides to hold the same rows and columns. Otherwise it would \
+         overwrite or miss some data.";
     let unequal = |cause: String| impossible(cause).detail(reason).hint("Leave --reverse out.");
     findings.refuse(forward.append.then(|| unequal("the subscription was made with --append".into())));
     for (what, names) in [
@@ -86,7 +87,7 @@ pub fn check_possible(
             Phase::Switched => {
                 "Finish its cutover: run pgbraid cutover with --source and --target exchanged."
             }
-            _ => "Drop that one first, or leave --reverse out.",
+            _ => "Drop that subscription first, or leave --reverse out.",
         };
         let problem = impossible(format!("the source is itself the target of a subscription \"{name}\""));
         findings.refuse(problem.hint(hint));

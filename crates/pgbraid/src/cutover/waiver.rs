@@ -7,9 +7,9 @@ use pgbraid_core::Problem;
 pub enum Waiver {
     /// Do not compare the rows
     Rows,
-    /// Allow tables with drift
+    /// Allow tables that pgbraid status reports as drifted
     Drift,
-    /// Allow objects that the target lacks or has otherwise
+    /// Allow schema objects that are missing or different on the target
     Schema,
     /// Allow tables, rows and columns that are not published
     LeftBehind,
@@ -17,9 +17,9 @@ pub enum Waiver {
     SynchronousStandby,
     /// Do not copy large objects
     LargeObjects,
-    /// Do not fence or copy unlogged tables
+    /// Do not stop writes to unlogged tables, and do not copy them
     UnloggedTables,
-    /// Do not fence or copy the user's rows in the tables of extensions
+    /// Do not stop writes to the tables of extensions, and do not copy the rows that users added to them
     ExtensionTables,
     /// Do not refresh materialized views
     MaterializedViews,

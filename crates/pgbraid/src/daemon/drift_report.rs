@@ -40,7 +40,7 @@ pub fn publish(
 ) {
     let mut all = drift::with_rows(subscription, &refresh.rels, found);
     all.extend(refresh.mismatched.iter().map(|table| {
-        let detail = "It is newly published. Its first change will block replication.";
+        let detail = "The table is newly published. Its first change will block replication.";
         Drift::new(&table.name, &table.problem.clone().detail(detail))
     }));
     let earlier = std::mem::replace(&mut shared.stats().drift, all.clone());

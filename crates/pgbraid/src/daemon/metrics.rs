@@ -163,14 +163,13 @@ fn gather(name: &str, shared: &SharedState) -> prometheus::Result<Vec<MetricFami
     gauge("tables", "Tables in the subscription.", stats.condition.tables as f64)?;
     let help = "Tables that are still to be copied or to catch up.";
     gauge("unready_tables", help, stats.condition.unready_tables as f64)?;
-    let help =
-        "Tables that differ after a change which the stream does not carry, or that are being repaired.";
+    let help = "Tables that differ after a change that is not replicated, or that are being repaired.";
     gauge("drifted_tables", help, report.drift.len() as f64)?;
-    let help = "Tables that wait as a whole for earlier batches.";
+    let help = "Tables whose changes wait for all earlier changes to the same table.";
     gauge("demoted_tables", help, report.demoted_tables.len() as f64)?;
-    gauge("held_bytes", "Memory that received changes hold.", report.held_bytes as f64)?;
+    gauge("held_bytes", "Memory used by received changes.", report.held_bytes as f64)?;
     gauge("spooled_bytes", "Size of the spool.", report.spooled_bytes as f64)?;
-    let help = "Streamed transactions that are running or wait for their turn.";
+    let help = "Streamed transactions that are still running or are waiting to be applied.";
     gauge("open_streams", help, report.open_streams as f64)?;
     let help = "Transactions that are prepared on the target now.";
     gauge("prepared_transactions", help, report.prepared_transactions as f64)?;

@@ -42,7 +42,7 @@ pub fn watch(
         let warning = outcome.unwrap_or_else(|error| {
             (source, target) = (None, None);
             (error.kind == Kind::Blocked)
-                .then(|| *error.context("cannot move the target's sequences").problem)
+                .then(|| *error.context("cannot update the target's sequences").problem)
         });
         if let Some(problem) = warning.filter(|problem| warnings.is_due(problem)) {
             tracing::warn!("{problem}");

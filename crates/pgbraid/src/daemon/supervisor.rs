@@ -302,7 +302,7 @@ impl<'a> Supervisor<'a> {
             .detail(
                 "Until the copy is done, commits on the source hang unless another standby confirms them.",
             )
-            .hint("Take it out of synchronous_standby_names until pgbraid wait returns.");
+            .hint("Remove the subscription from synchronous_standby_names until pgbraid wait returns.");
             tracing::warn!("{problem}");
         }
         if rels.iter().any(|rel| rel.stage == SyncState::Waiting) {
@@ -375,7 +375,8 @@ impl<'a> Supervisor<'a> {
         }
         if self.shared.source().is_synchronous {
             tracing::warn!(
-                "until the tables are copied and have caught up, synchronous commits do not wait for their changes to them"
+                "until the tables are copied and have caught up, synchronous commits do not wait for \
+                 changes to these tables to reach the target"
             );
         }
         self.tablesync =

@@ -65,7 +65,7 @@ impl Unseen {
             }
             Unknown::Definition(table) => {
                 tracing::warn!(
-                    "a type was altered while a transaction wrote its values, so their table is copied again"
+                    "a type was altered while a transaction wrote values of that type, so the affected table is copied again"
                 );
                 ownership::terminate_copy_workers(target, subscription)?;
                 rels::mark_outdated(target, name, &[table]).map(|()| true)
@@ -83,7 +83,10 @@ impl Unseen {
                 {
                     let problem = SchemaMismatch::MissingTable
                         .explain(&relation, &published::type_names(source, &relation)?, "")
-                        .detail("The source's transaction that has published it is waiting for this synchronous standby.");
+                        .detail(
+                            "The transaction that published the table on the source is waiting for this \
+                             subscription, which is its synchronous standby.",
+                        );
                     return Err(Error { commit: Some(commit), ..Kind::Blocked.because(problem) });
                 }
                 if !in_stream::is_possible(target, subscription, &refresh.rels, &relation.name)? {

@@ -95,7 +95,7 @@ pub fn presence(db: &mut Db) -> Result<Presence> {
 pub fn needs_administrator(problem: Problem, side: &str, role: &str) -> Problem {
     problem
         .hint(format!(
-            "Have a superuser, or the provider's admin role, run what this prints in the {side}'s database:"
+            "Have a superuser, or the provider's admin role, run the SQL that this command prints in the {side}'s database:"
         ))
         .command(format!("generate follow-schema --role {}", shell_word(role)))
 }
@@ -199,7 +199,7 @@ pub fn check_triggers(db: &mut Db) -> Result<Option<Problem>> {
         .collect();
     let problem =
         Problem::new("schema changes are not captured, because an event trigger was dropped or disabled")
-            .detail("Compare pg_dump --schema-only of both sides for what was changed meanwhile.")
+            .detail("To find the schema changes that were missed, compare the output of pg_dump --schema-only on both sides.")
             .hint("Have a superuser run this on the source:");
     Ok((!fixes.is_empty()).then(|| fixes.into_iter().fold(problem, Problem::run)))
 }

@@ -25,7 +25,7 @@ impl<'a> Executor<'a> {
         let sql = "SELECT rolsuper FROM pg_roles WHERE rolname = $1";
         if !trusts_owners && !ddl.is_superuser && db.value(sql, &[&ddl.role])? {
             let problem = Problem::new(format!("role {name} is a superuser only on the target"))
-                .hint("Take that attribute away there, or pass --trust-table-owners.");
+                .hint("Make the role NOSUPERUSER on the target, or pass --trust-table-owners.");
             return Err(Kind::Blocked.because(problem));
         }
         let access = match obstacle {
@@ -38,7 +38,7 @@ impl<'a> Executor<'a> {
                 let problem = Problem::new(format!("pgbraid cannot act as role {name}"));
                 return Err(Kind::Blocked.because(match ddl.is_superuser {
                     true => problem.hint(
-                        "That is a superuser. Have one run the statement on the target, and then skip it.",
+                        "That role is a superuser. Have a superuser run the statement on the target, and then skip the statement.",
                     ),
                     false => problem
                         .hint("Run this on the target:")

@@ -70,7 +70,7 @@ pub fn off(both: &mut Connections<'_>, subscription: &mut Subscription) -> Resul
 
 fn lost_key() -> Problem {
     Problem::new("cannot follow the schema: the source's pgbraid.ddl_key is gone, unreadable or has changed")
-        .detail("Without it, a command in the stream cannot be told from a forged one.")
+        .detail("Without this key, pgbraid cannot check that a schema change in the stream is genuine.")
         .hint("Compare the schemas with pgbraid verify --schema. Then run pgbraid once with --no-follow-schema, and again with --follow-schema.")
 }
 

@@ -23,7 +23,7 @@ pub fn command(subscription: &Subscription, words: &str, table: &TableName) -> S
 }
 
 fn or_accept(problem: Problem, subscription: &Subscription, table: &TableName) -> Problem {
-    accept_hint(problem, subscription, "If that is meant:", table)
+    accept_hint(problem, subscription, "If the difference is intended:", table)
 }
 
 /// The nodes of a group are never meant to differ.
@@ -77,7 +77,7 @@ fn of_rows(subscription: &Subscription, rel: &SubscriptionRel) -> Option<Drift> 
     let Finding { difference, remedy, .. } = suspicion.finding.clone().unwrap_or_default();
     let drift =
         Drift::new(name, &Problem { hint: remedy, ..Problem::new(suspicion.cause()).detail(difference) });
-    let by_itself = "You need do nothing: pgbraid run compares the rows and repairs them.";
+    let by_itself = "No action is needed: pgbraid run compares the rows and repairs them.";
     Some(if suspicion.needs_user() {
         drift
     } else {
@@ -164,8 +164,8 @@ pub fn of_structure(
     for found in found {
         let (name, problem) = match found {
             Misplaced::Missing { source } => {
-                let problem =
-                    Problem::new("its table on the target was dropped").hint("Create it there again.");
+                let problem = Problem::new("its table on the target was dropped")
+                    .hint("Create the table on the target again.");
                 (&source.name, hints::for_missing_table(both, problem, source.oid))
             }
             Misplaced::Renamed { source, target: ours } => {
@@ -217,7 +217,7 @@ pub fn of_structure(
                         .detail("The source may have detached or dropped it.")
                         .hint("Run this on the target, and then drop the table if you do not need its rows:")
                         .run(format!("ALTER TABLE {parent} DETACH PARTITION {name};"));
-                let when = "If the target is meant to keep old partitions, from now on:";
+                let when = "If the target should keep old partitions, now and in the future:";
                 (name, accept_hint(problem, subscription, when, parent))
             }
         };

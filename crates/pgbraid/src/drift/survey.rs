@@ -48,7 +48,8 @@ impl Survey {
         }
         // A remedy that the user runs by hand would make the command fail when it arrives.
         let reported = status::load(both.target, &subscription.name)?.unwrap_or_default().report.drift;
-        let unsure = Problem::new(PROVISIONAL).hint("To wait for that:").command("wait");
+        let unsure =
+            Problem::new(PROVISIONAL).hint("To wait until those changes are applied:").command("wait");
         for drift in survey.drift.iter_mut().filter(|drift| !reported.contains(drift)) {
             *drift = Drift { repairing: true, ..Drift::new(&drift.table, &unsure) };
         }
@@ -106,7 +107,7 @@ impl Survey {
             Some(first.problem().hint(if others.is_empty() {
                 others
             } else {
-                format!("pgbraid status has more: {others}.")
+                format!("pgbraid status has details for: {others}.")
             }))
         } else if self.is_provisional {
             Some(Problem::new(PROVISIONAL))

@@ -257,7 +257,7 @@ impl Attempt<'_> {
         let mut findings = Findings::default();
         check::of_tables(&facts, &mut findings);
         let add_to_statements = |error: Error| {
-            let advice = "The statements are rolled back. Add the fix to them, once for all nodes, and run the command again.";
+            let advice = "The statements are rolled back. Add the fix to your statements, once and not for each node, and run the command again.";
             error.map(|it| Problem { hint: [vec![advice.into()], it.hint].concat(), ..it })
         };
         Findings { warnings: Vec::new(), ..findings }.enforce().map_err(add_to_statements)?;
@@ -292,15 +292,14 @@ impl Attempt<'_> {
             let problem = error
                 .problem
                 .detail(outcome)
-                .hint("pgbraid group run finishes it on the other nodes, whose writes wait until then.");
+                .hint("pgbraid group run finishes the change on the other nodes. Writes on those nodes wait until then.");
             Kind::Blocked.because(problem)
         };
         if let Err(error) = on_each(others, prepare) {
             finish(others, false).map_err(|error| unfinished(error, "The statements are rolled back."))?;
             return Err(error.map(|problem| problem.detail("No node was changed.")));
         }
-        let unknown =
-            "The statements have committed on all nodes if they have on this one, and otherwise on none.";
+        let unknown = "If the statements have committed on this node, they commit on all nodes. Otherwise they commit on no node.";
         coordinator.db.commit().map_err(|error| unfinished(coordinator.node.context(error), unknown))?;
         finish(others, true).map(drop).map_err(|error| unfinished(error, "The statements have committed."))
     }
@@ -308,10 +307,11 @@ impl Attempt<'_> {
 
 fn require_ready(it: &mut NodeSession<'_>, nodes: usize, prepares: bool) -> Result<()> {
     let problem = if it.record.readers.len() + 1 != nodes {
-        Problem::new("its group has other nodes than --node names").hint("Name every node.")
+        Problem::new("the nodes of its group differ from the nodes given with --node")
+            .hint("Name every node.")
     } else if prepares && it.db.value("SELECT current_setting('max_prepared_transactions') = '0'", &[])? {
         Problem::new("max_prepared_transactions is 0, so the nodes cannot commit together")
-            .hint("Run this there, then restart it:")
+            .hint("Run this on that node, then restart it:")
             .run("ALTER SYSTEM SET max_prepared_transactions = 10;")
     } else {
         return Ok(());

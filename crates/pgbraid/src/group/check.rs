@@ -89,7 +89,7 @@ fn of_node(
     if !db.value::<bool>("SELECT current_setting('track_commit_timestamp')::bool", &[])? {
         refuse(
             Problem::new("track_commit_timestamp is off, so it cannot tell which write came last")
-                .hint("Run this there, then restart it:")
+                .hint("Run this on that node, then restart it:")
                 .run("ALTER SYSTEM SET track_commit_timestamp = on;"),
         );
     }
@@ -109,15 +109,15 @@ fn of_node(
         seen.first().filter(|it| it.encoding != encoding)
     {
         let problem =
-            Problem::new(format!("its encoding is {encoding}, and that of node {other} is {theirs}"));
-        refuse(problem.hint("Create the databases with one encoding."));
+            Problem::new(format!("its encoding is {encoding}, but the encoding of node {other} is {theirs}"));
+        refuse(problem.hint("Create all databases with the same encoding."));
     }
     let locale = database::properties(db)?.locale.describe();
     if let Some(Seen { name: other, locale: theirs, .. }) = seen.first().filter(|it| it.locale != locale) {
         refuse(
-            Problem::new(format!("its locale is {locale}, and that of node {other} is {theirs}"))
+            Problem::new(format!("its locale is {locale}, but the locale of node {other} is {theirs}"))
                 .detail("A row that one node accepts could break a unique index or a check on the other.")
-                .hint("Create the databases with one locale."),
+                .hint("Create all databases with the same locale."),
         );
     }
     seen.push(Seen { name: node.name.clone(), identity, encoding, locale });

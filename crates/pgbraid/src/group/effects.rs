@@ -108,9 +108,10 @@ impl Sums {
         let Some(name) = names.find(|name| self.0.get(name) != other.0.get(name)) else { return Ok(()) };
         let [one, another] = nodes;
         let problem = Problem::new(format!("the rows of {name} would differ between node {one} and node {another}"))
-            .detail("A default or an expression such as now() gives each node other values, a statement depends on something")
-            .detail("that the nodes do not share, or the rows differed before.")
-            .hint("Add a column with a constant default or none, and give it the other default with SET DEFAULT.")
+            .detail("Possible causes: a default or an expression such as now() gives different values on each \
+                 node, a statement depends on something")
+            .detail("that differs between the nodes, or the rows differed before.")
+            .hint("Add the column with a constant default or with no default. Then set the default that you want with SET DEFAULT.")
             .hint("Then fill the older rows with an ordinary UPDATE on one node, which reaches all nodes.");
         Err(Kind::Refused.because(problem))
     }

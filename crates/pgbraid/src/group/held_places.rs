@@ -48,9 +48,10 @@ pub fn require_settled<'a>(
         return Ok(());
     }
     let problem = Problem::new(format!("the nodes that stay have different versions of these rows: {}", list(unsettled)))
-        .detail("Each was in a clash of unique values, and only the node that leaves has its last write. No node was changed.")
-        .hint("Write each row once more, on a node that has it: with an UPDATE, which need not change a value, to keep that")
-        .hint("node's version, or with a DELETE. Then run this command again.");
+        .detail("Each row had a conflict on a unique value, and only the node that leaves has the row's last write. No node was changed.")
+        .hint("Write each row once more, on a node that has the row. To keep that node's version, UPDATE \
+             the row; no value has to change.")
+        .hint("To remove the row, DELETE it. Then run this command again.");
     Err(Kind::Refused.because(problem))
 }
 

@@ -191,7 +191,10 @@ impl<'a> Maintenance<'a> {
             if let Some(commits) = self.ask(coordinator, |db| prepared::decision(db, &id))? {
                 prepared::finish(db, &id, commits)?;
                 let outcome = if commits { "committed" } else { "rolled back" };
-                tracing::warn!("{outcome} an interrupted group alter, as node {} has", id.coordinator);
+                tracing::warn!(
+                    "{outcome} an interrupted group alter, because node {} did the same",
+                    id.coordinator
+                );
             }
         }
         Ok(())
@@ -296,8 +299,8 @@ impl<'a> Maintenance<'a> {
             return Ok(());
         }
         let problem = Problem::new(format!("its clock was set back by {lost:.1} s"))
-            .detail("A write in that period can count as older than the one that it replaced, so nodes may differ.")
-            .hint("Compare the nodes once writes have stopped, and write any row that differs again.");
+            .detail("A write in that period can look older than the write that it replaced, so the nodes may differ.")
+            .hint("After writes have stopped, compare the nodes. If a row differs, write it again.");
         Err(Kind::Blocked.because(problem))
     }
 }

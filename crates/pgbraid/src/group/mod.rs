@@ -80,7 +80,7 @@ impl Group {
                 Some(record) if (&record.group, &record.name) != (&self.name, &node.name) => {
                     let (name, group) = (record.name, record.group);
                     let problem = Problem::new(format!("its database is node {name} of group \"{group}\""));
-                    let hint = "Correct --node or --name. A database can be in one group.";
+                    let hint = "Correct --node or --name. A database can be in only one group.";
                     Err(Kind::Refused.because(problem.hint(hint)))
                 }
                 record => Ok((db, record)),

@@ -35,8 +35,8 @@ pub fn finish_all(group: &Group, db: &mut Db) -> Result<()> {
             None => {
                 let gid = literal(&id.to_string());
                 let problem = problem
-                    .detail(format!("Node {} knows whether it has committed, and cannot be reached.", id.coordinator))
-                    .hint("If that node is gone for good, look whether any other node shows the change. If one does, run this:")
+                    .detail(format!("Only node {} knows whether the group alter has committed, and that node cannot be reached.", id.coordinator))
+                    .hint("If that node is permanently lost, check whether any other node has the schema change. If one has it, run this:")
                     .run(format!("COMMIT PREPARED {gid};"))
                     .hint("Otherwise run this:")
                     .run(format!("ROLLBACK PREPARED {gid};"));

@@ -56,10 +56,12 @@ pub fn prepare<'a>(group: &'a Group, only: Option<&'a str>, force: bool) -> Resu
             Ok((_, None)) => {}
             Err(error) if error.kind != Kind::Transient || peer.is_some() => return Err(error),
             Err(error) if force => {
-                let hint = "If it comes back, run this again: its slots keep WAL for ever.";
+                let hint = "If the node comes back, run this command again. Otherwise the node's slots keep WAL forever.";
                 tracing::warn!("{}", Problem::new(error.problem.message).hint(hint));
             }
-            Err(error) => return Err(error.map(|it| it.hint("If it is gone for good, pass --force."))),
+            Err(error) => {
+                return Err(error.map(|it| it.hint("If the node is permanently lost, pass --force.")));
+            }
         }
     }
     if removals.is_empty() {

@@ -63,7 +63,7 @@ impl<'a> NodeSession<'a> {
 
     fn with(side: Db, record: Option<NodeRecord>, node: &'a Node, trusts_owners: bool) -> Result<Self> {
         let absent = Problem::new("it is not a member of the group yet")
-            .hint("To wait until it is:")
+            .hint("To wait until the node is a member:")
             .command("group wait");
         let record =
             record.filter(|it| it.standing == NodeState::Member).ok_or(Kind::Refused.because(absent))?;
@@ -171,7 +171,9 @@ impl<'a> NodeSession<'a> {
             )?;
             ownership::evict_writers(&mut self.db, &link.name)?;
         }
-        let unlinked = Problem::new("it has no link yet").hint("To wait until it has:").command("group wait");
+        let unlinked = Problem::new("it has no link yet")
+            .hint("To wait until the node has a link:")
+            .command("group wait");
         self.origin =
             origin::mark_session(&mut self.db, links.first().ok_or(Kind::Refused.because(unlinked))?)?;
         Ok(())

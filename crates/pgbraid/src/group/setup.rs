@@ -117,7 +117,8 @@ impl Setup<'_> {
         let Some(name) = record.readers.iter().find(|name| !is_listed(name)) else { return Ok(()) };
         let problem =
             Problem::new(format!("the group also has node {name}, which no --node names")).hint(format!(
-                "Name it. If it is gone for good, name it and run pgbraid group drop --only {name} --force."
+                "Add the node with --node. If the node is permanently lost, add it with --node and \
+                 run pgbraid group drop --only {name} --force."
             ));
         Err(Kind::Refused.because(problem))
     }
@@ -154,7 +155,9 @@ impl Setup<'_> {
                     return Ok(());
                 }
                 let problem = Problem::new("it was written while the node was joining");
-                Err(Kind::Refused.because(problem.hint("Move its rows to another node, and empty it here.")))
+                Err(Kind::Refused.because(
+                    problem.hint("Move the table's rows to another node, and empty the table on this node."),
+                ))
             });
             stamped.map_err(|error| error.context(format!("cannot add {} to the group", table.name)))?;
         }
@@ -178,8 +181,8 @@ impl Setup<'_> {
     fn compare(&mut self, own: &NodeRecord) -> Result<Step> {
         let (group, mut others) = (&self.config.group, Vec::new());
         let refusal = |problem: Problem| {
-            let hint =
-                "Take that node out, empty its tables, and start again: it then copies. To take it out:";
+            let hint = "Remove that node from the group, empty its tables, and start again. The node then \
+                 copies the rows from another node. To remove the node:";
             Err(Kind::Refused.because(problem.hint(hint).command(format!("group drop --only {}", own.name))))
         };
         let mut awaited = None;
@@ -201,8 +204,7 @@ impl Setup<'_> {
             Some(Objection::Awaits(name)) => Ok(Step::awaits_run_of(name)),
             Some(Objection::Differs(name, tables)) => {
                 let message = format!("its rows differ from those of node {name} in {}", list(tables));
-                let rule =
-                    "Nodes that hold rows must be equal, and take no writes until the group has started.";
+                let rule = "Nodes that already hold rows must hold the same rows, and must get no writes until the group has started.";
                 refusal(Problem::new(message).detail(rule))
             }
             None => record::make_member(&mut self.db).map(|()| Step::Taken),

@@ -18,7 +18,7 @@ pub(super) fn of_table(name: &TableName, nodes: &[NodeFacts], findings: &mut Fin
     if !lacking.is_empty() {
         let lacking = list(lacking.iter().map(|facts| &facts.node));
         findings.refuse(Problem::new(format!("{name} is not published on node {lacking}")).hint(
-            "Create it on every node, and add it to the publication there; or take it out everywhere.",
+            "Create the table on every node, and add it to the publication there. Or remove it from the publication on every node.",
         ));
     }
     let tables: Vec<(&str, &TableFacts)> =
@@ -70,9 +70,9 @@ pub(super) fn of_table(name: &TableName, nodes: &[NodeFacts], findings: &mut Fin
                 format!("{name} was created or published anew on node {node}, and not on node {peer}");
             findings.refuse(
                 Problem::new(message)
-                    .detail("It would lack the rows that the other nodes have kept.")
-                    .hint("Drop and create it on every node. To keep the rows instead, take that node out, empty its")
-                    .hint("tables, and let it join again. To take it out:")
+                    .detail("The new table would lack the rows that the other nodes have kept.")
+                    .hint("Drop and create the table on every node. To keep the rows instead, remove that node from the group, empty its")
+                    .hint("tables, and let it join again. To remove the node:")
                     .command(format!("group drop --only {node}")),
             );
         }
@@ -81,13 +81,16 @@ pub(super) fn of_table(name: &TableName, nodes: &[NodeFacts], findings: &mut Fin
     if let Some((_, table)) = tables.iter().find(|(_, table)| !table.other_unique.is_empty()) {
         let message =
             format!("two nodes can give one value of {} to different rows", list(&table.other_unique));
-        let hint = "The links then block until you change one of the rows, on any node. Have one node issue such values.";
+        let hint = "If that happens, the links block until you change one of the rows, on any node. To avoid it, \
+             create such values on one node only.";
         findings.warn(Problem::new(message).hint(hint));
     }
     if tables.iter().any(|(_, table)| table.has_foreign_key) {
         findings.warn(
-            Problem::new(format!("foreign keys of {name} are checked only on the node that writes"))
-                .hint("A row can lose its parent to a delete on another node. Mark parents as deleted, and remove them later."),
+            Problem::new(format!("foreign keys of {name} are checked only on the node that writes")).hint(
+                "A delete on another node can remove the row that a foreign key refers to. Mark \
+                     referenced rows as deleted first, and remove them later.",
+            ),
         );
     }
 }
@@ -111,8 +114,8 @@ fn peer_with_old_table<'a>(
 fn of_identity(table: &TableFacts, problem: impl Fn(&str) -> Problem) -> Option<Problem> {
     if table.takes_full && table.has_virtual {
         return Some(
-            problem("has a virtual generated column, which does not go with REPLICA IDENTITY FULL")
-                .detail("A group needs that identity for it, and the server would refuse its updates and deletes.")
+            problem("has a virtual generated column, which cannot be used with REPLICA IDENTITY FULL")
+                .detail("A group needs REPLICA IDENTITY FULL for this table, and PostgreSQL would then refuse updates and deletes on it.")
                 .hint("Replace the column with a stored one, or take the table out of the publication."),
         );
     }
@@ -123,9 +126,10 @@ fn of_identity(table: &TableFacts, problem: impl Fn(&str) -> Problem) -> Option<
     let problem = match (table.takes_full && !table.omit_generated.is_empty(), table.lack_full.is_empty()) {
         (false, true) => return None,
         (false, false) => problem("needs REPLICA IDENTITY FULL")
-            .detail("An update that wins has to bring its key and all its values, also large ones that it left unchanged."),
+            .detail("An update that wins a conflict must include the key and all column values, including unchanged TOASTed values."),
         (true, _) => problem("needs REPLICA IDENTITY FULL, with its generated columns published")
-            .detail("Under that identity the server refuses its updates and deletes while a publication leaves them out."),
+            .detail("With REPLICA IDENTITY FULL, PostgreSQL refuses updates and deletes on the table if a \
+                 publication leaves out its generated columns."),
     };
     let statements = table.omit_generated.iter().map(publish).chain(full);
     Some(crate::check::with_statements(problem.hint("Run this there:"), statements))
@@ -138,7 +142,7 @@ fn of_node(facts: &NodeFacts, table: &TableFacts, findings: &mut Findings) {
         findings.refuse(
             problem("has no primary key, or a deferrable one")
                 .detail("The nodes could not tell which writes are to the same row.")
-                .hint("Give it one on every node, or take it out of the publication."),
+                .hint("Give the table a primary key that is not deferrable on every node, or take the table out of the publication."),
         );
     }
     if table.is_rekeyed {
@@ -165,7 +169,7 @@ fn of_node(facts: &NodeFacts, table: &TableFacts, findings: &mut Findings) {
     if table.is_stamped && !table.has_triggers {
         let enable = |event| format!("ALTER TABLE {name} ENABLE ALWAYS TRIGGER pgbraid_stamp_{event};");
         let problem = problem("has lost its pgbraid triggers, or they are not always enabled")
-            .detail("Writes without them can lose to older ones.")
+            .detail("Without these triggers, an older write can overwrite a newer one.")
             .hint("Run this there:");
         findings.refuse(["insert", "update", "delete"].map(enable).into_iter().fold(problem, Problem::run));
     }
@@ -177,8 +181,8 @@ fn of_node(facts: &NodeFacts, table: &TableFacts, findings: &mut Findings) {
 pub fn written_early(node: &str, name: &TableName) -> Problem {
     Problem::new(format!("{name} on node {node} was written before it was added to the group"))
         .detail("The other nodes may lack its rows.")
-        .hint("Save its rows, and TRUNCATE it on every node that allows that. Once pgbraid group wait")
-        .hint("has returned, insert them on one node. Or take it out of the publication on every node.")
+        .hint("Save the table's rows, and TRUNCATE the table on every node that allows it. After pgbraid group wait")
+        .hint("returns, insert the rows on one node. Or take the table out of the publication on every node.")
 }
 
 fn of_sequence(sequence: &KeySequence, tables: &[(&str, &TableFacts)], findings: &mut Findings) {
@@ -186,10 +190,12 @@ fn of_sequence(sequence: &KeySequence, tables: &[(&str, &TableFacts)], findings:
     if remedies.is_empty() {
         return;
     }
-    let problem = Problem::new(format!("sequence {} can give the same value on two nodes", sequence.name))
-        .detail(format!("Rows that draw one {} would replace or block each other.", ident(&sequence.column)));
+    let problem =
+        Problem::new(format!("sequence {} can give the same value on two nodes", sequence.name)).detail(
+            format!("Rows that get the same {} would replace or block each other.", ident(&sequence.column)),
+        );
     let problem = remedies.into_iter().fold(problem, |problem, (node, sql)| {
-        problem.hint(format!("Run this on node {node}, while no node draws from it:")).run(sql)
+        problem.hint(format!("Run this on node {node}, while no node uses the sequence:")).run(sql)
     });
     findings.add(sequence.is_whole_key, problem);
 }

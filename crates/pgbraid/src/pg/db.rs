@@ -9,8 +9,9 @@ use serde::de::DeserializeOwned;
 
 use super::{Error, Kind, Result, sqlstate};
 
-pub const SEARCH_PATH_HINT: &str = "As under a built-in subscription, functions run without your search_path. \
-    If one names that object without its schema, give it a path with ALTER FUNCTION … SET search_path.";
+pub const SEARCH_PATH_HINT: &str = "Functions run without your search_path, as they do under a built-in subscription. If a function \
+     names that object without its schema, give the function a path with ALTER FUNCTION … SET \
+     search_path.";
 
 /// A connection that converts between Rust strings and the client encoding.
 #[derive(Debug)]

@@ -214,7 +214,11 @@ impl Builder<'_> {
         match steps::run(db, &self.schema.subscription.name, step, self.schema.trusts_owners)? {
             Outcome::LeftOut(cause) => warn(format!("left out {}", step.object), cause),
             Outcome::Unowned(cause) if !self.has_warned_of_owner.swap(true, Ordering::Relaxed) => warn(
-                format!("{}, and any object like it, belongs to {}", step.object, ident(&target.role)),
+                format!(
+                    "{} and similar objects belong to {}, and not to their owner on the source",
+                    step.object,
+                    ident(&target.role)
+                ),
                 cause,
             ),
             Outcome::Created | Outcome::Unowned(_) => {}

@@ -76,7 +76,9 @@ fn create(db: &mut Db, step: &SchemaStep, trusts_owners: bool) -> Result<Outcome
     };
     let Err(error) = given else { return Ok(Outcome::Created) };
     if step.lends_privileges && !privilege::role_access(db, &step.owner)?.is_some_and(|it| it.is_trusted) {
-        return Err(error.context("it would act with pgbraid's privileges unless it has its owner"));
+        return Err(
+            error.context("without its original owner, the object would run with pgbraid's privileges")
+        );
     }
     Ok(Outcome::Unowned(*error.problem))
 }

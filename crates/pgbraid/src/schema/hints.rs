@@ -13,7 +13,8 @@ use pgbraid_core::text::{TableName, list};
 use crate::catalog::definition;
 use crate::pg::{Connections, Db, Result};
 
-const CREATION_NOTE: &str = "That leaves out foreign keys, triggers, policies and functions. pg_dump --schema-only and --copy-schema have those.";
+const CREATION_NOTE: &str = "This SQL leaves out foreign keys, triggers, policies and functions. pg_dump --schema-only and \
+     --copy-schema include them.";
 
 /// A source table that does not match its target table.
 #[derive(Debug, Clone)]
@@ -68,7 +69,10 @@ fn overlap_note(both: &mut Connections<'_>, source_oid: u32) -> Result<Option<St
     let names = target.partitions.iter().map(|(_, name)| name);
     let kept = list(names.filter(|&name| source.partitions.iter().all(|(_, it)| it != name)));
     Ok((!kept.is_empty()).then(|| {
-        format!("If it overlaps a partition that only the target has, first run ALTER TABLE {name} DETACH PARTITION for that one: {kept}.")
+        format!(
+            "If the new partition overlaps a partition that only the target has, first run ALTER TABLE \
+             {name} DETACH PARTITION for the overlapping one. Only the target has: {kept}."
+        )
     }))
 }
 

@@ -45,7 +45,7 @@ pub fn allowed_plan(source: &BTreeMap<String, SourceRole>, db: &mut Db, what: &s
         names(&plan),
         ident(&target.own)
     ))
-    .detail("Without it, owners, grants and policies would differ from the source's.")
+    .detail("Without that role, owners, grants and policies would differ from the source's.")
     .hint("Have a superuser run this on the target:");
     Err(Kind::Refused.because(plan.statements.iter().fold(problem, Problem::run)))
 }
@@ -88,7 +88,7 @@ pub fn differences(both: &mut Connections<'_>, tables: &[u32]) -> Result<Option<
             .extend((!all.is_empty()).then(|| format!("On the target, {} {}.", ident(name), all.join("; "))));
     }
     let problem = problem
-        .hint("Changes to roles are not replicated. Make those that the application needs on the target.");
+        .hint("Changes to roles are not replicated. Repeat on the target the role changes that the application needs.");
     Ok(Some(problem).filter(|problem| !problem.detail.is_empty()))
 }
 
@@ -137,7 +137,10 @@ fn require_schema_grants(both: &mut Connections<'_>, tables: &[u32]) -> Result<(
     let message =
         format!("--copy-schema cannot give the tables in schema {} to their owners", list(&schemas));
     let problem = Problem::new(message)
-        .detail("An owner needs CREATE on the schema for that moment, and pgbraid's role may not grant it.")
+        .detail(
+            "To receive a table, the new owner needs CREATE on the schema for a moment, and pgbraid's \
+             role may not grant that privilege.",
+        )
         .hint("Run this on the target:")
         .run(format!("GRANT USAGE, CREATE ON SCHEMA {} TO {role} WITH GRANT OPTION;", schemas.join(", ")));
     Err(Kind::Refused.because(problem))

@@ -113,8 +113,8 @@ pub fn run(db: &mut Db, subscription: &str, step: &SchemaStep, trusts_owners: bo
 /// Names the object in a step's error and, if a person must fix the cause, says how to skip the step.
 fn explain(error: Error, subscription: &str, step: &SchemaStep) -> Error {
     let advice = match step.section {
-        Section::SetAside => "Fix the cause. To do without it, or if you have created it yourself",
-        _ => "Fix the cause, or create it yourself. To do without it",
+        Section::SetAside => "Fix the cause. If you do not need the object, or have created it yourself",
+        _ => "Fix the cause, or create the object yourself. If you do not need the object",
     };
     let skip = format!("schema --name {subscription} --skip {}", step.id);
     let is_blocked = error.kind == Kind::Blocked;

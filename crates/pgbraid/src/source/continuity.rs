@@ -27,7 +27,7 @@ pub fn gap(subscription: &Subscription, gap: &Gap) -> Error {
         .detail(detail.unwrap_or_default());
     Kind::Fatal.because(match gap {
         Gap::OtherSource => problem
-            .hint("Correct --source. If that source is gone, remove the subscription:")
+            .hint("Correct --source. If the original source is gone, remove the subscription:")
             .command(format!("drop --name {name} --force")),
         _ => start_over(problem, name),
     })
@@ -45,14 +45,13 @@ pub fn require_live(subscription: &Subscription) -> Result<()> {
     }
     let name = &subscription.name;
     let problem = Problem::new(format!("subscription \"{name}\" is cut over: the target has taken over"));
-    let hint =
-        "To run the reverse subscription, exchange --source and --target. pgbraid drop removes this one.";
+    let hint = "To run the reverse subscription, exchange --source and --target. To remove this subscription, run pgbraid drop.";
     Err(Kind::Fatal.because(problem.hint(hint)))
 }
 
 pub fn require_publications(source: &mut Db, subscription: &Subscription) -> Result<()> {
     let Some(problem) = publication::find_missing(source, &subscription.publications)? else { return Ok(()) };
-    let detail = "Changes made without it cannot be read from the slot, even if it is created again.";
+    let detail = "Changes made while the publication was missing cannot be read from the slot, even if you create the publication again.";
     Err(Kind::Fatal.because(start_over(problem.detail(detail), &subscription.name)))
 }
 
@@ -79,7 +78,7 @@ pub fn require_same_history(
     let latest = rels.iter().map(|rel| rel.start).chain(reached).max().unwrap_or_default();
     check_history(&subscription.source, latest, now).map_err(|cause| match cause {
         Gap::SourceBehind(end) if now.is_standby => Kind::Transient.because(Problem::new(format!(
-            "the source is a standby that has come only to {end}, which is behind the target"
+            "the source is a standby that has only reached {end}, which is behind the target"
         ))),
         cause => gap(subscription, &cause),
     })

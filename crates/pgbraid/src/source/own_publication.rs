@@ -91,7 +91,7 @@ impl Additions {
             Problem::new(format!("these tables have no usable replica identity: {}", list(&self.keyless)))
                 .detail("Publishing them as they are would make the application's UPDATEs and DELETEs on them fail.")
                 .hint("Give each a primary key, or pass --keyless full to identify rows by all their columns,")
-                .hint("or pass --keyless exclude to leave them out. FULL cannot serve a table with virtual columns.")
+                .hint("or pass --keyless exclude to leave them out. --keyless full does not work for a table with virtual columns.")
         })
     }
 }

@@ -67,7 +67,7 @@ pub fn terminate_reader(
     retry_while_in_use(interrupt, || match db.query(sql, &[name, &pid.to_string(), application_name]) {
         Ok(rows) if !rows.is_empty() => {
             let problem =
-                Problem::new(format!("process {pid} on the source has not let go of slot \"{name}\""));
+                Problem::new(format!("process {pid} on the source has not released slot \"{name}\""));
             Err(Kind::Transient.because(problem).with_code(sqlstate::OBJECT_IN_USE))
         }
         // Another role's walsender cannot be terminated, but it exits at `wal_sender_timeout`.

@@ -101,7 +101,7 @@ fn report_waits(source: &Server, pid: i32, is_standby: bool, over: &Receiver<()>
             Ok([]) if is_standby => {
                 let problem =
                     Problem::new(format!("{waits} the source's primary to log its running transactions"))
-                        .hint("An idle primary does not. Run this there:")
+                        .hint("An idle primary does not log them. Run this on the primary:")
                         .run("SELECT pg_log_standby_snapshot();");
                 tracing::info!("{problem}")
             }

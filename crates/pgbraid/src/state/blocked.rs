@@ -7,8 +7,7 @@ use serde::Deserialize;
 use super::SlotKind;
 use crate::pg::{Db, Error, Result};
 
-const HIDDEN: &str = "a change cannot be applied\ndetail: The cause may quote row values, and this role may not read every \
-                      subscribed table.\nhint: The daemon's log has the cause. So has pgbraid status, when run as the daemon's role.";
+const HIDDEN: &str = "a change cannot be applied\ndetail: The cause may quote row values, and this role may not read every subscribed table.\nhint: The daemon's log has the cause. pgbraid status also shows it, when run as the daemon's role.";
 
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
 pub struct Blocked {

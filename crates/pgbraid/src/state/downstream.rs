@@ -60,7 +60,7 @@ pub fn find_publication(db: &mut Db) -> Result<Option<Problem>> {
 
 /// The check before a migration. The tables are published already, so only a subscription that is streaming counts.
 pub fn require_no_builtin_reader(db: &mut Db) -> Result<()> {
-    let hint = "Or disable that subscription, and give its tables in the schema pgbraid the new columns after the migration.";
+    let hint = "Or disable that subscription. After the migration, add the new columns to the subscriber's tables in the schema pgbraid.";
     let found = find(db, |_, is_builtin| is_builtin == Some(true))?;
     found.map_or(Ok(()), |problem| Err(Kind::Refused.because(problem.hint(hint))))
 }
@@ -86,7 +86,10 @@ fn find(db: &mut Db, is_at_risk: impl Fn(&SlotReader, Option<bool>) -> bool) -> 
         list(publications.iter().map(|it| ident(&it.name))),
         list(readers.iter().map(|reader| ident(&reader.slot))),
     ))
-    .detail("It is FOR ALL TABLES, and a built-in subscription stops at a table that it does not have.")
+    .detail(
+        "The publication is FOR ALL TABLES, and a built-in subscription stops when it receives a table \
+         that the subscriber does not have.",
+    )
     .hint("To publish all but those tables, run this on the target:");
     let objects = publication_objects(db)?;
     for AllTablesPublication { name, options } in &publications {

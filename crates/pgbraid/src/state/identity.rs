@@ -71,7 +71,7 @@ pub fn restore(db: &mut Db) -> Result<()> {
             Err(error) if error.code.is_some() => {
                 let problem = Problem {
                     hint: Vec::new(),
-                    ..*error.context("cannot put a replica identity back").problem
+                    ..*error.context("cannot restore a replica identity").problem
                 };
                 let problem = problem.hint(format!("Run this on the {}:", db.side()));
                 tracing::warn!(

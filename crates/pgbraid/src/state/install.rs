@@ -51,7 +51,7 @@ pub fn version(db: &mut Db) -> Result<Option<u32>> {
                 "the state in the target has version {other}, and this pgbraid knows only versions 1 to {VERSION}"
             ))
             .detail("Nothing was changed.")
-            .hint("Use the newer pgbraid that wrote it."),
+            .hint("Use the newer version of pgbraid that wrote this state."),
         )),
     }
 }

@@ -42,7 +42,7 @@ fn take_free(db: &mut Db, token: &str) -> Result<String> {
             outcome => return outcome.map(|_| name),
         }
     }
-    Err(Kind::Transient.because(Problem::new("other sessions have them all")))
+    Err(Kind::Transient.because(Problem::new("all of them are in use by other sessions")))
 }
 
 /// Frees the origin for another session. What this session writes from now on counts as its node's own.

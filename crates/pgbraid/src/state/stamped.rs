@@ -44,8 +44,8 @@ pub fn rekeyed(db: &mut Db) -> Result<Vec<TableName>> {
 }
 
 pub fn rekeyed_problem(place: &str, name: &TableName) -> Problem {
-    Problem::new(format!("{name} on {place} has another primary key than when the group took it in"))
-        .detail("Its writes are timed by the former key, so an older one could win.")
-        .hint("Put the former key back. Or save its rows, drop and create it on every node, and")
-        .hint("insert them on one node once pgbraid group wait has returned.")
+    Problem::new(format!("{name} on {place} has another primary key than when it was added to the group"))
+        .detail("pgbraid records the time of each write under the former key, so an older write could overwrite a newer one.")
+        .hint("Restore the former key. Or save the table's rows, drop and create the table on every node, and")
+        .hint("insert the rows on one node after pgbraid group wait has returned.")
 }

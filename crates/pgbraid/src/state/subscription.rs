@@ -107,7 +107,7 @@ impl Subscription {
             "cannot {verb} subscription \"{name}\": it links two nodes of a group"
         ))
         .hint(
-            "To renew a node, take it out with pgbraid group drop --only, empty it, and let it join again.",
+            "To rebuild a node, remove it with pgbraid group drop --only, empty its tables, and let it join again.",
         );
         Err(Kind::Refused.because(problem))
     }

@@ -74,10 +74,7 @@ fn create_roles(
     };
     let others = list(details.iter().filter(is_left).map(|(name, _)| ident(name)));
     if !others.is_empty() {
-        tracing::info!(
-            "not creating these roles, which have no part in the database: {}",
-            printable(&others)
-        );
+        tracing::info!("not creating these roles, which the database does not use: {}", printable(&others));
     }
     Ok(())
 }
@@ -115,18 +112,21 @@ fn complete_roles(
         printable(&list(plan.created.iter().map(|name| ident(name))))
     );
     if !undone.is_empty() {
-        let problem = Problem::new("the new roles lack some of what they have on the source")
-            .detail("The target has refused it, or it would reach the target's other databases.");
+        let problem = Problem::new(
+            "the new roles lack some attributes, settings or memberships that they have on the source",
+        )
+        .detail("The target refused them, or they would also affect the target's other databases.");
         tracing::warn!(
             "{}",
-            with_fix(problem.hint("If they need it, a superuser can add it."), Side::Target, undone)
+            with_fix(problem.hint("If the roles need them, a superuser can add them."), Side::Target, undone)
         );
     }
     let is_locked_out = |name: &&String| details[*name].lacks_password();
     let names = list(plan.created.iter().filter(is_locked_out).map(|name| ident(name)));
     if !names.is_empty() {
-        let problem = Problem::new(format!("these new roles may have no password: {names}"))
-            .detail("They have none on the source, or pgbraid's role may not read it.");
+        let problem = Problem::new(format!("these new roles may have no password: {names}")).detail(
+            "These roles have no password on the source, or pgbraid's role may not read their passwords.",
+        );
         tracing::warn!("{}", problem.hint("Set each with \\password in psql, before the cutover."));
     }
     Ok(())

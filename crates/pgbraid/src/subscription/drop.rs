@@ -45,12 +45,15 @@ pub fn check_source(attempt: Result<Db>, subscription: &Subscription, force: boo
         }
         Ok(source) => Ok(Some(source)),
         Err(error) if force => {
-            let hint =
-                format!("If the source comes back, drop slot \"{slot}\" there: it keeps WAL for ever.");
+            let hint = format!(
+                "If the source comes back, drop slot \"{slot}\" there. Otherwise the slot keeps WAL forever."
+            );
             tracing::warn!("{}", Problem::new(error.problem.message).hint(hint));
             Ok(None)
         }
-        Err(error) => Err(error.map(|problem| problem.hint("If the source is gone for good, pass --force."))),
+        Err(error) => {
+            Err(error.map(|problem| problem.hint("If the source is permanently lost, pass --force.")))
+        }
     }
 }
 

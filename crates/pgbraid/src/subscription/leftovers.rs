@@ -12,7 +12,7 @@ pub fn of_subscription(target: &mut Db, subscription: &Subscription) -> Result<V
     let sql = "SELECT EXISTS (SELECT FROM pg_sequences WHERE schemaname <> 'pgbraid')";
     if !subscription.follows_schema && target.value(sql, &[])? {
         lines.push(
-            "The target's sequences were not moved. Set them with setval before anything inserts there."
+            "The target's sequences were not updated. Set them with setval before anything inserts rows on the target."
                 .into(),
         );
     }

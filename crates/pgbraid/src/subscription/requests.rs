@@ -38,7 +38,7 @@ pub fn pause(target: &mut Db, name: &str, deadline: &Interrupt) -> Result<Option
         Reply::TimedOut => Err(Kind::TimedOut.because(
             Problem::new(format!("timed out waiting for subscription \"{name}\" to pause"))
                 .detail(
-                    "It first applies what it has received, and finishes a first copy. It will pause then.",
+                    "The daemon first applies the changes that it has received, and finishes an initial copy. Then it will pause.",
                 )
                 .hint("To cancel the request:")
                 .command(format!("resume --name {name}")),
@@ -85,7 +85,9 @@ pub fn skip(target: &mut Db, name: &str, lsn: Lsn) -> Result<()> {
         "cannot skip {lsn}: no transaction with that commit LSN blocks subscription \"{name}\""
     ));
     Err(Kind::Refused.because(match blocking.first() {
-        Some(commit) => problem.hint(format!("The one that blocks committed at {commit}.")),
+        Some(commit) => {
+            problem.hint(format!("The transaction that blocks the subscription has the commit LSN {commit}."))
+        }
         None => problem.detail("No transaction blocks it."),
     }))
 }
@@ -101,7 +103,7 @@ pub fn skip_command(target: &mut Db, name: &str, lsn: Lsn) -> Result<()> {
         Problem::new(format!("cannot skip {lsn}: no command with that LSN blocks subscription \"{name}\""));
     Err(Kind::Refused.because(
         problem
-            .hint("To see what blocks it, with the command that skips that:")
+            .hint("To see what blocks the subscription, and the command to skip it:")
             .command(format!("status --name {name}")),
     ))
 }

@@ -92,7 +92,8 @@ impl TableChange {
             self.pass_earlier_transactions(both, deadline).map_err(|error| match error.kind {
                 Kind::Interrupted => {
                     let problem = Problem::new("the subscription has not reached the new publications in time")
-                        .detail("The source decodes each change under the publications as they were then, so the stream has to catch up first.")
+                        .detail("The source decodes each change with the publications as they were at the \
+                             time of that change, so the subscription has to catch up first.")
                         .detail(unchanged)
                         .hint("End old transactions on the source, and check that the daemon is running and not blocked:");
                     Kind::TimedOut.because(problem.command(format!("status --name {name}")))
@@ -174,24 +175,29 @@ fn require_changeable(options: &Options, both: &mut Connections<'_>) -> Result<S
     server::require_same(both.source, &subscription.source, name)?;
     let cannot =
         |cause: &str| Problem::new(format!("cannot change the tables of subscription \"{name}\": {cause}"));
-    let problem =
-        match (subscription.phase, subscription.own_publication, options.create.publications.is_empty()) {
-            _ if !is_alone => {
-                cannot("a cutover or another change of its tables is running").hint("Let it end first.")
-            }
-            (Phase::Switched | Phase::Retired, ..) => cannot("it is cut over"),
-            (Phase::Creating | Phase::Copying, ..) => {
-                cannot("its initial copy has not finished").hint("To wait until it has:").command("wait")
-            }
-            _ if subscription.follows_schema => cannot("it follows the schema, and so has every table")
-                .hint("To choose tables, start pgbraid run once with --no-follow-schema first."),
-            (_, true, false) => cannot("it has a publication of its own")
-                .hint("Choose its tables with --table and --exclude-table, or make a second subscription."),
-            (_, false, true) => cannot("it follows publications of yours").hint(format!(
-                "Pass --publication with all that it is to follow. They are now: {}.",
-                list(&subscription.publications)
-            )),
-            _ => return Ok(subscription),
-        };
+    let problem = match (
+        subscription.phase,
+        subscription.own_publication,
+        options.create.publications.is_empty(),
+    ) {
+        _ if !is_alone => {
+            cannot("a cutover or another change of its tables is running").hint("Let it end first.")
+        }
+        (Phase::Switched | Phase::Retired, ..) => cannot("it is cut over"),
+        (Phase::Creating | Phase::Copying, ..) => cannot("its initial copy has not finished")
+            .hint("To wait until the copy has finished:")
+            .command("wait"),
+        _ if subscription.follows_schema => {
+            cannot("it follows the schema, so it always includes every table")
+                .hint("To choose tables, start pgbraid run once with --no-follow-schema first.")
+        }
+        (_, true, false) => cannot("it has a publication of its own")
+            .hint("Choose its tables with --table and --exclude-table, or make a second subscription."),
+        (_, false, true) => cannot("it follows publications that you created").hint(format!(
+            "Pass --publication with the complete list of publications to follow. The current list is: {}.",
+            list(&subscription.publications)
+        )),
+        _ => return Ok(subscription),
+    };
     Err(Kind::Refused.because(problem))
 }

@@ -184,7 +184,10 @@ fn occupied(names: &[TableName]) -> Problem {
 /// The problem of target tables that hold rows, with the advice for a subscription that does not exist yet.
 pub fn occupied_problem(names: &[TableName]) -> Problem {
     occupied(names)
-        .hint("A new subscription can take --no-copy if they are the source's rows, or --append to add to them.")
+        .hint(
+            "For a new subscription, pass --no-copy if these rows are already the source's rows, or \
+             --append to keep them and add the source's rows.",
+        )
         .hint("Otherwise empty the target's tables:")
         .run(format!("TRUNCATE {};", join(names.iter().take(NAMED).map(ToString::to_string))))
 }

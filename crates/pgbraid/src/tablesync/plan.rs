@@ -106,7 +106,8 @@ pub fn extra_rows_problem(subscription: &str, table: &TableName, count: u64) -> 
         "cannot copy {table} again: the target has {count} row(s) that may exist nowhere else"
     ))
     .detail(
-        "Its publication was changed, or it was unlogged or created anew, so the stream may have missed changes to it.",
+        "The table's publication was changed, or the table was unlogged or created again, so the \
+         stream may have missed changes to it.",
     )
     .detail("The source does not publish those rows, or they are outside the earlier row filter and differ from the source's.")
     .detail("Nothing was changed.")

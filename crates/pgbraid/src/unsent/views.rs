@@ -67,7 +67,8 @@ pub fn refresh_differing(
 }
 
 fn explain(error: Error) -> Error {
-    let hint = "A view's rows cannot be copied, only computed. Change the source until the view can be refreshed there.";
+    let hint = "The rows of a materialized view cannot be copied; they can only be computed by a refresh. Fix \
+         the data on the source, so that the view can be refreshed there.";
     if error.has_code(sqlstate::UNIQUE_VIOLATION) { error.map(|problem| problem.hint(hint)) } else { error }
 }
 

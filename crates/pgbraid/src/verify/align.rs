@@ -92,7 +92,7 @@ fn apply_status(db: &mut Db, Subscription { name, token, .. }: &Subscription) ->
                WHERE name = $1 AND token = $2 AND phase = 'following'";
     db.row(sql, &[name, token])?.ok_or_else(|| {
         let problem = Problem::new(format!("subscription \"{name}\" no longer follows its source"))
-            .detail("It was dropped or cut over, so the target may rightly differ.");
+            .detail("The subscription was dropped or cut over, so differences on the target may be correct.");
         Kind::Refused.because(problem.hint("After cutover --reverse, verify the reverse subscription."))
     })
 }
@@ -260,7 +260,7 @@ fn hold(session: &mut Session) -> Result<()> {
     let mut notice = WaitNotice::start();
     set_lease(&mut session.target_db, HOLD_LEASE)?;
     let request = wait::until(&stop, SLOW_POLL, || {
-        notice.waiting_for("another command to let go of the daemon");
+        notice.waiting_for("another command to finish using the daemon");
         control::try_hold(&mut session.target_db, &name, server::current_lsn(&mut session.source_db)?)
     })?;
     let mut notice = WaitNotice::start();

@@ -256,7 +256,7 @@ fn compare(
     meter.finish();
 
     let outdated = Problem::new("it was truncated, rewritten or altered each time before it could be read")
-        .hint("Verify it again when that has stopped.");
+        .hint("Verify the table again when these operations have stopped.");
     let conclude = |(pair, result): (&TablePair, TableResult)| match pair.read_error.get() {
         None => result,
         Some(ReadError::Failed(problem)) => TableResult::unknown(pair.name(), problem.clone()),

@@ -189,7 +189,7 @@ impl Report {
                 let problem = match (has_rows, self.is_repair) {
                     (false, _) => problem,
                     _ if self.is_group_link => {
-                        problem.hint("Write each row again on a node where it is right. That reaches all nodes.")
+                        problem.hint("On a node that has the correct version of a row, write that row again. The write is replicated to all nodes.")
                     }
                     (true, false) => problem
                         .hint("To make the rows equal, which also deletes the extra ones:")
@@ -210,7 +210,7 @@ impl Report {
     fn explain(&self, problem: Problem, stall: &Stall) -> Problem {
         let Self { name, source_lsn: source, target_lsn: target, .. } = self;
         let problem = problem.detail(format!(
-            "The source is at {source} and the target at {target}, so it may only lack changes that are on their way."
+            "The source is at {source} and the target at {target}, so the target may only lack changes that are not applied yet."
         ));
         match stall {
             Stall::Stopped => problem
@@ -224,10 +224,10 @@ impl Report {
                 let cause = error.lines().next().unwrap_or_default();
                 let problem = problem.detail(format!("The subscription is blocked: {cause}"));
                 if !error.contains("--on-missing") && !error.contains("--on-conflict") {
-                    return problem.hint("To see the remedy:").command(format!("status --name {name}"));
+                    return problem.hint("To see how to fix it:").command(format!("status --name {name}"));
                 }
                 problem
-                    .hint("If a missing row blocks it, let it skip that row, and then repair:")
+                    .hint("If a missing row blocks the subscription, skip that row, and then repair:")
                     .command(format!("set --name {name} on-missing=skip"))
                     .command(format!("wait --name {name}"))
                     .command(format!("verify --name {name} --repair"))

@@ -53,7 +53,9 @@ impl Session {
         let subscription = state::require(&mut target_db, name)?;
         if matches!(subscription.phase, Phase::Creating | Phase::Copying) {
             let problem = Problem::new(format!("subscription \"{name}\" has not finished its initial copy"));
-            return Err(Kind::Refused.because(problem.hint("To wait until it has:").command("wait")));
+            return Err(
+                Kind::Refused.because(problem.hint("To wait until the copy has finished:").command("wait"))
+            );
         }
         target_db.set(&[("synchronous_commit", "off"), ("lock_timeout", "200ms")])?;
         server::require_same(&mut source_db, &subscription.source, name)?;
@@ -76,7 +78,8 @@ impl Session {
             let message = format!("cannot repair subscription \"{name}\": it has --origin none");
             let problem = Problem::new(message)
                 .detail(
-                    "The target may rightly have writes that the source lacks, and lack some that it has.",
+                    "With that option, it can be correct that the target has writes which the source \
+                     lacks, and lacks some writes which the source has.",
                 )
                 .hint("Stop the writes to both, run verify without --repair, and fix the rows by hand.");
             return Err(Kind::Refused.because(problem));

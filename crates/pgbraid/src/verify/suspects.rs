@@ -124,8 +124,8 @@ fn finding(
     let problem = match (result.verdict, &result.problem) {
         _ if subscription.peer.is_some() && result.problem.is_none() => Problem::new(describe(result.counts))
             .hint("If a statement has run on only some nodes, run it on the others.")
-            .hint("Or write the rows again on a node where they are right, or delete them: that reaches all nodes.")
-            .hint("This lists them, while no node writes to the table:")
+            .hint("Or write the rows again on a node where they are correct, or delete them. Either change is replicated to all nodes.")
+            .hint("To list the rows, run this while no node writes to the table:")
             .hint(command("verify --table")),
         (Verdict::Excused, _) => {
             Problem::new("Its rows cannot be compared, because inserts or updates are not published.")
@@ -141,7 +141,7 @@ fn finding(
             );
             let problem = Problem::new(match result.rows {
                 None => "Its rows cannot be compared.".into(),
-                Some(_) => format!("{} The target has refused their repair.", describe(result.counts)),
+                Some(_) => format!("{} The target has refused the repair of these rows.", describe(result.counts)),
             });
             let fixes = [Misfit::NoPartition, Misfit::Value, Misfit::Null]
                 .iter()
@@ -152,13 +152,13 @@ fn finding(
             )
         }
         _ if !may_write => Problem::new(describe(result.counts))
-            .hint("Fix them by hand. This lists them:")
+            .hint("Fix the rows by hand. To list them:")
             .hint(command("verify --table")),
         _ if result.expectation != Some(Expectation::Equal) => Problem::new(describe(result.counts))
             .hint("If extra rows are earlier versions of missing ones, first alter or delete them on the target.")
             .hint("To add and update the source's rows, and keep every extra one:")
             .hint(command("verify --repair --table"))
-            .hint("If the changed rows are meant:")
+            .hint("If the changed rows are intended:")
             .hint(command("accept")),
         _ => Problem::new(describe(result.counts))
             .hint("To make the rows equal, which deletes the extra ones:")
@@ -166,7 +166,7 @@ fn finding(
             .hint(if has_only_extra {
                 "To keep extra rows, now and later:"
             } else {
-                "If the differences are meant:"
+                "If the differences are intended:"
             })
             .hint(command("accept")),
     };

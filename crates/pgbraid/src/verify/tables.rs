@@ -159,7 +159,8 @@ fn ready_rels(
         match followed.remove(&table.oid) {
             Some(rel) => drop(ready.insert(table.oid, SubscriptionRel { table, ..rel })),
             None => {
-                let problem = Problem::new("it is not copied yet").hint("pgbraid wait returns when it is.");
+                let problem = Problem::new("it is not copied yet")
+                    .hint("pgbraid wait returns when the table is copied.");
                 uncompared.push((table.oid, TableResult::unknown(&table.name, problem)));
             }
         }

@@ -110,7 +110,7 @@ fn a_stalled_target_leaves_the_files_bounded_and_the_source_free_to_vacuum() {
     let gate = f.target.gate("entry", "n = 5000");
     f.start(&["--spool-limit=24MB", "--memory=8MB"]);
     f.target.await_lock_wait("pgbraid writer");
-    f.await_log("the target takes longer than the source");
+    f.await_log("the target applies changes more slowly");
     await_only_main_slot(&f);
     let open = std::fs::read_dir(format!("/proc/{}/fd", f.daemon().pid())).unwrap();
     let unnamed = open.filter_map(|entry| std::fs::metadata(entry.ok()?.path()).ok());

@@ -288,7 +288,7 @@ fn a_slot_of_someone_else_is_a_finding_unless_it_can_be_adopted() {
     f.expect(&["check", "--slot=sub", "--no-copy"], 0, &[CLEAN]);
     assert_eq!(footprint(&f), before);
     f.flags.clear();
-    let phrases = ["needs --publication", "does not go with --copy-schema", "past changes"];
+    let phrases = ["needs --publication", "--copy-schema cannot be used when adopting", "past changes"];
     f.expect(&["check", "--slot=sub", "--no-copy", "--copy-schema", "--start-lsn=0/1"], 3, &phrases);
 }
 

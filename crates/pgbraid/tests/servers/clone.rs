@@ -35,7 +35,7 @@ fn the_database_its_roles_and_all_objects_arrive_and_the_same_command_resumes() 
     );
     f.start_clone(&[]);
     f.wait();
-    assert_says(&f.log(), &["no part in the database: \"stranger\""]);
+    assert_says(&f.log(), &["the database does not use: \"stranger\""]);
     assert!(!f.log().contains("SCRAM") && !f.log().contains("left out"), "{}", f.log());
     f.kill();
     f.source.run("SET LOCAL ROLE \"Shop\"; ALTER TABLE app.visit ADD at timestamptz DEFAULT now(); UPDATE app.visit SET page = '/paid'");
@@ -114,7 +114,7 @@ fn an_admin_who_is_no_superuser_clones_with_drift_detection_alone() {
     assert!(!f.log().contains("hunter2"));
     assert_says(
         &f.log(),
-        &["noticed, and not followed", "generate follow-schema", r#"may have no password: "app""#],
+        &["detected, but not replicated", "generate follow-schema", r#"may have no password: "app""#],
     );
     assert_eq!(status(&f)["follows_schema"], false);
     f.source.run("ALTER ROLE app RESET app.key; UPDATE log SET s = 'new'");

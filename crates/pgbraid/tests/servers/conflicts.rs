@@ -118,7 +118,7 @@ fn a_missing_row_is_not_inserted_without_its_unchanged_large_value() {
     f.source.run("INSERT INTO t VALUES (1, 0, repeat('x', 9000))");
     f.catch_up(&["--no-copy"]);
     f.source.run("UPDATE t SET n = 1");
-    f.expect(&["run", "--exit-on-error", "--on-missing=insert"], 1, &["large unchanged value"]);
+    f.expect(&["run", "--exit-on-error", "--on-missing=insert"], 1, &["unchanged TOASTed value"]);
     assert_eq!(f.target.count("t"), 0);
 }
 

@@ -147,7 +147,7 @@ fn a_newer_state_is_refused_by_every_command() {
     for command in
         [&["run"][..], &["wait"], &["drop", "--yes"], &["resync", "t", "--yes"], &["skip", "--lsn=0/1"]]
     {
-        f.expect(command, 1, &["version 1000", "newer pgbraid"]);
+        f.expect(command, 1, &["version 1000", "newer version of pgbraid"]);
     }
     assert_eq!(f.slots(), ["sub"]);
 }

@@ -56,7 +56,7 @@ fn new_patterns_add_and_remove_tables_of_the_own_publication() {
     assert_eq!(f.source.rows("SELECT tablename FROM pg_publication_tables ORDER BY 1"), ["a", "c"]);
     f.stop();
     f.expect(&["run", "--table=a,b"], 1, &["pgbraid tables"]);
-    f.expect(&["drop", "--yes"], 0, &["keep their rows", "sequences were not moved"]);
+    f.expect(&["drop", "--yes"], 0, &["keep their rows", "sequences were not updated"]);
 }
 
 #[test]

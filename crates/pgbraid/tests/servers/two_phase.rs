@@ -423,7 +423,7 @@ fn prepared_transactions_survive_a_new_timeline() {
     f.kill();
     f.source_server().start().and_then(|()| f.source_server().promote()).unwrap();
     f.start(&[]);
-    f.await_log("starts afresh");
+    f.await_log("two-phase decoding starts again");
     f.source.run("COMMIT PREPARED 'p'");
     settle(&mut f, 0);
 }
@@ -460,7 +460,7 @@ fn decided_transactions_in_a_backlog_are_batched_and_a_kill_between_their_two_ph
     settle(&mut f, 1);
     f.source.run("COMMIT PREPARED 'undecided'");
     settle(&mut f, 0);
-    assert!(!f.log().contains("no longer prepared") && f.stop()["folded"] > 0);
+    assert!(!f.log().contains("were rolled back on the target") && f.stop()["folded"] > 0);
 }
 
 #[test]

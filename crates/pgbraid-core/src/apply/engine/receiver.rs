@@ -454,7 +454,7 @@ impl Receiver {
             self.counters.streams += u64::from(is_first);
             self.streams.open(xid, is_first);
             if self.assembler.options().skip.is_some() {
-                self.streams.discard_chunk(xid, "it may be the one to skip".into());
+                self.streams.discard_chunk(xid, "it may be the transaction that is to be skipped".into());
             }
         }
     }

@@ -266,9 +266,9 @@ impl StreamedXacts {
         stream.scope.commit = Some(commit);
         let outcome = match stream.needs_resend.take() {
             Some(cause) => StreamOutcome::NeedsResend(cause),
-            None if commit < stream.scope.floor => {
-                StreamOutcome::NeedsResend("part of it is in a table's copy".into())
-            }
+            None if commit < stream.scope.floor => StreamOutcome::NeedsResend(
+                "some of its changes are already included in the copy of a table".into(),
+            ),
             None if stream.cursor.is_some() || length > self.segment_bytes as u64 => StreamOutcome::Spooled,
             None => match stream.file.read(xid, 0..length, self.segment_bytes, commit, &mut *self.spool) {
                 Ok((changes, end)) if end == length => StreamOutcome::Small(changes),

@@ -34,7 +34,8 @@ pub struct Args {
     /// Give up waiting for the links and the locks after this long, with exit status 5
     #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = parse_duration)]
     timeout: Duration,
-    /// Run the code on each table as pgbraid's role, and not as the table's owner
+    /// Run table code, such as triggers and index expressions, as pgbraid's role instead of the table's
+    /// owner. Use this only if every table owner may have that role's privileges
     #[arg(long)]
     trust_table_owners: bool,
 }

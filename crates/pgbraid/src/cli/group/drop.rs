@@ -9,13 +9,14 @@ use crate::pg::Result;
 pub struct Args {
     #[command(flatten)]
     nodes: Nodes,
-    /// Take out this node, and leave the others a group
+    /// Remove only this node; the other nodes stay in the group
     #[arg(long, value_name = "NAME")]
     only: Option<String>,
-    /// Go on without the nodes that are to leave and cannot be reached
+    /// Continue even if a node that is being removed cannot be reached
     #[arg(long)]
     force: bool,
-    /// Run the code on each table as pgbraid's role, and not as the table's owner
+    /// Run table code, such as triggers and index expressions, as pgbraid's role instead of the table's
+    /// owner. Use this only if every table owner may have that role's privileges
     #[arg(long)]
     trust_table_owners: bool,
     #[command(flatten)]
@@ -31,7 +32,11 @@ pub fn run(args: &Args) -> Result<()> {
         Some(name) => format!("node {name} from group \"{}\"", group.name),
         None => format!("group \"{}\"", group.name),
     };
-    let lost = if only.is_some() { "that have reached no other node" } else { "that are still on their way" };
+    let lost = if only.is_some() {
+        "that have reached no other node"
+    } else {
+        "that other nodes have not applied yet"
+    };
     args.consent.obtain(&format!("remove {what}, and lose any of its writes {lost}"))?;
     remove::even_out(&group, &mut removals, args.trust_table_owners)?;
     removals.iter_mut().try_for_each(|it| remove::from_node(it).map_err(|error| it.node.context(error)))?;

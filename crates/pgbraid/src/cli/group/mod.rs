@@ -26,17 +26,17 @@ const KEYS: [&str; 2] = ["writers", "memory"];
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Bring the nodes into the group if they are new, and carry each one's writes to the others
+    /// Add new nodes to the group, and replicate each node's writes to all other nodes
     Run(Box<run::Args>),
-    /// List all that stands in the way of the group, and change nothing
+    /// List every problem that would stop pgbraid group run, and change nothing
     Check(Box<check::Args<run::Args>>),
-    /// Wait until all that any node has committed has reached every other
+    /// Wait until every committed transaction has reached all nodes
     Wait(wait::Args<Nodes>),
     /// Show each node and each link
     Status(status::Args),
-    /// Run a schema change on all nodes or on none, while writes are held briefly
+    /// Run a schema change on all nodes or on none; writes wait for a short time
     Alter(alter::Args),
-    /// Change options of every link
+    /// Change options of every link (a link replicates from one node to another)
     Set(SetArgs),
     /// Remove the group's links, slots and triggers, and leave the data
     Drop(drop::Args),
@@ -47,7 +47,7 @@ pub struct Nodes {
     /// A node's name and its libpq connection string; give it once for each node
     #[arg(long, required = true, value_name = "NAME=CONNINFO")]
     node: Vec<String>,
-    /// The group; its links are subscriptions named GROUP_FROM_to_TO
+    /// The name of the group. Each link between two nodes is a subscription named GROUP_FROM_to_TO
     #[arg(long, default_value = DEFAULT_NAME, value_parser = slot_name::<LONGEST_NAME>)]
     name: String,
 }
@@ -56,7 +56,7 @@ pub struct Nodes {
 pub struct SetArgs {
     #[command(flatten)]
     nodes: Nodes,
-    /// Keys: writers, memory
+    /// The options to change. Keys: writers, memory
     #[arg(required = true, value_name = "KEY=VALUE", value_parser = assignment)]
     settings: Vec<(String, String)>,
 }
@@ -107,7 +107,9 @@ impl Nodes {
         let group = Group { name: self.name.clone(), nodes };
         let links: BTreeSet<String> = group.pairs().map(|(from, to)| group.link(from, to)).collect();
         if links.len() < group.pairs().count() {
-            return refuse("two links would have one name, since a node's name holds \"to\"".into());
+            return refuse(
+                "two links would have the same name, because a node's name contains \"to\"".into(),
+            );
         }
         Ok(group)
     }
@@ -156,7 +158,8 @@ fn set_all(args: &SetArgs) -> Result<()> {
     let mut targets = Vec::new();
     for node in &group.nodes {
         let (mut db, record) = group.connect(node, &Default::default())?;
-        let absent = Problem::new("it is not in the group").hint("pgbraid group run brings it in.");
+        let absent =
+            Problem::new("it is not in the group").hint("pgbraid group run adds the node to the group.");
         record.ok_or_else(|| node.context(Kind::Refused.because(absent)))?;
         let links = links::check_settings(&mut db, &settings).map_err(|error| node.context(error))?;
         targets.push((links, db));

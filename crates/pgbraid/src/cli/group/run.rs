@@ -23,7 +23,7 @@ pub struct Args {
     /// Publications that hold the same tables on every node
     #[arg(long, required = true, value_name = "A,B", value_delimiter = ',', value_parser = listed_name)]
     publication: Vec<String>,
-    /// Write to this node only, and leave each of the others to a process of its own
+    /// Apply changes only to this node. Each other node then needs its own pgbraid process
     #[arg(long, value_name = "NAME")]
     local: Option<String>,
     #[command(flatten)]

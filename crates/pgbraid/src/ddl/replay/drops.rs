@@ -55,9 +55,9 @@ impl Endangered {
             "DROP OWNED" => {
                 "REASSIGN OWNED is not replicated. If the source has run it, run it on the target too."
             }
-            _ => "Drop those yourself, or keep them by moving or detaching them.",
+            _ => "Drop those objects yourself. To keep them, move or detach them.",
         };
-        let message = format!("it would also drop {lost}, which it has not dropped on the source");
+        let message = format!("the statement would also drop {lost}, which it has not dropped on the source");
         Err(Kind::Blocked.because(Problem::new(message).hint(hint)))
     }
 }

@@ -183,8 +183,14 @@ impl<'a> Run<'a> {
             return Ok(self.columns_after(db)?);
         }
         if self.ddl.enables_for_replicas {
-            let problem = Problem::new(format!("this makes a trigger fire for replicated rows too: {}", self.ddl.shown))
-                .hint("If it changes rows, they get that change twice. Then disable it on the target until the cutover.");
+            let problem = Problem::new(format!(
+                "this makes a trigger fire for replicated rows too: {}",
+                self.ddl.shown
+            ))
+            .hint(
+                "If the trigger changes rows, each row is changed twice: on the source and on the \
+                     target. In that case, disable the trigger on the target until the cutover.",
+            );
             tracing::warn!("{problem}");
         }
         let empties = self.refilled().any(|table| !table.facts.is_created);
@@ -252,7 +258,7 @@ impl<'a> Run<'a> {
             .any(|(table, count)| *count > written.get(table).copied().unwrap_or(0))
         {
             let problem = Problem::new(
-                "it has written rows on the target, and the stream brings the source's too",
+                "the statement has written rows on the target, and the rows that it wrote on the source are replicated too",
             )
             .detail(
                 "A function in a default, a materialized view or an extension's script may write to a table.",

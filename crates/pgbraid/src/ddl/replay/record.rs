@@ -75,7 +75,10 @@ impl Run<'_> {
             rels::mark_emptied(db, self.name, &oids(with(Refill::Copy)))?;
             self.replay.needs_copy.raise();
             let (tag, names) = (&self.ddl.tag, list(with(Refill::Copy).map(|table| &table.facts.name)));
-            tracing::info!("too large to come with its {tag}, and so to be copied: {}", printable(&names));
+            tracing::info!(
+                "these tables are too large to send with the {tag} statement, so they will be copied: {}",
+                printable(&names)
+            );
         }
         for table in with(Refill::Compare) {
             let columns = table.facts.columns.iter().filter(|column| column.is_recent && table.rel.is_some());

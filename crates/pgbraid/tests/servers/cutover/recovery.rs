@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use super::*;
 use crate::support::until;
 
-const TAKEN_BACK: &str = "The cutover is taken back";
+const TAKEN_BACK: &str = "The cutover is undone";
 
 #[track_caller]
 fn assert_replicates(f: &mut Fixture) {
@@ -146,7 +146,7 @@ fn a_finished_cutover_ends_the_daemons_and_keeps_the_fence_until_it_is_asked_to_
     let mut without_target = f.command(&["cutover", "--abort", "--yes"]);
     without_target.env_remove("PGBRAID_TARGET");
     f.expect_of(Daemon::spawn(without_target).unwrap(), 2, &["may have taken over", "SELECT setval"]);
-    f.expect(&["drop", "--yes"], 0, &["A fence on the source stays"]);
+    f.expect(&["drop", "--yes"], 0, &["they stay stopped until"]);
     f.expect(&["run", "--no-copy"], 1, &["was handed over by a cutover"]);
     f.expect(&["cutover", "--abort"], 2, &["Pass --yes"]);
     assert_fenced(&f.source, SELL);

@@ -119,7 +119,7 @@ fn a_view_that_cannot_be_refreshed_refuses_the_cutover_until_the_source_is_mende
     );
     f.source.run("INSERT INTO t VALUES (1, 1); REFRESH MATERIALIZED VIEW v; INSERT INTO t VALUES (2, 1)");
     f.follow(&[]);
-    f.expect(&["cutover", "--yes"], 1, &["is duplicated", "until the view can be refreshed"]);
+    f.expect(&["cutover", "--yes"], 1, &["is duplicated", "so that the view can be refreshed"]);
     f.source.run("DELETE FROM t WHERE id = 2");
     f.wait();
     f.expect(&["cutover", "--yes"], 0, &[]);

@@ -64,7 +64,7 @@ fn a_drop_takes_nothing_with_it_that_the_source_has_not_dropped() {
         ),
     ] {
         f.source.run(command);
-        f.await_blocked(&format!("it would also drop {lost},"));
+        f.await_blocked(&format!("the statement would also drop {lost},"));
         f.target.run(remedy);
         f.wait();
     }

@@ -29,7 +29,7 @@ fn a_large_table_is_copied_only_if_the_target_cannot_compute_its_rows() {
     writers.await_more(20);
     drop(writers);
     settle(&mut f);
-    f.await_log("too large to come with its ALTER TABLE");
+    f.await_log("too large to send with the ALTER TABLE");
 }
 
 #[test]

@@ -106,9 +106,9 @@ fn choices_that_leave_out_tables_or_rows_are_refused_before_anything_is_made() {
     let f = fixture(TABLE);
     f.source.run("CREATE PUBLICATION listed FOR TABLE t; CREATE PUBLICATION inserts FOR ALL TABLES WITH (publish = 'insert')");
     for (flag, phrase) in [
-        ("--table=t", "does not go with --table"),
-        ("--exclude-table=t", "does not go with --exclude-table"),
-        ("--append", "does not go with --append"),
+        ("--table=t", "cannot be used with --table"),
+        ("--exclude-table=t", "cannot be used with --exclude-table"),
+        ("--append", "cannot be used with --append"),
         ("--publication=listed", "FOR ALL TABLES"),
         ("--publication=inserts", "FOR ALL TABLES"),
     ] {

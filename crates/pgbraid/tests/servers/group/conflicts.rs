@@ -174,7 +174,7 @@ fn a_clash_on_a_second_unique_index_names_both_rows_and_a_fix_on_any_one_node_en
         ];
         for node in &nodes.all {
             let error: String = node.value("SELECT error FROM pgbraid.blocked");
-            assert_says(&error, &["one_each", &rows[0], &rows[1], "A fix on one node reaches all nodes"]);
+            assert_says(&error, &["one_each", &rows[0], &rows[1], "Fix this on one node only"]);
             assert!(!error.contains("skip"), "{error}");
         }
         nodes[fixer].run(&format!("UPDATE seat SET place = 0 WHERE abs(place) = {place}"));

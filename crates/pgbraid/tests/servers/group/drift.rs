@@ -36,7 +36,7 @@ fn a_node_with_another_locale_is_refused() {
     let mut nodes = Nodes::on(vec![server(&[])], 2, ITEM);
     nodes.all[1] = Db::from(nodes.servers[0].create_database("TEMPLATE template0 LOCALE 'C.UTF-8'").unwrap());
     nodes[1].run(&format!("{ITEM}; CREATE PUBLICATION pub FOR TABLES IN SCHEMA public"));
-    nodes.expect(&["check"], 3, &["node b: its locale is c.utf8, and that of node a is c"]);
+    nodes.expect(&["check"], 3, &["node b: its locale is c.utf8, but the locale of node a is c"]);
 }
 
 #[test]
@@ -81,7 +81,7 @@ fn a_column_that_one_node_has_filled_too_early_ends_equal() {
     nodes[1].script(&format!("{add}; UPDATE item SET tag = 7;"));
     nodes[0]
         .run("UPDATE item SET note = 'later' WHERE id = 1; INSERT INTO item SELECT generate_series(10, 400)");
-    nodes.await_status("the node that wrote them has no column \"tag\"");
+    nodes.await_status("the node that made the changes has no column \"tag\"");
     nodes[0].run(add);
     nodes.settle();
     assert_eq!(nodes[1].rows("SELECT note, tag FROM item WHERE id < 3 ORDER BY id"), ["later|1", "old|7"]);

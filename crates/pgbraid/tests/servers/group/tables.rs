@@ -12,7 +12,7 @@ fn a_table_that_one_node_has_created_again_is_refused_until_all_have() {
     nodes[0].run(&format!("DROP TABLE item; {ITEM}"));
     nodes.start(&[]);
     nodes.await_log("anew on node a, and not on node b");
-    nodes.expect(&["check"], 3, &["Drop and create it on every node"]);
+    nodes.expect(&["check"], 3, &["Drop and create the table on every node"]);
     nodes.kill();
     nodes[1].run(&format!("DROP TABLE item; {ITEM}"));
     nodes.follow();

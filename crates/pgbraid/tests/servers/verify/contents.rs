@@ -232,7 +232,7 @@ fn the_rows_of_another_source_are_left_alone() {
     f.catch_up(&[]);
     other.catch_up(&["--append"]);
     f.target.run("DELETE FROM t WHERE id = 2");
-    other.expect(&["verify", "--repair"], 0, &["1 different as expected", "other sources may feed"]);
+    other.expect(&["verify", "--repair"], 0, &["1 different as expected", "other sources may write to"]);
     f.expect(&["verify", "--repair"], 0, &["missing (id)=(2)", "1 repaired"]);
     assert_eq!(f.target.rows("TABLE t ORDER BY 1"), ["1", "2", "3"]);
 }
