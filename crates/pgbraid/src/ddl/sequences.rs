@@ -34,7 +34,7 @@ pub fn follow(both: &mut Connections<'_>, subscription: &Subscription) -> Result
     let problem = Problem::new(format!(
         "the values of these sequences are not followed, because they cannot be read: {closed}"
     ));
-    Ok((!closed.is_empty()).then(|| problem.hint("pgbraid check prints the grants.")))
+    Ok((!closed.is_empty()).then(|| problem.hint("This prints the grants:").command("check")))
 }
 
 /// Gives the default value if a sequence is locked or has just been dropped.

@@ -58,7 +58,8 @@ pub fn wait_until_ready(group: &Group, deadline: &Interrupt) -> Result<()> {
     });
     let problem = Problem::new(format!("timed out waiting for group \"{}\"", group.name))
         .detail(pending)
-        .hint("Check that pgbraid group run is running, and run pgbraid group check.");
+        .hint("Check that pgbraid group run is running. To see the state of each link:")
+        .command("group status");
     outcome.map_err(|it| if it.kind == Kind::Interrupted { Kind::TimedOut.because(problem) } else { it })
 }
 

@@ -189,7 +189,8 @@ fn require_changeable(options: &Options, both: &mut Connections<'_>) -> Result<S
             .command("wait"),
         _ if subscription.follows_schema => {
             cannot("it follows the schema, so it always includes every table")
-                .hint("To choose tables, start pgbraid run once with --no-follow-schema first.")
+                .hint("To choose tables, first stop the daemon and start it without following the schema:")
+                .command("run --no-follow-schema")
         }
         (_, true, false) => cannot("it has a publication of its own")
             .hint("Choose its tables with --table and --exclude-table, or make a second subscription."),

@@ -234,7 +234,8 @@ fn with_cause(problem: Problem, target: &mut Db, name: &str) -> Result<Problem> 
     if !is_running {
         problem = problem
             .detail("No daemon runs it.")
-            .hint("Start pgbraid run. If it has exited, its log says why.");
+            .hint("If the daemon has exited, its log says why. To start it:")
+            .command("run");
     }
     if condition.is_paused {
         problem =

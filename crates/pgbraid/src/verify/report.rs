@@ -215,7 +215,8 @@ impl Report {
         match stall {
             Stall::Stopped => problem
                 .detail("No daemon runs the subscription.")
-                .hint("Start pgbraid run, and verify again."),
+                .hint("Start the daemon, and then verify again:")
+                .command("run"),
             Stall::Paused => problem
                 .detail("The subscription is paused.")
                 .hint("Resume it, and verify again:")

@@ -193,7 +193,7 @@ fn drop_waits_for_an_open_transaction_without_holding_up_the_others() {
 
 #[test]
 fn the_owner_of_the_tables_needs_no_superuser_and_other_roles_can_write() {
-    let mut nodes = Nodes::new(2, ITEM);
+    let mut nodes = Nodes::new(3, ITEM);
     nodes[0].run("CREATE ROLE braid LOGIN REPLICATION PASSWORD 'not-the-name'; CREATE ROLE app");
     for node in &nodes.all {
         node.run(&format!(
@@ -209,7 +209,13 @@ fn the_owner_of_the_tables_needs_no_superuser_and_other_roles_can_write() {
     admins[0].run("SET ROLE app; INSERT INTO item VALUES (1); RESET ROLE");
     nodes.settle();
     assert_eq!(nodes[1].count("item"), 1);
+    nodes.on_link((2, 1), &["pause"], 0, &[]);
+    admins[2].run("SET ROLE app; INSERT INTO item VALUES (2); RESET ROLE");
+    nodes[0].until("SELECT count(*) = 2 FROM item");
     nodes.kill();
+    nodes.expect(&["drop", "--only=c", "--yes"], 0, &[]);
+    assert_eq!(nodes[1].count("item"), 2);
+    nodes.listed = 2;
     nodes.expect(&["drop", "--yes"], 0, &[]);
 }
 

@@ -13,6 +13,9 @@ const LARGE: &str = "
     BEGIN; DELETE FROM bulk;
     INSERT INTO bulk SELECT i, (SELECT count(*) + 1 FROM entry WHERE clerk = 4), repeat('x', 100) FROM generate_series(1, 1500) i;
     SAVEPOINT undone; UPDATE bulk SET round = -1; ROLLBACK TO undone; SELECT transfer(4)";
+/// The limit is above the backlog at which bulk decoding starts.
+const FAR_BEHIND: &str =
+    "SELECT 1 FROM pg_replication_slots WHERE pg_current_wal_lsn() - confirmed_flush_lsn > 48e6";
 const BULK_FAULTS: &str = "
     SELECT format('bulk has %s rows of rounds %s to %s, in round %s', count(round), min(round), max(round), min(n))
     FROM (SELECT count(*) AS n FROM entry WHERE clerk = 4) rounds LEFT JOIN bulk ON true
@@ -51,6 +54,11 @@ pub fn application(source: &Db, seed: u64, follows_schema: bool) -> Background {
         true => "BEGIN; SELECT transfer(3); PREPARE TRANSACTION 'soak'".into(),
         false => format!("{} PREPARED 'soak'", ending(rng)),
     };
+    // The backlog is bounded, so that a run ends in time on a busy machine too.
+    let large = |rng: &mut Rng, db: &Db| match db.attempt(FAR_BEHIND).is_ok_and(|slots| slots.is_empty()) {
+        true => format!("{LARGE}; {}", ending(rng)),
+        false => "SELECT".into(),
+    };
     // A rewrite of the ledger would need a new copy of it, during which the target is no prefix.
     let spares_ledger = |sql: &String| !["account", "entry", "s.big"].iter().any(|table| sql.contains(table));
     let schema_change = move |rng: &mut Rng, db: &Db| match follows_schema {
@@ -65,7 +73,7 @@ pub fn application(source: &Db, seed: u64, follows_schema: bool) -> Background {
         client(source, 10, seed, |_, _| "SELECT transfer(1)".into()),
         client(source, 10, seed + 1, |_, _| "SELECT transfer(2)".into()),
         client(source, 30, seed, prepared),
-        client(source, 400, seed, |rng, _| format!("{LARGE}; {}", ending(rng))),
+        client(source, 400, seed, large),
         client(source, 50, seed, |_, _| seeded::WRITES.into()),
         client(source, 1000, seed, schema_change),
     ])
