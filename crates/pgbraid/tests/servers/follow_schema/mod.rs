@@ -71,8 +71,14 @@ fn without_not_null_names(statement: &str) -> String {
 /// Compares the schemas and the rows.
 #[track_caller]
 pub fn assert_alike(f: &Fixture) {
-    let newer = if f.source.version() > f.target.version() { &f.source } else { &f.target };
-    let [source, target] = [&f.source, &f.target].map(|db| match f.source.version() == f.target.version() {
+    assert_same_schema(&f.source, &f.target);
+    f.assert_equal(&[]);
+}
+
+#[track_caller]
+pub fn assert_same_schema(source: &Db, target: &Db) {
+    let newer = if source.version() > target.version() { source } else { target };
+    let [source, target] = [source, target].map(|db| match source.version() == target.version() {
         true => dump(db, newer),
         false => dump(db, newer).iter().map(|it| without_not_null_names(it)).collect(),
     });
@@ -85,7 +91,6 @@ pub fn assert_alike(f: &Fixture) {
         only(&source, &target),
         only(&target, &source)
     );
-    f.assert_equal(&[]);
 }
 
 /// Waits until the daemon has caught up, and compares the schemas and the rows.

@@ -15,7 +15,7 @@ use pgbraid_sandbox::{Daemon, Shutdown, Subscriber, require_equal};
 
 use self::disk::Disk;
 use self::side::Side;
-use crate::follow_schema::dump;
+use crate::follow_schema::assert_same_schema;
 use crate::support::{pool, until};
 
 /// The seed picks one. The last makes pgbraid a synchronous standby.
@@ -179,8 +179,7 @@ impl Soak {
         require_equal(source, target, &[]).unwrap();
         assert_eq!(target.count("pg_prepared_xacts"), 0);
         if follows_schema {
-            let newer = if source.version() > target.version() { source } else { target };
-            assert_eq!(dump(target, newer), dump(source, newer));
+            assert_same_schema(source, target);
         }
         println!("{} transfers arrived", target.count("entry"));
         counts
