@@ -5,9 +5,9 @@
 use super::shell_word;
 
 /// The commands that need no more than a subscription's name and servers.
-const OF_SUBSCRIPTION: [&str; 15] = [
-    "run", "check", "wait", "status", "set", "tables", "pause", "resume", "skip", "resync", "accept",
-    "schema", "verify", "cutover", "drop",
+const OF_SUBSCRIPTION: [&str; 14] = [
+    "check", "wait", "status", "set", "tables", "pause", "resume", "skip", "resync", "accept", "schema",
+    "verify", "cutover", "drop",
 ];
 const OF_GROUP: [&str; 4] = ["wait", "status", "set", "drop"];
 

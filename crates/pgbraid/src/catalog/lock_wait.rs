@@ -73,7 +73,7 @@ impl LockWait {
                 None => "Its query and age are shown only to a member of pg_read_all_stats.".into(),
             })
             .hint(
-                "pgbraid continues when that transaction ends. To roll it back now, run this on the target:",
+                "pgbraid continues when that transaction ends. To roll it back now, have a superuser run this on the target:",
             )
             .run(format!("SELECT pg_terminate_backend({pid});"))
     }

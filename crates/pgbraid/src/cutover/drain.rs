@@ -20,7 +20,7 @@ pub fn obstacle(target: &mut Db, name: &str) -> Result<Option<Problem>> {
     let condition = status::condition(target, name)?;
     let problem = |state: &str| Problem::new(format!("subscription \"{name}\" is {state}"));
     Ok(if !Lock::Owner(name).is_held_by_another(target)? {
-        Some(problem("not running").hint("Start the daemon, which applies the last commits:").command("run"))
+        Some(problem("not running").hint("Start pgbraid run, which applies the last commits."))
     } else if condition.is_paused {
         Some(problem("paused").hint("Resume it first:").command("resume"))
     } else {

@@ -86,12 +86,8 @@ pub fn keep_slot(
     let refusal =
         |cause: String| Problem::new(format!("cannot hand slot \"{}\" over: {cause}", subscription.slot));
     let not_ready = || {
-        let hint = "Leave --keep-slot out, or let the subscription catch up first:";
-        Kind::Refused.because(
-            refusal("not every table has been copied and caught up".into())
-                .hint(hint)
-                .command("run --until-caught-up"),
-        )
+        let hint = "Run pgbraid run --until-caught-up first, or leave --keep-slot out.";
+        Kind::Refused.because(refusal("not every table has been copied and caught up".into()).hint(hint))
     };
     if subscription.phase != Phase::Following {
         return Err(not_ready());

@@ -59,8 +59,7 @@ pub fn check_writers(target: &mut Db, name: &str, settings: &Settings) -> Result
     match settings.get("writers").and_then(|count| connections(count).ok()) {
         Some(count) if count > max => Err(Kind::Usage.because(
             Problem::new(format!("writers={count} is more than the subscription's --max-writers, {max}"))
-                .hint("Stop the daemon, and start it with a higher limit first:")
-                .command(format!("run --max-writers {count}")),
+                .hint(format!("Start pgbraid run with --max-writers {count} first.")),
         )),
         count => Ok(count),
     }

@@ -14,7 +14,7 @@ use super::requests;
 use crate::catalog::{candidates, publication};
 use crate::options::Options;
 use crate::pg::wait::{self, WaitNotice};
-use crate::pg::{Connections, Db, Kind, Lock, Result, Servers};
+use crate::pg::{Connections, Kind, Lock, Result, Servers};
 use crate::source::{own_publication, server, slot};
 use crate::state::{self, Phase, Subscription, identity, rels};
 use crate::tablesync::TableCopy;
@@ -88,7 +88,7 @@ impl TableChange {
     /// Returns whether the subscription was paused before, and so still is.
     pub fn carry_out(&self, both: &mut Connections<'_>, deadline: &Interrupt) -> Result<bool> {
         let (name, unchanged) = (&self.old.name, "The subscription was not changed.");
-        if self.depends_on_earlier_catalog(both.source)? {
+        if self.depends_on_earlier_catalog() {
             self.pass_earlier_transactions(both, deadline).map_err(|error| match error.kind {
                 Kind::Interrupted => {
                     let problem = Problem::new("the subscription has not reached the new publications in time")
@@ -114,12 +114,11 @@ impl TableChange {
 
     /// pgoutput reads the publications as of each change. It fails for good at a change from before a publication's
     /// creation, and leaves out a change from before its table was added.
-    fn depends_on_earlier_catalog(&self, source: &mut Db) -> Result<bool> {
-        let (old, new) = (&self.old.publications, &self.new.publications);
-        let dropped: Vec<String> = old.iter().filter(|name| !new.contains(name)).cloned().collect();
-        let staying: HashSet<u32> = self.published.iter().map(|table| table.oid).collect();
-        Ok(new.iter().any(|name| !old.contains(name))
-            || publication::tables(source, &dropped)?.iter().any(|table| staying.contains(&table.oid)))
+    ///
+    /// That also holds if a publication is only taken off the list: a table may have moved from it to one that stays.
+    fn depends_on_earlier_catalog(&self) -> bool {
+        let [old, new] = [&self.old, &self.new].map(|it| it.publications.iter().collect::<HashSet<_>>());
+        old != new
     }
 
     fn pass_earlier_transactions(&self, both: &mut Connections<'_>, deadline: &Interrupt) -> Result<()> {
@@ -189,8 +188,7 @@ fn require_changeable(options: &Options, both: &mut Connections<'_>) -> Result<S
             .command("wait"),
         _ if subscription.follows_schema => {
             cannot("it follows the schema, so it always includes every table")
-                .hint("To choose tables, first stop the daemon and start it without following the schema:")
-                .command("run --no-follow-schema")
+                .hint("To choose tables, start pgbraid run once with --no-follow-schema first.")
         }
         (_, true, false) => cannot("it has a publication of its own")
             .hint("Choose its tables with --table and --exclude-table, or make a second subscription."),

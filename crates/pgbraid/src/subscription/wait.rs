@@ -234,8 +234,7 @@ fn with_cause(problem: Problem, target: &mut Db, name: &str) -> Result<Problem> 
     if !is_running {
         problem = problem
             .detail("No daemon runs it.")
-            .hint("If the daemon has exited, its log says why. To start it:")
-            .command("run");
+            .hint("Start pgbraid run. If it has exited, its log says why.");
     }
     if condition.is_paused {
         problem =

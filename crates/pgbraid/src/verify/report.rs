@@ -215,8 +215,7 @@ impl Report {
         match stall {
             Stall::Stopped => problem
                 .detail("No daemon runs the subscription.")
-                .hint("Start the daemon, and then verify again:")
-                .command("run"),
+                .hint("Start pgbraid run, and verify again."),
             Stall::Paused => problem
                 .detail("The subscription is paused.")
                 .hint("Resume it, and verify again:")

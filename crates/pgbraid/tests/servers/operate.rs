@@ -234,19 +234,3 @@ fn a_block_has_its_fields_is_logged_once_and_its_command_runs_as_pasted() {
     shell(shown.lines().find(|line| line.contains("pgbraid skip")).unwrap(), "/".as_ref());
     f.settle();
 }
-
-#[test]
-fn the_command_that_starts_a_stopped_daemon_runs_as_pasted() {
-    let f = Fixture::new("CREATE TABLE item (id int PRIMARY KEY)");
-    f.catch_up(&[]);
-    f.source.run("INSERT INTO item VALUES (1)");
-    let shown = f.expect(&["wait", "--timeout=1"], 5, &["No daemon"]);
-    let line = shown.lines().rfind(|line| line.trim_start().starts_with("pgbraid run")).unwrap();
-    let mut command = std::process::Command::new("/bin/sh");
-    command.args(["-c", &format!("exec {line} --until-caught-up")]).env_clear();
-    command.env("PATH", f.subscriber.program.parent().unwrap()).envs(
-        f.command(&[]).get_envs().filter_map(|(name, value)| Some((name.to_owned(), value?.to_owned()))),
-    );
-    f.expect_of(Daemon::spawn(command).unwrap(), 0, &[]);
-    assert_eq!(f.target.count("item"), 1);
-}

@@ -85,6 +85,8 @@ fn a_table_that_moves_to_a_publication_which_stays_loses_no_change() {
     f.catch_up(&["--publication=one,two"]);
     f.source.script(&format!("{WRITE}; ALTER PUBLICATION two ADD TABLE a;"));
     f.expect(&["tables", "--publication=two", "--timeout=100ms"], 5, &["was not changed"]);
+    f.source.run("ALTER PUBLICATION one DROP TABLE a");
+    f.expect(&["tables", "--publication=two", "--timeout=100ms"], 5, &["was not changed"]);
     f.follow(&[]);
     f.expect(&["tables", "--publication=two"], 0, &["the same tables as before"]);
     f.source.run(WRITE);

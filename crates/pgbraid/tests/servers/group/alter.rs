@@ -103,7 +103,7 @@ fn what_fails_on_one_node_or_would_make_the_nodes_differ_changes_none() {
     alter(&nodes, "CREATE INDEX CONCURRENTLY ON item (note)", 2, &["Leave CONCURRENTLY out"]);
     let open = nodes[1].begin("UPDATE item SET note = 'b'");
     let holder = format!("in use by process {}", open.value::<u32>("SELECT pg_backend_pid()"));
-    nodes.expect(&["alter", "--timeout=2s", "--sql=ALTER TABLE item ADD extra int"], 5, &[&holder]);
+    nodes.expect(&["alter", "--timeout=6s", "--sql=ALTER TABLE item ADD extra int"], 5, &[&holder]);
     open.run("COMMIT");
     nodes.settle();
     nodes.kill();

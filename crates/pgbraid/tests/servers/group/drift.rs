@@ -124,3 +124,18 @@ fn writes_that_are_older_than_a_column_get_its_first_default_also_after_a_rewrit
     }
     nodes.settle();
 }
+
+#[test]
+fn an_older_write_does_not_get_the_value_that_another_node_gave_to_another_row() {
+    let mut nodes = Nodes::new(2, "CREATE TABLE t (id int PRIMARY KEY, n int)");
+    nodes.follow();
+    nodes.on_link((0, 1), &["pause"], 0, &[]);
+    nodes[0].script("INSERT INTO t VALUES (2, 0); INSERT INTO t VALUES (3, 0);");
+    nodes.on_all("ALTER TABLE t ADD empty int");
+    nodes[1].run("INSERT INTO t VALUES (2, 0, 9)");
+    nodes[0].until("SELECT empty = 9 FROM t WHERE id = 2");
+    nodes.on_all("ALTER TABLE t ALTER n TYPE bigint");
+    nodes.on_link((0, 1), &["resume"], 0, &[]);
+    nodes[1].until("SELECT empty IS NULL FROM t WHERE id = 3");
+    nodes.settle();
+}
