@@ -428,19 +428,20 @@ fn prepared_transactions_survive_a_new_timeline() {
     settle(&mut f, 0);
 }
 
-/// A stopped subscription whose backlog has `count` prepared transactions, each of which overlaps the next, and one that is
-/// still undecided. Transaction `n` inserts row `n`, and every tenth is rolled back.
+/// A stopped subscription whose backlog has `count` prepared transactions, and one that is still undecided.
+/// Transaction `n` inserts row `n`, and every tenth is rolled back. Each overlaps the next two, so every commit is between
+/// the two phases of another transaction that commits.
 fn with_decided_backlog(count: u32) -> Option<Fixture> {
     let mut f = following()?;
     f.stop();
     let mut script = format!("BEGIN; {}; PREPARE TRANSACTION 'undecided';", rows(0, 0));
-    for n in 1..=count + 1 {
+    for n in 1..=count + 2 {
         if n <= count {
             script += &format!("BEGIN; {}; PREPARE TRANSACTION 'p{n}';", rows(n, n));
         }
-        if n > 1 {
+        if n > 2 {
             script +=
-                &format!("{} PREPARED 'p{}';\n", if n % 10 == 0 { "ROLLBACK" } else { "COMMIT" }, n - 1);
+                &format!("{} PREPARED 'p{}';\n", if n % 10 == 0 { "ROLLBACK" } else { "COMMIT" }, n - 2);
         }
     }
     f.source.script(&script);
@@ -451,8 +452,17 @@ fn with_decided_backlog(count: u32) -> Option<Fixture> {
 fn decided_transactions_in_a_backlog_are_batched_and_a_kill_between_their_two_phases_loses_none() {
     let Some(mut f) = with_decided_backlog(3000) else { return };
     let gate = f.target.gate("item", "id = 2900");
+    // Only a queued transaction is folded, so the target must not keep up with a slow source.
+    let end: String = f.source.value("SELECT pg_current_wal_flush_lsn()");
+    let lock = f.target.begin("LOCK item IN SHARE MODE");
     f.start(&["--memory=2MB"]);
-    f.target.await_lock_wait("pgbraid writer");
+    f.source.until(&format!(
+        "SELECT count(*) > 0 FROM pg_stat_replication JOIN pg_stat_activity USING (pid)
+         WHERE sent_lsn >= '{end}' OR wait_event = 'WalSenderWriteData'"
+    ));
+    drop(lock);
+    f.target
+        .until("SELECT count(*) > 0 FROM pg_locks WHERE locktype = 'advisory' AND objid = 1 AND NOT granted");
     f.target.until("SELECT resume_from < lsn FROM pgbraid.progress");
     f.kill();
     drop(gate);

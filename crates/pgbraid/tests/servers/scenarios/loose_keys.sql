@@ -15,7 +15,12 @@ INSERT INTO signed VALUES (0, 0);
 INSERT INTO padded VALUES ('a', 0);
 INSERT INTO lasting VALUES ('1 day', 0);
 --- target
+SELECT EXISTS (SELECT FROM pg_collation WHERE collprovider = 'i' AND collname <> 'unicode') AS has_icu \gset
+\if :has_icu
 CREATE COLLATION folded (provider = icu, locale = '@colStrength=secondary', deterministic = false);
+\else
+CREATE COLLATION folded FROM "C";
+\endif
 CREATE TABLE collated (id text COLLATE folded PRIMARY KEY, v int);
 --- changes
 DO $$ BEGIN
