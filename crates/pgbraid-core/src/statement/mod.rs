@@ -27,7 +27,9 @@ pub use encode::{Method, Statement, Subject, Value, encode, encode_as_arrays, ke
 pub(crate) use find::same_key;
 pub use guard::{ALTERED, LOSSY_VALUE, guard, lock, value_check};
 pub use shape::{Field, Resolution, Shape};
-pub use stamps::{AWAIT_CLOCK, CLOCK_AHEAD, ConflictQuery, PEER_SETTING, STAMP_TIME, stamp_table};
+pub use stamps::{
+    AWAIT_CLOCK, CLOCK_AHEAD, ConflictQuery, PEER_SETTING, STAMP_TIME, oldest_stamped_value, stamp_table,
+};
 pub use whole_table::{Command, RECORD_SKIPPED, copy_in, truncate};
 
 /// The SQLSTATE that `pgbraid.miscount` raises.

@@ -11,7 +11,7 @@ use super::builder::{key_prefix, parameter};
 use super::find::same_key;
 use super::guard::guard_ctes;
 use crate::relation::{Locator, Role, Table};
-use crate::text::{ident, join, literal};
+use crate::text::{TableName, ident, join, literal};
 
 /// The true time of the stamp `s`.
 pub const STAMP_TIME: &str =
@@ -25,6 +25,19 @@ const VERSION_LENGTH: usize = 4000;
 
 pub fn stamp_table(oid: u32) -> String {
     format!("pgbraid.stamp_{oid}")
+}
+
+/// Reads a column from the row of the oldest local write that has a stamp, if that write is no later than `$1`. `key`
+/// has the name and the equality operator of each column of the primary key.
+pub fn oldest_stamped_value(oid: u32, table: &TableName, key: &[(&str, &str)], column: &str) -> String {
+    let same = key.iter().enumerate().map(|(at, (name, is))| format!("t.{} {is} s.k{at}", ident(name)));
+    format!(
+        "SELECT t.{} FROM {} s JOIN {table} t ON {}
+         WHERE s.is_local AND {STAMP_TIME} <= $1::timestamptz ORDER BY {STAMP_TIME} LIMIT 1",
+        ident(column),
+        stamp_table(oid),
+        same.collect::<Vec<_>>().join(" AND "),
+    )
 }
 
 /// Returns once the target's clock has passed the time `$1`.
@@ -41,7 +54,8 @@ pub enum ConflictQuery {
     /// the number of rows with its key.
     Outcome,
     /// Follows the statements that have applied the writes, and so locked their rows. It raises an error if one should have
-    /// lost. With `stamps`, it also stamps them.
+    /// lost. With `stamps`, it also stamps them. Without, it only replaces the stamps of the local writes that they have
+    /// overwritten, so that a local stamp always belongs to the row's current version.
     Confirm { stamps: bool },
     /// Records writes that have lost: rows if `has_rows`, and otherwise deletes. The last array has their commit LSNs.
     Record { has_rows: bool },
@@ -119,9 +133,12 @@ impl ConflictQuery {
                 upsert(&given),
             ),
             Self::Confirm { stamps: false } => format!(
-                "SELECT pgbraid.miscount(count(*), 0) FROM {given}
-                 WHERE EXISTS (SELECT FROM {stamps}) AND (SELECT ({STAMP_TIME}, s.node) > (u.at, {peer}) {stamp})
-                 HAVING count(*) > 0"
+                "WITH stamped AS (
+                     SELECT * FROM {given}, LATERAL (SELECT s.is_local, ({STAMP_TIME}, s.node) > (u.at, {peer}) AS is_later {stamp} OFFSET 0) s
+                     WHERE EXISTS (SELECT FROM {stamps})), replaced AS (
+                     {})
+                 SELECT pgbraid.miscount(count(*), 0) FROM stamped WHERE is_later HAVING count(*) > 0",
+                upsert("stamped WHERE is_local AND NOT is_later"),
             ),
             Self::Outcome => format!(
                 "WITH {guard}outcome AS (

@@ -131,6 +131,9 @@ struct Trouble {
     /// The last error was a failure to connect. The next attempt may take any time, so the error counts as present
     /// until a server answers.
     is_cut_off: bool,
+    /// The last error was a query's lock timeout at this LSN. A stream starts in spite of that lock, so the error is
+    /// over only once the stream has passed the LSN.
+    locked_at: Option<Lsn>,
 }
 
 impl SharedState {
@@ -217,7 +220,11 @@ impl SharedState {
             writers: stats.writers,
             writers_reason: stats.writers_reason.into(),
             synchronous,
-            trouble: stats.trouble.as_ref().filter(|it| it.is_reported()).map(|it| it.text.clone()),
+            trouble: stats
+                .trouble
+                .as_ref()
+                .filter(|it| it.is_reported() && !it.is_passed(stats.reached()))
+                .map(|it| it.text.clone()),
             source: stats.source,
             behind_since: stats.lag.behind_since(stats.reached(), first_waiting),
             gain: stats.lag.gain(),
@@ -240,12 +247,15 @@ impl SharedState {
 
 impl Stats {
     pub(super) fn start_stream(&mut self, writers: usize) {
-        (self.writers, self.trouble) = (writers, None);
+        self.writers = writers;
+        self.trouble.take_if(|it| it.locked_at.is_none());
     }
 
     pub fn note_trouble(&mut self, error: &Error) {
         let now = Instant::now();
-        let began = self.trouble.take().filter(Trouble::is_current).map_or(now, |earlier| earlier.began);
+        let reached = self.reached();
+        let earlier = self.trouble.take().filter(|it| it.is_current() && !it.is_passed(reached));
+        let began = earlier.map_or(now, |earlier| earlier.began);
         let is_cut_off =
             error.has_code(sqlstate::CONNECTION_FAILURE) || error.has_code(sqlstate::CONNECTION_REJECTED);
         // Any reader of the state sees this text, so leave out what may quote a row. The log has all of it.
@@ -256,7 +266,9 @@ impl Stats {
             Kind::Transient => Problem { detail: Vec::new(), ..(*error.problem).clone() }.to_string(),
             _ => "the daemon had an error; see its log for the cause".to_owned(),
         };
-        self.trouble = Some(Trouble { text, began, last_seen: now, is_cut_off });
+        let locked_at =
+            (error.commit.is_none() && error.has_code(sqlstate::LOCK_NOT_AVAILABLE)).then_some(reached);
+        self.trouble = Some(Trouble { text, began, last_seen: now, is_cut_off, locked_at });
     }
 
     pub fn note_source_answered(&mut self) {
@@ -278,6 +290,10 @@ impl Stats {
 }
 
 impl Trouble {
+    fn is_passed(&self, reached: Lsn) -> bool {
+        self.locked_at.is_some_and(|lsn| reached > lsn)
+    }
+
     fn last_seen(&self) -> Instant {
         if self.is_cut_off { Instant::now() } else { self.last_seen }
     }

@@ -77,7 +77,10 @@ fn of_rows(subscription: &Subscription, rel: &SubscriptionRel) -> Option<Drift> 
     let Finding { difference, remedy, .. } = suspicion.finding.clone().unwrap_or_default();
     let drift =
         Drift::new(name, &Problem { hint: remedy, ..Problem::new(suspicion.cause()).detail(difference) });
-    let by_itself = "No action is needed: pgbraid run compares the rows and repairs them.";
+    let by_itself = match subscription.peer {
+        None => "No action is needed: pgbraid run compares the rows and repairs them.",
+        Some(_) => "No action is needed yet: pgbraid compares the rows, and reports any difference here.",
+    };
     Some(if suspicion.needs_user() {
         drift
     } else {

@@ -7,7 +7,6 @@ WITH RECURSIVE {tree}, leaf AS (
     JOIN pg_index ON indrelid = tree.oid AND indisprimary JOIN pg_class k ON k.oid = indexrelid AND k.relkind = 'i')
 SELECT ARRAY[nspname, relname] AS table, (SELECT min(missing) FROM leaf) AS missing,
        (SELECT max(least(column_at, key_at)) FROM leaf WHERE column_at IS NOT NULL AND key_at IS NOT NULL) AS rewritten_by,
-       EXISTS (SELECT FROM pg_attribute WHERE (attrelid, attname) = (c.oid, $2::name) AND (atthasdef OR attnotnull)) AS expects_value,
        ARRAY(SELECT attname FROM unnest(s.key) WITH ORDINALITY k(number, place)
              JOIN pg_attribute ON (attrelid, attnum) = (c.oid, number) ORDER BY place) AS key
 FROM pgbraid.stamped s JOIN pg_class c ON c.oid = relation::oid JOIN pg_namespace n ON n.oid = relnamespace

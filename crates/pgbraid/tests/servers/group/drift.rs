@@ -109,8 +109,9 @@ fn writes_that_are_older_than_a_column_get_its_first_default_also_after_a_rewrit
     ));
     // The rows of the two oldest writes no longer show the first default.
     nodes[0].run(&each("UPDATE TABLE_NAME SET tag = 8, empty = 8 WHERE id = 1"));
-    nodes[1].run("INSERT INTO rewritten VALUES (2, 0, 9, 9)");
-    nodes[0].until("SELECT tag = 9 FROM rewritten WHERE id = 2");
+    nodes[1].run(&each("INSERT INTO TABLE_NAME VALUES (2, 0, 9, 9)"));
+    nodes[0].until("SELECT tag = 9 FROM retyped WHERE id = 2");
+    nodes.on_all("ALTER TABLE retyped ALTER tag DROP DEFAULT");
     nodes.on_all("VACUUM FULL rewritten, part_rewritten");
     nodes.on_all("ALTER TABLE retyped ALTER n TYPE bigint");
     nodes.on_link((0, 1), &["resume"], 0, &[]);
@@ -135,7 +136,10 @@ fn an_older_write_does_not_get_the_value_that_another_node_gave_to_another_row()
     nodes[1].run("INSERT INTO t VALUES (2, 0, 9)");
     nodes[0].until("SELECT empty = 9 FROM t WHERE id = 2");
     nodes.on_all("ALTER TABLE t ALTER n TYPE bigint");
+    let lock = nodes[0].begin("LOCK t");
     nodes.on_link((0, 1), &["resume"], 0, &[]);
+    nodes.await_status("which is locked on the source");
+    drop(lock);
     nodes[1].until("SELECT empty IS NULL FROM t WHERE id = 3");
     nodes.settle();
 }
