@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use pgbraid_core::Problem;
 use pgbraid_core::apply::Truncate;
 use pgbraid_core::relation::{Access, Table};
 use pgbraid_core::statement::{self, Command, staging};
@@ -11,7 +12,10 @@ use pgbraid_core::text::{array, literal};
 use crate::pg::{Db, Result};
 use crate::privilege;
 
-pub const WIDEN_HINT: &str = "Give the column the source's type on the target. pgbraid check prints the SQL.";
+/// Adds the remedy for a value that the target's column would round or cut.
+pub fn with_widen_hint(problem: Problem) -> Problem {
+    problem.hint("Give the column the source's type on the target. To see the SQL:").command("check")
+}
 
 /// Passes a COPY's input, a buffer at a time, to the function that it is given.
 pub type Producer<'a> = &'a mut dyn FnMut(&mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>;
@@ -88,7 +92,9 @@ pub fn stage(db: &mut Db, produce: Producer<'_>) -> Result<()> {
 
 fn check_staged(db: &mut Db, table: &Table) -> Result<()> {
     let checked = db.execute(&staging::check_staged(table));
-    checked.map(drop).map_err(|error| error.hint_for(statement::LOSSY_VALUE, WIDEN_HINT))
+    checked.map(drop).map_err(|error| {
+        if error.has_code(statement::LOSSY_VALUE) { error.map(with_widen_hint) } else { error }
+    })
 }
 
 pub fn insert_staged(db: &mut Db, table: &Table) -> Result<()> {

@@ -17,7 +17,7 @@ use crate::relation::{
     Coverage, Locator, Policy, SchemaMismatch, SourceDetails, SourceTable, Table, TargetTable, Tolerance,
     bind, types,
 };
-use crate::text::{Charset, TableName, list};
+use crate::text::{Charset, TableName, list, shell_word};
 use crate::{Lsn, Problem};
 
 /// The schema of pgbraid's own state. It is never replicated, even if a publication holds it.
@@ -518,7 +518,8 @@ fn lacks_old_row(table: &Table) -> Problem {
         "This happens when a partition's replica identity differs from that of the table it is published as.",
     )
     .hint("Give the table and all its partitions the same replica identity on the source.")
-        .hint("Changes that were made before this fix still do not identify their rows, so afterwards run pgbraid resync for the table.")
+        .hint("Changes that were made before this fix still do not identify their rows, so afterwards run:")
+        .command(format!("resync {}", shell_word(&name.to_string())))
 }
 
 fn shares_tables(names: &[TableName]) -> Problem {

@@ -3,7 +3,7 @@
 use super::access::Denial;
 use crate::Problem;
 use crate::protocol::{Identity, Relation};
-use crate::text::{TableName, ident, join, list};
+use crate::text::{TableName, ident, join, list, shell_word};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum SchemaMismatch {
@@ -101,17 +101,20 @@ impl SchemaMismatch {
             ))
             .hint("Make the column a generated column on the target too, or rename the column on the target.")
             .hint("From PostgreSQL 18 on, a publication with publish_generated_columns = stored sends it.")
-            .hint("After setting that, run pgbraid resync --keep for the table."),
+            .hint("After setting that, run:")
+            .command(format!("resync --keep {}", shell_word(&name.to_string()))),
             Self::Renamed(ours) => {
                 let moved = TableName::new(&name.schema, &ours.table);
                 let problem = problem(format!("its table on the target is named {ours}"))
                     .detail("When a table is renamed on the source, pgbraid keeps it paired with the same target table, and writes to no other table.")
-                    .hint("To copy the rows into the target's table that has the new name instead, run pgbraid resync for that table.")
-                    .hint("Otherwise give both tables the same name. To use the source's name, run this on the target:");
+                    .hint("Give both tables the same name. To use the source's name, run this on the target:");
                 let set_schema = format!("ALTER TABLE {ours} SET SCHEMA {};", ident(&name.schema));
-let rename = format!("ALTER TABLE {moved} RENAME TO {};", ident(&name.table));
-let problem = if *ours == moved { problem } else { problem.run(set_schema) };
-if moved == *name { problem } else { problem.run(rename) }
+                let rename = format!("ALTER TABLE {moved} RENAME TO {};", ident(&name.table));
+                let problem = if *ours == moved { problem } else { problem.run(set_schema) };
+                let problem = if moved == *name { problem } else { problem.run(rename) };
+                problem
+                    .hint("To copy the rows into the target's table that has the new name instead:")
+                    .command(format!("resync {}", shell_word(&name.to_string())))
             }
             Self::Rules(rules) => rules.iter().fold(
                 problem(format!("these rules would rewrite the changes: {}", list(rules.iter().map(|rule| ident(rule)))))
@@ -125,7 +128,8 @@ if moved == *name { problem } else { problem.run(rename) }
             .hint("On PostgreSQL 14, use ALTER ROLE … SET session_replication_role = replica. On 15 and later, run this on the target:")
             .run(format!("GRANT SET ON PARAMETER session_replication_role TO {};", ident(role))),
             Self::Unstamped => problem("the table has not been added to the group on the target".into())
-                .hint("pgbraid group check says why. The table needs the same primary key on every node, and its pgbraid triggers."),
+                .hint("The table needs the same primary key on every node, and its pgbraid triggers. To see what it lacks:")
+                .command("group check"),
             Self::OnlyOnTarget(ours) => problem(format!("the node that made the changes has no column {}", ident(ours)))
                 .hint("Add the column on every node that lacks it, or drop it on every node that has it."),
             Self::ForeignCode(denial) => denial.explain(format!("cannot apply changes to {name}"), "target", role),

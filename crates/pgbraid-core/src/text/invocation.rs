@@ -9,7 +9,7 @@ const OF_SUBSCRIPTION: [&str; 14] = [
     "check", "wait", "status", "set", "tables", "pause", "resume", "skip", "resync", "accept", "schema",
     "verify", "cutover", "drop",
 ];
-const OF_GROUP: [&str; 4] = ["wait", "status", "set", "drop"];
+const OF_GROUP: [&str; 5] = ["check", "wait", "status", "set", "drop"];
 
 /// How the user named the subscription or the group. No value holds a secret.
 #[derive(Debug, Default)]

@@ -140,14 +140,15 @@ fn refusal(
     match &rel.suspicion {
         _ if !fixes.is_empty() => (hints::with_statements(failure.problem, fixes), false),
         Some(suspicion) if subscription.peer.is_none() => {
-            let problem = failure
-                .problem
+            // A policy would only hide the difference, so the row's own remedies come last.
+            let mut problem = Problem { hint: Vec::new(), ..failure.problem }
                 .detail(format!(
                     "The table may differ between the source and the target: {}.",
                     suspicion.cause()
                 ))
                 .hint("To empty the table and copy it again:")
                 .hint(drift::command(subscription, "resync", &rel.table.name));
+            problem.hint.extend(failure.problem.hint);
             (problem, false)
         }
         _ => (failure.problem, true),

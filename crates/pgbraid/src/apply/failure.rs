@@ -13,7 +13,7 @@ use pgbraid_pq::Diagnostic;
 
 use super::pipeline::JobError;
 use crate::ddl::Stopped;
-use crate::load::WIDEN_HINT;
+use crate::load::with_widen_hint;
 use crate::pg::{Db, Kind, sqlstate};
 
 /// `subject` is `None` for a statement that is about the whole transaction, such as COMMIT.
@@ -107,24 +107,42 @@ fn row_problem(db: &Db, diagnostic: &Diagnostic, table: &Table, row: &Row, cause
         problem = problem
             .detail(format!("The constraint is {}.", ident(&db.charset.decode(&diagnostic.constraint))));
     }
-    problem.hint(match diagnostic.code.as_str() {
+    let hint = match diagnostic.code.as_str() {
         _ if is_missing && table.on_missing == OnMissing::Insert => {
             "Insert the row on the target. pgbraid cannot insert it, because the source did not send an unchanged TOASTed value."
         }
-        _ if is_missing => "Insert the row on the target, or run with --on-missing skip or --on-missing insert.",
-        LOSSY_VALUE => WIDEN_HINT,
+        _ if is_missing => {
+            return problem
+                .hint("Insert the row on the target, or change the policy --on-missing. To insert such rows from now on:")
+                .command("set on-missing=insert")
+                .hint("To leave such updates out from now on:")
+                .command("set on-missing=skip");
+        }
+        LOSSY_VALUE => return with_widen_hint(problem),
         ALTERED => "pgbraid reads the table's definition again.",
         sqlstate::INSUFFICIENT_PRIVILEGE if table.access.role().is_some() => {
             "The table has code, such as triggers or index expressions, so pgbraid applies changes as \
              the table's owner. Grant the missing privilege to the owner. To apply changes as \
              pgbraid's role instead, pass --trust-table-owners."
         }
-        CLOCK_AHEAD => "The change is applied when this node's clock reaches the time of the change. Set both nodes' clocks with NTP.",
-        sqlstate::UNIQUE_VIOLATION if row.old.is_none() => {
-            "Delete or change the target's row. To resolve clashes on the key from now on, run with --on-conflict source-wins or target-wins."
+        CLOCK_AHEAD => {
+            "The change is applied when this node's clock reaches the time of the change. Set both nodes' clocks with NTP."
         }
-        sqlstate::UNIQUE_VIOLATION | sqlstate::EXCLUSION_VIOLATION => "Delete or change the target's row that conflicts with this change.",
-        sqlstate::INSUFFICIENT_PRIVILEGE => "The role needs SELECT, INSERT, UPDATE, DELETE and TRUNCATE on the table, and BYPASSRLS under row security.",
+        sqlstate::UNIQUE_VIOLATION if row.old.is_none() && table.stamps.is_none() => {
+            return problem
+                .hint("Delete or change the target's row. If it has the same key, you can instead change the policy --on-conflict.")
+                .hint("To overwrite such rows from now on:")
+                .command("set on-conflict=source-wins")
+                .hint("To keep such rows from now on:")
+                .command("set on-conflict=target-wins");
+        }
+        sqlstate::UNIQUE_VIOLATION | sqlstate::EXCLUSION_VIOLATION => {
+            "Delete or change the target's row that conflicts with this change."
+        }
+        sqlstate::INSUFFICIENT_PRIVILEGE => {
+            "The role needs SELECT, INSERT, UPDATE, DELETE and TRUNCATE on the table, and BYPASSRLS under row security."
+        }
         _ => "Change the target's table so that it accepts the row.",
-    })
+    };
+    problem.hint(hint)
 }

@@ -6,7 +6,7 @@
 use hashbrown::HashMap;
 use pgbraid_core::restart::{Slot, SourceNow, check_slot};
 use pgbraid_core::tablesync::SubscriptionRel;
-use pgbraid_core::text::list;
+use pgbraid_core::text::{list, shell_word};
 use pgbraid_core::{Lsn, Problem};
 
 use super::Findings;
@@ -84,14 +84,21 @@ pub fn require_same_choices(options: &Options, subscription: &Subscription) -> R
                 _ => format!("with {option} {}", list(then)),
             };
             let name = &subscription.name;
-            let problem =
-                Problem::new(format!("subscription \"{name}\" is set up {made}, and run cannot change that"))
-                    .hint(format!(
-                        "Leave {option} out to resume it, or pass another --name for a second subscription."
-                    ));
-            let is_of_tables = !["--slot", "--append"].contains(&option);
-            let change = format!("To change it, run pgbraid tables with the same {option} first.");
-            return Err(Kind::Refused.because(if is_of_tables { problem.hint(change) } else { problem }));
+            let problem = Problem::new(format!(
+                "subscription \"{name}\" is set up {made}, and run cannot change that"
+            ))
+            .hint(format!(
+                "To resume it as it is, remove {option} from the command line or the configuration file."
+            ))
+            .hint("For a second subscription, pass another --name.");
+            if ["--slot", "--append"].contains(&option) {
+                return Err(Kind::Refused.because(problem));
+            }
+            let flags: String = now.iter().map(|value| format!(" {option} {}", shell_word(value))).collect();
+            let problem = problem
+                .hint("To change its tables to those that you gave:")
+                .command(format!("tables{flags}"));
+            return Err(Kind::Refused.because(problem));
         }
     }
     Ok(())

@@ -76,7 +76,9 @@ impl Findings {
     pub fn reword_for(&mut self, side: Side, db: &mut Db) {
         if let Ok(Some(service)) = managed::find(db) {
             let errors = self.errors.iter_mut().map(|error| &mut *error.problem);
-            errors.chain(&mut self.warnings).for_each(|problem| service.reword(problem, side));
+            errors
+                .chain(&mut self.warnings)
+                .for_each(|problem| service.reword(problem, &format!("the {side}")));
         }
     }
 

@@ -3,7 +3,7 @@
 use pgbraid_core::Problem;
 use pgbraid_core::text::array;
 
-use crate::pg::{Db, Result, Side};
+use crate::pg::{Db, Result};
 
 pub struct Service {
     name: &'static str,
@@ -68,10 +68,10 @@ pub fn find(db: &mut Db) -> Result<Option<&'static Service>> {
 }
 
 impl Service {
-    /// Rewords the hints of a finding that is to be fixed on this side.
-    pub fn reword(&self, problem: &mut Problem, side: Side) {
-        let run = format!("Run this on the {side}");
-        if !problem.hint.iter().any(|line| line.contains(&format!("un this on the {side}"))) {
+    /// Rewords the hints of a finding that is to be fixed on this server, which they call "the source" or the like.
+    pub fn reword(&self, problem: &mut Problem, server: &str) {
+        let run = format!("Run this on {server}");
+        if !problem.hint.iter().any(|line| line.contains(&format!("un this on {server}"))) {
             return;
         }
         let has_setting = problem.hint.iter().any(|line| setting(line).is_some());
@@ -82,9 +82,7 @@ impl Service {
                 (Some(("wal_level", _)), _) => format!("{} {}.", self.logical, self.place),
                 (Some((name, value)), _) => format!("Set {name} to {value} {}.", self.place),
                 (_, Some((role, replication))) => format!("  GRANT {replication} TO {role};"),
-                _ if has_setting => {
-                    line.replace(&run, &format!("The {side} is on {}. Change this", self.name))
-                }
+                _ if has_setting => line.replace(&run, &format!("Change this on {server} ({})", self.name)),
                 _ => line.replace("Have a superuser", &format!("Have a member of {}", self.admin)),
             };
         }

@@ -14,7 +14,7 @@ mod for_cutover;
 mod functions;
 mod locales;
 mod loops;
-mod managed;
+pub mod managed;
 mod mismatches;
 pub mod origins;
 mod publication;
@@ -234,8 +234,9 @@ fn examine(
         if case.is_local_only {
             findings.record_error(origins::require_own_backends(&options.target, target.db, interrupt));
             let sessions = options.tuning.writers.max(case.copy_workers());
-            let shortfalls =
-                findings.check_or_warn("the target's origins", |_| origins::shortfalls(target.db, sessions));
+            let shortfalls = findings.check_or_warn("the target's origins", |_| {
+                origins::shortfalls(target.db, sessions, "the target")
+            });
             shortfalls.into_iter().flatten().for_each(|problem| findings.refuse(problem));
         }
         findings.check_or_warn("the target's connections", |findings| {

@@ -11,9 +11,12 @@ const FUNCTIONS: [&str; 4] = ["create", "oid", "session_setup", "drop"];
 /// A node also writes to its WAL what its links have applied, and that must not have an origin.
 const GROUP_FUNCTIONS: [&str; 2] = ["session_reset", "session_is_setup"];
 
-/// The problems that keep this many sessions from having an origin each.
-pub fn shortfalls(db: &mut Db, sessions: usize) -> Result<Vec<Problem>> {
-    let mut problems = Vec::from_iter(lacks_functions(db, &FUNCTIONS)?);
+/// What the hints for a group call the node that a problem is about.
+pub const NODE: &str = "that node";
+
+/// The problems that keep this many sessions from having an origin each. `server` is what their hints call the server.
+pub fn shortfalls(db: &mut Db, sessions: usize, server: &str) -> Result<Vec<Problem>> {
+    let mut problems = Vec::from_iter(lacks_functions(db, &FUNCTIONS, server)?);
     let Capacity { setting, limit, taken } = origin::capacity(db)?;
     if limit < taken + sessions {
         let free = limit.saturating_sub(taken);
@@ -21,7 +24,8 @@ pub fn shortfalls(db: &mut Db, sessions: usize) -> Result<Vec<Problem>> {
             Problem::new(format!(
                 "pgbraid needs {sessions} replication origins, and {setting} leaves {free}"
             ))
-            .hint("Use fewer writers. Or run this on the server that pgbraid writes to, and then restart that server:")
+            .hint("Use fewer writers, or raise the setting.")
+            .hint(format!("Run this on {server}, then restart it:"))
             .run(format!("ALTER SYSTEM SET {setting} = {};", taken + 2 * sessions)),
         );
     }
@@ -30,10 +34,10 @@ pub fn shortfalls(db: &mut Db, sessions: usize) -> Result<Vec<Problem>> {
 
 /// The privilege that a group of three or more nodes needs, and `group alter`, if the role lacks it.
 pub fn lacks_group_functions(db: &mut Db) -> Result<Option<Problem>> {
-    lacks_functions(db, &GROUP_FUNCTIONS)
+    lacks_functions(db, &GROUP_FUNCTIONS, NODE)
 }
 
-fn lacks_functions(db: &mut Db, names: &[&str]) -> Result<Option<Problem>> {
+fn lacks_functions(db: &mut Db, names: &[&str], server: &str) -> Result<Option<Problem>> {
     let functions: Vec<String> = names.iter().map(|name| format!("pg_replication_origin_{name}")).collect();
     let sql = "SELECT bool_and(has_function_privilege(oid, 'EXECUTE')) FROM pg_proc WHERE proname = ANY ($1::name[])";
     if db.value(sql, &[&array(&functions)])? {
@@ -42,7 +46,7 @@ fn lacks_functions(db: &mut Db, names: &[&str]) -> Result<Option<Problem>> {
     let problem = Problem::new(
         "pgbraid may not use replication origins, which keep changes from being sent back in a loop",
     )
-    .hint("Run this as a superuser in the database that pgbraid writes to:")
+    .hint(format!("Have a superuser run this on {server}, in the database that pgbraid writes to:"))
     .run(format!("GRANT EXECUTE ON FUNCTION {} TO {};", join(functions), ident(&db.role()?)));
     Ok(Some(problem))
 }

@@ -108,3 +108,9 @@ pub fn read_text(option: &str, path: &Path, limit: u64) -> Result<String, Proble
 pub fn say(line: impl std::fmt::Display) {
     writeln!(std::io::stdout(), "{}", pgbraid_core::text::printable(&line.to_string())).ok();
 }
+
+/// Prints a sentence, and under it a command of pgbraid that runs as pasted.
+pub fn suggest(sentence: impl std::fmt::Display, arguments: &str) {
+    say(sentence.to_string());
+    say(crate::report::hints::complete(&format!("  pgbraid {arguments}")));
+}

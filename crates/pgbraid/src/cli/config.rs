@@ -75,8 +75,12 @@ pub fn arguments(cli: &Command, mut arguments: Vec<OsString>) -> Result<Vec<OsSt
         let is_for_command = EVERYWHERE.contains(&&*name)
             || TAKE_RUN_OPTIONS.contains(&command.get_name())
             || named(&of_run, &name).is_none();
-        let is_given = || given.value_source(flag.get_id().as_str()).is_some_and(|it| it != DefaultValue);
-        if is_for_command && named(&own, &name).is_some() && !is_given() {
+        let is_given = |name: &str| {
+            let source = named(&own, name).and_then(|flag| given.value_source(flag.get_id().as_str()));
+            source.is_some_and(|it| it != DefaultValue)
+        };
+        let opposite = name.strip_prefix("no-").map_or_else(|| format!("no-{name}"), str::to_owned);
+        if is_for_command && named(&own, &name).is_some() && !is_given(&name) && !is_given(&opposite) {
             validate(flag, &words).map_err(bad_value)?;
             added.extend(words.into_iter().map(OsString::from));
         }

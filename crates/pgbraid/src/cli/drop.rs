@@ -4,7 +4,7 @@ use pgbraid_core::Problem;
 use pgbraid_core::text::list;
 use pgbraid_pq::Interrupt;
 
-use super::common::{Common, Consent, say};
+use super::common::{Common, Consent, say, suggest};
 use crate::catalog::fences;
 use crate::cutover::reverse;
 use crate::ddl::capture::Triggers;
@@ -100,10 +100,11 @@ fn drop_after_cutover(args: &Args, target: &mut Db, subscription: &Subscription)
     }
     args.consent.obtain(&format!("remove what is left of subscription \"{name}\", which is cut over"))?;
     teardown::clear_target(target, name)?;
-    say(format!(
-        "Subscription \"{name}\" is removed. If the cutover stopped writes on the source, they stay \
-         stopped until you run pgbraid cutover --abort."
-    ));
+    say(format!("Subscription \"{name}\" is removed."));
+    suggest(
+        "If the cutover stopped writes on the source, they stay stopped until you run:",
+        "cutover --abort",
+    );
     let slot = reverse::slot_name(subscription);
     if slot::find(target, &slot)?.is_some() {
         say(

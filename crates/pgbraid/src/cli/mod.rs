@@ -139,7 +139,12 @@ fn dispatch(command: Command, matches: &ArgMatches) -> Result<()> {
         Command::Check(args) => check::run(*args, matches),
         Command::Status(args) => status::run(&args, &on_signal()?),
         Command::Set(args) => set::run(&args),
-        Command::Tables(args) => tables::run(&args, &on_signal()?),
+        Command::Tables(args) => {
+            // A lost terminal must not end the process while it has the subscription paused.
+            let stop = on_signal()?;
+            signal_hook::flag::register(SIGHUP, stop.flag())?;
+            tables::run(&args, &stop)
+        }
         Command::Pause(args) => pause::pause(&args),
         Command::Resume(args) => pause::resume(&args),
         Command::Wait(args) => wait::run(&args),

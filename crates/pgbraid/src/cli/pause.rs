@@ -5,7 +5,7 @@ use std::time::Duration;
 use pgbraid_core::text::parse_duration;
 use pgbraid_pq::Interrupt;
 
-use super::common::{Common, say};
+use super::common::{Common, say, suggest};
 use crate::pg::{Result, Side};
 use crate::subscription::requests;
 
@@ -21,20 +21,12 @@ pub struct Args {
 
 pub fn pause(args: &Args) -> Result<()> {
     let name = &args.common.name;
-    say(
-        match requests::pause(
-            &mut args.common.connect(Side::Target, "pause")?,
-            name,
-            &Interrupt::default().with_timeout(args.timeout),
-        )? {
-            Some(lsn) => {
-                format!(
-                    "Subscription \"{name}\" is paused at {lsn}. The source keeps WAL until pgbraid resume."
-                )
-            }
-            None => format!("No daemon runs subscription \"{name}\". One that starts will be paused."),
-        },
-    );
+    let deadline = Interrupt::default().with_timeout(args.timeout);
+    let outcome = match requests::pause(&mut args.common.connect(Side::Target, "pause")?, name, &deadline)? {
+        Some(lsn) => format!("Subscription \"{name}\" is paused at {lsn}."),
+        None => format!("No daemon runs subscription \"{name}\". One that starts will be paused."),
+    };
+    suggest(format!("{outcome} The source keeps WAL until you run:"), "resume");
     Ok(())
 }
 

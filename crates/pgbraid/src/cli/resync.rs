@@ -2,7 +2,7 @@
 
 use pgbraid_core::text::Patterns;
 
-use super::common::{Common, Consent, say};
+use super::common::{Common, Consent, suggest};
 use crate::pg::{Result, Side};
 use crate::subscription::resync::{self, ExistingRows};
 
@@ -46,6 +46,6 @@ pub fn run(args: &Args) -> Result<()> {
         })
         },
     )?;
-    say(format!("pgbraid run will copy {tables} again; pgbraid wait returns when it has."));
+    suggest(format!("pgbraid run will copy {tables} again. To wait until it has:"), "wait");
     Ok(())
 }

@@ -2,8 +2,9 @@
 
 use pgbraid_core::Lsn;
 
-use super::common::{Common, say};
+use super::common::{Common, say, suggest};
 use crate::pg::{Result, Side};
+use crate::state;
 use crate::subscription::requests;
 
 #[derive(clap::Args)]
@@ -28,6 +29,13 @@ pub fn run(Args { common, lsn, command, .. }: &Args) -> Result<()> {
         say(format!(
             "pgbraid run will skip the transaction committed at {lsn}, and list its changes in pgbraid.conflict."
         ));
+        match state::require(target, &common.name)?.peer {
+            None => suggest(
+                "The target will lack those changes. To make its rows equal to the source's again:",
+                "verify --repair",
+            ),
+            Some(_) => say("The nodes will differ until you write those rows again."),
+        }
     }
     if let Some(lsn) = *command {
         requests::skip_command(target, &common.name, lsn)?;

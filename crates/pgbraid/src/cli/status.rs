@@ -9,9 +9,12 @@ use pgbraid_pq::Interrupt;
 
 use super::common::Common;
 use crate::pg::{Kind, Result, Side};
+use crate::report::hints;
 use crate::subscription::status::{CutoverStage, IndexBuild, Status, StatusReader};
 
 const WATCH_EVERY: Duration = Duration::from_secs(1);
+/// A shorter lag is too young to have a trend.
+const NOTABLE_LAG_SECONDS: f64 = 5.0;
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 #[derive(clap::Args)]
@@ -69,16 +72,22 @@ fn describe(status: &Status) -> String {
         (false, false) => line("State", "stopped: no daemon is running"),
         (false, true) => line("State", "stopped: no daemon is running, and one that starts will be paused"),
     }
-    if let Some(reason) = &status.writers_reason {
+    if !status.running && status.cutover.is_none() {
+        line("", "Start pgbraid run. Until then the slot keeps WAL on the source.");
+    }
+    if let Some(reason) = status.writers_reason.as_ref().filter(|_| status.state == "streaming") {
         line("Writers", &format!("{}: {reason}", status.writers));
     }
     if let Some(stage) = status.cutover {
-        line("Cutover", describe_cutover(stage));
+        for (index, text) in hints::complete(describe_cutover(stage)).lines().enumerate() {
+            line(if index == 0 { "Cutover" } else { "" }, text);
+        }
     }
     line("Applied", &status.applied_lsn.map_or("nothing yet".into(), |lsn| lsn.to_string()));
     let lag_time = match (status.lag_seconds, status.catch_up_seconds) {
         (None, _) => String::new(),
         (Some(0.0), _) => ", 0 s".into(),
+        (Some(seconds), None) if seconds < NOTABLE_LAG_SECONDS => format!(", {seconds:.1} s"),
         (Some(seconds), None) => format!(", {seconds:.1} s, not catching up"),
         (Some(seconds), Some(left)) => {
             format!(", {seconds:.1} s, catching up in {}", HumanDuration(Duration::from_secs(left as u64)))
@@ -120,7 +129,8 @@ fn describe(status: &Status) -> String {
     }
     if !status.left_out.is_empty() {
         let objects = list(status.left_out.iter().map(|step| &step.object));
-        line("Left out", &format!("{objects}; see pgbraid schema"));
+        line("Left out", &format!("{objects}; to see why:"));
+        line("", &hints::complete("  pgbraid schema"));
     }
 
     let count = |name: &str| status.counters.get(name).copied().unwrap_or_default();
@@ -163,10 +173,11 @@ fn describe(status: &Status) -> String {
 fn describe_cutover(stage: CutoverStage) -> &'static str {
     match stage {
         CutoverStage::Preparing => {
-            "the source still accepts writes; if no cutover is running, pgbraid cutover --abort removes the fence"
+            "the source still accepts writes; if no cutover is running, remove the fence:\n  pgbraid cutover --abort"
         }
         CutoverStage::Fenced => {
-            "the source refuses writes; if no cutover is running, run pgbraid cutover again, or run it with --abort"
+            "the source refuses writes; if no cutover is running, run your pgbraid cutover command again, or \
+             let the source accept writes:\n  pgbraid cutover --abort"
         }
         CutoverStage::Switched => {
             "the target has taken over, but after a rollback both sides may refuse writes; if no \

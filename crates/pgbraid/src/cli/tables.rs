@@ -65,8 +65,12 @@ pub fn run(
         steps => format!("pgbraid run will {steps}. No rows are deleted on the target."),
     });
     say(
-        "At its next start, give pgbraid run the same --publication, --table and --exclude-table, or none of them.",
+        "Before the next start of pgbraid run, make the same change in its flags or its configuration file, or \
+         remove publication, table and exclude-table from them.",
     );
+    if let Some(problem) = &change.occupied {
+        tracing::warn!("{problem}");
+    }
     if is_paused {
         tracing::warn!(
             "{}",

@@ -52,9 +52,11 @@ impl Abort<'_> {
             (Err(error), Some(sealed)) => return Err(undecided(error, sealed)),
             (Err(error), None) if fences.is_empty() && self.former.is_none() => return Err(error),
             (Err(error), None) => {
-                let hint = "If the cutover had --reverse, its slot on the target keeps WAL. Run pgbraid cutover \
-                     --abort again when the target can be reached.";
-                tracing::warn!("{}", Problem::new(error.problem.message).hint(hint));
+                let hint = "If the cutover had --reverse, its slot on the target keeps WAL. When the target can be reached, run:";
+                tracing::warn!(
+                    "{}",
+                    Problem::new(error.problem.message).hint(hint).command("cutover --abort")
+                );
             }
             (Ok(Some(it)), Some(_)) if it.phase.is_cut_over() => return Err(too_late(name)),
             (Ok(Some(it)), None) if it.phase.is_cut_over() => {}
@@ -146,6 +148,8 @@ fn too_late(name: &str) -> Error {
     ))
     .detail("The target may have writes that the source lacks. The source still refuses writes.")
     .hint("If the cutover had --reverse, go back with pgbraid cutover, with --source and --target exchanged.")
-    .hint("To let both sides accept writes, without replication between them, run pgbraid drop and then this command again.");
+    .hint("To let both sides accept writes, without replication between them:")
+    .command("drop")
+    .command("cutover --abort");
     Kind::Refused.because(problem)
 }

@@ -448,11 +448,13 @@ impl<'a> Cutover<'a> {
             Ok(mut lifted) => {
                 report_failure(&self.request.hooks);
                 let removed = lifted.remove_triggers(&interrupt.with_timeout(DROP_TRIGGERS_TIMEOUT));
-                let rest = "Some of the fence's triggers are left, but they do not block writes. pgbraid cutover --abort removes them.";
+                let rest =
+                    "Some of the fence's triggers are left, but they do not block writes. To remove them:";
                 error.map(|problem| {
-                    problem
-                        .detail("The cutover is undone: the source takes writes, and the subscription is unchanged.")
-                        .hint(if removed.is_ok() { "" } else { rest })
+                    let problem = problem.detail(
+                        "The cutover is undone: the source takes writes, and the subscription is unchanged.",
+                    );
+                    if removed.is_ok() { problem } else { problem.hint(rest).command("cutover --abort") }
                 })
             }
             Err(second) => {

@@ -11,9 +11,10 @@ use pgbraid_core::Problem;
 use pgbraid_pq::Interrupt;
 
 use crate::apply::{Role, SharedState};
+use crate::catalog::lock_wait;
 use crate::pg::wait::{self, LogOnce, QUIET_WAIT};
-use crate::pg::{Db, Kind, Lock, READ_TIMEOUT, Result, Target};
-use crate::state::status::{self, Report};
+use crate::pg::{Db, Kind, Lock, READ_TIMEOUT, Result, Target, sqlstate};
+use crate::state::status::{self, Condition, Report};
 use crate::state::{control, ownership};
 
 /// How long the daemon may be silent before a standby daemon can take over.
@@ -96,6 +97,13 @@ impl<'a> Lease<'a> {
                 Err(error) if error.kind == Kind::Interrupted || started.elapsed() >= READ_TIMEOUT => {
                     return Err(error);
                 }
+                // The lock is on the state itself, which the writers need too.
+                Err(error) if error.has_code(sqlstate::LOCK_NOT_AVAILABLE) => {
+                    if let Ok(lock_wait) = lock_wait::find(&mut self.db, self.name) {
+                        let condition = Condition { lock_wait, ..shared.stats().condition.clone() };
+                        self.observe(condition);
+                    }
+                }
                 // A report that the target refuses is no reason to stop replicating.
                 Err(_) if self.db.execute("SELECT").is_ok() => {}
                 // If only this connection is lost, connect again. Stopping could undo hours of copying.
@@ -130,9 +138,8 @@ impl<'a> Lease<'a> {
         Ok(true)
     }
 
-    fn report(&mut self) -> Result<()> {
-        self.reported_at = Instant::now();
-        let condition = status::condition(&mut self.db, self.name)?;
+    /// Passes the condition on to the metrics, and logs the start and the end of a wait for a lock.
+    fn observe(&mut self, condition: Condition) {
         let earlier = std::mem::replace(&mut self.shared.stats().condition, condition.clone());
         match &condition.lock_wait {
             Some(wait) if self.lock_waits.is_due(&Problem::new(wait.summary())) => {
@@ -144,6 +151,12 @@ impl<'a> Lease<'a> {
             }
             _ => {}
         }
+    }
+
+    fn report(&mut self) -> Result<()> {
+        self.reported_at = Instant::now();
+        let condition = status::condition(&mut self.db, self.name)?;
+        self.observe(condition);
         let report = self.shared.report();
         if self
             .stored

@@ -9,7 +9,7 @@ use pgbraid_pq::Interrupt;
 use super::facts::NodeFacts;
 use super::{Group, GroupOptions, Node, record, table_checks};
 use crate::catalog::{database, publication};
-use crate::check::{self, Findings, origins};
+use crate::check::{self, Findings, managed, origins};
 use crate::options::{CreateOptions, Options};
 use crate::pg::{Db, Result};
 use crate::source::{server, slot};
@@ -75,7 +75,9 @@ fn of_node(
     seen: &mut Vec<Seen>,
     findings: &mut Findings,
 ) -> Result<()> {
-    let mut refuse = |problem: Problem| {
+    let service = managed::find(db)?;
+    let mut refuse = |mut problem: Problem| {
+        service.inspect(|service| service.reword(&mut problem, origins::NODE));
         findings.refuse(Problem { message: format!("node {}: {}", node.name, problem.message), ..problem })
     };
     if db.version() < OLDEST_NODE {
@@ -94,7 +96,7 @@ fn of_node(
         );
     }
     let writers = config.options.tuning.writers * (config.group.nodes.len() - 1);
-    origins::shortfalls(db, writers)?.into_iter().for_each(&mut refuse);
+    origins::shortfalls(db, writers, origins::NODE)?.into_iter().for_each(&mut refuse);
     lacks_functions(&config.group, db)?.into_iter().for_each(&mut refuse);
     publication::find_missing(db, &config.options.create.publications)?.into_iter().for_each(&mut refuse);
     let identity = (

@@ -65,7 +65,7 @@ fn copy_from(setup: &mut Setup<'_>, own: &NodeRecord, donor: &Node, donor_record
     if !stamped.eq(facts.tables.keys()) {
         let problem =
             Problem::new(format!("its tables are not those that the group has on node {}", donor.name));
-        return Err(Kind::Refused.because(problem.hint("pgbraid group check names them.")));
+        return Err(Kind::Refused.because(problem.hint("To see them:").command("group check")));
     }
     let mut tables = publication::tables(source, &own.publications)?;
     tables.retain(|table| facts.tables.contains_key(&table.name));

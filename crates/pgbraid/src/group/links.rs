@@ -70,7 +70,7 @@ pub fn check_settings(db: &mut Db, settings: &Settings) -> Result<Vec<Subscripti
         writers = requests::check_writers(db, &link.name, settings)?;
     }
     if let Some(count) = writers
-        && let Some(problem) = origins::shortfalls(db, count * links.len())?.pop()
+        && let Some(problem) = origins::shortfalls(db, count * links.len(), origins::NODE)?.pop()
     {
         return Err(Kind::Refused.because(problem));
     }

@@ -116,10 +116,9 @@ impl Setup<'_> {
         let is_listed = |name: &&String| self.config.group.nodes.iter().any(|node| node.name == **name);
         let Some(name) = record.readers.iter().find(|name| !is_listed(name)) else { return Ok(()) };
         let problem =
-            Problem::new(format!("the group also has node {name}, which no --node names")).hint(format!(
-                "Add the node with --node. If the node is permanently lost, add it with --node and \
-                 run pgbraid group drop --only {name} --force."
-            ));
+            Problem::new(format!("the group also has node {name}, which no --node names"))
+                .hint("Add the node with --node, or in the configuration file. If it is permanently lost, add it and then run:")
+                .command(format!("group drop --only {name} --force"));
         Err(Kind::Refused.because(problem))
     }
 

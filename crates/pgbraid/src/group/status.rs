@@ -59,7 +59,9 @@ pub fn wait_until_ready(group: &Group, deadline: &Interrupt) -> Result<()> {
     let problem = Problem::new(format!("timed out waiting for group \"{}\"", group.name))
         .detail(pending)
         .hint("Check that pgbraid group run is running. To see the state of each link:")
-        .command("group status");
+        .command("group status")
+        .hint("To see what keeps a node or a table from joining:")
+        .command("group check");
     outcome.map_err(|it| if it.kind == Kind::Interrupted { Kind::TimedOut.because(problem) } else { it })
 }
 

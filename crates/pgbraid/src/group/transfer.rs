@@ -106,7 +106,7 @@ fn merge_table(
 ) -> Result<()> {
     let differs = || {
         let problem = Problem::new(format!("{name} is not the same on both nodes"));
-        problem.hint("pgbraid group check says how it differs.")
+        problem.hint("To see how it differs:").command("group check")
     };
     let bound = |session: &NodeSession<'_>| {
         session

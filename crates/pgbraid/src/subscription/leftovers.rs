@@ -41,11 +41,23 @@ pub fn on_servers(
     }
     for db in source.into_iter().chain([target]) {
         if db.value("SELECT to_regnamespace('pgbraid') IS NOT NULL", &[])? {
-            lines.push(format!(
-                "The schema pgbraid stays on the {}, because something else uses it.",
-                db.side()
-            ));
+            lines.push(format!("The schema pgbraid stays on the {}, {}.", db.side(), why_schema_stays(db)?));
         }
     }
     Ok(lines)
+}
+
+fn why_schema_stays(db: &mut Db) -> Result<String> {
+    // The table may be missing, or belong to another role.
+    let others: Vec<String> =
+        db.column("SELECT name FROM pgbraid.subscription ORDER BY 1", &[]).unwrap_or_default();
+    if !others.is_empty() {
+        return Ok(format!("for the subscription(s) {}", list(others.iter().map(|name| ident(name)))));
+    }
+    let sql = "SELECT pg_describe_object(classid, objid, 0) FROM pg_depend
+               WHERE (refclassid, refobjid) = ('pg_namespace'::regclass, 'pgbraid'::regnamespace) ORDER BY objid DESC";
+    Ok(match &db.column::<String>(sql, &[])?[..] {
+        [] => "because this role may not drop it".into(),
+        objects => format!("because something else uses it or one of these objects in it: {}", list(objects)),
+    })
 }

@@ -2,21 +2,24 @@
 
 use std::collections::BTreeMap;
 
-use pgbraid_core::Lsn;
 use pgbraid_core::cutover::Gate;
+use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::fences;
-use crate::catalog::lock_wait::LockWait;
+use crate::catalog::lock_wait::{self, LockWait};
 use crate::drift::Survey;
-use crate::pg::{Connections, Db, Kind, Lock, READ_TIMEOUT, Result, Server};
+use crate::pg::{Connections, Db, Kind, Lock, READ_TIMEOUT, Result, Server, sqlstate};
 use crate::report::hints;
 use crate::schema::steps::{self, LeftOut};
 use crate::source::server;
 use crate::state::settings::Settings;
 use crate::state::status::{self, Drift, SourceSample, Stored};
 use crate::state::{self, Phase, Subscription, rels};
+
+/// Shorter than [`READ_TIMEOUT`], so that a lock is not taken for a server that does not answer.
+const LOCK_TIMEOUT: &str = "3s";
 
 /// The fields are the keys of `status --json`.
 #[derive(Serialize)]
@@ -121,7 +124,17 @@ impl StatusReader {
 
     pub fn read(&mut self, stop: &Interrupt) -> Result<Status> {
         let mut target = self.target_db.take().map_or_else(|| self.connect(&self.target, stop), Ok)?;
-        let status = self.read_from(&mut target, stop)?;
+        let status = self.read_from(&mut target, stop).map_err(|error| {
+            if !error.has_code(sqlstate::LOCK_NOT_AVAILABLE) {
+                return error;
+            }
+            let wait = lock_wait::find(&mut target, &self.name).ok().flatten();
+            let unknown =
+                || Problem::new("another session has locked it").hint("pg_locks on the target shows which.");
+            error
+                .map(|_| wait.map_or_else(unknown, |wait| wait.problem()))
+                .context("cannot read pgbraid's state")
+        })?;
         self.target_db = Some(target);
         Ok(status)
     }
@@ -129,6 +142,7 @@ impl StatusReader {
     fn connect(&self, server: &Server, stop: &Interrupt) -> Result<Db> {
         let mut db = server.connect(&format!("status {}", self.name), stop)?;
         db.connection.set_timeout(READ_TIMEOUT);
+        db.set(&[("lock_timeout", LOCK_TIMEOUT)])?;
         Ok(db)
     }
 

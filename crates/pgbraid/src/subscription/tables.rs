@@ -25,6 +25,8 @@ const POLL: Duration = Duration::from_millis(20);
 pub struct TableChange {
     pub added: Vec<TableName>,
     pub removed: Vec<TableName>,
+    /// What the user has to decide about added tables that already hold rows on the target.
+    pub occupied: Option<Problem>,
     old: Subscription,
     new: Subscription,
     /// The tables of the new publications when the change was planned. Empty for an own publication.
@@ -75,14 +77,18 @@ impl TableChange {
             removed = known.into_values().collect();
         }
         let (oids, added): (Vec<u32>, _) = added.into_iter().unzip();
-        let mismatched =
-            Matches::of(&TableCopy::new(servers, &new, options.copy()), both, &oids, &[])?.mismatched;
+        let mut matches = Matches::of(&TableCopy::new(servers, &new, options.copy()), both, &oids, &[])?;
+        let mismatched = std::mem::take(&mut matches.mismatched);
         let first = mismatched.into_iter().find(|table| !(options.copy_schema && table.is_missing()));
         refuse(first.map(|mut table| {
             table.improve_hint(both, None);
             table.problem.detail("The subscription was not changed.")
         }))?;
-        Ok(Self { added, removed, old, new, published })
+        if !new.append {
+            matches.reject_occupied(&new.name, both.target)?;
+        }
+        let occupied = matches.mismatched.pop().map(|table| table.problem);
+        Ok(Self { added, removed, occupied, old, new, published })
     }
 
     /// Returns whether the subscription was paused before, and so still is.
@@ -104,7 +110,13 @@ impl TableChange {
         let was_paused = state::require(both.target, name)?.paused;
         let outcome = requests::pause(both.target, name, deadline).and_then(|_| self.store(both));
         if !was_paused {
-            requests::resume(both.target, name)?;
+            requests::resume(both.target, name).map_err(|error| {
+                error.map(|it| {
+                    it.detail("The subscription may still be paused.")
+                        .hint("Run this command again, and then:")
+                        .command("resume")
+                })
+            })?;
         }
         outcome.map(|()| was_paused).map_err(|error| match error.kind {
             Kind::TimedOut => error.map(|it| Problem::new(it.message).detail(unchanged)),
@@ -149,7 +161,7 @@ impl TableChange {
         })
     }
 
-    /// If this is cut short, the same command finishes it.
+    /// If this is cut short, the same command stores the rest.
     fn store(&self, both: &mut Connections<'_>) -> Result<()> {
         let name = &self.old.name;
         let before = publication::tables(both.source, &self.old.publications)?;

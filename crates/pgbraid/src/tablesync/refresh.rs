@@ -252,7 +252,8 @@ fn fork_tablesync_slot(
 fn unstamped(table: &Published) -> MismatchedTable {
     let problem =
         Problem::new(format!("{} has not been added to the group on the node that writes it", table.name))
-            .hint("Adding a table takes a few seconds. If it takes longer, pgbraid group check says why.");
+            .hint("Adding a table takes a few seconds. If it takes longer, this says why:")
+            .command("group check");
     MismatchedTable { source_oid: table.oid, name: table.name.clone(), cause: None, problem }
 }
 

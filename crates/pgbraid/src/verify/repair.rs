@@ -175,8 +175,9 @@ fn defer(jobs: &mut VecDeque<Job>, job: &Job) -> bool {
 }
 
 fn explain(error: Error, pair: &TablePair) -> Problem {
-    let resync = is_clash(&error).then(|| format!("pgbraid resync copies {} again.", pair.name()));
-    error.context("cannot repair it").problem.hint(resync.unwrap_or_default())
+    let (needs_copy, problem) = (is_clash(&error), *error.context("cannot repair it").problem);
+    let resync = format!("resync {}", pgbraid_core::text::shell_word(&pair.name().to_string()));
+    if needs_copy { problem.hint("To empty the table and copy it again:").command(resync) } else { problem }
 }
 
 /// Repairs rows in one transaction. Rows that cannot be judged at this LSN are left for the next comparison.

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use super::align::Stall;
 use crate::pg::{Kind, Result};
 use crate::state::status::Drift;
+use crate::tablesync::matching::resync_command;
 
 #[derive(Default)]
 pub struct TableResult {
@@ -195,8 +196,8 @@ impl Report {
                         .hint("To make the rows equal, which also deletes the extra ones:")
                         .command(format!("verify --name {name} --repair")),
                     (true, true) => problem
-                        .hint("Fix the cause that is shown, and repair again. To empty a table and copy it again:")
-                        .command(format!("resync --name {name} TABLE")),
+                        .hint("Fix the cause that is shown, and repair again. To empty these tables and copy them again:")
+                        .command(resync_command(name, "", &self.with(verdict).into_iter().cloned().collect::<Vec<_>>())),
                 };
                 (Kind::Faults, problem)
             }

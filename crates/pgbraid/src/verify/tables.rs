@@ -160,7 +160,8 @@ fn ready_rels(
             Some(rel) => drop(ready.insert(table.oid, SubscriptionRel { table, ..rel })),
             None => {
                 let problem = Problem::new("it is not copied yet")
-                    .hint("pgbraid wait returns when the table is copied.");
+                    .hint("To wait until the table is copied:")
+                    .command("wait");
                 uncompared.push((table.oid, TableResult::unknown(&table.name, problem)));
             }
         }

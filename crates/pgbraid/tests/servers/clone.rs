@@ -140,6 +140,17 @@ fn the_admin_of_a_managed_service_gets_its_remedies_and_clones_and_cuts_over() {
         "Set max_slot_wal_keep_size to '50GB' in its parameter group.",
     ];
     assert!(!f.expect(&["check", "--clone"], 3, &remedies).contains("ALTER SYSTEM"));
+    for (role, service, place) in [
+        ("cloudsqlsuperuser", "Cloud SQL", "database flags"),
+        ("azure_pg_admin", "Azure", "server parameters"),
+        ("supabase_privileged_role", "Supabase", "Supabase CLI"),
+        ("neon_superuser", "Neon", "project's settings"),
+    ] {
+        f.source.run(&format!("ALTER ROLE rds_superuser RENAME TO {role}"));
+        let remedies = [service, place, r#"ALTER ROLE "master" REPLICATION;"#];
+        assert!(!f.expect(&["check", "--clone"], 3, &remedies).contains("ALTER SYSTEM"));
+        f.source.run(&format!("ALTER ROLE {role} RENAME TO rds_superuser"));
+    }
     // On the service, membership in that role has this effect. Its right to install event triggers cannot be imitated.
     f.source.run("ALTER ROLE master REPLICATION");
     f.start_clone(&["--no-follow-schema"]);

@@ -34,6 +34,16 @@ fn flags_win_over_the_environment_which_wins_over_the_file() {
 }
 
 #[test]
+fn a_flag_wins_over_its_opposite_in_the_file() {
+    let f = Fixture::unpublished("CREATE TABLE a (id int PRIMARY KEY)");
+    let (_file, config) = file("follow-schema = true");
+    for (flags, follows) in [(&[&*config][..], true), (&[&config, "--no-follow-schema"], false)] {
+        f.catch_up(flags);
+        assert_eq!(status(&f)["follows_schema"], follows);
+    }
+}
+
+#[test]
 fn a_bad_file_is_refused_with_its_line_and_no_password() {
     let f = Fixture::unpublished("");
     let cases: [(&[u8], &[&str]); 9] = [

@@ -203,6 +203,20 @@ fn a_lock_on_the_target_is_named_with_its_holder_until_it_ends() {
 }
 
 #[test]
+fn a_lock_on_the_state_is_named_too() {
+    let mut f = Fixture::new("CREATE TABLE item (id int PRIMARY KEY)");
+    f.follow(&["--metrics=0"]);
+    let holder = f.target.begin("LOCK pgbraid.progress");
+    f.source.run("INSERT INTO item VALUES (1)");
+    f.await_log("a lock on pgbraid.progress");
+    Endpoint::of(f.daemon()).await_health(503, "blocked");
+    f.expect(&["status"], 1, &["cannot read pgbraid's state", "pg_terminate_backend"]);
+    drop(holder);
+    f.await_log("no longer waiting for a lock");
+    f.settle();
+}
+
+#[test]
 fn a_block_has_its_fields_is_logged_once_and_its_command_runs_as_pasted() {
     let mut f = Fixture::new("CREATE TABLE item (id int PRIMARY KEY)");
     f.follow(&[]);
@@ -221,7 +235,7 @@ fn a_block_has_its_fields_is_logged_once_and_its_command_runs_as_pasted() {
     let folder = tempfile::tempdir().unwrap();
     let config = format!("name = 'sub'\ntarget = \"{}\"", f.target.conninfo());
     std::fs::write(folder.path().join("my shop.toml"), config).unwrap();
-    let shell = |line: &str, folder: &std::path::Path| {
+    let shell = |f: &Fixture, line: &str, folder: &std::path::Path| {
         let mut command = std::process::Command::new("/bin/sh");
         command
             .args(["-c", line])
@@ -230,7 +244,31 @@ fn a_block_has_its_fields_is_logged_once_and_its_command_runs_as_pasted() {
             .env("PATH", f.subscriber.program.parent().unwrap());
         f.expect_of(Daemon::spawn(command).unwrap(), 0, &[])
     };
-    let shown = shell("pgbraid status -c 'my shop.toml'", folder.path());
-    shell(shown.lines().find(|line| line.contains("pgbraid skip")).unwrap(), "/".as_ref());
+    let shown = shell(&f, "pgbraid status -c 'my shop.toml'", folder.path());
+    let paste = |f: &Fixture, text: &str, command: &str| {
+        shell(f, text.lines().find(|line| line.contains(command)).expect(text), "/".as_ref())
+    };
+    assert_says(&paste(&f, &shown, "pgbraid skip"), &["pgbraid verify --repair --name sub --config"]);
     f.settle();
+
+    for (on_target, on_source, cause, command) in [
+        (
+            "INSERT INTO item VALUES (2)",
+            "INSERT INTO item VALUES (2)",
+            "(id)=(2)",
+            "set on-conflict=source-wins",
+        ),
+        (
+            "DELETE FROM item WHERE id = 1",
+            "UPDATE item SET id = 3 WHERE id = 1",
+            "is missing",
+            "set on-missing=insert",
+        ),
+    ] {
+        f.target.run(on_target);
+        f.source.run(on_source);
+        f.await_blocked(cause);
+        paste(&f, &shell(&f, "pgbraid status -c 'my shop.toml'", folder.path()), command);
+        f.settle();
+    }
 }

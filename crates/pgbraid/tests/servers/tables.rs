@@ -55,8 +55,24 @@ fn new_patterns_add_and_remove_tables_of_the_own_publication() {
     assert_changed(&mut f, writers);
     assert_eq!(f.source.rows("SELECT tablename FROM pg_publication_tables ORDER BY 1"), ["a", "c"]);
     f.stop();
-    f.expect(&["run", "--table=a,b"], 1, &["pgbraid tables"]);
+    f.expect(&["run", "--table=a,b"], 1, &["pgbraid tables --table 'a' --table 'b' --name sub"]);
     f.expect(&["drop", "--yes"], 0, &["keep their rows", "sequences were not updated"]);
+}
+
+#[test]
+fn a_new_table_that_holds_rows_on_the_target_is_named_at_once() {
+    let mut f = Fixture::unpublished(SCHEMA);
+    f.follow(&["--table=a"]);
+    f.source.run("INSERT INTO b VALUES (1), (2)");
+    f.target.run("INSERT INTO b VALUES (2)");
+    f.expect(
+        &["tables", "--table=a,b", "--yes"],
+        0,
+        &["already holds rows", "pgbraid resync --name sub --keep"],
+    );
+    f.await_log("already holds rows");
+    f.expect(&["resync", "--keep", "b", "--yes"], 0, &[]);
+    f.settle();
 }
 
 #[test]
