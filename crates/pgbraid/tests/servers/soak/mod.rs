@@ -16,7 +16,7 @@ use pgbraid_sandbox::{Daemon, Shutdown, Subscriber, require_equal};
 use self::disk::Disk;
 use self::side::Side;
 use crate::follow_schema::assert_same_schema;
-use crate::support::{pool, until};
+use crate::support::{Background, pool, until};
 
 /// The seed picks one. The last makes pgbraid a synchronous standby.
 const MODES: [&[&str]; 5] =
@@ -172,7 +172,11 @@ impl Soak {
         }
         self.await_arrivals();
         reader.await_more(1);
+        // A client may be waiting for a transaction that another client has left prepared.
+        let db = self.source.db.clone();
+        let finisher = Background::repeat([move || db.attempt("COMMIT PREPARED 'soak'").is_ok()]);
         drop(application);
+        drop(finisher);
         self.source.db.attempt("COMMIT PREPARED 'soak'").ok();
         self.subscriber.succeed(&["wait", "--timeout=120"]).unwrap();
         let (source, target) = (&self.source.db.clone(), &self.target.db.clone());
