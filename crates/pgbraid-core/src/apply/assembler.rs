@@ -518,7 +518,7 @@ fn lacks_old_row(table: &Table) -> Problem {
         "This happens when a partition's replica identity differs from that of the table it is published as.",
     )
     .hint("Give the table and all its partitions the same replica identity on the source.")
-        .hint("Changes that were made before this fix still do not identify their rows, so afterwards run:")
+        .hint("Changes that were made before this fix still do not identify their rows, so afterwards empty the table and copy it again:")
         .command(format!("resync {}", shell_word(&name.to_string())))
 }
 

@@ -113,7 +113,7 @@ impl SchemaMismatch {
                 let problem = if *ours == moved { problem } else { problem.run(set_schema) };
                 let problem = if moved == *name { problem } else { problem.run(rename) };
                 problem
-                    .hint("To copy the rows into the target's table that has the new name instead:")
+                    .hint("To empty the target's table that has the new name, and copy the rows into it instead:")
                     .command(format!("resync {}", shell_word(&name.to_string())))
             }
             Self::Rules(rules) => rules.iter().fold(

@@ -44,6 +44,19 @@ impl Problem {
     pub fn command(self, arguments: impl fmt::Display) -> Self {
         self.hint(format!("  pgbraid {arguments}"))
     }
+
+    /// Names the subscription in each command that does not, for a problem that is read by another process.
+    #[must_use]
+    pub fn of_subscription(mut self, name: &str) -> Self {
+        for line in &mut self.hint {
+            let Some(arguments) = line.strip_prefix("  pgbraid ") else { continue };
+            let (verb, rest) = arguments.split_at(arguments.find(' ').unwrap_or(arguments.len()));
+            if verb != "group" && !rest.starts_with(" --name ") {
+                *line = format!("  pgbraid {verb} --name {name}{rest}");
+            }
+        }
+        self
+    }
 }
 
 /// Control characters are escaped here, so no name or value can forge a line of a log.

@@ -94,6 +94,7 @@ fn problem(
         },
         BlockCause::Malformed(error) => return Err(both.source.unexpected(error)),
     };
+    let problem = problem.of_subscription(&subscription.name);
     let Some(commit) = commit else { return Ok(Some(problem)) };
     let problem = problem
         .detail(format!(

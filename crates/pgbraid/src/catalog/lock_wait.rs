@@ -37,13 +37,26 @@ pub fn find(target: &mut Db, name: &str) -> Result<Option<LockWait>> {
     }
     let found: Option<LockWait> =
         target.row(include_str!("lock_wait.sql"), &[name, REPORTED_AFTER_SECONDS])?;
-    Ok(found.map(|wait| {
-        let query = wait.blocker_query.as_deref().filter(|_| wait.blocker_state.is_some());
-        LockWait { blocker_query: query.map(|it| excerpt(&without_strings(it))), ..wait }
-    }))
+    Ok(found.map(LockWait::without_values))
+}
+
+/// The session that keeps readers from pgbraid's own tables, for a reader that has given up after `seconds`.
+pub fn on_state(target: &mut Db, seconds: u64) -> Result<Option<LockWait>> {
+    let sql = "SELECT relation::regclass::text AS table, pid AS blocker_pid, usename AS blocker_role,
+                      nullif(application_name, '') AS blocker_application, state AS blocker_state, query AS blocker_query,
+                      round(extract(epoch FROM now() - xact_start))::int8 AS blocker_seconds
+               FROM pg_locks JOIN pg_stat_activity USING (pid) JOIN pg_class c ON c.oid = relation
+               WHERE datname = current_database() AND relnamespace = 'pgbraid'::regnamespace AND mode = 'AccessExclusiveLock'
+               ORDER BY granted DESC, xact_start LIMIT 1";
+    Ok(target.row::<LockWait>(sql, &[])?.map(|wait| LockWait { seconds, ..wait.without_values() }))
 }
 
 impl LockWait {
+    fn without_values(self) -> Self {
+        let query = self.blocker_query.as_deref().filter(|_| self.blocker_state.is_some());
+        Self { blocker_query: query.map(|it| excerpt(&without_strings(it))), ..self }
+    }
+
     /// One line, which stays the same for as long as the wait does.
     pub fn summary(&self) -> String {
         let place = self.table.as_ref().map(|table| format!(" on {table}")).unwrap_or_default();

@@ -91,15 +91,32 @@ pub fn require_same_choices(options: &Options, subscription: &Subscription) -> R
                 "To resume it as it is, remove {option} from the command line or the configuration file."
             ))
             .hint("For a second subscription, pass another --name.");
-            if ["--slot", "--append"].contains(&option) {
-                return Err(Kind::Refused.because(problem));
-            }
-            let flags: String = now.iter().map(|value| format!(" {option} {}", shell_word(value))).collect();
-            let problem = problem
-                .hint("To change its tables to those that you gave:")
-                .command(format!("tables{flags}"));
-            return Err(Kind::Refused.because(problem));
+            let keeps_kind = subscription.own_publication == options.create.publications.is_empty();
+            return Err(Kind::Refused.because(
+                match keeps_kind && !["--slot", "--append"].contains(&option) {
+                    true => problem
+                        .hint("To change its tables to those that you gave:")
+                        .command(tables_command(options)),
+                    false => problem,
+                },
+            ));
         }
     }
     Ok(())
+}
+
+/// The arguments of the `pgbraid tables` that chooses the same tables as these options of `run`.
+fn tables_command(options: &Options) -> String {
+    let (tables, excluded) = options.create.selection.texts();
+    let keyless = Vec::from_iter(options.create.selection.keyless.map(|it| it.word().to_owned()));
+    let lists = [
+        ("--publication", &options.create.publications),
+        ("--table", &tables),
+        ("--exclude-table", &excluded),
+        ("--keyless", &keyless),
+    ];
+    let flags = lists
+        .iter()
+        .flat_map(|(flag, values)| values.iter().map(move |it| format!(" {flag} {}", shell_word(it))));
+    format!("tables{}{}", String::from_iter(flags), if options.copy_schema { " --copy-schema" } else { "" })
 }

@@ -61,7 +61,8 @@ pub(super) fn check_unfenced(name: &str, source: &mut Db, findings: &mut Finding
     if fences::all(source, name)?.iter().any(|fence| fence.gate >= Gate::Sealed) {
         let problem =
             Problem::new(format!("the source was handed over by a cutover of a subscription \"{name}\""))
-                .hint("Choose another --name, or allow writes again with pgbraid cutover --abort.");
+                .hint("Choose another --name, or let the source accept writes again:")
+                .command(format!("cutover --name {name} --abort"));
         findings.refuse(problem);
     }
     Ok(())

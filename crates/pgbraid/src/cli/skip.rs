@@ -30,10 +30,9 @@ pub fn run(Args { common, lsn, command, .. }: &Args) -> Result<()> {
             "pgbraid run will skip the transaction committed at {lsn}, and list its changes in pgbraid.conflict."
         ));
         match state::require(target, &common.name)?.peer {
-            None => suggest(
-                "The target will lack those changes. To make its rows equal to the source's again:",
-                "verify --repair",
-            ),
+            None => {
+                suggest("The target will lack those changes. To see which rows differ afterwards:", "verify")
+            }
             Some(_) => say("The nodes will differ until you write those rows again."),
         }
     }

@@ -56,6 +56,11 @@ pub fn run(
         .filter(|(_, tables)| !tables.is_empty())
         .map(|(verb, tables)| format!("{verb} {}", list(*tables)));
     let steps = steps.collect::<Vec<_>>().join(", and ");
+    if let Some(problem) = &change.occupied {
+        let detail = "Once pgbraid run has added such a table, it logs this too, and the commands below work. Until \
+                      you run one of them, the table's next change blocks the subscription.";
+        tracing::warn!("{}", problem.clone().detail(detail));
+    }
     if !steps.is_empty() {
         consent.obtain_unless(&steps, stop)?;
     }
@@ -68,9 +73,6 @@ pub fn run(
         "Before the next start of pgbraid run, make the same change in its flags or its configuration file, or \
          remove publication, table and exclude-table from them.",
     );
-    if let Some(problem) = &change.occupied {
-        tracing::warn!("{problem}");
-    }
     if is_paused {
         tracing::warn!(
             "{}",

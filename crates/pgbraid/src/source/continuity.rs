@@ -45,8 +45,9 @@ pub fn require_live(subscription: &Subscription) -> Result<()> {
     }
     let name = &subscription.name;
     let problem = Problem::new(format!("subscription \"{name}\" is cut over: the target has taken over"));
-    let hint = "To run the reverse subscription, exchange --source and --target. To remove this subscription, run pgbraid drop.";
-    Err(Kind::Fatal.because(problem.hint(hint)))
+    let hint =
+        "To run the reverse subscription, exchange --source and --target. To remove this subscription:";
+    Err(Kind::Fatal.because(problem.hint(hint).command(format!("drop --name {name}"))))
 }
 
 pub fn require_publications(source: &mut Db, subscription: &Subscription) -> Result<()> {

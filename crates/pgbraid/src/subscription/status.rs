@@ -19,7 +19,7 @@ use crate::state::status::{self, Drift, SourceSample, Stored};
 use crate::state::{self, Phase, Subscription, rels};
 
 /// Shorter than [`READ_TIMEOUT`], so that a lock is not taken for a server that does not answer.
-const LOCK_TIMEOUT: &str = "3s";
+const LOCK_TIMEOUT_SECONDS: u64 = 3;
 
 /// The fields are the keys of `status --json`.
 #[derive(Serialize)]
@@ -128,7 +128,7 @@ impl StatusReader {
             if !error.has_code(sqlstate::LOCK_NOT_AVAILABLE) {
                 return error;
             }
-            let wait = lock_wait::find(&mut target, &self.name).ok().flatten();
+            let wait = lock_wait::on_state(&mut target, LOCK_TIMEOUT_SECONDS).ok().flatten();
             let unknown =
                 || Problem::new("another session has locked it").hint("pg_locks on the target shows which.");
             error
@@ -142,7 +142,7 @@ impl StatusReader {
     fn connect(&self, server: &Server, stop: &Interrupt) -> Result<Db> {
         let mut db = server.connect(&format!("status {}", self.name), stop)?;
         db.connection.set_timeout(READ_TIMEOUT);
-        db.set(&[("lock_timeout", LOCK_TIMEOUT)])?;
+        db.set(&[("lock_timeout", &format!("{LOCK_TIMEOUT_SECONDS}s"))])?;
         Ok(db)
     }
 

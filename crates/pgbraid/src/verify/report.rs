@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use pgbraid_core::text::{TableName, excerpt, join, list};
+use pgbraid_core::text::{TableName, excerpt, join, list, shell_word};
 use pgbraid_core::verify::{Counts, Difference, Expectation, Verdict};
 use pgbraid_core::{Lsn, Problem};
 use serde_json::{Value, json};
@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::align::Stall;
 use crate::pg::{Kind, Result};
 use crate::state::status::Drift;
-use crate::tablesync::matching::resync_command;
+use crate::tablesync::matching::{NAMED, resync_command};
 
 #[derive(Default)]
 pub struct TableResult {
@@ -184,20 +184,24 @@ impl Report {
             }
             Verdict::Unknown => (Kind::Refused, Problem::new(format!("could not compare {tables}"))),
             Verdict::Differs => {
-                let has_rows =
-                    self.results.iter().any(|it| it.verdict == verdict && it.counts != Counts::default());
+                let differing =
+                    self.results.iter().filter(|it| it.verdict == verdict && it.counts != Counts::default());
+                let with_rows: Vec<TableName> = differing.map(|it| it.name.clone()).take(NAMED).collect();
                 let problem = Problem::new(format!("the target differs from the source in {tables}"));
-                let problem = match (has_rows, self.is_repair) {
-                    (false, _) => problem,
+                let problem = match (with_rows.is_empty(), self.is_repair) {
+                    (true, _) => problem,
                     _ if self.is_group_link => {
                         problem.hint("On a node that has the correct version of a row, write that row again. The write is replicated to all nodes.")
                     }
-                    (true, false) => problem
-                        .hint("To make the rows equal, which also deletes the extra ones:")
-                        .command(format!("verify --name {name} --repair")),
-                    (true, true) => problem
+                    (false, false) => {
+                        let flag = |table: &TableName| format!(" --table {}", shell_word(&table.to_string()));
+                        problem
+                            .hint("To make the rows of these tables equal, which also deletes the extra ones:")
+                            .command(format!("verify --name {name} --repair{}", String::from_iter(with_rows.iter().map(flag))))
+                    }
+                    (false, true) => problem
                         .hint("Fix the cause that is shown, and repair again. To empty these tables and copy them again:")
-                        .command(resync_command(name, "", &self.with(verdict).into_iter().cloned().collect::<Vec<_>>())),
+                        .command(resync_command(name, "", &with_rows)),
                 };
                 (Kind::Faults, problem)
             }

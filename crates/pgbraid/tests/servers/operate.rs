@@ -208,9 +208,13 @@ fn a_lock_on_the_state_is_named_too() {
     f.follow(&["--metrics=0"]);
     let holder = f.target.begin("LOCK pgbraid.progress");
     f.source.run("INSERT INTO item VALUES (1)");
+    f.expect(
+        &["status"],
+        1,
+        &["cannot read pgbraid's state", "LOCK pgbraid.progress", "pg_terminate_backend"],
+    );
     f.await_log("a lock on pgbraid.progress");
     Endpoint::of(f.daemon()).await_health(503, "blocked");
-    f.expect(&["status"], 1, &["cannot read pgbraid's state", "pg_terminate_backend"]);
     drop(holder);
     f.await_log("no longer waiting for a lock");
     f.settle();
@@ -248,7 +252,7 @@ fn a_block_has_its_fields_is_logged_once_and_its_command_runs_as_pasted() {
     let paste = |f: &Fixture, text: &str, command: &str| {
         shell(f, text.lines().find(|line| line.contains(command)).expect(text), "/".as_ref())
     };
-    assert_says(&paste(&f, &shown, "pgbraid skip"), &["pgbraid verify --repair --name sub --config"]);
+    assert_says(&paste(&f, &shown, "pgbraid skip"), &["pgbraid verify --name sub --config"]);
     f.settle();
 
     for (on_target, on_source, cause, command) in [
@@ -256,13 +260,13 @@ fn a_block_has_its_fields_is_logged_once_and_its_command_runs_as_pasted() {
             "INSERT INTO item VALUES (2)",
             "INSERT INTO item VALUES (2)",
             "(id)=(2)",
-            "set on-conflict=source-wins",
+            "set --name sub on-conflict=source-wins",
         ),
         (
             "DELETE FROM item WHERE id = 1",
             "UPDATE item SET id = 3 WHERE id = 1",
             "is missing",
-            "set on-missing=insert",
+            "set --name sub on-missing=insert",
         ),
     ] {
         f.target.run(on_target);

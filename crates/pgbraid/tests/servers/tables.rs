@@ -55,7 +55,8 @@ fn new_patterns_add_and_remove_tables_of_the_own_publication() {
     assert_changed(&mut f, writers);
     assert_eq!(f.source.rows("SELECT tablename FROM pg_publication_tables ORDER BY 1"), ["a", "c"]);
     f.stop();
-    f.expect(&["run", "--table=a,b"], 1, &["pgbraid tables --table 'a' --table 'b' --name sub"]);
+    let command = "pgbraid tables --table 'a' --table 'b' --exclude-table 'x' --name sub";
+    f.expect(&["run", "--table=a,b", "--exclude-table=x"], 1, &[command]);
     f.expect(&["drop", "--yes"], 0, &["keep their rows", "sequences were not updated"]);
 }
 

@@ -29,6 +29,7 @@ pub enum Command {
     /// Add new nodes to the group, and replicate each node's writes to all other nodes
     Run(Box<run::Args>),
     /// List every problem that would stop pgbraid group run, and change nothing
+    #[command(mut_arg("publication", |flag| flag.required(false).help(run::CHECKED_PUBLICATIONS)))]
     Check(Box<check::Args<run::Args>>),
     /// Wait until every committed transaction has reached all nodes
     Wait(wait::Args<Nodes>),

@@ -1,6 +1,7 @@
 //! The arguments of `pgbraid group run` and `pgbraid group check`.
 
 use clap::ArgMatches;
+use pgbraid_core::Problem;
 use pgbraid_pq::Interrupt;
 
 use super::{Nodes, named};
@@ -11,8 +12,11 @@ use crate::cli::values::listed_name;
 use crate::daemon::metrics;
 use crate::group::{self, GroupOptions};
 use crate::options::Options;
-use crate::pg::Result;
+use crate::pg::{Kind, Result};
 use crate::state::settings::Streaming;
+
+pub const CHECKED_PUBLICATIONS: &str =
+    "Publications that hold the same tables on every node [default: those of the existing group]";
 
 // The shared flags that `run` lists under three headings are listed under one here.
 #[derive(clap::Args)]
@@ -58,6 +62,19 @@ pub fn run(args: &Args, matches: &ArgMatches, stop: &Interrupt) -> Result<()> {
 }
 
 pub fn check(args: &check::Args<Args>, matches: &ArgMatches) -> Result<()> {
-    let config = args.run.config(matches)?;
+    let mut config = args.run.config(matches)?;
+    if config.options.create.publications.is_empty() {
+        let record =
+            |node| config.group.connect(node, &Interrupt::default()).map(|(_, record)| record).transpose();
+        let problem =
+            Problem::new("the group does not exist yet").hint("Name its publications with --publication.");
+        let stored = config
+            .group
+            .nodes
+            .iter()
+            .find_map(record)
+            .unwrap_or_else(|| Err(Kind::Usage.because(problem)))?;
+        config.options.create.publications = stored.publications;
+    }
     check::report(group::check::inspect(&config, &Interrupt::default()), args.json)
 }

@@ -32,6 +32,21 @@ fn check_names_each_definition_that_could_give_another_result() {
 }
 
 #[test]
+fn check_needs_the_publications_only_before_the_group_exists() {
+    let mut nodes = Nodes::new(2, ITEM);
+    let check = |nodes: &Nodes, status, phrase| {
+        let given = nodes.command(&["check"]);
+        let mut command = std::process::Command::new(given.get_program());
+        command.args(given.get_args().filter(|it| *it != "--publication=pub"));
+        nodes.finish(command, status, &[phrase]);
+    };
+    check(&nodes, 2, "--publication");
+    nodes.follow();
+    nodes[0].run("ALTER TABLE item ADD CHECK (id > 0)");
+    check(&nodes, 3, "Only node a has CHECK");
+}
+
+#[test]
 fn a_node_with_another_locale_is_refused() {
     let mut nodes = Nodes::on(vec![server(&[])], 2, ITEM);
     nodes.all[1] = Db::from(nodes.servers[0].create_database("TEMPLATE template0 LOCALE 'C.UTF-8'").unwrap());

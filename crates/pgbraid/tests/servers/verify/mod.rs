@@ -56,7 +56,8 @@ fn differing_rows_are_named_by_key_in_text_and_json() {
     f.follow(&[]);
     f.expect(&["verify"], 0, &["Of 2 table(s) with 20000 row(s)", "2 equal"]);
     f.target.run(DRIFT);
-    f.expect(&["verify"], 3, &[&DRIFTED[..], &["1 equal, 1 different", "--repair"]].concat());
+    let repair = "pgbraid verify --name sub --repair --table '\"public\".\"item\"'\n";
+    f.expect(&["verify"], 3, &[&DRIFTED[..], &["1 equal, 1 different", repair]].concat());
     f.expect(&["verify", "--table=oth*"], 0, &["Of 1 table(s)"]);
 
     f.target.run("DELETE FROM item WHERE id BETWEEN 100 AND 5099");
