@@ -66,8 +66,12 @@ impl Completion {
 }
 
 impl RoleDetails {
+    pub fn can_log_in(&self) -> bool {
+        self.attributes.contains("LOGIN")
+    }
+
     pub fn lacks_password(&self) -> bool {
-        self.attributes.contains("LOGIN") && self.password.is_none()
+        self.can_log_in() && self.password.is_none()
     }
 
     /// Any of the statements may be refused without harm to the others.

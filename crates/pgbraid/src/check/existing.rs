@@ -88,14 +88,14 @@ pub fn require_same_choices(options: &Options, subscription: &Subscription) -> R
                 "subscription \"{name}\" is set up {made}, and run cannot change that"
             ))
             .hint(format!(
-                "To resume it as it is, remove {option} from the command line or the configuration file."
+                "To resume it as it is, correct or remove {option} on the command line or in the configuration file."
             ))
             .hint("For a second subscription, pass another --name.");
             let keeps_kind = subscription.own_publication == options.create.publications.is_empty();
             return Err(Kind::Refused.because(
                 match keeps_kind && !["--slot", "--append"].contains(&option) {
                     true => problem
-                        .hint("To change its tables to those that you gave:")
+                        .hint("To have only the tables that you gave instead:")
                         .command(tables_command(options)),
                     false => problem,
                 },

@@ -117,7 +117,11 @@ pub fn check_roles(
     both: &mut Connections<'_>,
     findings: &mut Findings,
 ) {
-    let plan = findings.record_error(roles::plan(both, tables)).unwrap_or_default();
+    let plan = match case.options.is_clone && case.is_new() {
+        true => roles::plan_for_clone(both, tables).map(|(plan, _)| plan),
+        false => roles::plan(both, tables),
+    };
+    let plan = findings.record_error(plan).unwrap_or_default();
     if !plan.created.is_empty() && !case.options.is_clone {
         findings.warn(
             Problem::new(format!("--copy-schema creates role {} on the target", roles::names(&plan)))

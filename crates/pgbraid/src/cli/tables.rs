@@ -58,7 +58,7 @@ pub fn run(
     let steps = steps.collect::<Vec<_>>().join(", and ");
     if let Some(problem) = &change.occupied {
         let detail = "Once pgbraid run has added such a table, it logs this too, and the commands below work. Until \
-                      you run one of them, the table's next change blocks the subscription.";
+                      you run one of them, that table is not replicated.";
         tracing::warn!("{}", problem.clone().detail(detail));
     }
     if !steps.is_empty() {

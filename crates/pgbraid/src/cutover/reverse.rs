@@ -128,8 +128,9 @@ pub fn check_ahead(forward: &Options, mut back: Options) -> Findings {
     findings.require(|findings| {
         let purpose = format!("check {}", forward.name);
         let source = &mut forward.source.connect(&purpose, interrupt)?;
+        let mut is_missing = false;
         let target = &mut back.source.connect_if_exists(&purpose, interrupt)?.unwrap_or_else(|missing| {
-            back.source = missing.server;
+            (back.source, is_missing) = (missing.server, true);
             missing.db
         });
         let is_current = install::version(target)? == Some(install::VERSION);
@@ -157,6 +158,11 @@ pub fn check_ahead(forward: &Options, mut back: Options) -> Findings {
             findings,
             interrupt,
         )?;
+        // Event triggers belong to a database, so they cannot be installed yet.
+        let too_early =
+            findings.errors.extract_if(.., |it| is_missing && capture::asks_for_administrator(&it.problem));
+        let later = "Do this after pgbraid clone has created the new database, and before the cutover.";
+        findings.warnings.extend(too_early.map(|error| error.problem.hint(later)));
         let fenced = fence::tables(source, &oids)?;
         obstacles::check_fence(&mut CheckedDb::of(source)?, &fenced, findings)?;
         // Until the target has the tables, the reverse subscription's own check cannot see this.

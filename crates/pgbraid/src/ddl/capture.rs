@@ -8,6 +8,8 @@ use crate::catalog::publication;
 use crate::pg::{Db, Kind, Lock, Result, sqlstate};
 use crate::state::Subscription;
 
+const GENERATE: &str = "generate follow-schema";
+
 /// The most rows that a command sends, as text and as pages. Reading them keeps the command's lock for longer.
 const ROW_BYTES: usize = 8 << 20;
 /// The commands that can give a table rows which the stream lacks.
@@ -97,7 +99,12 @@ pub fn needs_administrator(problem: Problem, side: &str, role: &str) -> Problem 
         .hint(format!(
             "Have a superuser, or the provider's admin role, run the SQL that this command prints in the {side}'s database:"
         ))
-        .command(format!("generate follow-schema --role {}", shell_word(role)))
+        .command(format!("{GENERATE} --role {}", shell_word(role)))
+}
+
+/// Whether the problem has the hint of [`needs_administrator`].
+pub fn asks_for_administrator(problem: &Problem) -> bool {
+    problem.hint.iter().any(|line| line.contains(GENERATE))
 }
 
 /// Installs the triggers unless they are there. Then records that the subscription with this slot uses them, and makes

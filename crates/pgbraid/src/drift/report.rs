@@ -78,7 +78,9 @@ fn of_rows(subscription: &Subscription, rel: &SubscriptionRel) -> Option<Drift> 
     let drift =
         Drift::new(name, &Problem { hint: remedy, ..Problem::new(suspicion.cause()).detail(difference) });
     let by_itself = match subscription.peer {
-        None => "No action is needed: pgbraid run compares the rows and repairs them.",
+        None => {
+            "No action is needed for this: pgbraid run compares the rows and repairs them, once nothing blocks it."
+        }
         Some(_) => "No action is needed yet: pgbraid compares the rows, and reports any difference here.",
     };
     Some(if suspicion.needs_user() {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use pgbraid_core::Problem;
 use pgbraid_core::ddl::Ddl;
 use pgbraid_core::relation::Restriction;
-use pgbraid_core::schema::{RolePlan, SchemaStep, SourceRole, name_users, plan_roles};
+use pgbraid_core::schema::{RoleDetails, RolePlan, SchemaStep, SourceRole, name_users, plan_roles};
 use pgbraid_core::text::{array, ident, list, printable};
 
 use crate::catalog::{database, roles};
@@ -33,21 +33,54 @@ pub fn plan_for(both: &mut Connections<'_>, ddl: &Ddl, error: &str) -> Result<Ro
     allowed_plan(&source, both.target, "it")
 }
 
+/// Like [`plan`], for every role that uses the source's database. It also returns the details of all the source's roles.
+pub fn plan_for_clone(
+    both: &mut Connections<'_>,
+    tables: &[u32],
+) -> Result<(RolePlan, BTreeMap<String, RoleDetails>)> {
+    let (mut wanted, details) = (roles::of_source(both.source, tables)?, roles::details(both.source)?);
+    name_users(&mut wanted, &details, &database::properties(both.source)?.owner);
+    let target = roles::of_target(both.target)?;
+    let plan = plan_roles(&wanted, &target);
+    if plan.is_allowed {
+        return Ok((plan, details));
+    }
+    let logins: Vec<&String> = plan.created.iter().filter(|name| details[*name].can_log_in()).collect();
+    Err(Kind::Refused.because(with_logins(not_allowed(&plan, &target.own, "pgbraid clone"), &logins)))
+}
+
+/// Adds the remedy for roles that can log in on the source, and cannot on the target.
+fn with_logins(problem: Problem, names: &[&String]) -> Problem {
+    if names.is_empty() {
+        return problem;
+    }
+    let hint =
+        "These roles must be able to log in before the cutover. Have a superuser run this on the target:";
+    let problem = names
+        .iter()
+        .fold(problem.hint(hint), |it, name| it.run(format!("ALTER ROLE {} LOGIN;", ident(name))));
+    problem.hint("Then set the password of each on the target, with \\password in psql.")
+}
+
 /// `what` is the subject of the error's first sentence.
-pub fn allowed_plan(source: &BTreeMap<String, SourceRole>, db: &mut Db, what: &str) -> Result<RolePlan> {
+fn allowed_plan(source: &BTreeMap<String, SourceRole>, db: &mut Db, what: &str) -> Result<RolePlan> {
     let target = roles::of_target(db)?;
     let plan = plan_roles(source, &target);
     if plan.is_allowed {
         return Ok(plan);
     }
+    Err(Kind::Refused.because(not_allowed(&plan, &target.own, what)))
+}
+
+fn not_allowed(plan: &RolePlan, own: &str, what: &str) -> Problem {
     let problem = Problem::new(format!(
         "{what} needs role {} on the target, and role {} may not create that with its memberships",
-        names(&plan),
-        ident(&target.own)
+        names(plan),
+        ident(own)
     ))
     .detail("Without that role, owners, grants and policies would differ from the source's.")
     .hint("Have a superuser run this on the target:");
-    Err(Kind::Refused.because(plan.statements.iter().fold(problem, Problem::run)))
+    plan.statements.iter().fold(problem, Problem::run)
 }
 
 /// The warning for the roles that have a part in either database, and that the target lacks or has otherwise.
@@ -61,12 +94,14 @@ pub fn differences(both: &mut Connections<'_>, tables: &[u32]) -> Result<Option<
         |name: &String| [&wanted, &found].iter().any(|it| it.get(name).is_some_and(|it| it.is_named));
     let (own, reads_passwords) =
         ([both.source.role()?, both.target.role()?], roles::reads_passwords(both.target)?);
-    let mut problem = Problem::new("some roles differ between the source and the target");
+    let (mut problem, mut locked_out) =
+        (Problem::new("some roles differ between the source and the target"), Vec::new());
     for (name, role) in
         wanted.iter().filter(|(name, _)| has_part(name) && !own.contains(name) && !name.starts_with("pg_"))
     {
         let all = match (ours.get(name), theirs.get(name).zip(found.get(name))) {
             (Some(ours), Some((theirs, found))) => {
+                locked_out.extend((ours.can_log_in() && !theirs.can_log_in()).then_some(name));
                 let only = |one: &SourceRole, other: &SourceRole, verb: &str| -> Vec<String> {
                     let groups = one
                         .member_of
@@ -89,7 +124,7 @@ pub fn differences(both: &mut Connections<'_>, tables: &[u32]) -> Result<Option<
     }
     let problem = problem
         .hint("Changes to roles are not replicated. Repeat on the target the role changes that the application needs.");
-    Ok(Some(problem).filter(|problem| !problem.detail.is_empty()))
+    Ok(Some(with_logins(problem, &locked_out)).filter(|problem| !problem.detail.is_empty()))
 }
 
 pub fn names(plan: &RolePlan) -> String {

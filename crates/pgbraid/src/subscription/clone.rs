@@ -7,9 +7,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use pgbraid_core::Problem;
-use pgbraid_core::schema::{
-    Completion, Database, RoleDetails, RolePlan, SchemaStep, differences, name_users,
-};
+use pgbraid_core::schema::{Completion, Database, RoleDetails, RolePlan, SchemaStep, differences};
 use pgbraid_core::text::{ident, list, printable};
 use pgbraid_pq::Interrupt;
 
@@ -17,7 +15,7 @@ use crate::catalog::{database, roles};
 use crate::check::{self, with_fix};
 use crate::options::Options;
 use crate::pg::{Connections, Db, Kind, Lock, MissingDatabase, Result, Side, wait};
-use crate::schema::roles::{allowed_plan, differences as role_differences};
+use crate::schema::roles::{differences as role_differences, plan_for_clone};
 use crate::state::{self, Phase};
 
 const LOCK_POLL: Duration = Duration::from_millis(50);
@@ -41,24 +39,17 @@ pub fn prepare(options: &mut Options, interrupt: &Interrupt) -> Result<()> {
     check::before_cloning(options)?;
     wait::until(interrupt, LOCK_POLL, || Ok(Lock::Clone.try_take(&mut target)?.then_some(())))?;
     let wanted = database::properties(source)?;
-    create_roles(options, source, &mut target, &wanted.owner, interrupt)?;
+    create_roles(options, source, &mut target, interrupt)?;
     match missing {
         Some(name) => create_database(options, &mut target, &wanted, &name, interrupt),
         None => report_database(&wanted, &database::properties(&mut target)?),
     }
 }
 
-fn create_roles(
-    options: &Options,
-    source: &mut Db,
-    target: &mut Db,
-    owner: &str,
-    interrupt: &Interrupt,
-) -> Result<()> {
+fn create_roles(options: &Options, source: &mut Db, target: &mut Db, interrupt: &Interrupt) -> Result<()> {
     let oids: Vec<u32> = check::chosen_tables(options, source)?.iter().map(|it| it.0).collect();
-    let (mut wanted, details) = (roles::of_source(source, &oids)?, roles::details(source)?);
-    name_users(&mut wanted, &details, owner);
-    let (plan, present) = (allowed_plan(&wanted, target, "pgbraid clone")?, roles::details(target)?);
+    let (plan, details) = plan_for_clone(&mut Connections { source, target }, &oids)?;
+    let present = roles::details(target)?;
     if !plan.created.is_empty() {
         let is_unshared = is_unshared(options, target, interrupt)?;
         target
@@ -70,7 +61,7 @@ fn create_roles(
         tracing::warn!("{}", problem.detail("A role that the target has already is left as it is."));
     }
     let is_left = |(name, it): &(&String, &RoleDetails)| {
-        it.attributes.contains("LOGIN") && !present.contains_key(*name) && !plan.created.contains(*name)
+        it.can_log_in() && !present.contains_key(*name) && !plan.created.contains(*name)
     };
     let others = list(details.iter().filter(is_left).map(|(name, _)| ident(name)));
     if !others.is_empty() {

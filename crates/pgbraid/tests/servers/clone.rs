@@ -123,6 +123,32 @@ fn an_admin_who_is_no_superuser_clones_with_drift_detection_alone() {
     f.assert_same(DATABASE);
 }
 
+#[test]
+fn the_remedies_for_a_role_without_privileges_let_the_application_log_in() {
+    let role = "CREATE ROLE braid LOGIN REPLICATION CREATEDB PASSWORD 'braid-s3cret'";
+    let mut f = uncloned("", &format!(
+        "{role}; CREATE ROLE app LOGIN ROLE braid; ALTER DATABASE shop OWNER TO app; GRANT CREATE ON SCHEMA public TO app;
+         SET ROLE app; CREATE TABLE item (id int PRIMARY KEY); RESET ROLE;"
+    ));
+    admin(&f).run(role);
+    let generate = std::process::Command::new(&f.subscriber.program)
+        .args(["generate", "follow-schema", "--role=braid"])
+        .output();
+    f.source.script(&String::from_utf8(generate.unwrap().stdout).unwrap());
+    f.subscriber.source = f.source.login_as("braid", "braid-s3cret");
+    f.subscriber.target = f.target.login_as("braid", "braid-s3cret");
+    let check = ["check", "--clone", "--reverse"];
+    let sql = suggested_sql(&f.expect(&check, 3, &["pgbraid clone needs role \"app\"", "\\password"]));
+    sql.lines().filter(|line| line.contains("\"app\"")).for_each(|line| admin(&f).run(line));
+    assert!(admin(&f).holds("SELECT rolcanlogin FROM pg_roles WHERE rolname = 'app'"));
+    f.expect(&check, 0, &["after pgbraid clone has created the new database"]);
+
+    admin(&f).run("ALTER ROLE app NOLOGIN");
+    f.start_clone(&[]);
+    f.wait();
+    f.expect(&["cutover", "--dry-run"], 0, &[r#"ALTER ROLE "app" LOGIN;"#]);
+}
+
 /// As the services' docs describe it: the admin is no superuser, and a member of a role that reads and writes all data.
 #[test]
 fn the_admin_of_a_managed_service_gets_its_remedies_and_clones_and_cuts_over() {
