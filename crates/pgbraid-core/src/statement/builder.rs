@@ -59,8 +59,10 @@ pub fn pages_read(table: &Table) -> String {
 fn given(table: &Table, many: bool, fields: &[Field]) -> Vec<String> {
     let each = fields.iter().copied().zip(1..);
     let named = |(field, number)| parameter(table, many, field, &format!("${number}"));
-    let (Locator::FullRow { probe }, Some(Field::Old(_))) = (&table.locator, fields.first()) else {
-        return each.map(named).collect();
+    let probe = match &table.locator {
+        // The rows of a table without columns have an image too, but no field for it.
+        Locator::FullRow { probe } if table.key.is_empty() || matches!(fields, [Field::Old(_), ..]) => probe,
+        _ => return each.map(named).collect(),
     };
     let number = |at| table.key.partition_point(|&other| other < at) + 1;
     let old = |at| argument(table, many, Field::Old(at), &format!("${}", number(at)));
