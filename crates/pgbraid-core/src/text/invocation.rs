@@ -2,7 +2,10 @@
 //!
 //! That happens when a text is printed, because a stored error may be read on another machine, with another file.
 
-use super::shell_word;
+use super::{TableName, shell_word};
+
+/// A hint names at most this many tables.
+pub const NAMED: usize = 20;
 
 /// The commands that need no more than a subscription's name and servers.
 const OF_SUBSCRIPTION: [&str; 14] = [
@@ -54,6 +57,17 @@ impl Invocation {
             _ => named(),
         }
     }
+}
+
+/// The arguments of a command for some tables of a subscription. `words` are the verb and its options.
+pub fn table_command<'a>(
+    subscription: &str,
+    words: &str,
+    tables: impl IntoIterator<Item = &'a TableName>,
+) -> String {
+    let (verb, options) = words.split_at(words.find(' ').unwrap_or(words.len()));
+    let tables = tables.into_iter().take(NAMED).map(|name| format!(" {}", shell_word(&name.to_string())));
+    format!("{verb} --name {subscription}{options}{}", String::from_iter(tables))
 }
 
 fn word(value: &str) -> String {

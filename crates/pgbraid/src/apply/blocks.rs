@@ -4,7 +4,7 @@ use pgbraid_core::apply::Failure;
 use pgbraid_core::ddl::Ddl;
 use pgbraid_core::relation::SchemaMismatch;
 use pgbraid_core::restart::BlockCause;
-use pgbraid_core::text::ident;
+use pgbraid_core::text::{ident, table_command};
 use pgbraid_core::{Lsn, Problem};
 
 use super::StreamScope;
@@ -148,7 +148,7 @@ fn refusal(
                     suspicion.cause()
                 ))
                 .hint("To empty the table and copy it again:")
-                .hint(drift::command(subscription, "resync", &rel.table.name));
+                .command(table_command(&subscription.name, "resync", [&rel.table.name]));
             problem.hint.extend(failure.problem.hint);
             (problem, false)
         }

@@ -7,5 +7,5 @@ mod report;
 mod survey;
 
 pub use look::{Baseline, Look};
-pub use report::{all_renames, command, of_structure, unpublished, with_rows};
+pub use report::{all_renames, of_structure, unpublished, with_rows};
 pub use survey::Survey;

@@ -5,7 +5,7 @@ use pgbraid_core::Problem;
 use pgbraid_core::apply::STATE_SCHEMA;
 use pgbraid_core::drift::{Fed, Finding, Misplaced, Place, misplaced, renames};
 use pgbraid_core::tablesync::SubscriptionRel;
-use pgbraid_core::text::{TableName, shell_word};
+use pgbraid_core::text::{TableName, table_command};
 
 use crate::catalog::{places, target};
 use crate::ddl::{capture, switch};
@@ -15,13 +15,6 @@ use crate::source::own_publication::{Additions, Keyless, selection_of};
 use crate::state::status::Drift;
 use crate::state::{Subscription, rels};
 
-/// A command of pgbraid's for one table, as a line of a hint. `words` are the verb and its options.
-pub fn command(subscription: &Subscription, words: &str, table: &TableName) -> String {
-    let (verb, options) =
-        words.split_once(' ').map_or((words, String::new()), |(verb, rest)| (verb, format!("{rest} ")));
-    format!("  pgbraid {verb} --name {} {options}{}", subscription.name, shell_word(&table.to_string()))
-}
-
 fn or_accept(problem: Problem, subscription: &Subscription, table: &TableName) -> Problem {
     accept_hint(problem, subscription, "If the difference is intended:", table)
 }
@@ -30,7 +23,7 @@ fn or_accept(problem: Problem, subscription: &Subscription, table: &TableName) -
 fn accept_hint(problem: Problem, subscription: &Subscription, when: &str, table: &TableName) -> Problem {
     match subscription.peer {
         Some(_) => problem,
-        None => problem.hint(when).hint(command(subscription, "accept", table)),
+        None => problem.hint(when).command(table_command(&subscription.name, "accept", [table])),
     }
 }
 
@@ -68,9 +61,9 @@ fn of_rows(subscription: &Subscription, rel: &SubscriptionRel) -> Option<Drift> 
             "it has missed changes, and the target has {count} row(s) that may exist nowhere else"
         ))
         .hint("To delete every row, and copy the source's:")
-        .hint(command(subscription, "resync", name))
+        .command(table_command(&subscription.name, "resync", [name]))
         .hint("To keep those rows:")
-        .hint(command(subscription, "resync --keep", name));
+        .command(table_command(&subscription.name, "resync --keep", [name]));
         return Some(Drift::new(name, &problem));
     }
     let suspicion = rel.suspicion.as_ref().filter(|it| it.finding.is_some() || it.is_certain())?;

@@ -9,12 +9,12 @@ use pgbraid_core::protocol::Format;
 use pgbraid_core::relation::Table;
 use pgbraid_core::statement::staging;
 use pgbraid_core::tablesync::{CopyMode, Load, SyncState};
-use pgbraid_core::text::{TableName, ident, join, printable};
+use pgbraid_core::text::{TableName, ident, join, printable, table_command};
 use pgbraid_core::verify::output;
 use pgbraid_pq::Interrupt;
 
 use super::TableCopy;
-use super::matching::{MatchedTable, resync_command};
+use super::matching::MatchedTable;
 use super::plan::{CopyPlan, PlannedTable, extra_rows_problem};
 use crate::catalog::partitions::LeafTable;
 use crate::load;
@@ -206,7 +206,7 @@ impl CopyJob<'_> {
     /// Merges the staged rows. If the user has to decide first, commits only the number of extra rows, and fails.
     fn merge(&self, db: &mut Db, matched: &MatchedTable) -> Result<()> {
         let (MatchedTable { published, table, mode, .. }, name) = (matched, self.copy.name());
-        let command = |flag| resync_command(name, flag, std::slice::from_ref(&table.name));
+        let command = |words| table_command(name, words, [&table.name]);
         let filter = match published.sends_updates && *mode == CopyMode::Merge {
             true => rels::filter(db, name, matched.source_oid())?,
             false => "true".to_owned(),
@@ -215,7 +215,7 @@ impl CopyJob<'_> {
         let differences = load::compare_staged(db, table, &filter).map_err(|error| {
             let hint = "To merge without the table's earlier row filter:";
             match error.has_code(sqlstate::UNDEFINED_COLUMN) {
-                true => error.map(|problem| problem.hint(hint).command(command("--keep"))),
+                true => error.map(|problem| problem.hint(hint).command(command("resync --keep"))),
                 false => error,
             }
         })?;
@@ -234,7 +234,7 @@ impl CopyJob<'_> {
         // Where updates are not published, the target is meant to keep each row as it was inserted.
         let hint = "To delete every row, and copy the source's:";
         let merged = load::execute(db, table, &staging::merge_staged(table, published.sends_updates));
-        merged.map_err(|error| error.map(|problem| problem.hint(hint).command(command(""))))
+        merged.map_err(|error| error.map(|problem| problem.hint(hint).command(command("resync"))))
     }
 }
 

@@ -6,7 +6,7 @@ use hashbrown::{HashMap, HashSet};
 use pgbraid_core::Problem;
 use pgbraid_core::relation::{SchemaMismatch, Table};
 use pgbraid_core::tablesync::{CopyMode, SubscriptionRel};
-use pgbraid_core::text::{TableName, join, list, shell_word};
+use pgbraid_core::text::{NAMED, TableName, join, list, table_command};
 
 use super::TableCopy;
 use crate::catalog::published::{self, PublishedRelation};
@@ -15,9 +15,6 @@ use crate::pg::{Connections, Db, Error, Kind, Result};
 use crate::schema::hints::{self, Mismatched};
 use crate::source::own_publication;
 use crate::state::rels;
-
-/// How many tables a command in a hint names.
-pub const NAMED: usize = 20;
 
 pub struct MatchedTable {
     pub published: PublishedRelation,
@@ -119,12 +116,12 @@ impl Matches {
         let checked: Vec<&Table> = fresh.map(|it| &*it.table).collect();
         let with_rows = target::occupied(target, &checked)?;
         let problem = |names: &[TableName]| {
-            let command = |flag| resync_command(subscription, flag, names);
+            let command = |words| table_command(subscription, words, names);
             occupied(names)
                 .hint("To keep them, and update and add the source's rows:")
-                .command(command("--keep"))
+                .command(command("resync --keep"))
                 .hint("To delete them, and copy the source's:")
-                .command(command(""))
+                .command(command("resync"))
         };
         self.reject(|matched| with_rows.contains(&matched.table.oid), problem);
         Ok(())
@@ -160,14 +157,6 @@ impl Matches {
                 .with_table(&self.mismatched[0].name),
         )
     }
-}
-
-/// The arguments of the command that copies these tables again.
-pub fn resync_command(subscription: &str, flag: &str, names: &[TableName]) -> String {
-    let mut words = vec![format!("resync --name {subscription}"), flag.to_owned()];
-    words.retain(|word| !word.is_empty());
-    words.extend(names.iter().take(NAMED).map(|name| shell_word(&name.to_string())));
-    words.join(" ")
 }
 
 fn taken_problem(name: &TableName, other: &TableName) -> Problem {

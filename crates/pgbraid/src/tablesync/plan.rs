@@ -4,10 +4,10 @@ use hashbrown::HashMap;
 use pgbraid_core::Problem;
 use pgbraid_core::relation::Use;
 use pgbraid_core::tablesync::{CopyMode, Extent, Load, split};
-use pgbraid_core::text::{TableName, list};
+use pgbraid_core::text::{TableName, list, table_command};
 
 use super::TableCopy;
-use super::matching::{MatchedTable, Matches, resync_command};
+use super::matching::{MatchedTable, Matches};
 use crate::catalog::partitions::{self, LeafTable};
 use crate::pg::{Connections, Error, Result};
 use crate::state::Subscription;
@@ -60,8 +60,8 @@ pub struct CopyPlan {
 pub fn match_waiting(copy: &TableCopy<'_>, both: &mut Connections<'_>, waiting: &[u32]) -> Result<Matches> {
     let Subscription { name, append, is_local_only, .. } = copy.subscription;
     let mut matches = Matches::of(copy, both, waiting, &[])?;
-    let replace = |tables: &[TableName]| resync_command(name, "", tables);
-    let keep = |tables: &[TableName]| resync_command(name, "--keep", tables);
+    let replace = |tables: &[TableName]| table_command(name, "resync", tables);
+    let keep = |tables: &[TableName]| table_command(name, "resync --keep", tables);
     let cannot_merge = |names: &[TableName], cause: &str| {
         Problem::new(format!("cannot copy {} again: {cause}", list(names)))
     };
@@ -73,7 +73,7 @@ pub fn match_waiting(copy: &TableCopy<'_>, both: &mut Connections<'_>, waiting: 
         matches.reject(|it| it.mode == CopyMode::Merge, |names| {
             cannot_merge(names, "the subscription was made with --append")
                 .detail("The target holds this source's earlier rows, and pgbraid cannot tell them from other sources'.")
-                .hint("Delete this source's rows on the target, and then run:").command(resync_command(name, "--append", names))
+                .hint("Delete this source's rows on the target, and then run:").command(table_command(name, "resync --append", names))
                 .hint("To update and add rows by their key, and delete none:").command(keep(names))
         });
     } else {
@@ -101,7 +101,7 @@ pub fn match_waiting(copy: &TableCopy<'_>, both: &mut Connections<'_>, waiting: 
 }
 
 pub fn extra_rows_problem(subscription: &str, table: &TableName, count: u64) -> Problem {
-    let command = |flag| resync_command(subscription, flag, std::slice::from_ref(table));
+    let command = |words| table_command(subscription, words, [table]);
     Problem::new(format!(
         "cannot copy {table} again: the target has {count} row(s) that may exist nowhere else"
     ))
@@ -111,8 +111,8 @@ pub fn extra_rows_problem(subscription: &str, table: &TableName, count: u64) -> 
     )
     .detail("The source does not publish those rows, or they are outside the earlier row filter and differ from the source's.")
     .detail("Nothing was changed.")
-    .hint("To add the source's rows, overwrite those with the same key, and keep the rest:").command(command("--keep"))
-    .hint("To delete every row, and copy the source's:").command(command(""))
+    .hint("To add the source's rows, overwrite those with the same key, and keep the rest:").command(command("resync --keep"))
+    .hint("To delete every row, and copy the source's:").command(command("resync"))
 }
 
 impl CopyPlan {

@@ -4,11 +4,11 @@ use hashbrown::{HashMap, HashSet};
 use pgbraid_core::tablesync::{
     Admission, CopyMode, Published, RefreshPlan, SubscriptionRel, SyncState, compare,
 };
-use pgbraid_core::text::{list, printable};
+use pgbraid_core::text::{NAMED, list, printable};
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
-use super::matching::{Matches, MismatchedTable, NAMED};
+use super::matching::{Matches, MismatchedTable};
 use super::{TableCopy, in_stream};
 use crate::catalog::{candidates, places, publication};
 use crate::drift::{self, Baseline};

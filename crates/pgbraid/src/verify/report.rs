@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use pgbraid_core::text::{TableName, excerpt, join, list, shell_word};
+use pgbraid_core::text::{NAMED, TableName, excerpt, join, list, shell_word, table_command};
 use pgbraid_core::verify::{Counts, Difference, Expectation, Verdict};
 use pgbraid_core::{Lsn, Problem};
 use serde_json::{Value, json};
@@ -10,7 +10,6 @@ use serde_json::{Value, json};
 use super::align::Stall;
 use crate::pg::{Kind, Result};
 use crate::state::status::Drift;
-use crate::tablesync::matching::{NAMED, resync_command};
 
 #[derive(Default)]
 pub struct TableResult {
@@ -201,7 +200,7 @@ impl Report {
                     }
                     (false, true) => problem
                         .hint("Fix the cause that is shown, and repair again. To empty these tables and copy them again:")
-                        .command(resync_command(name, "", &with_rows)),
+                        .command(table_command(name, "resync", &with_rows)),
                 };
                 (Kind::Faults, problem)
             }

@@ -8,12 +8,12 @@ use pgbraid_core::Problem;
 use pgbraid_core::drift::{Finding, Suspicion};
 use pgbraid_core::relation::{Misfit, OnConflict, Table};
 use pgbraid_core::tablesync::SubscriptionRel;
+use pgbraid_core::text::table_command;
 use pgbraid_core::verify::{Counts, Difference, Expectation, Verdict, ends_suspicion, repairs_unasked};
 
 use super::report::TableResult;
 use super::tables::TablePair;
 use super::{Session, Tables, align, sums_are_equal, tables, unsettled};
-use crate::drift::command;
 use crate::pg::{Connections, Db, Kind, Result};
 use crate::schema::hints;
 use crate::source::server;
@@ -115,10 +115,10 @@ fn finding(
     result: &TableResult,
     may_write: bool,
 ) -> Finding {
-    let command = |words| command(subscription, words, &rel.table.name);
+    let command = |words| table_command(&subscription.name, words, [&rel.table.name]);
     let or_resync = |problem: Problem| match subscription.peer {
         Some(_) => problem,
-        None => problem.hint("To empty the table and copy it again:").hint(command("resync")),
+        None => problem.hint("To empty the table and copy it again:").command(command("resync")),
     };
     let has_only_extra = [Difference::Changed, Difference::Missing].map(|kind| result.counts[kind]) == [0, 0];
     let problem = match (result.verdict, &result.problem) {
@@ -126,13 +126,13 @@ fn finding(
             .hint("If a statement has run on only some nodes, run it on the others.")
             .hint("Or write the rows again on a node where they are correct, or delete them. Either change is replicated to all nodes.")
             .hint("To list the rows, run this while no node writes to the table:")
-            .hint(command("verify --table")),
+            .command(command("verify --table")),
         (Verdict::Excused, _) => {
             Problem::new("Its rows cannot be compared, because inserts or updates are not published.")
                 .hint("To add the rows that the target lacks, and delete none:")
-                .hint(command("resync --keep"))
+                .command(command("resync --keep"))
                 .hint("If the target's rows are as they should be:")
-                .hint(command("accept"))
+                .command(command("accept"))
         }
         (_, Some(cause)) => {
             tracing::warn!(
@@ -153,22 +153,22 @@ fn finding(
         }
         _ if !may_write => Problem::new(describe(result.counts))
             .hint("Fix the rows by hand. To list them:")
-            .hint(command("verify --table")),
+            .command(command("verify --table")),
         _ if result.expectation != Some(Expectation::Equal) => Problem::new(describe(result.counts))
             .hint("If extra rows are earlier versions of missing ones, first alter or delete them on the target.")
             .hint("To add and update the source's rows, and keep every extra one:")
-            .hint(command("verify --repair --table"))
+            .command(command("verify --repair --table"))
             .hint("If the changed rows are intended:")
-            .hint(command("accept")),
+            .command(command("accept")),
         _ => Problem::new(describe(result.counts))
             .hint("To make the rows equal, which deletes the extra ones:")
-            .hint(command("verify --repair --table"))
+            .command(command("verify --repair --table"))
             .hint(if has_only_extra {
                 "To keep extra rows, now and later:"
             } else {
                 "If the differences are intended:"
             })
-            .hint(command("accept")),
+            .command(command("accept")),
     };
     Finding { difference: problem.message, remedy: problem.hint, is_of_definition: false }
 }
