@@ -54,7 +54,10 @@ pub fn run(
         let mut attempt = Attempt { alteration, nodes: nodes.collect::<Result<_>>()? };
         let timeout = timeouts.next().unwrap_or(LONGEST_LOCK_TIMEOUT);
         attempt.run(timeout, &mut locks_all, deadline).inspect_err(|error| {
-            pending = (*error.problem).clone();
+            // The deadline may cut an attempt short at any step, which says less than the lock that the last one met.
+            if is_retried(error) || pending.message.is_empty() {
+                pending = (*error.problem).clone();
+            }
             if is_retried(error) {
                 notice.waiting_for("a moment at which the group's tables can be locked");
             }
