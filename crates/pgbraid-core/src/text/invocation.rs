@@ -65,9 +65,17 @@ pub fn table_command<'a>(
     words: &str,
     tables: impl IntoIterator<Item = &'a TableName>,
 ) -> String {
-    let (verb, options) = words.split_at(words.find(' ').unwrap_or(words.len()));
     let tables = tables.into_iter().take(NAMED).map(|name| format!(" {}", shell_word(&name.to_string())));
-    format!("{verb} --name {subscription}{options}{}", String::from_iter(tables))
+    with_name(words, subscription) + &String::from_iter(tables)
+}
+
+/// Puts `--name` right after the verb, where [`Invocation`] looks for it. A command that has it there, or is for a
+/// whole group, stays as it is.
+pub(super) fn with_name(arguments: &str, subscription: &str) -> String {
+    match arguments.split_at(arguments.find(' ').unwrap_or(arguments.len())) {
+        (verb, rest) if verb == "group" || rest.starts_with(" --name ") => arguments.into(),
+        (verb, rest) => format!("{verb} --name {subscription}{rest}"),
+    }
 }
 
 fn word(value: &str) -> String {

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::escape::{printable, printable_sql};
+use super::invocation::with_name;
 
 /// How much of a value from a user's table may appear in a message.
 const EXCERPT_CHARS: usize = 200;
@@ -49,10 +50,8 @@ impl Problem {
     #[must_use]
     pub fn of_subscription(mut self, name: &str) -> Self {
         for line in &mut self.hint {
-            let Some(arguments) = line.strip_prefix("  pgbraid ") else { continue };
-            let (verb, rest) = arguments.split_at(arguments.find(' ').unwrap_or(arguments.len()));
-            if verb != "group" && !rest.starts_with(" --name ") {
-                *line = format!("  pgbraid {verb} --name {name}{rest}");
+            if let Some(arguments) = line.strip_prefix("  pgbraid ") {
+                *line = format!("  pgbraid {}", with_name(arguments, name));
             }
         }
         self

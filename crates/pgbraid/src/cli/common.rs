@@ -111,6 +111,6 @@ pub fn say(line: impl std::fmt::Display) {
 
 /// Prints a sentence, and under it a command of pgbraid that runs as pasted.
 pub fn suggest(sentence: impl std::fmt::Display, arguments: &str) {
-    say(sentence.to_string());
+    say(sentence);
     say(crate::report::hints::complete(&format!("  pgbraid {arguments}")));
 }
