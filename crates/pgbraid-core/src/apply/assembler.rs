@@ -17,7 +17,7 @@ use crate::relation::{
     Coverage, Locator, Policy, SchemaMismatch, SourceDetails, SourceTable, Table, TargetTable, Tolerance,
     bind, types,
 };
-use crate::text::{Charset, TableName, list, shell_word};
+use crate::text::{Charset, TableName, list, with_tables};
 use crate::{Lsn, Problem};
 
 /// The schema of pgbraid's own state. It is never replicated, even if a publication holds it.
@@ -519,7 +519,7 @@ fn lacks_old_row(table: &Table) -> Problem {
     )
     .hint("Give the table and all its partitions the same replica identity on the source.")
         .hint("Changes that were made before this fix still do not identify their rows, so afterwards empty the table and copy it again:")
-        .command(format!("resync {}", shell_word(&name.to_string())))
+        .command(with_tables("resync", [name]))
 }
 
 fn shares_tables(names: &[TableName]) -> Problem {
@@ -528,7 +528,8 @@ fn shares_tables(names: &[TableName]) -> Problem {
             "The target's rows may come from other sources too, and TRUNCATE does not say which rows it removed.",
         )
         .hint("Delete this source's rows on the target, and skip the transaction.")
-        .hint("If the transaction also wrote rows, run pgbraid resync --append for its tables afterwards.")
+        .hint("If the transaction also wrote rows, copy each table that it wrote to again, with this source's rows deleted. For the truncated tables:")
+        .command(with_tables("resync --append", names))
 }
 
 fn cannot_merge(names: &[TableName]) -> Problem {

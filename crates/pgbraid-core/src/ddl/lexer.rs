@@ -156,8 +156,29 @@ pub fn without_strings(text: &str) -> String {
     {
         shown.extend([&text[at..token.start], "'...'"]);
         at = token.end();
+        // Where this string ends depends on the session's standard_conforming_strings, which is not known.
+        if token.text.starts_with('\'') && token.text.contains("\\'") {
+            return shown + "...";
+        }
     }
     shown + &text[at..]
+}
+
+/// A statement for readers who may see no data: it keeps its keywords and names, and has no constants and no comments.
+pub fn without_constants(text: &str) -> String {
+    let (mut shown, mut last) = (String::new(), None::<Token<'_>>);
+    for token in (Lexer { has_escapes: false }).tokens(text) {
+        let is_joined = last.is_none_or(|last| last.end() == token.start);
+        // The rest of a number such as 0x1F or 1_000 is read as a word.
+        if is_joined && token.kind == Kind::Word && last.is_some_and(|last| last.kind == Kind::Number) {
+            last = Some(Token { kind: Kind::Number, ..token });
+            continue;
+        }
+        let is_constant = matches!(token.kind, Kind::String | Kind::Number | Kind::Unclosed);
+        shown.extend([if is_joined { "" } else { " " }, if is_constant { "?" } else { token.text }]);
+        last = Some(token);
+    }
+    shown
 }
 
 fn is_name_byte(byte: u8) -> bool {
@@ -235,6 +256,17 @@ mod tests {
         assert_eq!(
             without_strings("ALTER ROLE a PASSWORD 'x''y'; DO $$ z"),
             "ALTER ROLE a PASSWORD '...'; DO '...'"
+        );
+        assert_eq!(without_strings(r"ALTER ROLE a PASSWORD 'x\'y'"), "ALTER ROLE a PASSWORD '...'...");
+    }
+
+    #[test]
+    fn no_constant_and_no_comment_is_shown() {
+        assert_eq!(
+            without_constants(
+                "UPDATE \"T\" /* ann */ SET a=0x1F, b = -4_1.5e3 -- bob\n WHERE c IN ('x', $q$y$q$) AND d = 'cut"
+            ),
+            "UPDATE \"T\" SET a=?, b = -?.? WHERE c IN (?, ?) AND d = ?"
         );
     }
 

@@ -20,7 +20,7 @@ mod rewrite;
 mod script;
 
 pub use late_rows::{AlteredType, LabelRename, Outdated, current_row};
-pub use lexer::{Lexer, without_strings};
+pub use lexer::{Lexer, without_constants, without_strings};
 pub use message::{ColumnFacts, Contents, IdentityChange, Key, MESSAGE_PREFIX, TableFacts};
 pub use reader::{Ddl, Reader, TypeChange};
 pub use refill::{Refill, TargetRows};

@@ -3,7 +3,7 @@
 use super::access::Denial;
 use crate::Problem;
 use crate::protocol::{Identity, Relation};
-use crate::text::{TableName, ident, join, list, shell_word};
+use crate::text::{TableName, ident, join, list, with_tables};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum SchemaMismatch {
@@ -101,8 +101,8 @@ impl SchemaMismatch {
             ))
             .hint("Make the column a generated column on the target too, or rename the column on the target.")
             .hint("From PostgreSQL 18 on, a publication with publish_generated_columns = stored sends it.")
-            .hint("After setting that, run:")
-            .command(format!("resync --keep {}", shell_word(&name.to_string()))),
+            .hint("If you set that for a subscription that exists already, then run:")
+            .command(with_tables("resync --keep", [name])),
             Self::Renamed(ours) => {
                 let moved = TableName::new(&name.schema, &ours.table);
                 let problem = problem(format!("its table on the target is named {ours}"))
@@ -114,7 +114,7 @@ impl SchemaMismatch {
                 let problem = if moved == *name { problem } else { problem.run(rename) };
                 problem
                     .hint("To empty the target's table that has the new name, and copy the rows into it instead:")
-                    .command(format!("resync {}", shell_word(&name.to_string())))
+                    .command(with_tables("resync", [name]))
             }
             Self::Rules(rules) => rules.iter().fold(
                 problem(format!("these rules would rewrite the changes: {}", list(rules.iter().map(|rule| ident(rule)))))

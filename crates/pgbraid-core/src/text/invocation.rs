@@ -8,11 +8,11 @@ use super::{TableName, shell_word};
 pub const NAMED: usize = 20;
 
 /// The commands that need no more than a subscription's name and servers.
-const OF_SUBSCRIPTION: [&str; 14] = [
-    "check", "wait", "status", "set", "tables", "pause", "resume", "skip", "resync", "accept", "schema",
-    "verify", "cutover", "drop",
+const OF_SUBSCRIPTION: [&str; 16] = [
+    "run", "clone", "check", "wait", "status", "set", "tables", "pause", "resume", "skip", "resync",
+    "accept", "schema", "verify", "cutover", "drop",
 ];
-const OF_GROUP: [&str; 5] = ["check", "wait", "status", "set", "drop"];
+const OF_GROUP: [&str; 6] = ["run", "check", "wait", "status", "set", "drop"];
 
 /// How the user named the subscription or the group. No value holds a secret.
 #[derive(Debug, Default)]
@@ -45,6 +45,9 @@ impl Invocation {
         let named = || [vec![("name", self.name.clone())], self.options.clone()].concat();
         match arguments.split(' ').collect::<Vec<_>>()[..] {
             ["group", verb, ..] if is_group && OF_GROUP.contains(&verb) => named(),
+            // The user has named one link, and only the group's file can name all nodes.
+            ["group", ..] => self.options.iter().filter(|(flag, _)| *flag == "config").cloned().collect(),
+            [_, "--name", _, "--source", ..] => Vec::new(),
             [verb, ..] if !OF_SUBSCRIPTION.contains(&verb) => Vec::new(),
             [_, "--name", name, ..] if self.options.iter().any(|(flag, _)| *flag == "node") => {
                 match self.links.iter().find(|[link, ..]| link == name) {
@@ -59,14 +62,30 @@ impl Invocation {
     }
 }
 
-/// The arguments of a command for some tables of a subscription. `words` are the verb and its options.
+/// The arguments of a command for some tables. `words` are the verb and its options.
+pub fn with_tables<'a>(words: &str, tables: impl IntoIterator<Item = &'a TableName>) -> String {
+    let tables = tables.into_iter().take(NAMED).map(|name| format!(" {}", shell_word(&name.to_string())));
+    words.to_owned() + &String::from_iter(tables)
+}
+
+/// Like [`with_tables`], for a named subscription.
 pub fn table_command<'a>(
     subscription: &str,
     words: &str,
     tables: impl IntoIterator<Item = &'a TableName>,
 ) -> String {
-    let tables = tables.into_iter().take(NAMED).map(|name| format!(" {}", shell_word(&name.to_string())));
-    with_name(words, subscription) + &String::from_iter(tables)
+    with_tables(&with_name(words, subscription), tables)
+}
+
+/// The arguments of a command for a subscription between other servers than the user gave.
+pub fn with_servers(verb: &str, subscription: &str, source: &str, target: &str) -> String {
+    format!("{verb} --name {subscription} --source {} --target {}", word(source), word(target))
+}
+
+/// The arguments of a command whose words, such as `--writers=8`, are not trusted.
+pub fn quoted_command(subscription: &str, words: &[String]) -> String {
+    let quoted = words.iter().map(|it| it.splitn(2, '=').map(word).collect::<Vec<_>>().join("="));
+    with_name(&quoted.collect::<Vec<_>>().join(" "), subscription)
 }
 
 /// Puts `--name` right after the verb, where [`Invocation`] looks for it. A command that has it there, or is for a
@@ -80,7 +99,8 @@ pub(super) fn with_name(arguments: &str, subscription: &str) -> String {
 
 fn word(value: &str) -> String {
     let is_plain = value.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-./".contains(&byte));
-    if is_plain && !value.is_empty() { value.into() } else { shell_word(value) }
+    // A line that ends with a full stop would be taken for a sentence.
+    if is_plain && !value.is_empty() && !value.ends_with('.') { value.into() } else { shell_word(value) }
 }
 
 #[cfg(test)]
@@ -99,6 +119,23 @@ mod tests {
             .replace("resume", "resume --name shop --config '/etc/my shop.toml'")
             .replace("0/1", "0/1 --config '/etc/my shop.toml'");
         assert_eq!(invocation.complete(&problem.to_string()), expected);
+    }
+
+    #[test]
+    fn stored_words_stay_data_and_servers_that_a_command_names_stay_as_they_are() {
+        let invocation =
+            Invocation { name: "s".into(), options: vec![("config", "/s.toml".into())], links: Vec::new() };
+        let complete = |arguments| invocation.complete(&format!("  pgbraid {arguments}")).split_off(10);
+        let words = ["run", "--metrics=:9187", "; id", "--spool-dir=.."].map(String::from);
+        assert_eq!(
+            complete(quoted_command("s", &words)),
+            "run --name s --metrics=':9187' '; id' --spool-dir='..' --config /s.toml"
+        );
+        assert_eq!(
+            complete(with_servers("drop", "s", "host=b", "host=a")),
+            "drop --name s --source 'host=b' --target 'host=a'"
+        );
+        assert_eq!(complete("group check".into()), "group check --config /s.toml");
     }
 
     #[test]

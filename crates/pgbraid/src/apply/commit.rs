@@ -254,13 +254,12 @@ impl<'a> Commit<'a> {
         if matches!(finish, Finish::CommitAfter { .. }) {
             Problem::new(format!("cannot commit {what}: it was rolled back on the target"))
                 .detail("The source has committed it.")
-                .hint("Run pgbraid without --two-phase until it has passed: it then reads the transaction again.")
+                .hint("Restart the daemon without --two-phase, so that it reads the transaction again. Once it has applied the transaction, you can add --two-phase again.")
         } else {
             Problem::new(format!("cannot roll back {what}: it was committed on the target"))
                 .detail("The source has rolled it back.")
-                .hint(
-                    "Skip the transaction. Then undo its changes on the target, or run pgbraid resync for its tables.",
-                )
+                .hint("Skip the transaction. Then undo its changes on the target. To find the rows that differ:")
+                .command("verify")
         }
     }
 }

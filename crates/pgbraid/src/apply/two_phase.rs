@@ -74,7 +74,9 @@ pub fn end(
             record.source_gid
         ))
         .detail("Without two-phase decoding, the transaction would be applied a second time.")
-        .hint("Commit it on the source too, and run pgbraid with --two-phase until that has arrived.");
+        .hint(
+            "Commit it on the source too, and run the daemon with --two-phase until that commit has arrived.",
+        );
         return Err(Kind::Blocked.because(problem));
     }
     ownership::assert_owner(both.target, subscription)?;

@@ -3,7 +3,7 @@
 use pgbraid_core::text::{Patterns, list};
 use pgbraid_pq::Interrupt;
 
-use super::common::{Common, say};
+use super::common::{Common, say, suggest};
 use crate::pg::{Connections, Result, Side};
 use crate::subscription::accept;
 
@@ -30,9 +30,9 @@ pub fn run(Args { common, tables, undo }: &Args) -> Result<()> {
         &Patterns::flatten(tables),
         !undo,
     )?);
-    say(match undo {
-        true => format!("The differences of {tables} are reported again. pgbraid verify lists them."),
-        false => format!("The target may keep rows and partitions of {tables} that the source lacks."),
-    });
+    match undo {
+        true => suggest(format!("The differences of {tables} are reported again. To list them:"), "verify"),
+        false => say(format!("The target may keep rows and partitions of {tables} that the source lacks.")),
+    }
     Ok(())
 }

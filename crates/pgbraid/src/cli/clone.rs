@@ -18,7 +18,7 @@ pub(super) fn choose(options: &mut Options) {
 
 pub fn run(args: run::Args, matches: &ArgMatches, stop: &Interrupt) -> Result<()> {
     let address = args.daemon.metrics;
-    let mut options = args.options(matches)?;
+    let mut options = Options { command: run::command("clone", matches), ..args.options(matches)? };
     choose(&mut options);
     match clone::prepare(&mut options, stop) {
         Err(error) if error.kind == Kind::Interrupted => Ok(()),

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use pgbraid_core::Problem;
-use pgbraid_core::text::{list, parse_duration, shell_word};
+use pgbraid_core::text::{list, parse_duration};
 use pgbraid_pq::Interrupt;
 
-use super::common::{Common, Consent, say};
+use super::common::{Common, Consent, say, suggest};
 use super::values::Choice;
 use crate::cutover::{self, Abort, Hooks, Plan, Request, Takeover, Waiver, explain_interruption};
 use crate::options::Options;
@@ -77,12 +77,11 @@ pub fn run(mut args: Args, stop: &Interrupt) -> Result<()> {
         "The source refuses writes to those tables. The subscription's slot is dropped, and its daemon exits.",
     );
     if has_reverse {
-        let word = |side| args.common.server(side).map(|server| shell_word(&server.for_program(&[]).public));
-        let (name, source, target) = (&args.common.name, word(Side::Target)?, word(Side::Source)?);
+        let run =
+            cutover::reverse::command("run", &common.name, &request.forward.source, &request.forward.target);
         let trust = if args.trust_table_owners { " --trust-table-owners" } else { "" };
         say("The reverse subscription is ready, and keeps WAL on the target until it runs.");
-        say("Start it with this command, and add passwords if they are needed:");
-        say(format!("  pgbraid run --name {name} --source {source} --target {target}{trust}"));
+        suggest("Start it with this command, and add passwords if they are needed:", &(run + trust));
     } else if args.reverse {
         let message = "there is no reverse subscription: the target took over in a cutover without --reverse";
         let problem = Problem::new(message)

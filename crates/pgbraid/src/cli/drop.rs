@@ -1,6 +1,7 @@
 //! The arguments and output of `pgbraid drop`, which removes a subscription and leaves the data.
 
 use pgbraid_core::Problem;
+use pgbraid_core::cutover::Gate;
 use pgbraid_core::text::list;
 use pgbraid_pq::Interrupt;
 
@@ -101,16 +102,29 @@ fn drop_after_cutover(args: &Args, target: &mut Db, subscription: &Subscription)
     args.consent.obtain(&format!("remove what is left of subscription \"{name}\", which is cut over"))?;
     teardown::clear_target(target, name)?;
     say(format!("Subscription \"{name}\" is removed."));
-    suggest(
-        "If the cutover stopped writes on the source, they stay stopped until you run:",
-        "cutover --abort",
-    );
+    match is_source_fenced(&args.common, subscription) {
+        Ok(false) => {}
+        Ok(true) => suggest("The source still refuses writes. To let it accept them:", "cutover --abort"),
+        Err(_) => suggest(
+            "The source was not reached. If it still refuses writes, this lets it accept them:",
+            "cutover --abort",
+        ),
+    }
     let slot = reverse::slot_name(subscription);
     if slot::find(target, &slot)?.is_some() {
-        say(
-            "The reverse subscription stays too. To remove it, run pgbraid drop with --source and --target exchanged.",
-        );
+        say("The reverse subscription stays.");
+        if let Ok(source) = args.common.server(Side::Source) {
+            let drop = reverse::command("drop", name, &source, &args.common.server(Side::Target)?);
+            suggest("To remove it, stop its daemon and run this. Add passwords if they are needed:", &drop);
+        }
         say(format!("If the source is gone, drop slot \"{slot}\" and publication \"{name}\" on the target."));
     }
     Ok(())
+}
+
+fn is_source_fenced(common: &Common, subscription: &Subscription) -> Result<bool> {
+    let source = &mut common.connect(Side::Source, "drop")?;
+    server::require_same(source, &subscription.source, &subscription.name)?;
+    let fence = fences::find(source, &subscription.name, &subscription.token)?;
+    Ok(fence.is_some_and(|fence| fence.gate != Gate::Open))
 }

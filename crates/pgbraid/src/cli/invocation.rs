@@ -1,4 +1,4 @@
-//! Finds out how the user named the subscription or the group, for the commands in hints.
+//! Finds out how the user called pgbraid, for the commands in hints.
 
 use std::path::PathBuf;
 
@@ -42,4 +42,28 @@ pub fn read(typed: &ArgMatches, all: &ArgMatches) -> Invocation {
     let links =
         pairs.map(|(from, to)| [link_name(&name, from.0, to.0), from.1.clone(), to.1.clone()]).collect();
     Invocation { name, options, links }
+}
+
+/// The verb and the flags that would start a daemon again. `matches` includes the options of the config file.
+///
+/// The name and the servers are left out, because whoever prints the command adds them.
+pub fn daemon_command<Flags: clap::Args>(
+    verb: &[&str],
+    matches: &ArgMatches,
+    left_out: &[&str],
+) -> Vec<String> {
+    let mut words: Vec<String> = verb.iter().map(|&word| word.into()).collect();
+    for flag in Flags::augment_args(clap::Command::new("pgbraid")).get_arguments() {
+        let (id, name) = (flag.get_id().as_str(), flag.get_long().unwrap_or_default());
+        let is_kept = !["name", "source", "target", "node"].contains(&name) && !left_out.contains(&name);
+        if is_kept && matches.value_source(id) == Some(ValueSource::CommandLine) {
+            words.extend(matches.get_raw(id).into_iter().flatten().map(|value| {
+                match flag.get_action().takes_values() {
+                    true => format!("--{name}={}", value.display()),
+                    false => format!("--{name}"),
+                }
+            }));
+        }
+    }
+    words
 }

@@ -1,8 +1,9 @@
 //! The arguments and output of `pgbraid set`, which changes options of a running subscription.
 
+use pgbraid_core::relation::{OnConflict, OnMissing};
 use pgbraid_core::text::plain_word;
 
-use super::common::{Common, say};
+use super::common::{Common, say, suggest};
 use crate::pg::{Db, Result, Side};
 use crate::state;
 use crate::state::settings::{Setting, Settings};
@@ -30,6 +31,18 @@ pub fn run(args: &Args) -> Result<()> {
     state::require(target, name)?;
     requests::check_writers(target, name, &settings)?;
     say(give(target, name, &settings)?);
+    for (key, value) in &settings {
+        if let Ok(
+            Setting::OnConflict(OnConflict::SourceWins | OnConflict::TargetWins)
+            | Setting::OnMissing(OnMissing::Insert | OnMissing::Skip),
+        ) = Setting::parse(key, value)
+        {
+            suggest(
+                "This holds for every later row too. To stop at such rows again:",
+                &format!("set {key}=stop"),
+            );
+        }
+    }
     Ok(())
 }
 

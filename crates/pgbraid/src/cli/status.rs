@@ -73,7 +73,8 @@ fn describe(status: &Status) -> String {
         (false, true) => line("State", "stopped: no daemon is running, and one that starts will be paused"),
     }
     if !status.running && status.cutover.is_none() {
-        line("", "Start pgbraid run. Until then the slot keeps WAL on the source.");
+        line("", "The slot keeps WAL on the source for as long as no daemon runs.");
+        status.start_hint.iter().for_each(|text| line("", &hints::complete(text)));
     }
     if let Some(reason) = status.writers_reason.as_ref().filter(|_| status.state == "streaming") {
         line("Writers", &format!("{}: {reason}", status.writers));
@@ -181,7 +182,7 @@ fn describe_cutover(stage: CutoverStage) -> &'static str {
         }
         CutoverStage::Switched => {
             "the target has taken over, but after a rollback both sides may refuse writes; if no \
-             cutover is running, run pgbraid cutover again to finish"
+             cutover is running, run your pgbraid cutover command again to finish"
         }
         CutoverStage::Finished => "finished: the target has taken over",
     }

@@ -58,7 +58,7 @@ impl Abort<'_> {
                     Problem::new(error.problem.message).hint(hint).command("cutover --abort")
                 );
             }
-            (Ok(Some(it)), Some(_)) if it.phase.is_cut_over() => return Err(too_late(name)),
+            (Ok(Some(it)), Some(_)) if it.phase.is_cut_over() => return Err(self.too_late()?),
             (Ok(Some(it)), None) if it.phase.is_cut_over() => {}
             (Ok(Some(subscription)), _) => {
                 was_closed |= open(&mut source, &mut fences, |fence| fence.token == subscription.token)?;
@@ -118,6 +118,20 @@ impl Abort<'_> {
         }
         Ok(Some(subscription))
     }
+
+    fn too_late(&self) -> Result<Error> {
+        let name = self.name;
+        let problem = Problem::new(format!(
+            "it is too late to abort: the target of subscription \"{name}\" has taken over"
+        ))
+        .detail("The target may have writes that the source lacks. The source still refuses writes.")
+        .hint("If the cutover had --reverse, this goes back to the source. Add passwords if they are needed:")
+        .command(reverse::command("cutover", name, self.source, &self.target.clone()?))
+        .hint("To let both sides accept writes instead, without replication between them:")
+        .command("drop")
+        .command("cutover --abort");
+        Ok(Kind::Refused.because(problem))
+    }
 }
 
 impl Unfenced {
@@ -140,16 +154,4 @@ fn undecided(error: Error, fence: &Fence) -> Error {
             .hint("If the target is lost, and you accept losing the data that only the target has, run this on the source:")
             .run(format!("{};", fence.setting(Gate::Open)))
     })
-}
-
-fn too_late(name: &str) -> Error {
-    let problem = Problem::new(format!(
-        "it is too late to abort: the target of subscription \"{name}\" has taken over"
-    ))
-    .detail("The target may have writes that the source lacks. The source still refuses writes.")
-    .hint("If the cutover had --reverse, go back with pgbraid cutover, with --source and --target exchanged.")
-    .hint("To let both sides accept writes, without replication between them:")
-    .command("drop")
-    .command("cutover --abort");
-    Kind::Refused.because(problem)
 }

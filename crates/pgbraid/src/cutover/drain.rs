@@ -20,7 +20,9 @@ pub fn obstacle(target: &mut Db, name: &str) -> Result<Option<Problem>> {
     let condition = status::condition(target, name)?;
     let problem = |state: &str| Problem::new(format!("subscription \"{name}\" is {state}"));
     Ok(if !Lock::Owner(name).is_held_by_another(target)? {
-        Some(problem("not running").hint("Start pgbraid run, which applies the last commits."))
+        let problem =
+            problem("not running").detail("The cutover needs its daemon to apply the last commits.");
+        Some(status::last_report(target, name)?.hint_start(name, None, problem))
     } else if condition.is_paused {
         Some(problem("paused").hint("Resume it first:").command("resume"))
     } else {

@@ -10,7 +10,7 @@ use hashbrown::HashSet;
 use pgbraid_core::cutover::{Gate, patterns, successor};
 use pgbraid_core::restart::SourceIdentity;
 use pgbraid_core::tablesync::Published;
-use pgbraid_core::text::{TableName, array, ident, list};
+use pgbraid_core::text::{TableName, array, ident, list, with_servers};
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
@@ -22,7 +22,7 @@ use crate::ddl::capture::{self, Triggers};
 use crate::ddl::switch;
 use crate::drift::Baseline;
 use crate::options::Options;
-use crate::pg::{Connections, Db, Kind, Result, Side, Target};
+use crate::pg::{Connections, Db, Kind, Result, Server, Side, Target};
 use crate::source::own_publication::{self, Keyless, Selection};
 use crate::source::slot;
 use crate::source::snapshot::Snapshot;
@@ -34,6 +34,11 @@ use crate::subscription::create;
 /// The name contains the token, so it differs from the old slot's even if both databases are in one cluster.
 pub fn slot_name(forward: &Subscription) -> String {
     format!("pgbraid_reverse_{}", successor(&forward.token))
+}
+
+/// The arguments of a command for the subscription that goes from `new` back to `old`. They have no passwords.
+pub fn command(verb: &str, name: &str, old: &Server, new: &Server) -> String {
+    with_servers(verb, name, &new.for_program(&[]).public, &old.for_program(&[]).public)
 }
 
 /// The reverse subscription, apart from its source and its choice of tables.
@@ -52,6 +57,7 @@ fn outline(forward: &Subscription) -> Subscription {
 /// direction.
 pub fn check_possible(
     forward: &Subscription,
+    reverse: &Options,
     partial: &Partial<'_>,
     both: &mut Connections<'_>,
     findings: &mut Findings,
@@ -83,14 +89,13 @@ pub fn check_possible(
         findings.refuse(problem.hint("Rename it or drop it."));
     }
     if let Some(other) = state::load(both.source, name)?.filter(|other| other.phase != Phase::Retired) {
-        let hint = match other.phase {
-            Phase::Switched => {
-                "Finish its cutover: run pgbraid cutover with --source and --target exchanged."
-            }
-            _ => "Drop that subscription first, or leave --reverse out.",
-        };
         let problem = impossible(format!("the source is itself the target of a subscription \"{name}\""));
-        findings.refuse(problem.hint(hint));
+        findings.refuse(match other.phase {
+            Phase::Switched => problem
+                .hint("Finish the cutover of that subscription first:")
+                .command(command("cutover", name, &reverse.target, &reverse.source)),
+            _ => problem.hint("Drop that subscription first, or leave --reverse out."),
+        });
     }
     Ok(())
 }

@@ -12,6 +12,7 @@ use pgbraid_pq::Interrupt;
 
 use crate::apply::{Role, SharedState};
 use crate::catalog::lock_wait;
+use crate::options::Options;
 use crate::pg::wait::{self, LogOnce, QUIET_WAIT};
 use crate::pg::{Db, Kind, Lock, READ_TIMEOUT, Result, Target, sqlstate};
 use crate::state::status::{self, Condition, Report};
@@ -31,6 +32,7 @@ const UNCHANGED_REPORT_INTERVAL: Duration = Duration::from_secs(10);
 pub struct Lease<'a> {
     target: Target,
     name: &'a str,
+    command: &'a [String],
     shared: &'a SharedState,
     db: Db,
     /// The last report that was stored, and when.
@@ -50,7 +52,7 @@ impl<'a> Lease<'a> {
     /// Waits for the lock. If that takes long, another daemon has it, and `on_standby` is called.
     pub fn acquire(
         target: &Target,
-        name: &'a str,
+        Options { name, command, .. }: &'a Options,
         shared: &'a SharedState,
         interrupt: &Interrupt,
         on_standby: impl FnOnce(),
@@ -73,6 +75,7 @@ impl<'a> Lease<'a> {
         Ok(Self {
             target: target.clone(),
             name,
+            command,
             shared,
             db,
             stored: None,
@@ -153,11 +156,15 @@ impl<'a> Lease<'a> {
         }
     }
 
+    fn current_report(&self) -> Report {
+        Report { command: self.command.into(), ..self.shared.report() }
+    }
+
     fn report(&mut self) -> Result<()> {
         self.reported_at = Instant::now();
         let condition = status::condition(&mut self.db, self.name)?;
         self.observe(condition);
-        let report = self.shared.report();
+        let report = self.current_report();
         if self
             .stored
             .as_ref()
@@ -175,7 +182,8 @@ impl<'a> Lease<'a> {
         self.db.connection.set_timeout(Duration::from_secs(1));
         if self.shared.owned().is_some_and(|owned| matches!(control::read(&mut self.db, &owned), Ok(Some(_))))
         {
-            status::store(&mut self.db, self.name, &self.shared.report()).ok();
+            let report = self.current_report();
+            status::store(&mut self.db, self.name, &report).ok();
         }
     }
 }

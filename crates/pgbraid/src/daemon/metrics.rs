@@ -17,6 +17,7 @@ use hyper::service::service_fn;
 use hyper::{Method, Request, Response};
 use hyper_util::rt::TokioIo;
 use pgbraid_core::Problem;
+use pgbraid_core::ddl::without_constants;
 use prometheus::proto::MetricFamily;
 use prometheus::{GaugeVec, IntCounter, Opts, Registry, TextEncoder};
 use tokio::net::TcpListener;
@@ -155,7 +156,11 @@ fn gather(name: &str, shared: &SharedState) -> prometheus::Result<Vec<MetricFami
         let (help, pid) =
             ("Age of the transaction that holds that lock.", wait.blocker_pid.unwrap_or(0).to_string());
         let age = wait.blocker_seconds.unwrap_or(wait.seconds);
-        gauges("blocker_age_seconds", help, &["pid"])?.with_label_values(&[pid]).set(age as f64);
+        // Anyone who reaches the port can read the label.
+        let query = wait.blocker_query.as_deref().map(without_constants).unwrap_or_default();
+        gauges("blocker_age_seconds", help, &["pid", "query"])?
+            .with_label_values(&[pid, query])
+            .set(age as f64);
     }
     gauge("writers", "Connections that apply changes.", report.writers as f64)?;
     let help = "1 if the source names the subscription as a synchronous standby.";

@@ -104,7 +104,7 @@ impl Daemon<'_> {
         }
         // A standby daemon keeps no connection to the source, which could hold up a shutdown there.
         let mut source = Some(source);
-        let mut lease = Lease::acquire(&target, &options.name, shared, interrupt, || source = None)?;
+        let mut lease = Lease::acquire(&target, options, shared, interrupt, || source = None)?;
         let was_standby = source.is_none();
 
         let (servers, first_failure) = (Servers { source: options.source.clone(), target }, OnceLock::new());

@@ -71,7 +71,9 @@ pub fn off(both: &mut Connections<'_>, subscription: &mut Subscription) -> Resul
 fn lost_key() -> Problem {
     Problem::new("cannot follow the schema: the source's pgbraid.ddl_key is gone, unreadable or has changed")
         .detail("Without this key, pgbraid cannot check that a schema change in the stream is genuine.")
-        .hint("Compare the schemas with pgbraid verify --schema. Then run pgbraid once with --no-follow-schema, and again with --follow-schema.")
+        .hint("Compare the schemas:")
+        .command("verify --schema")
+        .hint("Then restart the daemon with --no-follow-schema, and once more with --follow-schema.")
 }
 
 /// The problem, if the source's commands are no longer sealed with the key that the subscription has started with.

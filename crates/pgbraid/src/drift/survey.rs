@@ -47,7 +47,7 @@ impl Survey {
             }
         }
         // A remedy that the user runs by hand would make the command fail when it arrives.
-        let reported = status::load(both.target, &subscription.name)?.unwrap_or_default().report.drift;
+        let reported = status::last_report(both.target, &subscription.name)?.drift;
         let unsure =
             Problem::new(PROVISIONAL).hint("To wait until those changes are applied:").command("wait");
         for drift in survey.drift.iter_mut().filter(|drift| !reported.contains(drift)) {
@@ -90,7 +90,7 @@ impl Survey {
         if !uncopied.is_empty() {
             let mut waiting: HashSet<&TableName> = uncopied.iter().collect();
             drift.iter().for_each(|it| _ = waiting.remove(&it.table));
-            let reported = status::load(both.target, &subscription.name)?.unwrap_or_default().report.drift;
+            let reported = status::last_report(both.target, &subscription.name)?.drift;
             drift.extend(reported.into_iter().filter(|it| waiting.contains(&it.table) && !it.repairing));
         }
         Ok(Self { rels, uncopied, drift, is_provisional: false })
@@ -104,11 +104,10 @@ impl Survey {
         let mut reported = self.drift.iter().filter(|drift| !drift.repairing);
         if let Some(first) = reported.next() {
             let others = list(reported.map(|drift| &drift.table));
-            Some(first.problem().hint(if others.is_empty() {
-                others
-            } else {
-                format!("pgbraid status has details for: {others}.")
-            }))
+            Some(match others.is_empty() {
+                true => first.problem(),
+                false => first.problem().hint(format!("To see how {others} differ:")).command("status"),
+            })
         } else if self.is_provisional {
             Some(Problem::new(PROVISIONAL))
         } else if !self.uncopied.is_empty() {

@@ -117,7 +117,8 @@ impl Setup<'_> {
         let Some(name) = record.readers.iter().find(|name| !is_listed(name)) else { return Ok(()) };
         let problem =
             Problem::new(format!("the group also has node {name}, which no --node names"))
-                .hint("Add the node with --node, or in the configuration file. If it is permanently lost, add it and then run:")
+                .hint("Add the node with --node, or in the configuration file.")
+                .hint("If the node is permanently lost, add it to this command in the same way, to remove it from the group:")
                 .command(format!("group drop --only {name} --force"));
         Err(Kind::Refused.because(problem))
     }

@@ -59,7 +59,7 @@ pub fn check_writers(target: &mut Db, name: &str, settings: &Settings) -> Result
     match settings.get("writers").and_then(|count| connections(count).ok()) {
         Some(count) if count > max => Err(Kind::Usage.because(
             Problem::new(format!("writers={count} is more than the subscription's --max-writers, {max}"))
-                .hint(format!("Start pgbraid run with --max-writers {count} first.")),
+                .hint(format!("Restart the daemon with --max-writers {count} first.")),
         )),
         count => Ok(count),
     }

@@ -61,6 +61,9 @@ pub struct Status {
     pub prepared_transactions: usize,
     pub settings: Settings,
     pub counters: BTreeMap<String, u64>,
+    /// The lines that tell how to start the daemon.
+    #[serde(skip)]
+    pub start_hint: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -221,6 +224,7 @@ impl StatusReader {
             Some((bytes, gain)) if state == "streaming" => Some((bytes as f64 / gain).ceil()),
             _ => None,
         };
+        let start_hint = report.hint_start(name, None, Problem::default()).hint;
         let drift = match is_cut_over {
             true => Vec::new(),
             false => self.drift(target, &subscription, running, report.drift),
@@ -278,6 +282,7 @@ impl StatusReader {
             prepared_transactions: report.prepared_transactions,
             settings: subscription.settings,
             counters: report.counters,
+            start_hint,
         })
     }
 }

@@ -200,7 +200,7 @@ fn require_changeable(options: &Options, both: &mut Connections<'_>) -> Result<S
             .command("wait"),
         _ if subscription.follows_schema => {
             cannot("it follows the schema, so it always includes every table")
-                .hint("To choose tables, start pgbraid run once with --no-follow-schema first.")
+                .hint("To choose tables, first restart the daemon with --no-follow-schema.")
         }
         (_, true, false) => cannot("it has a publication of its own")
             .hint("Choose its tables with --table and --exclude-table, or make a second subscription."),

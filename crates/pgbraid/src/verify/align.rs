@@ -20,8 +20,7 @@ use crate::pg::wait::WaitNotice;
 use crate::pg::{Db, Kind, Lock, Result, Side, sqlstate, wait};
 use crate::source::server;
 use crate::source::snapshot::{Exporter, Snapshot};
-use crate::state::{self, SlotKind};
-use crate::state::{Subscription, control};
+use crate::state::{self, SlotKind, Subscription, control, status};
 
 const POLL: Duration = Duration::from_millis(2);
 const MOVE_HOLD_EVERY: Duration = Duration::from_millis(5);
@@ -36,7 +35,8 @@ const RENEW_LEASE_EVERY: Duration = Duration::from_secs(1);
 
 /// Why apply makes no progress.
 pub enum Stall {
-    Stopped,
+    /// No daemon is running. It has the last daemon's report.
+    Stopped(Box<status::Report>),
     Paused,
     Blocked(String),
 }
@@ -103,7 +103,7 @@ fn poll_apply(session: &mut Session) -> Result<(ApplyStatus, Option<Stall>)> {
     let blocked =
         state::blocked(target_db, &subscription.name)?.into_iter().find(|it| it.slot == SlotKind::Apply);
     let stall = match (Lock::Owner(&subscription.name).is_held_by_another(target_db)?, status.paused) {
-        (false, _) => Some(Stall::Stopped),
+        (false, _) => Some(Stall::Stopped(status::last_report(target_db, &subscription.name)?.into())),
         (true, true) => Some(Stall::Paused),
         (true, false) => blocked.map(|it| it.error).or(status.error.take()).map(Stall::Blocked),
     };

@@ -176,7 +176,7 @@ fn defer(jobs: &mut VecDeque<Job>, job: &Job) -> bool {
 
 fn explain(error: Error, pair: &TablePair) -> Problem {
     let (needs_copy, problem) = (is_clash(&error), *error.context("cannot repair it").problem);
-    let resync = format!("resync {}", pgbraid_core::text::shell_word(&pair.name().to_string()));
+    let resync = pgbraid_core::text::with_tables("resync", [pair.name()]);
     if needs_copy { problem.hint("To empty the table and copy it again:").command(resync) } else { problem }
 }
 

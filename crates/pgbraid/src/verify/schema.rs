@@ -95,11 +95,13 @@ pub fn problem(differences: &[Difference]) -> Option<Problem> {
     ));
     let shown = &differences[..differences.len().min(SHOWN)];
     let problem = shown.iter().fold(problem, |problem, it| problem.detail(format!("On the target, {it}.")));
-    let more = differences.len() > SHOWN;
-    let problem = problem.detail(if more { "pgbraid verify --schema lists them all." } else { "" });
     let fixes: Vec<String> = shown.iter().filter_map(Difference::fix).collect();
     let rest =
         if fixes.len() < shown.len() { "pg_dump --schema-only shows the source's definitions." } else { "" };
     let problem = if fixes.is_empty() { problem } else { with_fix(problem, Side::Target, fixes) };
-    (!differences.is_empty()).then(|| problem.hint(rest))
+    let problem = match differences.len() > SHOWN {
+        true => problem.hint(rest).hint("To list all differences:").command("verify --schema"),
+        false => problem.hint(rest),
+    };
+    (!differences.is_empty()).then_some(problem)
 }

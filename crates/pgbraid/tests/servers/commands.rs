@@ -264,3 +264,18 @@ fn exiting_while_a_connection_is_being_opened_does_not_crash() {
         f.expect(&["wait", &format!("--timeout={}ms", 4 * milliseconds)], 5, &["timed out"]);
     }
 }
+
+#[test]
+fn drop_says_why_the_schema_stays() {
+    let f = Fixture::new("CREATE TABLE t (id int PRIMARY KEY)");
+    let other = f.another("other", &f.source, &f.target);
+    [&f, &other].iter().for_each(|it| _ = it.catch_up(&["--no-copy"]));
+    f.expect(&["drop", "--yes"], 0, &["stays on the target, for the subscription(s) \"other\""]);
+    f.target.run("CREATE TABLE pgbraid.notes AS SELECT 1");
+    other.expect(
+        &["drop", "--yes"],
+        0,
+        &["stays on the target, because something else uses it", "pgbraid.notes"],
+    );
+    assert_eq!(f.target.count("pgbraid.notes"), 1);
+}

@@ -67,6 +67,17 @@ fn a_column_that_is_widened_on_the_source_alone_blocks() {
 }
 
 #[test]
+fn a_copy_that_would_round_leads_to_the_sql_that_widens_the_column() {
+    let f = with_types("numeric", "numeric(8, 2)");
+    f.source.run("INSERT INTO t VALUES (1, 0.004)");
+    let failure = f.expect(&["run", "--exit-on-error"], 1, &["round or cut"]);
+    let report = f.paste(&failure[failure.find("round or cut the value").unwrap()..], "check", "");
+    f.target.script(suggested_sql(&report).lines().find(|line| line.contains("ALTER COLUMN")).unwrap());
+    f.catch_up(&[]);
+    f.assert_equal(&[]);
+}
+
+#[test]
 fn a_column_that_only_one_side_generates_is_refused() {
     let generated = "int GENERATED ALWAYS AS (id * 2) STORED";
     with_types(generated, "int").expect(&["run"], 1, &["only the source generates column \"v\""]);

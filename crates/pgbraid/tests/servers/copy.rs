@@ -128,13 +128,14 @@ fn under_append_no_source_empties_a_shared_table() {
     west.catch_up(&["--append"]);
     east.follow(&["--append"]);
     east.source.run("TRUNCATE small; INSERT INTO small VALUES (2)");
-    let (lsn, _) = east.await_blocked("cannot truncate");
+    east.await_blocked("cannot truncate");
+    let status = east.expect(&["status"], 0, &[]);
     east.expect(&["resync", "small", "--yes"], 1, &["--append"]);
     assert_eq!(east.target.rows("TABLE small ORDER BY 1"), ["-1", "1"]);
-    east.expect(&["skip", "--lsn", &lsn], 0, &[]);
+    east.paste(&status, "skip", "");
     east.wait();
     east.target.run("DELETE FROM small WHERE id > 0");
-    east.expect(&["resync", "small", "--append", "--yes"], 0, &[]);
+    east.paste(&status, "resync", "--yes");
     east.wait();
     assert_eq!(east.target.rows("TABLE small ORDER BY 1"), ["-1", "2"]);
 }

@@ -15,10 +15,11 @@ fn subscribed() -> Fixture {
 }
 
 #[track_caller]
-fn assert_refused(f: &Fixture, cause: &str) {
+fn assert_refused(f: &Fixture, cause: &str) -> String {
     let before = f.target.rows("TABLE t");
-    f.expect(&["run"], 4, &[cause, "pgbraid drop"]);
+    let refusal = f.expect(&["run"], 4, &[cause, "pgbraid drop"]);
     assert_eq!(f.target.rows("TABLE t"), before);
+    refusal
 }
 
 #[test]
@@ -39,9 +40,9 @@ fn a_dropped_slot_is_not_recreated_and_a_recreated_one_is_refused() {
     assert_refused(&f, "slot does not exist");
     assert!(f.slots().is_empty());
     f.source.run("SELECT pg_create_logical_replication_slot('sub', 'pgoutput')");
-    assert_refused(&f, "past changes that the target does not have");
+    let refusal = assert_refused(&f, "past changes that the target does not have");
 
-    f.expect(&["drop", "--yes"], 0, &[]);
+    f.paste(&refusal, "drop", "--yes");
     f.target.run("TRUNCATE t");
     f.catch_up(&[]);
     f.assert_equal(&[]);

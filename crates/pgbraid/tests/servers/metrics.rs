@@ -67,9 +67,10 @@ impl Endpoint {
 
 /// Fails unless the text keeps to Prometheus's format and its conventions for names.
 fn parse(text: &str) -> Samples {
-    let sample =
-        Regex::new(r#"^(pgbraid(?:_[a-z]+)+)\{(?:((?:state|pid)="\w+"),)?subscription="sub"\} (\S+)$"#)
-            .unwrap();
+    let sample = Regex::new(
+        r#"^(pgbraid(?:_[a-z]+)+)\{(?:(state="\w+"|pid="\d+",query="[^"]*"),)?subscription="sub"\} (\S+)$"#,
+    )
+    .unwrap();
     let mut samples = Samples::new();
     for line in text.lines().filter(|line| !line.starts_with("# HELP ") && !line.starts_with("# TYPE ")) {
         let parts = sample.captures(line).unwrap_or_else(|| panic!("{line:?} is no sample"));

@@ -58,6 +58,22 @@ fn status_follows_a_subscription_from_its_copy_to_its_stop() {
 }
 
 #[test]
+fn a_stopped_daemon_is_started_again_with_its_options_by_the_suggested_command() {
+    let mut f = Fixture::new(ITEM);
+    let config = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&config, "on-conflict = 'Source_Wins'").unwrap();
+    f.follow(&["--writers=2", "--spool-dir=/tmp/.", "--config", config.path().to_str().unwrap()]);
+    for (id, (verb, exit)) in [(&["status"][..], 0), (&["wait", "--timeout=2s"], 5)].into_iter().enumerate() {
+        f.stop();
+        f.target.run(&format!("INSERT INTO item VALUES ({id}, 'target')"));
+        f.source.run(&format!("INSERT INTO item VALUES ({id}, 'source')"));
+        f.start_pasted(&f.expect(verb, exit, &["--writers=2"]), "run");
+        f.settle();
+        assert_eq!(f.target.count(WRITERS), 2);
+    }
+}
+
+#[test]
 fn lag_grows_from_the_commit_while_it_is_blocked_or_waits_for_a_lock() {
     for (obstacle, state) in [("INSERT INTO item VALUES (1); COMMIT", "blocked"), ("LOCK item", "streaming")]
     {
@@ -135,8 +151,13 @@ fn a_policy_that_is_set_unblocks_the_daemon() {
     f.target.run("INSERT INTO item VALUES (1)");
     f.source.run(&rows(1, 1));
     f.await_blocked("item_pkey");
-    f.expect(&["set", "on-conflict=source-wins"], 0, &[]);
+    assert!(!f.expect(&["status"], 0, &["blocked"]).contains("keep up"));
+    let changed = f.expect(&["set", "on-conflict=source-wins"], 0, &[]);
     f.settle();
+    assert!(!f.paste(&changed, "set on-conflict=stop", "").contains("again"));
+    f.target.run("INSERT INTO item VALUES (2)");
+    f.source.run(&rows(2, 2));
+    f.await_blocked("(id)=(2)");
 }
 
 #[test]
@@ -180,7 +201,7 @@ fn json_logs_are_one_object_a_line_even_for_an_error_about_odd_data() {
 fn a_lock_on_the_target_is_named_with_its_holder_until_it_ends() {
     let mut f = Fixture::new("CREATE TABLE item (id int PRIMARY KEY)");
     f.follow(&["--metrics=0"]);
-    let holder = f.target.begin("LOCK item /* nightly report */");
+    let holder = f.target.begin("LOCK item /* nightly report */; SELECT 4111, 'secret'");
     let pid: u64 = f.target.value("SELECT pid FROM pg_stat_activity WHERE query LIKE 'BEGIN; LOCK item%'");
     f.source.run("INSERT INTO item VALUES (1)");
     let wait = Daemon::spawn(f.command(&["wait"])).unwrap();
@@ -191,7 +212,8 @@ fn a_lock_on_the_target_is_named_with_its_holder_until_it_ends() {
     assert!(found["lock_wait"]["blocker_seconds"].as_u64() >= Some(5), "{found}");
     let samples = Endpoint::of(f.daemon()).await_health(503, "blocked");
     assert!(samples["pgbraid_lock_wait_seconds"] >= 5.0, "{samples:?}");
-    assert!(samples.keys().any(|name| name.contains("pgbraid_blocker_age_seconds")), "{samples:?}");
+    let blocker = samples.keys().find(|name| name.contains("pgbraid_blocker_age_seconds")).unwrap();
+    assert_says(blocker, &[&format!("pid=\"{pid}\""), "query=\"BEGIN; LOCK item ; SELECT ?, ?\""]);
     f.until("wait to name the lock", |_| wait.log().contains("nightly report"));
 
     holder.run("PREPARE TRANSACTION 'left over'");

@@ -35,8 +35,11 @@ fn what_has_overtaken_is_not_repeated_after_a_kill_whichever_order_comes_next() 
         assert_eq!(f.target.rows("SELECT n FROM first"), ["0"]);
         f.kill();
         drop(holder);
-        f.expect(&["drop", "--keep-slot", "--yes"], 1, &["caught up"]);
-        f.catch_up(&[next]);
+        let refusal = f.expect(&["drop", "--keep-slot", "--yes"], 1, &["caught up"]);
+        match next {
+            "--commit-order=relaxed" => _ = f.paste(&refusal, "run", ""),
+            _ => _ = f.catch_up(&[next]),
+        }
         f.assert_equal(&[]);
         assert_eq!(f.target.count("pgbraid.overtaken"), 0);
     }

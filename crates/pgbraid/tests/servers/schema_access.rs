@@ -1,7 +1,9 @@
 //! A copied schema never gives anyone more access than the source does.
 
 use crate::privileges::as_agent;
-use crate::support::{Db, Fixture, suggested_sql};
+use pgbraid_sandbox::Daemon;
+
+use crate::support::{Db, Fixture, assert_says, hints, suggested_sql};
 
 const SCHEMA: &str = "
     CREATE ROLE reader; CREATE ROLE staff; CREATE ROLE keeper LOGIN IN ROLE staff; GRANT staff TO reader;
@@ -93,7 +95,9 @@ fn a_grant_waits_for_the_restrictive_policy_that_was_left_out() {
     let mut f = without_its_policy();
     f.start(&[]);
     assert!(seen_by_reader(&f.target).is_empty());
-    f.expect(&["status"], 0, &["Left out"]);
+    let listing =
+        hints::pasted(&f.command(&["status"]), &f.expect(&["status"], 0, &["Left out"]), "schema", "");
+    assert_says(&Daemon::spawn(listing).unwrap().finish().unwrap().text, &["policy t hide"]);
     f.expect(&["status", "--json"], 0, &[r#""left_out":[{"#, "policy t hide"]);
     f.expect(&["wait"], 0, &["lacks policy t hide"]);
     f.expect(&["schema", "--retry"], 3, &["policy t hide", "\"public.hidden\" does not exist"]);

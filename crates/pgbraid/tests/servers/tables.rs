@@ -3,7 +3,7 @@
 use pgbraid_sandbox::Daemon;
 
 use crate::operate::status;
-use crate::support::{Background, Fixture};
+use crate::support::{Background, Db, Fixture, assert_says};
 
 const SCHEMA: &str = "CREATE TABLE a (id serial PRIMARY KEY); CREATE TABLE b (id serial PRIMARY KEY); CREATE TABLE c (id serial PRIMARY KEY)";
 const WRITE: &str =
@@ -66,13 +66,9 @@ fn a_new_table_that_holds_rows_on_the_target_is_named_at_once() {
     f.follow(&["--table=a"]);
     f.source.run("INSERT INTO b VALUES (1), (2)");
     f.target.run("INSERT INTO b VALUES (2)");
-    f.expect(
-        &["tables", "--table=a,b", "--yes"],
-        0,
-        &["already holds rows", "pgbraid resync --name sub --keep"],
-    );
+    let warning = f.expect(&["tables", "--table=a,b", "--yes"], 0, &["already holds rows"]);
     f.await_log("already holds rows");
-    f.expect(&["resync", "--keep", "b", "--yes"], 0, &[]);
+    f.paste(&warning, "resync --name sub --keep", "--yes");
     f.settle();
 }
 
@@ -108,4 +104,42 @@ fn a_table_that_moves_to_a_publication_which_stays_loses_no_change() {
     f.expect(&["tables", "--publication=two"], 0, &["the same tables as before"]);
     f.source.run(WRITE);
     f.settle();
+}
+
+/// Starts a change, and returns once it has asked for a pause that the daemon cannot make while the session lives.
+fn change_held_in_its_pause(f: &mut Fixture) -> (Daemon, Db) {
+    f.follow(&["--table=a"]);
+    let holder = f.target.begin("LOCK a");
+    f.source.run(WRITE);
+    f.target.await_lock_wait("pgbraid writer");
+    let command = Daemon::spawn(f.command(&["tables", "--table=a,b", "--yes"])).unwrap();
+    f.target.until("SELECT paused FROM pgbraid.subscription");
+    (command, holder)
+}
+
+#[test]
+fn a_lost_terminal_does_not_leave_the_subscription_paused() {
+    let mut f = Fixture::unpublished(SCHEMA);
+    let (command, holder) = change_held_in_its_pause(&mut f);
+    command.signal(rustix::process::Signal::HUP).unwrap();
+    let outcome = command.finish().unwrap();
+    assert!(outcome.status.is_some_and(|status| status != 0), "{outcome:?}");
+    assert_says(&outcome.text, &["was not changed"]);
+    drop(holder);
+    f.wait();
+    f.assert_equal(&["b", "c"]);
+    assert_eq!(f.target.count("b"), 0);
+}
+
+#[test]
+fn after_a_lost_connection_the_suggested_steps_finish_the_change() {
+    let mut f = Fixture::unpublished(SCHEMA);
+    let (command, holder) = change_held_in_its_pause(&mut f);
+    f.target.run("SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity WHERE application_name = 'pgbraid tables sub'");
+    let failure = f.expect_of(command, 1, &["may still be paused", "Run this command again"]);
+    drop(holder);
+    f.expect(&["tables", "--table=a,b", "--yes"], 0, &["is paused"]);
+    f.paste(&failure, "resume", "");
+    f.wait();
+    f.assert_equal(&["c"]);
 }

@@ -5,7 +5,7 @@
 use pgbraid_sandbox::Shutdown;
 
 use crate::streams::rows;
-use crate::support::{Background, Db, Fixture, ledger};
+use crate::support::{Background, Db, Fixture, hints, ledger};
 use crate::synchronous::make_synchronous;
 
 const ITEM: &str =
@@ -296,8 +296,12 @@ fn a_commit_by_hand_is_accepted_only_if_the_source_commits_too() {
         f.target.run(&format!("COMMIT PREPARED '{}'", target_gid(&f)));
         f.source.run(&format!("{verdict} PREPARED 'p'"));
     }
-    let (commit, _) = f.await_blocked("it was committed on the target");
-    f.expect(&["skip", "--lsn", &commit], 0, &[]);
+    f.await_blocked("it was committed on the target");
+    let status = f.expect(&["status"], 0, &[]);
+    f.paste(&status, "skip", "");
+    let verify = hints::pasted(&f.command(&["status"]), &status, "verify", "");
+    f.wait();
+    f.expect_of(pgbraid_sandbox::Daemon::spawn(verify).unwrap(), 3, &["item"]);
     f.target.run("DELETE FROM item WHERE id = 2");
     settle(&mut f, 0);
     assert_eq!(f.target.rows("SELECT operation FROM pgbraid.conflict"), ["rollback prepared"]);

@@ -9,6 +9,7 @@ use crate::cli::common::say;
 use crate::cli::status;
 use crate::group::status::{NodeStatus, read};
 use crate::pg::Result;
+use crate::report::hints;
 use crate::subscription::status::Status;
 
 #[derive(clap::Args)]
@@ -47,6 +48,7 @@ pub fn run(args: &Args) -> Result<()> {
         say(format!("Node {name}: {state}"));
         error.iter().for_each(|error| say(format!("    {error}")));
     }
+    let mut start_hints = Vec::new();
     for Link { from, to, status } in &all {
         let lag = match (status.lag_bytes, status.lag_seconds) {
             (Some(bytes), Some(seconds)) => format!("{}, {seconds:.1} s", format_size(bytes)),
@@ -55,6 +57,11 @@ pub fn run(args: &Args) -> Result<()> {
         let conflicts = status.counters.get("conflicts").copied().unwrap_or_default();
         let Status { state, writers, .. } = status;
         say(format!("Link {from} to {to}: {state}, {writers} writer(s), lag {lag}, {conflicts} conflict(s)"));
+        // One process usually runs many links.
+        if !status.running && !start_hints.contains(&&status.start_hint) {
+            status.start_hint.iter().for_each(|line| say(format!("    {}", hints::complete(line))));
+            start_hints.push(&status.start_hint);
+        }
         if let Some(node) = &status.waiting_for_node {
             say(format!(
                 "    It is waiting for writes of node {node}, which node {from} has and node {to} lacks."

@@ -30,7 +30,8 @@ fn every_fault_is_listed_at_once_with_its_fix_and_nothing_is_changed() {
             sql.contains("ADD COLUMN") || sql.contains("CREATE TABLE") || sql.contains("OWNER TO postgres");
         if is_for_target { &f.target } else { &f.source }.run(sql);
     }
-    f.follow(&[]);
+    f.start_pasted(&text, "run");
+    f.wait();
     f.expect(&["pause"], 0, &[]);
     f.expect(&["cutover", "--yes"], 1, &["is paused"]);
     f.expect(&["resume"], 0, &[]);

@@ -72,7 +72,8 @@ fn after_a_kill_under_the_fence_abort_lifts_it_and_another_run_finishes() {
     let mut f = shop();
     drop(cutover_held_before_its_commit(&f, &["--reverse"]));
     await_fenced(&mut f);
-    f.expect(&["cutover", "--abort"], 0, &["The fence is lifted"]);
+    let status = f.expect(&["status"], 0, &["the source refuses writes"]);
+    assert_says(&f.paste(&status, "cutover --abort", ""), &["The fence is lifted"]);
     assert_eq!(f.source.count(TRIGGERS), 0);
     assert_replicates(&mut f);
 
@@ -113,12 +114,12 @@ fn after_a_kill_past_the_commit_point_another_run_finishes_and_no_write_misses_t
     f.target.run(SELL);
     f.expect(&["status", "--json"], 0, &[r#""cutover":"switched""#]);
     f.expect(&["cutover", "--abort", "--yes"], 1, &["too late to abort"]);
-    f.expect(&["drop", "--yes"], 1, &["is not finished"]);
+    let unfinished = f.expect(&["drop", "--yes"], 1, &["is not finished"]);
     assert_fenced(&f.source, SELL);
     // Exit status 5 would tell a script that the source takes writes again.
     let late = ["cutover", "--yes", "--timeout=3s", "--on-takeover=exec /bin/sleep 60"];
     f.expect(&late, 1, &["has taken over, but the cutover is not finished"]);
-    f.expect(&["cutover", "--yes"], 0, &["The reverse subscription is ready"]);
+    assert_says(&f.paste(&unfinished, "cutover", "--yes"), &["The reverse subscription is ready"]);
     assert_eq!(f.source.count("pg_replication_slots") + f.source.count("pg_publication"), 0);
     way_back(&f).settle();
 }
@@ -146,11 +147,11 @@ fn a_finished_cutover_ends_the_daemons_and_keeps_the_fence_until_it_is_asked_to_
     let mut without_target = f.command(&["cutover", "--abort", "--yes"]);
     without_target.env_remove("PGBRAID_TARGET");
     f.expect_of(Daemon::spawn(without_target).unwrap(), 2, &["may have taken over", "SELECT setval"]);
-    f.expect(&["drop", "--yes"], 0, &["they stay stopped until"]);
+    let dropped = f.expect(&["drop", "--yes"], 0, &["The source still refuses writes"]);
     f.expect(&["run", "--no-copy"], 1, &["was handed over by a cutover"]);
     f.expect(&["cutover", "--abort"], 2, &["Pass --yes"]);
     assert_fenced(&f.source, SELL);
-    f.expect(&["cutover", "--abort", "--yes"], 0, &["The fence is lifted"]);
+    assert_says(&f.paste(&dropped, "cutover --abort", "--yes"), &["The fence is lifted"]);
     f.source.run(SELL);
     assert!([&f.source, &f.target].iter().all(|db| db.holds("SELECT to_regnamespace('pgbraid') IS NULL")));
 }

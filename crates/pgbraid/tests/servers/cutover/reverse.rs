@@ -143,3 +143,32 @@ fn a_target_that_another_cutover_has_fenced_is_not_announced() {
     cut_over(&mut back, &[]);
     f.source.run(SELL);
 }
+
+#[test]
+fn the_commands_that_a_late_abort_suggests_go_back_or_free_both_sides() {
+    let mut f = shop();
+    cut_over(&mut f, &["--reverse"]);
+    let mut back = way_back(&f);
+    f.target.run(SELL);
+    let refusal = f.expect(&["cutover", "--abort"], 1, &["too late to abort"]);
+    f.paste(&refusal, "cutover --name sub --source", "--yes");
+    back.await_exit(0, &["is cut over"]);
+    f.assert_equal(&[]);
+    f.source.run(SELL);
+    assert!(!f.expect(&["drop", "--yes"], 0, &[]).contains("--abort"));
+
+    let refusal = back.expect(&["cutover", "--abort"], 1, &["too late to abort"]);
+    back.paste(&refusal, "drop", "--yes");
+    back.paste(&refusal, "cutover --abort", "--yes");
+    f.target.run(SELL);
+}
+
+#[test]
+fn drop_prints_the_command_that_removes_the_reverse_subscription() {
+    let mut f = shop();
+    cut_over(&mut f, &["--reverse"]);
+    let dropped = f.expect(&["drop", "--yes"], 0, &["The reverse subscription stays"]);
+    f.paste(&dropped, "drop", "--yes");
+    assert_eq!(f.target.count("pg_replication_slots") + f.target.count("pg_publication"), 0);
+    assert_fenced(&f.source, SELL);
+}

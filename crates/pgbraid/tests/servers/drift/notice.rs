@@ -220,7 +220,7 @@ fn an_archive_keeps_old_partitions_once_its_table_is_accepted() {
     f.source.run("DROP TABLE t1");
     assert_says(&reports(&f).concat(), &["\"t1\"", "pgbraid accept"]);
     f.expect(&["accept", "nothing"], 1, &["no table"]);
-    f.expect(&["accept", "t"], 0, &[]);
+    f.paste(&f.expect(&["status"], 0, &[]), "accept", "");
     f.source.run("DROP TABLE t2");
     f.follow(&[]);
     f.expect(&["verify"], 0, &[]);

@@ -157,10 +157,9 @@ fn set_reaches_every_link_and_drop_leaves_only_the_rows() {
 
     nodes.kill();
     nodes.listed = 2;
-    nodes.expect(&["run"], 1, &["also has node c", "--only c"]);
-    nodes.listed = 3;
-    nodes.expect(&["drop", "--only=c", "--yes"], 0, &[]);
-    nodes.listed = 2;
+    let refusal = nodes.expect(&["run"], 1, &["also has node c"]);
+    let more = format!("--yes --node \"c={}\"", nodes[2].public_conninfo());
+    nodes.finish(nodes.pasted(&refusal, "group drop --only c", &more), 0, &[]);
     nodes.follow();
     nodes[1].run("INSERT INTO item VALUES (2)");
     nodes.settle();
@@ -235,4 +234,32 @@ fn a_wrong_list_of_nodes_is_refused_without_quoting_it() {
     for (arguments, complaint) in cases {
         assert!(!nodes.expect(&[&["run"], arguments].concat(), 2, &[complaint]).contains("hunter2"));
     }
+}
+
+#[test]
+fn the_admin_of_a_managed_service_is_told_where_to_change_the_settings() {
+    let origins = match pgbraid_sandbox::Installation::find(None).unwrap().version {
+        18.. => "max_active_replication_origins",
+        _ => "max_replication_slots",
+    };
+    let mut nodes = Nodes::on(vec![server(&[("track_commit_timestamp", "off"), (origins, "2")])], 2, ITEM);
+    nodes[0].run("CREATE ROLE rds_superuser; CREATE ROLE master LOGIN REPLICATION PASSWORD 'master-s3cret' IN ROLE rds_superuser");
+    nodes.all = nodes.all.iter().map(|node| node.login_as("master", "master-s3cret").into()).collect();
+    let remedies = [
+        "Set track_commit_timestamp to on in its parameter group.",
+        &format!("Set {origins} to "),
+        "Have a member of rds_superuser",
+    ];
+    assert!(!nodes.expect(&["check"], 3, &remedies).contains("ALTER SYSTEM"));
+}
+
+#[test]
+fn a_stopped_group_is_started_again_by_the_command_that_its_status_suggests() {
+    let mut nodes = Nodes::new(2, ITEM);
+    nodes.follow();
+    nodes.kill();
+    nodes[0].run("INSERT INTO item VALUES (1)");
+    let status = nodes.await_status("pgbraid group run");
+    nodes.daemons.push(Daemon::spawn(nodes.pasted(&status, "group run", "")).unwrap());
+    nodes.settle();
 }

@@ -16,7 +16,7 @@ use std::process::Command;
 
 use pgbraid_sandbox::{Cluster, Daemon, Installation, Outcome, require_equal};
 
-use crate::support::{Db, assert_says, until};
+use crate::support::{Db, assert_says, hints, until};
 
 const NAMES: [&str; 3] = ["a", "b", "c"];
 
@@ -99,6 +99,7 @@ impl Nodes {
             self.all.iter().all(|node| !text.contains(node.password())),
             "a password was printed:\n{text}"
         );
+        hints::assert_valid_commands(&text);
         assert_says(&text, phrases);
         text
     }
@@ -106,6 +107,14 @@ impl Nodes {
     #[track_caller]
     fn expect(&self, arguments: &[&str], status: i32, phrases: &[&str]) -> String {
         self.finish(self.command(arguments), status, phrases)
+    }
+
+    /// The command that `text` suggests, for nodes on one server.
+    #[track_caller]
+    fn pasted(&self, text: &str, start: &str, more: &str) -> Command {
+        let mut command = hints::pasted(&self.command(&["status"]), text, start, more);
+        command.env("PGPASSWORD", self[0].password());
+        command
     }
 
     /// Runs a command for one subscription on the link between two nodes.

@@ -1,18 +1,19 @@
 //! A source, a target and the subscription between them.
 
 use std::collections::HashMap;
+use std::io::Write;
 use std::process::Command;
 use std::rc::Rc;
 
 use pgbraid_sandbox::{Cluster, Daemon, Outcome, Shutdown, Subscriber, require_equal};
 
 use super::pool::Lease;
-use super::{Db, assert_says, until};
+use super::{Db, assert_says, hints, until};
 
 /// The figures in a daemon's last line, by name.
 pub type Counters = HashMap<String, u64>;
 
-/// Every output of pgbraid that the fixture reads is checked for passwords.
+/// Every output of pgbraid that the fixture reads is checked for passwords, and for commands that cannot be pasted.
 pub struct Fixture {
     daemon: Option<Daemon>,
     /// The test's own sessions, as the superuser.
@@ -124,6 +125,26 @@ impl Fixture {
         self.expect_of(Daemon::spawn(self.command(arguments)).unwrap(), status, phrases)
     }
 
+    /// Like [`Self::expect`], for the command that `text` suggests. It must succeed.
+    #[track_caller]
+    pub fn paste(&self, text: &str, start: &str, more: &str) -> String {
+        let mut passwords = tempfile::NamedTempFile::new().unwrap();
+        for server in self.lease.servers() {
+            writeln!(passwords, "*:{}:*:*:{}", server.port(), server.admin().password()).unwrap();
+        }
+        let mut command = hints::pasted(&self.command(&["status"]), text, start, more);
+        command.env("PGPASSFILE", passwords.path());
+        self.expect_of(Daemon::spawn(command).unwrap(), 0, &[])
+    }
+
+    /// Starts the daemon with the command that `text` suggests.
+    #[track_caller]
+    pub fn start_pasted(&mut self, text: &str, start: &str) {
+        assert!(self.daemon.is_none(), "the daemon is running already");
+        self.daemon =
+            Some(Daemon::spawn(hints::pasted(&self.command(&["status"]), text, start, "")).unwrap());
+    }
+
     /// `pgbraid wait` must time out and say why. On a busy machine, a short timeout can end before it has found out.
     #[track_caller]
     pub fn expect_wait_timeout(&self, phrases: &[&str]) {
@@ -140,16 +161,17 @@ impl Fixture {
     pub fn expect_of(&self, running: Daemon, status: i32, phrases: &[&str]) -> String {
         let Outcome { status: found, text } = running.finish().unwrap();
         assert_eq!(found, Some(status), "pgbraid printed:\n{text}");
-        self.assert_no_password(&text);
+        self.assert_sound(&text);
         assert_says(&text, phrases);
         text
     }
 
     #[track_caller]
-    fn assert_no_password(&self, text: &str) {
+    fn assert_sound(&self, text: &str) {
         for side in [&self.subscriber.source, &self.subscriber.target] {
             assert!(!text.contains(side.password()), "a password was printed:\n{text}");
         }
+        hints::assert_valid_commands(text);
     }
 
     /// Runs `run --until-caught-up`, which creates the subscription if it is new.
@@ -195,7 +217,7 @@ impl Fixture {
     #[track_caller]
     pub fn kill(&mut self) {
         self.assert_running();
-        self.assert_no_password(&self.log());
+        self.assert_sound(&self.log());
         self.daemon = None;
     }
 

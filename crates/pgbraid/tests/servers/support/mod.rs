@@ -5,6 +5,7 @@
 mod background;
 mod db;
 mod fixture;
+pub mod hints;
 pub mod ledger;
 mod listener;
 pub mod pool;

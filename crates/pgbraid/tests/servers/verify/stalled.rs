@@ -42,9 +42,9 @@ fn a_pause_is_named_and_stays() {
     f.follow(&[]);
     f.expect(&["pause"], 0, &[]);
     f.source.run("INSERT INTO busy VALUES (1)");
-    f.expect(&["verify", "--repair"], 1, &["1 equal, 1 undecided", "pgbraid resume"]);
+    let report = f.expect(&["verify", "--repair"], 1, &["1 equal, 1 undecided"]);
     assert_eq!(f.target.count("busy"), 0);
-    f.expect(&["resume"], 0, &[]);
+    f.paste(&report, "resume", "");
     f.settle();
 }
 
