@@ -35,8 +35,6 @@ pub struct Options {
     pub decodes_in_bulk: bool,
     pub until_caught_up: bool,
     pub exit_on_error: bool,
-    /// The verb and the flags that would start this daemon again, without its name and its servers.
-    pub command: Vec<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -93,7 +91,6 @@ impl Options {
             decodes_in_bulk: true,
             until_caught_up: false,
             exit_on_error: false,
-            command: Vec::new(),
         }
     }
 

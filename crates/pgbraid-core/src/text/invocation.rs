@@ -12,7 +12,7 @@ const OF_SUBSCRIPTION: [&str; 16] = [
     "run", "clone", "check", "wait", "status", "set", "tables", "pause", "resume", "skip", "resync",
     "accept", "schema", "verify", "cutover", "drop",
 ];
-const OF_GROUP: [&str; 6] = ["run", "check", "wait", "status", "set", "drop"];
+const OF_GROUP: [&str; 5] = ["check", "wait", "status", "set", "drop"];
 
 /// How the user named the subscription or the group. No value holds a secret.
 #[derive(Debug, Default)]
@@ -22,6 +22,8 @@ pub struct Invocation {
     pub options: Vec<(&'static str, String)>,
     /// For a group, each link's name, source and target.
     pub links: Vec<[String; 3]>,
+    /// For a daemon that runs until it is stopped: its verb, `--name`, [`Self::options`], and its other flags.
+    pub daemon: Vec<String>,
 }
 
 impl Invocation {
@@ -44,10 +46,12 @@ impl Invocation {
         let is_group = !self.links.is_empty();
         let named = || [vec![("name", self.name.clone())], self.options.clone()].concat();
         match arguments.split(' ').collect::<Vec<_>>()[..] {
+            [_, "--name", _, "--config" | "--source" | "--target", ..] | ["group", _, "--name", ..] => {
+                Vec::new()
+            }
             ["group", verb, ..] if is_group && OF_GROUP.contains(&verb) => named(),
             // The user has named one link, and only the group's file can name all nodes.
             ["group", ..] => self.options.iter().filter(|(flag, _)| *flag == "config").cloned().collect(),
-            [_, "--name", _, "--source", ..] => Vec::new(),
             [verb, ..] if !OF_SUBSCRIPTION.contains(&verb) => Vec::new(),
             [_, "--name", name, ..] if self.options.iter().any(|(flag, _)| *flag == "node") => {
                 match self.links.iter().find(|[link, ..]| link == name) {
@@ -82,10 +86,13 @@ pub fn with_servers(verb: &str, subscription: &str, source: &str, target: &str) 
     format!("{verb} --name {subscription} --source {} --target {}", word(source), word(target))
 }
 
-/// The arguments of a command whose words, such as `--writers=8`, are not trusted.
-pub fn quoted_command(subscription: &str, words: &[String]) -> String {
-    let quoted = words.iter().map(|it| it.splitn(2, '=').map(word).collect::<Vec<_>>().join("="));
-    with_name(&quoted.collect::<Vec<_>>().join(" "), subscription)
+/// The arguments of a command, with each word quoted for the shell. Of `--flag=value`, only the value is quoted.
+pub fn quoted_command(words: &[String]) -> String {
+    let quoted = words.iter().map(|it| match it.split_once('=').filter(|_| it.starts_with("--")) {
+        Some((flag, value)) => format!("{}={}", word(flag), word(value)),
+        None => word(it),
+    });
+    quoted.collect::<Vec<_>>().join(" ")
 }
 
 /// Puts `--name` right after the verb, where [`Invocation`] looks for it. A command that has it there, or is for a
@@ -111,7 +118,7 @@ mod tests {
     #[test]
     fn only_a_command_on_its_own_line_is_completed() {
         let options = vec![("config", "/etc/my shop.toml".into())];
-        let invocation = Invocation { name: "shop".into(), options, links: Vec::new() };
+        let invocation = Invocation { name: "shop".into(), options, ..Default::default() };
         let problem = Problem::new("pgbraid wait").command("resume").command("skip --name shop --lsn 0/1");
         let problem = problem.hint("pgbraid wait returns then.").run("DROP TABLE \"  pgbraid wait\";");
         let expected = problem
@@ -123,12 +130,15 @@ mod tests {
 
     #[test]
     fn stored_words_stay_data_and_servers_that_a_command_names_stay_as_they_are() {
-        let invocation =
-            Invocation { name: "s".into(), options: vec![("config", "/s.toml".into())], links: Vec::new() };
+        let invocation = Invocation {
+            name: "s".into(),
+            options: vec![("config", "/s.toml".into())],
+            ..Default::default()
+        };
         let complete = |arguments| invocation.complete(&format!("  pgbraid {arguments}")).split_off(10);
-        let words = ["run", "--metrics=:9187", "; id", "--spool-dir=.."].map(String::from);
+        let words = ["run", "--name", "s", "--metrics=:9187", "; id", "--spool-dir=.."].map(String::from);
         assert_eq!(
-            complete(quoted_command("s", &words)),
+            complete(quoted_command(&words)),
             "run --name s --metrics=':9187' '; id' --spool-dir='..' --config /s.toml"
         );
         assert_eq!(
@@ -141,7 +151,12 @@ mod tests {
     #[test]
     fn a_command_for_a_link_gets_the_servers_of_that_link() {
         let links = vec![["g_a_to_b".into(), "host=a".into(), "host=b".into()]];
-        let invocation = Invocation { name: "g".into(), options: vec![("node", "a=host=a".into())], links };
+        let invocation = Invocation {
+            name: "g".into(),
+            options: vec![("node", "a=host=a".into())],
+            links,
+            daemon: Vec::new(),
+        };
         assert_eq!(
             invocation.complete("  pgbraid skip --name g_a_to_b --lsn 0/1\n  pgbraid group wait"),
             "  pgbraid skip --name g_a_to_b --lsn 0/1 --source 'host=a' --target 'host=b'\n  pgbraid group wait --name g --node 'a=host=a'"

@@ -230,7 +230,7 @@ impl SharedState {
             gain: stats.lag.gain(),
             drift: stats.drift.clone(),
             awaited_node: gauges.awaited_node.clone(),
-            command: Vec::new(),
+            command: crate::report::hints::daemon_command(),
             held_bytes: gauges.held_bytes,
             spooled_bytes: gauges.spooled_bytes,
             open_streams: gauges.open_streams,

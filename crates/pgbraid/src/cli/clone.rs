@@ -18,10 +18,17 @@ pub(super) fn choose(options: &mut Options) {
 
 pub fn run(args: run::Args, matches: &ArgMatches, stop: &Interrupt) -> Result<()> {
     let address = args.daemon.metrics;
-    let mut options = Options { command: run::command("clone", matches), ..args.options(matches)? };
+    let mut options = args.options(matches)?;
+    let given = options.create.selection.keyless;
     choose(&mut options);
     match clone::prepare(&mut options, stop) {
         Err(error) if error.kind == Kind::Interrupted => Ok(()),
-        outcome => outcome.and_then(|()| run::serve(&options, address, stop)),
+        outcome => {
+            // A subscription that exists keeps its stored choice, which `pgbraid tables` may have changed.
+            if !outcome? {
+                options.create.selection.keyless = given;
+            }
+            run::serve(&options, address, stop)
+        }
     }
 }

@@ -106,16 +106,21 @@ fn drop_after_cutover(args: &Args, target: &mut Db, subscription: &Subscription)
         Ok(false) => {}
         Ok(true) => suggest("The source still refuses writes. To let it accept them:", "cutover --abort"),
         Err(_) => suggest(
-            "The source was not reached. If it still refuses writes, this lets it accept them:",
+            "If the source still refuses writes, this lets it accept them. It needs --source:",
             "cutover --abort",
         ),
     }
     let slot = reverse::slot_name(subscription);
     if slot::find(target, &slot)?.is_some() {
         say("The reverse subscription stays.");
-        if let Ok(source) = args.common.server(Side::Source) {
-            let drop = reverse::command("drop", name, &source, &args.common.server(Side::Target)?);
-            suggest("To remove it, stop its daemon and run this. Add passwords if they are needed:", &drop);
+        match (args.common.server(Side::Source), args.common.server(Side::Target)) {
+            (Ok(old), Ok(new)) => suggest(
+                "To remove it, stop its daemon and run this. Add passwords if they are needed:",
+                &reverse::command("drop", name, &old, &new),
+            ),
+            _ => say(
+                "To remove it, run pgbraid drop with the new server as --source and the old one as --target.",
+            ),
         }
         say(format!("If the source is gone, drop slot \"{slot}\" and publication \"{name}\" on the target."));
     }

@@ -1,6 +1,6 @@
 //! Finds out how the user called pgbraid, for the commands in hints.
 
-use std::path::PathBuf;
+use std::path::{PathBuf, absolute};
 
 use clap::ArgMatches;
 use clap::parser::ValueSource;
@@ -21,14 +21,37 @@ fn without_secrets(conninfo: &str) -> String {
     tidy_conninfo(conninfo).map(|tidy| SplitConninfo::new(&tidy, &[]).public).unwrap_or_default()
 }
 
+/// The names of the subcommands, from the outermost to the innermost.
+fn verbs(matches: &ArgMatches) -> Vec<&str> {
+    matches.subcommand().map_or_else(Vec::new, |(verb, inner)| [vec![verb], verbs(inner)].concat())
+}
+
+/// The flags on the command line, other than those that name the subscription and its servers.
+fn other_flags(command: &clap::Command, typed: &ArgMatches) -> Vec<String> {
+    let mut words = Vec::new();
+    for flag in command.get_arguments() {
+        let (id, name) = (flag.get_id().as_str(), flag.get_long().unwrap_or_default());
+        let is_other = !["name", "source", "target", "node"].contains(&name);
+        if is_other && typed.value_source(id) == Some(ValueSource::CommandLine) {
+            words.extend(typed.get_raw(id).into_iter().flatten().map(|value| match name {
+                "spool-dir" => format!("--{name}={}", absolute(value).unwrap_or(value.into()).display()),
+                _ if flag.get_action().takes_values() => format!("--{name}={}", value.display()),
+                _ => format!("--{name}"),
+            }));
+        }
+    }
+    words
+}
+
 /// `typed` has the command line alone, and `all` also has the config file's options.
-pub fn read(typed: &ArgMatches, all: &ArgMatches) -> Invocation {
+pub fn read(cli: &clap::Command, typed: &ArgMatches, all: &ArgMatches) -> Invocation {
+    let verbs = verbs(all);
     let (typed, all) = (innermost(typed), innermost(all));
     let nodes = |matches| {
         let nodes = values(matches, "node").into_iter().filter_map(|node| node.split_once('='));
         nodes.map(|(name, conninfo)| (name.trim(), without_secrets(conninfo))).collect::<Vec<_>>()
     };
-    let config = all.get_one::<PathBuf>("config").and_then(|path| std::path::absolute(path).ok());
+    let config = all.get_one::<PathBuf>("config").and_then(|path| absolute(path).ok());
     let mut options = Vec::from_iter(config.map(|path| ("config", path.display().to_string())));
     for side in ["source", "target"] {
         let given =
@@ -41,29 +64,15 @@ pub fn read(typed: &ArgMatches, all: &ArgMatches) -> Invocation {
     let pairs = nodes.iter().flat_map(|from| nodes.iter().map(move |to| (from, to)));
     let links =
         pairs.map(|(from, to)| [link_name(&name, from.0, to.0), from.1.clone(), to.1.clone()]).collect();
-    Invocation { name, options, links }
-}
 
-/// The verb and the flags that would start a daemon again. `matches` includes the options of the config file.
-///
-/// The name and the servers are left out, because whoever prints the command adds them.
-pub fn daemon_command<Flags: clap::Args>(
-    verb: &[&str],
-    matches: &ArgMatches,
-    left_out: &[&str],
-) -> Vec<String> {
-    let mut words: Vec<String> = verb.iter().map(|&word| word.into()).collect();
-    for flag in Flags::augment_args(clap::Command::new("pgbraid")).get_arguments() {
-        let (id, name) = (flag.get_id().as_str(), flag.get_long().unwrap_or_default());
-        let is_kept = !["name", "source", "target", "node"].contains(&name) && !left_out.contains(&name);
-        if is_kept && matches.value_source(id) == Some(ValueSource::CommandLine) {
-            words.extend(matches.get_raw(id).into_iter().flatten().map(|value| {
-                match flag.get_action().takes_values() {
-                    true => format!("--{name}={}", value.display()),
-                    false => format!("--{name}"),
-                }
-            }));
-        }
-    }
-    words
+    // The options of a single catch-up are not meant to last.
+    let is_lasting = matches!(verbs.last(), Some(&("run" | "clone")))
+        && !matches!(all.try_get_one("until_caught_up"), Ok(Some(true)));
+    let command = verbs.iter().try_fold(cli, |command, verb| command.find_subcommand(verb));
+    let daemon = command.filter(|_| is_lasting).map_or_else(Vec::new, |command| {
+        let named = [("name", name.clone())].into_iter().chain(options.clone());
+        let named = named.flat_map(|(flag, value)| [format!("--{flag}"), value]);
+        verbs.iter().map(|&verb| verb.into()).chain(named).chain(other_flags(command, typed)).collect()
+    });
+    Invocation { name, options, links, daemon }
 }

@@ -104,7 +104,7 @@ pub fn main() -> ExitCode {
         Err(help) => help.exit(),
     };
     if let Ok(typed) = Cli::command().ignore_errors(true).try_get_matches() {
-        hints::use_invocation(invocation::read(&typed, &matches));
+        hints::use_invocation(invocation::read(&Cli::command(), &typed, &matches));
     }
     log::start(match &command {
         Command::Run(args) | Command::Clone(args) => Some(args.daemon.log_format),

@@ -11,7 +11,6 @@ use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
 use super::common::Common;
-use super::invocation::daemon_command;
 use super::values::{Choice, LONGEST_SLOT_NAME, address, listed_name, slot_name};
 use crate::apply::{SharedState, spool};
 use crate::daemon::{self, metrics};
@@ -248,12 +247,7 @@ impl Args {
 
 pub fn run(args: Args, matches: &ArgMatches, stop: &Interrupt) -> Result<()> {
     let address = args.daemon.metrics;
-    serve(&Options { command: command("run", matches), ..args.options(matches)? }, address, stop)
-}
-
-/// The choice of tables is left out, because the subscription stores it and `pgbraid tables` may change it.
-pub(super) fn command(verb: &str, matches: &ArgMatches) -> Vec<String> {
-    daemon_command::<Args>(&[verb], matches, &["publication", "table", "exclude-table", "until-caught-up"])
+    serve(&args.options(matches)?, address, stop)
 }
 
 /// Runs the daemon, with its metrics at `address`.

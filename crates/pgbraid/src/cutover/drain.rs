@@ -22,7 +22,7 @@ pub fn obstacle(target: &mut Db, name: &str) -> Result<Option<Problem>> {
     Ok(if !Lock::Owner(name).is_held_by_another(target)? {
         let problem =
             problem("not running").detail("The cutover needs its daemon to apply the last commits.");
-        Some(status::last_report(target, name)?.hint_start(name, None, problem))
+        Some(state::StartHint::read(target, name, None)?.add_to(problem))
     } else if condition.is_paused {
         Some(problem("paused").hint("Resume it first:").command("resume"))
     } else {

@@ -12,7 +12,6 @@ use pgbraid_pq::Interrupt;
 
 use crate::apply::{Role, SharedState};
 use crate::catalog::lock_wait;
-use crate::options::Options;
 use crate::pg::wait::{self, LogOnce, QUIET_WAIT};
 use crate::pg::{Db, Kind, Lock, READ_TIMEOUT, Result, Target, sqlstate};
 use crate::state::status::{self, Condition, Report};
@@ -32,7 +31,6 @@ const UNCHANGED_REPORT_INTERVAL: Duration = Duration::from_secs(10);
 pub struct Lease<'a> {
     target: Target,
     name: &'a str,
-    command: &'a [String],
     shared: &'a SharedState,
     db: Db,
     /// The last report that was stored, and when.
@@ -52,7 +50,7 @@ impl<'a> Lease<'a> {
     /// Waits for the lock. If that takes long, another daemon has it, and `on_standby` is called.
     pub fn acquire(
         target: &Target,
-        Options { name, command, .. }: &'a Options,
+        name: &'a str,
         shared: &'a SharedState,
         interrupt: &Interrupt,
         on_standby: impl FnOnce(),
@@ -75,7 +73,6 @@ impl<'a> Lease<'a> {
         Ok(Self {
             target: target.clone(),
             name,
-            command,
             shared,
             db,
             stored: None,
@@ -156,15 +153,11 @@ impl<'a> Lease<'a> {
         }
     }
 
-    fn current_report(&self) -> Report {
-        Report { command: self.command.into(), ..self.shared.report() }
-    }
-
     fn report(&mut self) -> Result<()> {
         self.reported_at = Instant::now();
         let condition = status::condition(&mut self.db, self.name)?;
         self.observe(condition);
-        let report = self.current_report();
+        let report = self.shared.report();
         if self
             .stored
             .as_ref()
@@ -182,8 +175,7 @@ impl<'a> Lease<'a> {
         self.db.connection.set_timeout(Duration::from_secs(1));
         if self.shared.owned().is_some_and(|owned| matches!(control::read(&mut self.db, &owned), Ok(Some(_))))
         {
-            let report = self.current_report();
-            status::store(&mut self.db, self.name, &report).ok();
+            status::store(&mut self.db, self.name, &self.shared.report()).ok();
         }
     }
 }

@@ -104,7 +104,7 @@ impl Daemon<'_> {
         }
         // A standby daemon keeps no connection to the source, which could hold up a shutdown there.
         let mut source = Some(source);
-        let mut lease = Lease::acquire(&target, options, shared, interrupt, || source = None)?;
+        let mut lease = Lease::acquire(&target, &options.name, shared, interrupt, || source = None)?;
         let was_standby = source.is_none();
 
         let (servers, first_failure) = (Servers { source: options.source.clone(), target }, OnceLock::new());
@@ -168,6 +168,12 @@ impl Daemon<'_> {
         // The command line replaces stored settings only once. What was set while a server was away must stay.
         let explicit = if self.is_established { &[][..] } else { &options.explicit };
         (self.is_established, self.has_same_choices) = (true, true);
+        for (key, value) in subscription.settings.iter().filter(|(key, _)| explicit.contains(&key.as_str())) {
+            tracing::warn!(
+                "the option {key} replaces the value \"{}\" that pgbraid set had stored",
+                pgbraid_core::text::printable(value)
+            );
+        }
         control::store_command_line(control, &options.name, options.tuning.max_writers, explicit)?;
         subscription.refresh(control)?;
         // A cutover may have come just before the takeover. A later one raises the epoch.

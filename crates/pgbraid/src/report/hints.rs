@@ -14,3 +14,8 @@ pub fn use_invocation(invocation: Invocation) {
 pub fn complete(text: &str) -> String {
     INVOCATION.get().map_or_else(|| text.to_owned(), |invocation| invocation.complete(text))
 }
+
+/// The words that would start this process again, if it is a daemon that runs until it is stopped.
+pub fn daemon_command() -> Vec<String> {
+    INVOCATION.get().map(|invocation| invocation.daemon.clone()).unwrap_or_default()
+}

@@ -38,8 +38,8 @@ BEGIN
   RETURN true;
 END $$;
 
--- pg_write_all_data may write to any table. The tables below decide what pgbraid runs, publishes and drops, so writing
--- to them needs an explicit grant. Storing SQL needs the TRIGGER privilege, whose holder could run code here anyway.
+-- pg_write_all_data may write to any table. The tables below decide what pgbraid runs, suggests, publishes and drops, so
+-- writing to them needs an explicit grant. Storing SQL needs the TRIGGER privilege, whose holder could run code here anyway.
 CREATE OR REPLACE FUNCTION pgbraid.refuse_writer() RETURNS trigger LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
   IF NOT has_table_privilege(TG_RELID, 'TRIGGER') AND (TG_TABLE_NAME = 'schema_step' AND TG_OP <> 'DELETE' OR NOT EXISTS (
@@ -104,7 +104,7 @@ DECLARE
 BEGIN
   FOR name, definition, relation IN
     SELECT function, event || ' ON %2$s FOR EACH ' || level, c.oid
-    FROM (VALUES ('refuse_writer', 'INSERT OR UPDATE OR DELETE', 'STATEMENT', '{version, subscription, member, shape, ddl, carried, schema_step, node, stamped}'),
+    FROM (VALUES ('refuse_writer', 'INSERT OR UPDATE OR DELETE', 'STATEMENT', '{version, subscription, member, shape, ddl, carried, schema_step, node, stamped, status}'),
                  ('refuse_filter', 'INSERT OR UPDATE', 'ROW', '{member}'),
                  -- The daemon stores its report every few seconds, so a new grant cannot show older values for long.
                  ('hide_values', 'INSERT', 'STATEMENT', '{blocked, conflict, status}')) wanted(function, event, level, tables)

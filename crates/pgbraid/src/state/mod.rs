@@ -20,10 +20,12 @@ pub mod retry;
 pub mod settings;
 pub mod shapes;
 pub mod stamped;
+mod start_command;
 pub mod status;
 mod subscription;
 pub mod suspicions;
 
 pub use blocked::{blocked, unblock};
 pub use progress::*;
+pub use start_command::StartHint;
 pub use subscription::*;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use pgbraid_core::text::{TableName, printable, quoted_command};
+use pgbraid_core::text::{TableName, printable};
 use pgbraid_core::{Lsn, Problem};
 use serde::{Deserialize, Serialize};
 
@@ -36,22 +36,8 @@ pub struct Report {
     pub drift: Vec<Drift>,
     /// For a link of a group, the third node whose writes have to arrive first.
     pub awaited_node: Option<String>,
-    /// The verb and the flags that would start the daemon again, without its name and its servers.
+    /// The daemon's command line, without passwords. It is empty under `--until-caught-up`.
     pub command: Vec<String>,
-}
-
-impl Report {
-    /// Adds the hint that tells how to start the daemon that has left this report. `flag` is added to its own.
-    pub fn hint_start(&self, name: &str, flag: Option<&str>, problem: Problem) -> Problem {
-        let words = [&self.command[..], Vec::from_iter(flag.map(String::from)).as_slice()].concat();
-        match (&self.command[..], flag) {
-            ([], None) => problem.hint("Start its daemon."),
-            ([], Some(flag)) => problem.hint(format!("Start its daemon with {flag}.")),
-            _ => problem
-                .hint("Start its daemon. This command has the options that it last ran with:")
-                .command(quoted_command(name, &words)),
-        }
-    }
 }
 
 /// A table that differs because of a change which the stream does not carry.

@@ -20,8 +20,8 @@ use crate::state::{self, Phase};
 
 const LOCK_POLL: Duration = Duration::from_millis(50);
 
-/// Does nothing if the subscription exists. Otherwise it also decides whether the schema is followed.
-pub fn prepare(options: &mut Options, interrupt: &Interrupt) -> Result<()> {
+/// Returns false, and does nothing, if the subscription exists. Otherwise it also decides whether the schema is followed.
+pub fn prepare(options: &mut Options, interrupt: &Interrupt) -> Result<bool> {
     let purpose = format!("clone {}", options.name);
     let (mut target, missing) = match options.target.connect_if_exists(&purpose, interrupt)? {
         Ok(db) => (db, None),
@@ -30,7 +30,7 @@ pub fn prepare(options: &mut Options, interrupt: &Interrupt) -> Result<()> {
     if missing.is_none()
         && state::load(&mut target, &options.name)?.is_some_and(|it| it.phase != Phase::Creating)
     {
-        return Ok(());
+        return Ok(false);
     }
     let source = &mut options.source.connect(&purpose, interrupt)?;
     if let Some(problem) = check::choose_following(options, source)? {
@@ -41,9 +41,10 @@ pub fn prepare(options: &mut Options, interrupt: &Interrupt) -> Result<()> {
     let wanted = database::properties(source)?;
     create_roles(options, source, &mut target, interrupt)?;
     match missing {
-        Some(name) => create_database(options, &mut target, &wanted, &name, interrupt),
-        None => report_database(&wanted, &database::properties(&mut target)?),
+        Some(name) => create_database(options, &mut target, &wanted, &name, interrupt)?,
+        None => report_database(&wanted, &database::properties(&mut target)?)?,
     }
+    Ok(true)
 }
 
 fn create_roles(options: &Options, source: &mut Db, target: &mut Db, interrupt: &Interrupt) -> Result<()> {

@@ -12,7 +12,7 @@ use crate::apply::two_phase;
 use crate::ddl::switch;
 use crate::pg::{Connections, Db, Error, Kind, Lock, Result, is_one_cluster, wait};
 use crate::source::{server, slot};
-use crate::state::{Phase, SlotKind, Subscription, out_of_order, ownership, prepared, rels, status};
+use crate::state::{Phase, SlotKind, StartHint, Subscription, out_of_order, ownership, prepared, rels};
 use crate::tablesync::indexes;
 
 /// The server needs a moment to release the locks of a process that has just ended. Together these allow 2 s.
@@ -85,10 +85,10 @@ pub fn keep_slot(
 ) -> Result<Lsn> {
     let refusal =
         |cause: String| Problem::new(format!("cannot hand slot \"{}\" over: {cause}", subscription.slot));
-    let last = status::last_report(both.target, &subscription.name)?;
+    let start = StartHint::read(both.target, &subscription.name, Some("--until-caught-up"))?;
     let not_ready = || {
         let problem = refusal("not every table has been copied and caught up".into());
-        let problem = last.hint_start(&subscription.name, Some("--until-caught-up"), problem);
+        let problem = start.add_to(problem);
         Kind::Refused.because(problem.hint("Then run this command again. Or leave --keep-slot out."))
     };
     if subscription.phase != Phase::Following {

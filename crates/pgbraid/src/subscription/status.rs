@@ -224,7 +224,7 @@ impl StatusReader {
             Some((bytes, gain)) if state == "streaming" => Some((bytes as f64 / gain).ceil()),
             _ => None,
         };
-        let start_hint = report.hint_start(name, None, Problem::default()).hint;
+        let start_hint = if running { Vec::new() } else { state::StartHint::read(target, name, None)?.0 };
         let drift = match is_cut_over {
             true => Vec::new(),
             false => self.drift(target, &subscription, running, report.drift),

@@ -223,8 +223,7 @@ fn with_cause(problem: Problem, target: &mut Db, name: &str) -> Result<Problem> 
     }
     let (condition, is_running) =
         (status::condition(target, name)?, Lock::Owner(name).is_held_by_another(target)?);
-    let last = status::last_report(target, name)?;
-    let report = if is_running { last.clone() } else { status::Report::default() };
+    let report = status::load(target, name)?.filter(|_| is_running).unwrap_or_default().report;
     let mut problem = match (condition.error().or(report.trouble), report.awaited_node) {
         (Some(error), _) => error
             .lines()
@@ -234,7 +233,7 @@ fn with_cause(problem: Problem, target: &mut Db, name: &str) -> Result<Problem> 
     };
     if !is_running {
         let detail = "No daemon runs it. If one has exited, its log says why.";
-        problem = last.hint_start(name, None, problem.detail(detail));
+        problem = state::StartHint::read(target, name, None)?.add_to(problem.detail(detail));
     }
     if condition.is_paused {
         problem =

@@ -20,7 +20,7 @@ use crate::pg::wait::WaitNotice;
 use crate::pg::{Db, Kind, Lock, Result, Side, sqlstate, wait};
 use crate::source::server;
 use crate::source::snapshot::{Exporter, Snapshot};
-use crate::state::{self, SlotKind, Subscription, control, status};
+use crate::state::{self, SlotKind, StartHint, Subscription, control};
 
 const POLL: Duration = Duration::from_millis(2);
 const MOVE_HOLD_EVERY: Duration = Duration::from_millis(5);
@@ -35,8 +35,7 @@ const RENEW_LEASE_EVERY: Duration = Duration::from_secs(1);
 
 /// Why apply makes no progress.
 pub enum Stall {
-    /// No daemon is running. It has the last daemon's report.
-    Stopped(Box<status::Report>),
+    Stopped(StartHint),
     Paused,
     Blocked(String),
 }
@@ -103,7 +102,7 @@ fn poll_apply(session: &mut Session) -> Result<(ApplyStatus, Option<Stall>)> {
     let blocked =
         state::blocked(target_db, &subscription.name)?.into_iter().find(|it| it.slot == SlotKind::Apply);
     let stall = match (Lock::Owner(&subscription.name).is_held_by_another(target_db)?, status.paused) {
-        (false, _) => Some(Stall::Stopped(status::last_report(target_db, &subscription.name)?.into())),
+        (false, _) => Some(Stall::Stopped(StartHint::read(target_db, &subscription.name, None)?)),
         (true, true) => Some(Stall::Paused),
         (true, false) => blocked.map(|it| it.error).or(status.error.take()).map(Stall::Blocked),
     };

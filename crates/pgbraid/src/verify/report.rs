@@ -217,9 +217,9 @@ impl Report {
             "The source is at {source} and the target at {target}, so the target may only lack changes that are not applied yet."
         ));
         match stall {
-            Stall::Stopped(last) => last
-                .hint_start(name, None, problem.detail("No daemon runs the subscription."))
-                .hint("Then verify again."),
+            Stall::Stopped(start) => {
+                start.add_to(problem.detail("No daemon runs the subscription.")).hint("Then verify again.")
+            }
             Stall::Paused => problem
                 .detail("The subscription is paused.")
                 .hint("Resume it, and verify again:")

@@ -58,19 +58,32 @@ fn status_follows_a_subscription_from_its_copy_to_its_stop() {
 }
 
 #[test]
-fn a_stopped_daemon_is_started_again_with_its_options_by_the_suggested_command() {
+fn the_command_that_starts_a_stopped_daemon_keeps_its_flags_and_undoes_no_later_choice() {
     let mut f = Fixture::new(ITEM);
     let config = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&config, "on-conflict = 'Source_Wins'").unwrap();
-    f.follow(&["--writers=2", "--spool-dir=/tmp/.", "--config", config.path().to_str().unwrap()]);
-    for (id, (verb, exit)) in [(&["status"][..], 0), (&["wait", "--timeout=2s"], 5)].into_iter().enumerate() {
-        f.stop();
+    std::fs::write(&config, "writers = 2").unwrap();
+    f.follow(&["--on-conflict=Source_Wins", "--spool-dir=.", "--config", config.path().to_str().unwrap()]);
+    let conflict = |f: &Fixture, id| {
         f.target.run(&format!("INSERT INTO item VALUES ({id}, 'target')"));
         f.source.run(&format!("INSERT INTO item VALUES ({id}, 'source')"));
-        f.start_pasted(&f.expect(verb, exit, &["--writers=2"]), "run");
-        f.settle();
-        assert_eq!(f.target.count(WRITERS), 2);
-    }
+    };
+    f.stop();
+    conflict(&f, 1);
+    std::fs::write(&config, "writers = 3").unwrap();
+    f.start_pasted(&f.expect(&["status"], 0, &["--spool-dir=/"]), "run");
+    f.settle();
+    assert_eq!(f.target.count(WRITERS), 3);
+
+    f.expect(&["set", "on-conflict=stop", "writers=5"], 0, &[]);
+    f.stop();
+    conflict(&f, 2);
+    f.start_pasted(&f.expect_wait_timeout(&["No daemon runs"]), "run");
+    f.await_blocked("(id)=(2)");
+    f.await_log("the option writers replaces the value \"5\"");
+
+    f.stop();
+    f.catch_up(&["--on-conflict=source-wins"]);
+    assert!(!f.expect(&["status"], 0, &["Start its daemon."]).contains("pgbraid run"));
 }
 
 #[test]

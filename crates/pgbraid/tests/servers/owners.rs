@@ -180,6 +180,7 @@ fn a_role_that_may_write_all_data_cannot_store_sql_for_pgbraid() {
         "INSERT INTO pgbraid.schema_step VALUES ('sub', 1, 'rest', 'x', 'ALTER ROLE loader SUPERUSER', '', false)",
         "UPDATE pgbraid.member SET resync = 'replace'",
         "UPDATE pgbraid.subscription SET own_publication = true",
+        r#"UPDATE pgbraid.status SET report = '{"command": ["drop", "--yes"]}'"#,
     ] {
         let refusal = f.target.attempt(&format!("SET LOCAL ROLE loader; {sql}")).unwrap_err();
         assert!(refusal.0.contains("only the owner"), "{refusal}");

@@ -143,3 +143,20 @@ fn after_a_lost_connection_the_suggested_steps_finish_the_change() {
     f.wait();
     f.assert_equal(&["c"]);
 }
+
+#[test]
+fn a_clone_that_is_started_again_keeps_the_tables_that_were_chosen_since() {
+    let mut f = Fixture::unpublished(SCHEMA);
+    f.start_clone(&["--table=a", "--keyless=full"]);
+    f.wait();
+    f.expect(&["tables", "--table=a,b", "--keyless=exclude", "--yes"], 0, &[]);
+    f.stop();
+    f.source.run(WRITE);
+    f.start_pasted(&f.expect(&["status"], 0, &[]), "clone");
+    f.wait();
+    f.assert_equal(&["c"]);
+    f.stop();
+    f.start_clone(&[]);
+    f.await_log("streaming from");
+    assert_eq!(f.target.rows("SELECT keyless FROM pgbraid.subscription"), ["exclude"]);
+}

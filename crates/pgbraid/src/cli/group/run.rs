@@ -7,7 +7,6 @@ use pgbraid_pq::Interrupt;
 use super::{Nodes, named};
 use crate::apply::SharedState;
 use crate::cli::check;
-use crate::cli::invocation::daemon_command;
 use crate::cli::run::DaemonArgs;
 use crate::cli::values::listed_name;
 use crate::daemon::metrics;
@@ -48,8 +47,7 @@ impl Args {
 }
 
 pub fn run(args: &Args, matches: &ArgMatches, stop: &Interrupt) -> Result<()> {
-    let mut config = args.config(matches)?;
-    config.options.command = daemon_command::<Args>(&["group", "run"], matches, &[]);
+    let config = args.config(matches)?;
     let group = &config.group;
     let local = match &args.local {
         Some(name) => vec![named(group, "--local", name)?],

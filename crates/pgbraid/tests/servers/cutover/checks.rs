@@ -9,7 +9,8 @@ fn every_fault_is_listed_at_once_with_its_fix_and_nothing_is_changed() {
     let role = "CREATE ROLE agent LOGIN REPLICATION PASSWORD 'agent-s3cret'";
     f.source.run(&format!("{role}; GRANT SELECT ON sale, stock TO agent"));
     f.subscriber.source = f.source.login_as("agent", "agent-s3cret");
-    f.catch_up(&[]);
+    f.follow(&[]);
+    f.stop();
     f.source.run("ALTER TABLE sale ADD coupon text; CREATE TABLE late (id int PRIMARY KEY)");
     f.source.run("BEGIN; INSERT INTO stock VALUES (1); PREPARE TRANSACTION 'undecided'");
     let faults = [

@@ -259,7 +259,8 @@ fn a_stopped_group_is_started_again_by_the_command_that_its_status_suggests() {
     nodes.follow();
     nodes.kill();
     nodes[0].run("INSERT INTO item VALUES (1)");
-    let status = nodes.await_status("pgbraid group run");
+    nodes.await_status("pgbraid group run");
+    let status = nodes.on_link((0, 1), &["status"], 0, &[]);
     nodes.daemons.push(Daemon::spawn(nodes.pasted(&status, "group run", "")).unwrap());
     nodes.settle();
 }

@@ -147,13 +147,12 @@ impl Fixture {
 
     /// `pgbraid wait` must time out and say why. On a busy machine, a short timeout can end before it has found out.
     #[track_caller]
-    pub fn expect_wait_timeout(&self, phrases: &[&str]) {
+    pub fn expect_wait_timeout(&self, phrases: &[&str]) -> String {
         let wait = |milliseconds| self.expect(&["wait", &format!("--timeout={milliseconds}ms")], 5, &[]);
         let explains = |text: &String| phrases.iter().all(|phrase| text.contains(phrase));
-        assert_says(
-            &[200, 2000].into_iter().map(wait).find(explains).unwrap_or_else(|| wait(10_000)),
-            phrases,
-        );
+        let text = [200, 2000].into_iter().map(wait).find(explains).unwrap_or_else(|| wait(10_000));
+        assert_says(&text, phrases);
+        text
     }
 
     /// Like [`Self::expect`], for a command that is already running.

@@ -30,7 +30,7 @@ pub fn pasted(earlier: &Command, text: &str, start: &str, more: &str) -> Command
     shell(earlier, &format!("{arguments} {more}"))
 }
 
-/// Fails unless pgbraid accepts the arguments of each suggested command, and they name the subscription.
+/// Fails if a suggested command lacks `--name`, or has an unknown flag, a repeated flag or a bad value.
 #[track_caller]
 pub fn assert_valid_commands(text: &str) {
     static CHECKED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
