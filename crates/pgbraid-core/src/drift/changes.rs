@@ -102,7 +102,11 @@ impl fmt::Display for SchemaChange {
             Self::ColumnRenamed { from, to } => {
                 write!(f, "column {} was renamed to {}", ident(from), ident(to))
             }
-            Self::ColumnReplaced(name) => write!(f, "the name {} was given to another column", ident(name)),
+            Self::ColumnReplaced(name) => write!(
+                f,
+                "column {} was dropped and added again, or replaced by a renamed column",
+                ident(name)
+            ),
             Self::ColumnRewritten(name) => write!(f, "column {} was rewritten or added", ident(name)),
             Self::ColumnsAltered => f.write_str("columns were altered"),
             Self::LabelRenamed { type_name, from, to, .. } => {

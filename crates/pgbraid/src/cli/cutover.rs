@@ -81,7 +81,10 @@ pub fn run(mut args: Args, stop: &Interrupt) -> Result<()> {
             cutover::reverse::command("run", &common.name, &request.forward.source, &request.forward.target);
         let trust = if args.trust_table_owners { " --trust-table-owners" } else { "" };
         say("The reverse subscription is ready, and keeps WAL on the target until it runs.");
-        suggest("Start it with this command, and add passwords if they are needed:", &(run + trust));
+        suggest(
+            "Start it with this command. Add passwords, and options such as --metrics, if you need them:",
+            &(run + trust),
+        );
     } else if args.reverse {
         let message = "there is no reverse subscription: the target took over in a cutover without --reverse";
         let problem = Problem::new(message)

@@ -119,7 +119,7 @@ fn complete_roles(
         let problem = Problem::new(format!("these new roles may have no password: {names}")).detail(
             "These roles have no password on the source, or pgbraid's role may not read their passwords.",
         );
-        tracing::warn!("{}", problem.hint("Set each with \\password in psql, before the cutover."));
+        tracing::warn!("{}", problem.hint("Before the cutover, connect to the target with psql as pgbraid's role or as a superuser, and set each with \\password ROLE."));
     }
     Ok(())
 }

@@ -198,8 +198,9 @@ impl Report {
                             .hint("To make the rows of these tables equal, which also deletes the extra ones:")
                             .command(format!("verify --name {name} --repair{}", String::from_iter(with_rows.iter().map(flag))))
                     }
-                    (false, true) => problem
-                        .hint("Fix the cause that is shown, and repair again. To empty these tables and copy them again:")
+                    (false, true) => self
+                        .hint_after_repair(problem)
+                        .hint("To empty these tables and copy them again:")
                         .command(table_command(name, "resync", &with_rows)),
                 };
                 (Kind::Faults, problem)
@@ -209,6 +210,24 @@ impl Report {
             Some(stall) if !self.with(Verdict::Behind).is_empty() => self.explain(problem, stall),
             _ => problem,
         }))
+    }
+
+    fn hint_after_repair(&self, problem: Problem) -> Problem {
+        let differing = || self.results.iter().filter(|it| it.verdict == Verdict::Differs);
+        let problem = match differing().any(|it| it.problem.is_some()) {
+            true => problem.hint("Fix the cause that is shown, and repair again."),
+            false => problem,
+        };
+        let is_keyless_gap = |it: &&TableResult| {
+            it.problem.is_none() && it.key.is_empty() && it.counts[Difference::Missing] > 0
+        };
+        match list(differing().filter(is_keyless_gap).map(|it| &it.name)) {
+            tables if tables.is_empty() => problem,
+            tables => problem
+                .detail(format!("Without a key, the repair cannot find a missing row that the source keeps updating in {tables}."))
+                .hint("To have the next update insert such a row, run this, and then repair again:")
+                .command(format!("set --name {} on-missing=insert", self.name)),
+        }
     }
 
     fn explain(&self, problem: Problem, stall: &Stall) -> Problem {
@@ -230,9 +249,14 @@ impl Report {
                 if !error.contains("--on-missing") && !error.contains("--on-conflict") {
                     return problem.hint("To see how to fix it:").command(format!("status --name {name}"));
                 }
+                let mut lacking =
+                    self.results.iter().filter(|it| it.counts[Difference::Missing] > 0).peekable();
+                // Only a table with a key can lack a value that the insert needs.
+                let is_keyless = lacking.peek().is_some() && lacking.all(|it| it.key.is_empty());
+                let policy = if is_keyless { "insert" } else { "skip" };
                 problem
-                    .hint("If a missing row blocks the subscription, skip that row, and then repair:")
-                    .command(format!("set --name {name} on-missing=skip"))
+                    .hint("If a missing row blocks the subscription, get past that row, and then repair:")
+                    .command(format!("set --name {name} on-missing={policy}"))
                     .command(format!("wait --name {name}"))
                     .command(format!("verify --name {name} --repair"))
                     .command(format!("set --name {name} on-missing=stop"))

@@ -63,3 +63,22 @@ fn the_advice_for_a_daemon_that_a_missing_row_blocks_fixes_it() {
     }
     f.settle();
 }
+
+#[test]
+fn a_missing_row_without_a_key_that_keeps_changing_is_restored_by_the_suggested_commands() {
+    let mut f = Fixture::new("CREATE TABLE hot (n int); ALTER TABLE hot REPLICA IDENTITY FULL");
+    f.source.run("INSERT INTO hot VALUES (0)");
+    f.follow(&[]);
+    f.target.run("DELETE FROM hot");
+    let load = crate::support::Background::writers(&f.source, ["UPDATE hot SET n = n + 1"]);
+    f.await_blocked("hot");
+    f.expect(&["verify"], 1, &["on-missing=insert"]);
+
+    f.expect(&["set", "on-missing=skip"], 0, &[]);
+    f.wait();
+    let failure = f.expect(&["verify", "--repair"], 3, &["Without a key"]);
+    f.paste(&failure, "set", "");
+    load.await_more(10);
+    drop(load);
+    f.settle();
+}
