@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::align::Stall;
 use crate::pg::{Kind, Result};
+use crate::report::hints;
 use crate::state::status::Drift;
 
 #[derive(Default)]
@@ -39,6 +40,10 @@ impl TableResult {
 
     pub fn unknown(name: &TableName, problem: Problem) -> Self {
         Self { problem: Some(problem), ..Self::new(name, Verdict::Unknown) }
+    }
+
+    fn problem_text(&self) -> Option<String> {
+        self.problem.as_ref().map(|problem| hints::complete(&problem.to_string()))
     }
 
     fn excuse(&self) -> Option<&'static str> {
@@ -73,7 +78,7 @@ impl TableResult {
         lines.extend(self.excuse().map(|excuse| format!("  {excuse}")));
         let has_remains = self.verdict != Verdict::Repaired && self.repaired != Counts::default();
         lines.extend(has_remains.then(|| format!("  repaired so far: {}", self.repaired)));
-        let problem = self.problem.as_ref().map(ToString::to_string).unwrap_or_default();
+        let problem = self.problem_text().unwrap_or_default();
         lines.extend(problem.lines().map(|line| format!("  {line}")));
         lines
     }
@@ -96,7 +101,7 @@ impl TableResult {
             "differences": counts(self.counts),
             "repaired": counts(self.repaired),
             "rows": self.shown.iter().map(row).collect::<Vec<_>>(),
-            "note": self.problem.as_ref().map(ToString::to_string).or(self.excuse().map(Into::into)),
+            "note": self.problem_text().or(self.excuse().map(Into::into)),
         })
     }
 }
