@@ -35,9 +35,10 @@ impl Invocation {
             // A sentence may begin with the name of a command too.
             let arguments = arguments.filter(|it| !it.ends_with(['.', ':']));
             let added = arguments.map(|arguments| self.missing(arguments)).unwrap_or_default();
-            added
-                .iter()
-                .fold(line.to_owned(), |line, (flag, value)| format!("{line} --{flag} {}", word(value)))
+            let added =
+                String::from_iter(added.iter().map(|(flag, value)| format!(" --{flag} {}", word(value))));
+            // A text may have been completed before it became part of another.
+            format!("{}{added}", line.strip_suffix(&added).unwrap_or(line))
         });
         lines.collect::<Vec<_>>().join("\n")
     }
@@ -126,6 +127,7 @@ mod tests {
             .replace("resume", "resume --name shop --config '/etc/my shop.toml'")
             .replace("0/1", "0/1 --config '/etc/my shop.toml'");
         assert_eq!(invocation.complete(&problem.to_string()), expected);
+        assert_eq!(invocation.complete(&expected), expected);
     }
 
     #[test]
