@@ -74,7 +74,7 @@ fn describe(status: &Status) -> String {
     }
     if !status.running && status.cutover.is_none() {
         line("", "The slot keeps WAL on the source for as long as no daemon runs.");
-        status.start_hint.iter().for_each(|text| line("", &hints::complete(text)));
+        status.start_hint.iter().for_each(|text| line("", text));
     }
     if let Some(reason) = status.writers_reason.as_ref().filter(|_| status.state == "streaming") {
         line("Writers", &format!("{}: {reason}", status.writers));

@@ -7,16 +7,20 @@ use super::{Subscription, status};
 use crate::pg::{Db, Result};
 
 /// The lines of a hint.
-#[derive(Default)]
 pub struct StartHint(pub Vec<String>);
 
 impl StartHint {
     /// `flag` is added to the daemon's own.
     pub fn read(db: &mut Db, name: &str, flag: Option<&str>) -> Result<Self> {
         let last = status::last_report(db, name)?.command;
-        let problem = match (super::load(db, name)?.filter(|_| !last.is_empty()), flag) {
+        Ok(Self::new(last, super::load(db, name)?.as_ref(), flag))
+    }
+
+    /// Like [`Self::read`], given the command in the last report.
+    pub fn new(last: Vec<String>, subscription: Option<&Subscription>, flag: Option<&str>) -> Self {
+        let problem = match (subscription.filter(|_| !last.is_empty()), flag) {
             (Some(subscription), _) => {
-                let words = [updated(last, &subscription), Vec::from_iter(flag.map(String::from))].concat();
+                let words = [updated(last, subscription), Vec::from_iter(flag.map(String::from))].concat();
                 Problem::default()
                     .hint("Start its daemon. This repeats the command that last started it:")
                     .command(quoted_command(&words))
@@ -24,7 +28,7 @@ impl StartHint {
             (None, Some(flag)) => Problem::default().hint(format!("Start its daemon with {flag}.")),
             (None, None) => Problem::default().hint("Start its daemon."),
         };
-        Ok(Self(problem.hint))
+        Self(problem.hint)
     }
 
     pub fn add_to(&self, problem: Problem) -> Problem {

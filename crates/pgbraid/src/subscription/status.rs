@@ -224,7 +224,7 @@ impl StatusReader {
             Some((bytes, gain)) if state == "streaming" => Some((bytes as f64 / gain).ceil()),
             _ => None,
         };
-        let start_hint = if running { Vec::new() } else { state::StartHint::read(target, name, None)?.0 };
+        let state::StartHint(start_hint) = state::StartHint::new(report.command, Some(&subscription), None);
         let drift = match is_cut_over {
             true => Vec::new(),
             false => self.drift(target, &subscription, running, report.drift),
@@ -282,7 +282,7 @@ impl StatusReader {
             prepared_transactions: report.prepared_transactions,
             settings: subscription.settings,
             counters: report.counters,
-            start_hint,
+            start_hint: start_hint.iter().map(|line| hints::complete(line)).collect(),
         })
     }
 }

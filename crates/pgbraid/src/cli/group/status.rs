@@ -9,7 +9,6 @@ use crate::cli::common::say;
 use crate::cli::status;
 use crate::group::status::{NodeStatus, read};
 use crate::pg::Result;
-use crate::report::hints;
 use crate::subscription::status::Status;
 
 #[derive(clap::Args)]
@@ -59,7 +58,7 @@ pub fn run(args: &Args) -> Result<()> {
         say(format!("Link {from} to {to}: {state}, {writers} writer(s), lag {lag}, {conflicts} conflict(s)"));
         // One process usually runs many links.
         if !status.running && !start_hints.contains(&&status.start_hint) {
-            status.start_hint.iter().for_each(|line| say(format!("    {}", hints::complete(line))));
+            status.start_hint.iter().for_each(|line| say(format!("    {line}")));
             start_hints.push(&status.start_hint);
         }
         if let Some(node) = &status.waiting_for_node {

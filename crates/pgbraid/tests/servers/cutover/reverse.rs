@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use super::*;
-use crate::support::{ledger, suggested_sql};
+use crate::support::{hints, ledger, suggested_sql};
 
 #[test]
 fn two_databases_of_one_cluster_take_turns_with_no_copy_and_no_loop() {
@@ -46,13 +46,9 @@ fn the_printed_command_runs_the_reverse_subscription_for_an_owner_who_is_no_supe
     f.follow(&[]);
     let text = cut_over(&mut f, &["--reverse"]);
     f.target.run(&format!("{SELL}; DELETE FROM sale WHERE id = 1"));
-    let line = text.lines().find_map(|line| line.strip_prefix("  pgbraid ")).expect("a command is printed");
-    let mut shell = Command::new("/bin/sh");
-    shell
-        .arg("-c")
-        .arg(format!("exec \"$0\" {line} --until-caught-up --exit-on-error"))
-        .arg(&f.subscriber.program);
-    shell.env_clear().env("PGPASSWORD", "agent-s3cret");
+    let program = Command::new(&f.subscriber.program);
+    let mut shell = hints::pasted(&program, &text, "run", "--until-caught-up --exit-on-error");
+    shell.env("PGPASSWORD", "agent-s3cret");
     f.expect_of(Daemon::spawn(shell).unwrap(), 0, &[]);
     f.assert_equal(&[]);
 
