@@ -122,8 +122,12 @@ impl Cluster {
     }
 
     pub fn start_with(&self, environment: &[(&str, &Path)]) -> Result {
-        let started =
-            run(self.command("pg_ctl").args(["-l", "log", "start"]).envs(environment.iter().copied()));
+        let start =
+            || run(self.command("pg_ctl").args(["-l", "log", "start"]).envs(environment.iter().copied()));
+        // PostgreSQL's bug 17731: if an unlogged table's files were made and removed since the last checkpoint, crash
+        // recovery can fail once. The second start succeeds.
+        let has_met_bug = || self.log().lines().rev().take(20).any(|line| line.ends_with(": File exists"));
+        let started = start().or_else(|error| if has_met_bug() { start() } else { Err(error) });
         started.map(drop).map_err(|error| Error(format!("{error}\n{}", self.log())))
     }
 
