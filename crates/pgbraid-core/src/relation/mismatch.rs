@@ -111,10 +111,7 @@ impl SchemaMismatch {
                 let set_schema = format!("ALTER TABLE {ours} SET SCHEMA {};", ident(&name.schema));
                 let rename = format!("ALTER TABLE {moved} RENAME TO {};", ident(&name.table));
                 let problem = if *ours == moved { problem } else { problem.run(set_schema) };
-                let problem = if moved == *name { problem } else { problem.run(rename) };
-                problem
-                    .hint("To empty the target's table that has the new name, and copy the rows into it instead:")
-                    .command(with_tables("resync", [name]))
+                if moved == *name { problem } else { problem.run(rename) }
             }
             Self::Rules(rules) => rules.iter().fold(
                 problem(format!("these rules would rewrite the changes: {}", list(rules.iter().map(|rule| ident(rule)))))

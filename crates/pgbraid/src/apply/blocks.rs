@@ -83,6 +83,7 @@ fn problem(
                 let renames =
                     Some(drift::all_renames(both, subscription, scope.rels)?).filter(|it| it.len() > 1);
                 problem = hints::with_statements(problem, renames.unwrap_or_default());
+                problem = hints::for_namesake(both.target, problem, &relation.name, scope.rels)?;
             }
             let rel = scope.rels.iter().find(|rel| rel.table.oid == relation.oid);
             let table = Mismatched { mismatch, relation: (*relation).clone(), types };

@@ -8,7 +8,7 @@ use pgbraid_core::protocol::Relation;
 use pgbraid_core::relation::{Misfit, SchemaMismatch};
 use pgbraid_core::schema::Definition;
 use pgbraid_core::tablesync::SubscriptionRel;
-use pgbraid_core::text::{TableName, list};
+use pgbraid_core::text::{TableName, list, with_tables};
 
 use crate::catalog::definition;
 use crate::pg::{Connections, Db, Result};
@@ -49,6 +49,21 @@ pub fn for_mismatch(
         }
         _ => problem,
     }
+}
+
+/// Offers to replicate into the target's table of this name, if there is one that no subscribed table is paired with.
+pub fn for_namesake(
+    target: &mut Db,
+    problem: Problem,
+    name: &TableName,
+    rels: &[SubscriptionRel],
+) -> Result<Problem> {
+    Ok(match definition::find(target, &[name])?[0] {
+        Some((oid, _)) if rels.iter().all(|rel| rel.target != Some(oid)) => problem
+            .hint(format!("Or, to empty the target's table {name} and replicate into it instead:"))
+            .command(with_tables("resync", [name])),
+        _ => problem,
+    })
 }
 
 pub fn for_missing_table(both: &mut Connections<'_>, problem: Problem, source_oid: u32) -> Problem {

@@ -108,3 +108,20 @@ fn the_targets_casts_defaults_and_triggers_run_in_its_own_settings() {
     assert_eq!(f.target.rows("SELECT v, zone, shown FROM t"), [expected; 2]);
     f.expect(&["verify"], 0, &["1 equal"]);
 }
+
+#[test]
+fn the_suggested_resync_fills_a_generated_column_that_the_source_begins_to_send() {
+    let mut f = Fixture::new("CREATE TABLE t (id int PRIMARY KEY)");
+    if !f.source.supports("publish_generated_columns", 18) {
+        return;
+    }
+    f.source.run("INSERT INTO t VALUES (1)");
+    f.follow(&[]);
+    f.target.run("ALTER TABLE t ADD v int");
+    f.source.run("ALTER TABLE t ADD v int GENERATED ALWAYS AS (id * 2) STORED; INSERT INTO t VALUES (2)");
+    f.await_blocked("only the source generates");
+    let status = f.expect(&["status"], 0, &[]);
+    f.source.run("ALTER PUBLICATION pub SET (publish_generated_columns = stored)");
+    f.paste(&status, "resync", "--yes");
+    f.settle();
+}
