@@ -55,6 +55,8 @@ impl FollowSchema {
 /// The options that define a subscription when it is created.
 #[derive(Clone, Default)]
 pub struct CreateOptions {
+    /// Whether the subscription has to exist already, because `--direction` was given.
+    pub must_exist: bool,
     /// Empty if the subscription is to make its own publication.
     pub publications: Vec<String>,
     pub selection: Selection,

@@ -18,8 +18,10 @@ const OF_GROUP: [&str; 5] = ["check", "wait", "status", "set", "drop"];
 #[derive(Debug, Default)]
 pub struct Invocation {
     pub name: String,
-    /// `--config`, `--source`, `--target` and `--node`, as far as they were on the command line.
+    /// `--config`, `--source`, `--target`, `--direction` and `--node`, as far as they were on the command line.
     pub options: Vec<(&'static str, String)>,
+    /// Whether `--direction` is `reverse`, on the command line or in the file.
+    pub is_reversed: bool,
     /// For a group, each link's name, source and target.
     pub links: Vec<[String; 3]>,
     /// For a daemon that runs until it is stopped: its verb, `--name`, [`Self::options`], and its other flags.
@@ -27,6 +29,12 @@ pub struct Invocation {
 }
 
 impl Invocation {
+    /// The arguments of a command for the subscription that has the same name and goes the other way.
+    pub fn in_other_direction(&self, verb: &str) -> String {
+        let direction = if self.is_reversed { "forward" } else { "reverse" };
+        format!("{verb} --name {} --direction {direction}", self.name)
+    }
+
     /// Completes each line that [`super::Problem::command`] has made.
     pub fn complete(&self, text: &str) -> String {
         let lines = text.split('\n').map(|line| {
@@ -60,6 +68,9 @@ impl Invocation {
                     None => Vec::new(),
                 }
             }
+            [_, "--name", _, "--direction", ..] => {
+                self.options.iter().filter(|(flag, _)| *flag != "direction").cloned().collect()
+            }
             [_, "--name", ..] => self.options.clone(),
             _ if is_group => Vec::new(),
             _ => named(),
@@ -80,11 +91,6 @@ pub fn table_command<'a>(
     tables: impl IntoIterator<Item = &'a TableName>,
 ) -> String {
     with_tables(&with_name(words, subscription), tables)
-}
-
-/// The arguments of a command for a subscription between other servers than the user gave.
-pub fn with_servers(verb: &str, subscription: &str, source: &str, target: &str) -> String {
-    format!("{verb} --name {subscription} --source {} --target {}", word(source), word(target))
 }
 
 /// The arguments of a command, with each word quoted for the shell. Of `--flag=value`, only the value is quoted.
@@ -143,11 +149,24 @@ mod tests {
             complete(quoted_command(&words)),
             "run --name s --metrics=':9187' '; id' --spool-dir='..' --config /s.toml"
         );
-        assert_eq!(
-            complete(with_servers("drop", "s", "host=b", "host=a")),
-            "drop --name s --source 'host=b' --target 'host=a'"
-        );
+        let elsewhere = "run --name s --source 'host=b' --target 'host=a'";
+        assert_eq!(complete(elsewhere.into()), elsewhere);
         assert_eq!(complete("group check".into()), "group check --config /s.toml");
+    }
+
+    #[test]
+    fn a_command_keeps_the_direction_unless_it_is_for_the_other_one() {
+        for (config, flag) in [(Some(("config", "/s.toml".to_owned())), " --config /s.toml"), (None, "")] {
+            let options = config.into_iter().chain([("direction", "reverse".into())]).collect();
+            let invocation =
+                Invocation { name: "s".into(), options, is_reversed: true, ..Default::default() };
+            let text = format!("  pgbraid wait\n  pgbraid {}", invocation.in_other_direction("run"));
+            let expected = format!(
+                "  pgbraid wait --name s{flag} --direction reverse\n  pgbraid run --name s --direction forward{flag}"
+            );
+            assert_eq!(invocation.complete(&text), expected);
+            assert_eq!(invocation.complete(&expected), expected);
+        }
     }
 
     #[test]
@@ -157,7 +176,7 @@ mod tests {
             name: "g".into(),
             options: vec![("node", "a=host=a".into())],
             links,
-            daemon: Vec::new(),
+            ..Default::default()
         };
         assert_eq!(
             invocation.complete("  pgbraid skip --name g_a_to_b --lsn 0/1\n  pgbraid group wait"),

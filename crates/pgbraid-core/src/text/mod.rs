@@ -11,7 +11,7 @@ mod words;
 
 pub use charset::Charset;
 pub use escape::{printable, printable_json, shell_word};
-pub use invocation::{Invocation, NAMED, quoted_command, table_command, with_servers, with_tables};
+pub use invocation::{Invocation, NAMED, quoted_command, table_command, with_tables};
 pub use pattern::{Pattern, Patterns};
 pub use problem::{Problem, excerpt, list};
 pub use sql::{TableName, array, ident, join, literal};

@@ -23,8 +23,12 @@ pub fn before_following(
     findings.enforce()
 }
 
-/// Has `pgbraid clone` follow the schema unless the user has chosen, or else returns why it cannot.
-pub fn choose_following(options: &mut Options, source: &mut Db) -> Result<Option<Problem>> {
+/// Makes the choices for a new subscription of `pgbraid clone` that the user has not made: `--keyless full`, and to
+/// follow the schema. Returns why the schema cannot be followed, if so.
+pub fn choose_for_clone(options: &mut Options, source: &mut Db) -> Result<Option<Problem>> {
+    if options.create.publications.is_empty() {
+        options.create.selection.keyless.get_or_insert(Keyless::Full);
+    }
     if options.follow_schema != FollowSchema::AsStored {
         return Ok(None);
     }

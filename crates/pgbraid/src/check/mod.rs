@@ -42,7 +42,7 @@ use crate::source::{self, server};
 use existing::Existing;
 pub use existing::require_same_choices;
 pub use findings::{Findings, SHOWN, merged, with_fix, with_statements};
-pub use follow_schema::{before_following, choose_following};
+pub use follow_schema::{before_following, choose_for_clone};
 pub use for_cutover::{matching_tables, reverse_subscription};
 use publication::Chosen;
 pub use publication::chosen_tables;
@@ -183,7 +183,7 @@ fn inspect_with(mut options: Options, tries_schema: bool) -> Findings {
     };
     let stored = stored.unwrap_or(Stored::Unknown);
     if let (Some(source), Stored::New, true) = (&mut source, &stored, options.is_clone) {
-        let problem = findings.record_error(choose_following(&mut options, source.db));
+        let problem = findings.record_error(choose_for_clone(&mut options, source.db));
         findings.warn(problem.flatten());
     }
     if let Stored::Exists(existing) = &stored {
@@ -226,6 +226,18 @@ fn examine(
     interrupt: &Interrupt,
 ) -> Option<CheckedPlan> {
     let options = case.options;
+    if options.create.must_exist && case.is_new() {
+        let problem = Problem::new(format!(
+            "there is no subscription \"{}\" in this direction",
+            options.name
+        ))
+        .hint(
+            "--direction chooses a subscription that exists, such as the one that cutover --reverse creates.",
+        )
+        .hint("To create a subscription, leave --direction out.");
+        findings.refuse(problem);
+        return None;
+    }
     if let Some(target) = &mut target {
         if target.account.is_on_standby {
             let problem = Problem::new("the target is a standby, which accepts no writes");

@@ -7,7 +7,7 @@ use std::time::Duration;
 use pgbraid_core::Problem;
 use pgbraid_pq::Interrupt;
 
-use super::values::{DEFAULT_NAME, LONGEST_SLOT_NAME, slot_name};
+use super::values::{Choice, DEFAULT_NAME, LONGEST_SLOT_NAME, slot_name};
 use crate::pg::{Db, Kind, Result, Server, Side, Target};
 
 #[derive(clap::Args)]
@@ -21,6 +21,10 @@ pub struct Common {
     /// The name of the subscription. It is also the name of its slot and its application_name on the source
     #[arg(long, default_value = DEFAULT_NAME, value_parser = slot_name::<LONGEST_SLOT_NAME>)]
     pub name: String,
+    /// Choose between a subscription that exists and its reverse subscription. "reverse" swaps --source and
+    /// --target. The configuration file's options for setting up a subscription are then ignored
+    #[arg(long, value_name = "DIRECTION", value_parser = Choice::words(["forward", "reverse"]))]
+    pub direction: Option<&'static str>,
 }
 
 impl Common {
@@ -29,10 +33,13 @@ impl Common {
         self.server_as(side, side)
     }
 
-    /// The server that was given as `side`, acting as `role`. The two differ for a reverse subscription.
+    /// The server on this `side` of the subscription, acting as `role`. The two differ for its reverse subscription.
     pub fn server_as(&self, side: Side, role: Side) -> Result<Server> {
         let example = "'host=db1 dbname=shop user=app' or postgresql://app@db1/shop";
-        let given = if side == Side::Source { &self.source } else { &self.target };
+        let (side, given) = match (side == Side::Source) != (self.direction == Some("reverse")) {
+            true => (Side::Source, &self.source),
+            false => (Side::Target, &self.target),
+        };
         let problem = match given.as_deref().map(pgbraid_pq::tidy_conninfo) {
             Some(Ok(conninfo)) => return Ok(Server::new(role, conninfo)),
             Some(Err(cause)) => Problem::new(format!("--{side} is not a valid connection string: {cause}")),

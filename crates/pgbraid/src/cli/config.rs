@@ -19,7 +19,23 @@ use super::common::read_text;
 use super::values::DEFAULT_NAME;
 
 const LARGEST_FILE: u64 = 1 << 20;
-const EVERYWHERE: [&str; 3] = ["source", "target", "name"];
+const EVERYWHERE: [&str; 4] = ["source", "target", "name", "direction"];
+/// `--direction` leaves these keys out. They describe the first subscription, and a cutover sets up the later ones.
+const SETUP: [&str; 13] = [
+    "publication",
+    "table",
+    "exclude-table",
+    "keyless",
+    "follow-schema",
+    "no-follow-schema",
+    "no-copy",
+    "slot",
+    "start-lsn",
+    "append",
+    "copy-schema",
+    "origin",
+    "two-phase",
+];
 const TAKE_RUN_OPTIONS: [&str; 4] = ["run", "clone", "check", "tables"];
 
 fn flags(command: &Command) -> Vec<&Arg> {
@@ -57,6 +73,8 @@ pub fn arguments(cli: &Command, mut arguments: Vec<OsString>) -> Result<Vec<OsSt
 
     let (all, own, of_run) =
         (flags(cli), flags(command), cli.find_subcommand("run").map(flags).unwrap_or_default());
+    let has_direction = named(&own, "direction").is_some()
+        && (given.contains_id("direction") || value(table.get_ref(), "direction").is_some());
     let (mut added, mut seen) = (Vec::new(), Vec::new());
     for (key, value) in table.get_ref() {
         let (name, place) = (plain_word(key.get_ref()), place(key.span().start));
@@ -73,7 +91,8 @@ pub fn arguments(cli: &Command, mut arguments: Vec<OsString>) -> Result<Vec<OsSt
         }
         let words = words(flag, &name, value.get_ref()).map_err(bad_value)?;
         let is_for_command = EVERYWHERE.contains(&&*name)
-            || TAKE_RUN_OPTIONS.contains(&command.get_name())
+            || (TAKE_RUN_OPTIONS.contains(&command.get_name())
+                && !(has_direction && SETUP.contains(&&*name)))
             || named(&of_run, &name).is_none();
         let is_given = |name: &str| {
             let source = named(&own, name).and_then(|flag| given.value_source(flag.get_id().as_str()));
@@ -100,12 +119,15 @@ pub fn arguments(cli: &Command, mut arguments: Vec<OsString>) -> Result<Vec<OsSt
     Ok(arguments)
 }
 
+fn value<'a, 'text>(file: &'a DeTable<'text>, name: &str) -> Option<&'a DeValue<'text>> {
+    file.iter().find(|(key, _)| plain_word(key.get_ref()) == name).map(|(_, it)| it.get_ref())
+}
+
 /// The source and the target of a link, if the file is that of its group.
 fn servers_of_link<'a>(file: &'a DeTable<'_>, link: &str) -> Option<[&'a str; 2]> {
-    let value =
-        |name| file.iter().find(|(key, _)| plain_word(key.get_ref()) == name).map(|(_, it)| it.get_ref());
-    let group = value("name").and_then(DeValue::as_str).unwrap_or(DEFAULT_NAME);
-    let nodes = value("node")?.as_array()?.iter().filter_map(|node| node.get_ref().as_str()?.split_once('='));
+    let group = value(file, "name").and_then(DeValue::as_str).unwrap_or(DEFAULT_NAME);
+    let nodes =
+        value(file, "node")?.as_array()?.iter().filter_map(|node| node.get_ref().as_str()?.split_once('='));
     let mut pairs = nodes.clone().flat_map(|from| nodes.clone().map(move |to| (from, to)));
     pairs
         .find(|(from, to)| link_name(group, from.0.trim(), to.0.trim()) == link)

@@ -11,6 +11,7 @@ use super::values::Choice;
 use crate::cutover::{self, Abort, Hooks, Plan, Request, Takeover, Waiver, explain_interruption};
 use crate::options::Options;
 use crate::pg::{Kind, Result, Server, Side};
+use crate::report::hints;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -77,14 +78,9 @@ pub fn run(mut args: Args, stop: &Interrupt) -> Result<()> {
         "The source refuses writes to those tables. The subscription's slot is dropped, and its daemon exits.",
     );
     if has_reverse {
-        let run =
-            cutover::reverse::command("run", &common.name, &request.forward.source, &request.forward.target);
         let trust = if args.trust_table_owners { " --trust-table-owners" } else { "" };
         say("The reverse subscription is ready, and keeps WAL on the target until it runs.");
-        suggest(
-            "Start it with this command. Add passwords, and options such as --metrics, if you need them:",
-            &(run + trust),
-        );
+        suggest("Start it with this command:", &(hints::in_other_direction("run") + trust));
     } else if args.reverse {
         let message = "there is no reverse subscription: the target took over in a cutover without --reverse";
         let problem = Problem::new(message)

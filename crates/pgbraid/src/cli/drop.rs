@@ -11,6 +11,7 @@ use crate::cutover::reverse;
 use crate::ddl::capture::Triggers;
 use crate::ddl::sequences;
 use crate::pg::{Connections, Db, Kind, Result, Side};
+use crate::report::hints;
 use crate::source::{server, slot};
 use crate::state::{self, Phase, Subscription};
 use crate::subscription::{drop, leftovers, teardown};
@@ -113,15 +114,10 @@ fn drop_after_cutover(args: &Args, target: &mut Db, subscription: &Subscription)
     let slot = reverse::slot_name(subscription);
     if slot::find(target, &slot)?.is_some() {
         say("The reverse subscription stays.");
-        match (args.common.server(Side::Source), args.common.server(Side::Target)) {
-            (Ok(old), Ok(new)) => suggest(
-                "To remove it, stop its daemon and run this. Add passwords if they are needed:",
-                &reverse::command("drop", name, &old, &new),
-            ),
-            _ => say(
-                "To remove it, run pgbraid drop with the new server as --source and the old one as --target.",
-            ),
-        }
+        suggest(
+            "To remove it, stop its daemon and run this. It needs both servers:",
+            &hints::in_other_direction("drop"),
+        );
         say(format!("If the source is gone, drop slot \"{slot}\" and publication \"{name}\" on the target."));
     }
     Ok(())

@@ -31,7 +31,7 @@ fn other_flags(command: &clap::Command, typed: &ArgMatches) -> Vec<String> {
     let mut words = Vec::new();
     for flag in command.get_arguments() {
         let (id, name) = (flag.get_id().as_str(), flag.get_long().unwrap_or_default());
-        let is_other = !["name", "source", "target", "node"].contains(&name);
+        let is_other = !["name", "source", "target", "direction", "node"].contains(&name);
         if is_other && typed.value_source(id) == Some(ValueSource::CommandLine) {
             words.extend(typed.get_raw(id).into_iter().flatten().map(|value| match name {
                 "spool-dir" => format!("--{name}={}", absolute(value).unwrap_or(value.into()).display()),
@@ -58,6 +58,9 @@ pub fn read(cli: &clap::Command, typed: &ArgMatches, all: &ArgMatches) -> Invoca
             values(typed, side).pop().filter(|_| typed.value_source(side) == Some(ValueSource::CommandLine));
         options.extend(given.map(|conninfo| (side, without_secrets(conninfo))));
     }
+    let direction = |matches: &ArgMatches| matches.try_get_one::<&str>("direction").ok().flatten().copied();
+    let names_servers = !options.is_empty();
+    options.extend(direction(typed).map(|word| ("direction", word.to_owned())));
     options.extend(nodes(typed).into_iter().map(|(name, conninfo)| ("node", format!("{name}={conninfo}"))));
 
     let (name, nodes) = (values(all, "name").pop().cloned().unwrap_or_default(), nodes(all));
@@ -70,9 +73,11 @@ pub fn read(cli: &clap::Command, typed: &ArgMatches, all: &ArgMatches) -> Invoca
         && !matches!(all.try_get_one("until_caught_up"), Ok(Some(true)));
     let command = verbs.iter().try_fold(cli, |command, verb| command.find_subcommand(verb));
     let daemon = command.filter(|_| is_lasting).map_or_else(Vec::new, |command| {
-        let named = [("name", name.clone())].into_iter().chain(options.clone());
+        // Without servers, the command is completed with those of whoever prints it, and needs their direction too.
+        let kept = options.iter().filter(|(flag, _)| names_servers || *flag != "direction").cloned();
+        let named = [("name", name.clone())].into_iter().chain(kept);
         let named = named.flat_map(|(flag, value)| [format!("--{flag}"), value]);
         verbs.iter().map(|&verb| verb.into()).chain(named).chain(other_flags(command, typed)).collect()
     });
-    Invocation { name, options, links, daemon }
+    Invocation { name, options, is_reversed: direction(all) == Some("reverse"), links, daemon }
 }

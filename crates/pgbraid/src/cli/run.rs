@@ -218,6 +218,7 @@ impl Args {
         let Self { common, streaming, spool_limit, on_conflict, on_missing, .. } = self;
         let mut options = Options {
             create: CreateOptions {
+                must_exist: common.direction.is_some(),
                 publications,
                 selection: Selection { keyless, ..selection },
                 slot: self.slot,

@@ -12,6 +12,7 @@ use pgbraid_pq::Interrupt;
 use super::{fence, locks, reverse};
 use crate::catalog::fences::{self, Fence};
 use crate::pg::{Db, Error, Kind, Result, Server, sqlstate, wait};
+use crate::report::hints;
 use crate::source::server;
 use crate::state::{self, Subscription};
 
@@ -58,7 +59,7 @@ impl Abort<'_> {
                     Problem::new(error.problem.message).hint(hint).command("cutover --abort")
                 );
             }
-            (Ok(Some(it)), Some(_)) if it.phase.is_cut_over() => return Err(self.too_late()?),
+            (Ok(Some(it)), Some(_)) if it.phase.is_cut_over() => return Err(self.too_late()),
             (Ok(Some(it)), None) if it.phase.is_cut_over() => {}
             (Ok(Some(subscription)), _) => {
                 was_closed |= open(&mut source, &mut fences, |fence| fence.token == subscription.token)?;
@@ -119,18 +120,18 @@ impl Abort<'_> {
         Ok(Some(subscription))
     }
 
-    fn too_late(&self) -> Result<Error> {
+    fn too_late(&self) -> Error {
         let name = self.name;
         let problem = Problem::new(format!(
             "it is too late to abort: the target of subscription \"{name}\" has taken over"
         ))
         .detail("The target may have writes that the source lacks. The source still refuses writes.")
-        .hint("If the cutover had --reverse, this goes back to the source. Add passwords if they are needed:")
-        .command(reverse::command("cutover", name, self.source, &self.target.clone()?))
+        .hint("If the cutover had --reverse, this goes back to the source:")
+        .command(hints::in_other_direction("cutover"))
         .hint("To let both sides accept writes instead, without replication between them:")
         .command("drop")
         .command("cutover --abort");
-        Ok(Kind::Refused.because(problem))
+        Kind::Refused.because(problem)
     }
 }
 

@@ -144,7 +144,7 @@ pub fn examine(
         let both = &mut Connections { source: source.db, target: target.db };
         let names: Vec<&TableName> = tables.iter().map(|table| &table.name).collect();
         findings.require(|findings| {
-            reverse::check_possible(subscription, options, &partial, both, findings)?;
+            reverse::check_possible(subscription, &partial, both, findings)?;
             reverse::check_as_subscription(options, subscription, &names, both.target, findings, interrupt)
         });
     }

@@ -10,7 +10,7 @@ use hashbrown::HashSet;
 use pgbraid_core::cutover::{Gate, patterns, successor};
 use pgbraid_core::restart::SourceIdentity;
 use pgbraid_core::tablesync::Published;
-use pgbraid_core::text::{TableName, array, ident, list, with_servers};
+use pgbraid_core::text::{TableName, array, ident, list};
 use pgbraid_core::{Lsn, Problem};
 use pgbraid_pq::Interrupt;
 
@@ -22,7 +22,8 @@ use crate::ddl::capture::{self, Triggers};
 use crate::ddl::switch;
 use crate::drift::Baseline;
 use crate::options::Options;
-use crate::pg::{Connections, Db, Kind, Result, Server, Side, Target};
+use crate::pg::{Connections, Db, Kind, Result, Side, Target};
+use crate::report::hints;
 use crate::source::own_publication::{self, Keyless, Selection};
 use crate::source::slot;
 use crate::source::snapshot::Snapshot;
@@ -34,11 +35,6 @@ use crate::subscription::create;
 /// The name contains the token, so it differs from the old slot's even if both databases are in one cluster.
 pub fn slot_name(forward: &Subscription) -> String {
     format!("pgbraid_reverse_{}", successor(&forward.token))
-}
-
-/// The arguments of a command for the subscription that goes from `new` back to `old`. They have no passwords.
-pub fn command(verb: &str, name: &str, old: &Server, new: &Server) -> String {
-    with_servers(verb, name, &new.for_program(&[]).public, &old.for_program(&[]).public)
 }
 
 /// The reverse subscription, apart from its source and its choice of tables.
@@ -57,7 +53,6 @@ fn outline(forward: &Subscription) -> Subscription {
 /// direction.
 pub fn check_possible(
     forward: &Subscription,
-    reverse: &Options,
     partial: &Partial<'_>,
     both: &mut Connections<'_>,
     findings: &mut Findings,
@@ -93,7 +88,7 @@ pub fn check_possible(
         findings.refuse(match other.phase {
             Phase::Switched => problem
                 .hint("Finish the cutover of that subscription first:")
-                .command(command("cutover", name, &reverse.target, &reverse.source)),
+                .command(hints::in_other_direction("cutover")),
             _ => problem.hint("Drop that subscription first, or leave --reverse out."),
         });
     }
@@ -142,7 +137,7 @@ pub fn check_ahead(forward: &Options, mut back: Options) -> Findings {
         let stored = if is_current { state::load(target, &forward.name)? } else { None };
         let mut forward = forward.clone();
         if forward.is_clone && stored.is_none() {
-            check::choose_following(&mut forward, source)?;
+            check::choose_for_clone(&mut forward, source)?;
         }
         let subscription = stored.unwrap_or_else(|| create::blank(&forward, SourceIdentity::default()));
         if !subscription.own_publication {

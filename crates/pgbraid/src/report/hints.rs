@@ -15,6 +15,11 @@ pub fn complete(text: &str) -> String {
     INVOCATION.get().map_or_else(|| text.to_owned(), |invocation| invocation.complete(text))
 }
 
+/// The arguments of a command for the subscription that has the same name and goes the other way.
+pub fn in_other_direction(verb: &str) -> String {
+    INVOCATION.get_or_init(Invocation::default).in_other_direction(verb)
+}
+
 /// The words that would start this process again, if it is a daemon that runs until it is stopped.
 pub fn daemon_command() -> Vec<String> {
     INVOCATION.get().map(|invocation| invocation.daemon.clone()).unwrap_or_default()

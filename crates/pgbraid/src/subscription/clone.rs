@@ -20,8 +20,8 @@ use crate::state::{self, Phase};
 
 const LOCK_POLL: Duration = Duration::from_millis(50);
 
-/// Returns false, and does nothing, if the subscription exists. Otherwise it also decides whether the schema is followed.
-pub fn prepare(options: &mut Options, interrupt: &Interrupt) -> Result<bool> {
+/// Does nothing if the subscription exists. Otherwise it also makes the choices that the user has left to `clone`.
+pub fn prepare(options: &mut Options, interrupt: &Interrupt) -> Result<()> {
     let purpose = format!("clone {}", options.name);
     let (mut target, missing) = match options.target.connect_if_exists(&purpose, interrupt)? {
         Ok(db) => (db, None),
@@ -30,10 +30,10 @@ pub fn prepare(options: &mut Options, interrupt: &Interrupt) -> Result<bool> {
     if missing.is_none()
         && state::load(&mut target, &options.name)?.is_some_and(|it| it.phase != Phase::Creating)
     {
-        return Ok(false);
+        return Ok(());
     }
     let source = &mut options.source.connect(&purpose, interrupt)?;
-    if let Some(problem) = check::choose_following(options, source)? {
+    if let Some(problem) = check::choose_for_clone(options, source)? {
         tracing::warn!("{problem}");
     }
     check::before_cloning(options)?;
@@ -44,7 +44,7 @@ pub fn prepare(options: &mut Options, interrupt: &Interrupt) -> Result<bool> {
         Some(name) => create_database(options, &mut target, &wanted, &name, interrupt)?,
         None => report_database(&wanted, &database::properties(&mut target)?)?,
     }
-    Ok(true)
+    Ok(())
 }
 
 fn create_roles(options: &Options, source: &mut Db, target: &mut Db, interrupt: &Interrupt) -> Result<()> {

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::metrics::Endpoint;
 use crate::streams::rows;
-use crate::support::{Fixture, assert_says, ledger};
+use crate::support::{Fixture, assert_says, hints, ledger};
 
 const ITEM: &str = "CREATE TABLE item (id int PRIMARY KEY, note text)";
 const WRITERS: &str = "pg_stat_activity WHERE application_name LIKE 'pgbraid writer%'";
@@ -274,20 +274,14 @@ fn a_block_has_its_fields_is_logged_once_and_its_command_runs_as_pasted() {
     let folder = tempfile::tempdir().unwrap();
     let config = format!("name = 'sub'\ntarget = \"{}\"", f.target.conninfo());
     std::fs::write(folder.path().join("my shop.toml"), config).unwrap();
-    let shell = |f: &Fixture, line: &str, folder: &std::path::Path| {
-        let mut command = std::process::Command::new("/bin/sh");
-        command
-            .args(["-c", line])
-            .current_dir(folder)
-            .env_clear()
-            .env("PATH", f.subscriber.program.parent().unwrap());
-        f.expect_of(Daemon::spawn(command).unwrap(), 0, &[])
+    let program = std::process::Command::new(&f.subscriber.program);
+    let paste = |f: &Fixture, start: &str| {
+        let mut status = hints::pasted(&program, "  pgbraid status -c 'my shop.toml'", "", "");
+        status.current_dir(&folder);
+        let shown = f.expect_of(Daemon::spawn(status).unwrap(), 0, &[]);
+        f.expect_of(Daemon::spawn(hints::pasted(&program, &shown, start, "")).unwrap(), 0, &[])
     };
-    let shown = shell(&f, "pgbraid status -c 'my shop.toml'", folder.path());
-    let paste = |f: &Fixture, text: &str, command: &str| {
-        shell(f, text.lines().find(|line| line.contains(command)).expect(text), "/".as_ref())
-    };
-    assert_says(&paste(&f, &shown, "pgbraid skip"), &["pgbraid verify --name sub --config"]);
+    assert_says(&paste(&f, "skip"), &["pgbraid verify --name sub --config"]);
     f.settle();
 
     for (on_target, on_source, cause, command) in [
@@ -307,7 +301,7 @@ fn a_block_has_its_fields_is_logged_once_and_its_command_runs_as_pasted() {
         f.target.run(on_target);
         f.source.run(on_source);
         f.await_blocked(cause);
-        paste(&f, &shell(&f, "pgbraid status -c 'my shop.toml'", folder.path()), command);
+        paste(&f, command);
         f.settle();
     }
 }

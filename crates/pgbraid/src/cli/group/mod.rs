@@ -131,6 +131,7 @@ fn as_subscription(group: &Group, from: &Node, to: &Node) -> Common {
         source: Some(from.conninfo.clone()),
         target: Some(to.conninfo.clone()),
         name: group.link(from, to),
+        direction: None,
     }
 }
 

@@ -46,10 +46,7 @@ fn the_printed_command_runs_the_reverse_subscription_for_an_owner_who_is_no_supe
     f.follow(&[]);
     let text = cut_over(&mut f, &["--reverse"]);
     f.target.run(&format!("{SELL}; DELETE FROM sale WHERE id = 1"));
-    let program = Command::new(&f.subscriber.program);
-    let mut shell = hints::pasted(&program, &text, "run", "--until-caught-up --exit-on-error");
-    shell.env("PGPASSWORD", "agent-s3cret");
-    f.expect_of(Daemon::spawn(shell).unwrap(), 0, &[]);
+    f.paste(&text, "run", "--until-caught-up --exit-on-error");
     f.assert_equal(&[]);
 
     // The fence must not count as a firing trigger, which would make every change a statement of its own.
@@ -147,7 +144,7 @@ fn the_commands_that_a_late_abort_suggests_go_back_or_free_both_sides() {
     let mut back = way_back(&f);
     f.target.run(SELL);
     let refusal = f.expect(&["cutover", "--abort"], 1, &["too late to abort"]);
-    f.paste(&refusal, "cutover --name sub --source", "--yes");
+    f.paste(&refusal, "cutover --name sub --direction reverse", "--yes");
     back.await_exit(0, &["is cut over"]);
     f.assert_equal(&[]);
     f.source.run(SELL);
@@ -167,4 +164,61 @@ fn drop_prints_the_command_that_removes_the_reverse_subscription() {
     f.paste(&dropped, "drop", "--yes");
     assert_eq!(f.target.count("pg_replication_slots") + f.target.count("pg_publication"), 0);
     assert_fenced(&f.source, SELL);
+}
+
+#[test]
+fn one_configuration_file_with_passwords_and_a_publication_serves_every_direction() {
+    let mut f = Fixture::new(SHOP);
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let (source, target) = (f.source.conninfo(), f.target.conninfo());
+    let keys = "name = 'sub'\npublication = 'pub'\nslot = 'first'\nwriters = 3";
+    let config = format!("source = \"{source}\"\ntarget = \"{target}\"\n{keys}");
+    std::fs::write(&file, &config).unwrap();
+    let program = Command::new(&f.subscriber.program);
+    let paste = |text: &str, start: &str, more: &str| {
+        Daemon::spawn(hints::pasted(&program, text, start, more)).unwrap()
+    };
+    let with_file =
+        |arguments: &str| paste(&format!("  pgbraid {arguments} --config {}", file.path().display()), "", "");
+
+    for command in ["run --direction reverse", "run --direction forward", "clone --direction reverse"] {
+        f.expect_of(with_file(command), 1, &["no subscription \"sub\" in this direction"]);
+    }
+    assert_eq!(f.source.count("pg_replication_slots") + f.target.count("pg_publication"), 0);
+
+    f.adopt(with_file("run"));
+    f.wait();
+    let (old, new) = (f.source.clone(), f.target.clone());
+    for (from, to, writable) in [("forward", "reverse", new), ("reverse", "forward", old)] {
+        let text = f.expect_of(with_file(&format!("cutover --direction {from} --reverse --yes")), 0, &[]);
+        f.await_exit(0, &["is cut over"]);
+        writable.run(SELL);
+        f.adopt(paste(&text, "run", ""));
+        f.expect_of(with_file(&format!("wait --direction {to}")), 0, &[]);
+        f.assert_equal(&[]);
+
+        f.stop();
+        let status = f.expect_of(with_file(&format!("status --direction {to}")), 0, &[]);
+        f.adopt(paste(&status, "run", ""));
+        writable.run(SELL);
+        std::fs::write(&file, format!("{config}\ndirection = '{to}'")).unwrap();
+        f.expect_of(with_file("wait"), 0, &[]);
+        f.expect_of(with_file("check"), 0, &[]);
+        f.expect_of(with_file("status"), 0, &["with 3 writer(s)"]);
+        f.assert_equal(&[]);
+    }
+}
+
+#[test]
+fn a_cutover_back_suggests_the_command_that_finishes_the_first_one() {
+    let mut f = shop();
+    cut_over(&mut f, &["--reverse"]);
+    // This is the state of a cutover that was killed just before its last step.
+    f.target.run("UPDATE pgbraid.subscription SET phase = 'switched'");
+    let mut back = way_back(&f);
+    let refusal = back.expect(&["cutover", "--yes", "--reverse"], 1, &["the source is itself the target"]);
+    back.paste(&refusal, "cutover", "--yes");
+    f.target.run(SELL);
+    cut_over(&mut back, &["--reverse"]);
+    f.assert_equal(&[]);
 }

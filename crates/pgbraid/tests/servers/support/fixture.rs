@@ -140,9 +140,13 @@ impl Fixture {
     /// Starts the daemon with the command that `text` suggests.
     #[track_caller]
     pub fn start_pasted(&mut self, text: &str, start: &str) {
-        assert!(self.daemon.is_none(), "the daemon is running already");
-        self.daemon =
-            Some(Daemon::spawn(hints::pasted(&self.command(&["status"]), text, start, "")).unwrap());
+        self.adopt(Daemon::spawn(hints::pasted(&self.command(&["status"]), text, start, "")).unwrap());
+    }
+
+    /// Takes a running command as the subscription's daemon.
+    #[track_caller]
+    pub fn adopt(&mut self, daemon: Daemon) {
+        assert!(self.daemon.replace(daemon).is_none(), "the daemon is running already");
     }
 
     /// `pgbraid wait` must time out and say why. On a busy machine, a short timeout can end before it has found out.
