@@ -106,7 +106,7 @@ impl SchemaMismatch {
             Self::Renamed(ours) => {
                 let moved = TableName::new(&name.schema, &ours.table);
                 let problem = problem(format!("its table on the target is named {ours}"))
-                    .detail("When a table is renamed on the source, pgbraid keeps it paired with the same target table, and writes to no other table.")
+                    .detail("When a table is renamed on either side, pgbraid keeps the same two tables paired, and writes to no other table.")
                     .hint("Give both tables the same name. To use the source's name, run this on the target:");
                 let set_schema = format!("ALTER TABLE {ours} SET SCHEMA {};", ident(&name.schema));
                 let rename = format!("ALTER TABLE {moved} RENAME TO {};", ident(&name.table));

@@ -219,7 +219,7 @@ pub fn of_structure(
                 (name, accept_hint(problem, subscription, when, parent))
             }
         };
-        drift.push(Drift::new(name, &problem));
+        drift.push(Drift { is_in_catalogs: true, ..Drift::new(name, &problem) });
     }
     Ok(drift)
 }

@@ -86,12 +86,16 @@ impl Survey {
             report::of_structure(both, subscription, &rels)?,
         ));
 
-        // Only the daemon knows why it has not taken a table in.
+        // Only the daemon knows why it has not taken a table in. What it has seen in the catalogs may be outdated.
         if !uncopied.is_empty() {
             let mut waiting: HashSet<&TableName> = uncopied.iter().collect();
             drift.iter().for_each(|it| _ = waiting.remove(&it.table));
             let reported = status::last_report(both.target, &subscription.name)?.drift;
-            drift.extend(reported.into_iter().filter(|it| waiting.contains(&it.table) && !it.repairing));
+            drift.extend(
+                reported
+                    .into_iter()
+                    .filter(|it| waiting.contains(&it.table) && !it.repairing && !it.is_in_catalogs),
+            );
         }
         Ok(Self { rels, uncopied, drift, is_provisional: false })
     }

@@ -49,6 +49,8 @@ pub struct Drift {
     pub remedy: String,
     /// Whether pgbraid needs no help.
     pub repairing: bool,
+    /// Whether the catalogs show it, so that any command can find out if it still holds.
+    pub is_in_catalogs: bool,
 }
 
 impl Drift {
@@ -57,7 +59,13 @@ impl Drift {
         let lines =
             |lines: &[String]| lines.iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n");
         let cause = lines(&[std::slice::from_ref(&problem.message), &problem.detail].concat());
-        Self { table: table.clone(), cause, remedy: lines(&problem.hint), repairing: false }
+        Self {
+            table: table.clone(),
+            cause,
+            remedy: lines(&problem.hint),
+            repairing: false,
+            is_in_catalogs: false,
+        }
     }
 
     pub fn problem(&self) -> Problem {

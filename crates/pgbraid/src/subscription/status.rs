@@ -262,7 +262,7 @@ impl StatusReader {
                 .collect(),
             drift: drift
                 .into_iter()
-                .map(|Drift { table, cause, remedy, repairing }| DriftStatus {
+                .map(|Drift { table, cause, remedy, repairing, .. }| DriftStatus {
                     table: table.to_string(),
                     cause,
                     remedy: hints::complete(&remedy),

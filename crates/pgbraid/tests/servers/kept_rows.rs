@@ -125,7 +125,11 @@ fn tables_that_trade_names_on_the_target_do_not_trade_changes() {
     f.source.run("DELETE FROM t");
     f.await_blocked("its table on the target is named");
     assert_eq!((f.target.count("t"), f.target.count("old")), (1, 3));
-    let requested = f.paste(&f.expect(&["status"], 0, &[]), "resync", "--yes");
+    let status = f.expect(&["status"], 0, &[]);
+    f.stop();
+    let requested = f.paste(&status, "resync", "--yes");
+    f.expect(&["status", "--json"], 0, &[r#""drift":[]"#]);
+    f.start(&[]);
     f.paste(&requested, "wait", "");
     assert_eq!((f.target.count("t"), f.target.count("old")), (0, 3));
 }
