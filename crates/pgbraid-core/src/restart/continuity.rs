@@ -113,7 +113,9 @@ impl Gap {
     /// The usual cause, for the error message.
     pub fn cause(&self) -> &'static str {
         match self {
-            Self::OtherSource => "--source points elsewhere, or the source was rebuilt or upgraded.",
+            Self::OtherSource => {
+                "The source's connection string points elsewhere, or the source was rebuilt or upgraded."
+            }
             Self::Fork => {
                 "A standby that was behind has been promoted, or the source was recovered to an earlier time."
             }

@@ -54,6 +54,7 @@ impl Invocation {
     fn missing(&self, arguments: &str) -> Vec<(&'static str, String)> {
         let is_group = !self.links.is_empty();
         let named = || [vec![("name", self.name.clone())], self.options.clone()].concat();
+        let except = |own| self.options.iter().filter(|(flag, _)| *flag != own).cloned().collect();
         match arguments.split(' ').collect::<Vec<_>>()[..] {
             [_, "--name", _, "--config" | "--source" | "--target", ..] | ["group", _, "--name", ..] => {
                 Vec::new()
@@ -68,9 +69,8 @@ impl Invocation {
                     None => Vec::new(),
                 }
             }
-            [_, "--name", _, "--direction", ..] => {
-                self.options.iter().filter(|(flag, _)| *flag != "direction").cloned().collect()
-            }
+            [_, "--name", _, "--direction", ..] => except("direction"),
+            [_, "--name", _, next, ..] if next.starts_with("--config=") => except("config"),
             [_, "--name", ..] => self.options.clone(),
             _ if is_group => Vec::new(),
             _ => named(),
@@ -166,6 +166,8 @@ mod tests {
             );
             assert_eq!(invocation.complete(&text), expected);
             assert_eq!(invocation.complete(&expected), expected);
+            let stored = "  pgbraid run --name s --config=/own.toml";
+            assert_eq!(invocation.complete(stored), format!("{stored} --direction reverse"));
         }
     }
 

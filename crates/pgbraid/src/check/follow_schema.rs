@@ -116,7 +116,7 @@ fn check_triggers(source: &mut CheckedDb<'_>, findings: &mut Findings) -> Result
                          OR EXISTS (SELECT FROM pg_roles WHERE rolname = ANY ($1::name[]) AND pg_has_role(oid, 'MEMBER')))";
             if !source.db.value::<bool>(sql, &[&super::managed::admin_roles()])? {
                 let problem = Problem::new(format!("--follow-schema needs event triggers on the source, and role {} cannot install them there", ident(role)))
-                    .detail("The triggers are installed only once. After that, pgbraid needs no superuser.");
+                    .detail("The triggers stay until a drop or a cutover removes them. While they exist, pgbraid needs no superuser.");
                 findings.refuse(capture::needs_administrator(problem, "source", role));
             }
         }

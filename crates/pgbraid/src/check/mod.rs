@@ -182,9 +182,9 @@ fn inspect_with(mut options: Options, tries_schema: bool) -> Findings {
         (None, None) => None,
     };
     let stored = stored.unwrap_or(Stored::Unknown);
-    if let (Some(source), Stored::New, true) = (&mut source, &stored, options.is_clone) {
+    if let (Some(source), true) = (&mut source, options.is_clone && !matches!(stored, Stored::Exists(_))) {
         let problem = findings.record_error(choose_for_clone(&mut options, source.db));
-        findings.warn(problem.flatten());
+        findings.warn(problem.flatten().filter(|_| matches!(stored, Stored::New)));
     }
     if let Stored::Exists(existing) = &stored {
         // Apply the settings that `pgbraid set` has stored, as `run` would.
@@ -241,7 +241,10 @@ fn examine(
     if let Some(target) = &mut target {
         if target.account.is_on_standby {
             let problem = Problem::new("the target is a standby, which accepts no writes");
-            findings.refuse(problem.hint("Point --target at the primary, or promote the standby."));
+            findings.refuse(
+                problem
+                    .hint(format!("Point {} at the primary, or promote the standby.", Side::Target.flag())),
+            );
         }
         if case.is_local_only {
             findings.record_error(origins::require_own_backends(&options.target, target.db, interrupt));

@@ -55,7 +55,7 @@ fn check_standby(case: &Case<'_>, version: u32, settings: &Settings, findings: &
             "the source is a standby of PostgreSQL {}, and decoding on a standby needs 16 or later",
             version / 10_000
         ));
-        return findings.refuse(problem.hint("Point --source at the primary."));
+        return findings.refuse(problem.hint(format!("Point {} at the primary.", Side::Source.flag())));
     }
     if case.has_own_publication() {
         let problem =

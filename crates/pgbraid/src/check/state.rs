@@ -41,7 +41,7 @@ pub fn check_access(options: &Options, target: &mut CheckedDb<'_>, findings: &mu
         None if !account.may_create => findings.refuse(
             cannot_create("CREATE on the database")
                 .hint("Grant that privilege to the role, or run this on the target:")
-                .run(format!("CREATE SCHEMA pgbraid AUTHORIZATION {role};")),
+                .run(format!("CREATE SCHEMA IF NOT EXISTS pgbraid AUTHORIZATION {role};")),
         ),
         Some(Schema { may_write: None, may_use, may_create }) if !(may_use && may_create) => {
             let problem = cannot_create("USAGE and CREATE on the existing empty schema");

@@ -21,7 +21,7 @@ use super::values::DEFAULT_NAME;
 const LARGEST_FILE: u64 = 1 << 20;
 const EVERYWHERE: [&str; 4] = ["source", "target", "name", "direction"];
 /// `--direction` leaves these keys out. They describe the first subscription, and a cutover sets up the later ones.
-const SETUP: [&str; 13] = [
+const SETUP: [&str; 11] = [
     "publication",
     "table",
     "exclude-table",
@@ -32,10 +32,10 @@ const SETUP: [&str; 13] = [
     "slot",
     "start-lsn",
     "append",
-    "copy-schema",
     "origin",
-    "two-phase",
 ];
+/// These keys of `cutover` hold only for the file's own direction. A hook would send clients to the wrong server.
+const ONE_WAY: [&str; 5] = ["before-stop", "on-stop", "on-takeover", "on-failure", "waive"];
 const TAKE_RUN_OPTIONS: [&str; 4] = ["run", "clone", "check", "tables"];
 
 fn flags(command: &Command) -> Vec<&Arg> {
@@ -73,8 +73,11 @@ pub fn arguments(cli: &Command, mut arguments: Vec<OsString>) -> Result<Vec<OsSt
 
     let (all, own, of_run) =
         (flags(cli), flags(command), cli.find_subcommand("run").map(flags).unwrap_or_default());
-    let has_direction = named(&own, "direction").is_some()
-        && (given.contains_id("direction") || value(table.get_ref(), "direction").is_some());
+    let typed_direction = given.try_get_one::<&str>("direction").ok().flatten();
+    let file_direction = value(table.get_ref(), "direction").and_then(DeValue::as_str).map(plain_word);
+    let has_direction =
+        named(&own, "direction").is_some() && (typed_direction.is_some() || file_direction.is_some());
+    let is_opposite = typed_direction.is_some_and(|&it| it != file_direction.as_deref().unwrap_or("forward"));
     let (mut added, mut seen) = (Vec::new(), Vec::new());
     for (key, value) in table.get_ref() {
         let (name, place) = (plain_word(key.get_ref()), place(key.span().start));
@@ -101,7 +104,12 @@ pub fn arguments(cli: &Command, mut arguments: Vec<OsString>) -> Result<Vec<OsSt
         let opposite = name.strip_prefix("no-").map_or_else(|| format!("no-{name}"), str::to_owned);
         if is_for_command && named(&own, &name).is_some() && !is_given(&name) && !is_given(&opposite) {
             validate(flag, &words).map_err(bad_value)?;
-            added.extend(words.into_iter().map(OsString::from));
+            if is_opposite && ONE_WAY.contains(&&*name) {
+                eprintln!("warning: {place}: \"{name}\" is ignored, because it is for the other direction");
+                eprintln!("hint: If this cutover needs it, pass --{name}.");
+            } else {
+                added.extend(words.into_iter().map(OsString::from));
+            }
         }
         seen.push(name);
     }

@@ -107,7 +107,10 @@ fn drop_after_cutover(args: &Args, target: &mut Db, subscription: &Subscription)
         Ok(false) => {}
         Ok(true) => suggest("The source still refuses writes. To let it accept them:", "cutover --abort"),
         Err(_) => suggest(
-            "If the source still refuses writes, this lets it accept them. It needs --source:",
+            format!(
+                "If the source still refuses writes, this lets it accept them. It needs {}:",
+                Side::Source.flag()
+            ),
             "cutover --abort",
         ),
     }

@@ -59,7 +59,6 @@ pub fn read(cli: &clap::Command, typed: &ArgMatches, all: &ArgMatches) -> Invoca
         options.extend(given.map(|conninfo| (side, without_secrets(conninfo))));
     }
     let direction = |matches: &ArgMatches| matches.try_get_one::<&str>("direction").ok().flatten().copied();
-    let names_servers = !options.is_empty();
     options.extend(direction(typed).map(|word| ("direction", word.to_owned())));
     options.extend(nodes(typed).into_iter().map(|(name, conninfo)| ("node", format!("{name}={conninfo}"))));
 
@@ -73,10 +72,17 @@ pub fn read(cli: &clap::Command, typed: &ArgMatches, all: &ArgMatches) -> Invoca
         && !matches!(all.try_get_one("until_caught_up"), Ok(Some(true)));
     let command = verbs.iter().try_fold(cli, |command, verb| command.find_subcommand(verb));
     let daemon = command.filter(|_| is_lasting).map_or_else(Vec::new, |command| {
-        // Without servers, the command is completed with those of whoever prints it, and needs their direction too.
-        let kept = options.iter().filter(|(flag, _)| names_servers || *flag != "direction").cloned();
-        let named = [("name", name.clone())].into_iter().chain(kept);
-        let named = named.flat_map(|(flag, value)| [format!("--{flag}"), value]);
+        // If the servers came from variables, whoever prints the command completes it with their own servers and
+        // direction. `Invocation` does that for a command that has `--config=FILE`, and not for `--config FILE`.
+        let is_from_variable =
+            |side| verbs.len() == 1 && all.value_source(side) == Some(ValueSource::EnvVariable);
+        let is_open = is_from_variable("source") && is_from_variable("target");
+        let named = [("name", name.clone())].into_iter().chain(options.clone());
+        let named = named.flat_map(|(flag, value)| match flag {
+            "direction" if is_open => Vec::new(),
+            "config" if is_open => vec![format!("--config={value}")],
+            _ => vec![format!("--{flag}"), value],
+        });
         verbs.iter().map(|&verb| verb.into()).chain(named).chain(other_flags(command, typed)).collect()
     });
     Invocation { name, options, is_reversed: direction(all) == Some("reverse"), links, daemon }

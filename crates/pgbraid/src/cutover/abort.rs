@@ -11,7 +11,7 @@ use pgbraid_pq::Interrupt;
 
 use super::{fence, locks, reverse};
 use crate::catalog::fences::{self, Fence};
-use crate::pg::{Db, Error, Kind, Result, Server, sqlstate, wait};
+use crate::pg::{Db, Error, Kind, Result, Server, Side, sqlstate, wait};
 use crate::report::hints;
 use crate::source::server;
 use crate::state::{self, Subscription};
@@ -106,7 +106,7 @@ impl Abort<'_> {
             return match sealed.and_then(|fence| fence.target.as_ref()) {
                 Some(meant) if *meant != fence::database_identity(target)? => {
                     let problem = Problem::new("the cutover was to another database than this target");
-                    Err(Kind::Refused.because(problem.hint("Check --target.")))
+                    Err(Kind::Refused.because(problem.hint(format!("Check {}.", Side::Target.flag()))))
                 }
                 _ => Ok(None),
             };

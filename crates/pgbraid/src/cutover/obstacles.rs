@@ -76,7 +76,7 @@ pub fn check_fence(
     let (account, role) = (&source.account, ident(&source.account.role));
     if account.is_on_standby {
         let problem = Problem::new("the source is a standby, where writes cannot be stopped");
-        findings.refuse(problem.hint("Point --source at its primary."));
+        findings.refuse(problem.hint(format!("Point {} at its primary.", Side::Source.flag())));
     }
     let those = |holds: fn(&FencedTable) -> bool| -> Vec<&TableName> {
         fenced.iter().filter(|table| holds(table)).map(|table| &table.name).collect()
@@ -92,7 +92,9 @@ pub fn check_fence(
     let sql = "SELECT has_schema_privilege(oid, 'USAGE') AND has_schema_privilege(oid, 'CREATE')
                FROM pg_namespace WHERE nspname = 'pgbraid'";
     let fix = match source.db.column::<bool>(sql, &[])?[..] {
-        [] if !account.may_create => Some(format!("CREATE SCHEMA pgbraid AUTHORIZATION {role};")),
+        [] if !account.may_create => {
+            Some(format!("CREATE SCHEMA IF NOT EXISTS pgbraid AUTHORIZATION {role};"))
+        }
         [false] => Some(account.grant("USAGE, CREATE", "SCHEMA pgbraid")),
         _ => None,
     };

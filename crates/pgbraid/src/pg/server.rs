@@ -14,6 +14,7 @@ use pgbraid_core::text::Charset;
 use pgbraid_pq::{Connection, Interrupt, SplitConninfo};
 
 use super::{Db, Error, Kind, Result, sqlstate, wait};
+use crate::report::hints;
 
 const OLDEST_SERVER: u32 = 140_000;
 
@@ -75,6 +76,11 @@ pub enum Side {
 }
 
 impl Side {
+    /// The flag with which the user has named this side.
+    pub fn flag(self) -> String {
+        flag(self.word())
+    }
+
     fn word(self) -> &'static str {
         if self == Self::Source { "source" } else { "target" }
     }
@@ -258,10 +264,12 @@ impl Server {
             return Ok(pid);
         }
         let side = self.side;
-        let problem =
-            Problem::new(format!("--{side} leads to a pooler that shares server sessions between clients"))
-                .detail("pgbraid relies on session settings, prepared statements and advisory locks.")
-                .hint("Connect to the server directly, or through a pool in session mode.");
+        let problem = Problem::new(format!(
+            "{} leads to a pooler that shares server sessions between clients",
+            flag(side)
+        ))
+        .detail("pgbraid relies on session settings, prepared statements and advisory locks.")
+        .hint("Connect to the server directly, or through a pool in session mode.");
         Err(Kind::Refused.because(problem))
     }
 
@@ -288,13 +296,21 @@ impl Server {
     }
 }
 
+fn flag(side: &str) -> String {
+    match side {
+        "source" if hints::is_reversed() => "--target".into(),
+        "target" if hints::is_reversed() => "--source".into(),
+        _ => format!("--{side}"),
+    }
+}
+
 fn connect_error(side: &str, error: &pgbraid_pq::Error) -> Error {
     if matches!(error, pgbraid_pq::Error::Interrupted) {
         return Error::interrupted();
     }
     let text = error.to_string();
     let problem = Problem::new(format!("cannot connect to the {side}: {text}"))
-        .hint(format!("Check --{side}, and that the server is running and lets this role in."));
+        .hint(format!("Check {}, and that the server is running and lets this role in.", flag(side)));
     let code = if is_rejection(&text) { sqlstate::CONNECTION_REJECTED } else { sqlstate::CONNECTION_FAILURE };
     Kind::Transient.because(problem).with_code(code)
 }

@@ -15,6 +15,11 @@ pub fn complete(text: &str) -> String {
     INVOCATION.get().map_or_else(|| text.to_owned(), |invocation| invocation.complete(text))
 }
 
+/// Whether `--direction` has swapped `--source` and `--target`.
+pub fn is_reversed() -> bool {
+    INVOCATION.get().is_some_and(|invocation| invocation.is_reversed)
+}
+
 /// The arguments of a command for the subscription that has the same name and goes the other way.
 pub fn in_other_direction(verb: &str) -> String {
     INVOCATION.get_or_init(Invocation::default).in_other_direction(verb)

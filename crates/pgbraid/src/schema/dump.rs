@@ -13,7 +13,7 @@ use pgbraid_core::text::TableName;
 use pgbraid_pq::{Interrupt, SplitConninfo};
 
 use crate::catalog::candidates;
-use crate::pg::{Db, Error, Kind, Result, Server, wait};
+use crate::pg::{Db, Error, Kind, Result, Server, Side, wait};
 
 const PROGRAM: &str = "pg_dump";
 /// Constants are written as the steps will read them, whatever the two databases' own settings.
@@ -44,7 +44,7 @@ fn pass_secrets(command: &mut Command, mut secrets: Vec<(String, String)>, db: &
     let Some((first, _)) = secrets.first() else { return Ok(()) };
     if !db.connection.option("service").is_empty() {
         let problem = Problem::new(format!("cannot pass {first} to {PROGRAM} together with a service"));
-        let hint = format!("Move {first} from --source into the service file.");
+        let hint = format!("Move {first} from {} into the service file.", Side::Source.flag());
         return Err(Kind::Refused.because(problem.hint(hint)));
     }
     let mut file = tempfile::tempfile()?;

@@ -8,7 +8,8 @@ use pgbraid_pq::Interrupt;
 
 use super::{server, slot};
 use crate::catalog::publication;
-use crate::pg::{Connections, Db, Error, Kind, Result};
+use crate::pg::{Connections, Db, Error, Kind, Result, Side};
+use crate::report::hints;
 use crate::state::{self, Subscription};
 
 /// Adds the hint for a subscription that cannot be resumed.
@@ -27,7 +28,10 @@ pub fn gap(subscription: &Subscription, gap: &Gap) -> Error {
         .detail(detail.unwrap_or_default());
     Kind::Fatal.because(match gap {
         Gap::OtherSource => problem
-            .hint("Correct --source. If the original source is gone, remove the subscription:")
+            .hint(format!(
+                "Correct {}. If the original source is gone, remove the subscription:",
+                Side::Source.flag()
+            ))
             .command(format!("drop --name {name} --force")),
         _ => start_over(problem, name),
     })
@@ -45,9 +49,12 @@ pub fn require_live(subscription: &Subscription) -> Result<()> {
     }
     let name = &subscription.name;
     let problem = Problem::new(format!("subscription \"{name}\" is cut over: the target has taken over"));
-    let hint =
-        "To run the reverse subscription, exchange --source and --target. To remove this subscription:";
-    Err(Kind::Fatal.because(problem.hint(hint).command(format!("drop --name {name}"))))
+    let problem = problem
+        .hint("If the cutover had --reverse, this starts the reverse subscription:")
+        .command(hints::in_other_direction("run"))
+        .hint("To remove this subscription:")
+        .command(format!("drop --name {name}"));
+    Err(Kind::Fatal.because(problem))
 }
 
 pub fn require_publications(source: &mut Db, subscription: &Subscription) -> Result<()> {

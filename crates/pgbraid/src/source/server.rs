@@ -6,7 +6,7 @@ use pgbraid_core::restart::{SourceIdentity, SourceNow, parse_history};
 use pgbraid_core::text::array;
 use pgbraid_core::{Lsn, Problem};
 
-use crate::pg::{Db, Kind, READ_TIMEOUT, Result};
+use crate::pg::{Db, Kind, READ_TIMEOUT, Result, Side};
 use crate::state::status::SourceSample;
 
 const DATABASE: &str = "SELECT oid::int8 FROM pg_database WHERE datname = current_database()";
@@ -75,8 +75,11 @@ pub fn require_same(db: &mut Db, identity: &SourceIdentity, name: &str) -> Resul
     if is_same(db, identity)? {
         return Ok(());
     }
-    let problem = Problem::new(format!("--source is not the database that subscription \"{name}\" follows"));
-    Err(Kind::Refused.because(problem.hint("Correct --source.")))
+    let problem = Problem::new(format!(
+        "{} is not the database that subscription \"{name}\" follows",
+        Side::Source.flag()
+    ));
+    Err(Kind::Refused.because(problem.hint(format!("Correct {}.", Side::Source.flag()))))
 }
 
 pub fn system_identifier(db: &mut Db) -> Result<String> {

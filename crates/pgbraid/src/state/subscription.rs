@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use super::settings::{Settings, Tuning};
 use super::{SlotKind, install, ownership};
-use crate::pg::{Db, Kind, Result};
+use crate::pg::{Db, Kind, Result, Side};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -144,7 +144,7 @@ pub fn require(db: &mut Db, name: &str) -> Result<Subscription> {
         Vec::new()
     };
     let hint = match others[..] {
-        [] => "This database has no subscriptions. Check --target.".into(),
+        [] => format!("This database has no subscriptions. Check {}.", Side::Target.flag()),
         _ => format!("Pass --name with one of: {}.", list(others)),
     };
     Err(Kind::Refused.because(Problem::new(format!("the target has no subscription \"{name}\"")).hint(hint)))

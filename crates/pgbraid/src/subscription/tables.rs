@@ -14,7 +14,7 @@ use super::requests;
 use crate::catalog::{candidates, publication};
 use crate::options::Options;
 use crate::pg::wait::{self, WaitNotice};
-use crate::pg::{Connections, Kind, Lock, Result, Servers};
+use crate::pg::{Connections, Kind, Lock, Result, Servers, Side};
 use crate::source::{own_publication, server, slot};
 use crate::state::{self, Phase, Subscription, identity, rels};
 use crate::tablesync::TableCopy;
@@ -137,9 +137,9 @@ impl TableChange {
         if both.source.connection.reported(c"in_hot_standby") == "on" {
             let problem =
                 Problem::new("a standby cannot tell when the transactions that are open now have ended");
-            return Err(
-                Kind::Refused.because(problem.hint("For this command, point --source at the primary."))
-            );
+            return Err(Kind::Refused.because(
+                problem.hint(format!("For this command, point {} at the primary.", Side::Source.flag())),
+            ));
         }
         let next: String = both.source.value("SELECT pg_current_xact_id()::text", &[])?;
         let mut notice = WaitNotice::start();

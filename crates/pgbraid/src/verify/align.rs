@@ -168,7 +168,10 @@ fn take_before_stop(session: &mut Session) -> Result<SyncPoint> {
     })?;
     let problem = Problem::new("cannot read both sides at one LSN of the stream")
         .detail(format!("The target was past the source's snapshot {MOST_ATTEMPTS} times."))
-        .hint("Give --source the server that pgbraid run reads from, and not a standby of it.");
+        .hint(format!(
+            "Give {} the server that pgbraid run reads from, and not a standby of it.",
+            Side::Source.flag()
+        ));
     point.ok_or_else(|| Kind::Refused.because(problem))
 }
 

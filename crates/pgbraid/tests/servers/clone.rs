@@ -296,3 +296,11 @@ fn a_copy_of_some_tables_leaves_out_what_depends_on_the_others() {
     assert_eq!(status(&f)["left_out"], serde_json::json!([]));
     f.expect(&["verify", "--schema"], 0, &[]);
 }
+
+#[test]
+fn check_keeps_the_default_for_tables_without_a_key_when_the_target_is_out_of_reach() {
+    let f = uncloned("", "CREATE TABLE log (line text)");
+    let wrong = format!("--target={} user=absent", f.target.conninfo());
+    let report = f.expect(&["check", "--clone", &wrong], 3, &["cannot connect to the target"]);
+    assert!(!report.contains("no usable replica identity"), "{report}");
+}

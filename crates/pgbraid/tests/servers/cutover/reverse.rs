@@ -1,7 +1,5 @@
 //! The reverse subscription.
 
-use std::process::Command;
-
 use super::*;
 use crate::support::{hints, ledger, suggested_sql};
 
@@ -171,10 +169,11 @@ fn one_configuration_file_with_passwords_and_a_publication_serves_every_directio
     let mut f = Fixture::new(SHOP);
     let file = tempfile::NamedTempFile::new().unwrap();
     let (source, target) = (f.source.conninfo(), f.target.conninfo());
-    let keys = "name = 'sub'\npublication = 'pub'\nslot = 'first'\nwriters = 3";
+    let keys = "name = 'sub'\npublication = 'pub'\nslot = 'first'\nwriters = 3\ntwo-phase = true\ncopy-schema = true";
     let config = format!("source = \"{source}\"\ntarget = \"{target}\"\n{keys}");
     std::fs::write(&file, &config).unwrap();
-    let program = Command::new(&f.subscriber.program);
+    let mut program = f.command(&["status"]);
+    program.env_remove("PGBRAID_SOURCE").env_remove("PGBRAID_TARGET");
     let paste = |text: &str, start: &str, more: &str| {
         Daemon::spawn(hints::pasted(&program, text, start, more)).unwrap()
     };
@@ -220,5 +219,28 @@ fn a_cutover_back_suggests_the_command_that_finishes_the_first_one() {
     back.paste(&refusal, "cutover", "--yes");
     f.target.run(SELL);
     cut_over(&mut back, &["--reverse"]);
+    f.assert_equal(&[]);
+}
+
+#[test]
+fn a_rollback_names_the_flags_as_given_and_leaves_out_the_hooks_of_the_first_cutover() {
+    let mut f = shop();
+    let folder = tempfile::tempdir().unwrap();
+    let (file, mark) = (folder.path().join("hooks.toml"), folder.path().join("mark"));
+    std::fs::write(&file, format!("on-takeover = 'echo moved >> {}'", mark.display())).unwrap();
+    let config = file.to_str().unwrap();
+    cut_over(&mut f, &["--reverse", "--config", config]);
+    f.start_pasted(&f.expect(&["run", "--config", config], 4, &["is cut over"]), "run");
+    f.expect(&["wait", "--direction=reverse"], 0, &[]);
+    f.stop();
+    f.start_pasted(&f.expect(&["status", "--direction=reverse"], 0, &[]), "run");
+    f.target.run(SELL);
+    f.expect(&["wait", "--direction=reverse"], 0, &[]);
+
+    let absent = format!("--source={} dbname=absent", f.source.conninfo());
+    f.expect(&["status", "--direction=reverse", &absent], 1, &["Check --source"]);
+    let text = cut_over(&mut f, &["--direction=reverse", "--config", config]);
+    assert_says(&text, &["\"on-takeover\" is ignored"]);
+    assert_eq!(std::fs::read_to_string(mark).unwrap(), "moved\n");
     f.assert_equal(&[]);
 }
