@@ -3,6 +3,7 @@
 use std::mem::discriminant;
 
 use hashbrown::HashMap;
+use pgbraid_core::Problem;
 use pgbraid_core::protocol::Relation;
 use pgbraid_core::relation::{SchemaMismatch, Table, TargetColumn, TargetTable};
 
@@ -54,6 +55,11 @@ pub fn check_source_faults(relations: &[PublishedRelation], findings: &mut Findi
     }
 }
 
+/// Whether the remedy is a privilege for pgbraid's role, and no change of the table.
+fn is_about_role(mismatch: &SchemaMismatch) -> bool {
+    matches!(mismatch, SchemaMismatch::NeedsReplicaRole(_) | SchemaMismatch::ForeignCode(_))
+}
+
 pub fn check<'a>(
     case: &Case<'_>,
     relations: &'a [PublishedRelation],
@@ -68,6 +74,7 @@ pub fn check<'a>(
     let described = target::describe(target.db, &wanted.collect::<Vec<_>>())?;
     let is_pending = case.existing().is_some_and(|existing| existing.subscription.schema_pending);
     let (mut matched, mut faults, mut needing_replica_role) = (Matched::default(), Vec::new(), Vec::new());
+    let mut unsettled = Vec::new();
     for (published, mut description) in relations.iter().zip(described) {
         if description.is_none() && (case.options.copy_schema || is_pending) {
             matched.to_create.push(published);
@@ -77,6 +84,10 @@ pub fn check<'a>(
         loop {
             let mismatch = match published.bind(description.as_ref(), case.options.policy()) {
                 Ok(table) => break matched.pairs.push(Pair { published, table }),
+                // A remedy that the user runs by hand would make the command fail when it arrives.
+                Err(mismatch) if case.awaits_ddl && !is_about_role(&mismatch) => {
+                    break unsettled.push(&published.relation.name);
+                }
                 Err(mismatch) => mismatch,
             };
             let mut problem = mismatch.explain(&published.relation, &published.types, &target.account.role);
@@ -105,6 +116,12 @@ pub fn check<'a>(
             }
         }
     }
+    findings.warn((!unsettled.is_empty()).then(|| {
+        Problem::new(format!("these tables do not match the target's yet: {}", list(&unsettled)))
+            .detail("The subscription follows the schema, so the commands may still be in the stream.")
+            .hint("Do not change the target by hand. While the daemon runs, this waits for them, and reports what still differs:")
+            .command("wait")
+    }));
     // One setting is the cause for all of them.
     let others = list(needing_replica_role.iter().skip(1).map(|(name, _)| name));
     let also = if others.is_empty() { others } else { format!("These tables need it too: {others}.") };

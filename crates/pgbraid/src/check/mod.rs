@@ -84,6 +84,8 @@ struct Case<'a> {
     missing_database: Option<String>,
     /// Whether the schema may be tried on the target, in a transaction that is rolled back.
     tries_schema: bool,
+    /// Whether the stream may hold schema changes that the target has yet to run.
+    awaits_ddl: bool,
 }
 
 impl<'a> Case<'a> {
@@ -95,6 +97,7 @@ impl<'a> Case<'a> {
             is_local_only: false,
             missing_database: None,
             tries_schema: false,
+            awaits_ddl: false,
         }
     }
 
@@ -202,6 +205,7 @@ fn inspect_with(mut options: Options, tries_schema: bool) -> Findings {
         is_local_only,
         missing_database,
         tries_schema,
+        awaits_ddl: matches!(&stored, Stored::Exists(it) if it.subscription.follows_schema),
         ..Case::new(&options, stored, is_replica.unwrap_or(true))
     };
     examine(&case, source, target, &mut findings, &interrupt);
@@ -420,7 +424,9 @@ fn examine_tables(
     // If the privileges cannot be read, the checks below skip what depends on them.
     findings.check_or_warn("the target's tables", |_| matched.read_privileges(target.db));
     target_tables::check_privileges(case, &matched, &target.account, findings);
-    columns::check(case, &matched, findings);
+    if !case.awaits_ddl {
+        columns::check(case, &matched, findings);
+    }
     let tables: Vec<u32> = matched.pairs.iter().map(|pair| pair.table.oid).collect();
     findings.check_or_warn("the target's functions", |findings| {
         functions::check(target.db, Side::Target, &tables, findings)

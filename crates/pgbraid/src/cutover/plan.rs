@@ -94,8 +94,10 @@ pub fn examine(
         pairs.into_iter().partition(|pair| request.waives(waiver_for(pair)));
     let unpublished = unreplicated::unpublished(both.source, &oids)?;
     let absent: Vec<u32> = lacking.iter().map(|it| it.relation.oid).collect();
-    // While commands are stuck in the stream, the schemas would differ for that reason alone.
-    if is_applying || !subscription.follows_schema {
+    // While commands are stuck in the stream, the schemas would differ for that reason alone. A remedy that the user
+    // runs by hand would make the command fail when it arrives.
+    let is_schema_settled = is_applying || !subscription.follows_schema;
+    if is_schema_settled {
         let differences =
             findings.record_error(verify::schema::compare(both, subscription, &absent, interrupt));
         refuse_unless_waived(
@@ -109,12 +111,13 @@ pub fn examine(
     let fenced = fenced_tables(both.source, &oids, &unsent)?;
     let (source, target) = (&mut CheckedDb::of(both.source)?, &mut CheckedDb::of(both.target)?);
     findings.require(|findings| obstacles::check_fence(source, &fenced, findings));
-    let relations = findings
+    let of_schema = if is_schema_settled { &mut findings } else { &mut Findings::default() };
+    let relations = of_schema
         .require(|findings| {
             check::matching_tables(&request.forward, subscription, &oids, source, target, findings)
         })
         .unwrap_or_default();
-    let sequences = findings
+    let sequences = of_schema
         .require(|findings| {
             Sequences::examine(source, target, &fenced, subscription.follows_schema, findings)
         })
@@ -140,7 +143,7 @@ pub fn examine(
     }
     findings.locate(Side::Source, &source.db.address());
     findings.locate(Side::Target, &target.db.address());
-    if let Some(options) = &request.reverse {
+    if let Some(options) = request.reverse.as_ref().filter(|_| is_schema_settled) {
         let both = &mut Connections { source: source.db, target: target.db };
         let names: Vec<&TableName> = tables.iter().map(|table| &table.name).collect();
         findings.require(|findings| {

@@ -22,7 +22,7 @@ impl StartHint {
             (Some(subscription), _) => {
                 let words = [updated(last, subscription), Vec::from_iter(flag.map(String::from))].concat();
                 Problem::default()
-                    .hint("Start its daemon. This repeats the command that last started it:")
+                    .hint("Start its daemon. This is the command that last started it, with the subscription's current choices:")
                     .command(quoted_command(&words))
             }
             (None, Some(flag)) => Problem::default().hint(format!("Start its daemon with {flag}.")),

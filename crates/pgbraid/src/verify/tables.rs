@@ -102,6 +102,16 @@ pub fn find(
             target.map(|table| TargetTable { rules: Vec::new(), needs_replica_role: Vec::new(), ..table });
         let table = match sent.bind(target.as_ref(), policy) {
             Ok(table) => table,
+            // A remedy that the user runs by hand would make the command fail when it arrives.
+            Err(_) if subscription.follows_schema && point.stall.is_some() => {
+                let problem =
+                    Problem::new("its definition differs, and schema changes may still be in the stream")
+                        .hint("To wait until they are applied:")
+                        .command("wait");
+                let result = TableResult::new(name, Verdict::Behind);
+                uncompared.push((oid, TableResult { problem: Some(problem), ..result }));
+                continue;
+            }
             Err(mismatch) => {
                 let problem =
                     Some(mismatch.explain(&sent.relation, &sent.types, &session.connector.target.role));

@@ -99,3 +99,20 @@ fn settle(f: &mut Fixture) {
     f.wait();
     assert_alike(f);
 }
+
+#[test]
+fn no_check_suggests_by_hand_what_is_still_in_the_stream() {
+    let mut f = fixture("CREATE TABLE t (id int PRIMARY KEY, old int NOT NULL)");
+    f.follow(&[]);
+    f.stop();
+    f.source.run("CREATE TABLE late (id serial PRIMARY KEY); ALTER TABLE t ADD v int, DROP old");
+    let report = f.expect(&["check"], 0, &["do not match the target's yet"]);
+    let refusal = f.expect(&["cutover", "--dry-run", "--reverse"], 3, &["is not running"]);
+    let all = [&*report, &refusal, &f.expect(&["verify"], 1, &["may still be in the stream"])].concat();
+    for statement in ["CREATE TABLE", "CREATE SEQUENCE", "ALTER TABLE"] {
+        assert!(!all.contains(statement), "{all}");
+    }
+    f.start(&[]);
+    f.paste(&report, "wait", "");
+    settle(&mut f);
+}
