@@ -115,7 +115,7 @@ pub fn check_as_subscription(
     let back = check::reverse_subscription(options, target, oids, &leaves, has_slot, interrupt);
     let explain = |problem: Problem| {
         Problem { message: format!("for the reverse subscription: {}", problem.message), ..problem }
-            .detail("For that subscription, the source is the new database and the target is the old one.")
+            .detail("For that subscription, source and target are swapped: its source is the database that takes over.")
     };
     findings.warnings.extend(back.warnings.into_iter().map(explain));
     findings.errors.extend(back.errors.into_iter().map(|error| error.map(explain)));
